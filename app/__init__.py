@@ -1,0 +1,1 @@
+"""The server: settings, the model registry, the APIs and the commands."""

@@ -1,0 +1,1 @@
+"""The `relight` and `torchserve` commands."""

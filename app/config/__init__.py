@@ -1,0 +1,1 @@
+"""One typed `Settings`, and the readers that fill it."""

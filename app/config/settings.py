@@ -1,0 +1,132 @@
+"""Every setting, with its default. TOML, the environment and TorchServe's files are readers for this."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+
+from workers.spec import Isolation, StartMethod
+
+Device = Annotated[str, Field(pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")]
+Envelope = Literal["json", "body", "kserve", "kservev2"]
+
+
+class _Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, protected_namespaces=())
+
+
+class ModelOptions(_Section):
+    """How one model is served. None leaves the choice to its model-config.yaml, then to the server."""
+
+    min_workers: NonNegativeInt | None = None
+    max_workers: NonNegativeInt | None = None
+    batch_size: PositiveInt | None = None
+    max_batch_delay_ms: NonNegativeFloat | None = None
+    strict_batch_delay: bool | None = None
+    batch_by_size: bool | None = None
+    split_failed_batches: bool | None = None
+    job_queue_size: PositiveInt | None = None
+    response_timeout: PositiveFloat | None = None
+    startup_timeout: PositiveFloat | None = None
+    client_timeout_ms: NonNegativeFloat | None = None
+    isolation: Isolation | None = None
+    device: Device | None = None
+    device_ids: list[NonNegativeInt] | None = None
+    torch_threads: PositiveInt | None = None
+    warmup: list[Path] | None = None
+    recycle_after_requests: NonNegativeInt | None = None
+    recycle_above_mb: NonNegativeInt | None = None
+    envelope: Envelope | None = None
+    trust_pickle: bool | None = None
+
+
+class ModelSettings(ModelOptions):
+    """One model to serve: a `[[models]]` table, a snapshot's entry, or a registration."""
+
+    url: str | None = None  # An archive or a folder. Without it, `handler` is a file or a built-in.
+    name: str | None = None
+    version: str | None = None
+    default_version: bool = False
+    handler: str | None = None
+    weights: Path | None = None
+    model_file: Path | None = None
+    config: dict[str, Any] = {}  # Merged over model-config.yaml, for the handler to read.
+
+
+class Settings(_Section):
+    """The defaults are those of `uvicorn app.main:app`; the `torchserve` command brings its own."""
+
+    # Models
+    model_store: Path | None = None
+    load_models: list[str] | None = None  # `[name=]url` or `all`. None is all, unless `models` has any.
+    models: list[ModelSettings] = []
+    model_overrides: dict[str, dict[str, ModelOptions]] = {}  # By name and version; loads nothing.
+    serve_example: bool = True  # When no store and no model is configured.
+    workflow_store: Path | None = None
+    load_workflows: list[str] = []
+    reload: bool = False
+
+    # Defaults for every model
+    default_workers_per_model: PositiveInt | None = None
+    default_response_timeout: PositiveFloat = 120
+    default_startup_timeout: PositiveFloat = 120
+    default_service_handler: str | None = None
+    job_queue_size: PositiveInt = 100
+    isolation: Isolation = "auto"
+    device: Device = "auto"
+    service_envelope: Envelope | None = None
+    decode_input_request: bool = True
+    limit_max_image_pixels: bool = True
+    install_py_dep_per_model: bool = False
+    blacklist_env_vars: str = ""
+    sequence_id_header: str = "ts_request_sequence_id"
+    sequence_start_header: str = "ts_request_sequence_start"
+    sequence_end_header: str = "ts_request_sequence_end"
+
+    # Workers
+    number_of_gpu: NonNegativeInt | None = None
+    max_stuck_threads: PositiveInt = 3
+    start_method: StartMethod = "auto"
+    initial_worker_port: PositiveInt = 9000  # Only the first worker's id: workers open no port.
+    unregister_model_timeout: PositiveFloat = 120
+    shutdown_timeout: NonNegativeFloat = 25
+
+    # Listeners. An address is http://host:port, https://host:port or unix:/path.
+    inference_address: str = "http://127.0.0.1:8000"  # For our own commands; uvicorn binds its own.
+    management_address: str | None = None  # None shares the inference listener.
+    metrics_address: str | None = None
+    grpc_inference_address: str | None = None  # host:port. None is off.
+    grpc_management_address: str | None = None
+    grpc_max_connection_age_ms: dict[Literal["inference", "management"], PositiveInt] = {}
+    grpc_max_connection_age_grace_ms: dict[Literal["inference", "management"], PositiveInt] = {}
+    enable_grpc_ssl: bool = False
+    private_key_file: Path | None = None
+    certificate_file: Path | None = None
+    cors_allowed_origin: str = ""
+    cors_allowed_methods: str = ""
+    cors_allowed_headers: str = ""
+
+    # Access
+    enable_model_api: bool = True
+    allowed_urls: list[str] = []
+
+    # Limits
+    max_request_size: PositiveInt = 6_553_500
+    max_response_size: PositiveInt = 6_553_500
+    upload_timeout: PositiveFloat = 60  # For a whole request body.
+    max_archive_size: PositiveInt = 64 * 2**30  # As downloaded, and as unpacked.
+    max_archive_entries: PositiveInt = 100_000
+    download_timeout: PositiveFloat = 1800
+    install_timeout: PositiveFloat = 1800
+
+    # Metrics and logs
+    enable_metrics_api: bool = True
+    metrics_config: Path | None = None
+    model_metrics_auto_detect: bool = True
+    disable_system_metrics: bool = False
+    log_level: Literal["debug", "info", "warning", "error"] = "info"
+    log_format: Literal["text", "json"] = "text"
+
+    # State
+    state_dir: Path | None = None  # None is a folder for this deployment under the user's state folder.
+    snapshots: bool = True

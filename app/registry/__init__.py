@@ -1,0 +1,1 @@
+"""Names, versions, the model store and snapshots. Nothing here knows of HTTP."""

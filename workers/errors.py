@@ -1,0 +1,56 @@
+"""Errors that a client can be told about. Each knows its status and TorchServe's name for it."""
+
+
+class ServingError(Exception):
+    """The message goes to the caller as it is, so for a prediction it holds no traceback or path."""
+
+    status = 500
+    wire_type = "InternalServerException"  # TorchServe clients match on these strings.
+
+    def __init__(self, message: str, *, status: int | None = None) -> None:
+        super().__init__(message)
+        self.message = message
+        if status is not None:
+            self.status = status
+
+
+class BadRequest(ServingError):
+    status = 400
+    wire_type = "BadRequestException"
+
+
+class InvalidModel(ServingError):
+    """An archive or its configuration cannot be used."""
+
+    status = 400
+    wire_type = "InvalidModelException"
+
+
+class ModelNotFound(ServingError):
+    status = 404
+    wire_type = "ModelNotFoundException"
+
+
+class TooLarge(ServingError):
+    status = 413
+    wire_type = "RequestEntityTooLargeException"
+
+
+class ClientLeft(ServingError):
+    status = 499
+    wire_type = "ClientClosedRequestException"
+
+    def __init__(self) -> None:
+        super().__init__("The client closed the connection")
+
+
+class Unavailable(ServingError):
+    """The model cannot take the request now. The handler never saw it, so it is safe to retry."""
+
+    status = 503
+    wire_type = "ServiceUnavailableException"
+
+
+class TimedOut(ServingError):
+    status = 504
+    wire_type = "RequestTimeoutException"

@@ -1,0 +1,71 @@
+"""The whole cause of a failure, for the log, the management API and the CLI."""
+
+import time
+import traceback
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from workers.errors import ServingError
+
+Kind = Literal["load", "handler", "timeout", "death", "stall"]
+
+MAX_TEXT_CHARS = 20_000  # Of a message or a traceback.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Failure:
+    kind: Kind
+    type: str  # An exception's name, or how the worker ended.
+    message: str
+    location: str = ""  # "file:line", in the model's own code where it has a frame.
+    traceback: str = ""
+    missing_package: str = ""
+    time: float = field(default_factory=time.time)
+
+    @classmethod
+    def from_exception(cls, kind: Kind, error: BaseException, model_dir: Path) -> "Failure":
+        report = traceback.TracebackException.from_exception(error)
+        location = locate(report.stack, model_dir)
+        if isinstance(error, SyntaxError) and error.filename:
+            location = f"{error.filename}:{error.lineno}"
+        missing = (error.name or "").partition(".")[0] if isinstance(error, ModuleNotFoundError) else ""
+        return cls(
+            kind=kind,
+            type=type(error).__name__,
+            message=clip(str(report)),
+            location=location,
+            traceback=clip("".join(report.format())),
+            missing_package=missing,
+        )
+
+    @property
+    def summary(self) -> str:
+        text = f"{self.type}: {self.message}" if self.message else self.type
+        if self.location:
+            text += f" (at {self.location})"
+        if self.missing_package:
+            text += f"; the package {self.missing_package!r} is neither installed nor in the archive"
+        return text
+
+
+class LoadFailed(ServingError):
+    """For whoever may manage the model: unlike other errors, it names files."""
+
+    def __init__(self, model: str, failure: Failure) -> None:
+        super().__init__(f"Model {model} failed to load: {failure.summary}")
+        self.failure = failure
+
+
+def locate(stack: list[traceback.FrameSummary], model_dir: Path) -> str:
+    """The innermost line of the model's own code, or failing that the innermost line."""
+    own = [frame for frame in stack if Path(frame.filename).is_relative_to(model_dir)] or stack
+    return f"{own[-1].filename}:{own[-1].lineno}" if own else ""
+
+
+def clip(text: str) -> str:
+    """Cut the middle, since a traceback names its exception last. The result is valid UTF-8."""
+    half = MAX_TEXT_CHARS // 2
+    if len(text) > MAX_TEXT_CHARS:
+        text = f"{text[:half]}\n[{len(text) - 2 * half} characters left out]\n{text[-half:]}"
+    return text.encode(errors="backslashreplace").decode()

@@ -1,0 +1,21 @@
+"""What pools report, for metrics to count."""
+
+from collections.abc import Sequence
+
+from workers.failures import Failure
+from workers.messages import Sample
+from workers.spec import ModelSpec
+
+
+class Observer:
+    """Ignores everything. Every method is called on the event loop, so an override must be quick."""
+
+    def worker_loaded(self, spec: ModelSpec, worker_id: int, load_s: float) -> None: ...
+
+    def worker_restarted(self, spec: ModelSpec) -> None: ...
+
+    def failed(self, spec: ModelSpec, failure: Failure) -> None: ...
+
+    def batch_finished(self, spec: ModelSpec, size: int, handler_s: float) -> None: ...
+
+    def recorded(self, spec: ModelSpec, samples: Sequence[Sample]) -> None: ...
