@@ -1,0 +1,3 @@
+from ts import __version__
+
+__all__ = ["__version__"]
