@@ -1,18 +1,68 @@
 """Every setting, with its default. TOML, the environment and TorchServe's files are readers for this."""
 
+import re
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    SecretStr,
+)
 
+from app.config.address import Address
 from workers.spec import Isolation, StartMethod
 
-Device = Annotated[str, Field(pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")]
+
+class SettingsError(Exception):
+    """The configuration cannot be used. The message names the setting, where it came from and the remedy."""
+
+
+def _device(text: str) -> str:
+    if not re.fullmatch(r"auto|cpu|mps|cuda(:\d+)?", text):
+        raise ValueError("expected auto, cpu, cuda, cuda:N or mps")
+    return text
+
+
+def _regex(text: str) -> str:
+    try:
+        re.compile(text)
+    except (re.error, OverflowError, RecursionError) as error:
+        raise ValueError(f"not a regular expression: {error}") from None
+    return text
+
+
+def _header_value(text: str) -> str:
+    if not (text.isascii() and text.isprintable()):
+        raise ValueError("an HTTP header takes one line of ASCII")
+    return text
+
+
+def _host_and_port(text: str) -> str:
+    if "/" in text or not re.search(r":\d+$", text):
+        raise ValueError("expected host:port")
+    Address.parse(text)
+    return text
+
+
+Device = Annotated[str, AfterValidator(_device)]
+Regex = Annotated[str, AfterValidator(_regex)]
+HeaderValue = Annotated[str, AfterValidator(_header_value)]
+HttpAddress = Annotated[str, AfterValidator(lambda text: str(Address.parse(text)))]
+GrpcAddress = Annotated[str, AfterValidator(_host_and_port)]
 Envelope = Literal["json", "body", "kserve", "kservev2"]
 
 
 class _Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, protected_namespaces=())
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, protected_namespaces=(), allow_inf_nan=False, str_strip_whitespace=True
+    )
 
 
 class ModelOptions(_Section):
@@ -78,10 +128,10 @@ class Settings(_Section):
     decode_input_request: bool = True
     limit_max_image_pixels: bool = True
     install_py_dep_per_model: bool = False
-    blacklist_env_vars: str = ""
-    sequence_id_header: str = "ts_request_sequence_id"
-    sequence_start_header: str = "ts_request_sequence_start"
-    sequence_end_header: str = "ts_request_sequence_end"
+    blacklist_env_vars: Regex = ""
+    sequence_id_header: HeaderValue = "ts_request_sequence_id"
+    sequence_start_header: HeaderValue = "ts_request_sequence_start"
+    sequence_end_header: HeaderValue = "ts_request_sequence_end"
 
     # Workers
     number_of_gpu: NonNegativeInt | None = None
@@ -92,23 +142,34 @@ class Settings(_Section):
     shutdown_timeout: NonNegativeFloat = 25
 
     # Listeners. An address is http://host:port, https://host:port or unix:/path.
-    inference_address: str = "http://127.0.0.1:8000"  # For our own commands; uvicorn binds its own.
-    management_address: str | None = None  # None shares the inference listener.
-    metrics_address: str | None = None
-    grpc_inference_address: str | None = None  # host:port. None is off.
-    grpc_management_address: str | None = None
+    inference_address: HttpAddress = "http://127.0.0.1:8000"  # For our own commands; uvicorn binds its own.
+    management_address: HttpAddress | None = None  # None shares the inference listener.
+    metrics_address: HttpAddress | None = None
+    grpc_inference_address: GrpcAddress | None = None  # host:port. None is off.
+    grpc_management_address: GrpcAddress | None = None
     grpc_max_connection_age_ms: dict[Literal["inference", "management"], PositiveInt] = {}
     grpc_max_connection_age_grace_ms: dict[Literal["inference", "management"], PositiveInt] = {}
     enable_grpc_ssl: bool = False
     private_key_file: Path | None = None
     certificate_file: Path | None = None
-    cors_allowed_origin: str = ""
-    cors_allowed_methods: str = ""
-    cors_allowed_headers: str = ""
+    cors_allowed_origin: HeaderValue = ""
+    cors_allowed_methods: HeaderValue = ""
+    cors_allowed_headers: HeaderValue = ""
 
     # Access
+    authorization: Literal["keys", "tokens", "off"] = "keys"  # Tokens are TorchServe's expiring keys.
+    inference_key: SecretStr | None = None
+    management_key: SecretStr | None = None
+    api_key: SecretStr | None = None  # Renews tokens.
+    inference_key_file: Path | None = None
+    management_key_file: Path | None = None
+    api_key_file: Path | None = None
+    token_file: Path | None = None  # None is key_file.json in the state folder.
+    token_expiration_min: Annotated[PositiveFloat, Field(le=100 * 365 * 24 * 60)] = 60
     enable_model_api: bool = True
-    allowed_urls: list[str] = []
+    api_initial_workers: NonNegativeInt | None = None  # For a registration that names no number.
+    allowed_urls: list[Regex] = []
+    allow_absolute_paths: bool = False  # The API may register a folder outside the store.
 
     # Limits
     max_request_size: PositiveInt = 6_553_500
@@ -130,3 +191,23 @@ class Settings(_Section):
     # State
     state_dir: Path | None = None  # None is a folder for this deployment under the user's state folder.
     snapshots: bool = True
+
+
+class WorkflowSettings(_Section):
+    """One registered workflow, as a snapshot keeps it."""
+
+    name: str
+    url: str
+
+
+class TorchServeSettings(Settings):
+    """The settings of the `torchserve` command, with what its snapshots need."""
+
+    snapshot_dir: Path
+    snapshot_properties: dict[
+        str, str
+    ] = {}  # Written beside the models, so that a snapshot can start a server.
+    snapshot_workflows: list[WorkflowSettings] = []
+    restored_from: Path | None = None
+    warnings: list[str] = []
+    no_effect: list[str] = []  # Keys that were set, and only mean something to TorchServe's insides.

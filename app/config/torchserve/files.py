@@ -1,0 +1,111 @@
+"""Which properties file a start reads, and the snapshots among them."""
+
+import hashlib
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from app.config.files import read_text
+from app.config.properties import parse_properties
+from app.config.settings import SettingsError, TorchServeSettings
+from app.config.torchserve import model_json
+from app.config.validate import validate
+
+SNAPSHOT_NAME = re.compile(r"(\d{17})-(startup|snapshot|shutdown)\.cfg")
+FORMAT_KEY, FORMAT = "relight_snapshot_format", "1"
+# What ./config.properties held when the snapshot's server started. A later start can tell if it was edited.
+DIGEST_KEY = "relight_snapshot_config_digest"
+# One start with a permissive flag must not open every later start.
+NEVER_RESTORED = ("disable_token_authorization", "enable_model_api")
+
+
+@dataclass
+class Source:
+    """The properties that a start takes from files."""
+
+    properties: dict[str, str] = field(default_factory=dict)
+    origin: str = ""
+    restored_from: Path | None = None  # A snapshot that nobody named.
+    loaded_before: str = ""  # Its load_models.
+    warnings: list[str] = field(default_factory=list)
+
+
+def read_properties(file: Path) -> dict[str, str]:
+    try:
+        properties = parse_properties(read_text(file))
+    except ValueError as error:
+        raise SettingsError(f"{file}: {error}") from None
+    if (version := properties.pop(FORMAT_KEY, FORMAT)) != FORMAT:
+        raise SettingsError(
+            f"{file} is a snapshot in format {version!r:.20}; this relight reads format {FORMAT}"
+        )
+    return properties
+
+
+def default_file_digest(cwd: Path) -> str:
+    try:
+        return hashlib.sha256((cwd / "config.properties").read_bytes()).hexdigest()
+    except OSError:
+        return "none"
+
+
+def snapshots_in(folder: Path) -> list[Path]:
+    """Newest first."""
+    return sorted((path for path in folder.glob("*.cfg") if SNAPSHOT_NAME.fullmatch(path.name)), reverse=True)
+
+
+def choose_source(named: Path | None, cwd: Path, snapshot_dir: Path | None) -> Source:
+    """The named file, else the newest sound snapshot, else ./config.properties, else nothing."""
+    if named:
+        return Source(read_properties(named), str(named))
+    local = cwd / "config.properties"
+    source = Source(read_properties(local), str(local)) if local.exists() else Source()
+    for snapshot in snapshots_in(snapshot_dir) if snapshot_dir else []:
+        try:
+            saved = _read_snapshot(snapshot)
+        except SettingsError as error:
+            source.warnings.append(f"Skipped the damaged snapshot {snapshot}: {error}")
+        else:
+            return _restore(snapshot, saved, source, local)
+    return source
+
+
+def _read_snapshot(file: Path) -> dict[str, str]:
+    properties = read_properties(file)
+    if "model_snapshot" not in properties:
+        raise SettingsError("it has no model_snapshot")
+    models, workflows = model_json.read_snapshot(properties["model_snapshot"], [])
+    validate(
+        TorchServeSettings,
+        {"models": models, "snapshot_workflows": workflows, "snapshot_dir": file.parent},
+        {},
+    )
+    return properties
+
+
+def _restore(snapshot: Path, saved: dict[str, str], source: Source, local: Path) -> Source:
+    source.restored_from, source.loaded_before = snapshot, saved.get("load_models", "")
+    if local.exists() and _edited_since(local, snapshot, saved):
+        source.warnings.append(
+            f"{local} changed after the last snapshot, so its settings replace the snapshot's"
+        )
+        source.properties = _only(saved, "model_store", "model_snapshot") | source.properties
+        return source
+    switches = _only(source.properties, *NEVER_RESTORED)
+    for key in NEVER_RESTORED:
+        if saved.pop(key, "").lower() == "true" and key not in switches:
+            source.warnings.append(
+                f"{key} is never taken from a snapshot; it counts only if this start sets it"
+            )
+    source.properties, source.origin = saved | switches, str(snapshot)
+    return source
+
+
+def _edited_since(local: Path, snapshot: Path, saved: dict[str, str]) -> bool:
+    if DIGEST_KEY in saved:
+        return saved[DIGEST_KEY] != default_file_digest(local.parent)
+    return local.stat().st_mtime > snapshot.stat().st_mtime  # TorchServe wrote it.
+
+
+def _only(properties: dict[str, str], *keys: str) -> dict[str, str]:
+    return {key: properties[key] for key in keys if key in properties}

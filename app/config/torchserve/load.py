@@ -1,0 +1,117 @@
+"""The settings of the `torchserve` command: `TS_*` variables over flags over `RELIGHT_*` over a file."""
+
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
+from app.config.environment import from_text, read_environment
+from app.config.paths import absolute, anchor
+from app.config.settings import SettingsError, TorchServeSettings
+from app.config.torchserve import files
+from app.config.torchserve.translate import ANY_URL, DEFAULTS, KNOWN_KEYS, switch, translate
+from app.config.validate import validate
+
+_NO_VARIABLE = {
+    *("models", "model_snapshot", "enable_envvars_config", "use_env_allowed_urls", "metric_time_interval"),
+    *("vmargs", "plugins_path", "use_native_io", "io_ratio", "version", "python", "tsConfigFile"),
+}
+_SECRETS = ("inference_key", "management_key", "api_key", "keystore_pass")
+_REFERENCE = re.compile(r"\$\$([^$]+)\$\$")
+
+
+def load_properties(
+    file: Path | None = None,
+    *,
+    flags: Mapping[str, str] | None = None,
+    snapshots: bool = False,
+    environ: Mapping[str, str] | None = None,
+    cwd: Path | None = None,
+) -> TorchServeSettings:
+    """Read a TorchServe deployment, starting and writing nothing. `flags` are properties too.
+
+    As in TorchServe, relative paths start at the working directory, not at the file.
+    """
+    environ = os.environ if environ is None else environ
+    cwd = cwd or Path.cwd()
+    snapshot_dir = absolute(environ.get("LOG_LOCATION") or "logs", cwd) / "config"
+    source = files.choose_source(
+        absolute(file, cwd) if file else None, cwd, snapshot_dir if snapshots else None
+    )
+    source.properties.pop(files.DIGEST_KEY, None)
+
+    in_file = {key: _expand(key, text, environ) for key, text in source.properties.items()}
+    variables = _variables(in_file, environ, source.warnings)
+    overrides = {**(flags or {}), **variables}
+    properties = in_file | overrides
+    ours, our_origins = read_environment(environ)
+    origins = dict.fromkeys(in_file, source.origin) | our_origins
+    origins |= dict.fromkeys(flags or {}, "the command line") | {key: _variable(key) for key in variables}
+
+    values = DEFAULTS | {"snapshots": snapshots} | translate(properties, cwd)
+    values |= {key: value for key, value in ours.items() if key not in overrides}
+    values["warnings"] = source.warnings + values["warnings"]
+    if properties.get("model_snapshot"):
+        values["load_models"] = _besides_snapshot(values["load_models"], source, values["warnings"])
+    if values["enable_model_api"] is True and values["allowed_urls"] == [ANY_URL]:
+        values["warnings"].append(
+            "The model API will fetch and run an archive from any URL; set allowed_urls"
+        )
+    kept = source.properties | overrides  # Unexpanded, so that a secret in a variable stays there.
+    values |= {
+        "snapshot_dir": snapshot_dir,
+        "restored_from": source.restored_from,
+        "snapshot_properties": _for_snapshot(kept, cwd),
+    }
+    settings = validate(TorchServeSettings, values, origins)
+    return anchor(anchor(settings, cwd, ["model_store"]), cwd, values)
+
+
+def _expand(key: str, text: str, environ: Mapping[str, str]) -> str:
+    def value_of(reference: re.Match[str]) -> str:
+        if reference[1] not in environ:
+            raise SettingsError(f"{key} uses the environment variable {reference[1]}, which is not set")
+        return environ[reference[1]]
+
+    return _REFERENCE.sub(value_of, text).strip()
+
+
+def _variable(key: str) -> str:
+    if key == "token_expiration_min":
+        return "TS_TOKEN_EXPIRATION_TIME_MIN"
+    return key.upper() if key.startswith("ts_") else f"TS_{key.upper()}"
+
+
+def _variables(in_file: Mapping[str, str], environ: Mapping[str, str], warnings: list[str]) -> dict[str, str]:
+    found = {
+        key: text
+        for key in sorted(KNOWN_KEYS - _NO_VARIABLE)
+        if (text := environ.get(_variable(key), "").strip())
+    }
+    if found and not switch(in_file, "enable_envvars_config"):
+        warnings.append(f"Ignored without enable_envvars_config=true: {', '.join(map(_variable, found))}")
+        return {}
+    if "allowed_urls" in found and not switch(in_file, "use_env_allowed_urls"):
+        warnings.append("Ignored without use_env_allowed_urls=true: TS_ALLOWED_URLS")
+        del found["allowed_urls"]
+    return found
+
+
+def _besides_snapshot(wanted: list[str], source: files.Source, warnings: list[str]) -> list[str]:
+    """A snapshot replaces load_models; but what was added to that list since must not vanish unseen."""
+    if source.restored_from:
+        before = from_text("load_models", source.loaded_before, str(source.restored_from))
+        return [entry for entry in wanted if entry not in before]
+    if wanted:
+        warnings.append("load_models and --models are not used, since model_snapshot lists the models")
+    return []
+
+
+def _for_snapshot(properties: Mapping[str, str], cwd: Path) -> dict[str, str]:
+    left_out = {"model_snapshot", "python", "tsConfigFile", "version", *files.NEVER_RESTORED}
+    kept = {
+        key: text
+        for key, text in properties.items()
+        if key not in left_out and (key not in _SECRETS or _REFERENCE.fullmatch(text))
+    }
+    return {files.FORMAT_KEY: files.FORMAT, files.DIGEST_KEY: files.default_file_digest(cwd)} | kept

@@ -1,0 +1,147 @@
+"""What each key of config.properties means here."""
+
+import importlib.util
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from app.config.address import join_host_port
+from app.config.environment import from_text, kinds_of
+from app.config.settings import Settings, SettingsError
+from app.config.torchserve import model_json
+from app.config.validate import nearest
+
+ANY_URL = "file://.*|http(s)?://.*"
+
+DEFAULTS: dict[str, Any] = {
+    "inference_address": "http://127.0.0.1:8080",
+    "management_address": "http://127.0.0.1:8081",
+    "metrics_address": "http://127.0.0.1:8082",
+    "load_models": [],
+    "serve_example": False,
+    "authorization": "tokens",
+    "token_file": "key_file.json",
+    "enable_model_api": False,
+    "allowed_urls": [ANY_URL],
+    "allow_absolute_paths": True,
+}
+
+_RENAMED = {f"ts_header_key_sequence_{part}": f"sequence_{part}_header" for part in ("id", "start", "end")}
+_GRPC_PORTS = {"inference": "7070", "management": "7071"}
+_GRPC_AGES = ("max_connection_age_ms", "max_connection_age_grace_ms")
+_GRPC = {f"grpc_{role}_{part}" for role in _GRPC_PORTS for part in ("address", "port", *_GRPC_AGES)}
+_INTEL = ("ipex_enable", "ipex_gpu_enable", "cpu_launcher_enable")
+_NO_EFFECT = {
+    *("vmargs", "number_of_netty_threads", "netty_client_threads", "async_logging", "prefer_direct_buffer"),
+    *("use_native_io", "io_ratio", "model_server_home", "log_config", "plugins_path", "cpu_launcher_args"),
+    *("keystore_pass", "keystore_type", "metric_time_interval", "initial_distribution_port"),
+}
+# What these ask for is always so; or TorchServe put them into its snapshot for itself.
+_SATISFIED = {"ts_open_inference_protocol", "python", "tsConfigFile", "version"}
+_SPECIAL = {
+    *("models", "model_snapshot", "disable_token_authorization", "debug", "metrics_mode", "keystore"),
+    *("cpp_log_config", "enable_envvars_config", "use_env_allowed_urls", *_INTEL, *_GRPC),
+}
+KNOWN_KEYS = {*Settings.model_fields, *_RENAMED, *_NO_EFFECT, *_SATISFIED, *_SPECIAL}
+
+
+def switch(properties: Mapping[str, str], key: str) -> bool:
+    """Java reads `yes` as false, so anything but the two words is refused rather than guessed."""
+    text = properties.get(key) or "false"
+    if text.lower() not in ("true", "false"):
+        raise SettingsError(f"{key} = {text!r:.100}: expected true or false")
+    return text.lower() == "true"
+
+
+def translate(properties: Mapping[str, str], cwd: Path) -> dict[str, Any]:
+    """The values of `TorchServeSettings` that these properties set."""
+    given = {key: text for key, text in properties.items() if text}
+    _refuse_unsupported(given, cwd)
+    warnings = _warnings(given)
+    values = _plain(given) | _grpc(given, warnings)
+    values.setdefault("api_initial_workers", values.get("default_workers_per_model", 0))
+    if switch(given, "debug"):
+        values["default_workers_per_model"] = 1
+    if switch(given, "disable_token_authorization"):
+        values["authorization"] = "off"
+    if "models" in given:
+        values["model_overrides"] = model_json.read_overrides(given["models"], warnings)
+    if "model_snapshot" in given:
+        values["models"], values["snapshot_workflows"] = model_json.read_snapshot(
+            given["model_snapshot"], warnings
+        )
+    return values | {"warnings": warnings, "no_effect": sorted(given.keys() & _NO_EFFECT)}
+
+
+def _plain(given: Mapping[str, str]) -> dict[str, Any]:
+    values = {}
+    for key, text in given.items():
+        setting = _RENAMED.get(key, key)
+        if setting in Settings.model_fields and key not in _SPECIAL:
+            values[setting] = (
+                switch(given, key) if bool in kinds_of(setting) else from_text(setting, text, key)
+            )
+    if values.get("default_workers_per_model") == "0":  # TorchServe's way to ask for the default.
+        del values["default_workers_per_model"]
+    if [name.lower() for name in values.get("load_models", []) if isinstance(name, str)] == ["standalone"]:
+        values["load_models"] = []
+    return values
+
+
+def _grpc(given: Mapping[str, str], warnings: list[str]) -> dict[str, Any]:
+    if importlib.util.find_spec("grpc") is None:
+        if given.keys() & _GRPC:
+            warnings.append("gRPC is configured but off; pip install 'relight[grpc]' turns it on")
+        return {}
+    values: dict[str, Any] = {}
+    for role, port in _GRPC_PORTS.items():
+        host = given.get(f"grpc_{role}_address", "127.0.0.1")
+        values[f"grpc_{role}_address"] = join_host_port(host, given.get(f"grpc_{role}_port", port))
+        for age in _GRPC_AGES:
+            if text := given.get(f"grpc_{role}_{age}"):
+                values.setdefault(f"grpc_{age}", {})[role] = text
+    return values
+
+
+def _warnings(given: Mapping[str, str]) -> list[str]:
+    warnings = []
+    for key in given:
+        if key not in KNOWN_KEYS:
+            match = nearest(key, KNOWN_KEYS - _SATISFIED)
+            warnings.append(
+                f"{key!r:.100} is not used" + (f"; the nearest valid key is {match}" if match else "")
+            )
+    if given.get("metrics_mode", "prometheus").lower() != "prometheus":
+        warnings.append("metrics_mode is not used: metrics are always served at /metrics, and never logged")
+    return warnings
+
+
+def _refuse_unsupported(given: Mapping[str, str], cwd: Path) -> None:
+    for key in _INTEL:
+        if switch(given, key):
+            raise SettingsError(
+                f"{key}=true asks for Intel's IPEX, which relight does not support; remove it"
+            )
+    if "cpp_log_config" in given:
+        raise SettingsError(
+            "cpp_log_config is for the C++ backend, which relight does not support; remove it"
+        )
+    if "plugins_path" in given and (jars := sorted((cwd / given["plugins_path"]).glob("*.jar"))):
+        names = ", ".join(jar.name for jar in jars)
+        raise SettingsError(f"plugins_path holds Java plugins, which relight does not support: {names}")
+    if keystore := given.get("keystore"):
+        raise SettingsError(_keystore_advice(keystore, given.get("keystore_type", "PKCS12")))
+
+
+def _keystore_advice(keystore: str, kind: str) -> str:
+    steps = []
+    if kind.upper() != "PKCS12":
+        steps.append(
+            f"keytool -importkeystore -srckeystore {keystore} -destkeystore keystore.p12 -deststoretype PKCS12"
+        )
+        keystore = "keystore.p12"
+    steps.append(f"openssl pkcs12 -in {keystore} -nodes -out server.pem")
+    return (
+        "relight reads PEM files, not a Java keystore. Convert it, then replace keystore "
+        "with certificate_file=server.pem:\n  " + "\n  ".join(steps)
+    )

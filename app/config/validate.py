@@ -1,0 +1,80 @@
+"""Raw values into `Settings`, with errors that say what to change."""
+
+import difflib
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeVar
+
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from app.config.settings import ModelOptions, ModelSettings, Settings, SettingsError
+
+S = TypeVar("S", bound=Settings)
+
+_MAX_PROBLEMS = 20
+
+
+def validate(kind: type[S], values: Mapping[str, Any], origins: Mapping[str, str]) -> S:
+    """Check every value. `origins` says where each key came from, for the error."""
+    try:
+        settings = kind.model_validate(values)
+    except ValidationError as error:
+        problems = [_explain(details, origins) for details in error.errors()]
+    else:
+        problems = [
+            _with_origin(key, f"{key}{problem}", origins) for key, problem in _contradictions(settings)
+        ]
+    if problems:
+        raise SettingsError("\n".join(problems[:_MAX_PROBLEMS]))
+    # An address equal to the inference address is that listener, not another.
+    shared = ("management_address", "metrics_address")
+    return settings.model_copy(
+        update={key: None for key in shared if getattr(settings, key) == settings.inference_address}
+    )
+
+
+def nearest(key: str, known: Iterable[str]) -> str | None:
+    """The known key that `key` was most likely meant to be."""
+    spelled = re.sub(r"(?<=[a-z0-9])(?=[A-Z])|[-. ]", "_", key[:100]).lower()
+    return next(iter(difflib.get_close_matches(spelled, list(known), n=1, cutoff=0.4)), None)
+
+
+def _explain(details: ErrorDetails, origins: Mapping[str, str]) -> str:
+    place = details["loc"]
+    name = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in place).lstrip(".")
+    if details["type"] == "extra_forbidden":
+        problem = f"unknown setting {name}{_suggestion(place)}"
+    else:
+        shown = "" if name.endswith("_key") else f" = {details['input']!r:.100}"
+        reason = details["msg"].removeprefix("Value error, ").replace("Input should be", "expected")
+        problem = f"{name}{shown}: {reason}"
+    return _with_origin(str(place[0]), problem, origins)
+
+
+def _suggestion(place: tuple[int | str, ...]) -> str:
+    key = str(place[-1])
+    section = {"models": ModelSettings, "model_overrides": ModelOptions}.get(str(place[0]), Settings)
+    if len(place) > 1 and key in Settings.model_fields:
+        return f"; {key} is for the whole server, so it goes above the first table"
+    if len(place) == 1 and key in ModelSettings.model_fields:
+        return f"; {key} is for one model, so it goes in a [[models]] table"
+    match = nearest(key, section.model_fields)
+    return f"; the nearest valid key is {match}" if match else "; config.example.toml lists them all"
+
+
+def _with_origin(key: str, problem: str, origins: Mapping[str, str]) -> str:
+    return f"{origins[key]}: {problem}" if key in origins else problem
+
+
+def _contradictions(settings: Settings) -> Iterable[tuple[str, str]]:
+    for index, model in enumerate(settings.models):
+        if not (model.url or model.handler or model.weights):
+            yield "models", f"[{index}] needs a url, or a handler and its weights"
+        if model.max_workers is not None and (model.min_workers or 0) > model.max_workers:
+            yield "models", f"[{index}] has min_workers above max_workers"
+    for key in "inference_key", "management_key", "api_key":
+        if getattr(settings, key) is not None and getattr(settings, f"{key}_file"):
+            yield key, f" and {key}_file are both set; keep one"
+    if settings.private_key_file and not settings.certificate_file:
+        yield "private_key_file", " needs certificate_file too"

@@ -1,0 +1,199 @@
+"""Who may make which call."""
+
+import enum
+import hmac
+import json
+import logging
+import math
+import secrets
+import time
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+
+from app.config.files import read_text, write_private
+from app.config.settings import Settings, SettingsError
+from app.config.state import state_dir
+from workers.errors import BadRequest, ServingError
+
+logger = logging.getLogger(__name__)
+
+
+class Access(enum.Enum):
+    OPEN = enum.auto()
+    PING = enum.auto()
+    PREDICT = enum.auto()
+    READ = enum.auto()  # Listing and describing models.
+    METRICS = enum.auto()
+    CHANGE = enum.auto()
+    TRACEBACKS = enum.auto()
+    TOKEN = enum.auto()
+
+
+class InvalidKey(ServingError):
+    status = 401
+    wire_type = "InvalidKeyException"
+
+
+class NoTokens(ServingError):
+    status = 404
+    wire_type = "ResourceNotFoundException"
+
+
+# The roles whose keys are accepted, under their names in key_file.json. An access that is not listed is open.
+_Rules = dict[Access, tuple[str, ...]]
+_TOKEN_RULES: _Rules = {
+    Access.PREDICT: ("inference",),
+    Access.READ: ("management",),
+    Access.CHANGE: ("management",),
+    Access.TRACEBACKS: ("management",),
+    Access.TOKEN: ("API",),
+}
+_MANAGEMENT_RULES: _Rules = dict.fromkeys([Access.CHANGE, Access.TRACEBACKS], ("management",))
+_INFERENCE_RULES: _Rules = dict.fromkeys(
+    [Access.PREDICT, Access.READ, Access.METRICS], ("inference", "management")
+)
+_ROLES = ("management", "inference", "API")
+
+
+@dataclass(frozen=True, repr=False)
+class _Key:
+    secret: str
+    expires_at: float = math.inf
+    fixed: bool = False  # Configured, so never renewed or written down.
+
+
+class Keys:
+    """The keys of one server. Creating it may write a key file."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._tokens = settings.authorization == "tokens"
+        self._lifetime_s = settings.token_expiration_min * 60
+        self._token_file = settings.token_file or state_dir(settings) / "key_file.json"
+        self._keys = {role: key for role in _ROLES if (key := _configured_key(settings, role))}
+        self._rules: _Rules = {}
+        if self._tokens:
+            self._rules = _TOKEN_RULES
+            self._issue_tokens()
+        elif settings.authorization == "keys":
+            self._rules = _MANAGEMENT_RULES | (_INFERENCE_RULES if "inference" in self._keys else {})
+            if "management" not in self._keys and (key := _generated_key(management_key_file(settings))):
+                self._keys["management"] = key
+        elif self._keys:
+            logger.warning("Authorization is off, so the configured keys are not asked for")
+
+    def allows(self, access: Access, authorization: str | None) -> bool:
+        roles = self._rules.get(access)
+        if roles is None:
+            return True
+        key = self._presented(roles, authorization)
+        return key is not None and time.time() < key.expires_at
+
+    def check(self, access: Access, authorization: str | None) -> None:
+        """Raise a ServingError unless this Authorization header allows the access."""
+        if self.allows(access, authorization):
+            return
+        roles = self._rules[access]
+        if roles[0] not in self._keys:
+            raise InvalidKey(
+                "This call is off because the server has no management key; set RELIGHT_MANAGEMENT_KEY",
+                status=403,
+            )
+        if self._presented(roles, authorization):
+            message = f"The {roles[0]} key has expired; GET /token?type={roles[0]} with the API key renews it"
+        else:
+            message = f"This call needs the {roles[0]} key, sent as the header Authorization: Bearer KEY"
+        raise InvalidKey(message, status=400 if self._tokens else 401)  # TorchServe's clients expect 400.
+
+    def renew(self, role: str) -> None:
+        """Replace one token. The old one stays valid if the new one cannot be written down."""
+        if not self._tokens:
+            raise NoTokens("This server issues no tokens")
+        if role not in ("inference", "management"):
+            raise BadRequest("The parameter type must be inference or management")
+        if self._keys[role].fixed:
+            raise BadRequest(f"The {role} key is fixed by the configuration, and cannot be renewed")
+        renewed = self._keys | {role: self._new_token(role)}
+        try:
+            self._write_tokens(renewed)
+        except OSError as error:
+            raise ServingError(f"Cannot write {self._token_file}: {error.strerror}") from None
+        self._keys = renewed
+
+    def _presented(self, roles: tuple[str, ...], authorization: str | None) -> _Key | None:
+        scheme, _, secret = (authorization or "").strip().partition(" ")
+        if scheme.lower() != "bearer" or not secret.isascii():
+            return None
+        for role in roles:
+            if (key := self._keys.get(role)) and hmac.compare_digest(key.secret, secret.strip()):
+                return key
+        return None
+
+    def _new_token(self, role: str) -> _Key:
+        return _Key(_new_secret(), math.inf if role == "API" else time.time() + self._lifetime_s)
+
+    def _issue_tokens(self) -> None:
+        if self._keys.keys() >= {"inference", "management"}:  # Nothing to renew, so nothing to write.
+            self._keys.setdefault("API", self._new_token("API"))
+            return
+        self._keys = {role: self._keys.get(role) or self._new_token(role) for role in _ROLES}
+        try:
+            self._write_tokens(self._keys)
+        except OSError as error:
+            raise SettingsError(
+                f"Cannot write the keys to {self._token_file}: {error.strerror}. Set RELIGHT_TOKEN_FILE, "
+                "or fix the keys with RELIGHT_INFERENCE_KEY and RELIGHT_MANAGEMENT_KEY"
+            ) from None
+        logger.info("Token authorization is on; the keys are in %s", self._token_file)
+
+    def _write_tokens(self, keys: dict[str, _Key]) -> None:
+        entries = {role: _entry(key) for role, key in keys.items() if not key.fixed}
+        write_private(self._token_file, json.dumps(entries, indent=2) + "\n")
+
+
+def management_key_file(settings: Settings) -> Path:
+    """Where a generated management key is kept."""
+    return state_dir(settings) / "management.key"
+
+
+def _entry(key: _Key) -> dict[str, str]:
+    if math.isinf(key.expires_at):
+        return {"key": key.secret}
+    expiry = datetime.fromtimestamp(key.expires_at, UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ")
+    return {"key": key.secret, "expiration time": expiry}
+
+
+def _new_secret() -> str:
+    return secrets.token_hex(16)
+
+
+def _configured_key(settings: Settings, role: str) -> _Key | None:
+    setting = f"{role.lower()}_key"
+    if file := getattr(settings, f"{setting}_file"):
+        secret = read_text(file).strip()
+    elif (given := getattr(settings, setting)) is not None:
+        secret = given.get_secret_value().strip()
+    else:
+        return None
+    if not (secret and secret.isascii() and secret.isprintable()):
+        raise SettingsError(f"{file or setting}: a key must be one line of ASCII, and not empty")
+    return _Key(secret, fixed=True)
+
+
+def _generated_key(file: Path) -> _Key | None:
+    """Keep the key of the last run, so that scripts go on working after a restart."""
+    try:
+        secret = read_text(file).strip() if file.exists() else ""
+        if not (secret and secret.isascii()):
+            secret = _new_secret()
+            write_private(file, secret)
+    except (OSError, SettingsError) as error:
+        logger.warning(
+            "Calls that change anything are off: no management key is configured, and one cannot be kept "
+            "in %s (%s). Set RELIGHT_MANAGEMENT_KEY or RELIGHT_STATE_DIR",
+            file,
+            error,
+        )
+        return None
+    logger.info("The management key is in %s", file)
+    return _Key(secret, fixed=True)
