@@ -1,0 +1,206 @@
+"""The class that most handlers extend."""
+
+import logging
+import os
+import time
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.profiler import record_function
+
+from ts._libraries import unsupported
+from ts.handler_utils.timer import timed
+from ts.torch_handler import _checkpoints, _speed
+from ts.torch_handler._checkpoints import setup_ort_session
+from ts.torch_handler._model_file import choose_model_class, import_model_file
+from ts.torch_handler._profiler import profiling
+from ts.utils.util import PredictionException, load_label_mapping
+
+logger = logging.getLogger(__name__)
+
+# Handlers import these to choose between their own code paths.
+PROFILER_AVAILABLE = PT2_AVAILABLE = PT230_AVAILABLE = True
+XLA_AVAILABLE = IPEX_AVAILABLE = False
+ONNX_AVAILABLE = find_spec("onnxruntime") is not None
+
+
+class BaseHandler:
+    """Loads the archive's model, and answers a batch with `preprocess`, `inference` and `postprocess`."""
+
+    # Defaults live on the class, because many subclasses skip `__init__` or `initialize`.
+    model: Any = None
+    mapping: dict[str, Any] | None = None
+    device: Any = None
+    map_location: Any = None
+    initialized = False
+    context: Any = None
+    manifest: Any = None
+    model_pt_path: str | None = None
+    model_yaml_config: Any = None
+    explain = False
+    target = 0
+    _trust_pickle = False
+    _try_channels_last = False
+
+    def __init__(self) -> None:
+        self.profiler_args: dict[str, Any] = {}
+
+    def initialize(self, context: Any) -> None:
+        if os.getenv("TS_IPEX_ENABLE", "").lower() == "true":
+            raise unsupported("IPEX", "TS_IPEX_ENABLE")
+        properties = context.system_properties
+        self.manifest = context.manifest
+        self.model_yaml_config = config = getattr(context, "model_yaml_config", None) or {}
+        self._trust_pickle = properties.get("trust_pickle", config.get("trustPickle")) is True
+        self._try_channels_last = config.get("channelsLast") is True
+        self.device = _device(properties)
+        self.map_location = self.device.type
+
+        model_dir = str(properties["model_dir"])
+        self.model = self._load_model(model_dir, (self.manifest or {}).get("model", {}))
+        options = _speed.compile_options(config.get("pt2"))
+        if options is not None and isinstance(self.model, torch.nn.Module):
+            self.model = _speed.compiled(self.model, options)
+        self.mapping = load_label_mapping(Path(model_dir, "index_to_name.json"))
+        self.initialized = True
+
+    def _load_model(self, model_dir: str, files: dict[str, Any]) -> Any:
+        weights, model_file = files.get("serializedFile"), files.get("modelFile")
+        if not (weights or model_file):
+            raise ValueError("There is no model to load: pack one with --serialized-file or --model-file")
+        self.model_pt_path = os.path.join(model_dir, weights) if weights else None
+        path = Path(self.model_pt_path or "")
+        if weights and not path.exists():
+            raise FileNotFoundError(f"The manifest names the weights {weights}, which the archive lacks")
+
+        if model_file:
+            model = self._load_pickled_model(model_dir, model_file, self.model_pt_path)
+            model.to(self.device)
+        elif path.suffix == ".onnx":
+            return setup_ort_session(str(path), self.device)
+        elif path.suffix in (".pt2", ".so"):
+            return self._load_torch_export_aot_compile(str(path))
+        else:
+            model = self._load_torchscript_model(str(path))
+        model.eval()
+        return model
+
+    def _load_pickled_model(self, model_dir: str, model_file: str, model_pt_path: str | None) -> Any:
+        """The model file's class, with the weights if there are any."""
+        module = import_model_file(str(model_dir), model_file)
+        saved = self._load_checkpoint(model_pt_path) if model_pt_path else None
+        if isinstance(saved, torch.nn.Module):
+            return saved
+        model = choose_model_class(module, (self.model_yaml_config or {}).get("modelClass"))()
+        if saved is not None:
+            model.load_state_dict(_checkpoints.state_dict_in(saved))
+        return model
+
+    def _load_torchscript_model(self, model_pt_path: str) -> Any:
+        model = self._load_checkpoint(model_pt_path)
+        if not isinstance(model, torch.nn.Module):
+            raise ValueError(
+                f"{Path(model_pt_path).name} holds weights but no model. "
+                "Pack the model's class too, with --model-file."
+            )
+        return model
+
+    def _load_torch_export_aot_compile(self, model_so_path: str) -> Any:
+        return _checkpoints.load_exported(Path(model_so_path), self.get_device())
+
+    def _load_checkpoint(self, path: str) -> Any:
+        if _checkpoints.is_torchscript(Path(path)):
+            return torch.jit.load(path, map_location=self.device)  # type: ignore[no-untyped-call]
+        return _checkpoints.load_checkpoint(Path(path), self.device, trust_pickle=self._trust_pickle)
+
+    def get_device(self) -> torch.device:
+        return torch.device(self.device or "cpu")
+
+    @timed
+    def preprocess(self, data: Any) -> Any:
+        if isinstance(data, list) and data and isinstance(data[0], dict):
+            raise TypeError(
+                "BaseHandler cannot make a tensor of requests as they arrive. "
+                "Override preprocess, or set an envelope such as body or json."
+            )
+        return torch.as_tensor(data, device=self.device)
+
+    @timed
+    def inference(self, data: Any, *args: Any, **kwargs: Any) -> Any:
+        if hasattr(data, "to"):
+            data = data.to(self.device)
+        if not callable(self.model) and hasattr(self.model, "get_inputs"):
+            return _checkpoints.run_ort_session(self.model, data, *args, **kwargs)
+        if self._try_channels_last:  # Only a real batch shows what this model's input looks like.
+            self._try_channels_last = False
+            _speed.adopt_channels_last(self.model, lambda: self.model(_copy(data), *args, **kwargs))
+        with torch.inference_mode():
+            return self.model(data, *args, **kwargs)
+
+    @timed
+    def postprocess(self, data: Any) -> Any:
+        return data.tolist()
+
+    def handle(self, data: Any, context: Any) -> Any:
+        started = time.perf_counter()
+        self.context = context
+        if self._is_describe():
+            output = [self.describe_handle()]
+        elif self._is_explain():
+            output = self.explain_handle(self.preprocess(data), data)
+        elif os.environ.get("ENABLE_TORCH_PROFILER", "").lower() not in ("", "0", "false"):
+            output, _ = self._infer_with_profiler(data)
+        else:
+            output = self.postprocess(self.inference(self.preprocess(data)))
+        if getattr(context, "metrics", None) is not None:
+            context.metrics.add_time("HandlerTime", round((time.perf_counter() - started) * 1000, 2))
+        return output
+
+    def _infer_with_profiler(self, data: Any) -> tuple[Any, Any]:
+        name = getattr(self.context, "model_name", "model")
+        with profiling(name, getattr(self, "profiler_args", {})) as profile:
+            for step in "preprocess", "inference", "postprocess":
+                with record_function(step):
+                    data = getattr(self, step)(data)
+        return data, profile
+
+    def _is_describe(self) -> bool:
+        return self._asked_to("describe")
+
+    def _is_explain(self) -> bool:
+        self.explain = self._asked_to("explain")
+        return self.explain
+
+    def _asked_to(self, header: str) -> bool:
+        return self.context is not None and self.context.get_request_header(0, header) == "True"
+
+    def describe_handle(self) -> Any:
+        """Override it to add to `GET /models/{name}?customized=true`."""
+        return None
+
+    def explain_handle(self, data_preprocess: Any, raw_data: Any) -> Any:
+        """Call the subclass's `get_insights(preprocessed, input, target)`, reading the first row."""
+        get_insights = getattr(self, "get_insights", None)
+        if get_insights is None:
+            raise PredictionException(
+                "This model gives no explanations: its handler has no get_insights", 501
+            )
+        row = raw_data[0] if isinstance(raw_data, list) and isinstance(raw_data[0], dict) else {}
+        with torch.enable_grad():
+            return get_insights(data_preprocess, row.get("data") or row.get("body"), row.get("target") or 0)
+
+
+def _device(properties: dict[str, Any]) -> torch.device:
+    """The server's choice. A context that a test made has only `gpu_id`."""
+    if properties.get("device"):
+        return torch.device(properties["device"])
+    if properties.get("gpu_id") is not None and torch.cuda.is_available():
+        return torch.device("cuda", int(properties["gpu_id"]))
+    return torch.device("cpu")
+
+
+def _copy(data: Any) -> Any:
+    """A model may change its input in place."""
+    return data.clone() if isinstance(data, torch.Tensor) else data

@@ -1,0 +1,3 @@
+from ts._libraries import unsupported
+
+raise unsupported("DALI", __name__)

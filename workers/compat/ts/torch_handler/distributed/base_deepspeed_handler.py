@@ -1,0 +1,3 @@
+from ts._libraries import unsupported
+
+raise unsupported("DeepSpeed", __name__)

@@ -1,0 +1,66 @@
+"""The base of handlers whose input is an image."""
+
+from functools import cached_property
+from typing import Any
+
+import torch
+from PIL import Image
+
+from ts._libraries import require
+from ts.handler_utils.timer import timed
+from ts.torch_handler._inputs import payload, read_image, target_class, to_rgb
+from ts.torch_handler.base_handler import BaseHandler
+from ts.utils.util import PredictionException
+
+EXPLANATION_STEPS = 15
+
+
+class VisionHandler(BaseHandler):
+    """Takes an image file, the same in base64, or a nested list that is used as the tensor as it is."""
+
+    image_processing: Any  # From a PIL image to a tensor; each subclass has its own.
+
+    def initialize(self, context: Any) -> None:
+        super().initialize(context)
+        if not context.system_properties.get("limit_max_image_pixels", True):
+            Image.MAX_IMAGE_PIXELS = None  # Pillow's limit is for the whole process, and so is the setting.
+
+    @timed
+    def preprocess(self, data: Any) -> Any:
+        return self._batch([self._tensor(payload(row)) for row in data])
+
+    def _batch(self, images: list[torch.Tensor]) -> Any:
+        if len({image.shape for image in images}) > 1:
+            shapes = ", ".join(str(list(image.shape)) for image in images)
+            raise PredictionException(f"The inputs of one batch must have one shape, not {shapes}", 400)
+        return torch.stack(images).to(self.device)
+
+    def _tensor(self, value: Any) -> Any:
+        if isinstance(value, list):
+            try:
+                return torch.tensor(value, dtype=torch.float32)
+            except (TypeError, ValueError, OverflowError) as error:
+                raise PredictionException(f"The input is a list, but not a tensor: {error}", 400) from None
+        image = read_image(value)
+        try:
+            # As it was sent, first: a subclass's transform may want greyscale, or the alpha channel.
+            return self.image_processing(image)
+        except (RuntimeError, ValueError, TypeError):
+            if image.mode == "RGB":
+                raise
+        return self.image_processing(to_rgb(image))
+
+    @cached_property
+    def ig(self) -> Any:
+        return require("captum.attr", "explanations").IntegratedGradients(self.model)
+
+    def get_insights(self, tensor_data: Any, _: Any, target: Any = 0) -> Any:
+        """Integrated gradients for the class `target`, shaped like the input."""
+        try:
+            return self.ig.attribute(
+                tensor_data, target=target_class(target), n_steps=EXPLANATION_STEPS
+            ).tolist()
+        except IndexError as error:
+            raise PredictionException(
+                f"The target is not one of the model's classes: {error}", 400
+            ) from error
