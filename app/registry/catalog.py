@@ -1,0 +1,69 @@
+"""Names, their versions, and which one is the default. Nothing here waits, so nothing here races."""
+
+import contextlib
+from collections.abc import Iterator
+
+from app.registry.errors import Conflict, DefaultVersionInUse, VersionNotFound
+from app.registry.model import Model
+from workers.errors import ModelNotFound
+
+
+class Catalog:
+    def __init__(self) -> None:
+        self._versions: dict[str, dict[str, Model]] = {}
+        self._defaults: dict[str, Model] = {}
+        self._reserved: set[tuple[str, str]] = set()
+
+    def get(self, name: str, version: str | None = None) -> Model:
+        """The default version, unless one is named."""
+        model = self._defaults.get(name) if version is None else self._versions.get(name, {}).get(version)
+        if model is not None:
+            return model
+        if name not in self._versions:
+            raise self._unknown(name)
+        known = ", ".join(self._versions[name])
+        raise VersionNotFound(f"Model {name} has no version {version}; it has {known}")
+
+    def versions(self, name: str) -> list[Model]:
+        return list(self._versions[self.get(name).name].values())
+
+    def models(self, *, hidden: bool = False) -> list[Model]:
+        """Every version, oldest first within a name. `hidden` includes the hidden ones."""
+        every = (model for versions in self._versions.values() for model in versions.values())
+        return [model for model in every if hidden or not model.hidden]
+
+    def is_default(self, model: Model) -> bool:
+        return self._defaults.get(model.name) is model
+
+    def _unknown(self, name: str) -> Exception:
+        return ModelNotFound(f"Model not found: {name}")
+
+    @contextlib.contextmanager
+    def _reserving(self, name: str, version: str) -> Iterator[None]:
+        """Hold a name and version while its model gets ready to be listed."""
+        if version in self._versions.get(name, {}):
+            raise Conflict(f"Model version {version} is already registered for model {name}")
+        if (name, version) in self._reserved:
+            raise Conflict(f"Model version {version} is already being registered for model {name}")
+        self._reserved.add((name, version))
+        try:
+            yield
+        finally:
+            self._reserved.remove((name, version))
+
+    def _list(self, model: Model, *, as_default: bool) -> None:
+        self._versions.setdefault(model.name, {})[model.version] = model
+        if as_default or model.name not in self._defaults:
+            self._defaults[model.name] = model
+
+    def _unlist(self, model: Model) -> None:
+        versions = self._versions[model.name]
+        if len(versions) == 1:
+            del self._versions[model.name], self._defaults[model.name]
+        elif self.is_default(model):
+            raise DefaultVersionInUse(
+                f"{model.version} is the default version of {model.name}; "
+                "make another one the default, or unregister the others first"
+            )
+        else:
+            del versions[model.version]

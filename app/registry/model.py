@@ -1,0 +1,48 @@
+"""One registered version of a model."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from app.config.settings import ModelSettings
+from app.registry.resolve import Resolved
+from app.registry.sources import Opener
+from app.registry.urls import public_url
+from workers.pool import Pool
+from workers.spec import ModelSpec
+
+
+@dataclass(kw_only=True, eq=False)
+class Model:
+    url: str  # As it was given, so it may hold a signature: show `public_url`.
+    pool: Pool
+    declared: ModelSettings  # Enough to register it again as it is now.
+    resolved: Resolved
+    opener: Opener
+    hidden: bool = False  # Served and described, but neither listed nor saved in snapshots.
+
+    @property
+    def spec(self) -> ModelSpec:
+        return self.pool.spec
+
+    @property
+    def name(self) -> str:
+        return self.spec.name
+
+    @property
+    def version(self) -> str:
+        return self.spec.version
+
+    @property
+    def public_url(self) -> str:
+        return public_url(self.url)
+
+    @property
+    def from_api(self) -> bool:
+        return self.opener.from_api
+
+    def redeclare(self, **changes: Any) -> None:
+        self.declared = self.declared.model_copy(update=changes)
+
+    def scale(self, min_workers: int, max_workers: int) -> None:
+        self.pool.scale(min_workers, max_workers)
+        self.redeclare(min_workers=min_workers, max_workers=max_workers)

@@ -1,0 +1,257 @@
+"""The models that this server has, and every change to them. No HTTP here."""
+
+import contextlib
+import functools
+import logging
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from concurrent.futures import Future
+from typing import TypeVar
+
+import anyio
+from anyio import from_thread, to_thread
+from anyio.abc import TaskGroup
+
+from app.config.settings import ModelSettings, Settings
+from app.registry import limits, startup
+from app.registry.catalog import Catalog
+from app.registry.errors import Conflict
+from app.registry.model import Model
+from app.registry.resolve import Resolved, resolve, with_requirements
+from app.registry.scratch import Scratch
+from app.registry.sources import Opener, fallback_name, target_of
+from app.registry.store import sweep_copies
+from app.registry.urls import public_url
+from workers.errors import ServingError, Unavailable
+from workers.pool import Status
+from workers.supervisor import Supervisor
+
+log = logging.getLogger("relight.registry")
+
+T = TypeVar("T")
+
+
+class Registry(Catalog):
+    """Event loop only. A change that has begun is finished or undone, even if its caller is cancelled."""
+
+    _scratch: Scratch
+    _changes: TaskGroup
+
+    def __init__(self, settings: Settings, supervisor: Supervisor) -> None:
+        super().__init__()
+        self.settings = settings
+        self.supervisor = supervisor
+        self.on_change: Callable[[Registry], None] = lambda registry: None
+        self.startup_errors: dict[str, str] = {}  # By name, until it is registered or unregistered.
+        self.unopened: dict[str, list[ModelSettings]] = {}  # Those of them that a snapshot held.
+        self._started = anyio.Event()
+
+    @contextlib.asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        self._scratch = await to_thread.run_sync(Scratch)
+        try:
+            if self.settings.model_store:
+                await to_thread.run_sync(sweep_copies, self.settings.model_store)
+            async with anyio.create_task_group() as self._changes:
+                yield
+                self._changes.cancel_scope.cancel()
+        finally:
+            for model in self.models(hidden=True):
+                await _close(model.opener, for_good=False)
+            with anyio.CancelScope(shield=True):
+                await to_thread.run_sync(self._scratch.close)
+
+    @property
+    def started(self) -> bool:
+        """Every start-up model is listed, though its workers may still be loading."""
+        return self._started.is_set()
+
+    async def wait_started(self) -> None:
+        await self._started.wait()
+
+    async def load_at_startup(self, restored: Sequence[ModelSettings] = ()) -> None:
+        """List the configuration's models, then what the API had registered. A bad model raises nothing."""
+        configured = startup.declared_models(self.settings)
+        try:
+            configured += await to_thread.run_sync(startup.store_models, self.settings)
+        except ServingError as error:
+            self.startup_errors["model_store"] = error.message
+            log.error("%s", error.message)
+        for declared in configured:
+            await self._load_at_startup(declared, from_api=False)
+        pinned = {model.name for model in self.models() if model.declared.default_version}
+        for declared in restored:
+            if declared.name in pinned:
+                declared = declared.model_copy(update={"default_version": False})
+            await self._load_at_startup(declared, from_api=True)
+        self._started.set()
+        self._changed()
+
+    async def register(
+        self,
+        declared: ModelSettings,
+        *,
+        initial_workers: int | None = None,
+        synchronous: bool = True,
+        from_api: bool = True,
+        hidden: bool = False,
+    ) -> Model:
+        """Add a model. If `synchronous`, nobody sees it until its workers are ready, or ever if they fail.
+
+        `initial_workers` counts where neither `declared` nor model-config.yaml has a number. `from_api`
+        limits the model to the store and `allowed_urls`, and has snapshots restore it.
+        """
+        await self.wait_started()
+        opener = self._opener(from_api=from_api, at_startup=False)
+        add = functools.partial(self._add, declared, opener, initial_workers, wait=synchronous, hidden=hidden)
+        return await self._to_the_end(add)
+
+    async def unregister(self, name: str, version: str | None = None) -> None:
+        """The name goes at once; this returns when the requests that it had accepted are answered."""
+        await self.wait_started()
+        if name not in self._versions and self._forget_startup_error(name):
+            self._changed()
+            return
+        model = self.get(name, version)
+        self._unlist(model)
+        if name not in self._versions:
+            self._forget_startup_error(name)
+        self._changed()
+        await self._to_the_end(functools.partial(self._retire, model))
+
+    async def scale(
+        self, name: str, version: str | None, min_workers: int, max_workers: int, *, synchronous: bool = False
+    ) -> Model:
+        """Also retries a model that failed. If that fails again, it stays listed with the cause."""
+        await self.wait_started()
+        model = self.get(name, version)
+        limits.check_workers(min_workers, max_workers)
+        model.scale(min_workers, max_workers)
+        self._changed()
+        if synchronous:
+            await model.pool.wait_settled()
+        return model
+
+    async def set_default(self, name: str, version: str) -> Model:
+        """Traffic never moves to a version that is loading or has failed: this waits, or raises its cause."""
+        await self.wait_started()
+        model = self.get(name, version)
+        if model.pool.status is Status.LOADING and not self.is_default(model):
+            await model.pool.wait_settled()
+            model = self.get(name, version)  # It may have gone meanwhile.
+        failure = model.pool.load_failure
+        if model.pool.status is Status.FAILED and failure and not self.is_default(model):
+            raise Conflict(f"{model.spec.label} cannot be the default: it failed to load: {failure.summary}")
+        self._list(model, as_default=True)
+        self._changed()
+        return model
+
+    async def _load_at_startup(self, declared: ModelSettings, *, from_api: bool) -> None:
+        target = public_url(target_of(declared))
+        try:
+            await self._add(declared, self._opener(from_api=from_api, at_startup=True), None)
+        except Conflict as error:
+            log.log(logging.INFO if from_api else logging.WARNING, "Skipping %r: %s", target, error.message)
+        except Exception as error:
+            expected = isinstance(error, ServingError)
+            cause = str(error) if expected else f"{type(error).__name__}: {error}"
+            log.error("Cannot serve %r: %s", target, cause, exc_info=not expected)
+            name = declared.name or fallback_name(declared)
+            self.startup_errors[name] = cause
+            if from_api or declared in self.settings.models:
+                self.unopened.setdefault(name, []).append(declared)
+
+    async def _add(
+        self,
+        declared: ModelSettings,
+        opener: Opener,
+        initial_workers: int | None,
+        *,
+        wait: bool = False,
+        hidden: bool = False,
+    ) -> Model:
+        async with contextlib.AsyncExitStack() as undo:
+            undo.push_async_callback(_close, opener, for_good=not opener.at_startup)
+            resolved = await to_thread.run_sync(resolve, declared, opener)
+            with self._reserving(resolved.spec.name, resolved.spec.version):
+                resolved = await to_thread.run_sync(with_requirements, resolved, opener)
+                pool = await self.supervisor.add(resolved.spec, at_startup=opener.at_startup)
+                undo.push_async_callback(self.supervisor.remove, pool, 0)
+                url = target_of(declared)
+                model = Model(
+                    url=url, pool=pool, declared=declared, resolved=resolved, opener=opener, hidden=hidden
+                )
+                model.redeclare(name=model.name, url=opener.copy.path.name if opener.copy else declared.url)
+                model.scale(*self._worker_counts(resolved, initial_workers, opener))
+                if wait:
+                    await pool.wait_settled()
+                self._list(model, as_default=declared.default_version)
+            undo.pop_all()
+        log.info("Registered %s from %r", model.spec.label, model.public_url)
+        if not opener.at_startup:
+            self._forget_startup_error(model.name)
+            self._changed()
+        return model
+
+    def _worker_counts(self, resolved: Resolved, asked: int | None, opener: Opener) -> tuple[int, int]:
+        if asked is None and not opener.at_startup:
+            asked = self.settings.api_initial_workers
+        if asked is None:
+            asked = self.settings.default_workers_per_model
+        if asked is None and all(layer.min_workers is None for layer in resolved.layers):
+            asked = min(self.supervisor.default_workers(resolved.spec), limits.MAX_WORKERS)
+        return resolved.worker_counts(asked or 0)
+
+    async def _retire(self, model: Model) -> None:
+        try:
+            await self.supervisor.remove(model.pool, self.settings.unregister_model_timeout)
+        finally:
+            await _close(model.opener, for_good=True)
+        log.info("Unregistered %s", model.spec.label)
+
+    async def _to_the_end(self, change: Callable[[], Awaitable[T]]) -> T:
+        """Run `change` in a task of ours, out of reach of whatever cancels the caller."""
+        outcome: Future[T] = Future()
+        ended = anyio.Event()
+
+        async def run() -> None:
+            try:
+                outcome.set_result(await change())
+            except Exception as error:
+                outcome.set_exception(error)
+            finally:
+                ended.set()
+
+        self._changes.start_soon(run)
+        await ended.wait()
+        if not outcome.done():
+            raise Unavailable("The server is shutting down")
+        return outcome.result()
+
+    def _opener(self, *, from_api: bool, at_startup: bool) -> Opener:
+        return Opener(
+            settings=self.settings,
+            scratch=self._scratch,
+            from_api=from_api,
+            at_startup=at_startup,
+            checkpoint=from_thread.check_cancelled,
+        )
+
+    def _changed(self) -> None:
+        for model in self.models():
+            if model.declared.default_version != self.is_default(model):
+                model.redeclare(default_version=self.is_default(model))
+        self.on_change(self)
+
+    def _forget_startup_error(self, name: str) -> bool:
+        self.unopened.pop(name, None)
+        return self.startup_errors.pop(name, None) is not None
+
+    def _unknown(self, name: str) -> Exception:
+        if name in self.startup_errors:
+            return Unavailable(f"Model {name} could not be opened at start-up; GET /models has the cause")
+        return super()._unknown(name)
+
+
+async def _close(opener: Opener, *, for_good: bool) -> None:
+    with anyio.CancelScope(shield=True):
+        await to_thread.run_sync(functools.partial(opener.close, for_good=for_good))

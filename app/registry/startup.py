@@ -1,0 +1,39 @@
+"""Which models the configuration asks for."""
+
+from pathlib import Path
+
+from app.config.settings import ModelSettings, Settings
+from app.registry import limits
+from app.registry.store import list_archives
+
+EXAMPLE = Path(__file__).resolve().parents[1] / "example"
+
+
+def declared_models(settings: Settings) -> list[ModelSettings]:
+    """Those that it names one by one, in the order they load."""
+    if settings.model_store is None and not (settings.models or settings.load_models):
+        return [ModelSettings(url=str(EXAMPLE))] if settings.serve_example else []
+    entries = [entry.strip() for entry in settings.load_models or []]
+    return [*settings.models, *(_parse(entry) for entry in entries if entry and entry.lower() != "all")]
+
+
+def store_models(settings: Settings) -> list[ModelSettings]:
+    """The rest of the store, if it asks for all of it. This reads the disk, and raises ServingError."""
+    store = settings.model_store
+    if settings.load_models is None:
+        wanted = not settings.models
+    else:
+        wanted = any(entry.strip().lower() == "all" for entry in settings.load_models)
+    if store is None or not wanted:
+        return []
+    named = {store / declared.url for declared in declared_models(settings) if declared.url}
+    names = list_archives(store, bare_folders=bool(settings.default_service_handler))
+    return [ModelSettings(url=name) for name in names if store / name not in named]
+
+
+def _parse(entry: str) -> ModelSettings:
+    """`url` or `name=url`, where the url's query may have `=` of its own."""
+    name, equals, url = entry.partition("=")
+    if equals and limits.NAME.fullmatch(name.strip()):
+        return ModelSettings(name=name.strip(), url=url.strip())
+    return ModelSettings(url=entry)

@@ -1,0 +1,183 @@
+"""Unpack a zip or a tar that nobody has vouched for. It knows nothing of models."""
+
+import functools
+import gzip
+import lzma
+import os
+import stat
+import tarfile
+import zipfile
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import IO, Self
+
+from workers.errors import InvalidModel
+
+Checkpoint = Callable[[], None]  # Called often during slow work, which it ends by raising.
+
+CHUNK_BYTES = 2**20
+MAX_HEADER_BYTES = 2**20  # Of a tar's extended header, or a link's target: both are read into memory.
+MAX_PATH_DEPTH = 100
+
+_DAMAGE = (zipfile.BadZipFile, tarfile.TarError, gzip.BadGzipFile, zlib.error, lzma.LZMAError, EOFError)
+
+
+@dataclass(frozen=True)
+class Limits:
+    max_bytes: int  # Unpacked.
+    max_entries: int
+
+
+class _Refused(Exception):
+    """Completes the sentence "Cannot unpack NAME: "."""
+
+
+def keep_going() -> None:
+    """The checkpoint of work that nobody interrupts."""
+
+
+def unpack(archive: Path, folder: Path, limits: Limits, checkpoint: Checkpoint = keep_going) -> None:
+    """Fill the empty `folder`, or raise InvalidModel. The contents decide the format, not the suffix."""
+    writer = _Writer(folder.resolve(), limits, checkpoint)
+    try:
+        _reader_for(archive)(archive, writer)
+        writer.make_links()
+    except _DAMAGE as error:
+        raise InvalidModel(f"Cannot unpack {archive.name}: it is damaged or cut short ({error})") from None
+    except (_Refused, NotImplementedError, ValueError) as error:
+        raise InvalidModel(f"Cannot unpack {archive.name}: {error}") from None
+    except OSError as error:
+        raise InvalidModel(f"Cannot unpack {archive.name}: {error.strerror or error}") from None
+
+
+def content_root(folder: Path, marker: str) -> Path:
+    """`folder`, or its one subfolder if it holds nothing else: a tar wraps its files in one."""
+    entries = [path for path in folder.iterdir() if not path.name.startswith((".", "__MACOSX"))]
+    if len(entries) == 1 and entries[0].is_dir() and entries[0].name != marker:
+        return entries[0].resolve()
+    return folder
+
+
+class _Writer:
+    """Links are made last, so that nothing is ever written through one."""
+
+    def __init__(self, root: Path, limits: Limits, checkpoint: Checkpoint) -> None:
+        self._root = root
+        self._limits = limits
+        self._checkpoint = checkpoint
+        self._bytes = 0
+        self._entries = 0
+        self._links: dict[Path, str] = {}
+
+    def add_folder(self, name: str) -> None:
+        self._new_entry(name).mkdir(exist_ok=True)
+
+    def add_file(self, name: str, source: IO[bytes], mode: int) -> None:
+        path = self._new_entry(name)
+        path.unlink(missing_ok=True)  # The last of two entries wins, and leaves the first one's hard links.
+        with path.open("xb") as target:
+            while chunk := self.read(source):
+                target.write(chunk)
+        if mode & stat.S_IXUSR:
+            path.chmod(0o755)
+
+    def add_hard_link(self, name: str, original: str) -> None:
+        os.link(self._inside(original), self._new_entry(name))
+
+    def add_link(self, name: str, target: str) -> None:
+        self._links[self._new_entry(name)] = target
+
+    def make_links(self) -> None:
+        for path, target in self._links.items():
+            if path.exists():
+                raise _Refused(f"{str(path.relative_to(self._root))!r} is a link and also a file or folder")
+            path.symlink_to(target)
+        for path, target in self._links.items():  # Only now, since one link may lead through another.
+            if not Path(os.path.realpath(path)).is_relative_to(self._root):
+                name = str(path.relative_to(self._root))
+                raise _Refused(f"the link {name!r} points outside the archive, to {target!r}")
+
+    def read(self, source: IO[bytes]) -> bytes:
+        """The next chunk. What really comes out is counted, since headers can lie."""
+        self._checkpoint()
+        chunk = source.read(CHUNK_BYTES)
+        self._bytes += len(chunk)
+        if self._bytes > self._limits.max_bytes:
+            raise _Refused(f"it holds more than {self._limits.max_bytes} bytes (max_archive_size)")
+        return chunk
+
+    def _new_entry(self, name: str) -> Path:
+        self._checkpoint()
+        self._entries += 1
+        if self._entries > self._limits.max_entries:
+            raise _Refused(f"it has more than {self._limits.max_entries} entries (max_archive_entries)")
+        path = self._inside(name)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        return path
+
+    def _inside(self, name: str) -> Path:
+        relative = PurePosixPath(name.replace("\\", "/"))  # Some Windows tools write backslashes.
+        if relative.is_absolute() or ".." in relative.parts:
+            raise _Refused(f"the path {name!r} leads outside the archive")
+        if len(relative.parts) > MAX_PATH_DEPTH:
+            raise _Refused(f"a path is more than {MAX_PATH_DEPTH} folders deep")
+        return self._root / relative
+
+
+def _reader_for(archive: Path) -> Callable[[Path, _Writer], None]:
+    with archive.open("rb") as file:
+        head = file.read(512)
+    if head.startswith(b"PK"):
+        return _read_zip
+    if head.startswith(b"\x1f\x8b"):
+        return functools.partial(_read_tar, gzipped=True)
+    if head[257:262] == b"ustar":
+        return functools.partial(_read_tar, gzipped=False)
+    if head.startswith(b"version https://git-lfs"):
+        raise _Refused("it is a Git LFS pointer; run `git lfs pull` to get the archive")
+    raise _Refused("it is neither a zip nor a tar file" if head else "the file is empty")
+
+
+def _read_zip(archive: Path, writer: _Writer) -> None:
+    with zipfile.ZipFile(archive) as reader:
+        for member in reader.infolist():
+            mode = member.external_attr >> 16
+            if member.filename.endswith(("/", "\\")):
+                writer.add_folder(member.filename)
+                continue
+            if member.flag_bits & 1:
+                raise _Refused(f"{member.filename!r} is encrypted")
+            with reader.open(member) as source:
+                if stat.S_ISLNK(mode):
+                    writer.add_link(member.filename, os.fsdecode(source.read(MAX_HEADER_BYTES)))
+                else:
+                    writer.add_file(member.filename, source, mode)
+
+
+class _BoundedHeader(tarfile.TarInfo):
+    @classmethod
+    def frombuf(cls, buf: bytes | bytearray, encoding: str, errors: str) -> Self:
+        header = super().frombuf(buf, encoding, errors)
+        if header.size < 0 or (not header.isfile() and header.size > MAX_HEADER_BYTES):
+            raise _Refused(f"a tar header claims {header.size} bytes; the limit is {MAX_HEADER_BYTES}")
+        return header
+
+
+def _read_tar(archive: Path, writer: _Writer, *, gzipped: bool) -> None:
+    with tarfile.open(archive, "r:gz" if gzipped else "r:", tarinfo=_BoundedHeader) as reader:
+        for member in reader:
+            if member.isdir():
+                writer.add_folder(member.name)
+            elif member.issym():
+                writer.add_link(member.name, member.linkname)
+            elif member.islnk():
+                writer.add_hard_link(member.name, member.linkname)
+            elif member.isfile() and (source := reader.extractfile(member)):
+                writer.add_file(member.name, source, member.mode)
+            else:
+                raise _Refused(f"{member.name!r} is a device or a pipe")
+        # gzip's checksum comes after the tar's end, and is all that would reveal damaged weights.
+        while writer.read(reader.fileobj):  # type: ignore[arg-type]
+            pass

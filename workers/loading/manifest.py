@@ -1,0 +1,175 @@
+"""Read the documents that describe a model: MAR-INF/MANIFEST.json and model-config.yaml."""
+
+import codecs
+import json
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from workers.errors import InvalidModel
+
+log = logging.getLogger("relight.registry")
+
+MANIFEST_FOLDER = "MAR-INF"
+MANIFEST_PATH = f"{MANIFEST_FOLDER}/MANIFEST.json"
+
+MAX_DOCUMENT_BYTES = 2**20
+MAX_YAML_VALUES = 200_000  # With every alias expanded.
+MAX_DEPTH = 64
+
+_BOMS = [  # UTF-32's little-endian mark begins with UTF-16's.
+    ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
+    ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
+]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Manifest:
+    """What the server needs from a manifest. A field that it lacks is empty."""
+
+    document: dict[str, Any] | None = None  # As packed, for the handler. None if there is no manifest.
+    runtime: str = "python"
+    name: str = ""
+    version: str = ""
+    handler: str = ""
+    config_file: str = ""
+    requirements_file: str = ""
+
+    @classmethod
+    def from_document(cls, document: dict[str, Any]) -> "Manifest":
+        model = document.get("model")
+        if not isinstance(model, dict):
+            raise InvalidModel('MANIFEST.json has no "model" object')
+        return cls(
+            document=document,
+            runtime=check_runtime(_text(document, "runtime") or "python"),
+            name=_text(model, "modelName"),
+            version=_text(model, "modelVersion"),
+            handler=_text(model, "handler"),
+            config_file=_text(model, "configFile"),
+            requirements_file=_text(model, "requirementsFile"),
+        )
+
+
+def read_manifest(model_dir: Path) -> Manifest:
+    path = model_dir / MANIFEST_PATH
+    if not path.exists():
+        return Manifest()
+    document = read_json(path)
+    model = document.get("model")
+    if isinstance(model, dict) and isinstance(model.get("modelVersion"), float):
+        # Written without quotes, where 1.10 must not become 1.1.
+        model["modelVersion"] = json.loads(read_text(path), parse_float=str)["model"]["modelVersion"]
+    return Manifest.from_document(document)
+
+
+def read_model_config(model_dir: Path, manifest: Manifest) -> dict[str, Any]:
+    if not manifest.config_file:
+        return {}
+    path = file_inside(model_dir, manifest.config_file)
+    if not path.exists():  # TorchServe serves such archives.
+        log.warning("The manifest of %r names %r, which is not there", manifest.name, manifest.config_file)
+        return {}
+    return read_yaml(path)
+
+
+def check_runtime(runtime: str) -> str:
+    if runtime.upper() == "LSP":
+        raise InvalidModel("The runtime LSP is TorchServe's C++ backend, which relight does not have")
+    if runtime.lower() not in ("python", "python3"):
+        raise InvalidModel(f"The runtime must be python or python3, not {runtime!r}")
+    return runtime.lower()
+
+
+def file_inside(folder: Path, name: str) -> Path:
+    """The path of a file that one of an archive's documents names."""
+    if Path(name).is_absolute() or ".." in Path(name).parts or "\0" in name:
+        raise InvalidModel(f"The path {name!r} leads outside the model's folder")
+    return folder / name
+
+
+def read_text(path: Path) -> str:
+    """A small text file, as any editor saves it."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_DOCUMENT_BYTES + 1)
+    except OSError as error:
+        raise InvalidModel(f"Cannot read {path.name}: {error.strerror}") from None
+    if len(data) > MAX_DOCUMENT_BYTES:
+        raise InvalidModel(f"{path.name} is larger than the limit of {MAX_DOCUMENT_BYTES} bytes")
+    encoding = next((name for marks, name in _BOMS if data.startswith(marks)), "utf-8-sig")
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise InvalidModel(f"{path.name}, line {line}: this is not UTF-8; save the file as UTF-8") from None
+    if "\0" in text:
+        raise InvalidModel(f"{path.name} is not UTF-8 text; save the file as UTF-8")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        return _checked(path, json.loads(read_text(path)))
+    except json.JSONDecodeError as error:
+        raise InvalidModel(f"{path.name}, line {error.lineno}: not valid JSON: {error.msg}") from None
+    except RecursionError:
+        raise _too_deep(path) from None
+    except ValueError as error:
+        raise InvalidModel(f"{path.name} is not valid JSON: {error}") from None
+
+
+def read_yaml(path: Path) -> dict[str, Any]:
+    """A YAML mapping of plain data. An empty file is an empty mapping."""
+    try:
+        document = yaml.load(read_text(path), _Loader)
+    except yaml.MarkedYAMLError as error:
+        where = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        problem = ", ".join(filter(None, [error.context, error.problem]))
+        raise InvalidModel(f"{path.name}{where}: not valid YAML: {problem}") from None
+    except RecursionError:
+        raise _too_deep(path) from None
+    except (yaml.YAMLError, ValueError, LookupError, AttributeError) as error:  # The rest: `!!int x`.
+        raise InvalidModel(f"{path.name} is not valid YAML: {error}") from None
+    return _checked(path, {} if document is None else document)
+
+
+class _Loader(yaml.SafeLoader):
+    def construct_document(self, node: yaml.Node) -> Any:
+        # Counted before anything is built, since `<<` merges copy what their aliases stand for.
+        pending, count = [node], 0
+        while pending:
+            current = pending.pop()
+            if isinstance(current, yaml.CollectionNode):
+                is_mapping = isinstance(current, yaml.MappingNode)
+                pending += [part for pair in current.value for part in pair] if is_mapping else current.value
+                count += len(current.value)
+            if count > MAX_YAML_VALUES:
+                raise yaml.YAMLError(f"with aliases expanded it holds more than {MAX_YAML_VALUES} values")
+        return super().construct_document(node)
+
+
+def _checked(path: Path, document: object) -> dict[str, Any]:
+    if not isinstance(document, dict):
+        raise InvalidModel(f"{path.name} must hold keys and values, not a {type(document).__name__}")
+    level: list[Any] = [document]
+    for _ in range(MAX_DEPTH):
+        groups = (item.values() if isinstance(item, dict) else item for item in level)
+        level = [item for group in groups for item in group if isinstance(item, dict | list)]
+    if level:
+        raise _too_deep(path)
+    return document
+
+
+def _too_deep(path: Path) -> InvalidModel:
+    return InvalidModel(f"{path.name} is nested more than {MAX_DEPTH} levels deep")
+
+
+def _text(fields: dict[str, Any], key: str) -> str:
+    value = fields.get(key)
+    if isinstance(value, dict | list | bool):
+        raise InvalidModel(f'MANIFEST.json: "{key}" must be a string, not a {type(value).__name__}')
+    return "" if value is None else str(value).strip()
