@@ -1,6 +1,6 @@
 """Finding the model's class in an archive's `--model-file`."""
 
-import importlib
+import importlib.util
 import inspect
 import logging
 import sys
@@ -16,16 +16,35 @@ logger = logging.getLogger(__name__)
 
 def import_model_file(model_dir: str, model_file: str) -> ModuleType:
     """Import it under its own name, which is the one that pickles and TorchScript look for."""
-    if not Path(model_dir, model_file).is_file():
+    path = Path(model_dir, model_file)
+    if not path.is_file():
         raise FileNotFoundError(f"The manifest names the model file {model_file}, which the archive lacks")
     name = ".".join(Path(model_file).with_suffix("").parts)
-    if model_dir in sys.path:  # As in a server.
-        return importlib.import_module(name)
-    sys.path.insert(0, model_dir)
+    return importlib.import_module(name) if _is_importable(name, path) else _run_file(name, path, model_dir)
+
+
+def _is_importable(name: str, path: Path) -> bool:
     try:
-        return importlib.import_module(name)
+        spec = importlib.util.find_spec(name)
+    except (ImportError, ValueError):
+        return False
+    return spec is not None and Path(spec.origin or "").resolve() == path.resolve()
+
+
+def _run_file(name: str, path: Path, model_dir: str) -> ModuleType:
+    """With no server, as in a handler's own tests, nothing has made the folder importable."""
+    spec = importlib.util.spec_from_file_location(name, path)
+    if spec is None or spec.loader is None:
+        raise ValueError(f"The model file {path.name} is not Python source")
+    module = importlib.util.module_from_spec(spec)
+    if name not in sys.stdlib_module_names:
+        sys.modules[name] = module
+    sys.path.append(model_dir)
+    try:
+        spec.loader.exec_module(module)
     finally:
         sys.path.remove(model_dir)
+    return module
 
 
 def choose_model_class(module: ModuleType, named: str | None) -> type:
