@@ -16,7 +16,7 @@ from app.config.settings import Settings, SettingsError
 from app.config.state import state_dir
 from workers.errors import BadRequest, ServingError
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger("relight.config")
 
 
 class Access(enum.Enum):
@@ -80,7 +80,7 @@ class Keys:
             if "management" not in self._keys and (key := _generated_key(management_key_file(settings))):
                 self._keys["management"] = key
         elif self._keys:
-            logger.warning("Authorization is off, so the configured keys are not asked for")
+            log.warning("Authorization is off, so the configured keys are not asked for")
 
     def allows(self, access: Access, authorization: str | None) -> bool:
         roles = self._rules.get(access)
@@ -144,7 +144,7 @@ class Keys:
                 f"Cannot write the keys to {self._token_file}: {error.strerror}. Set RELIGHT_TOKEN_FILE, "
                 "or fix the keys with RELIGHT_INFERENCE_KEY and RELIGHT_MANAGEMENT_KEY"
             ) from None
-        logger.info("Token authorization is on; the keys are in %s", self._token_file)
+        log.info("Token authorization is on; the keys are in %s", self._token_file)
 
     def _write_tokens(self, keys: dict[str, _Key]) -> None:
         entries = {role: _entry(key) for role, key in keys.items() if not key.fixed}
@@ -188,12 +188,12 @@ def _generated_key(file: Path) -> _Key | None:
             secret = _new_secret()
             write_private(file, secret)
     except (OSError, SettingsError) as error:
-        logger.warning(
+        log.warning(
             "Calls that change anything are off: no management key is configured, and one cannot be kept "
             "in %s (%s). Set RELIGHT_MANAGEMENT_KEY or RELIGHT_STATE_DIR",
             file,
             error,
         )
         return None
-    logger.info("The management key is in %s", file)
+    log.info("The management key is in %s", file)
     return _Key(secret, fixed=True)

@@ -16,7 +16,7 @@ from app.config.address import Address
 from app.config.settings import Settings, SettingsError
 from app.config.tls import server_context
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger("relight.config")
 
 KEEP_ALIVE_S = 620  # Longer than load balancers keep an idle connection, so that they close it first.
 _BACKLOG = 2048
@@ -46,7 +46,7 @@ class Listener(uvicorn.Server):
             server_header=False,
             proxy_headers=False,
             timeout_keep_alive=KEEP_ALIVE_S,
-            # The main listener waits for predictions. The others close last, when nothing is left to wait for.
+            # The main listener waits for predictions. The others close last, with nothing to wait for.
             timeout_graceful_shutdown=round(settings.shutdown_timeout) + 1 if lifespan else 1,
         )
         config.load()
@@ -88,7 +88,7 @@ async def extra_listeners(app: ASGIApp, settings: Settings) -> AsyncIterator[Non
                 _limited(app, surfaces), address, settings, lifespan=False, on_open=opened.set
             )
             listeners.append((listener, stack.enter_context(bind(address)), opened))
-            logger.info("Serving %s on %s", " and ".join(str(s.name).lower() for s in surfaces), address)
+            log.info("Serving %s on %s", " and ".join(str(s.name).lower() for s in surfaces), address)
         if not listeners:
             yield
             return

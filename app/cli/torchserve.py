@@ -16,7 +16,7 @@ from app.cli import pidfile
 if TYPE_CHECKING:
     from app.config.settings import TorchServeSettings
 
-logger = logging.getLogger("app.cli.torchserve")
+log = logging.getLogger("relight.config")
 
 _STOP_TIMEOUT_S = 60
 _PROPERTY_FLAGS = ("model_store", "workflow_store", "plugins_path", "log_config", "cpp_log_config")
@@ -140,7 +140,7 @@ def _serve(args: argparse.Namespace) -> int:
     from app.config.settings import SettingsError
 
     def announce() -> None:
-        logger.info("Serving inference on %s", settings.inference_address)
+        log.info("Serving inference on %s", settings.inference_address)
         if args.ready_fd:
             with contextlib.suppress(BrokenPipeError), open(args.ready_fd, "wb", buffering=0) as pipe:
                 pipe.write(b"!")
@@ -187,11 +187,11 @@ def _report(settings: "TorchServeSettings") -> None:
 
     configure_logging(settings)
     if settings.restored_from:
-        logger.info("Restoring the snapshot %s; --ncs or --ts-config starts afresh", settings.restored_from)
+        log.info("Restoring the snapshot %s; --ncs or --ts-config starts afresh", settings.restored_from)
     if settings.no_effect:
-        logger.info("These keys have no effect here: %s", ", ".join(settings.no_effect))
+        log.info("These keys have no effect here: %s", ", ".join(settings.no_effect))
     for warning in settings.warnings:
-        logger.warning("%s", warning)
+        log.warning("%s", warning)
 
 
 if __name__ == "__main__":

@@ -53,8 +53,13 @@ def _find_file(environ: Mapping[str, str], cwd: Path) -> Path | None:
 
 
 def _read_toml(file: Path) -> dict[str, Any]:
+    text = read_text(file)
     try:
-        return tomllib.loads(read_text(file))
+        return tomllib.loads(text)
     except (ValueError, RecursionError) as error:
-        hint = "; a TorchServe file goes to `torchserve --ts-config`" if file.suffix == ".properties" else ""
+        hint = ""
+        if file.suffix.lower() == ".properties":
+            hint = "; a TorchServe file goes to `torchserve --ts-config`"
+        elif "\N{NO-BREAK SPACE}" in text:
+            hint = "; the file has no-break spaces, as text pasted from a web page does"
         raise SettingsError(f"{file} is not valid TOML: {error}{hint}") from None

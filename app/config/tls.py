@@ -11,7 +11,7 @@ from app.config.files import write_private
 from app.config.settings import Settings, SettingsError
 from app.config.state import state_dir
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger("relight.config")
 
 _VALID_DAYS = 825  # The most that macOS accepts.
 _RENEW_AFTER_S = 365 * 24 * 3600
@@ -29,7 +29,7 @@ def pem_paths(settings: Settings) -> tuple[Path, Path]:
         raise SettingsError(
             f"TLS needs certificate_file and private_key_file; making a self-signed pair failed: {error}"
         ) from None
-    logger.warning("No certificate_file is set, so TLS uses the self-signed %s", certificate)
+    log.warning("No certificate_file is set, so TLS uses the self-signed %s", certificate)
     return certificate, key
 
 

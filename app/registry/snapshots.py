@@ -19,12 +19,14 @@ from app.config.settings import ModelSettings, Settings, SettingsError, TorchSer
 from app.config.state import state_dir
 from app.config.torchserve.files import snapshots_in
 from app.config.torchserve.model_json import write_snapshot
+from app.registry.sources import fallback_name
+from app.registry.startup import declared_models
 
 if TYPE_CHECKING:
     from app.registry.model import Model
     from app.registry.registry import Registry
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger("relight.config")
 
 KEPT = 10  # Of our own format. TorchServe's users go back to old snapshots by name, so those all stay.
 _OUR_NAME = re.compile(r"\d{10}\.json")
@@ -52,6 +54,8 @@ class Snapshots:
             self._torchserve.snapshot_dir if self._torchserve else state_dir(settings) / "snapshots"
         )
         self._recorded: tuple[_Versions, list[WorkflowSettings]] | None = None
+        self._configured = settings.models
+        self._properties: dict[str, str] = {}
         self._serial = 0
 
     def restore(self) -> list[ModelSettings]:
@@ -63,7 +67,7 @@ class Snapshots:
             try:
                 document = _Document.model_validate_json(read_text(file))
             except (SettingsError, ValidationError) as error:
-                logger.warning("Skipped the damaged snapshot %s: %s", file, _brief(error))
+                log.warning("Skipped the damaged snapshot %s: %s", file, _brief(error))
             else:
                 self.workflows = document.workflows
                 return document.models
@@ -75,8 +79,9 @@ class Snapshots:
             not self._enabled or not registry.started
         ):  # Half of the start-up models would replace all of them.
             return
-        models = [model for model in registry.models() if self._torchserve or model.from_api]
-        state = [(model.version, self._entry(model, registry)) for model in models], list(self.workflows)
+        if self._torchserve:
+            self._properties = _without_failed(self._torchserve.snapshot_properties, registry)
+        state = self._versions(registry), list(self.workflows)
         if state != self._recorded and self._write("snapshot" if self._recorded else "startup", *state):
             self._recorded = state
 
@@ -85,6 +90,16 @@ class Snapshots:
         if self._enabled and self._torchserve and self._recorded:
             self._write("shutdown", *self._recorded)
         self._enabled = False
+
+    def _versions(self, registry: Registry) -> _Versions:
+        models = [model for model in registry.models() if self._torchserve or model.from_api]
+        # One start without the store mounted must not forget what was in it.
+        unopened = [model for each in registry.unopened.values() for model in each]
+        return [(model.version, self._entry(model, registry)) for model in models] + [
+            (model.version or f"unopened-{index}", model)
+            for index, model in enumerate(unopened)
+            if self._torchserve or model not in self._configured
+        ]
 
     def _entry(self, model: Model, registry: Registry) -> ModelSettings:
         now = {"name": model.name, "default_version": registry.is_default(model)}
@@ -103,7 +118,7 @@ class Snapshots:
             if self._torchserve:
                 file = self._folder / f"{self._next_stamp()}-{kind}.cfg"
                 listed = {"model_snapshot": write_snapshot(file.name, models, workflows)}
-                text = format_properties(self._torchserve.snapshot_properties | listed)
+                text = format_properties(self._properties | listed)
             elif models or workflows or self._our_files():
                 file = self._folder / f"{self._next_number():010}.json"
                 document = _Document(format=1, models=[model for _, model in models], workflows=workflows)
@@ -112,7 +127,7 @@ class Snapshots:
                 return True
             write_private(file, text)
         except OSError as error:
-            logger.warning("Cannot write a snapshot, so a restart will forget this change: %s", error)
+            log.warning("Cannot write a snapshot, so a restart will forget this change: %s", error)
             return False
         threading.Thread(target=self._settle, args=[file], name="snapshot", daemon=True).start()
         return True
@@ -147,6 +162,20 @@ class Snapshots:
             self._serial = max((int(file.name[:17]) for file in snapshots_in(self._folder)), default=0)
         self._serial = max(self._serial + 1, int(datetime.now().strftime("%Y%m%d%H%M%S%f")[:17]))
         return self._serial
+
+
+def _without_failed(properties: dict[str, str], registry: Registry) -> dict[str, str]:
+    """The next start loads the entries of load_models that the snapshot lacks, and so tries these again."""
+    if not (registry.startup_errors and "load_models" in properties):
+        return properties
+    entries = [entry.strip() for entry in properties["load_models"].split(",")]
+    loaded = [entry for entry in entries if _name_of(entry) not in registry.startup_errors]
+    return properties | {"load_models": ",".join(loaded)}
+
+
+def _name_of(entry: str) -> str:
+    (declared, *_) = declared_models(Settings(load_models=[entry])) or [ModelSettings(name=entry)]
+    return declared.name or fallback_name(declared)
 
 
 def _brief(error: Exception) -> str:

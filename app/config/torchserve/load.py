@@ -14,6 +14,7 @@ from app.config.validate import validate
 
 _NO_VARIABLE = {
     *("models", "model_snapshot", "enable_envvars_config", "use_env_allowed_urls", "metric_time_interval"),
+    "system_metrics_cmd",
     *("vmargs", "plugins_path", "use_native_io", "io_ratio", "version", "python", "tsConfigFile"),
 }
 _SECRETS = ("inference_key", "management_key", "api_key", "keystore_pass")

@@ -34,7 +34,13 @@ _INTEL = ("ipex_enable", "ipex_gpu_enable", "cpu_launcher_enable")
 _NO_EFFECT = {
     *("vmargs", "number_of_netty_threads", "netty_client_threads", "async_logging", "prefer_direct_buffer"),
     *("use_native_io", "io_ratio", "model_server_home", "log_config", "plugins_path", "cpu_launcher_args"),
-    *("keystore_pass", "keystore_type", "metric_time_interval", "initial_distribution_port"),
+    *(
+        "keystore_pass",
+        "keystore_type",
+        "metric_time_interval",
+        "system_metrics_cmd",
+        "initial_distribution_port",
+    ),
 }
 # What these ask for is always so; or TorchServe put them into its snapshot for itself.
 _SATISFIED = {"ts_open_inference_protocol", "python", "tsConfigFile", "version"}
@@ -136,9 +142,8 @@ def _refuse_unsupported(given: Mapping[str, str], cwd: Path) -> None:
 def _keystore_advice(keystore: str, kind: str) -> str:
     steps = []
     if kind.upper() != "PKCS12":
-        steps.append(
-            f"keytool -importkeystore -srckeystore {keystore} -destkeystore keystore.p12 -deststoretype PKCS12"
-        )
+        target = "-destkeystore keystore.p12 -deststoretype PKCS12"
+        steps.append(f"keytool -importkeystore -srckeystore {keystore} {target}")
         keystore = "keystore.p12"
     steps.append(f"openssl pkcs12 -in {keystore} -nodes -out server.pem")
     return (
