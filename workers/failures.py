@@ -11,6 +11,7 @@ from workers.errors import ServingError
 Kind = Literal["load", "handler", "timeout", "death", "stall"]
 
 MAX_TEXT_CHARS = 20_000  # Of a message or a traceback.
+_CALLER = str(Path(__file__).with_name("handler.py"))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,6 +27,7 @@ class Failure:
     @classmethod
     def from_exception(cls, kind: Kind, error: BaseException, model_dir: Path) -> "Failure":
         report = traceback.TracebackException.from_exception(error)
+        report.stack = below_us(report.stack)
         location = locate(report.stack, model_dir)
         if isinstance(error, SyntaxError) and error.filename:
             location = f"{error.filename}:{error.lineno}"
@@ -55,6 +57,19 @@ class LoadFailed(ServingError):
     def __init__(self, model: str, failure: Failure) -> None:
         super().__init__(f"Model {model} failed to load: {failure.summary}")
         self.failure = failure
+
+
+def below_us(stack: list[traceback.FrameSummary]) -> traceback.StackSummary:
+    """Without the frames that lead up to the handler, or importlib's: they are the same every time."""
+    start = next((index + 1 for index, frame in enumerate(stack) if frame.filename == _CALLER), 0)
+    kept = [frame for frame in stack[start:] if not frame.filename.startswith("<frozen importlib")]
+    return traceback.StackSummary.from_list(kept or stack)
+
+
+def describe_stack(stack: list[traceback.FrameSummary], model_dir: Path) -> tuple[str, str]:
+    """The line that a handler is on, and how it got there."""
+    stack = below_us(stack)
+    return locate(stack, model_dir), clip("".join(stack.format()))
 
 
 def locate(stack: list[traceback.FrameSummary], model_dir: Path) -> str:

@@ -20,6 +20,7 @@ class Request:
     fields: list[Field]
     headers: Headers = field(default_factory=list)
     envelope: str | None = None  # Set by a route that has a format of its own, over the model's.
+    alone: bool = False  # Never batched: handlers decide to explain or describe from a batch's first request.
 
 
 @dataclass(slots=True)

@@ -48,6 +48,7 @@ class ModelSpec:
     max_response_size: int = 6_553_500
     limit_max_image_pixels: bool = True
     trust_pickle: bool = False  # Let checkpoints hold any pickled object, not just weights.
+    metrics_config: Path | None = None  # Declares metrics that the handler may look up.
 
     continuous_batching: bool = False
     async_handler: bool = False

@@ -1,0 +1,38 @@
+"""Health checks. They read the server's state and never wait on a worker."""
+
+from starlette.requests import Request
+from starlette.responses import Response
+
+from app.api.responses import json_response
+from app.api.routing import Endpoint, Surface, server_of
+from app.keys import Access
+
+
+async def ping(request: Request) -> Response:
+    """TorchServe's check: fails when a model has no worker because its last load failed."""
+    return _verdict(server_of(request).health.failed_models(), "Healthy", "Unhealthy", 500)
+
+
+async def livez(request: Request) -> Response:
+    """Fails only when restarting the server is the remedy."""
+    return _verdict(server_of(request).health.why_not_live(), "Live", "Not live", 500)
+
+
+async def readyz(request: Request) -> Response:
+    """Fails until the start-up models have loaded, while a model has failed, and during shutdown."""
+    return _verdict(server_of(request).health.why_not_ready(), "Ready", "Not ready", 503)
+
+
+def _verdict(reasons: list[str], good: str, bad: str, status: int) -> Response:
+    return (
+        json_response({"status": bad, "reasons": reasons}, status)
+        if reasons
+        else json_response({"status": good})
+    )
+
+
+routes = [
+    Endpoint("/ping", ping, methods=["GET", "POST"], surface=Surface.INFERENCE, access=Access.PING),
+    Endpoint("/livez", livez, methods=["GET"], surface=~Surface(0), access=Access.OPEN),
+    Endpoint("/readyz", readyz, methods=["GET"], surface=~Surface(0), access=Access.OPEN),
+]

@@ -1,0 +1,51 @@
+"""TorchServe's inference API."""
+
+from starlette.requests import Request
+from starlette.responses import Response
+
+from app.api.bodies import read_fields
+from app.api.replies import answer
+from app.api.routing import Endpoint, Surface, server_of
+from app.keys import Access
+from workers.messages import Field, Headers
+from workers.messages import Request as Work
+
+METHODS = ["GET", "POST", "PUT", "PATCH", "DELETE"]  # TorchServe predicts on any, and `curl -T` is a PUT.
+
+
+async def predict(request: Request) -> Response:
+    """Run a model on the request's body."""
+    return await run_model(request, await read_fields(request), request.path_params["model_name"])
+
+
+async def explain(request: Request) -> Response:
+    """Ask a model to explain its prediction for the request's body."""
+    return await run_model(
+        request, await read_fields(request), request.path_params["model_name"], explain=True
+    )
+
+
+async def run_model(request: Request, fields: list[Field], name: str, *, explain: bool = False) -> Response:
+    version = request.path_params.get("model_version")
+    # Looked up only now that the body is here: the model may have been replaced during the upload.
+    model = await server_of(request).find_model(name, version)
+    headers: Headers = request.scope["headers"]
+    pseudo = [
+        (b"explain", b"True" if explain else b"False"),
+        (b"url_path", request.path_params.get("url_path", "").encode()),
+    ]
+    alone = explain or (b"describe", b"True") in headers
+    work = Work(request.scope["relight.id"], fields, headers + pseudo, alone=alone)
+    return await answer(request, model.pool, work, version)
+
+
+routes = [
+    Endpoint(path, handler, methods=METHODS, surface=Surface.INFERENCE, access=Access.PREDICT)
+    for path, handler in [
+        ("/predictions/{model_name}", predict),
+        ("/predictions/{model_name}/{model_version}", predict),
+        ("/predictions/{model_name}/{model_version}/{url_path:path}", predict),
+        ("/explanations/{model_name}", explain),
+        ("/explanations/{model_name}/{model_version}", explain),
+    ]
+]

@@ -1,0 +1,15 @@
+"""Every route, in the order in which they are tried."""
+
+from app.api import console, health, inference, management, metrics, openapi, platforms, tokens
+from app.api.routing import Endpoint
+
+ROUTES: list[Endpoint] = [
+    *inference.routes,  # First, since each route ahead of them costs every prediction a match.
+    *health.routes,
+    *management.routes,
+    *tokens.routes,
+    *metrics.routes,
+    *openapi.routes,
+    *console.routes,
+    *platforms.routes,
+]

@@ -1,0 +1,41 @@
+"""The ASGI app, as in `uvicorn app.main:app`. Importing it starts nothing."""
+
+import contextlib
+from collections.abc import AsyncIterator
+
+from starlette.applications import Starlette
+
+from app.api.gateway import Gateway
+from app.api.routing import no_route
+from app.api.table import ROUTES
+from app.api.upgrades import decline_upgrades
+from app.config.load import load_settings
+from app.config.settings import Settings
+from app.listeners import extra_listeners
+from app.logs import configure_logging
+from app.server import Server
+from app.shutdown import draining_on_signals
+
+
+def create_app(settings: Settings | None = None) -> Starlette:
+    """Without `settings`, they are read from the environment and its TOML file when the app starts."""
+
+    @contextlib.asynccontextmanager
+    async def lifespan(app: Starlette) -> AsyncIterator[None]:
+        chosen = settings or load_settings()
+        configure_logging(chosen)
+        decline_upgrades()
+        app.state.server = server = Server(chosen)
+        async with server.running(), extra_listeners(app, chosen):
+            with draining_on_signals(server):
+                yield
+
+    app = Starlette(routes=ROUTES, lifespan=lifespan)
+    app.router.redirect_slashes = False
+    app.router.default = no_route
+    # The gateway renders every error, so Starlette's two layers for that would only cost time.
+    app.middleware_stack = Gateway(app.router)
+    return app
+
+
+app = create_app()

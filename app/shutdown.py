@@ -1,0 +1,54 @@
+"""Hear of a shutdown when it begins. uvicorn tells the app last, after waiting for requests without limit."""
+
+import asyncio
+import atexit
+import contextlib
+import logging
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any
+
+import uvicorn
+
+from app.server import Server
+
+
+@contextlib.contextmanager
+def draining_on_signals(server: Server) -> Iterator[None]:
+    """Put `server.drain` ahead of the host's own handlers. A host such as Ray keeps signals to itself."""
+    loop = asyncio.get_running_loop()
+
+    def chain(host_handler: Callable[..., Any]) -> Callable[[int, FrameType | None], None]:
+        def handler(signum: int, frame: FrameType | None) -> None:
+            loop.call_soon_threadsafe(server.drain)
+            atexit.register(_exit_past_stuck_threads, server)
+            host_handler(signum, frame)
+
+        return handler
+
+    with contextlib.ExitStack() as stack:
+        for signum in (signal.SIGTERM, signal.SIGINT):
+            previous = signal.getsignal(signum)
+            if callable(previous) and threading.current_thread() is threading.main_thread():
+                _limit_uvicorns_wait(previous, server.settings.shutdown_timeout)
+                stack.callback(signal.signal, signum, signal.signal(signum, chain(previous)))
+        yield
+
+
+def _limit_uvicorns_wait(handler: Callable[..., Any], limit_s: float) -> None:
+    """Or a client that never finishes its upload, or its download, would hold the server up."""
+    host = getattr(handler, "__self__", None)
+    if isinstance(host, uvicorn.Server) and host.config.timeout_graceful_shutdown is None:
+        host.config.timeout_graceful_shutdown = round(limit_s) + 1
+
+
+def _exit_past_stuck_threads(server: Server) -> None:
+    """A thread that is inside torch while the interpreter finalises can abort the process."""
+    if server.supervisor.running_threads:
+        logging.shutdown()
+        sys.stdout.flush()
+        os._exit(0)

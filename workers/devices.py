@@ -1,0 +1,44 @@
+"""Which device a worker gets, and how many CPU threads. Pure functions."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from workers.errors import InvalidModel
+from workers.spec import ModelSpec
+
+
+@dataclass(frozen=True)
+class Hardware:
+    cpus: int
+    gpus: int = 0  # That workers may use.
+    gpus_present: bool = False  # Even if `number_of_gpu` forbids them all.
+    mps: bool = False
+
+
+def usable_devices(spec: ModelSpec, hardware: Hardware) -> list[str]:
+    """The devices that the model's workers share out. Asking by name for a missing one is an error."""
+    kind, _, index = spec.device.partition(":")
+    # The server process never initialises CUDA, so a thread worker has only the CPU.
+    if kind == "cpu" or (kind == "auto" and (not hardware.gpus or spec.isolation == "thread")):
+        return ["cpu"]
+    if kind == "mps":
+        if not hardware.mps:
+            raise InvalidModel(f"Model {spec.label} asks for mps, which needs a Mac with Apple silicon")
+        return ["mps"]
+    if int(index or 0) >= hardware.gpus:
+        raise InvalidModel(f"Model {spec.label} asks for {spec.device}, but {hardware.gpus} GPUs are usable")
+    if index:
+        return [f"cuda:{int(index)}"]
+    # As in TorchServe, one id that this machine lacks voids the list: archives move between machines.
+    listed = spec.device_ids and max(spec.device_ids) < hardware.gpus
+    return [f"cuda:{gpu}" for gpu in (spec.device_ids if listed else range(hardware.gpus))]
+
+
+def choose_device(usable: Sequence[str], in_use: Sequence[str]) -> str:
+    """The least used: new workers rotate, and a replacement takes the place that fell free."""
+    return min(usable, key=in_use.count)
+
+
+def thread_share(cpus: int, workers: int) -> int:
+    """Torch threads for each of `workers`. More threads than cores is many times slower, not a little."""
+    return max(1, cpus // max(1, workers))

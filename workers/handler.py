@@ -1,0 +1,135 @@
+"""Load a handler and call it. Thread and process workers both run this."""
+
+import copy
+import os
+import time
+from collections.abc import Callable
+from typing import Any
+
+import ts
+from ts.context import Context
+from ts.metrics.recorder import MetricsRecorder
+from workers import codec, faults
+from workers.exchange import Exchange
+from workers.failures import Failure
+from workers.loading.entry import Entry, load_entry
+from workers.messages import Reply, Request, Sample
+from workers.runner import Channel, Fault, Outcome, Remedy
+from workers.spec import ModelSpec
+from workers.torch_threads import TorchThreads
+
+
+class Interrupted(BaseException):
+    """Raised inside a thread whose time is up. Not an Exception, so that most handlers let it pass."""
+
+
+class Handler:
+    """Whatever the handler's code does, short of `Interrupted`, comes back as an outcome."""
+
+    def __init__(
+        self, spec: ModelSpec, device: str, thread_only: Callable[[BaseException], str] = lambda error: ""
+    ) -> None:
+        """`thread_only` gives a reason to use a process, if a process would not have met that error."""
+        self._spec = spec
+        self._device = device
+        self._thread_only = thread_only
+        self._threads = TorchThreads()
+        self._metrics = MetricsRecorder(spec.name, spec.metrics_config and os.fspath(spec.metrics_config))
+        self._context = _make_context(spec, device, self._metrics)
+        self._entry: Entry | None = None
+
+    def load(self, threads: int) -> Outcome:
+        try:
+            self._threads.apply(threads)
+            self._entry = load_entry(self._spec, self._context)
+        except Interrupted:
+            raise
+        except BaseException as error:
+            failure = Failure.from_exception("load", error, self._spec.model_dir)
+            return Outcome(fault=self._move(error) or Fault(Remedy.REPLACE, failure.type, failure))
+        return Outcome(samples=self._samples())
+
+    def run(self, requests: list[Request], channel: Channel, threads: int) -> Outcome:
+        assert self._entry is not None
+        spec, context = self._spec, self._context
+        exchanges = [Exchange(request) for request in requests]
+        context.request_ids = {index: request.id for index, request in enumerate(requests)}
+        context.request_processor = list(exchanges)
+        context.cl_socket = _Stream(channel, exchanges, spec.max_response_size)
+        outcome = Outcome()
+        started = time.perf_counter()
+        try:
+            self._threads.apply(threads)
+            # Decoded anew for each call: a handler may spoil its rows, and a split batch runs again.
+            results = self._entry.call([self._row(request) for request in requests], context)
+        except Interrupted:
+            raise
+        except BaseException as error:
+            outcome.fault = self._move(error) or faults.from_exception(error, spec, self._device)
+        else:
+            if isinstance(results, list) and len(results) == len(requests):
+                outcome.results = [self._result(*pair) for pair in zip(exchanges, results, strict=True)]
+            else:
+                outcome.fault = faults.from_wrong_results(results, len(requests), spec)
+        context.cl_socket = None
+        outcome.handler_s = time.perf_counter() - started
+        outcome.samples = self._samples()
+        return outcome
+
+    def _row(self, request: Request) -> dict[str, Any]:
+        if self._spec.decode_input:
+            return {field.name: codec.decode(field) for field in request.fields}
+        return {field.name: bytearray(field.data) for field in request.fields}
+
+    def _result(self, exchange: Exchange, value: Any) -> Reply | Fault:
+        try:
+            return exchange.reply(value, max_size=self._spec.max_response_size)
+        except Exception as error:
+            return faults.from_unsendable(error)
+
+    def _move(self, error: BaseException) -> Fault | None:
+        reason = self._thread_only(error)
+        return Fault(Remedy.MOVE, reason) if reason else None
+
+    def _samples(self) -> list[Sample]:
+        return [Sample(*sample) for sample in self._metrics.drain()]
+
+
+class _Stream:
+    """The context's `cl_socket`, through which `ts` streams pieces and asks after clients."""
+
+    def __init__(self, channel: Channel, exchanges: list[Exchange], max_size: int) -> None:
+        self._channel = channel
+        self._exchanges = exchanges
+        self._max_size = max_size
+
+    def send(self, results: dict[int, Any]) -> None:
+        self._channel.send(
+            {
+                int(index): self._exchanges[index].reply(result, max_size=self._max_size, more=True)
+                for index, result in results.items()
+            }
+        )
+
+    def client_left(self, idx: int) -> bool:
+        return idx in self._channel.departed()
+
+
+def _make_context(spec: ModelSpec, device: str, metrics: MetricsRecorder) -> Context:
+    context = Context(
+        spec.name,
+        os.fspath(spec.model_dir),
+        copy.deepcopy(
+            spec.manifest
+        ),  # A handler may change what it is given; its successor must not see that.
+        spec.batch_size,
+        int(device.partition(":")[2]) if device.startswith("cuda") else None,
+        ts.__version__,
+        spec.limit_max_image_pixels,
+        metrics,
+        copy.deepcopy(spec.yaml_config),
+    )
+    context.system_properties.update(device=device, trust_pickle=spec.trust_pickle)
+    names = spec.sequence_headers
+    context.header_key_sequence_id, context.header_key_sequence_start, context.header_key_sequence_end = names
+    return context

@@ -1,0 +1,106 @@
+"""A request on its way through a pool."""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Awaitable, Callable
+from dataclasses import replace
+
+import anyio
+
+from workers.errors import ClientLeft, ServingError
+from workers.messages import Reply, Request
+
+MAX_UNREAD_BYTES = 2**20  # Of a stream. Past it, the handler waits for the client.
+_PIECE_OVERHEAD = 256  # So that tiny pieces also fill the allowance.
+
+
+class Job:
+    """Ends exactly once: with its last reply, or with an error. Event loop only, unless a method says."""
+
+    def __init__(self, request: Request, on_done: Callable[["Job"], None]) -> None:
+        self.request = request
+        self.arrived = time.monotonic()
+        self.size = sum([len(field.data) for field in request.fields])
+        self.queued = False  # The queue's, under its lock.
+        self.queue_s = 0.0
+        self.handler_s = 0.0
+        self.done = False
+        self._on_done = on_done
+        self._replies: deque[Reply] = deque()
+        self._error: ServingError | None = None
+        self._waiter: anyio.CancelScope | None = None
+        # Each count has one writer, so neither needs a lock.
+        self._bytes_sent = 0
+        self._bytes_read = 0
+        self._room: threading.Event | None = None
+
+    @property
+    def streaming(self) -> bool:
+        """Whether a piece has gone out. Such a job is never run again."""
+        return self._room is not None
+
+    def deliver(self, reply: Reply) -> None:
+        """Ignored once the job is done: an overdue worker may still finish."""
+        if not self.done:
+            self._replies.append(reply)
+            self._changed(done=not reply.more)
+
+    def fail(self, error: ServingError) -> None:
+        if not self.done:
+            self._error = error
+            self._changed(done=True)
+
+    def abandon(self) -> None:
+        """Nobody waits any longer. A queued job gives up its place; a handler can ask."""
+        if not self.done:
+            self.fail(ClientLeft())
+
+    async def next_reply(self, client_left: Callable[[], Awaitable[object]] = anyio.sleep_forever) -> Reply:
+        """The reply, or its next piece. Abandons the job if `client_left` returns or the caller is cancelled."""
+        while not self._replies:
+            if self._error is not None:
+                raise self._error
+            # The reply cancels the watch, so that one task does both and a request needs no other.
+            try:
+                with anyio.CancelScope() as self._waiter:
+                    await client_left()
+                    self.abandon()
+            except BaseException:
+                self.abandon()
+                raise
+            finally:
+                self._waiter = None
+        reply = self._replies.popleft()
+        if self._room is not None:
+            self._bytes_read += len(reply.body) + _PIECE_OVERHEAD
+            self._room.set()
+        return reply
+
+    async def result(self, client_left: Callable[[], Awaitable[object]] = anyio.sleep_forever) -> Reply:
+        """The whole reply, with the pieces of a stream joined."""
+        pieces = [await self.next_reply(client_left)]
+        while pieces[-1].more:
+            pieces.append(await self.next_reply(client_left))
+        if len(pieces) == 1:
+            return pieces[0]
+        return replace(pieces[0], body=b"".join(piece.body for piece in pieces), more=False)
+
+    def wait_for_room(self, piece: Reply, timeout_s: float) -> bool:
+        """Block until the client is ready for `piece`; false if it reads nothing in time. Worker only."""
+        room = self._room = self._room or threading.Event()
+        while self._bytes_sent - self._bytes_read > MAX_UNREAD_BYTES and not self.done:
+            if not room.wait(timeout_s):
+                return False
+            room.clear()
+        self._bytes_sent += len(piece.body) + _PIECE_OVERHEAD
+        return True
+
+    def _changed(self, *, done: bool) -> None:
+        if done:
+            self.done = True
+            self._on_done(self)
+            if self._room is not None:
+                self._room.set()
+        if self._waiter is not None:
+            self._waiter.cancel()

@@ -1,0 +1,143 @@
+"""An archive's own modules, and a private copy of them for each thread worker."""
+
+import builtins
+import contextlib
+import importlib.util
+import os
+import sys
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from importlib.machinery import EXTENSION_SUFFIXES, ModuleSpec, PathFinder, SourceFileLoader
+from pathlib import Path
+from types import CodeType, ModuleType
+from typing import Any
+
+
+def own_module_file(model_dir: Path, name: str) -> Path | None:
+    """The file that `import name` would run from the archive; for a namespace package, its folder."""
+    if not name or not all(name.split(".")):
+        return None
+    base = model_dir.joinpath(*name.split("."))
+    files = [base / "__init__.py", *(base.with_name(base.name + end) for end in (".py", *EXTENSION_SUFFIXES))]
+    return next((file for file in files if os.path.isfile(file)), base if os.path.isdir(base) else None)
+
+
+def is_private(module: ModuleType) -> bool:
+    """Whether it may be some model's own. A namespace package cannot tell, and holds no code."""
+    return getattr(module, "__file__", None) is None or isinstance(module.__loader__, _Loader)
+
+
+class OwnFinder:
+    """Imports the named modules from the archive, always from their source and with these builtins."""
+
+    def __init__(
+        self, model_dir: Path, names: frozenset[str], scope: Mapping[str, Any] | None = None
+    ) -> None:
+        self._model_dir = model_dir
+        self._names = names
+        self._scope = scope
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if name.partition(".")[0] not in self._names:
+            return None
+        spec = PathFinder.find_spec(name, path or [os.fspath(self._model_dir)])
+        if spec is not None and isinstance(spec.loader, SourceFileLoader):
+            spec.loader = _Loader(name, spec.loader.path, self._scope)
+        return spec
+
+
+class _Loader(SourceFileLoader):
+    def __init__(self, name: str, path: str, scope: Mapping[str, Any] | None) -> None:
+        super().__init__(name, path)
+        self._scope = scope
+
+    def get_code(self, fullname: str) -> CodeType:
+        # No bytecode cache: it misses an edit within the same second, and litters the user's folder.
+        return self.source_to_code(self.get_data(self.path), self.path)
+
+    def exec_module(self, module: ModuleType) -> None:
+        if self._scope is not None:
+            vars(module)["__builtins__"] = self._scope
+        super().exec_module(module)
+
+
+class PrivateModules:
+    """Between `show` and `hide` they sit in `sys.modules` under their real names, as pickles need.
+
+    At other times only their own `import` statements find them. Only one set may be shown at a time:
+    the caller of `show` holds the turn to load, and `take_turn` gets it for a module imported late.
+    """
+
+    def __init__(
+        self,
+        model_dir: Path,
+        names: frozenset[str],
+        take_turn: Callable[[], contextlib.AbstractContextManager[None]],
+    ) -> None:
+        self._model_dir = model_dir
+        self._names = names
+        self._take_turn = take_turn
+        self._modules: dict[str, ModuleType] = {}
+        self._finder = OwnFinder(model_dir, names, {**vars(builtins), "__import__": self._import})
+        self._lock = threading.Lock()
+        self._path_before: list[str] | None = None  # Not None while shown.
+
+    def show(self) -> None:
+        with self._lock:
+            self._path_before = list(sys.path)
+            sys.modules.update(self._modules)
+            sys.meta_path = [self._finder, *sys.meta_path]  # A new list: other threads are walking the old.
+
+    def hide(self) -> None:
+        """Safe to call twice and from any thread, since the watchdog does it for a load that hangs."""
+        with self._lock:
+            if self._path_before is None:
+                return
+            sys.meta_path = [finder for finder in sys.meta_path if finder is not self._finder]
+            for name in list(sys.modules):
+                if name.partition(".")[0] in self._names:
+                    self._modules[name] = sys.modules.pop(name)
+            # The handler may have put its own folder on the path, where the next model would look too.
+            added = set(sys.path) - set(self._path_before)
+            sys.path[:] = [entry for entry in sys.path if entry not in added or not self._is_inside(entry)]
+            self._path_before = None
+
+    def release_import_locks(self) -> None:
+        """A hung import would block every later import of its name, though that is another model's file."""
+        locks = importlib._bootstrap._module_locks  # type: ignore[attr-defined]
+        for name in list(locks):
+            if name.partition(".")[0] in self._names:
+                locks.pop(name, None)
+
+    def _is_inside(self, entry: str) -> bool:
+        return not os.path.isabs(entry) or Path(entry).resolve().is_relative_to(self._model_dir.resolve())
+
+    @contextlib.contextmanager
+    def _shown(self) -> Iterator[None]:
+        with self._take_turn():
+            try:
+                self.show()
+                yield
+            finally:
+                self.hide()
+
+    def _import(
+        self,
+        name: str,
+        globals: Mapping[str, Any] | None = None,
+        locals: Mapping[str, Any] | None = None,
+        fromlist: Sequence[str] | None = (),
+        level: int = 0,
+    ) -> ModuleType:
+        package = (globals or {}).get("__package__")
+        absolute = importlib.util.resolve_name("." * level + name, package) if level and package else name
+        top = absolute.partition(".")[0]
+        if top not in self._names or self._path_before is not None:
+            return builtins.__import__(name, globals, locals, fromlist, level)
+        module = self._modules.get(absolute)
+        if module is not None and all(hasattr(module, item) for item in fromlist or ()):
+            return module if fromlist else self._modules[top]
+        with self._shown():
+            return builtins.__import__(name, globals, locals, fromlist, level)

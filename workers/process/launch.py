@@ -1,0 +1,68 @@
+"""Start a child, by fork server or by spawn."""
+
+import contextlib
+import multiprocessing  # Its contexts are those of torch.multiprocessing, which only children import.
+import os
+import re
+import sys
+import threading
+from collections.abc import Iterator
+from importlib.machinery import ModuleSpec
+from multiprocessing.process import BaseProcess
+from pathlib import Path
+from typing import Any
+
+import workers
+from workers import host
+from workers.process import child
+from workers.spec import ModelSpec, StartMethod
+
+_ROOT = os.fspath(Path(workers.__file__).parent.parent)
+_lock = threading.Lock()
+
+
+def choose_method(wanted: StartMethod, *, shares_torch: bool) -> str:
+    """A fork server saves each child seconds of importing torch. Without torch, spawning is as quick."""
+    if wanted != "auto":
+        return wanted
+    return "forkserver" if host.LINUX and shares_torch else "spawn"
+
+
+def child_environment(base: dict[str, str], spec: ModelSpec, device: str) -> dict[str, str]:
+    hidden = re.compile(spec.hidden_env) if spec.hidden_env else None
+    environment = {name: value for name, value in base.items() if not (hidden and hidden.fullmatch(name))}
+    environment["TS_DECODE_INPUT_REQUEST"] = str(spec.decode_input).lower()
+    if not device.startswith("cuda"):
+        environment["CUDA_VISIBLE_DEVICES"] = ""
+    return environment
+
+
+def start(method: str, *args: Any) -> BaseProcess:
+    context: Any = multiprocessing.get_context(method)
+    context.set_forkserver_preload(["workers.process.preload"])
+    process: BaseProcess = context.Process(target=child.main, args=args)
+    with _lock, _nothing_of_the_users():
+        process.start()
+        # Or each later start, and exit, would poll it too, and race our monitor for its exit code.
+        multiprocessing.process._children.discard(process)  # type: ignore[attr-defined]
+    return process
+
+
+@contextlib.contextmanager
+def _nothing_of_the_users() -> Iterator[None]:
+    """A new interpreter would run our `__main__` again, and import from the working directory first."""
+    main = sys.modules["__main__"]
+    main_spec, main.__spec__ = main.__spec__, ModuleSpec("__main__", None)
+    before = {name: os.environ.get(name) for name in ("PYTHONSAFEPATH", "PYTHONPATH")}
+    os.environ["PYTHONSAFEPATH"] = "1"
+    if Path(_ROOT).name != "site-packages":  # A checkout, which may be on no other path.
+        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [_ROOT, before["PYTHONPATH"]]))
+    try:
+        yield
+    finally:
+        main.__spec__ = main_spec
+        for name, value in before.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value

@@ -1,0 +1,13 @@
+"""Imported only by the fork server, so that each child starts with torch in memory and CUDA untouched."""
+
+import gc
+import os
+
+# Leave the server's process group: a signal meant for the server must not end us while it drains.
+os.setsid()
+
+import torch.multiprocessing  # noqa: E402, F401
+
+import workers.process.child  # noqa: E402, F401
+
+gc.freeze()  # Or each child's collector would write to, and so copy, the pages that they share.

@@ -1,0 +1,89 @@
+"""What passes between the server and a child.
+
+Messages hold only built-in types. That is quick, and works even when an archive has its own `workers`.
+"""
+
+import dataclasses
+import marshal
+import socket
+import struct
+from typing import Any
+
+from workers.failures import Failure
+from workers.messages import Field, Reply, Request, Sample
+from workers.runner import Fault, Outcome, Remedy
+
+# To the child: (LOAD, threads), (RUN, requests, threads), and the answer to DEPARTED.
+LOAD, RUN = "load", "run"
+# To the server: (STARTED,), (OUTCOME, outcome), (PIECES, {index: reply}), (DEPARTED,).
+STARTED, OUTCOME, PIECES, DEPARTED = "started", "outcome", "pieces", "departed"
+
+_LENGTH = struct.Struct("<Q")
+
+Packed = tuple[Any, ...]
+
+
+class Link:
+    """Messages over a socket. A small one costs one system call each way, and so one wait for the GIL."""
+
+    def __init__(self, sock: socket.socket) -> None:
+        self._socket = sock
+        self._reader = sock.makefile("rb", buffering=2**16)
+
+    def send(self, *message: Any) -> None:
+        data = marshal.dumps(message)
+        self._socket.sendall(_LENGTH.pack(len(data)) + data)
+
+    def receive(self) -> Packed:
+        header = self._reader.read(_LENGTH.size)
+        if len(header) < _LENGTH.size:
+            raise EOFError
+        message: Packed = marshal.loads(self._reader.read(*_LENGTH.unpack(header)))  # EOFError if cut short.
+        return message
+
+    def close(self) -> None:
+        self._reader.close()
+        self._socket.close()
+
+
+def pack_request(request: Request) -> Packed:
+    return request.id, [tuple(field) for field in request.fields], request.headers, request.envelope
+
+
+def unpack_request(packed: Packed) -> Request:
+    return Request(packed[0], [Field(*field) for field in packed[1]], *packed[2:])
+
+
+def pack_reply(reply: Reply) -> Packed:
+    return reply.body, reply.content_type, reply.status, reply.headers, reply.more
+
+
+def pack_outcome(outcome: Outcome) -> Packed:
+    return (
+        [
+            pack_reply(result) if isinstance(result, Reply) else _pack_fault(result)
+            for result in outcome.results
+        ],
+        outcome.fault and _pack_fault(outcome.fault),
+        [tuple(sample) for sample in outcome.samples],
+        outcome.handler_s,
+    )
+
+
+def unpack_outcome(packed: Packed) -> Outcome:
+    results, fault, samples, handler_s = packed
+    return Outcome(
+        [Reply(*result) if isinstance(result, tuple) else _unpack_fault(result) for result in results],
+        fault and _unpack_fault(fault),
+        [Sample(*sample) for sample in samples],
+        handler_s,
+    )
+
+
+def _pack_fault(fault: Fault) -> dict[str, Any]:
+    return dataclasses.asdict(fault) | {"remedy": fault.remedy.name}
+
+
+def _unpack_fault(packed: dict[str, Any]) -> Fault:
+    failure = packed["failure"] and Failure(**packed["failure"])
+    return Fault(**packed | {"remedy": Remedy[packed["remedy"]], "failure": failure})
