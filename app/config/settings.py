@@ -187,6 +187,7 @@ class Settings(_Section):
     disable_system_metrics: bool = False
     log_level: Literal["debug", "info", "warning", "error"] = "info"
     log_format: Literal["text", "json"] = "text"
+    access_log: bool = False  # A line for each request.
 
     # State
     state_dir: Path | None = None  # None is a folder for this deployment under the user's state folder.
