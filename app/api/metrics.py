@@ -1,0 +1,18 @@
+"""The Prometheus endpoint."""
+
+from starlette.requests import Request
+from starlette.responses import Response
+
+from app.api.routing import Endpoint, Surface, server_of
+from app.keys import Access
+from app.metrics.series import CONTENT_TYPE
+
+
+async def scrape(request: Request) -> Response:
+    """Metrics in Prometheus's text format."""
+    server = server_of(request)
+    body = await server.metrics.scrape(server.supervisor, request.query_params.getlist("name[]"))
+    return Response(body, media_type=CONTENT_TYPE)
+
+
+routes = [Endpoint("/metrics", scrape, methods=["GET"], surface=Surface.METRICS, access=Access.METRICS)]

@@ -1,0 +1,50 @@
+"""The metrics that the server itself reports."""
+
+from app.metrics.series import Family, Kind
+
+SECONDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120)
+BATCH_SIZES = (1, 2, 4, 8, 16, 32, 64, 128, 256)
+
+# Dashboards and autoscalers depend on these names, letter for letter.
+TORCHSERVE: dict[str, tuple[Kind, str]] = {
+    "Requests2XX": ("counter", "Responses with a status below 400."),
+    "Requests4XX": ("counter", "Responses with a status from 400 to 499."),
+    "Requests5XX": ("counter", "Responses with a status of 500 or more."),
+    "ts_inference_requests_total": ("counter", "Prediction requests."),
+    "ts_inference_latency_microseconds": ("counter", "Total time that predictions took, queue included."),
+    "ts_queue_latency_microseconds": ("counter", "Total time that predictions waited in the queue."),
+    "QueueTime": ("gauge", "Milliseconds that the last prediction waited in the queue."),
+    "WorkerThreadTime": ("gauge", "Milliseconds that the last prediction spent outside queue and handler."),
+    "WorkerLoadTime": ("gauge", "Milliseconds that a worker took to load its model."),
+    "CPUUtilization": ("gauge", "Percent of the host's CPU time in use."),
+    "MemoryUsed": ("gauge", "Megabytes of the host's memory in use."),
+    "MemoryAvailable": ("gauge", "Megabytes of the host's memory available."),
+    "MemoryUtilization": ("gauge", "Percent of the host's memory in use."),
+    "DiskUsage": ("gauge", "Gigabytes of the root file system in use."),
+    "DiskAvailable": ("gauge", "Gigabytes of the root file system available."),
+    "DiskUtilization": ("gauge", "Percent of the root file system in use."),
+    "GPUUtilization": ("gauge", "Percent of the time that the GPU was running a kernel."),
+    "GPUMemoryUsed": ("gauge", "Megabytes of the GPU's memory in use."),
+    "GPUMemoryUtilization": ("gauge", "Percent of the GPU's memory in use."),
+}
+
+OURS: dict[str, tuple[Kind, str]] = {
+    "relight_request_duration_seconds": ("histogram", "Time to answer a prediction, queue included."),
+    "relight_queue_wait_seconds": ("histogram", "Time that a prediction waited for a worker."),
+    "relight_handler_duration_seconds": ("histogram", "Time that the handler took for a batch."),
+    "relight_batch_size": ("histogram", "Requests in a batch."),
+    "relight_queue_depth": ("gauge", "Requests waiting for a worker."),
+    "relight_queue_capacity": ("gauge", "Requests that may wait before more are refused."),
+    "relight_ready_workers": ("gauge", "Workers that have loaded the model and take batches."),
+    "relight_busy_workers": ("gauge", "Workers that are running a batch."),
+    "relight_timeouts_total": ("counter", "Batches that ran past the response timeout."),
+    "relight_restarts_total": ("counter", "Workers that were rebuilt after a failure."),
+    "relight_failures_total": ("counter", "Failures of loads, batches and workers, by kind."),
+}
+
+BUILT_IN = TORCHSERVE | OURS
+
+
+def new_family(name: str) -> Family:
+    kind, help_text = BUILT_IN[name]
+    return Family(name, kind, help_text, BATCH_SIZES if name == "relight_batch_size" else SECONDS)

@@ -1,0 +1,128 @@
+"""The series of one model version."""
+
+import logging
+import math
+from typing import get_args
+
+from app.metrics.series import Family, Labels, Series
+from app.metrics.store import MAX_TEXT_CHARS, Refused, Store
+from workers import failures
+from workers.messages import Sample
+from workers.spec import ModelSpec
+
+logger = logging.getLogger(__name__)
+
+MAX_CUSTOM_SERIES = 1000
+MAX_WARNINGS = 20
+MAX_LOAD_TIMES = 1024
+
+
+class ModelMetrics:
+    """Looks its series up once, so that counting a request is only arithmetic."""
+
+    def __init__(self, store: Store, spec: ModelSpec) -> None:
+        self._store = store
+        self._spec = spec
+        self._held: list[tuple[Family, Series]] = []
+        self._custom: dict[tuple[str, str, Labels], tuple[Family, Series]] = {}
+        self._warned: set[str] = set()
+
+        self.labels: Labels = (("model_name", spec.name), ("model_version", spec.version))
+        self.latency = self._hold("relight_request_duration_seconds", self.labels)
+        self.queue_wait = self._hold("relight_queue_wait_seconds", self.labels)
+        self.handler_time = self._hold("relight_handler_duration_seconds", self.labels)
+        self.batch_size = self._hold("relight_batch_size", self.labels)
+        self.timeouts = self._hold("relight_timeouts_total", self.labels)
+        self.restarts = self._hold("relight_restarts_total", self.labels)
+        self.failures = {
+            kind: self._hold("relight_failures_total", (*self.labels, ("kind", kind)))
+            for kind in get_args(failures.Kind)
+        }
+        # TorchServe tells requests apart by whether their URL named the version.
+        self.by_default = self._request_counters("default")
+        self.by_version = self._request_counters(spec.version)
+        self.last_batch_s = 0.0
+        self._prediction_time = self._hold_prediction_time()
+        self.load_ms: dict[int, float] = {}
+
+    def loaded(self, worker_id: int, load_s: float) -> None:
+        self.load_ms[worker_id] = load_s * 1e3
+        if len(self.load_ms) > MAX_LOAD_TIMES:
+            del self.load_ms[next(iter(self.load_ms))]
+
+    def batch_finished(self, size: int, handler_s: float) -> None:
+        self.batch_size.observe(size)
+        self.handler_time.observe(handler_s)
+        self.last_batch_s = handler_s
+        if self._prediction_time:
+            family, series = self._prediction_time
+            _update(family, series, handler_s * 1e3)
+
+    def record(self, sample: Sample) -> None:
+        """Count what the handler recorded, or warn once of why not. Never raises."""
+        name, kind, unit, labels, value = sample
+        try:
+            number = _as_float(value)
+            family, series = self._custom.get((name, kind, labels)) or self._admit(name, kind, unit, labels)
+            _update(family, series, number)
+        except Refused as reason:
+            self._warn(name, str(reason))
+        except (TypeError, ValueError, AttributeError):
+            self._warn(name, "its name, unit or dimensions are not text")
+
+    def release(self) -> None:
+        for family, series in (*self._held, *self._custom.values()):
+            self._store.release(family, series)
+
+    def _hold(self, name: str, labels: Labels) -> Series:
+        self._held.append(self._store.built_in(name, labels))
+        return self._held[-1][1]
+
+    def _request_counters(self, version: str) -> tuple[Series, Series, Series]:
+        host = self._store.hostname
+        labels = (("model_name", self._spec.name), ("model_version", version), ("hostname", host))
+        return (
+            self._hold("ts_inference_requests_total", labels),
+            self._hold("ts_inference_latency_microseconds", labels),
+            self._hold("ts_queue_latency_microseconds", labels),
+        )
+
+    def _hold_prediction_time(self) -> tuple[Family, Series] | None:
+        labels = (("ModelName", self._spec.name), ("Level", "Model"))
+        try:
+            self._held.append(self._store.custom("PredictionTime", "gauge", "ms", labels))
+        except Refused:  # A metrics_config may leave it out.
+            return None
+        return self._held[-1]
+
+    def _admit(self, name: str, kind: str, unit: str, labels: Labels) -> tuple[Family, Series]:
+        if len(self._custom) >= MAX_CUSTOM_SERIES:
+            raise Refused(f"the model has {MAX_CUSTOM_SERIES} series; give dimensions fewer values")
+        held = self._custom[name, kind, labels] = self._store.custom(name, kind, unit, labels)
+        return held
+
+    def _warn(self, name: object, reason: str) -> None:
+        if reason not in self._warned and len(self._warned) < MAX_WARNINGS:
+            self._warned.add(reason)
+            message = "%s: metric %r is dropped, as is any like it: %s"
+            logger.warning(message, self._spec.label, str(name)[:MAX_TEXT_CHARS], reason)
+
+
+def _as_float(value: float) -> float:
+    try:
+        return float(value)
+    except (TypeError, ValueError, OverflowError):
+        raise Refused("its value is not a number") from None
+
+
+def _update(family: Family, series: Series, value: float) -> None:
+    if family.kind == "gauge":
+        series.value = value
+    elif not math.isfinite(value):
+        raise Refused("NaN or infinity would spoil its sum for good")
+    elif family.kind == "histogram":
+        series.observe(value)
+    elif value < 0:
+        raise Refused("a counter cannot go down")
+    else:
+        series.value += value

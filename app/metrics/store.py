@@ -1,0 +1,106 @@
+"""Every family of series, and the rules for which names and labels get in."""
+
+import socket
+from collections.abc import Iterable
+from typing import NamedTuple, get_args
+
+from app.metrics import catalog
+from app.metrics.declared import Declaration, Declared
+from app.metrics.series import Family, Kind, Labels, Series, legal_name
+
+MAX_LABELS = 32
+MAX_TEXT_CHARS = 256  # Of a name, a unit or a label's value.
+
+_KINDS: dict[str, Kind] = {kind: kind for kind in get_args(Kind)}
+
+
+class Reading(NamedTuple):
+    """The value of a built-in gauge that is read when somebody asks."""
+
+    name: str
+    labels: Labels
+    value: float
+
+
+class Refused(Exception):
+    """Why a handler's metric is left out, as a clause."""
+
+
+class Store:
+    def __init__(self, declared: Declared, *, auto_detect: bool) -> None:
+        self.hostname = socket.gethostname()
+        self.host_labels: Labels = (("Level", "Host"), ("Hostname", self.hostname))
+        self._declared = declared
+        self._auto_detect = auto_detect
+        self._families = {name: catalog.new_family(name) for name in catalog.BUILT_IN}
+        self._taken = {name for family in self._families.values() for name in family.sample_names}
+
+    def built_in(self, name: str, labels: Labels) -> tuple[Family, Series]:
+        family = self._families[name]
+        return family, family.hold(self._relabel(name, labels))
+
+    def custom(self, name: str, kind: str, unit: str, labels: Labels) -> tuple[Family, Series]:
+        """Hold the series for something a model recorded. Raises Refused."""
+        if len(labels) > MAX_LABELS:
+            raise Refused(f"it has more than {MAX_LABELS} dimensions")
+        if any(len(text) > MAX_TEXT_CHARS for pair in ((name, unit), *labels) for text in pair):
+            raise Refused(f"its name, unit or a dimension is over {MAX_TEXT_CHARS} characters")
+        declaration = self._declared.model.get(name) or self._detect(kind, unit)
+        family = self._custom_family(legal_name(name), declaration)
+        named = _legal_labels(declaration.relabel(labels))
+        if family.kind == "histogram" and "le" in named:
+            named["le_"] = named.pop("le")  # The buckets need that name.
+        named.setdefault("Hostname", self.hostname)
+        return family, family.hold(tuple(named.items()))
+
+    def release(self, family: Family, series: Series) -> None:
+        family.release(series)
+        if not family.series and family.name not in catalog.BUILT_IN:
+            del self._families[family.name]
+            self._taken -= family.sample_names
+
+    def snapshot(self, readings: Iterable[Reading], wanted: set[str]) -> list[Family]:
+        """A copy that another thread can read: of the `wanted` names, or with none, of everything."""
+        copies = {
+            name: family.copy()
+            for name, family in self._families.items()
+            if self._exported(name) and (not wanted or wanted & family.sample_names)
+        }
+        for name, labels, value in readings:
+            if name in copies:
+                copies[name].hold(self._relabel(name, labels)).value = value
+        return list(copies.values())
+
+    def _exported(self, name: str) -> bool:
+        return name in self._declared.server or name not in catalog.TORCHSERVE
+
+    def _relabel(self, name: str, labels: Labels) -> Labels:
+        declaration = self._declared.server.get(name) if name in catalog.TORCHSERVE else None
+        return tuple(_legal_labels(declaration.relabel(labels)).items()) if declaration else labels
+
+    def _detect(self, kind: str, unit: str) -> Declaration:
+        if not self._auto_detect:
+            raise Refused("metrics_config does not declare it and model_metrics_auto_detect is off")
+        if kind not in _KINDS:
+            raise Refused("it is not a counter, a gauge or a histogram")
+        return Declaration(_KINDS[kind], unit)
+
+    def _custom_family(self, name: str, declaration: Declaration) -> Family:
+        if name in catalog.BUILT_IN:
+            raise Refused("the server has a metric of that name")
+        if family := self._families.get(name):
+            if family.kind != declaration.kind:
+                raise Refused(f"it is a {declaration.kind}, and a {family.kind} already has that name")
+            return family
+        unit = declaration.unit.strip()
+        family = Family(name, declaration.kind, f"Recorded for a model{f', in {unit}' if unit else ''}.")
+        if clash := family.sample_names & self._taken:
+            raise Refused(f"another metric already writes {min(clash)}")
+        self._families[name] = family
+        self._taken |= family.sample_names
+        return family
+
+
+def _legal_labels(labels: Labels) -> dict[str, str]:
+    # Lone surrogates go now: two values that are written alike must be one series.
+    return {legal_name(name): value.encode(errors="replace").decode() for name, value in labels}
