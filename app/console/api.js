@@ -1,0 +1,65 @@
+// Calls to the server, and the keys that they carry.
+
+import { byId } from "./dom.js";
+
+// Relative to this file, so that the console works behind a proxy that adds a prefix.
+const BASE = new URL("..", import.meta.url);
+const STATE_TIMEOUT_MS = 10_000;
+
+// In memory only: pages that a model returns share this origin, and could read its storage.
+const keys = { management: "", inference: "" };
+
+const dialog = byId("keys");
+const fields = dialog.querySelector("form").elements;
+
+export class KeyRefused extends Error {}
+
+export async function fetchState() {
+  const signal = AbortSignal.timeout(STATE_TIMEOUT_MS);
+  const response = await call("state", keys.management || keys.inference, { signal });
+  if (!response.ok) throw new Error(`The server answered ${response.status}`);
+  return response.json();
+}
+
+export function predict(model, body, type, signal) {
+  const path = `predictions/${encodeURIComponent(model.name)}/${encodeURIComponent(model.version)}`;
+  const headers = { "Content-Type": type };
+  return call(path, keys.inference || keys.management, { method: "POST", body, headers, signal });
+}
+
+async function call(path, key, options) {
+  const headers = { ...options.headers, ...(key && { Authorization: `Bearer ${key}` }) };
+  const response = await fetch(new URL(path, BASE), { ...options, headers });
+  if ([400, 401, 403].includes(response.status)) {
+    const error = await response.clone().json().catch(() => null);
+    if (error?.type === "InvalidKeyException") throw new KeyRefused(key ? error.message : "");
+  }
+  return response;
+}
+
+export const hasManagementKey = () => Boolean(keys.management);
+
+/** Open the dialog at one of its fields. Resolves to whether the user gave keys. */
+export function askForKeys(field, reason = "") {
+  if (dialog.open) return Promise.resolve(false);
+  for (const name in keys) fields[name].value = keys[name];
+  byId("keys-reason").textContent = reason;
+  dialog.returnValue = "cancel";
+  dialog.showModal();
+  fields[field].select();
+  fields[field].focus();
+  return new Promise((resolve) => {
+    dialog.addEventListener("close", () => resolve(dialog.returnValue !== "cancel"), { once: true });
+  });
+}
+
+dialog.addEventListener("submit", (event) => {
+  event.preventDefault();
+  if (Object.keys(keys).some((name) => /[^ -~]/.test(fields[name].value.trim()))) {
+    byId("keys-reason").textContent = "A key holds only ASCII characters.";
+    return;
+  }
+  for (const name in keys) keys[name] = fields[name].value.trim();
+  dialog.close("given");
+});
+fields.cancel.addEventListener("click", () => dialog.close("cancel"));

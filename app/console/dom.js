@@ -1,0 +1,39 @@
+// Building the page. Strings only ever become text nodes, so nothing a model says can be markup.
+
+export const byId = (id) => document.getElementById(id);
+
+export const el = (tag, attributes, ...children) => fill(document.createElement(tag), attributes, children);
+
+export const svg = (tag, attributes, ...children) =>
+  fill(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
+
+function fill(node, attributes, children) {
+  for (const [name, value] of Object.entries(attributes)) node.setAttribute(name, value);
+  node.append(...children.filter((child) => child || child === 0));
+  return node;
+}
+
+/** Give `parent` these children, changing only what differs, so that focus and selection survive. */
+export function update(parent, ...children) {
+  children.forEach((child, index) => {
+    const old = parent.childNodes[index];
+    if (!old) parent.append(child);
+    else if (old.isEqualNode(child)) return;
+    else if (child instanceof Element && old.cloneNode().isEqualNode(child.cloneNode())) update(old, ...child.childNodes);
+    else old.replaceWith(child);
+  });
+  while (parent.childNodes.length > children.length) parent.lastChild.remove();
+}
+
+/** About three digits; a dash for a value that is not known. */
+export function figure(value) {
+  if (value == null) return "–";
+  return value.toLocaleString("en", { maximumFractionDigits: value >= 100 ? 0 : value >= 10 ? 1 : 2 });
+}
+
+export function duration(seconds) {
+  for (const [unit, size] of [["d", 86400], ["h", 3600], ["min", 60]]) {
+    if (seconds >= size) return `${Math.floor(seconds / size)} ${unit}`;
+  }
+  return `${Math.max(0, Math.floor(seconds))} s`;
+}
