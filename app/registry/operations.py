@@ -174,7 +174,7 @@ async def _wait_briefly_for_startup(registry: Registry) -> None:
 
 
 async def _ask_handler(model: Model) -> Document:
-    request = Request(id=str(uuid.uuid4()), fields=[], headers=[(b"describe", b"True")])
+    request = Request(id=str(uuid.uuid4()), fields=[], headers=[(b"describe", b"True")], alone=True)
     reply = await model.pool.submit(request).result()
     try:
         answer = json.loads(reply.body)

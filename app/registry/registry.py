@@ -207,6 +207,7 @@ class Registry(Catalog):
         finally:
             await _close(model.opener, for_good=True)
         log.info("Unregistered %s", model.spec.label)
+        self._changed()  # Again, now that its pool has gone too.
 
     async def _to_the_end(self, change: Callable[[], Awaitable[T]]) -> T:
         """Run `change` in a task of ours, out of reach of whatever cancels the caller."""

@@ -167,6 +167,7 @@ def _server_fields(settings: Settings) -> dict[str, Any]:
         "isolation": settings.isolation,
         "device": settings.device,
         "hidden_env": settings.blacklist_env_vars,
+        "metrics_config": settings.metrics_config,
         "envelope": settings.service_envelope,
         "decode_input": settings.decode_input_request,
         "max_response_size": settings.max_response_size,

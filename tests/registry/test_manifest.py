@@ -38,6 +38,7 @@ def test_a_version_without_quotes_keeps_its_digits(tmp_path):
     ("text", "cause"),
     [
         ('{\n"model": }', "line 2: not valid JSON"),
+        ("", "MANIFEST.json is empty"),
         ("[]", "keys and values, not a list"),
         ("{}", 'no "model" object'),
         ('{"model": {"handler": ["a"]}}', '"handler" must be a string'),
@@ -60,6 +61,8 @@ def aliases(template):
     ("text", "cause"),
     [
         ("a: 1\nb: [\n", "line 3: not valid YAML"),
+        ("a: 1\nb:\xa02\nc: 3", "Line 2 has a no-break space"),
+        ("a:\n\tb: 2", "Line 2 has a tab"),
         ("batchSize:4", "keys and values, not a str"),
         ("a: !!python/object/apply:os.getcwd []", "not valid YAML"),
         ("a: !!bool maybe", "not valid YAML"),

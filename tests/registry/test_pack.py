@@ -14,7 +14,7 @@ from app.registry.resolve import resolved
 
 ARCHIVER = Path(sys.executable).with_name("torch-model-archiver")
 FILES = {
-    "src/service.py": "class Helper: pass\nclass Chosen:\n    word = 'chosen'\ndef run(data, context): pass\n",
+    "src/service.py": "class Helper: pass\nclass Chosen: word = 'chosen'\ndef run(data, context): pass\n",
     "src/net.py": "",
     "src/w.pt": "weights",
     "src/config.yaml": "batchSize: 4\n",

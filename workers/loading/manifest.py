@@ -112,8 +112,11 @@ def read_text(path: Path) -> str:
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    text = read_text(path)
+    if not text.strip():
+        raise InvalidModel(f"{path.name} is empty")
     try:
-        return _checked(path, json.loads(read_text(path)))
+        return _checked(path, json.loads(text))
     except json.JSONDecodeError as error:
         raise InvalidModel(f"{path.name}, line {error.lineno}: not valid JSON: {error.msg}") from None
     except RecursionError:
@@ -124,17 +127,27 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def read_yaml(path: Path) -> dict[str, Any]:
     """A YAML mapping of plain data. An empty file is an empty mapping."""
+    text = read_text(path)
     try:
-        document = yaml.load(read_text(path), _Loader)
+        document = yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
-        where = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        problem = ", ".join(filter(None, [error.context, error.problem]))
-        raise InvalidModel(f"{path.name}{where}: not valid YAML: {problem}") from None
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        problem = ", ".join(filter(None, [error.context, error.problem])) + _blank_hint(text, line)
+        raise InvalidModel(f"{path.name}, line {line}: not valid YAML: {problem}") from None
     except RecursionError:
         raise _too_deep(path) from None
     except (yaml.YAMLError, ValueError, LookupError, AttributeError) as error:  # The rest: `!!int x`.
         raise InvalidModel(f"{path.name} is not valid YAML: {error}") from None
     return _checked(path, {} if document is None else document)
+
+
+def _blank_hint(text: str, line: int) -> str:
+    """These look like spaces, and YAML may stumble only on the line after."""
+    for number, content in list(enumerate(text.split("\n"), 1))[max(0, line - 2) : line]:
+        for character, name in ("\t", "a tab"), ("\xa0", "a no-break space"):
+            if character in content:
+                return f". Line {number} has {name}; YAML needs plain spaces"
+    return ""
 
 
 class _Loader(yaml.SafeLoader):
