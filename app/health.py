@@ -1,4 +1,4 @@
-"""What the health checks of every protocol report. Each answer is a list of reasons, empty when all is well."""
+"""What every protocol's health checks report: a list of reasons, empty when all is well."""
 
 from app.registry.registry import Registry
 from workers.pool import Status

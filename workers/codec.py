@@ -12,7 +12,6 @@ from workers.messages import Field
 
 _DIGITS_TO_ZERO = bytes.maketrans(b"123456789", b"000000000")
 _PLAIN_TYPES_ONLY = orjson.OPT_INDENT_2 | orjson.OPT_PASSTHROUGH_DATACLASS | orjson.OPT_PASSTHROUGH_DATETIME
-# Where orjson's text may differ from `json`'s: it writes NaN as null, 1e-07 as 1e-7 and 1e-05 as 0.00001.
 _EXPONENT = re.compile(rb"e[-+]?\d+,?$", re.MULTILINE)
 
 
@@ -34,11 +33,10 @@ def encode(value: Any) -> tuple[bytes, str]:
         return value.encode(), ""
     if isinstance(value, bytes | bytearray):
         return bytes(value), ""
-    if not isinstance(value, dict | list) and (tensor := getattr(sys.modules.get("torch"), "Tensor", None)):
-        if isinstance(value, tensor):
-            buffer = io.BytesIO()
-            sys.modules["torch"].save(value, buffer)
-            return buffer.getvalue(), "application/octet-stream"
+    torch: Any = sys.modules.get("torch")  # Without it there are no tensors.
+    if not isinstance(value, dict | list) and isinstance(value, getattr(torch, "Tensor", ())):
+        torch.save(value, buffer := io.BytesIO())
+        return buffer.getvalue(), "application/octet-stream"
     return dumps(value), "application/json"
 
 
@@ -56,12 +54,18 @@ def dumps(value: Any) -> bytes:
     """The very bytes of `json.dumps(value, indent=2)`, which is slow, by way of orjson where it agrees."""
     try:
         text = orjson.dumps(value, default=_plain, option=_PLAIN_TYPES_ONLY)
-        if text.isascii() and not (b"null" in text or b"0.0000" in text or b"\x7f" in text):
-            if not _EXPONENT.search(text):
-                return text
+        if not _may_differ(text):
+            return text
     except orjson.JSONEncodeError:
         pass
     return json.dumps(value, indent=2, default=_plain).encode()
+
+
+def _may_differ(text: bytes) -> bool:
+    """orjson writes NaN as null, 1e-05 as 0.00001 and 1e-07 as 1e-7, and escapes less."""
+    if not text.isascii() or b"\x7f" in text:
+        return True
+    return b"null" in text or b"0.0000" in text or _EXPONENT.search(text) is not None
 
 
 def _plain(value: Any) -> Any:

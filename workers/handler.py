@@ -47,7 +47,7 @@ class Handler:
         except BaseException as error:
             failure = Failure.from_exception("load", error, self._spec.model_dir)
             return Outcome(fault=self._move(error) or Fault(Remedy.REPLACE, failure.type, failure))
-        return Outcome(samples=self._samples())
+        return Outcome(samples=self._samples(), entry=self._entry.description)
 
     def run(self, requests: list[Request], channel: Channel, threads: int) -> Outcome:
         assert self._entry is not None

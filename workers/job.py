@@ -57,7 +57,7 @@ class Job:
             self.fail(ClientLeft())
 
     async def next_reply(self, client_left: Callable[[], Awaitable[object]] = anyio.sleep_forever) -> Reply:
-        """The reply, or its next piece. Abandons the job if `client_left` returns or the caller is cancelled."""
+        """The reply, or its next piece. Abandons the job on cancellation, or if `client_left` returns."""
         while not self._replies:
             if self._error is not None:
                 raise self._error

@@ -31,7 +31,7 @@ class Status(enum.Enum):
 
 
 class Pool:
-    """Start-up, scaling, rebuilding, reloading and moving to a process are all `reconcile`. Event loop only."""
+    """Start-up, scaling, rebuilding, reloading and moving are all `reconcile`. Event loop only."""
 
     def __init__(self, builder: Builder, site: Site, *, at_startup: bool) -> None:
         self.builder = builder
@@ -209,6 +209,7 @@ class Pool:
         if worker.state is not State.LOADING:
             return
         worker.loaded = self.has_loaded = True
+        worker.entry = outcome.entry
         worker.become(State.READY, "loaded")
         if not worker.outdated:
             self._proven, self.load_failure = True, None

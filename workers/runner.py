@@ -37,6 +37,7 @@ class Outcome:
     fault: Fault | None = None
     samples: Sequence[Sample] = ()
     handler_s: float = 0.0
+    entry: str = ""  # After a load: what it chose to call.
 
 
 class Channel(Protocol):

@@ -74,6 +74,7 @@ class Worker:
         self.state = State.LOADING
         self.started_at = time.time()
         self.loaded = False
+        self.entry = ""  # Such as "class Handler in handler.py", once loaded.
         self.outdated = False  # Serves only until its replacement is ready.
         self.handled = 0
         self.batch: Batch | None = None

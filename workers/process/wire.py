@@ -67,16 +67,17 @@ def pack_outcome(outcome: Outcome) -> Packed:
         outcome.fault and _pack_fault(outcome.fault),
         [tuple(sample) for sample in outcome.samples],
         outcome.handler_s,
+        outcome.entry,
     )
 
 
 def unpack_outcome(packed: Packed) -> Outcome:
-    results, fault, samples, handler_s = packed
+    results, fault, samples, *rest = packed
     return Outcome(
         [Reply(*result) if isinstance(result, tuple) else _unpack_fault(result) for result in results],
         fault and _unpack_fault(fault),
         [Sample(*sample) for sample in samples],
-        handler_s,
+        *rest,
     )
 
 
