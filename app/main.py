@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator
 from starlette.applications import Starlette
 
 from app.api.gateway import Gateway
+from app.api.grpc import grpc_listeners
 from app.api.routing import no_route
 from app.api.table import ROUTES
 from app.api.upgrades import decline_upgrades
@@ -26,7 +27,7 @@ def create_app(settings: Settings | None = None) -> Starlette:
         configure_logging(chosen)
         decline_upgrades()
         app.state.server = server = Server(chosen)
-        async with server.running(), extra_listeners(app, chosen):
+        async with server.running(), grpc_listeners(server), extra_listeners(app, chosen):
             with draining_on_signals(server):
                 yield
 

@@ -1,0 +1,43 @@
+"""The one place where an error becomes a gRPC status."""
+
+from grpc import StatusCode
+
+from app.keys import InvalidKey
+from app.registry.errors import ModelApiOff
+from workers.errors import ServingError
+
+# Clients refuse more than 8 KiB of trailers, and percent-encoding can triple the text.
+MAX_DETAILS_BYTES = 2000
+
+_CODES = {
+    400: StatusCode.INVALID_ARGUMENT,
+    401: StatusCode.UNAUTHENTICATED,
+    403: StatusCode.PERMISSION_DENIED,
+    404: StatusCode.NOT_FOUND,
+    408: StatusCode.DEADLINE_EXCEEDED,
+    409: StatusCode.ABORTED,
+    413: StatusCode.RESOURCE_EXHAUSTED,
+    416: StatusCode.OUT_OF_RANGE,
+    429: StatusCode.RESOURCE_EXHAUSTED,
+    499: StatusCode.CANCELLED,
+    501: StatusCode.UNIMPLEMENTED,
+    503: StatusCode.UNAVAILABLE,
+    504: StatusCode.DEADLINE_EXCEEDED,
+}
+
+
+def code_of(error: ServingError) -> StatusCode:
+    # TorchServe's clients expect this for both, though over HTTP they are 405 and 400.
+    if isinstance(error, ModelApiOff) or (isinstance(error, InvalidKey) and error.status != 401):
+        return StatusCode.PERMISSION_DENIED
+    other = StatusCode.FAILED_PRECONDITION if 400 <= error.status < 500 else StatusCode.INTERNAL
+    return _CODES.get(error.status, other)
+
+
+def details_of(error: ServingError) -> str:
+    """Never empty, since Triton's streams take an empty message for success."""
+    text = (error.message or error.wire_type).encode(errors="replace")
+    if len(text) > MAX_DETAILS_BYTES:
+        half = MAX_DETAILS_BYTES // 2
+        text = text[:half] + b" ... " + text[-half:]  # The end has the request's id.
+    return text.decode(errors="ignore")

@@ -1,0 +1,82 @@
+"""TorchServe's management service. The work is in `app.registry.operations`."""
+
+from typing import Any
+
+from app.api.grpc.calls import Call, Method, Service
+from app.api.grpc.schema import Fields, Message
+from app.keys import Access
+from app.registry import operations
+from app.registry.operations import Page, Registration, Scaling
+from workers import codec
+from workers.errors import BadRequest
+
+
+async def list_models(call: Call, request: Message) -> Fields:
+    page = Page.parse(_given(request))
+    return _document(await operations.list_models(call.server.registry, page, secrets=_may_see_secrets(call)))
+
+
+async def describe_model(call: Call, request: Message) -> Fields:
+    documents = await operations.describe(
+        call.server.registry,
+        *_model_in(request),
+        customized=request.customized,
+        secrets=_may_see_secrets(call),
+    )
+    return _document(documents)
+
+
+async def register_model(call: Call, request: Message) -> Fields:
+    operations.check_model_api(call.server.registry)
+    asked = Registration.parse({**_given(request), "synchronous": request.synchronous})
+    return {"msg": (await operations.register(call.server.registry, asked)).sentence}
+
+
+async def scale_model(call: Call, request: Message) -> Fields:
+    # Zero and unset look alike. A client that names only a maximum wants workers, as in TorchServe.
+    asked = Scaling.parse({"min_worker": 1 if request.max_worker else 0, **_given(request)})
+    return {"msg": (await operations.scale(call.server.registry, *_model_in(request), asked)).sentence}
+
+
+async def set_default_version(call: Call, request: Message) -> Fields:
+    name, version = _model_in(request)
+    if version is None:
+        raise BadRequest("The request names no model_version")
+    return {"msg": (await operations.set_default(call.server.registry, name, version)).sentence}
+
+
+async def unregister_model(call: Call, request: Message) -> Fields:
+    operations.check_model_api(call.server.registry)
+    return {"msg": (await operations.unregister(call.server.registry, *_model_in(request))).sentence}
+
+
+def _given(request: Message) -> dict[str, Any]:
+    """The fields that are not zero or empty."""
+    return {field.name: value for field, value in request.ListFields()}
+
+
+def _model_in(request: Message) -> tuple[str, str | None]:
+    if not request.model_name:
+        raise BadRequest("The request names no model")
+    return request.model_name, request.model_version or None
+
+
+def _may_see_secrets(call: Call) -> bool:
+    return call.server.keys.allows(Access.TRACEBACKS, call.authorization)
+
+
+def _document(value: Any) -> Fields:
+    return {"msg": codec.dumps(value).decode()}
+
+
+service = Service(
+    "org.pytorch.serve.grpc.management.ManagementAPIsService",
+    {
+        "ListModels": Method(list_models, Access.READ),
+        "DescribeModel": Method(describe_model, Access.READ),
+        "RegisterModel": Method(register_model, Access.CHANGE),
+        "ScaleWorker": Method(scale_model, Access.CHANGE),
+        "SetDefault": Method(set_default_version, Access.CHANGE),
+        "UnregisterModel": Method(unregister_model, Access.CHANGE),
+    },
+)
