@@ -69,7 +69,7 @@ class ModelConfig(ModelOptions):
 
 
 KEYS = [field.alias or name for name, field in ModelConfig.model_fields.items() if name != "processes"]
-KEYS += ["torchrun", "pt2", "handler"]
+KEYS += ["torchrun", "pt2", "handler", "channelsLast", "modelClass"]  # All but the first are for `ts`.
 
 
 def parse_model_config(document: dict[str, Any]) -> tuple[ModelConfig, list[str]]:

@@ -43,7 +43,9 @@ class Registry(Catalog):
         self.on_change: Callable[[Registry], None] = lambda registry: None
         self.startup_errors: dict[str, str] = {}  # By name, until it is registered or unregistered.
         self.unopened: dict[str, list[ModelSettings]] = {}  # Those of them that a snapshot held.
-        self._started = anyio.Event()
+        self.started = False  # Every start-up model is listed, though its workers may still be loading.
+        self._startup_ended = anyio.Event()
+        self._in_progress: set[anyio.CancelScope] = set()
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -60,30 +62,32 @@ class Registry(Catalog):
             with anyio.CancelScope(shield=True):
                 await to_thread.run_sync(self._scratch.close)
 
-    @property
-    def started(self) -> bool:
-        """Every start-up model is listed, though its workers may still be loading."""
-        return self._started.is_set()
-
     async def wait_started(self) -> None:
-        await self._started.wait()
+        await self._startup_ended.wait()
+        if not self.started:
+            raise _shutting_down()
+
+    def abort(self) -> None:
+        """Undo the changes in progress and answer those who wait, so that no download holds up a shutdown."""
+        self._startup_ended.set()
+        for scope in self._in_progress:
+            scope.cancel()
 
     async def load_at_startup(self, restored: Sequence[ModelSettings] = ()) -> None:
-        """List the configuration's models, then what the API had registered. A bad model raises nothing."""
-        configured = startup.declared_models(self.settings)
-        try:
-            configured += await to_thread.run_sync(startup.store_models, self.settings)
-        except ServingError as error:
-            self.startup_errors["model_store"] = error.message
-            log.error("%s", error.message)
-        for declared in configured:
+        """List what the configuration names, what the API had registered, then the rest of the store.
+
+        The first to claim a name and version keeps it. A bad model raises nothing.
+        """
+        for declared in startup.declared_models(self.settings):
             await self._load_at_startup(declared, from_api=False)
         pinned = {model.name for model in self.models() if model.declared.default_version}
         for declared in restored:
             if declared.name in pinned:
                 declared = declared.model_copy(update={"default_version": False})
             await self._load_at_startup(declared, from_api=True)
-        self._started.set()
+        await self._load_rest_of_store()
+        self.started = True
+        self._startup_ended.set()
         self._changed()
 
     async def register(
@@ -144,6 +148,24 @@ class Registry(Catalog):
         self._list(model, as_default=True)
         self._changed()
         return model
+
+    async def _load_rest_of_store(self) -> None:
+        try:
+            rest = await to_thread.run_sync(startup.store_models, self.settings)
+        except ServingError as error:
+            self.startup_errors["model_store"] = error.message
+            log.error("%s", error.message)
+            return
+        restored = {
+            m.declared.url for m in self.models() if m.from_api and m.name == m.resolved.manifest.name
+        }
+        for declared in rest:
+            if declared.url not in restored:
+                await self._load_at_startup(declared, from_api=False)
+        for model in self.models():  # A restored version was listed first, but that gives it no claim.
+            default = self.get(model.name)
+            if default.from_api and not (default.declared.default_version or model.from_api):
+                self._list(model, as_default=True)
 
     async def _load_at_startup(self, declared: ModelSettings, *, from_api: bool) -> None:
         target = public_url(target_of(declared))
@@ -216,16 +238,19 @@ class Registry(Catalog):
 
         async def run() -> None:
             try:
-                outcome.set_result(await change())
+                with scope:
+                    outcome.set_result(await change())
             except Exception as error:
                 outcome.set_exception(error)
             finally:
+                self._in_progress.remove(scope)
                 ended.set()
 
+        self._in_progress.add(scope := anyio.CancelScope())
         self._changes.start_soon(run)
         await ended.wait()
         if not outcome.done():
-            raise Unavailable("The server is shutting down")
+            raise _shutting_down()
         return outcome.result()
 
     def _opener(self, *, from_api: bool, at_startup: bool) -> Opener:
@@ -251,6 +276,10 @@ class Registry(Catalog):
         if name in self.startup_errors:
             return Unavailable(f"Model {name} could not be opened at start-up; GET /models has the cause")
         return super()._unknown(name)
+
+
+def _shutting_down() -> Unavailable:
+    return Unavailable("The server is shutting down")
 
 
 async def _close(opener: Opener, *, for_good: bool) -> None:

@@ -14,7 +14,11 @@ def declared_models(settings: Settings) -> list[ModelSettings]:
     if settings.model_store is None and not (settings.models or settings.load_models):
         return [ModelSettings(url=str(EXAMPLE))] if settings.serve_example else []
     entries = [entry.strip() for entry in settings.load_models or []]
-    return [*settings.models, *(_parse(entry) for entry in entries if entry and entry.lower() != "all")]
+    declared = {model.url for model in settings.models}
+    listed = [
+        _parse(entry) for entry in entries if entry.lower() not in ("", "all") and entry not in declared
+    ]
+    return [*settings.models, *listed]
 
 
 def store_models(settings: Settings) -> list[ModelSettings]:

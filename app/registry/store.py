@@ -34,6 +34,9 @@ def list_archives(store: Path, *, bare_folders: bool) -> list[str]:
 
 
 def _is_model(path: Path, bare_folders: bool) -> bool:
+    if not path.name.isprintable():
+        log.warning("Skipping %a in the model store: its name is not printable text", path.name)
+        return False
     if not os.path.isdir(path):
         # A fetched copy comes back through the snapshot, with the settings that it was registered with.
         return stem(path.name) != path.name and not StoreCopy(path).is_ours()

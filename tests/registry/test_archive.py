@@ -130,3 +130,10 @@ def test_the_root_is_the_one_subfolder_whatever_a_mac_adds(pack, out):
     unpack(pack({"m/MAR-INF/x": b"", "__MACOSX/m/x": b"", "._m": b""}), out, ROOMY)
     assert content_root(out, "MAR-INF") == out / "m"
     assert content_root(out / "m", "MAR-INF") == out / "m"
+
+
+def test_a_utf8_name_without_its_flag_reads_as_utf8(tmp_path, out):
+    archive = write_zip(tmp_path / "a.mar", {"cafXX": b"1"})
+    archive.write_bytes(archive.read_bytes().replace(b"cafXX", "café".encode()))
+    unpack(archive, out, ROOMY)
+    assert (out / "café").exists()

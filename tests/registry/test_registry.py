@@ -145,3 +145,28 @@ async def test_without_the_model_api_only_scaling_and_defaults_work(started):
             await operations.unregister(registry, "m", None)
         assert not (await operations.scale(registry, "m", None, operations.Scaling(min_worker=0))).finished
         assert (await operations.set_default(registry, "m", "1.0")).finished
+
+
+@pytest.mark.parametrize(("was_default", "default"), [(False, "1.0"), (True, "2.0")])
+async def test_a_restored_archive_keeps_its_options_when_the_whole_store_loads(started, was_default, default):
+    restored = [idle("m2.mar", name="m", batch_size=9, default_version=was_default)]
+    overrides = {"m": {"1.0": ModelOptions(min_workers=0)}}
+    async with started(restored, load_models=None, model_overrides=overrides) as registry:
+        assert (registry.get("m", "2.0").spec.batch_size, registry.get("m").version) == (9, default)
+
+
+async def test_a_stalled_download_does_not_hold_up_a_shutdown(started, store, monkeypatch):
+    monkeypatch.setenv("no_proxy", "*")
+
+    async def register(url):
+        with pytest.raises(Unavailable, match="shutting down"):
+            await registry.register(idle(url))
+
+    async with await anyio.create_tcp_listener(local_host="127.0.0.1") as silent:
+        url = f"http://127.0.0.1:{silent.extra(anyio.abc.SocketAttribute.local_port)}/slow.mar"
+        async with started(allowed_urls=[url]) as registry, anyio.create_task_group() as callers:
+            callers.start_soon(register, url)
+            connection = await silent.listeners[0].accept()
+            registry.abort()
+        await connection.aclose()
+    assert (registry.models(), list(store.glob("*slow*"))) == ([], [])

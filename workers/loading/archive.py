@@ -143,17 +143,25 @@ def _reader_for(archive: Path) -> Callable[[Path, _Writer], None]:
 def _read_zip(archive: Path, writer: _Writer) -> None:
     with zipfile.ZipFile(archive) as reader:
         for member in reader.infolist():
-            mode = member.external_attr >> 16
-            if member.filename.endswith(("/", "\\")):
-                writer.add_folder(member.filename)
+            name, mode = _zip_name(member), member.external_attr >> 16
+            if name.endswith(("/", "\\")):
+                writer.add_folder(name)
                 continue
             if member.flag_bits & 1:
-                raise _Refused(f"{member.filename!r} is encrypted")
+                raise _Refused(f"{name!r} is encrypted")
             with reader.open(member) as source:
                 if stat.S_ISLNK(mode):
-                    writer.add_link(member.filename, os.fsdecode(source.read(MAX_HEADER_BYTES)))
+                    writer.add_link(name, os.fsdecode(source.read(MAX_HEADER_BYTES)))
                 else:
-                    writer.add_file(member.filename, source, mode)
+                    writer.add_file(name, source, mode)
+
+
+def _zip_name(member: zipfile.ZipInfo) -> str:
+    """macOS writes UTF-8 names without the flag that says so."""
+    try:
+        return member.filename if member.flag_bits & 0x800 else member.filename.encode("cp437").decode()
+    except UnicodeError:
+        return member.filename
 
 
 class _BoundedHeader(tarfile.TarInfo):
