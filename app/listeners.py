@@ -1,6 +1,7 @@
 """Sockets, and the listeners that management and metrics can have to themselves."""
 
 import contextlib
+import contextvars
 import logging
 import os
 import socket
@@ -20,6 +21,7 @@ log = logging.getLogger("relight.config")
 
 KEEP_ALIVE_S = 620  # Longer than load balancers keep an idle connection, so that they close it first.
 _BACKLOG = 2048
+_in_extra_listener = contextvars.ContextVar("in_extra_listener", default=False)
 
 
 class Listener(uvicorn.Server):
@@ -95,12 +97,23 @@ async def extra_listeners(app: ASGIApp, settings: Settings) -> AsyncIterator[Non
         async with anyio.create_task_group() as tasks:
             try:
                 for listener, sock, opened in listeners:
-                    tasks.start_soon(listener.serve, [sock])
+                    tasks.start_soon(_serve_quietly, listener, sock)
                     await opened.wait()
                 yield
             finally:
                 for listener, _, _ in listeners:
                     listener.should_exit = True
+
+
+async def _serve_quietly(listener: Listener, sock: socket.socket) -> None:
+    """Or each listener would announce that the server starts and stops."""
+    _in_extra_listener.set(True)
+    logging.getLogger("uvicorn.error").addFilter(_is_worth_logging)
+    await listener.serve([sock])
+
+
+def _is_worth_logging(record: logging.LogRecord) -> bool:
+    return record.levelno > logging.INFO or not _in_extra_listener.get()
 
 
 def _limited(app: ASGIApp, surfaces: Surface) -> ASGIApp:

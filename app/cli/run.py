@@ -10,9 +10,13 @@ from app.config.settings import Settings, SettingsError
 from app.config.tls import server_context
 from app.listeners import Listener, bind, own_addresses
 
+_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+
 
 def run(settings: Settings, on_open: Callable[[], None] = lambda: None) -> int:
     """Serve until SIGTERM or SIGINT, and return the exit status. `on_open` runs once every port is open."""
+    for signum in _SIGNALS:  # Until there is a server to stop. A container's first process has no default.
+        signal.signal(signum, lambda *_: sys.exit(0))
     try:
         return _serve(settings, on_open)
     except SettingsError as error:
@@ -36,7 +40,7 @@ def _serve(settings: Settings, on_open: Callable[[], None]) -> int:
             listener.force_exit = listener.should_exit and signum == signal.SIGINT  # A second Ctrl+C.
             listener.should_exit = True
 
-        signal.signal(signal.SIGTERM, stop)
-        signal.signal(signal.SIGINT, stop)
+        for signum in _SIGNALS:
+            signal.signal(signum, stop)
         listener.run([sock])
     return 0 if listener.started else 1

@@ -169,9 +169,11 @@ def _settings(args: argparse.Namespace) -> "TorchServeSettings":
         flags["disable_token_authorization"] = "true"
     if args.enable_model_api:
         flags["enable_model_api"] = "true"
+    if args.no_config_snapshots:
+        flags["snapshots"] = "false"
     file = os.environ.get("TS_CONFIG_FILE") or args.ts_config
     settings = load_properties(
-        Path(file) if file else None, flags=flags, snapshots=not args.no_config_snapshots
+        Path(file) if file else None, flags=flags, restore=not args.no_config_snapshots
     )
     if settings.model_store is None:
         raise SettingsError("Give the model store with --model-store, or as model_store in config.properties")

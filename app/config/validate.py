@@ -27,6 +27,8 @@ def validate(kind: type[S], values: Mapping[str, Any], origins: Mapping[str, str
         ]
     if problems:
         raise SettingsError("\n".join(problems[:_MAX_PROBLEMS]))
+    if "inference_address" not in values:  # Then it may not be where uvicorn listens.
+        return settings
     # An address equal to the inference address is that listener, not another.
     shared = ("management_address", "metrics_address")
     return settings.model_copy(

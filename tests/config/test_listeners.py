@@ -27,7 +27,7 @@ def test_a_surface_with_an_address_of_its_own_answers_only_there():
             client.delete(f"{management}/models/m", headers={"Authorization": f"Bearer {key}"}).status_code
             == 404
         )
-        assert key not in server.log
+        assert key not in server.log and server.log.count("Started server process") == 1
 
 
 def test_a_taken_port_stops_start_up_with_its_address():

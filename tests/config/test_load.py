@@ -68,11 +68,18 @@ def test_config_toml_in_the_working_directory_is_the_default_file(load, tmp_path
         ("model_store", "", None),
         ("management_address", "0.0.0.0:81", "http://0.0.0.0:81"),
         ("management_address", "HTTPS://[::1]/", "https://[::1]:443"),
-        ("management_address", "http://127.0.0.1:8000/", None),
     ],
 )
 def test_a_variable_can_hold_any_kind_of_setting(load, key, text, expected):
     assert getattr(load(**{f"RELIGHT_{key.upper()}": text}), key) == expected
+
+
+def test_management_shares_the_inference_listener_only_when_both_are_given_one_address(load):
+    same = Settings().inference_address
+    assert load(RELIGHT_MANAGEMENT_ADDRESS=same).management_address == same
+    assert (
+        load(RELIGHT_MANAGEMENT_ADDRESS=f"{same}/", RELIGHT_INFERENCE_ADDRESS=same).management_address is None
+    )
 
 
 def test_the_variables_of_a_kubernetes_service_named_relight_are_not_settings(load):

@@ -106,7 +106,7 @@ def test_a_snapshot_that_torchserve_wrote_is_served():
         assert (restored["batchSize"], restored["jobQueueStatus"]["remainingCapacity"]) == (4, 7)
         assert (server.predict("m").text, server.describe("m/1.0")["workers"]) == ("2.0", [])
         server.stop()
-        assert load_properties(snapshots=True, environ={}, cwd=server.home).restored_from.stem.endswith(
+        assert load_properties(restore=True, environ={}, cwd=server.home).restored_from.stem.endswith(
             "shutdown"
         )
     finally:
@@ -129,7 +129,7 @@ def test_workflows_are_kept(tmp_path, door):
         if door == "uvicorn":
             snapshots = Snapshots(Settings(state_dir=tmp_path))
         else:
-            snapshots = Snapshots(load_properties(snapshots=True, environ={}, cwd=tmp_path))
+            snapshots = Snapshots(load_properties(restore=True, environ={}, cwd=tmp_path))
         snapshots.restore()
         return snapshots
 
@@ -148,8 +148,8 @@ def test_a_snapshot_in_a_later_format_is_not_misread(tmp_path, caplog):
 
 def test_an_edit_made_while_the_server_ran_counts_at_the_next_start(tmp_path):
     (tmp_path / "config.properties").write_text("job_queue_size=1")
-    snapshots = Snapshots(load_properties(snapshots=True, environ={}, cwd=tmp_path))
+    snapshots = Snapshots(load_properties(restore=True, environ={}, cwd=tmp_path))
     (tmp_path / "config.properties").write_text("job_queue_size=2")
     snapshots.record(EmptyRegistry())
     snapshots.close()
-    assert load_properties(snapshots=True, environ={}, cwd=tmp_path).job_queue_size == 2
+    assert load_properties(restore=True, environ={}, cwd=tmp_path).job_queue_size == 2

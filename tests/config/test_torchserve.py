@@ -33,7 +33,7 @@ def snapshot(tmp_path):
 
 
 def restart(folder, **flags):
-    return load_properties(flags=flags, snapshots=True, environ={}, cwd=folder)
+    return load_properties(flags=flags, restore=True, environ={}, cwd=folder)
 
 
 def test_the_defaults_are_torchserves(load, tmp_path):
@@ -168,6 +168,10 @@ def test_an_edited_config_properties_beats_the_snapshots_settings_and_keeps_its_
     assert "changed after the last snapshot" in settings.warnings[0]
     os.utime(tmp_path / "config.properties", (0, 0))
     assert restart(tmp_path).job_queue_size == 7
+
+
+def test_turning_snapshots_off_also_stops_the_restore(snapshot, tmp_path):
+    assert restart(tmp_path, snapshots="false").models == []
 
 
 def test_only_models_that_the_snapshot_never_heard_of_are_added_to_it(snapshot, tmp_path):

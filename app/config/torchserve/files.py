@@ -16,7 +16,7 @@ FORMAT_KEY, FORMAT = "relight_snapshot_format", "1"
 # What ./config.properties held when the snapshot's server started. A later start can tell if it was edited.
 DIGEST_KEY = "relight_snapshot_config_digest"
 # One start with a permissive flag must not open every later start.
-NEVER_RESTORED = ("disable_token_authorization", "enable_model_api")
+NEVER_RESTORED = ("disable_token_authorization", "enable_model_api", "authorization")
 
 
 @dataclass

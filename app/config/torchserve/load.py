@@ -25,19 +25,20 @@ def load_properties(
     file: Path | None = None,
     *,
     flags: Mapping[str, str] | None = None,
-    snapshots: bool = False,
+    restore: bool = False,
     environ: Mapping[str, str] | None = None,
     cwd: Path | None = None,
 ) -> TorchServeSettings:
     """Read a TorchServe deployment, starting and writing nothing. `flags` are properties too.
 
-    As in TorchServe, relative paths start at the working directory, not at the file.
+    With `restore` and no `file`, the newest snapshot is the file. As in TorchServe, relative paths start
+    at the working directory, not at the file.
     """
     environ = os.environ if environ is None else environ
     cwd = cwd or Path.cwd()
     snapshot_dir = absolute(environ.get("LOG_LOCATION") or "logs", cwd) / "config"
     source = files.choose_source(
-        absolute(file, cwd) if file else None, cwd, snapshot_dir if snapshots else None
+        absolute(file, cwd) if file else None, cwd, snapshot_dir if restore else None
     )
     source.properties.pop(files.DIGEST_KEY, None)
 
@@ -49,7 +50,7 @@ def load_properties(
     origins = dict.fromkeys(in_file, source.origin) | our_origins
     origins |= dict.fromkeys(flags or {}, "the command line") | {key: _variable(key) for key in variables}
 
-    values = DEFAULTS | {"snapshots": snapshots} | translate(properties, cwd)
+    values = DEFAULTS | translate(properties, cwd)
     values |= {key: value for key, value in ours.items() if key not in overrides}
     values["warnings"] = source.warnings + values["warnings"]
     if properties.get("model_snapshot"):
@@ -65,6 +66,8 @@ def load_properties(
         "snapshot_properties": _for_snapshot(kept, cwd),
     }
     settings = validate(TorchServeSettings, values, origins)
+    if source.restored_from and not settings.snapshots:
+        return load_properties(flags=flags, environ=environ, cwd=cwd)
     return anchor(anchor(settings, cwd, ["model_store"]), cwd, values)
 
 
