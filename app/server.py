@@ -93,6 +93,7 @@ class Server:
         await self._draining.wait()
         await anyio.sleep(limit_s)
         log.warning("Giving up on unfinished requests after shutdown_timeout (%g s)", limit_s)
+        self.registry.abort()
         self.supervisor.abort(f"The server is shutting down, and shutdown_timeout ({limit_s:g} s) has passed")
 
     def _registry_changed(self, registry: Registry) -> None:

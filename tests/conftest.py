@@ -2,6 +2,7 @@ import pytest
 
 pytest.register_assert_rewrite("tests.support")
 
+from tests.support.faulty import Model  # noqa: E402
 from tests.support.server import Server  # noqa: E402
 
 
@@ -21,3 +22,27 @@ def pytest_runtest_makereport(item, call):
             if isinstance(value, Server):
                 report.sections.append(("server log", value.log[-8000:]))
     return report
+
+
+@pytest.fixture(params=["thread", "process"])
+def isolation(request):
+    return request.param
+
+
+@pytest.fixture
+def deploy(server):
+    """Makes `tests.support.faulty.Model`s on the shared server, and removes them after the test."""
+    models = []
+
+    def deploy(*args, **config):
+        models.append(Model(server, *args, **config))
+        return models[-1]
+
+    yield deploy
+    for model in models:
+        server.admin.delete(f"/models/{model.name}")
+
+
+@pytest.fixture
+def gate(tmp_path):
+    return tmp_path / "gate"

@@ -1,7 +1,7 @@
 """Jobs, queues, pools and workers. Nothing here imports `app` or Starlette."""
 
-from workers import compat
+from workers.loading import our_ts
 
 __version__ = "0.1.0"
 
-compat.install()  # Before any module of ours says `import ts`.
+our_ts.install()  # Before any module of ours says `import ts`.
