@@ -60,7 +60,11 @@ def write_snapshot(
         fields = model.model_dump(
             mode="json", exclude_defaults=True, exclude={"name", "url", "default_version"}
         )
-        entry = {"defaultVersion": model.default_version, "marName": model.url, "runtimeType": "python"}
+        entry: Table = {
+            "defaultVersion": model.default_version,
+            "marName": model.url,
+            "runtimeType": "python",
+        }
         # TorchServe reads whole numbers only.
         entry |= {
             theirs: int(fields.pop(ours))

@@ -80,7 +80,7 @@ def translate(properties: Mapping[str, str], cwd: Path) -> dict[str, Any]:
 
 
 def _plain(given: Mapping[str, str]) -> dict[str, Any]:
-    values = {}
+    values: dict[str, Any] = {}
     for key, text in given.items():
         setting = _RENAMED.get(key, key)
         if setting in Settings.model_fields and key not in _SPECIAL:
