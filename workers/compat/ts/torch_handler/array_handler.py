@@ -1,0 +1,123 @@
+"""The handler of a model that comes without one: JSON arrays in, JSON arrays out."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from ts.torch_handler._signature import Input, inputs_of
+from ts.torch_handler.base_handler import BaseHandler
+from ts.utils.util import PredictionException
+
+Tensors = list[torch.Tensor]
+
+MAX_EXAMPLE_VALUES = 1_000_000
+
+
+class ArrayHandler(BaseHandler):
+    """A request is the tensor that the model takes, batch dimension included, or an object of them by name.
+
+    Under an envelope a row is one instance, without that dimension.
+    """
+
+    inputs: list[Input]
+
+    def initialize(self, context: Any) -> None:
+        super().initialize(context)
+        self.inputs = inputs_of(self.model)
+
+    def handle(self, data: Any, context: Any) -> Any:
+        self.context = context
+        if self._is_describe() or self._is_explain():
+            return super().handle(data, context)
+        requests = [self._read(row) for row in data]
+        if len(requests) > 1 and (together := self._run_together(requests)) is not None:
+            outputs = together
+        else:
+            outputs = [self._run(tensors) for tensors in requests]
+        return [
+            _map(lambda tensor, row=row: (tensor if _is_request(row) else tensor[0]).tolist(), output)
+            for row, output in zip(data, outputs, strict=True)
+        ]
+
+    def describe_handle(self) -> Any:
+        """The shapes of a request that the model is seen to accept."""
+        for shapes in zip(*(each.shapes for each in self.inputs), strict=False):
+            if sum(torch.Size(shape).numel() for shape in shapes) > MAX_EXAMPLE_VALUES:
+                continue
+            named = dict(zip((each.name for each in self.inputs), shapes, strict=True))
+            try:
+                self._run(self._tensors({name: torch.zeros(shape).long() for name, shape in named.items()}))
+            except PredictionException:
+                continue
+            return {"inputShapes": named}
+        return {}
+
+    def _read(self, row: Any) -> Tensors:
+        if not _is_request(row):
+            return [tensor.unsqueeze(0) for tensor in self._tensors(row)]
+        value = row.get("data", row.get("body"))
+        try:
+            return self._tensors(json.loads(value) if isinstance(value, str | bytes | bytearray) else value)
+        except (ValueError, RecursionError) as error:
+            raise PredictionException(
+                f"The input must be a JSON array, such as [[1, 2]]: {error}", 400
+            ) from None
+
+    def _tensors(self, value: Any) -> Tensors:
+        names = [each.name for each in self.inputs]
+        if not isinstance(value, dict) and len(names) <= 1:
+            return [_tensor(value, self.inputs[0].dtype if names else None).to(self.device)]
+        if not isinstance(value, dict) or (names and value.keys() != set(names)):
+            raise PredictionException(f"The input must be a JSON object of arrays named {names}", 400)
+        dtypes = {each.name: each.dtype for each in self.inputs} or dict.fromkeys(value)
+        return [_tensor(value[name], dtype).to(self.device) for name, dtype in dtypes.items()]
+
+    def _run(self, tensors: Tensors) -> Any:
+        try:
+            return self.inference(*tensors)
+        except Exception as error:  # Each runtime has errors of its own for a wrong shape.
+            if isinstance(error, MemoryError) or any(sign in str(error) for sign in ("memory", "CUDA")):
+                raise
+            shapes = " and ".join(str(list(tensor.shape)) for tensor in tensors)
+            cause = " ".join(
+                str(error).rpartition("Error: ")[2].split()
+            )  # TorchScript puts its source first.
+            raise PredictionException(f"The model refused the shape {shapes}: {cause}", 400) from error
+
+    def _run_together(self, requests: list[Tensors]) -> list[Any] | None:
+        """None where the requests, or the model's outputs, have no first dimension in common."""
+        kinds = {tuple((tensor.shape[1:], tensor.dtype) for tensor in tensors) for tensors in requests}
+        leading = [{len(tensor) if tensor.dim() > 1 else 0 for tensor in tensors} for tensors in requests]
+        sizes = [min(each) if len(each) == 1 else 0 for each in leading]
+        if len(kinds) > 1 or not all(sizes):
+            return None
+        try:
+            output = self._run([torch.cat(column) for column in zip(*requests, strict=True)])
+            return [_map(lambda tensor, i=i: tensor.split(sizes)[i], output) for i in range(len(sizes))]
+        except (PredictionException, RuntimeError):
+            return None
+
+
+def _is_request(row: Any) -> bool:
+    return isinstance(row, dict) and ("body" in row or "data" in row)
+
+
+def _tensor(value: Any, dtype: torch.dtype | None) -> torch.Tensor:
+    try:
+        tensor = torch.as_tensor(value, dtype=dtype if dtype and dtype.is_floating_point else None)
+    except (TypeError, ValueError, RuntimeError, OverflowError) as error:
+        raise PredictionException(f"The input is not an array of numbers: {error}", 400) from None
+    if dtype and tensor.dtype != dtype and not torch.equal(tensor.to(dtype), tensor):
+        raise PredictionException(f"The input has values that the model's {dtype} cannot hold", 400)
+    return tensor.to(dtype or tensor.dtype)
+
+
+def _map(function: Any, output: Any) -> Any:
+    """Apply it to each tensor of a model's output, which may be tuples and dicts of them."""
+    if isinstance(output, torch.Tensor):
+        return function(output)
+    if isinstance(output, Mapping):
+        return {key: _map(function, value) for key, value in output.items()}
+    return [_map(function, value) for value in output] if isinstance(output, list | tuple) else output
