@@ -10,6 +10,7 @@ import ts
 from ts.context import Context
 from ts.metrics.recorder import MetricsRecorder
 from workers import codec, faults
+from workers.envelopes.dispatch import Envelopes
 from workers.exchange import Exchange
 from workers.failures import Failure
 from workers.loading.entry import Entry, load_entry
@@ -42,6 +43,7 @@ class Handler:
         try:
             self._threads.apply(threads)
             self._entry = load_entry(self._spec, self._context)
+            self._envelopes = Envelopes(self._spec, self._entry, self._row)
         except Interrupted:
             raise
         except BaseException as error:
@@ -61,7 +63,10 @@ class Handler:
         try:
             self._threads.apply(threads)
             # Decoded anew for each call: a handler may spoil its rows, and a split batch runs again.
-            results = self._entry.call([self._row(request) for request in requests], context)
+            if spec.envelope or any(request.envelope for request in requests):
+                results = self._envelopes.call(requests, context)
+            else:
+                results = self._entry.call([self._row(request) for request in requests], context)
         except Interrupted:
             raise
         except BaseException as error:
@@ -82,6 +87,8 @@ class Handler:
         return {field.name: bytearray(field.data) for field in request.fields}
 
     def _result(self, exchange: Exchange, value: Any) -> Reply | Fault:
+        if isinstance(value, Fault):  # An envelope refused this one request.
+            return value
         try:
             return exchange.reply(value, max_size=self._spec.max_response_size)
         except Exception as error:
