@@ -13,7 +13,6 @@ from app.api.routing import Endpoint, RouteNotFound, Surface, server_of
 from app.keys import Access
 from app.metrics.model import ModelMetrics
 from workers import __version__
-from workers.failures import Failure
 from workers.pool import Pool
 from workers.worker import Worker
 
@@ -43,17 +42,22 @@ async def asset(request: Request) -> Response:
 
 
 async def state(request: Request) -> Response:
-    """Models, workers, totals and failures, as the console shows them."""
+    """Models, workers, totals and failures, as the console shows them.
+
+    Failures can be long, so they are given only for the version that `model` names, as `name/version`.
+    """
     server = server_of(request)
     registry = server.registry
     detailed = server.keys.allows(Access.TRACEBACKS, request.headers.get("authorization"))
+    selected = request.query_params.get("model")
     models = [
         {
             "name": model.name,
             "version": model.version,
             "default": registry.is_default(model),
             "totals": _totals(server.metrics.of(model.spec)),
-            **_pool(model.pool, detailed),
+            **({"failures": _failures(model.pool, detailed)} if model.spec.label == selected else {}),
+            **_pool(model.pool),
         }
         for model in sorted(registry.models(), key=lambda model: model.name)
     ]
@@ -69,7 +73,7 @@ async def state(request: Request) -> Response:
     )
 
 
-def _pool(pool: Pool, detailed: bool) -> dict[str, Any]:
+def _pool(pool: Pool) -> dict[str, Any]:
     return {
         "status": pool.status.name,
         "batch_size": pool.spec.batch_size,
@@ -78,7 +82,6 @@ def _pool(pool: Pool, detailed: bool) -> dict[str, Any]:
         "restarts": pool.restarts,
         "queue": {"depth": len(pool.queue), "limit": pool.queue.limit},
         "workers": [_worker(worker) for worker in pool.workers],
-        "failures": [_failure(failure, detailed) for failure in reversed(pool.failures)],
     }
 
 
@@ -95,15 +98,19 @@ def _worker(worker: Worker) -> dict[str, Any]:
     }
 
 
-def _failure(failure: Failure, detailed: bool) -> dict[str, Any]:
-    return {
-        "time": failure.time,
-        "kind": failure.kind,
-        "type": failure.type,
-        "message": failure.message,
-        "summary": failure.summary,
-        **({"traceback": failure.traceback} if detailed else {}),
-    }
+def _failures(pool: Pool, detailed: bool) -> list[dict[str, Any]]:
+    folder = f"{pool.spec.model_dir}/"  # Usually a long temporary name, which only buries the file's own.
+    return [
+        {
+            "time": failure.time,
+            "kind": failure.kind,
+            "type": failure.type,
+            "message": failure.message,
+            "summary": failure.summary.replace(folder, ""),
+            "traceback": failure.traceback.replace(folder, "") if detailed else "",
+        }
+        for failure in reversed(pool.failures)
+    ]
 
 
 def _totals(metrics: ModelMetrics) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import functools
 import inspect
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -26,7 +27,7 @@ _ERROR = {"$ref": "#/components/responses/Error"}
 
 async def describe_api(request: Request) -> Response:
     """The routes of this listener, as OpenAPI."""
-    return json_response(await _document(request, _endpoints(request)))
+    return json_response(await _document(request))
 
 
 async def describe_predictions(request: Request) -> Response:
@@ -42,28 +43,20 @@ async def describe_management(request: Request) -> Response:
 async def _describe_model(request: Request, prefix: str) -> Response:
     params = request.path_params
     model = server_of(request).registry.get(params["model_name"], params.get("model_version"))
-    endpoints = [endpoint for endpoint in _endpoints(request) if endpoint.path.startswith(prefix)]
-    return json_response(await _document(request, endpoints, model_name=model.name))
+    return json_response(await _document(request, prefix, model_name=model.name))
 
 
-def _endpoints(request: Request) -> list[Endpoint]:
-    surfaces = surfaces_of(request.scope)
-    return [route for route in request.app.routes if isinstance(route, Endpoint) and route.surface & surfaces]
-
-
-async def _document(request: Request, endpoints: list[Endpoint], **known: str) -> Json:
-    """`known` gives the values of path parameters that are already settled."""
+async def _document(request: Request, prefix: str = "/", **known: str) -> Json:
+    """Describe the paths under `prefix`. `known` gives the values of path parameters that are settled."""
     details = await anyio.to_thread.run_sync(load_details)
     paths: dict[str, Json] = {}
-    for endpoint in endpoints:
+    for method, endpoint in _reachable(request):
         path = endpoint.path_format
         for name, value in known.items():
             path = path.replace(f"{{{name}}}", quote(value, safe=""))
-        for method in METHODS:
-            if endpoint.methods is None or method in endpoint.methods:
-                operation = _operation(endpoint, method, path, details, server_of(request).keys)
-                # As in routing, the first endpoint for a path and method wins.
-                paths.setdefault(path, {}).setdefault(method.lower(), operation)
+        if endpoint.path.startswith(prefix):
+            operation = _operation(endpoint, method, path, details, server_of(request).keys)
+            paths.setdefault(path, {})[method.lower()] = operation
     return {
         "openapi": "3.0.3",
         "info": {"title": "relight", "version": __version__, "description": details["description"]},
@@ -71,6 +64,17 @@ async def _document(request: Request, endpoints: list[Endpoint], **known: str) -
         "paths": paths,
         "components": details["components"],
     }
+
+
+def _reachable(request: Request) -> Iterator[tuple[str, Endpoint]]:
+    """Each method of each endpoint on this listener, unless an earlier endpoint takes all its requests."""
+    earlier: dict[str, list[Endpoint]] = {method: [] for method in METHODS}
+    for route in request.app.routes:
+        if isinstance(route, Endpoint) and route.surface & surfaces_of(request.scope):
+            for method in sorted(earlier.keys() & (route.methods or METHODS)):
+                if not any(other.path_regex.match(route.path_format) for other in earlier[method]):
+                    earlier[method].append(route)
+                    yield method, route
 
 
 def _operation(endpoint: Endpoint, method: str, path: str, details: Json, keys: Keys) -> Json:

@@ -100,8 +100,6 @@ paths:
   /explanations/{}: *predictions
   /explanations/{}/{}: *predictions
   /models/{}/invoke: *predictions
-  /{}/predict: *predictions
-  /{}/{}/predict: *predictions
   /console/predictions/{}/{}: *predictions
   /invocations:
     any:

@@ -14,9 +14,11 @@ const fields = dialog.querySelector("form").elements;
 
 export class KeyRefused extends Error {}
 
-export async function fetchState() {
+/** `model` is the one whose failures are wanted, if any. */
+export async function fetchState(model) {
+  const query = new URLSearchParams(model ? { model: `${model.name}/${model.version}` } : {});
   const signal = AbortSignal.timeout(STATE_TIMEOUT_MS);
-  const response = await call("state", keys.management || keys.inference, { signal });
+  const response = await call(`state?${query}`, keys.management || keys.inference, { signal });
   if (!response.ok) throw new Error(`The server answered ${response.status}`);
   return response.json();
 }

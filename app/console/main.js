@@ -27,7 +27,7 @@ let keysAreNew = false;
 async function poll() {
   clearTimeout(timer);
   const mine = ++latestPoll;
-  const result = await fetchState().catch((error) => error);
+  const result = await fetchState(selected()).catch((error) => error);
   if (mine !== latestPoll) return;
   if (result instanceof KeyRefused) return lock(result.message); // Asking again would not help.
   if (!document.hidden) timer = setTimeout(poll, POLL_MS);
@@ -56,6 +56,10 @@ function remember(fresh) {
   }));
 }
 
+function selected() {
+  return state?.models.find((model) => views.anchorOf(model) === location.hash) ?? state?.models[0];
+}
+
 function render() {
   if (!state) return;
   const { models } = state;
@@ -64,7 +68,7 @@ function render() {
   if (!models.length) return views.showNotice("No models yet", "A model appears here as soon as it is registered.");
   views.showNotice();
 
-  const model = models.find((model) => views.anchorOf(model) === location.hash) ?? models[0];
+  const model = selected();
   // Pin the choice, so that a newly registered model does not take its place.
   if (!location.hash) history.replaceState(null, "", views.anchorOf(model));
   const historyOf = (model) => histories.get(views.anchorOf(model));
@@ -76,6 +80,7 @@ function render() {
   latency.show(historyOf(model));
   batchSize.show(historyOf(model), model.batch_size);
   aimAt(model);
+  if (!model.failures) poll(); // It has only just been selected.
 }
 
 async function changeKeys(reason) {

@@ -62,7 +62,7 @@ function requestBody() {
 
 function showStatus(response, totalMs) {
   const timings = [...(response.headers.get("Server-Timing") ?? "").matchAll(/(\w+);dur=([\d.]+)/g)];
-  const parts = [...timings.map(([, name, ms]) => [name, Number(ms)]), ["round trip", totalMs]];
+  const parts = [...timings.map(([, name, ms]) => [name, Number(ms)]), ["total", totalMs]];
   byId("reply").hidden = false;
   byId("reply-status").replaceChildren(
     el("span", { class: `pill ${response.ok ? "good" : "bad"}` }, `${response.status} ${response.statusText}`),

@@ -13,6 +13,8 @@ const STATUS = {
 
 export const anchorOf = (model) => `#${encodeURIComponent(model.name)}/${encodeURIComponent(model.version)}`;
 
+let scrolledTo = "";
+
 export function showModels(models, selected, rateOf) {
   const item = (model) => {
     const [word, tone] = STATUS[model.status];
@@ -25,6 +27,9 @@ export function showModels(models, selected, rateOf) {
         el("small", { class: "rate" }, model.status !== "READY" ? word : rate ? `${figure(rate)} req/s` : "")));
   };
   update(byId("models"), ...models.map(item));
+  if (scrolledTo === anchorOf(selected)) return;
+  scrolledTo = anchorOf(selected);
+  byId("models").querySelector("[aria-current=true]").scrollIntoView({ block: "nearest", inline: "nearest" });
 }
 
 export function showSummary(model, hasOtherVersions) {
@@ -47,17 +52,20 @@ export function showSummary(model, hasOtherVersions) {
   );
 }
 
-export function showWorkers({ workers, queue }, now) {
+export function showWorkers({ status, workers, queue, failures }, now) {
   Object.assign(byId("queue"), { max: queue.limit, value: queue.depth });
   byId("queue-text").textContent = `${queue.depth} of ${queue.limit}`;
-  if (!workers.length) return update(byId("workers"), el("p", { class: "empty" }, "No worker is running."));
+  if (!workers.length) {
+    const cause = status === "FAILED" && failures?.[0] && el("span", { class: "problem" }, failures[0].summary);
+    return update(byId("workers"), el("p", { class: "empty" }, "No worker is running.", cause));
+  }
   const row = (tag, cells) => el("tr", {}, ...cells.map((cell) => el(tag, {}, cell)));
   const cells = (worker) => {
     const [word, tone] = worker.busy && worker.state === "READY" ? ["Busy", "busy"] : STATUS[worker.state];
     const state = el("span", { class: `state ${tone}` }, word);
     return [worker.id, state, worker.isolation, worker.device, worker.pid || "–", duration(now - worker.started_at)];
   };
-  const reasons = new Set(workers.map((worker) => worker.reason).filter(Boolean));
+  const reasons = new Set(workers.map((worker) => `In a ${worker.isolation} because ${worker.reason}.`));
   update(
     byId("workers"),
     el("table", {},
@@ -70,6 +78,7 @@ export function showWorkers({ workers, queue }, now) {
 let failureRows = new Map();
 
 export function showFailures({ failures }, now, detailed) {
+  if (!failures) return byId("failures").replaceChildren();
   byId("unlock").hidden = detailed || !failures.length;
   // A row is built once and kept, so that one which is open stays open as newer failures arrive.
   failureRows = new Map(failures.map((failure) => {
@@ -91,13 +100,13 @@ function failureRow(failure) {
       el("span", { class: "pill bad" }, failure.kind),
       el("span", { class: "cause" }, el("b", {}, failure.type), failure.message),
       el("time", { datetime: moment.toISOString(), title: moment.toLocaleString() })),
-    el("div", {}, el("pre", {}, fullText(failure))));
+    el("div", {}, el("pre", { class: failure.traceback && "traceback" }, fullText(failure))));
 }
 
 function fullText({ kind, summary, traceback }) {
   // Only an exception's traceback repeats what the summary says.
-  const complete = ["load", "handler"].includes(kind) && traceback?.includes("Traceback (most recent call last)");
-  return (complete ? traceback : `${summary}\n\n${traceback ?? ""}`).trim();
+  const complete = ["load", "handler"].includes(kind) && traceback.includes("Traceback (most recent call last)");
+  return (complete ? traceback : `${summary}\n\n${traceback}`).trim();
 }
 
 export function showStartupErrors(errors) {
