@@ -8,7 +8,6 @@ import contextlib
 import dataclasses
 import logging
 import os
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,7 +18,7 @@ from app.config.state import state_dir
 from app.registry import limits
 from app.registry.model_config import ModelConfig, parse_model_config
 from app.registry.scratch import Scratch
-from app.registry.sources import ModelFiles, Opener, fallback_name
+from app.registry.sources import ModelFiles, Opener, fallback_name, legal_name
 from workers.errors import InvalidModel
 from workers.loading import requirements
 from workers.loading.manifest import MANIFEST_PATH, Manifest, file_inside, read_model_config
@@ -70,9 +69,7 @@ def resolve(declared: ModelSettings, opener: Opener) -> Resolved:
     """Open the model's files and settle its options."""
     settings = opener.settings
     files = opener.open(declared)
-    name = (
-        declared.name or files.manifest.name or re.sub(r"[^\w.-]", "_", fallback_name(declared), flags=re.A)
-    )
+    name = declared.name or files.manifest.name or legal_name(fallback_name(declared))
     version = declared.version or files.manifest.version or "1.0"
     limits.check_name(name)
     limits.check_version(version)

@@ -2,12 +2,16 @@
 
 import contextlib
 import os
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 from app.config.settings import ModelSettings, Settings
+from app.hub import source as hub
+from app.hub.tasks import is_saved_model
+from app.progress import transferring
 from app.registry import urls
 from app.registry.download import download
 from app.registry.scratch import Scratch
@@ -15,6 +19,9 @@ from app.registry.store import StoreCopy, keep_copy, stem
 from workers.errors import BadRequest, InvalidModel, ModelNotFound
 from workers.loading.archive import Checkpoint, Limits, content_root, keep_going, unpack
 from workers.loading.manifest import MANIFEST_FOLDER, Manifest, read_manifest
+
+MODEL_SUFFIXES = (".pt", ".pth", ".pt2", ".onnx", ".safetensors")
+ARRAY_HANDLER = "array_handler"  # For such a file when it comes with no handler.
 
 
 @dataclass(frozen=True)
@@ -38,6 +45,9 @@ class Opener:
 
     def open(self, declared: ModelSettings) -> ModelFiles:
         urls.check_form(declared.url or "")
+        if not self.from_api and declared.url:
+            in_store = os.path.join(self.settings.model_store or "", declared.url)
+            declared = _as_loose(declared.model_copy(update={"url": in_store})) or declared
         if declared.url and (declared.weights or declared.model_file):
             raise InvalidModel("A model with a url has its own weights and model_file; give one or the other")
         source = next(source for source in SOURCES if source.matches(declared))
@@ -57,22 +67,31 @@ class Opener:
 
     def fetch(self, url: str, use: Callable[[Path], Path]) -> Path:
         """Call `use` with the file at `url`, and return its result."""
-        if not self._may_fetch(url):
-            raise urls.not_allowed(url)
+        self.check_allowed(url)
         with contextlib.ExitStack() as temporary:
             path = self.scratch.new_folder(temporary) / urls.file_name(url)
+            transfer = temporary.enter_context(transferring(path.name))
+
+            def checkpoint() -> None:
+                transfer.advance(path.stat().st_size - transfer.done)
+                self.checkpoint()
+
             download(
                 url,
                 path,
                 may_fetch=self._may_fetch,
                 max_bytes=self.settings.max_archive_size,
                 timeout_s=self.settings.download_timeout,
-                checkpoint=self.checkpoint,
+                checkpoint=checkpoint,
             )
             result = use(path)
             if self.from_api and self.settings.model_store:
                 self.copy = keep_copy(path, self.settings.model_store)
         return result
+
+    def check_allowed(self, url: str) -> None:
+        if not self._may_fetch(url):
+            raise urls.not_allowed(url)
 
     def locate(self, target: str) -> Path:
         """The file or folder that a name in the store, an absolute path or a file: URL stands for."""
@@ -108,17 +127,37 @@ class Opener:
 
 
 def target_of(declared: ModelSettings) -> str:
-    return declared.url or declared.handler or ""
+    return declared.url or declared.handler or str(declared.weights or "")
 
 
 def fallback_name(declared: ModelSettings) -> str:
     """What to call a model that neither its declaration nor a manifest names."""
+    if (url := declared.url or "").startswith(hub.PREFIX):
+        return url.removeprefix(hub.PREFIX).partition("@")[0].rpartition("/")[2]
+    declared = _as_loose(declared) or declared
     if declared.url:
         return stem(Path(unquote(urls.public_url(declared.url))).name)
     handler = Path((declared.handler or "").partition(":")[0])
     if handler.suffix != ".py" and declared.weights:
         return declared.weights.stem
     return handler.parent.name if handler.stem == "handler" else handler.stem
+
+
+def legal_name(text: str) -> str:
+    """A file may be called what a model may not."""
+    return re.sub(r"^[.-]|[^\w.-]", "_", text, flags=re.ASCII)
+
+
+def _as_loose(declared: ModelSettings) -> ModelSettings | None:
+    """A url that is a handler's file or a model's, as the `handler` or `weights` that it stands for."""
+    url = declared.url or ""
+    if urls.is_url(url) or not os.path.isfile(url):
+        return None
+    if url.endswith(".py") and not declared.handler:
+        return declared.model_copy(update={"url": None, "handler": url})
+    if url.lower().endswith(MODEL_SUFFIXES) and not declared.weights:
+        return declared.model_copy(update={"url": None, "weights": Path(url)})
+    return None
 
 
 def _path_in(url: str) -> Path:
@@ -147,14 +186,28 @@ def _open_local(opener: Opener, declared: ModelSettings) -> ModelFiles:
         raise InvalidModel(f"{path.name} is neither a file nor a folder")
     if opener.at_startup and (copy := StoreCopy(path)).is_ours() and copy.claim():
         opener.copy = copy  # Fetched before the restart, and still to go when the model does.
+    has_handler = declared.handler or opener.settings.default_service_handler
+    if not has_handler and is_saved_model(path) and not (path / MANIFEST_FOLDER).exists():
+        folder = opener.scratch.new_folder(opener.cleanup)
+        return ModelFiles(folder, hub.describe(path.name, path, None, hub.options_of(declared), folder))
     return _packaged(path if path.is_dir() else opener.unpack(path))
+
+
+def _open_hub(opener: Opener, declared: ModelSettings) -> ModelFiles:
+    opener.check_allowed(url := target_of(declared))
+    if declared.handler:
+        raise InvalidModel(f"{url} takes no handler; a handler of your own can load the model itself")
+    options = hub.options_of(declared)
+    saved, task = hub.fetch(url, options, opener.settings, opener.checkpoint)
+    folder = opener.scratch.new_folder(opener.cleanup)
+    return ModelFiles(folder, hub.describe(url, saved, task, options, folder))
 
 
 def _open_loose(opener: Opener, declared: ModelSettings) -> ModelFiles:
     """A handler and its weights, served where they are under the manifest that packing would give them."""
-    if opener.from_api or not declared.handler:
-        raise InvalidModel("A model needs a url, or in the configuration a handler")
-    module, colon, entry = declared.handler.partition(":")
+    if opener.from_api or not (declared.handler or declared.weights):
+        raise InvalidModel("A model needs a url, or in the configuration a handler or weights")
+    module, colon, entry = (declared.handler or ARRAY_HANDLER).partition(":")
     script = Path(module) if module.endswith(".py") or "/" in module else None
     given = [path for path in (script, declared.model_file, declared.weights) if path]
     if not given:
@@ -167,7 +220,7 @@ def _open_loose(opener: Opener, declared: ModelSettings) -> ModelFiles:
         raise InvalidModel(f"{declared.model_file} must be in the handler's folder, {folder}")
     handler = f"{script.name if script else module}{colon}{entry}"
     model = {
-        "modelName": declared.name or fallback_name(declared),
+        "modelName": declared.name or legal_name(fallback_name(declared)),
         "modelVersion": declared.version or "1.0",
         "handler": handler,
         "serializedFile": declared.weights and _seen_from(folder, declared.weights),
@@ -192,5 +245,6 @@ class Source:
 SOURCES = [  # The first match wins.
     Source(lambda declared: not declared.url, _open_loose),
     Source(lambda declared: target_of(declared).lower().startswith(("http://", "https://")), _open_remote),
+    Source(lambda declared: target_of(declared).startswith(hub.PREFIX), _open_hub),
     Source(lambda declared: True, _open_local),
 ]

@@ -1,10 +1,15 @@
 """Which models the configuration asks for."""
 
+import contextlib
+import os
 from pathlib import Path
 
 from app.config.settings import ModelSettings, Settings
+from app.hub.tasks import is_saved_model
 from app.registry import limits
 from app.registry.store import list_archives
+from workers.errors import ServingError
+from workers.loading.manifest import MANIFEST_FOLDER
 
 EXAMPLE = Path(__file__).resolve().parents[1] / "example"
 
@@ -18,7 +23,7 @@ def declared_models(settings: Settings) -> list[ModelSettings]:
     listed = [
         _parse(entry) for entry in entries if entry.lower() not in ("", "all") and entry not in declared
     ]
-    return [*settings.models, *listed]
+    return [*(each for model in settings.models for each in _archives_of(model, settings)), *listed]
 
 
 def store_models(settings: Settings) -> list[ModelSettings]:
@@ -33,6 +38,19 @@ def store_models(settings: Settings) -> list[ModelSettings]:
     named = {store / declared.url for declared in declared_models(settings) if declared.url}
     names = list_archives(store, bare_folders=bool(settings.default_service_handler))
     return [ModelSettings(url=name) for name in names if store / name not in named]
+
+
+def _archives_of(declared: ModelSettings, settings: Settings) -> list[ModelSettings]:
+    """A folder of archives stands for each of them, with the same options. Anything else is itself."""
+    folder = Path(settings.model_store or "", declared.url or "")
+    one_model = declared.name or declared.handler or settings.default_service_handler
+    if one_model or not (declared.url and os.path.isdir(folder)):
+        return [declared]
+    with contextlib.suppress(OSError, ServingError):  # Opening it will say what is wrong.
+        if not (folder / MANIFEST_FOLDER).exists() and not is_saved_model(folder):
+            names = list_archives(folder, bare_folders=False)
+            return [declared.model_copy(update={"url": str(folder / name)}) for name in names] or [declared]
+    return [declared]
 
 
 def _parse(entry: str) -> ModelSettings:

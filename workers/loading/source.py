@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from importlib.machinery import PathFinder
 from pathlib import Path
 
+from workers import hub
 from workers.loading.entry import handler_module
 from workers.loading.modules import is_private, own_module_file
 from workers.spec import ModelSpec
@@ -41,6 +42,7 @@ class Source:
     uses: list[Use] = field(default_factory=list)
     top_level_files: frozenset[str] = frozenset()
     own_handler: bool = True  # The handler is the archive's or a built-in, not an installed module.
+    files: list[Path] = field(default_factory=list)  # Those that were read.
     digest: str = ""
 
     @property
@@ -57,6 +59,8 @@ def read_source(spec: ModelSpec) -> Source:
     private = frozenset(name for name in modules | folders if not _is_taken(name))
     source = Source(names=private, top_level_files=entries, imports={handler})
     source.own_handler = handler.startswith("ts.") or handler.partition(".")[0] in modules | private
+    if handler == hub.HANDLER:  # Ours, like a built-in, and it keeps no state in its modules.
+        source.own_handler, source.imports = True, {handler, "transformers"}
 
     model_file = ((spec.manifest or {}).get("model") or {}).get("modelFile") or ""
     pending = [handler, Path(model_file).stem]
@@ -85,7 +89,7 @@ def read_source(spec: ModelSpec) -> Source:
     serving = _serving_functions(list(trees.values()), spec.handler.partition(":")[2])
     for file, tree in trees.items():
         source.uses += _uses(tree, os.fspath(file.relative_to(root)), serving)
-    source.digest = digest.hexdigest()
+    source.files, source.digest = list(trees), digest.hexdigest()
     return source
 
 

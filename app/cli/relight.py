@@ -1,0 +1,43 @@
+"""The `relight` command. Each subcommand imports the server only when it runs, so that help is instant."""
+
+from typing import Annotated
+
+import typer
+
+from app.cli.pack import pack
+from app.cli.serve import serve
+from workers import __version__
+
+cli = typer.Typer(
+    name="relight",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for command in (serve, pack):
+    cli.command()(command)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        typer.echo(f"relight {__version__}")
+        raise typer.Exit
+
+
+@cli.callback()
+def _relight(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """Serve PyTorch models, TorchServe's archives among them. Start with: relight serve"""
+
+
+def main() -> None:
+    cli(prog_name="relight")
+
+
+if __name__ == "__main__":
+    main()

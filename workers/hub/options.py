@@ -1,0 +1,19 @@
+"""The `hub` table of a model's configuration, which the server settles and the handler reads."""
+
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict, PositiveInt
+
+TaskName = Literal[
+    "text-classification", "embeddings", "reranking", "text-generation", "image-classification"
+]
+
+
+class HubOptions(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    task: TaskName | None = None  # None is what the model says.
+    trust_remote_code: bool = False
+    dtype: Literal["auto", "float32", "float16", "bfloat16"] | None = None  # None is float32 on the CPU.
+    top_k: PositiveInt = 5  # Labels in a classifier's answer.
+    max_new_tokens: PositiveInt = 1024  # The most that one request may ask for.
