@@ -17,6 +17,7 @@ from app.metrics.collector import Metrics
 from app.registry.model import Model
 from app.registry.registry import Registry
 from app.registry.snapshots import Snapshots
+from app.reload import reload_on_change
 from workers.errors import ServingError
 from workers.spec import SupervisorOptions
 from workers.supervisor import Supervisor
@@ -56,6 +57,7 @@ class Server:
         ):
             self.spawn("start-up", self.registry.load_at_startup, restored)
             self.spawn("shutdown", self._end_drain)
+            self.spawn("reload", reload_on_change, self)
             try:
                 yield
             finally:
