@@ -7,6 +7,7 @@ from app.api.bodies import read_fields
 from app.api.replies import answer
 from app.api.routing import Endpoint, Surface, server_of
 from app.keys import Access
+from app.registry.model import Model
 from workers.messages import Field, Headers
 from workers.messages import Request as Work
 
@@ -25,18 +26,27 @@ async def explain(request: Request) -> Response:
     )
 
 
-async def run_model(request: Request, fields: list[Field], name: str, *, explain: bool = False) -> Response:
-    version = request.path_params.get("model_version")
-    # Looked up only now that the body is here: the model may have been replaced during the upload.
-    model = await server_of(request).find_model(name, version)
+async def run_model(
+    request: Request, fields: list[Field], name: str, *, explain: bool = False, envelope: str | None = None
+) -> Response:
+    model = await find_model(request, name)
+    work = work_for(request, fields, explain=explain, envelope=envelope)
+    return await answer(request, model.pool, work, request.path_params.get("model_version"))
+
+
+async def find_model(request: Request, name: str) -> Model:
+    """Call it only once the body is here: the model may have been replaced during the upload."""
+    return await server_of(request).find_model(name, request.path_params.get("model_version"))
+
+
+def work_for(request: Request, fields: list[Field], *, explain: bool, envelope: str | None) -> Work:
     headers: Headers = request.scope["headers"]
     pseudo = [
         (b"explain", b"True" if explain else b"False"),
         (b"url_path", request.path_params.get("url_path", "").encode()),
     ]
     alone = explain or (b"describe", b"True") in headers
-    work = Work(request.scope["relight.id"], fields, headers + pseudo, alone=alone)
-    return await answer(request, model.pool, work, version)
+    return Work(request.scope["relight.id"], fields, headers + pseudo, envelope, alone=alone)
 
 
 routes = [

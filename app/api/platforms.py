@@ -1,13 +1,18 @@
 """The routes that hosting platforms call."""
 
+from collections.abc import Awaitable, Callable
+
 from starlette.requests import Request
 from starlette.responses import Response
 
 from app.api.bodies import read_fields
 from app.api.inference import METHODS, predict, run_model
+from app.api.responses import json_response
 from app.api.routing import Endpoint, Surface, server_of
 from app.keys import Access
 from workers.errors import BadRequest
+
+_MAX_IN_FLIGHT_MB = 100  # SageMaker's limit on a payload's size times the number sent at once.
 
 
 async def invoke(request: Request) -> Response:
@@ -28,7 +33,33 @@ async def invoke(request: Request) -> Response:
     return await run_model(request, fields, name)
 
 
+async def execution_parameters(request: Request) -> Response:
+    """What SageMaker's batch transform asks before it starts: how much to send, and how many at once."""
+    server = server_of(request)
+    await server.registry.wait_started()
+    places = sum(model.pool.target * model.spec.batch_size for model in server.registry.models())
+    payload_mb = min(max(server.settings.max_request_size // 2**20, 1), _MAX_IN_FLIGHT_MB)
+    return json_response(
+        {
+            "MaxConcurrentTransforms": min(max(places, 1), _MAX_IN_FLIGHT_MB // payload_mb),
+            "BatchStrategy": "MULTI_RECORD",
+            "MaxPayloadInMB": payload_mb,
+        }
+    )
+
+
+def _endpoint(path: str, handler: Callable[[Request], Awaitable[Response]], methods: list[str]) -> Endpoint:
+    return Endpoint(path, handler, methods=methods, surface=Surface.INFERENCE, access=Access.PREDICT)
+
+
 routes = [
-    Endpoint(path, handler, methods=METHODS, surface=Surface.INFERENCE, access=Access.PREDICT)
-    for path, handler in [("/invocations", invoke), ("/models/{model_name}/invoke", predict)]
+    _endpoint("/invocations", invoke, METHODS),
+    _endpoint("/models/{model_name}/invoke", predict, METHODS),
+    _endpoint("/execution-parameters", execution_parameters, ["GET"]),
+]
+
+# From Multi Model Server, TorchServe's ancestor. They begin with any name, so they must be tried last.
+legacy_routes = [
+    _endpoint("/{model_name}/predict", predict, METHODS),
+    _endpoint("/{model_name}/{model_version}/predict", predict, METHODS),
 ]

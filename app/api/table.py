@@ -1,15 +1,18 @@
 """Every route, in the order in which they are tried."""
 
-from app.api import console, health, inference, management, metrics, openapi, platforms, tokens
+from app.api import console, health, inference, kserve, management, metrics, oip, openapi, platforms, tokens
 from app.api.routing import Endpoint
 
 ROUTES: list[Endpoint] = [
     *inference.routes,  # First, since each route ahead of them costs every prediction a match.
     *health.routes,
+    *oip.routes,
+    *kserve.routes,
+    *platforms.routes,  # Ahead of management, where /models/m/invoke would name a version.
     *management.routes,
     *tokens.routes,
     *metrics.routes,
     *openapi.routes,
     *console.routes,
-    *platforms.routes,
+    *platforms.legacy_routes,
 ]

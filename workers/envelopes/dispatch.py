@@ -1,12 +1,13 @@
 """Run a batch in which some requests have envelopes: open each, call the handler, and wrap the results."""
 
+import inspect
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 from ts.context import Channel, Context, RequestProcessor
 from workers import faults
-from workers.envelopes.instances import Instances
-from workers.envelopes.parcel import Parcel, WrongResults, payload
+from workers.envelopes.opener import Opener
+from workers.envelopes.parcel import Parcel, WrongResults
 from workers.errors import BadRequest
 from workers.failures import clip
 from workers.loading.entry import Entry
@@ -28,7 +29,7 @@ class Envelopes:
     def __init__(self, spec: ModelSpec, entry: Entry, decode: Callable[[Request], dict[str, Any]]) -> None:
         self._spec = spec
         self._entry = entry
-        self._decode = decode
+        self._opener = Opener(spec, _target_of(entry), decode)
 
     def call(self, requests: list[Request], context: Context) -> list[Any]:
         """Return a value or a Fault for each request. What the handler raises passes through."""
@@ -36,30 +37,22 @@ class Envelopes:
         groups: dict[Hashable, list[_Member]] = {}
         for index, exchange in enumerate(context.request_processor or ()):
             try:
-                parcel = self._open(requests[index])
+                parcel = self.open(requests[index], exchange)
             except BadRequest as error:
                 results[index] = _refusal(error)
                 continue
-            if parcel.parameters is not None:
-                exchange.get_request_properties()["parameters"] = parcel.parameters
             groups.setdefault(parcel.key, []).append(_Member(index, requests[index].id, exchange, parcel))
         for group in groups.values():
             for member, result in zip(group, self._run(group, context), strict=True):
                 results[member.position] = result
         return results
 
-    def _open(self, request: Request) -> Parcel:
-        envelope = self._spec.envelope
-        if (b"describe", b"True") in request.headers:
-            return Parcel([self._decode(request)])  # It has no body, and its answer is for the server.
-        explaining = (b"explain", b"True") in request.headers
-        row = self._decode(request)
-        if envelope == "json":
-            return Instances(payload(row), decode_b64=True)
-        if envelope == "kserve":
-            key = "explanations" if explaining else "predictions"
-            return Instances(payload(row), decode_b64=False, answer_key=key)
-        return Parcel([payload(row) if envelope == "body" else row])
+    def open(self, request: Request, exchange: RequestProcessor) -> Parcel:
+        """Raises BadRequest."""
+        parcel = self._opener.open(request)
+        if parcel.parameters is not None:
+            exchange.get_request_properties()["parameters"] = parcel.parameters
+        return parcel
 
     def _run(self, group: list[_Member], context: Context) -> list[Any]:
         """One call for the group, or one for each member if their results cannot be told apart."""
@@ -107,6 +100,14 @@ class _RowView:
 
     def client_left(self, idx: int) -> bool:
         return self._channel is not None and self._channel.client_left(self._owners[idx].position)
+
+
+def _target_of(entry: Entry) -> Any:
+    if hasattr(entry, "target"):
+        return entry.target
+    if inspect.isfunction(entry.call):
+        return inspect.getclosurevars(entry.call).nonlocals.get("predict")
+    return getattr(entry.call, "__self__", None)
 
 
 def _wrapped(member: _Member, results: Any) -> Any:

@@ -46,6 +46,18 @@ class Parcel:
         return results[0]
 
 
+class Answered(Parcel):
+    """A request whose answer is known without the handler."""
+
+    def __init__(self, answer: Any) -> None:
+        super().__init__([])
+        self.key = "answered"
+        self._answer = answer
+
+    def run(self, group: Sequence["Answered"], call: Call, context: Context) -> list[Any]:
+        return [[parcel._answer] for parcel in group]
+
+
 def split(values: Any, counts: Sequence[int]) -> list[Any]:
     parts, start = [], 0
     for count in counts:

@@ -1,0 +1,52 @@
+"""KServe's v1 protocol. It knows only a model's default version."""
+
+from starlette.requests import Request
+from starlette.responses import Response
+
+from app.api import oip_service
+from app.api.bodies import read_fields
+from app.api.inference import run_model
+from app.api.responses import json_response
+from app.api.routing import Endpoint, Surface, server_of
+from app.keys import Access
+from workers import envelopes
+
+
+async def predict(request: Request) -> Response:
+    """Run a model on a request of KServe's v1 protocol."""
+    name = request.path_params["model_name"]
+    return await run_model(request, await read_fields(request), name, envelope=envelopes.V1)
+
+
+async def explain(request: Request) -> Response:
+    """Ask a model to explain its predictions for a request of KServe's v1 protocol."""
+    name = request.path_params["model_name"]
+    return await run_model(request, await read_fields(request), name, explain=True, envelope=envelopes.V1)
+
+
+async def model_ready(request: Request) -> Response:
+    """Whether a model has a worker that is ready. The status is 200 either way, as in TorchServe."""
+    name = request.path_params["model_name"]
+    return json_response(
+        {"name": name, "ready": await oip_service.model_ready(server_of(request), name, None)}
+    )
+
+
+async def list_models(request: Request) -> Response:
+    """The names of the models, as KServe's v1 protocol lists them."""
+    return json_response({"models": sorted({model.name for model in server_of(request).registry.models()})})
+
+
+_MODEL = "/v1/models/{model_name}"
+
+routes = [
+    Endpoint(path, handler, methods=methods, surface=surface, access=access)
+    for path, handler, methods, surface, access in [
+        (f"{_MODEL}:predict", predict, ["POST", "PUT"], Surface.INFERENCE, Access.PREDICT),
+        (f"{_MODEL}:explain", explain, ["POST", "PUT"], Surface.INFERENCE, Access.PREDICT),
+        # TorchServe counts it as management, and KServe's clients ask where they predict.
+        (_MODEL, model_ready, ["GET"], Surface.MANAGEMENT, Access.READ),
+        (_MODEL, model_ready, ["GET"], Surface.INFERENCE, Access.PREDICT),
+        ("/v1/models", list_models, ["GET"], Surface.MANAGEMENT, Access.READ),
+    ]
+]

@@ -1,0 +1,106 @@
+"""The Open Inference Protocol (v2) over REST. Tensors are read and written in the worker."""
+
+from starlette.requests import Request
+from starlette.responses import Response
+
+from app.api import compression, oip_service
+from app.api.bodies import read_body, read_fields
+from app.api.inference import find_model, work_for
+from app.api.replies import answer
+from app.api.responses import json_response
+from app.api.routing import Endpoint, Surface, server_of
+from app.keys import Access
+from workers import envelopes
+from workers.envelopes import tensors
+from workers.messages import Field
+
+
+async def server_metadata(request: Request) -> Response:
+    """The server's name, version and extensions, as the Open Inference Protocol gives them."""
+    return json_response(oip_service.server_metadata())
+
+
+async def server_live(request: Request) -> Response:
+    """The verdict of /livez, as the Open Inference Protocol gives it."""
+    live = not server_of(request).health.why_not_live()
+    return json_response({"live": live}, 200 if live else 503)
+
+
+async def server_ready(request: Request) -> Response:
+    """The verdict of /readyz, as the Open Inference Protocol gives it."""
+    ready = not server_of(request).health.why_not_ready()
+    return json_response({"ready": ready}, 200 if ready else 503)
+
+
+async def model_ready(request: Request) -> Response:
+    """Whether a model has a worker that is ready."""
+    name, version = _model_in(request)
+    ready = await oip_service.model_ready(server_of(request), name, version)
+    return json_response({"name": name, "ready": ready}, 200 if ready else 503)
+
+
+async def model_metadata(request: Request) -> Response:
+    """A model's versions, and the names, datatypes and shapes of its tensors where they are known."""
+    return json_response(await oip_service.model_metadata(server_of(request), *_model_in(request)))
+
+
+async def infer(request: Request) -> Response:
+    """Run a model on tensors, given as JSON or in binary after it."""
+    return await _run(request, explain=False)
+
+
+async def explain(request: Request) -> Response:
+    """Ask a model to explain its prediction for tensors."""
+    return await _run(request, explain=True)
+
+
+async def _run(request: Request, *, explain: bool) -> Response:
+    fields = await _read(request)
+    name, version = _model_in(request)
+    model = await find_model(request, name)
+    work = work_for(request, fields, explain=explain, envelope=envelopes.V2)
+    if model.spec.sequence_batching:  # Only then is the body worth reading here: the queue needs the id.
+        work.headers += oip_service.sequence_headers(model.spec, tensors.parameters_of(work))
+    response = await answer(request, model.pool, work, version)
+    # Only for a client that asks for one coding by name. Most list several whether or not they care.
+    coding = request.headers.get("accept-encoding", "").strip().lower()
+    if coding in compression.CODINGS and response.is_whole and "content-encoding" not in response.headers:
+        response.body = await compression.compress(response.body, coding)
+        response.headers.update({"content-encoding": coding, "content-length": str(len(response.body))})
+    return response
+
+
+async def _read(request: Request) -> list[Field]:
+    coding = request.headers.get("content-encoding", "").strip().lower().removeprefix("identity")
+    if not coding and tensors.HEADER_LENGTH not in request.headers:
+        return await read_fields(request)
+    body = await read_body(request)  # Whatever its content type says, this is no form.
+    if coding:
+        body = await compression.decompress(body, coding, server_of(request).settings.max_request_size)
+    return [Field("body", body, request.headers.get("content-type", "").partition(";")[0].strip())]
+
+
+def _model_in(request: Request) -> tuple[str, str | None]:
+    return request.path_params["model_name"], request.path_params.get("model_version")
+
+
+_UPLOAD = ["POST", "PUT"]  # `curl -T` is a PUT.
+
+routes = [
+    Endpoint(path, handler, methods=methods, surface=Surface.INFERENCE, access=access)
+    for path, handler, methods, access in [
+        *(
+            (model + tail, handler, methods, Access.PREDICT)
+            for tail, handler, methods in [
+                ("/infer", infer, _UPLOAD),
+                ("/explain", explain, _UPLOAD),
+                ("/ready", model_ready, ["GET"]),
+                ("", model_metadata, ["GET"]),
+            ]
+            for model in ("/v2/models/{model_name}", "/v2/models/{model_name}/versions/{model_version}")
+        ),
+        ("/v2", server_metadata, ["GET"], Access.PREDICT),
+        ("/v2/health/live", server_live, ["GET"], Access.PING),
+        ("/v2/health/ready", server_ready, ["GET"], Access.PING),
+    ]
+]
