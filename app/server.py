@@ -1,6 +1,7 @@
 """One running server: its parts, and the order in which they start and stop."""
 
 import contextlib
+import functools
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import TypeVarTuple
@@ -18,6 +19,7 @@ from app.registry.model import Model
 from app.registry.registry import Registry
 from app.registry.snapshots import Snapshots
 from app.reload import reload_on_change
+from app.workflows.registry import Workflows
 from workers.errors import ServingError
 from workers.spec import SupervisorOptions
 from workers.supervisor import Supervisor
@@ -36,6 +38,7 @@ class Server:
         self.metrics = Metrics(settings)
         self.supervisor = Supervisor(supervisor_options(settings), self.metrics)
         self.registry = Registry(settings, self.supervisor)
+        self.workflows = Workflows(self.registry)
         self.snapshots = Snapshots(settings)
         self.health = Health(self.registry, self.supervisor)
         self._draining = anyio.Event()
@@ -49,13 +52,15 @@ class Server:
     async def running(self) -> AsyncIterator[None]:
         """Models load in the background, so that health checks answer meanwhile."""
         restored = self.snapshots.restore()
+        load_workflows = functools.partial(self.workflows.load_at_startup, self.snapshots.workflows)
         self.registry.on_change = self._registry_changed
         async with (
+            self.workflows.running(),
             self.registry.running(),
             self.supervisor.running(),
             anyio.create_task_group() as self._tasks,
         ):
-            self.spawn("start-up", self.registry.load_at_startup, restored)
+            self.spawn("start-up", self.registry.load_at_startup, restored, load_workflows)
             self.spawn("shutdown", self._end_drain)
             self.spawn("reload", reload_on_change, self)
             try:
@@ -99,6 +104,7 @@ class Server:
         self.supervisor.abort(f"The server is shutting down, and shutdown_timeout ({limit_s:g} s) has passed")
 
     def _registry_changed(self, registry: Registry) -> None:
+        self.snapshots.workflows = self.workflows.to_save()
         self.snapshots.record(registry)
         self.metrics.keep_only(self.supervisor.pools)
 

@@ -1,6 +1,18 @@
 """Every route, in the order in which they are tried."""
 
-from app.api import console, health, inference, kserve, management, metrics, oip, openapi, platforms, tokens
+from app.api import (
+    console,
+    health,
+    inference,
+    kserve,
+    management,
+    metrics,
+    oip,
+    openapi,
+    platforms,
+    tokens,
+    workflows,
+)
 from app.api.routing import Endpoint
 
 ROUTES: list[Endpoint] = [
@@ -10,6 +22,7 @@ ROUTES: list[Endpoint] = [
     *kserve.routes,
     *platforms.routes,  # Ahead of management, where /models/m/invoke would name a version.
     *management.routes,
+    *workflows.routes,
     *tokens.routes,
     *metrics.routes,
     *openapi.routes,

@@ -195,10 +195,12 @@ class Settings(_Section):
 
 
 class WorkflowSettings(_Section):
-    """One registered workflow, as a snapshot keeps it."""
+    """One workflow to serve: a registration, or a snapshot's entry."""
 
-    name: str
+    name: str = ""  # Empty is the manifest's.
     url: str
+    response_timeout: PositiveFloat | None = None  # For each of its nodes.
+    startup_timeout: PositiveFloat | None = None
 
 
 class TorchServeSettings(Settings):

@@ -12,7 +12,7 @@ class Catalog:
     def __init__(self) -> None:
         self._versions: dict[str, dict[str, Model]] = {}
         self._defaults: dict[str, Model] = {}
-        self._reserved: set[tuple[str, str]] = set()
+        self._reserved: dict[tuple[str, str], str] = {}  # To the workflow that wants it, if one does.
 
     def get(self, name: str, version: str | None = None) -> Model:
         """The default version, unless one is named."""
@@ -39,17 +39,21 @@ class Catalog:
         return ModelNotFound(f"Model not found: {name}")
 
     @contextlib.contextmanager
-    def _reserving(self, name: str, version: str) -> Iterator[None]:
+    def _reserving(self, name: str, version: str, workflow: str) -> Iterator[None]:
         """Hold a name and version while its model gets ready to be listed."""
         if version in self._versions.get(name, {}):
             raise Conflict(f"Model version {version} is already registered for model {name}")
         if (name, version) in self._reserved:
             raise Conflict(f"Model version {version} is already being registered for model {name}")
-        self._reserved.add((name, version))
+        owners = [model.workflow for model in self._versions.get(name, {}).values()]
+        owners += [owner for (other, _), owner in self._reserved.items() if other == name]
+        if owners and (workflow or any(owners)):
+            raise Conflict(f"The name {name} is taken, and a workflow's node cannot have a second version")
+        self._reserved[name, version] = workflow
         try:
             yield
         finally:
-            self._reserved.remove((name, version))
+            del self._reserved[name, version]
 
     def _list(self, model: Model, *, as_default: bool) -> None:
         self._versions.setdefault(model.name, {})[model.version] = model

@@ -11,7 +11,7 @@ from workers.pool import Pool
 from workers.spec import ModelSpec
 
 
-@dataclass(kw_only=True, eq=False)
+@dataclass(eq=False)
 class Model:
     url: str  # As it was given, so it may hold a signature: show `public_url`.
     pool: Pool
@@ -19,6 +19,7 @@ class Model:
     resolved: Resolved
     opener: Opener
     hidden: bool = False  # Served and described, but neither listed nor saved in snapshots.
+    workflow: str = ""  # Whose node it is. Then it comes, goes and is restored only with that workflow.
 
     @property
     def spec(self) -> ModelSpec:

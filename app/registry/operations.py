@@ -5,8 +5,8 @@ Scripts match on the sentences, so they are TorchServe's.
 
 import json
 import uuid
-from collections.abc import Mapping
-from typing import Annotated, Any, NamedTuple, Self
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, NamedTuple, Self, TypeVar
 
 import anyio
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
@@ -23,6 +23,8 @@ from workers.messages import Request
 
 MAX_PAGE_SIZE = 100
 STARTUP_PATIENCE_S = 10  # How long a reader waits for the start-up models to be listed.
+
+T = TypeVar("T")
 
 Amount = Annotated[float, Field(ge=0, le=MAX_NUMBER)]
 Count = Annotated[int, Field(ge=0, le=MAX_NUMBER)]
@@ -79,6 +81,11 @@ class Page(Arguments):
     limit: int = MAX_PAGE_SIZE
     next_page_token: Count = 0
 
+    def of(self, items: Sequence[T]) -> tuple[Sequence[T], Document]:
+        """The items on this page, and the field that leads to the next one."""
+        end = self.next_page_token + (self.limit if 0 < self.limit < MAX_PAGE_SIZE else MAX_PAGE_SIZE)
+        return items[self.next_page_token : end], {"nextPageToken": str(end)} if end < len(items) else {}
+
 
 class Inquiry(Arguments):
     customized: bool = False
@@ -133,14 +140,14 @@ async def set_default(registry: Registry, name: str, version: str) -> Outcome:
 
 
 async def list_models(registry: Registry, page: Page, *, secrets: bool) -> Document:
-    await _wait_briefly_for_startup(registry)
+    await wait_briefly_for_startup(registry)
     models = sorted(filter(registry.is_default, registry.models()), key=lambda model: model.name)
-    end = page.next_page_token + (page.limit if 0 < page.limit < MAX_PAGE_SIZE else MAX_PAGE_SIZE)
+    shown, more = page.of(models)
     return {
-        **({"nextPageToken": str(end)} if end < len(models) else {}),
+        **more,
         "models": [
             {"modelName": model.name, "modelUrl": model.url if secrets else model.public_url}
-            for model in models[page.next_page_token : end]
+            for model in shown
         ],
         **({"startupErrors": dict(registry.startup_errors)} if registry.startup_errors else {}),
     }
@@ -150,7 +157,7 @@ async def describe(
     registry: Registry, name: str, version: str | None, *, customized: bool = False, secrets: bool
 ) -> list[Document]:
     """The version `all` gives every one. `secrets` adds tracebacks and signed queries."""
-    await _wait_briefly_for_startup(registry)
+    await wait_briefly_for_startup(registry)
     models = registry.versions(name) if version == "all" else [registry.get(name, version)]
     has_gpu = registry.supervisor.gpu_count > 0
     documents = [
@@ -168,7 +175,7 @@ def check_model_api(registry: Registry) -> None:
         raise ModelApiOff
 
 
-async def _wait_briefly_for_startup(registry: Registry) -> None:
+async def wait_briefly_for_startup(registry: Registry) -> None:
     with anyio.move_on_after(STARTUP_PATIENCE_S):
         await registry.wait_started()
 

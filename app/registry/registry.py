@@ -58,7 +58,7 @@ class Registry(Catalog):
                 self._changes.cancel_scope.cancel()
         finally:
             for model in self.models(hidden=True):
-                await _close(model.opener, for_good=False)
+                await close_opener(model.opener, for_good=False)
             with anyio.CancelScope(shield=True):
                 await to_thread.run_sync(self._scratch.close)
 
@@ -73,10 +73,13 @@ class Registry(Catalog):
         for scope in self._in_progress:
             scope.cancel()
 
-    async def load_at_startup(self, restored: Sequence[ModelSettings] = ()) -> None:
+    async def load_at_startup(
+        self, restored: Sequence[ModelSettings] = (), then: Callable[[], Awaitable[None]] | None = None
+    ) -> None:
         """List what the configuration names, what the API had registered, then the rest of the store.
 
-        The first to claim a name and version keeps it. A bad model raises nothing.
+        The first to claim a name and version keeps it. A bad model raises nothing. `then` adds the
+        workflows, before start-up counts as over.
         """
         for declared in startup.declared_models(self.settings):
             await self._load_at_startup(declared, from_api=False)
@@ -86,9 +89,11 @@ class Registry(Catalog):
                 declared = declared.model_copy(update={"default_version": False})
             await self._load_at_startup(declared, from_api=True)
         await self._load_rest_of_store()
+        if then is not None:
+            await then()
         self.started = True
         self._startup_ended.set()
-        self._changed()
+        self.changed()
 
     async def register(
         self,
@@ -105,22 +110,26 @@ class Registry(Catalog):
         limits the model to the store and `allowed_urls`, and has snapshots restore it.
         """
         await self.wait_started()
-        opener = self._opener(from_api=from_api, at_startup=False)
-        add = functools.partial(self._add, declared, opener, initial_workers, wait=synchronous, hidden=hidden)
-        return await self._to_the_end(add)
+        opener = self.opener(from_api=from_api, at_startup=False)
+        add = functools.partial(self.add, declared, opener, initial_workers, wait=synchronous, hidden=hidden)
+        return await self.to_the_end(add)
 
     async def unregister(self, name: str, version: str | None = None) -> None:
         """The name goes at once; this returns when the requests that it had accepted are answered."""
         await self.wait_started()
         if name not in self._versions and self._forget_startup_error(name):
-            self._changed()
+            self.changed()
             return
         model = self.get(name, version)
+        if model.workflow:
+            raise Conflict(
+                f"Model {name} is a node of the workflow {model.workflow}; unregister that instead"
+            )
         self._unlist(model)
         if name not in self._versions:
             self._forget_startup_error(name)
-        self._changed()
-        await self._to_the_end(functools.partial(self._retire, model))
+        self.changed()
+        await self.to_the_end(functools.partial(self._retire, model))
 
     async def scale(
         self, name: str, version: str | None, min_workers: int, max_workers: int, *, synchronous: bool = False
@@ -130,7 +139,7 @@ class Registry(Catalog):
         model = self.get(name, version)
         limits.check_workers(min_workers, max_workers)
         model.scale(min_workers, max_workers)
-        self._changed()
+        self.changed()
         if synchronous:
             await model.pool.wait_settled()
         return model
@@ -146,7 +155,7 @@ class Registry(Catalog):
         if model.pool.status is Status.FAILED and failure and not self.is_default(model):
             raise Conflict(f"{model.spec.label} cannot be the default: it failed to load: {failure.summary}")
         self._list(model, as_default=True)
-        self._changed()
+        self.changed()
         return model
 
     async def _load_rest_of_store(self) -> None:
@@ -170,7 +179,7 @@ class Registry(Catalog):
     async def _load_at_startup(self, declared: ModelSettings, *, from_api: bool) -> None:
         target = public_url(target_of(declared))
         try:
-            await self._add(declared, self._opener(from_api=from_api, at_startup=True), None)
+            await self.add(declared, self.opener(from_api=from_api, at_startup=True), None)
         except Conflict as error:
             log.log(logging.INFO if from_api else logging.WARNING, "Skipping %r: %s", target, error.message)
         except Exception as error:
@@ -182,7 +191,7 @@ class Registry(Catalog):
             if from_api or declared in self.settings.models:
                 self.unopened.setdefault(name, []).append(declared)
 
-    async def _add(
+    async def add(
         self,
         declared: ModelSettings,
         opener: Opener,
@@ -190,18 +199,17 @@ class Registry(Catalog):
         *,
         wait: bool = False,
         hidden: bool = False,
+        workflow: str = "",
     ) -> Model:
+        """The change itself, which a cancellation undoes. The model takes `opener` over."""
         async with contextlib.AsyncExitStack() as undo:
-            undo.push_async_callback(_close, opener, for_good=not opener.at_startup)
+            undo.push_async_callback(close_opener, opener, for_good=not opener.at_startup)
             resolved = await to_thread.run_sync(resolve, declared, opener)
-            with self._reserving(resolved.spec.name, resolved.spec.version):
+            with self._reserving(resolved.spec.name, resolved.spec.version, workflow):
                 resolved = await to_thread.run_sync(with_requirements, resolved, opener)
                 pool = await self.supervisor.add(resolved.spec, at_startup=opener.at_startup)
                 undo.push_async_callback(self.supervisor.remove, pool, 0)
-                url = target_of(declared)
-                model = Model(
-                    url=url, pool=pool, declared=declared, resolved=resolved, opener=opener, hidden=hidden
-                )
+                model = Model(target_of(declared), pool, declared, resolved, opener, hidden, workflow)
                 model.redeclare(name=model.name, url=opener.copy.path.name if opener.copy else declared.url)
                 model.scale(*self._worker_counts(resolved, initial_workers, opener))
                 if wait:
@@ -211,8 +219,13 @@ class Registry(Catalog):
         log.info("Registered %s from %r", model.spec.label, model.public_url)
         if not opener.at_startup:
             self._forget_startup_error(model.name)
-            self._changed()
+            self.changed()
         return model
+
+    async def remove(self, model: Model) -> None:
+        """The reverse of `add`."""
+        self._unlist(model)
+        await self._retire(model)
 
     def _worker_counts(self, resolved: Resolved, asked: int | None, opener: Opener) -> tuple[int, int]:
         if asked is None and not opener.at_startup:
@@ -227,11 +240,11 @@ class Registry(Catalog):
         try:
             await self.supervisor.remove(model.pool, self.settings.unregister_model_timeout)
         finally:
-            await _close(model.opener, for_good=True)
+            await close_opener(model.opener, for_good=True)
         log.info("Unregistered %s", model.spec.label)
-        self._changed()  # Again, now that its pool has gone too.
+        self.changed()  # Again, now that its pool has gone too.
 
-    async def _to_the_end(self, change: Callable[[], Awaitable[T]]) -> T:
+    async def to_the_end(self, change: Callable[[], Awaitable[T]]) -> T:
         """Run `change` in a task of ours, out of reach of whatever cancels the caller."""
         outcome: Future[T] = Future()
         ended = anyio.Event()
@@ -253,7 +266,7 @@ class Registry(Catalog):
             raise _shutting_down()
         return outcome.result()
 
-    def _opener(self, *, from_api: bool, at_startup: bool) -> Opener:
+    def opener(self, *, from_api: bool, at_startup: bool) -> Opener:
         return Opener(
             settings=self.settings,
             scratch=self._scratch,
@@ -262,7 +275,7 @@ class Registry(Catalog):
             checkpoint=from_thread.check_cancelled,
         )
 
-    def _changed(self) -> None:
+    def changed(self) -> None:
         for model in self.models():
             if model.declared.default_version != self.is_default(model):
                 model.redeclare(default_version=self.is_default(model))
@@ -282,6 +295,6 @@ def _shutting_down() -> Unavailable:
     return Unavailable("The server is shutting down")
 
 
-async def _close(opener: Opener, *, for_good: bool) -> None:
+async def close_opener(opener: Opener, *, for_good: bool) -> None:
     with anyio.CancelScope(shield=True):
         await to_thread.run_sync(functools.partial(opener.close, for_good=for_good))

@@ -92,7 +92,8 @@ class Snapshots:
         self._enabled = False
 
     def _versions(self, registry: Registry) -> _Versions:
-        models = [model for model in registry.models() if self._torchserve or model.from_api]
+        models = [model for model in registry.models() if not model.workflow]
+        models = [model for model in models if self._torchserve or model.from_api]
         # One start without the store mounted must not forget what was in it.
         unopened = [model for each in registry.unopened.values() for model in each]
         return [(model.version, self._entry(model, registry)) for model in models] + [

@@ -102,7 +102,7 @@ class StoreCopy:
 
 def keep_copy(archive: Path, store: Path) -> StoreCopy | None:
     """Move `archive` into the store, numbered if its name is taken. None if the store cannot take it."""
-    base = stem(archive.name)
+    base = stem(archive.name).removesuffix(".war")
     numbered = (f"{base}-{number}{archive.name[len(base) :]}" for number in range(2, _MAX_NAMESAKES))
     copies = (StoreCopy(store / name) for name in [archive.name, *numbered])
     copy = next((copy for copy in copies if copy.claim()), None)

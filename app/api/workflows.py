@@ -1,0 +1,141 @@
+"""TorchServe's workflow API over HTTP. The work is in `app.workflows`."""
+
+from pydantic import Field
+from starlette.requests import Request
+from starlette.responses import Response
+
+from app.api.bodies import read_fields
+from app.api.inference import METHODS
+from app.api.management import _json_body, _may_see_secrets
+from app.api.responses import json_response
+from app.api.routing import Endpoint, Surface, server_of
+from app.config.settings import WorkflowSettings
+from app.keys import Access
+from app.registry import operations
+from app.registry.documents import Document
+from app.registry.operations import Amount, Arguments, Page
+from app.registry.urls import public_url
+from app.workflows.registry import DEFAULT_BATCH_DELAY_MS
+from app.workflows.run import Run
+from app.workflows.workflow import Workflow
+from workers.errors import BadRequest
+from workers.messages import Request as Work
+
+_MODE_HEADERS = (b"explain", b"describe")  # From a client, these would switch the whole batch that it joins.
+
+
+class Registration(Arguments):
+    url: str = Field(min_length=1)
+    workflow_name: str = ""
+    response_timeout: Amount = 0
+    startup_timeout: Amount = 0
+    s3_sse_kms: bool = False
+
+
+async def predict(request: Request) -> Response:
+    """Run a workflow on the request's body."""
+    server, fields = server_of(request), await read_fields(request)
+    workflow = await server.workflows.find(request.path_params["workflow_name"])
+    headers = [header for header in request.scope["headers"] if header[0] not in _MODE_HEADERS]
+    run = Run(workflow, Work(request.scope["relight.id"], fields, headers), server.metrics)
+    reply = await run.result(request.receive)  # With the body read, it can only report a disconnect.
+    timing = ", ".join(f"{node};dur={seconds * 1000:.2f}" for node, seconds in run.durations_s.items())
+    response = Response(reply.body, headers={"server-timing": timing})
+    response.raw_headers.append((b"content-type", reply.content_type.encode()))
+    return response
+
+
+async def list_workflows(request: Request) -> Response:
+    """List the workflows by name."""
+    page, server = Page.parse(request.query_params), server_of(request)
+    await operations.wait_briefly_for_startup(server.registry)
+    shown, more = page.of(sorted(server.workflows.listed.values(), key=lambda workflow: workflow.name))
+    errors = server.workflows.startup_errors
+    return json_response(
+        {
+            **more,
+            "workflows": [_summary(workflow, request) for workflow in shown],
+            **({"startupErrors": errors} if errors else {}),
+        }
+    )
+
+
+async def describe_workflow(request: Request) -> Response:
+    """Describe a workflow's graph, and the model behind each node."""
+    workflow = await server_of(request).workflows.find(request.path_params["workflow_name"])
+    nodes, defaults = workflow.spec.nodes.values(), workflow.spec.defaults
+    edges = ", ".join(f"{node.name}=[{', '.join(node.children)}]" for node in nodes if node.children)
+    delay_ms = defaults.max_batch_delay
+    document = {
+        **_summary(workflow, request),
+        "minWorkers": defaults.min_workers,
+        "maxWorkers": defaults.max_workers,
+        "batchSize": defaults.batch_size or 1,
+        "maxBatchDelay": DEFAULT_BATCH_DELAY_MS if delay_ms is None else delay_ms,
+        "workflowDag": f"{{{edges}}}",
+        "nodes": [
+            {
+                "name": node.name,
+                "kind": "model" if node.url else "function",
+                "modelName": workflow.models[node.name].name,
+                "status": workflow.models[node.name].pool.status.name,
+                "children": node.children,
+                "timeoutMs": node.options.timeout_ms,
+                "retryAttempts": node.options.retry_attempts,
+            }
+            for node in nodes
+        ],
+    }
+    return json_response([document])
+
+
+async def register_workflow(request: Request) -> Response:
+    """Register a workflow archive, and wait for its nodes. Parameters come from the query or a JSON body."""
+    server = server_of(request)
+    operations.check_model_api(server.registry)
+    asked = Registration.parse({**request.query_params, **await _json_body(request)})
+    if asked.s3_sse_kms:
+        raise BadRequest("s3_sse_kms is not supported; register a presigned https:// URL instead")
+    declared = WorkflowSettings(
+        name=asked.workflow_name,
+        url=asked.url,
+        response_timeout=asked.response_timeout or None,
+        startup_timeout=asked.startup_timeout or None,
+    )
+    workflow = await server.workflows.register(declared)
+    return json_response({"status": f"Workflow {workflow.name} has been registered and scaled successfully."})
+
+
+async def unregister_workflow(request: Request) -> Response:
+    """Unregister a workflow and its nodes, and wait for the requests that it has accepted."""
+    server, name = server_of(request), request.path_params["workflow_name"]
+    operations.check_model_api(server.registry)
+    await server.workflows.unregister(name)
+    return json_response({"status": f'Workflow "{name}" unregistered'})
+
+
+def _summary(workflow: Workflow, request: Request) -> Document:
+    url = workflow.url if _may_see_secrets(request) else public_url(workflow.url)
+    return {"workflowName": workflow.name, "workflowUrl": url}
+
+
+_WORKFLOW = "/workflows/{workflow_name}"
+
+routes = [
+    Endpoint(
+        "/wfpredict/{workflow_name}",
+        predict,
+        methods=METHODS,
+        surface=Surface.INFERENCE,
+        access=Access.PREDICT,
+    ),
+    *(
+        Endpoint(path, handler, methods=[method], surface=Surface.MANAGEMENT, access=access)
+        for method, path, handler, access in [
+            ("GET", "/workflows", list_workflows, Access.READ),
+            ("POST", "/workflows", register_workflow, Access.CHANGE),
+            ("GET", _WORKFLOW, describe_workflow, Access.READ),
+            ("DELETE", _WORKFLOW, unregister_workflow, Access.CHANGE),
+        ]
+    ),
+]

@@ -1,0 +1,94 @@
+"""Find a `.war`, unpack it and read it. All of it blocks."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from app.config.settings import Settings
+from app.registry import urls
+from app.registry.sources import Opener
+from app.registry.store import StoreCopy
+from app.workflows.spec import InvalidWorkflow, Spec, parse_spec
+from workers.errors import InvalidModel, ModelNotFound
+from workers.loading.archive import content_root
+from workers.loading.manifest import file_inside, read_json, read_yaml
+
+MANIFEST_FOLDER = "WAR-INF"
+MANIFEST_PATH = f"{MANIFEST_FOLDER}/MANIFEST.json"
+
+
+class WorkflowNotFound(ModelNotFound):
+    wire_type = "WorkflowNotFoundException"
+
+
+@dataclass(frozen=True)
+class Archive:
+    folder: Path
+    name: str
+    handler: str  # The module that holds the functions.
+    spec: Spec
+
+
+def store_of(settings: Settings) -> Path | None:
+    return settings.workflow_store or settings.model_store
+
+
+def open_archive(url: str, opener: Opener) -> Archive:
+    """`opener` has the workflow store for its store, so the rules for models' URLs hold here too."""
+    urls.check_form(url)
+    try:
+        return _read(content_root(_folder(url, opener), MANIFEST_FOLDER), urls.public_url(url))
+    except ModelNotFound as error:
+        raise WorkflowNotFound(error.message.replace("the model store", "the workflow store")) from None
+    except InvalidModel as error:
+        raise InvalidWorkflow(error.message) from None
+    except OSError as error:
+        raise InvalidWorkflow(f"Cannot open {urls.public_url(url)}: {error}") from None
+
+
+def list_store(store: Path | None) -> list[str]:
+    """What `all` stands for. A fetched copy is left to the snapshot, which knows its name."""
+    if store is None:
+        raise WorkflowNotFound("Neither workflow_store nor model_store is configured")
+    try:
+        paths = sorted(path for path in store.iterdir() if not path.name.startswith("."))
+    except OSError as error:
+        raise WorkflowNotFound(f"Cannot read the workflow store {store}: {error.strerror}") from None
+    return [
+        path.name
+        for path in paths
+        if os.path.exists(path / MANIFEST_PATH)
+        or (path.suffix.lower() == ".war" and not StoreCopy(path).is_ours())
+    ]
+
+
+def _folder(url: str, opener: Opener) -> Path:
+    if url.lower().startswith(("http://", "https://")):
+        return opener.fetch(url, opener.unpack)
+    path = opener.locate(url)
+    if path.is_dir():
+        return path.resolve()
+    if not path.is_file():
+        raise InvalidWorkflow(f"{path.name} is neither a file nor a folder")
+    if opener.at_startup and (copy := StoreCopy(path)).is_ours() and copy.claim():
+        opener.copy = copy
+    return opener.unpack(path)
+
+
+def _read(folder: Path, shown: str) -> Archive:
+    if not (folder / MANIFEST_PATH).is_file():
+        raise InvalidWorkflow(f"{shown} has no {MANIFEST_PATH}; pack it with torch-workflow-archiver")
+    fields = read_json(folder / MANIFEST_PATH).get("workflow")
+
+    def text(key: str) -> str:
+        if isinstance(fields, dict) and isinstance(value := fields.get(key), str) and value.strip():
+            return value.strip()
+        raise InvalidWorkflow(f'{MANIFEST_PATH} needs a "workflow" object with the text "{key}"')
+
+    name, spec_file = text("workflowName"), file_inside(folder, text("specFile"))
+    try:
+        spec = parse_spec(read_yaml(spec_file))
+    except InvalidWorkflow as error:
+        raise InvalidWorkflow(f"{spec_file.name}: {error.message}") from None
+    has_functions = any(node.url is None for node in spec.nodes.values())
+    return Archive(folder, name, text("handler").partition(":")[0] if has_functions else "", spec)

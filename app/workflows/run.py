@@ -1,0 +1,142 @@
+"""One request on its way through a workflow. Each node is an ordinary job in its model's pool."""
+
+import base64
+import time
+from collections.abc import Awaitable, Callable
+from dataclasses import replace
+from typing import Any
+
+import anyio
+from anyio import to_thread
+from anyio.abc import TaskGroup
+
+from app.metrics.collector import Metrics
+from app.workflows.spec import Node
+from app.workflows.workflow import Workflow
+from workers import codec
+from workers.errors import ClientLeft, ServingError, TimedOut, Unavailable
+from workers.job import Job
+from workers.messages import Field, Reply, Request
+from workers.pool import Pool, Status
+
+MAX_QUOTED_BYTES = 1000  # Of the body that a node sent with an error status.
+_JOIN_INLINE_BYTES = 2**16  # Larger outputs are joined off the event loop.
+
+
+class NodeFailed(ServingError):
+    """TorchServe answers 500 whatever happened. A refusal, an overload and a timeout keep their status."""
+
+    def __init__(self, node: str, cause: ServingError, attempts: int) -> None:
+        tries = f" after {attempts} attempts" if attempts > 1 else ""
+        super().__init__(f"Error executing {node}{tries}: {cause.message}")
+        if cause.status < 500 or isinstance(cause, Unavailable | TimedOut):
+            self.status, self.wire_type = cause.status, cause.wire_type
+
+
+class Run:
+    def __init__(self, workflow: Workflow, request: Request, metrics: Metrics) -> None:
+        self.durations_s: dict[str, float] = {}  # By node, over all its attempts.
+        self._workflow = workflow
+        self._nodes = workflow.spec.nodes
+        self._request = request
+        self._metrics = metrics
+        self._outputs: dict[str, Reply] = {}
+        self._error: ServingError | None = None
+
+    async def result(self, client_left: Callable[[], Awaitable[object]] = anyio.sleep_forever) -> Reply:
+        """The leaves' output. The first node to fail, or `client_left` returning, abandons the others."""
+        with self._workflow.in_use():
+            async with anyio.create_task_group() as tasks:
+                tasks.start_soon(self._visit, self._workflow.spec.start, tasks)
+                await client_left()
+                self._error = self._error or ClientLeft()
+                tasks.cancel_scope.cancel()
+        if self._error is not None:
+            raise self._error
+        leaves = {name: self._outputs[name] for name in self._workflow.spec.leaves}
+        if len(leaves) == 1:
+            (only,) = leaves.values()
+            return Reply(only.body, only.content_type or "application/json")  # TorchServe's label for all.
+        if sum(len(reply.body) for reply in leaves.values()) > _JOIN_INLINE_BYTES:
+            return await to_thread.run_sync(_joined, leaves)
+        return _joined(leaves)
+
+    async def _visit(self, node: Node, tasks: TaskGroup) -> None:
+        started = time.monotonic()
+        try:
+            self._outputs[node.name] = await self._with_retries(node)
+        except NodeFailed as error:
+            self._error = self._error or error
+        self.durations_s[node.name] = time.monotonic() - started
+        if self._error is not None or len(self._outputs) == len(self._nodes):
+            tasks.cancel_scope.cancel()
+            return
+        for child in map(self._nodes.__getitem__, node.children):
+            if all(parent in self._outputs for parent in child.parents):
+                tasks.start_soon(self._visit, child, tasks)
+
+    async def _with_retries(self, node: Node) -> Reply:
+        pool, request = self._workflow.models[node.name].pool, self._request_for(node)
+        # A stateful model may have acted on the attempt that failed.
+        allowed = 1 if pool.spec.sequence_batching else 1 + node.options.retry_attempts
+        attempts = 1
+        while True:
+            try:
+                return await self._attempt(pool, request, node.options.timeout_ms)
+            except ServingError as error:
+                # Asking again at once would not change a deliberate refusal, or empty a full queue.
+                if attempts == allowed or error.status < 500 or isinstance(error, Unavailable):
+                    raise NodeFailed(node.name, error, attempts) from None
+            attempts += 1
+            # Handlers key their state by id, and the abandoned attempt may still be running.
+            request = replace(request, id=f"{self._request.id}-{attempts}")
+
+    def _request_for(self, node: Node) -> Request:
+        if not node.parents:
+            return self._request
+        names = node.parents if len(node.parents) > 1 else ("body",)
+        outputs = (self._outputs[parent].body for parent in node.parents)
+        return replace(self._request, fields=[Field(*pair) for pair in zip(names, outputs, strict=True)])
+
+    async def _attempt(self, pool: Pool, request: Request, timeout_ms: int) -> Reply:
+        job = pool.submit(request)
+        try:
+            with anyio.move_on_after(timeout_ms / 1000):
+                return await _whole_reply(job, pool.spec.max_response_size)
+        finally:
+            job.abandon()
+            self._metrics.prediction_finished(pool.spec, None, time.monotonic() - job.arrived, job.queue_s)
+        why = "; its model is still loading" if pool.status is Status.LOADING else ""
+        raise TimedOut(f"No answer within timeout-ms ({timeout_ms}){why} (request {request.id})")
+
+
+async def _whole_reply(job: Job, max_size: int) -> Reply:
+    first = piece = await job.next_reply()
+    pieces, size = [first.body], len(first.body)
+    while piece.more:
+        piece = await job.next_reply()
+        pieces.append(piece.body)
+        if (size := size + len(piece.body)) > max_size:
+            raise ServingError(f"Its stream is longer than max_response_size ({max_size} bytes)")
+    body = b"".join(pieces)
+    if first.status >= 400:  # The body describes the error, and is no input for the next node.
+        text = body[:MAX_QUOTED_BYTES].decode(errors="replace")
+        raise ServingError(f"It answered {first.status}: {text}", status=first.status)
+    return Reply(body, first.content_type)
+
+
+def _joined(leaves: dict[str, Reply]) -> Reply:
+    return Reply(codec.dumps({name: _as_json(reply) for name, reply in leaves.items()}), "application/json")
+
+
+def _as_json(reply: Reply) -> Any:
+    """Handlers often return `json.dumps(...)`. But the label "7" is text, not a number."""
+    if reply.content_type.startswith("application/json") or reply.body.lstrip().startswith((b"{", b"[")):
+        try:
+            return codec.loads(reply.body)
+        except (ValueError, RecursionError):
+            pass
+    try:
+        return reply.body.decode()
+    except UnicodeDecodeError:
+        return {"b64": base64.b64encode(reply.body).decode()}
