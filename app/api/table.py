@@ -2,6 +2,7 @@
 
 from app.api import (
     console,
+    embeddings,
     health,
     inference,
     kserve,
@@ -26,6 +27,7 @@ ROUTES: list[Endpoint] = [
     *tokens.routes,
     *metrics.routes,
     *openapi.routes,
+    *embeddings.routes,
     *console.routes,
     *platforms.legacy_routes,
 ]
