@@ -4,6 +4,8 @@ from typing import Annotated
 
 import typer
 
+from app.cli.check import check
+from app.cli.models import models
 from app.cli.pack import pack
 from app.cli.serve import serve
 from workers import __version__
@@ -16,7 +18,7 @@ cli = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (serve, pack):
+for command in (serve, check, models, pack):
     cli.command()(command)
 
 

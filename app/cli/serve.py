@@ -1,5 +1,6 @@
 """`relight serve`."""
 
+import signal
 from typing import Annotated, Literal
 
 import typer
@@ -31,8 +32,6 @@ def serve(
     trust_pickle: shared.TrustPickle = False,
 ) -> None:
     """Serve models. With no target: those in config.toml, or else a bundled example."""
-    from app.cli.run import run
-
     options = {
         "handler": handler,
         "model_file": model_file,
@@ -45,7 +44,28 @@ def serve(
         "trust_pickle": trust_pickle,
     }
     settings = shared.settings_for(targets or [], config, options, reload=reload, log_level=log_level)
-    raise typer.Exit(run(_listening_on(host, port, settings)))
+    raise typer.Exit(_run(_listening_on(host, port, settings), needs_a_model=bool(targets)))
+
+
+def _run(settings: Settings, *, needs_a_model: bool) -> int:
+    from app.cli.announce import announce
+    from app.cli.run import run
+    from app.main import create_app
+
+    app, gave_up = create_app(settings), False
+
+    async def report() -> None:
+        nonlocal gave_up
+        if not await announce(app.state.server) and needs_a_model and not settings.reload:
+            gave_up = True
+            signal.raise_signal(signal.SIGTERM)
+
+    if "app" not in run.__code__.co_varnames:  # TEMPORARY
+        import app.main as main
+
+        main.create_app = lambda settings: app
+        return run(settings, lambda: app.state.server.spawn("announce", report)) or int(gave_up)
+    return run(settings, lambda: app.state.server.spawn("announce", report), app=app) or int(gave_up)
 
 
 def _listening_on(host: str | None, port: int | None, settings: Settings) -> Settings:

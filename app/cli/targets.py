@@ -21,7 +21,9 @@ TARGET_HELP = (
 Config = Annotated[
     Path | None, Option("--config", "-c", help="A TOML file of settings, if not ./config.toml.")
 ]
-Handler = Annotated[str | None, Option(help="What runs a weights file: FILE.py, or a built-in's name.")]
+Handler = Annotated[
+    str | None, Option(metavar="FILE|NAME", help="What runs a weights file: FILE.py, or a built-in's name.")
+]
 ModelFile = Annotated[Path | None, Option(help="The Python file that defines the model of a state dict.")]
 BatchSize = Annotated[int | None, Option(help="The most requests in one batch.", min=1, metavar="N")]
 Device = Annotated[str | None, Option(help="auto, cpu, cuda, cuda:N or mps.")]
@@ -48,10 +50,8 @@ def settings_for(
     if targets:
         flags |= {"models": [_declare(target, options) for target in targets]}
         flags |= {"load_models": [], "snapshots": False}
-    elif strays := [name for name in options if name not in _FOR_THE_SERVER_TOO]:
-        fail(f"--{strays[0].replace('_', '-')} is for a target on the command line, and there is none", 2)
     else:
-        flags |= options
+        flags |= for_the_server(options)
     try:
         settings = load_settings(file, flags=flags)
     except SettingsError as error:
@@ -64,6 +64,14 @@ def settings_for(
     for declared in settings.models if targets else []:
         _require_target(declared, settings)
     return settings
+
+
+def for_the_server(model_options: dict[str, Any]) -> dict[str, Any]:
+    """With no target, the options that can stand as defaults for every model. Exits on any other."""
+    options = {name: value for name, value in model_options.items() if value}
+    if strays := [name for name in options if name not in _FOR_THE_SERVER_TOO]:
+        fail(f"--{strays[0].replace('_', '-')} is for a model on the command line, and there is none", 2)
+    return options
 
 
 def _declare(target: str, options: dict[str, Any]) -> dict[str, Any]:
