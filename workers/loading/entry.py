@@ -1,5 +1,6 @@
 """Find what to call in a handler's module, and initialise it."""
 
+import asyncio
 import importlib
 import inspect
 from collections.abc import Callable
@@ -26,6 +27,7 @@ class EntryPointError(Exception):
 class Entry(NamedTuple):
     call: Call
     description: str  # Such as "class Handler in handler.py".
+    target: Any = None  # The handler's instance, or its function as written.
 
 
 def handler_module(spec: ModelSpec) -> str:
@@ -41,15 +43,17 @@ def load_entry(spec: ModelSpec, context: Context) -> Entry:
     file = Path(module.__file__ or module.__name__).name
     target = _find_target(module, file, spec.handler.partition(":")[2])
     if plain.is_plain(target):
-        return Entry(plain.adapt(module, target, context), f"plain function {target.__name__} in {file}")
+        call = plain.adapt(module, target, context)
+        return Entry(call, f"plain function {target.__name__} in {file}", target)
     if inspect.isclass(target):
         instance = target()
         if hasattr(instance, "initialize"):
             instance.initialize(context)
-        return Entry(instance.handle, f"class {target.__name__} in {file}")
-    target(None, context)
+        return Entry(instance.handle, f"class {target.__name__} in {file}", instance)
+    if inspect.iscoroutine(loading := target(None, context)):
+        asyncio.get_event_loop().run_until_complete(loading)
     name = getattr(target, "__name__", "handle")
-    return Entry(_warn_if_reloading(module, target), f"function {name} in {file}")
+    return Entry(_warn_if_reloading(module, target), f"function {name} in {file}", target)
 
 
 def _import(name: str, spec: ModelSpec) -> ModuleType:
