@@ -131,7 +131,7 @@ class Call:
 
     async def fail(self, error: ServingError) -> None:
         try:
-            await self._context.abort(code_of(error), details_of(error), self.trailers)
+            await self._context.abort(code_of(error), details_of(error), tuple(self.trailers))
         except grpc.aio.InternalError:
             raise asyncio.CancelledError from None  # The client has gone; gRPC would log anything else.
 

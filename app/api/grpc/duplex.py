@@ -55,19 +55,22 @@ class Duplex:
             await self._room.acquire()
             if (data := await self._call.read()) is None:
                 return
-            lane: str | None = ""
+            request: Message | BadRequest
             try:
-                request = self._call.decode(data)
-                lane = self._lane_of(request)
+                lane = self._lane_of(request := self._call.decode(data))
             except BadRequest as error:
-                request = error
+                lane, request = "", error
             previous, answered = None, anyio.Event()
             if lane is not None:
                 previous, self._last_answered[lane] = self._last_answered.get(lane), answered
             self._tasks.start_soon(self._take_turn, request, lane, previous, answered)
 
     async def _take_turn(
-        self, request: Message, lane: str | None, previous: anyio.Event | None, answered: anyio.Event
+        self,
+        request: Message | BadRequest,
+        lane: str | None,
+        previous: anyio.Event | None,
+        answered: anyio.Event,
     ) -> None:
         if previous is not None:
             await previous.wait()
@@ -77,18 +80,17 @@ class Duplex:
             del self._last_answered[lane]
         self._room.release()
 
-    async def _serve(self, request: Message) -> None:
+    async def _serve(self, request: Message | BadRequest) -> None:
         request_id, status = new_request_id(), ClientLeft.status
         try:
             if isinstance(request, BadRequest):
-                unreadable, request = request, None
-                raise unreadable
+                raise request
             await self._answer(self._call, request, request_id)
             status = 200
         except Exception as raised:
             error = self._call.explain(raised, request_id)
             status = error.status
             with contextlib.suppress(ClientLeft):
-                await self._call.send(self._refusal(request, error))
+                await self._call.send(self._refusal(None if request is raised else request, error))
         finally:
             self._call.count(status, request_id)

@@ -23,6 +23,7 @@ _CODES = {
     501: StatusCode.UNIMPLEMENTED,
     503: StatusCode.UNAVAILABLE,
     504: StatusCode.DEADLINE_EXCEEDED,
+    507: StatusCode.RESOURCE_EXHAUSTED,  # Out of memory, and what a handler's 413 becomes.
 }
 
 

@@ -57,12 +57,17 @@ def _work(call: Call, model: Model, request: Message, request_id: str) -> Reques
     if len(request.input) > MAX_FIELDS:
         raise BadRequest(f"A request may have at most {MAX_FIELDS} inputs")
     fields = [Field(name, request.input[name]) for name in sorted(request.input)]  # A map has no order.
-    return Request(request_id, fields, jobs.headers_for(call, model.spec, request.sequence_id))
+    sequence = [(_id_header(model), request.sequence_id.encode())] if request.sequence_id else []
+    return Request(request_id, fields, jobs.headers_for(call, sequence))
+
+
+def _id_header(model: Model) -> bytes:
+    return model.spec.sequence_headers[0].lower().encode()
 
 
 def _response(model: Model, request: Message, reply: Reply) -> Fields:
     # A handler tells the client of an id that the server invented through this header.
-    invented = dict(reply.headers).get(model.spec.sequence_headers[0].lower().encode(), b"")
+    invented = dict(reply.headers).get(_id_header(model), b"")
     return {"prediction": reply.body, "sequence_id": request.sequence_id or invented.decode() or None}
 
 

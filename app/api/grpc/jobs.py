@@ -9,7 +9,6 @@ from app.api.grpc.calls import Call
 from app.registry.model import Model
 from workers.errors import BadRequest, TooLarge
 from workers.messages import Headers, Reply, Request
-from workers.spec import ModelSpec
 
 
 async def find_model(call: Call, name: str, version: str) -> Model:
@@ -18,11 +17,9 @@ async def find_model(call: Call, name: str, version: str) -> Model:
     return await call.server.find_model(name, version or None)
 
 
-def headers_for(call: Call, spec: ModelSpec, sequence_id: str) -> Headers:
-    """The call's metadata, then what an HTTP prediction would add to it."""
-    ours = {b"explain": b"False", b"describe": b"", b"url_path": b""}
-    if sequence_id:
-        ours[spec.sequence_headers[0].lower().encode()] = sequence_id.encode()
+def headers_for(call: Call, added: Headers) -> Headers:
+    """The call's metadata, then what an HTTP prediction would add to it, then `added`."""
+    ours = {b"explain": b"False", b"describe": b"", b"url_path": b"", **dict(added)}
     theirs = [header for header in call.headers if header[0] not in ours]
     return theirs + [header for header in ours.items() if header[1]]
 

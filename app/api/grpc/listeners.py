@@ -9,7 +9,7 @@ from typing import Literal
 import anyio
 import grpc
 
-from app.api.grpc import health, inference, management
+from app.api.grpc import health, inference, management, oip, reflection
 from app.api.grpc.calls import Route, Service
 from app.config.address import Address
 from app.config.settings import Settings, SettingsError
@@ -22,7 +22,7 @@ log = logging.getLogger("relight.grpc")
 Role = Literal["inference", "management"]
 
 _SERVICES: dict[Role, list[Service]] = {
-    "inference": [inference.service],
+    "inference": [inference.service, oip.service],
     "management": [management.service],
 }
 _MAX_OPTION = 2**31 - 1  # gRPC's options are C ints.
@@ -74,7 +74,8 @@ def _add_services(
     listener: grpc.aio.Server, services: list[Service], server: Server, closing: anyio.Event
 ) -> None:
     names = [name for service in services for name in (service.name, *service.aliases)]
-    for service in [*services, health.service(names)]:
+    services = [*services, health.service(names)]
+    for service in [*services, reflection.service([each.name for each in services])]:
         handlers = {
             name: Route(server, closing, f"{service.name}.{name}", method).handler()
             for name, method in service.methods.items()

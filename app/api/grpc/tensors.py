@@ -1,0 +1,126 @@
+"""Between the v2 protocol's protobuf messages and its binary form over HTTP, which is what workers read."""
+
+import contextlib
+import math
+import struct
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from app.api.grpc.schema import Fields, Message
+from workers import codec
+from workers.envelopes import tensors
+from workers.envelopes.tensors import CODES, MAX_TENSORS, Tensor
+from workers.errors import BadRequest
+from workers.messages import Reply
+
+# Each datatype's field in `contents`.
+_CONTENTS = {
+    "BOOL": "bool_contents",
+    **dict.fromkeys(["INT8", "INT16", "INT32"], "int_contents"),
+    "INT64": "int64_contents",
+    **dict.fromkeys(["UINT8", "UINT16", "UINT32"], "uint_contents"),
+    "UINT64": "uint64_contents",
+    "FP32": "fp32_contents",
+    "FP64": "fp64_contents",
+    "BYTES": "bytes_contents",
+}
+
+
+def read_request(request: Message) -> tensors.Message:
+    """Every input is raw, and every output is asked for raw. The worker checks shapes and sizes."""
+    inputs, raw = request.inputs, request.raw_input_contents
+    if not 0 < len(inputs) <= MAX_TENSORS or len(request.outputs) > MAX_TENSORS:
+        raise BadRequest(f"A request needs from 1 to {MAX_TENSORS} inputs, and may name as many outputs")
+    if any("shared_memory_region" in given.parameters for given in inputs):
+        raise BadRequest("Shared memory is not supported; send the tensors in the request")
+    if raw and (len(raw) != len(inputs) or any(given.contents.ListFields() for given in inputs)):
+        raise BadRequest("raw_input_contents must have one entry for each input, and no input any contents")
+    found = [
+        Tensor(given.name, given.datatype, list(given.shape), data, read_parameters(given.parameters))
+        for given, data in zip(inputs, raw or map(_packed, inputs), strict=True)
+    ]
+    outputs = {
+        each.name: read_parameters(each.parameters) | {"binary_data": True} for each in request.outputs
+    }
+    parameters = read_parameters(request.parameters) | {"binary_data_output": True}
+    return tensors.Message(found, request.id, parameters, outputs)
+
+
+def read_parameters(parameters: Mapping[str, Message]) -> dict[str, Any]:
+    return {name: value for name in parameters for _, value in parameters[name].ListFields()}
+
+
+def read_reply(reply: Reply) -> tensors.Message:
+    """With raw tensors. What is not the protocol's, such as a piece of a stream, is one BYTES element."""
+    if header_length := dict(reply.headers).get(tensors.HEADER_LENGTH.encode()):
+        return _parsed(reply.body, header_length)
+    if b'"outputs"' in reply.body:  # A handler may write the protocol's JSON itself.
+        with contextlib.suppress(BadRequest, ValueError, TypeError):
+            return _parsed(reply.body, None)
+    whole = Tensor("output_0", "BYTES", [1], [reply.body])
+    return tensors.Message([replace(whole, data=whole.raw())])
+
+
+def response_fields(message: tensors.Message, *, typed: bool) -> Fields:
+    """`typed` asks for `contents`. It is all or none, so one FP16 or BF16 output makes every one raw."""
+    typed = typed and all(tensor.datatype in _CONTENTS for tensor in message.tensors)
+    outputs = [
+        {
+            "name": tensor.name,
+            "datatype": tensor.datatype,
+            "shape": tensor.shape,
+            "parameters": _parameter_fields(tensor.parameters),
+            "contents": {_CONTENTS[tensor.datatype]: _unpacked(tensor)} if typed else None,
+        }
+        for tensor in message.tensors
+    ]
+    return {
+        "model_name": message.model_name,
+        "model_version": message.model_version,
+        "id": message.id,
+        "parameters": _parameter_fields(message.parameters),
+        "outputs": outputs,
+        "raw_output_contents": [] if typed else [tensor.data for tensor in message.tensors],
+    }
+
+
+def _parsed(body: bytes, header_length: bytes | None) -> tensors.Message:
+    message = tensors.parse(*tensors.split(body, header_length), "outputs")
+    return replace(message, tensors=[replace(tensor, data=tensor.raw()) for tensor in message.tensors])
+
+
+def _packed(given: Message) -> bytes:
+    name, datatype = f"The input {given.name!r:.80}", given.datatype
+    if datatype not in _CONTENTS:
+        raise BadRequest(
+            f"{name} has the datatype {datatype!r:.40}, and contents holds only {', '.join(_CONTENTS)}; "
+            "send FP16 and BF16 in raw_input_contents"
+        )
+    field = _CONTENTS[datatype]
+    if any(filled.name != field for filled, _ in given.contents.ListFields()):
+        raise BadRequest(f"{name} is {datatype}, so its values belong in {field}")
+    try:
+        return Tensor(given.name, datatype, [], list(getattr(given.contents, field))).raw()
+    except ValueError as error:
+        raise BadRequest(f"{name} holds a value that is not {datatype}: {error}") from None
+
+
+def _unpacked(tensor: Tensor) -> Any:
+    if tensor.datatype == "BYTES":
+        return tensor.strings()
+    return struct.unpack(f"<{math.prod(tensor.shape)}{CODES[tensor.datatype]}", tensor.raw())
+
+
+def _parameter_fields(parameters: Mapping[str, Any]) -> Fields:
+    return {name: _parameter(value) for name, value in parameters.items()}
+
+
+def _parameter(value: Any) -> Fields:
+    if isinstance(value, bool):
+        return {"bool_param": value}
+    if isinstance(value, int) and -(2**63) <= value < 2**64:
+        return {"int64_param" if value < 2**63 else "uint64_param": value}
+    if isinstance(value, float):
+        return {"double_param": value}
+    return {"string_param": value if isinstance(value, str) else codec.dumps(value).decode()}
