@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
-from workers import devices
+from workers import devices, modes
 from workers.crashes import CrashLog
 from workers.inbox import Inbox
 from workers.loading import placement
@@ -15,6 +15,7 @@ from workers.loading.placement import Placement
 from workers.loading.source import Source, read_source
 from workers.observer import Observer
 from workers.process import child, launch
+from workers.process.ranks import RankGroup
 from workers.process.runner import ProcessRunner
 from workers.runner import Runner
 from workers.spec import ModelSpec, SupervisorOptions
@@ -44,6 +45,7 @@ class Builder:
     """Creating one reads the model's source, so do that off the event loop."""
 
     def __init__(self, spec: ModelSpec, site: Site) -> None:
+        modes.check(spec)
         self.spec = spec
         self._site = site
         self._source: Source = read_source(spec)
@@ -74,16 +76,17 @@ class Builder:
                 return ThreadRunner(spec, self._source, at_startup=at_startup, on_start=self._note_thread)
             return self._process_runner(worker, owner)
 
-        return Worker(next(site.worker_ids), spec, where, device, make_runner, owner, site.inbox)
+        serve = modes.serving(spec)
+        return Worker(next(site.worker_ids), spec, where, device, make_runner, serve, owner, site.inbox)
 
     def _note_thread(self) -> None:
         self._site.crashes.note_thread(self._identity, self.spec.label)
 
-    def _process_runner(self, worker: Worker, owner: Owner) -> ProcessRunner:
+    def _process_runner(self, worker: Worker, owner: Owner) -> Runner:
         site, spec, source = self._site, self.spec, self._source
         setup = child.Setup(
             spec=spec,
-            device=worker.device,
+            device=devices.as_seen_by_child(worker.device),
             environment=launch.child_environment(site.environment, spec, worker.device),
             path=site.path,
             own_modules=source.names | frozenset(source.shadowing),
@@ -92,4 +95,5 @@ class Builder:
         # A model's own requirements may include another torch or numpy than the fork server has imported.
         shares_torch = source.uses_torch and not spec.site_dirs
         method = launch.choose_method(site.options.start_method, shares_torch=shares_torch)
-        return ProcessRunner(setup, method, worker.tags, owner.queue.wake_all)
+        kind = RankGroup if spec.ranks else ProcessRunner
+        return kind(setup, method, worker.tags, owner.queue.wake_all)

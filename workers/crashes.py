@@ -14,7 +14,7 @@ import threading
 from collections.abc import Iterator
 from pathlib import Path
 
-from workers.failures import clip
+from workers.failures import clip, in_handler
 from workers.logs import log
 
 _WORKER = re.compile(r"^worker ([0-9a-f]+) (\w+) (.+)$", re.MULTILINE)
@@ -79,7 +79,7 @@ def _report(record: str, folder: Path) -> None:
     running = [
         (kind, workers[int(thread, 16)], frames)
         for kind, thread, frames in _STACK.findall(record)
-        if int(thread, 16) in workers and (kind == "Current thread" or "workers/handler.py" in frames)
+        if int(thread, 16) in workers and (kind == "Current thread" or in_handler(frames))
     ]
     # A crash in one of torch's own threads names no worker, so all that were running are suspects.
     guilty = [entry for entry in running if entry[0] == "Current thread"] or running

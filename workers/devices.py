@@ -27,11 +27,21 @@ def usable_devices(spec: ModelSpec, hardware: Hardware) -> list[str]:
         return ["mps"]
     if int(index or 0) >= hardware.gpus:
         raise InvalidModel(f"Model {spec.label} asks for {spec.device}, but {hardware.gpus} GPUs are usable")
-    if index:
+    if index and spec.parallel_level <= 1:
         return [f"cuda:{int(index)}"]
     # As in TorchServe, one id that this machine lacks voids the list: archives move between machines.
     listed = spec.device_ids and max(spec.device_ids) < hardware.gpus
-    return [f"cuda:{gpu}" for gpu in (spec.device_ids if listed else range(hardware.gpus))]
+    gpus = spec.device_ids if listed else range(int(index or 0), hardware.gpus)
+    each = max(spec.parallel_level, 1)
+    if each > len(gpus):
+        raise InvalidModel(f"A worker of model {spec.label} needs {each} GPUs, but {len(gpus)} are usable")
+    starts = range(0, len(gpus) - each + 1, each)
+    return ["cuda:" + ",".join(map(str, gpus[start : start + each])) for start in starts]
+
+
+def as_seen_by_child(device: str) -> str:
+    """A worker with several GPUs, such as cuda:2,3, is shown only those, and so counts them from 0."""
+    return "cuda:0" if "," in device else device
 
 
 def choose_device(usable: Sequence[str], in_use: Sequence[str]) -> str:

@@ -31,6 +31,13 @@ class ModelNotFound(ServingError):
     wire_type = "ModelNotFoundException"
 
 
+class SequenceLost(ServingError):
+    """Not a 503, which clients retry: this sequence will never be served again."""
+
+    status = 409
+    wire_type = "ConflictStatusException"
+
+
 class TooLarge(ServingError):
     status = 413
     wire_type = "RequestEntityTooLargeException"

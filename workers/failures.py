@@ -11,7 +11,7 @@ from workers.errors import ServingError
 Kind = Literal["load", "handler", "timeout", "death", "stall"]
 
 MAX_TEXT_CHARS = 20_000  # Of a message or a traceback.
-_CALLER = str(Path(__file__).with_name("handler.py"))
+_CALLERS = {str(Path(__file__).parent / file) for file in ("handler.py", "modes/async_handler.py")}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,9 +61,13 @@ class LoadFailed(ServingError):
 
 def below_us(stack: list[traceback.FrameSummary]) -> traceback.StackSummary:
     """Without the frames that lead up to the handler, or importlib's: they are the same every time."""
-    start = next((index + 1 for index, frame in enumerate(stack) if frame.filename == _CALLER), 0)
+    start = max((index + 1 for index, frame in enumerate(stack) if frame.filename in _CALLERS), default=0)
     kept = [frame for frame in stack[start:] if not frame.filename.startswith("<frozen importlib")]
     return traceback.StackSummary.from_list(kept or stack)
+
+
+def in_handler(dumped_stack: str) -> bool:
+    return any(caller in dumped_stack for caller in _CALLERS)
 
 
 def describe_stack(stack: list[traceback.FrameSummary], model_dir: Path) -> tuple[str, str]:

@@ -1,5 +1,6 @@
 """From what a handler raised or returned to a fault: what to do, and who is told what."""
 
+import inspect
 import re
 from typing import Any
 
@@ -42,9 +43,13 @@ def from_exception(error: BaseException, spec: ModelSpec, device: str) -> Fault:
 def from_wrong_results(results: Any, expected: int, spec: ModelSpec) -> Fault:
     """Not split: that would hide, at several times the cost, a handler that cannot batch."""
     actual = f"a list of {len(results)}" if isinstance(results, list) else f"a {type(results).__name__}"
+    cause = f"a handler not written for its batch size ({spec.batch_size})"
+    if inspect.iscoroutine(results):
+        results.close()
+        cause = "an async handler without `asyncCommunication: true` in its model-config.yaml"
     text = (
         f"expected a list of {expected} (one result for each request in the batch), but the handler "
-        f"returned {actual}. The likely cause is a handler not written for its batch size ({spec.batch_size})"
+        f"returned {actual}. The likely cause is {cause}"
     )
     failure = Failure(kind="handler", type="WrongResults", message=text)
     return Fault(Remedy.NONE, f"Prediction failed: {text}", failure, _HANDLER_FAILED)

@@ -27,70 +27,83 @@ class Interrupted(BaseException):
 class Handler:
     """Whatever the handler's code does, short of `Interrupted`, comes back as an outcome."""
 
+    entry: Entry  # Once loaded.
+    _envelopes: Envelopes
+
     def __init__(
         self, spec: ModelSpec, device: str, thread_only: Callable[[BaseException], str] = lambda error: ""
     ) -> None:
         """`thread_only` gives a reason to use a process, if a process would not have met that error."""
-        self._spec = spec
+        self.spec = spec
         self._device = device
         self._thread_only = thread_only
         self._threads = TorchThreads()
         self._metrics = MetricsRecorder(spec.name, spec.metrics_config and os.fspath(spec.metrics_config))
-        self._context = _make_context(spec, device, self._metrics)
-        self._entry: Entry | None = None
+        self.context = _make_context(spec, device, self._metrics)
 
     def load(self, threads: int) -> Outcome:
         try:
             self._threads.apply(threads)
-            self._entry = load_entry(self._spec, self._context)
-            self._envelopes = Envelopes(self._spec, self._entry, self._row)
+            self.entry = load_entry(self.spec, self.context)
+            self._envelopes = Envelopes(self.spec, self.entry, self.row)
         except Interrupted:
             raise
         except BaseException as error:
-            failure = Failure.from_exception("load", error, self._spec.model_dir)
+            failure = Failure.from_exception("load", error, self.spec.model_dir)
             return Outcome(fault=self._move(error) or Fault(Remedy.REPLACE, failure.type, failure))
-        return Outcome(samples=self._samples(), entry=self._entry.description)
+        return Outcome(samples=self._samples(), entry=self.entry.description)
 
     def run(self, requests: list[Request], channel: Channel, threads: int) -> Outcome:
-        assert self._entry is not None
-        spec, context = self._spec, self._context
-        exchanges = [Exchange(request) for request in requests]
-        context.request_ids = {index: request.id for index, request in enumerate(requests)}
-        context.request_processor = list(exchanges)
-        context.cl_socket = _Stream(channel, exchanges, spec.max_response_size)
-        outcome = Outcome()
+        exchanges = self.begin(self.context, requests, channel)
         started = time.perf_counter()
         try:
             self._threads.apply(threads)
-            # Decoded anew for each call: a handler may spoil its rows, and a split batch runs again.
-            if spec.envelope or any(request.envelope for request in requests):
-                results = self._envelopes.call(requests, context)
-            else:
-                results = self._entry.call([self._row(request) for request in requests], context)
+            outcome = self.outcome(exchanges, self.call(requests))
         except Interrupted:
             raise
         except BaseException as error:
-            outcome.fault = self._move(error) or faults.from_exception(error, spec, self._device)
-        else:
-            if isinstance(results, list) and len(results) == len(requests):
-                outcome.results = [self._result(*pair) for pair in zip(exchanges, results, strict=True)]
-            else:
-                outcome.fault = faults.from_wrong_results(results, len(requests), spec)
+            outcome = Outcome(fault=self.fault(error))
+        return self.end(self.context, outcome, started)
+
+    # The steps of a call, which the scheduling modes share.
+
+    def begin(self, context: Context, requests: list[Request], channel: Channel) -> list[Exchange]:
+        exchanges = [Exchange(request) for request in requests]
+        context.request_ids = {index: request.id for index, request in enumerate(requests)}
+        context.request_processor = list(exchanges)
+        context.cl_socket = _Stream(channel, exchanges, self.spec.max_response_size)
+        return exchanges
+
+    def call(self, requests: list[Request]) -> Any:
+        # Decoded anew for each call: a handler may spoil its rows, and a split batch runs again.
+        if self.spec.envelope or any(request.envelope for request in requests):
+            return self._envelopes.call(requests, self.context)
+        return self.entry.call([self.row(request) for request in requests], self.context)
+
+    def row(self, request: Request) -> dict[str, Any]:
+        if self.spec.decode_input:
+            return {field.name: codec.decode(field) for field in request.fields}
+        return {field.name: bytearray(field.data) for field in request.fields}
+
+    def outcome(self, exchanges: list[Exchange], results: Any) -> Outcome:
+        if isinstance(results, list) and len(results) == len(exchanges):
+            return Outcome(list(map(self._result, exchanges, results)))
+        return Outcome(fault=faults.from_wrong_results(results, len(exchanges), self.spec))
+
+    def fault(self, error: BaseException) -> Fault:
+        return self._move(error) or faults.from_exception(error, self.spec, self._device)
+
+    def end(self, context: Context, outcome: Outcome, started: float) -> Outcome:
         context.cl_socket = None
         outcome.handler_s = time.perf_counter() - started
         outcome.samples = self._samples()
         return outcome
 
-    def _row(self, request: Request) -> dict[str, Any]:
-        if self._spec.decode_input:
-            return {field.name: codec.decode(field) for field in request.fields}
-        return {field.name: bytearray(field.data) for field in request.fields}
-
     def _result(self, exchange: Exchange, value: Any) -> Reply | Fault:
         if isinstance(value, Fault):  # An envelope refused this one request.
             return value
         try:
-            return exchange.reply(value, max_size=self._spec.max_response_size)
+            return exchange.reply(value, max_size=self.spec.max_response_size)
         except Exception as error:
             return faults.from_unsendable(error)
 
@@ -123,18 +136,18 @@ class _Stream:
 
 
 def _make_context(spec: ModelSpec, device: str, metrics: MetricsRecorder) -> Context:
+    # Copies, since a handler may change what it is given, and its successor must not see that.
+    manifest, yaml_config = copy.deepcopy((spec.manifest, spec.yaml_config))
     context = Context(
         spec.name,
         os.fspath(spec.model_dir),
-        copy.deepcopy(
-            spec.manifest
-        ),  # A handler may change what it is given; its successor must not see that.
+        manifest,
         spec.batch_size,
         int(device.partition(":")[2]) if device.startswith("cuda") else None,
         ts.__version__,
         spec.limit_max_image_pixels,
         metrics,
-        copy.deepcopy(spec.yaml_config),
+        yaml_config,
     )
     context.system_properties.update(device=device, trust_pickle=spec.trust_pickle)
     names = spec.sequence_headers

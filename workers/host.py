@@ -50,6 +50,10 @@ def has_mps() -> bool:
     return os.uname().sysname == "Darwin" and os.uname().machine == "arm64"
 
 
+def loopback_interface() -> str:
+    return "lo0" if os.uname().sysname == "Darwin" else "lo"
+
+
 def detach_working_directory() -> bool:
     """Give the calling thread a working directory of its own. A container may refuse."""
     return LINUX and ctypes.CDLL(None).unshare(_CLONE_FS) == 0

@@ -40,6 +40,11 @@ class Job:
         """Whether a piece has gone out. Such a job is never run again."""
         return self._room is not None
 
+    @property
+    def unread_reply(self) -> Reply | None:
+        """The newest reply or piece that the client has yet to take."""
+        return self._replies[-1] if self._replies else None
+
     def deliver(self, reply: Reply) -> None:
         """Ignored once the job is done: an overdue worker may still finish."""
         if not self.done:

@@ -8,13 +8,13 @@ from dataclasses import replace
 
 import anyio
 
+from workers import modes
 from workers.builder import Builder, Site
-from workers.errors import ServingError, Unavailable
+from workers.errors import InvalidModel, ServingError, TimedOut, Unavailable
 from workers.failures import Failure, LoadFailed
 from workers.job import Job
 from workers.logs import Tags, log
 from workers.messages import Reply, Request
-from workers.queue import BatchQueue
 from workers.retries import Backoff
 from workers.runner import Fault, Outcome, Remedy
 from workers.spec import ModelSpec
@@ -36,7 +36,7 @@ class Pool:
     def __init__(self, builder: Builder, site: Site, *, at_startup: bool) -> None:
         self.builder = builder
         self.at_startup = at_startup
-        self.queue = BatchQueue(builder.spec)
+        self.queue = modes.queue_for(builder.spec)
         self.workers: list[Worker] = []
         self.stopped: list[Worker] = []  # Whose threads have not ended yet. The watchdog prunes it.
         self.min_workers = self.max_workers = self.target = 0
@@ -79,6 +79,8 @@ class Pool:
             raise Unavailable(
                 f"Model {self.spec.label} has no idle worker, and useJobTicket forbids queueing"
             )
+        if request.envelope:
+            modes.check_envelope(self.spec)
         job = Job(request, self.queue.forget)
         self.queue.put(job)
         return job
@@ -92,6 +94,8 @@ class Pool:
 
     def replace(self, builder: Builder) -> None:
         """Change to new code or settings. The old workers serve until new ones are ready."""
+        if builder.spec.sequence_batching != self.spec.sequence_batching:
+            raise InvalidModel(f"Register {self.spec.label} again to turn sequenceBatching on or off")
         self.builder = builder
         self.queue.configure(builder.spec)
         self._proven = False
@@ -136,6 +140,7 @@ class Pool:
     # Reconciling.
 
     def reconcile(self) -> None:
+        self.queue.sweep(time.monotonic())
         self._retire_surplus()
         current = [w for w in self.workers if w.state in (State.LOADING, State.READY) and not w.outdated]
         missing = self.target - len(current)
@@ -229,10 +234,9 @@ class Pool:
             else:
                 self._fail(worker, [job], result)
         if not worker.handled and self.load_failure is None:
-            self._backoff = (
-                Backoff()
-            )  # Only now, or a worker that loads and then dies would restart in a spin.
-        worker.handled += len(jobs)
+            # Only now, or a worker that loads and then dies would restart in a spin.
+            self._backoff = Backoff()
+        worker.handled += sum([job.done for job in jobs])
         self._site.observer.batch_finished(self.spec, len(jobs), outcome.handler_s)
         if outcome.samples:
             self._site.observer.recorded(self.spec, outcome.samples)
@@ -262,8 +266,8 @@ class Pool:
             self.load_failed(worker, replace(fault.failure, kind="load"))
         else:
             if fault.remedy is Remedy.REQUEUE:
-                self.queue.put_back(jobs)
-                jobs = []
+                self.queue.put_back([job for job in jobs if not job.streaming])
+                jobs = [job for job in jobs if job.streaming]
             if not jobs and not worker.handled:
                 self._backoff.failed(time.monotonic())
             self._fail(worker, jobs, fault)
@@ -312,4 +316,5 @@ class Pool:
         for job in jobs:
             # A handler's own refusal goes out word for word; clients parse those.
             suffix = f" (request {job.request.id})" if fault.failure else ""
-            job.fail(ServingError(fault.message + suffix, status=fault.status))
+            kind = TimedOut if fault.failure and fault.failure.kind == "timeout" else ServingError
+            job.fail(kind(fault.message + suffix, status=fault.status))

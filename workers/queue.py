@@ -6,10 +6,14 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from itertools import islice
+from typing import TYPE_CHECKING
 
 from workers import batching
 from workers.job import Job
 from workers.spec import ModelSpec
+
+if TYPE_CHECKING:
+    from workers.worker import Worker
 
 
 class BatchQueue:
@@ -28,8 +32,8 @@ class BatchQueue:
 
     def configure(self, spec: ModelSpec) -> None:
         self.limit = spec.queue_size
-        self._batch_size = spec.batch_size
-        self._by_size = spec.batch_by_size and spec.batch_size > 1
+        self._batch_size = 1 if spec.async_handler else spec.batch_size
+        self._by_size = spec.batch_by_size and not spec.stateful
         self._delay_s = spec.max_batch_delay_ms / 1000
         self._max_wait_s = spec.client_timeout_ms / 1000 or math.inf
         self._patience = batching.Patience(strict=spec.strict_batch_delay)
@@ -42,7 +46,7 @@ class BatchQueue:
             self._waiting.append(job)
             self._patience.arrived(len(self.unanswered))
             # A worker is woken to start its clock and to leave, not for each job in between.
-            if len(self._waiting) == 1 or self._is_complete():
+            if len(self._waiting) == 1 or self._is_complete(self._waiting):
                 self._changed.notify()
 
     def put_back(self, jobs: Sequence[Job]) -> None:
@@ -74,60 +78,73 @@ class BatchQueue:
             expired, self._expired = self._expired, []
         return expired
 
+    def sweep(self, now: float) -> None:
+        """Called whenever the pool reconciles, for a queue that keeps more than jobs."""
+
     def wake_all(self) -> None:
         """Make waiting workers look at their `should_stop` again."""
         with self._lock:
             self._changed.notify_all()
 
-    def take(self, should_stop: Callable[[], bool]) -> list[Job]:
+    def take(self, should_stop: Callable[[], bool], taker: "Worker | None" = None) -> list[Job]:
         """Block until there is a batch, or return none once `should_stop`. For worker threads."""
         with self._lock:
-            jobs = self._next_batch(should_stop)
+            jobs = self._next_batch(should_stop, taker)
             if self._waiting:
                 self._changed.notify()  # What is left, or the wake-up that we used, is another's.
             return jobs
 
-    def _next_batch(self, should_stop: Callable[[], bool]) -> list[Job]:
+    def take_now(self, limit: int, taker: "Worker") -> list[Job]:
+        """Up to `limit` of the jobs that are waiting already, to join a batch that is running."""
+        with self._lock:
+            self._set_aside_expired(time.monotonic())
+            offered = self._offered_to(taker)
+            return self._pop_batch(offered, limit, taker) if offered and not offered[0].request.alone else []
+
+    def _offered_to(self, taker: "Worker | None") -> Sequence[Job]:
+        """The waiting jobs that this worker may take, oldest first."""
+        return self._waiting
+
+    def _next_batch(self, should_stop: Callable[[], bool], taker: "Worker | None") -> list[Job]:
         held_back = False
         while not should_stop():
             now = time.monotonic()
             self._set_aside_expired(now)
-            if not self._waiting:
+            offered = self._offered_to(taker)
+            if not offered:
                 held_back = False
                 self._changed.wait()
                 continue
-            if self._is_complete():
-                return self._pop_batch()
+            if self._is_complete(offered):
+                return self._pop_batch(offered, self._batch_size, taker)
             # Never hold a job back until it expires.
-            remaining_s = self._waiting[0].arrived + min(self._delay_s, self._max_wait_s / 2) - now
+            remaining_s = offered[0].arrived + min(self._delay_s, self._max_wait_s / 2) - now
             if remaining_s <= 0:
                 if held_back:
                     self._patience.waited_out(len(self.unanswered))
-                return self._pop_batch()
+                return self._pop_batch(offered, self._batch_size, taker)
             held_back = True
             self._changed.wait(remaining_s)
         return []
 
-    def _is_complete(self) -> bool:
+    def _is_complete(self, offered: Sequence[Job]) -> bool:
         return (
-            len(self._waiting) >= self._batch_size
-            or self._waiting[0].request.alone
+            len(offered) >= self._batch_size
+            or offered[0].request.alone
             or not self._patience.expects_more(len(self.unanswered))
         )
 
-    def _pop_batch(self) -> list[Job]:
-        if self._batch_size == 1 or self._waiting[0].request.alone:
-            jobs = [self._waiting.popleft()]
+    def _pop_batch(self, offered: Sequence[Job], limit: int, taker: "Worker | None") -> list[Job]:
+        if limit == 1 or offered[0].request.alone:
+            jobs = [offered[0]]
         else:
-            window = islice(self._waiting, self._batch_size * batching.WINDOW_BATCHES)
-            jobs = [job for job in window if not job.request.alone]
-            if self._by_size and len(jobs) > self._batch_size:
-                jobs = [jobs[i] for i in batching.choose_by_size([j.size for j in jobs], self._batch_size)]
-            del jobs[self._batch_size :]
-            for job in jobs:
-                self._waiting.remove(job)
+            jobs = [job for job in islice(offered, limit * batching.WINDOW_BATCHES) if not job.request.alone]
+            if self._by_size and len(jobs) > limit:
+                jobs = [jobs[index] for index in batching.choose_by_size([job.size for job in jobs], limit)]
+            del jobs[limit:]
         for job in jobs:
             job.queued = False
+            self._waiting.remove(job)
         return jobs
 
     def _set_aside_expired(self, now: float) -> None:

@@ -19,6 +19,9 @@ class Remedy(enum.Enum):
     DETOUR = enum.auto()  # This one worker cannot load in a thread now.
 
 
+ENDS_WORKER = frozenset({Remedy.REPLACE, Remedy.REQUEUE, Remedy.MOVE})
+
+
 @dataclass(frozen=True)
 class Fault:
     """A failure, with what to do about it and what a prediction client may hear of it."""
@@ -48,11 +51,24 @@ class Channel(Protocol):
     def departed(self) -> list[int]: ...
 
 
+class Calls(Channel, Protocol):
+    """The channel of an async handler, whose calls overlap. Each call has a key of its own."""
+
+    def receive(self) -> tuple[int, Request] | None:
+        """Block until there is a call to start. None says that the worker is finished."""
+
+    def finish(self, key: int, outcome: Outcome) -> None: ...
+
+
 class Runner(Protocol):
     """Every method blocks and is called by the worker's own thread, except `interrupt`."""
 
-    pid: int
-    death: Fault | None  # Set, from any thread, if it dies.
+    @property
+    def pid(self) -> int: ...
+
+    @property
+    def death(self) -> Fault | None:
+        """Set, from any thread, if it dies."""
 
     def start(self) -> Fault | None:
         """Do what comes before the model's own load, and so does not count against `startupTimeout`."""
@@ -60,6 +76,9 @@ class Runner(Protocol):
     def load(self, threads: int) -> Outcome: ...
 
     def run(self, requests: list[Request], channel: Channel, threads: int) -> Outcome: ...
+
+    def overlap(self, calls: Calls, threads: int) -> Fault | None:
+        """Serve an async handler's calls until they end, or until a fault ends the worker."""
 
     def interrupt(self, report: Callable[[str, str], None]) -> None:
         """Stop the handler without waiting. `report` gets its line and stack, once, from any thread."""

@@ -63,11 +63,21 @@ class ModelSpec:
         "ts_request_sequence_end",
     )
     parallel_type: str = ""  # pp, tp, pptp or custom.
-    ranks: int = 0  # Processes in one worker of a torchrun model; 0 for any other model.
+    parallel_level: int = 0  # Ranks, and GPUs, in one worker; 0 without a parallel type.
 
     @property
     def label(self) -> str:
         return f"{self.name}/{self.version}"
+
+    @property
+    def ranks(self) -> int:
+        """The processes that we start for one worker of a torchrun model. A custom one starts its own."""
+        return 0 if self.parallel_type == "custom" else self.parallel_level
+
+    @property
+    def stateful(self) -> bool:
+        """Whether one call builds on the last, so that none may be repeated."""
+        return self.sequence_batching or self.continuous_batching
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -14,7 +14,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from workers import host, logs
+from workers import host, logs, modes
 from workers.failures import describe_stack
 from workers.handler import Handler, Interrupted
 from workers.loading import placement
@@ -22,7 +22,8 @@ from workers.loading.modules import PrivateModules
 from workers.loading.source import Source
 from workers.loading.turns import turns
 from workers.messages import Request
-from workers.runner import Channel, Fault, Outcome, Remedy
+from workers.modes.async_handler import AsyncHandler
+from workers.runner import Calls, Channel, Fault, Outcome, Remedy
 from workers.spec import ModelSpec
 
 # How long one other load may keep us waiting before we go to a process instead.
@@ -45,7 +46,7 @@ class ThreadRunner:
         self._may_move = spec.isolation == "auto"
         self._patience_s = STARTUP_PATIENCE_S if at_startup else PATIENCE_S
         self._modules: PrivateModules | None = PrivateModules(spec.model_dir, source.names, self._late_turn)
-        self._handler: Handler | None = Handler(spec, "cpu", self._thread_only)
+        self._handler: Handler | None = modes.handler_class(spec)(spec, "cpu", self._thread_only)
         self._thread_id = 0
         self._own_cwd = False
         self._undo_load = contextlib.ExitStack()
@@ -90,6 +91,10 @@ class ThreadRunner:
         outcome = self._guarded(self._handler.run, requests, channel, threads)
         # Even if the handler caught what we raised and went on to some result.
         return Outcome(fault=Fault(Remedy.MOVE, self._needs_process)) if self._needs_process else outcome
+
+    def overlap(self, calls: Calls, threads: int) -> Fault | None:
+        assert isinstance(self._handler, AsyncHandler)
+        return self._guarded(self._handler.overlap, calls, threads).fault
 
     def interrupt(self, report: Callable[[str, str], None]) -> None:
         """This stops Python code at once. It waits out a sleep or a lock, and a bare `except` swallows it."""

@@ -15,9 +15,8 @@ class TorchThreads:
         if threads == self._applied or self._handler_decides:
             return
         torch = sys.modules.get("torch")
-        if torch is None or getattr(
-            torch.__spec__, "_initializing", False
-        ):  # Another worker is importing it.
+        # Another worker may be halfway through importing it.
+        if torch is None or getattr(torch.__spec__, "_initializing", False):
             return
         # Reading first also matters: without it, the count that we set would not be this thread's own.
         found = torch.get_num_threads()

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Protocol
 
 from workers import host, logs
-from workers.batch import Batch
+from workers.batch import Batch, Held
 from workers.failures import Failure
 from workers.handler import Interrupted
 from workers.inbox import Inbox
@@ -16,7 +16,7 @@ from workers.job import Job
 from workers.loading.placement import Placement
 from workers.messages import Request
 from workers.queue import BatchQueue
-from workers.runner import Channel, Fault, Outcome, Remedy, Runner
+from workers.runner import ENDS_WORKER, Channel, Fault, Outcome, Remedy, Runner
 from workers.spec import ModelSpec
 from workers.warmup import warm_up
 
@@ -36,13 +36,13 @@ _NEXT = {
     State.DRAINING: {State.STOPPED},
     State.STOPPED: set(),  # A worker is replaced, never revived.
 }
-_FATAL = {Remedy.REPLACE, Remedy.REQUEUE, Remedy.MOVE}
 
 
 class Owner(Protocol):
     """The pool, as a worker sees it. Its methods are posted to the event loop, never called."""
 
     queue: BatchQueue
+    target: int
     torch_threads: int
 
     def on_loaded(self, worker: "Worker", outcome: Outcome, load_s: float) -> None: ...
@@ -63,9 +63,11 @@ class Worker:
         placement: Placement,
         device: str,
         make_runner: Callable[["Worker"], Runner],
+        serve: Callable[["Worker"], Fault | None],
         owner: Owner,
         inbox: Inbox,
     ) -> None:
+        """`serve` is the scheduling mode. It runs until the worker should stop, or returns what ended it."""
         self.id = worker_id
         self.spec = spec
         self.placement = placement
@@ -77,12 +79,14 @@ class Worker:
         self.entry = ""  # Such as "class Handler in handler.py", once loaded.
         self.outdated = False  # Serves only until its replacement is ready.
         self.handled = 0
-        self.batch: Batch | None = None
+        self.batch: Held | None = None
         self.last_batch_times = (0.0, 0.0)  # Its start and end, for finding who stalled the server.
         self.cpu_clock: int | None = None
         self.runner = make_runner(self)
-        self._owner = owner
-        self._inbox = inbox
+        self.owner = owner
+        self.inbox = inbox
+        self._serve = serve
+        self._unfinished: list[Job] = []
         self._lock = threading.Lock()
         self._load_deadline = math.inf
         # A daemon, so that a thread that never stops cannot keep the server from exiting.
@@ -94,19 +98,19 @@ class Worker:
 
     @property
     def busy(self) -> bool:
-        return self.batch is not None
+        return (batch := self.batch) is not None and bool(batch.jobs)
 
     def become(self, state: State, why: str) -> None:
         if state not in _NEXT[self.state]:
             raise RuntimeError(f"worker {self.id} cannot go from {self.state.name} to {state.name}")
         logs.log.debug("%s to %s: %s", self.state.name, state.name, why, extra=self.tags)
         self.state = state
-        self._owner.queue.wake_all()
+        self.owner.queue.wake_all()
 
     def extend_deadline(self, seconds: float) -> None:
         self._load_deadline += seconds
         if (batch := self.batch) is not None:
-            batch.deadline += seconds
+            batch.extend(seconds)
 
     def stop_if_overdue(self, now: float) -> list[Job] | None:
         """The jobs that it held, if its load or batch is out of time; it is then stopped."""
@@ -125,62 +129,69 @@ class Worker:
 
     # The rest runs in the worker's thread.
 
+    def should_stop(self) -> bool:
+        return self.state in (State.DRAINING, State.STOPPED) or self.runner.death is not None
+
+    def take(self) -> list[Job]:
+        """Block until there is a batch. There is none once the worker should stop."""
+        return self.owner.queue.take(self.should_stop, self)
+
+    def run(self, batch: Batch) -> Fault | None:
+        """Return a fault only if it ends this worker."""
+        self.hold(batch)
+        try:
+            for part, outcome in batch.run(self._call):
+                if outcome.fault is not None and outcome.fault.remedy in ENDS_WORKER:
+                    return outcome.fault
+                self.inbox.post(self.owner.on_outcome, self, part, outcome)
+            return None
+        finally:
+            self.let_go(batch)
+
+    def hold(self, batch: Held) -> None:
+        """From now on the watchdog keeps the batch's deadline."""
+        with self._lock:
+            if self.state is State.STOPPED:
+                self.inbox.post(self.owner.queue.put_back, batch.jobs)
+                raise Interrupted
+            self.batch = batch
+
+    def let_go(self, batch: Held) -> None:
+        self._unfinished = batch.jobs
+        self.last_batch_times = (batch.started, time.monotonic())
+        self.batch = None
+        logs.current.tags.pop("request", None)
+
     def _main(self) -> None:
         logs.current.tags = self.tags.copy()
         self.cpu_clock = host.thread_cpu_clock()
-        jobs: list[Job] = []
         fault = None
         try:
-            fault = self._load()
-            while fault is None and (jobs := self._owner.queue.take(self._should_stop)):
-                fault = self._serve(jobs)
-            fault = fault or self.runner.death
+            fault = self._load() or self._serve(self) or self.runner.death
         except Interrupted:
             pass
         except BaseException as error:  # Our own bug, or the machine's refusal. Clients still get answers.
             failure = Failure.from_exception("death" if self.loaded else "load", error, self.spec.model_dir)
             fault = Fault(Remedy.REPLACE, f"Worker died: {failure.type}", failure)
         finally:
-            self._inbox.post(self._owner.on_stopped, self, jobs, fault)
+            self.inbox.post(self.owner.on_stopped, self, self._unfinished, fault)
             self.runner.close()
-
-    def _should_stop(self) -> bool:
-        return self.state in (State.DRAINING, State.STOPPED) or self.runner.death is not None
 
     def _load(self) -> Fault | None:
         timeout_s = self.spec.startup_timeout_s
         if self.placement.isolation == "process":  # A thread waits only for others' loads, which are timed.
             self._load_deadline = time.monotonic() + max(timeout_s, MIN_START_TIMEOUT_S)
-        if (fault := self.runner.start()) or self._should_stop():
+        if (fault := self.runner.start()) or self.should_stop():
             return fault
         started = time.monotonic()
         self._load_deadline = started + timeout_s
-        outcome = self.runner.load(self._owner.torch_threads)
-        fault = outcome.fault or warm_up(self.runner, self.spec.warmup, self._owner.torch_threads)
+        outcome = self.runner.load(self.owner.torch_threads)
+        fault = outcome.fault or warm_up(self.runner, self.spec.warmup, self.owner.torch_threads)
         self._load_deadline = math.inf
         if fault is None:
-            self._inbox.post(self._owner.on_loaded, self, outcome, time.monotonic() - started)
+            self.inbox.post(self.owner.on_loaded, self, outcome, time.monotonic() - started)
         return fault
-
-    def _serve(self, jobs: list[Job]) -> Fault | None:
-        """Return a fault only if it ends this worker."""
-        batch = Batch(jobs, self.spec, self._inbox)
-        with self._lock:
-            if self.state is State.STOPPED:
-                self._inbox.post(self._owner.queue.put_back, jobs)
-                raise Interrupted
-            self.batch = batch
-        try:
-            for part, outcome in batch.run(self._call):
-                if outcome.fault is not None and outcome.fault.remedy in _FATAL:
-                    return outcome.fault
-                self._inbox.post(self._owner.on_outcome, self, part, outcome)
-            return None
-        finally:
-            self.last_batch_times = (batch.started, time.monotonic())
-            self.batch = None
-            logs.current.tags.pop("request", None)
 
     def _call(self, requests: list[Request], channel: Channel) -> Outcome:
         logs.current.tags["request"] = requests[0].id
-        return self.runner.run(requests, channel, self._owner.torch_threads)
+        return self.runner.run(requests, channel, self.owner.torch_threads)

@@ -48,6 +48,8 @@ def _settings_reasons(spec: ModelSpec, device: str) -> Iterator[str]:
         yield "blacklist_env_vars hides variables from it"
     if spec.ranks:
         yield "it is a group of torchrun ranks"
+    if spec.parallel_type == "custom":
+        yield "it starts ranks of its own"
     if spec.recycle_above_mb:
         yield "it is recycled by its memory, which only a process has to itself"
 
@@ -108,6 +110,7 @@ _SOURCE_RULES: list[tuple[str, Callable[[Use], bool]]] = [
         "changes torch for every thread",
         _named(r"torch\.(use_deterministic_algorithms|distributed\.init_\w+)"),
     ),
+    ("hides what it uses behind `import *`", _named(r"(os|sys|signal|importlib|multiprocessing|torch)\.\*")),
     ("uses torch.hub", _named(r"torch\.hub")),
     ("uses torch.compile", _named(r"torch\.compile")),
     ("imports dynamically while serving", _while_serving(r"importlib|__import__|sys\.(path|modules)")),

@@ -13,11 +13,11 @@ from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-from workers import host, logs
-from workers.handler import Handler
+from workers import host, logs, modes
 from workers.loading.modules import OwnFinder
-from workers.messages import Reply
+from workers.modes.async_handler import AsyncHandler
 from workers.process import output, wire
+from workers.process.channels import ChildCalls, ChildChannel
 from workers.spec import ModelSpec
 
 DUMP_SIGNAL = signal.SIGUSR2  # Makes a child write its stack and die.
@@ -63,8 +63,8 @@ def _serve(setup: Setup, link: wire.Link) -> None:
     _add_search_paths(setup.spec, setup.spec.site_dirs)
     if setup.uses_torch:
         importlib.import_module("torch.multiprocessing")
-    handler = Handler(setup.spec, setup.device)
-    channel = _Channel(link)
+    handler = modes.handler_class(setup.spec)(setup.spec, setup.device)
+    channel = ChildChannel(link)
     link.send(wire.STARTED)
     while True:
         match link.receive():
@@ -75,8 +75,11 @@ def _serve(setup: Setup, link: wire.Link) -> None:
                 requests = [wire.unpack_request(request) for request in packed]
                 logs.current.tags["request"] = requests[0].id
                 outcome = handler.run(requests, channel, threads)
-        with channel.lock:
-            link.send(wire.OUTCOME, wire.pack_outcome(outcome))
+            case (wire.OVERLAP, threads) if isinstance(handler, AsyncHandler):
+                logs.current.tags.clear()
+                channel = ChildCalls(link)
+                outcome = handler.overlap(channel, threads)
+        channel.tell(wire.OUTCOME, wire.pack_outcome(outcome))
 
 
 def _enter_model(setup: Setup) -> None:
@@ -98,18 +101,3 @@ def _add_search_paths(spec: ModelSpec, folders: tuple[Path, ...]) -> None:
     sys.path[position:position] = map(os.fspath, folders)
     for folder in set(folders) & set(spec.site_dirs):
         site.addsitedir(os.fspath(folder))  # For its .pth files.
-
-
-class _Channel:
-    def __init__(self, link: wire.Link) -> None:
-        self._link = link
-        self.lock = threading.Lock()  # A handler may stream from threads of its own.
-
-    def send(self, pieces: dict[int, Reply]) -> None:
-        with self.lock:
-            self._link.send(wire.PIECES, {index: wire.pack_reply(piece) for index, piece in pieces.items()})
-
-    def departed(self) -> list[int]:
-        with self.lock:
-            self._link.send(wire.DEPARTED)
-            return list(self._link.receive())

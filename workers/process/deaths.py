@@ -5,7 +5,7 @@ import signal
 import traceback
 from pathlib import Path
 
-from workers.failures import Failure, clip, describe_stack
+from workers.failures import Failure, clip, describe_stack, in_handler
 from workers.runner import Fault, Remedy
 
 _FRAME = re.compile(r'File "(.+)", line (\d+) in (.+)')
@@ -32,7 +32,7 @@ def explain(exit_code: int, dump: str, model_dir: Path, *, oom_killed: bool | No
 def read_dump(dump: str, model_dir: Path) -> tuple[str, str]:
     """The line that the handler was on, and its stack written as a traceback."""
     threads = dump.split("\n\n")
-    handling = [thread for thread in threads if "workers/handler.py" in thread]
+    handling = [thread for thread in threads if in_handler(thread)]
     current = [thread for thread in threads if thread.startswith("Current thread")]
     frames = _FRAME.findall(next(iter(handling + current), ""))
     stack = traceback.StackSummary.from_list(

@@ -34,6 +34,11 @@ def child_environment(base: dict[str, str], spec: ModelSpec, device: str) -> dic
     environment["TS_DECODE_INPUT_REQUEST"] = str(spec.decode_input).lower()
     if not device.startswith("cuda"):
         environment["CUDA_VISIBLE_DEVICES"] = ""
+    elif "," in device:
+        gpus = device.removeprefix("cuda:").split(",")
+        if visible := base.get("CUDA_VISIBLE_DEVICES"):
+            gpus = [visible.split(",")[int(gpu)] for gpu in gpus]
+        environment["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
     return environment
 
 

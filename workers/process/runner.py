@@ -17,7 +17,7 @@ from workers.logs import Tags
 from workers.messages import Reply, Request
 from workers.process import child, deaths, launch, wire
 from workers.process.output import OutputLog
-from workers.runner import Channel, Fault, Outcome, Remedy
+from workers.runner import Calls, Channel, Fault, Outcome, Remedy
 
 GRACE_S = 0.5  # For a child to go by itself, before SIGKILL.
 MAX_DUMP_BYTES = 2**20
@@ -34,6 +34,7 @@ class ProcessRunner:
         self._resources = contextlib.ExitStack()
         self._monitor: threading.Thread | None = None
         self._lock = threading.Lock()  # Between `interrupt` and the end of the monitor.
+        self._sending = threading.Lock()  # Between the worker's thread and an async handler's feeder.
         self._report: Callable[[str, str], None] | None = None
         self._dump = b""
 
@@ -73,16 +74,26 @@ class ProcessRunner:
             self._link.send(wire.RUN, [wire.pack_request(request) for request in requests], threads)
             while (message := self._link.receive())[0] != wire.OUTCOME:
                 started = True
-                if message[0] == wire.PIECES:
-                    channel.send({index: Reply(*piece) for index, piece in message[1].items()})
-                else:
-                    self._link.send(*channel.departed())
+                self._relay(message, channel)
             return wire.unpack_outcome(message[1])
         except (EOFError, OSError) as error:
             # A socket that is closed with data unread breaks or resets, and does not just end.
             unseen = isinstance(error, ConnectionError) and not started
             death = self._wait_for_death()
             return Outcome(fault=replace(death, remedy=Remedy.REQUEUE) if unseen else death)
+
+    def overlap(self, calls: Calls, threads: int) -> Fault | None:
+        try:
+            self._link.send(wire.OVERLAP, threads)
+            threading.Thread(target=self._feed, args=[calls], name="feeder", daemon=True).start()
+            while (message := self._link.receive())[0] != wire.OUTCOME:
+                if message[0] == wire.FINISHED:
+                    calls.finish(message[1], wire.unpack_outcome(message[2]))
+                else:
+                    self._relay(message, calls)
+            return wire.unpack_outcome(message[1]).fault
+        except (EOFError, OSError):
+            return self._wait_for_death()
 
     def interrupt(self, report: Callable[[str, str], None]) -> None:
         with self._lock:
@@ -91,15 +102,35 @@ class ProcessRunner:
                 self._send_report()
                 return
             self._signal(child.DUMP_SIGNAL)
-        backstop = threading.Timer(GRACE_S, self._kill)
+        backstop = threading.Timer(GRACE_S, self.kill)
         backstop.daemon = True
         backstop.start()
+
+    def kill(self) -> None:
+        with self._lock:
+            if self.death is None and self.pid:
+                self._signal(signal.SIGKILL)
 
     def close(self) -> None:
         if self._monitor is not None:
             self._hang_up()
             self._wait_for_death()
         self._resources.close()
+
+    def _relay(self, message: wire.Packed, channel: Channel) -> None:
+        if message[0] == wire.PIECES:
+            channel.send({index: Reply(*piece) for index, piece in message[1].items()})
+        else:
+            with self._sending:
+                self._link.send(wire.DEPARTED, channel.departed())
+
+    def _feed(self, calls: Calls) -> None:
+        with contextlib.suppress(OSError):  # The child has died, which `overlap` reports.
+            while call := calls.receive():
+                with self._sending:
+                    self._link.send(wire.CALL, call[0], wire.pack_request(call[1]))
+            with self._sending:
+                self._link.send(wire.END)
 
     @staticmethod
     def _pipe(reader: contextlib.ExitStack, writer: contextlib.ExitStack) -> tuple[Connection, Connection]:
@@ -109,7 +140,7 @@ class ProcessRunner:
     def _wait_for_death(self) -> Fault:
         assert self._monitor is not None
         self._monitor.join(GRACE_S)
-        self._kill()
+        self.kill()
         self._monitor.join()
         assert self.death is not None
         return self.death
@@ -149,11 +180,6 @@ class ProcessRunner:
     def _hang_up(self) -> None:
         with contextlib.suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
-
-    def _kill(self) -> None:
-        with self._lock:
-            if self.death is None:
-                self._signal(signal.SIGKILL)
 
     def _signal(self, signum: int) -> None:
         with contextlib.suppress(ProcessLookupError):

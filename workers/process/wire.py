@@ -13,10 +13,13 @@ from workers.failures import Failure
 from workers.messages import Field, Reply, Request, Sample
 from workers.runner import Fault, Outcome, Remedy
 
-# To the child: (LOAD, threads), (RUN, requests, threads), and the answer to DEPARTED.
+# To the child: (LOAD, threads), (RUN, requests, threads), and the answer (DEPARTED, indices).
 LOAD, RUN = "load", "run"
 # To the server: (STARTED,), (OUTCOME, outcome), (PIECES, {index: reply}), (DEPARTED,).
 STARTED, OUTCOME, PIECES, DEPARTED = "started", "outcome", "pieces", "departed"
+# For an async handler: (OVERLAP, threads), then (CALL, key, request) for each call and (END,) to the child;
+# (FINISHED, key, outcome) for each call and one last OUTCOME to the server.
+OVERLAP, CALL, END, FINISHED = "overlap", "call", "end", "finished"
 
 _LENGTH = struct.Struct("<Q")
 

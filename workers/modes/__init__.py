@@ -1,0 +1,63 @@
+"""Scheduling modes. Each is a policy over the one queue and pool, and this page picks a model's."""
+
+from collections.abc import Callable
+
+from workers.batch import Batch
+from workers.errors import BadRequest, InvalidModel
+from workers.handler import Handler
+from workers.modes.async_calls import serve_calls
+from workers.modes.async_handler import AsyncHandler
+from workers.modes.continuous import ContinuousHandler, serve_steps
+from workers.modes.sequences import SequenceQueue
+from workers.queue import BatchQueue
+from workers.runner import Fault
+from workers.spec import ModelSpec
+from workers.worker import Worker
+
+
+def queue_for(spec: ModelSpec) -> BatchQueue:
+    return SequenceQueue(spec) if spec.sequence_batching else BatchQueue(spec)
+
+
+def serving(spec: ModelSpec) -> Callable[[Worker], Fault | None]:
+    if spec.async_handler:
+        return serve_calls
+    return serve_steps if spec.continuous_batching else serve_batches
+
+
+def handler_class(spec: ModelSpec) -> type[Handler]:
+    if spec.async_handler:
+        return AsyncHandler
+    return ContinuousHandler if spec.continuous_batching else Handler
+
+
+def serve_batches(worker: Worker) -> Fault | None:
+    """The plain mode: one call for each batch."""
+    while jobs := worker.take():
+        if fault := worker.run(Batch(jobs, worker.spec, worker.inbox)):
+            return fault
+    return None
+
+
+def check(spec: ModelSpec) -> None:
+    """Refuse settings that cannot go together."""
+    torchrun = spec.yaml_config.get("torchrun")
+    nodes = str(torchrun.get("nnodes") or 1) if isinstance(torchrun, dict) else "1"
+    if spec.ranks and nodes not in ("1", "1:1"):
+        raise InvalidModel(f"Model {spec.label} has nnodes: {nodes}, but a worker's ranks share one machine")
+    if spec.async_handler and spec.ranks:
+        raise InvalidModel(f"Model {spec.label} is async, so its ranks could not keep in step; use custom")
+    if spec.envelope and (key := _without_envelopes(spec)):
+        raise InvalidModel(f"Model {spec.label} has {key}, which cannot have the {spec.envelope} envelope")
+
+
+def check_envelope(spec: ModelSpec) -> None:
+    if key := _without_envelopes(spec):
+        raise BadRequest(f"Model {spec.label} has {key}, and so answers only at /predictions")
+
+
+def _without_envelopes(spec: ModelSpec) -> str:
+    """An envelope wraps the result of one plain call."""
+    if spec.async_handler:
+        return "asyncCommunication"
+    return "continuousBatching" if spec.continuous_batching else ""
