@@ -4,6 +4,7 @@ import contextlib
 import contextvars
 import logging
 import os
+import signal
 import socket
 from collections.abc import AsyncIterator, Callable, Iterator
 from pathlib import Path
@@ -64,6 +65,17 @@ class Listener(uvicorn.Server):
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
         yield
+
+
+def require_one_process() -> None:
+    """`uvicorn --workers N` would make N servers behind one port, and a management call would reach one."""
+    host = getattr(signal.getsignal(signal.SIGTERM), "__self__", None)
+    if isinstance(host, uvicorn.Server) and host.config.workers > 1:
+        raise SettingsError(
+            f"uvicorn was asked for {host.config.workers} processes (by --workers or WEB_CONCURRENCY), and "
+            "each would have models and keys of its own. Pass --workers 1. To use more cores, raise "
+            "default_workers_per_model, with isolation = process"
+        )
 
 
 def own_addresses(settings: Settings) -> dict[Address, Surface]:

@@ -7,12 +7,13 @@ from starlette.applications import Starlette
 
 from app.api.gateway import Gateway
 from app.api.grpc import grpc_listeners
+from app.api.heads import limit_heads
 from app.api.routing import no_route
 from app.api.table import ROUTES
 from app.api.upgrades import decline_upgrades
 from app.config.load import load_settings
 from app.config.settings import Settings
-from app.listeners import extra_listeners
+from app.listeners import extra_listeners, require_one_process
 from app.logs import configure_logging
 from app.server import Server
 from app.shutdown import draining_on_signals
@@ -25,7 +26,9 @@ def create_app(settings: Settings | None = None) -> Starlette:
     async def lifespan(app: Starlette) -> AsyncIterator[None]:
         chosen = settings or load_settings()
         configure_logging(chosen)
+        require_one_process()
         decline_upgrades()
+        limit_heads(chosen.upload_timeout)
         app.state.server = server = Server(chosen)
         async with server.running(), grpc_listeners(server), extra_listeners(app, chosen):
             with draining_on_signals(server):

@@ -29,7 +29,7 @@ def decline_upgrades() -> None:
         if is_websocket(self) or not isinstance(stop, httptools.HttpParserUpgrade):
             upgrade_websocket(self)
             return
-        head = [b"%s %s HTTP/1.1" % (self.scope["method"].encode(), self.url)]
+        head = [b"%s %s HTTP/%s" % (self.parser.get_method(), self.url, self.scope["http_version"].encode())]
         head += [b"%s: %s" % (name, value) for name, value in self.headers if name != b"upgrade"]
         self.parser = httptools.HttpRequestParser(self)
         self.data_received(b"\r\n".join([*head, b"", self.received[stop.args[0] :]]))
