@@ -109,7 +109,7 @@ def _is_taken(name: str) -> bool:
 def _parse(text: bytes) -> ast.Module:
     try:
         return ast.parse(text)
-    except (SyntaxError, ValueError, RecursionError):
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
         return ast.Module([], [])  # The load will report it, with its line.
 
 
@@ -144,6 +144,7 @@ def _serving_functions(trees: list[ast.Module], entry: str) -> set[str]:
 
 def _uses(tree: ast.Module, file: str, serving: set[str]) -> list[Use]:
     aliases = {name: name for name in ("open", "__import__")}
+    uses = []
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):
             for alias in node.names:
@@ -151,16 +152,23 @@ def _uses(tree: ast.Module, file: str, serving: set[str]) -> list[Use]:
                 aliases[alias.asname or top] = alias.name if alias.asname else top
         elif isinstance(node, ast.ImportFrom) and not node.level:
             aliases |= {alias.asname or alias.name: f"{node.module}.{alias.name}" for alias in node.names}
+            if node.names[0].name == "*":
+                uses.append(Use(f"{node.module}.*", f"{file}:{node.lineno}", False, None, False))
+        elif isinstance(node, ast.Assign) and isinstance(other_name := node.targets[0], ast.Name):
+            if name := _full_name(node.value, aliases):  # As in `env = os.environ`.
+                aliases.setdefault(other_name.id, name)
 
-    uses = []
     stack: list[tuple[ast.AST, ast.AST, bool]] = [(tree, tree, False)]
     while stack:
         node, parent, while_serving = stack.pop()
         if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
             while_serving = while_serving or node.name in serving
-        if isinstance(node, ast.Name | ast.Attribute) and (name := _full_name(node, aliases)):
+        if isinstance(node, ast.If) and _is_main_guard(node.test):
+            stack += [(child, node, while_serving) for child in node.orelse]
+        elif isinstance(node, ast.Name | ast.Attribute) and (name := _full_name(node, aliases)):
             target = parent if isinstance(parent, ast.Subscript) and parent.value is node else node
-            rebinding = isinstance(target, ast.Name)  # As in `except ImportError: torch = None`.
+            # As in `except ImportError: torch = None`.
+            rebinding = isinstance(target, ast.Name) and not isinstance(parent, ast.AugAssign)
             written = not rebinding and not isinstance(target.ctx, ast.Load)
             call = parent if isinstance(parent, ast.Call) and parent.func is node else None
             uses.append(Use(name, f"{file}:{node.lineno}", written, call, while_serving))
@@ -169,8 +177,18 @@ def _uses(tree: ast.Module, file: str, serving: set[str]) -> list[Use]:
     return uses
 
 
+def _is_main_guard(test: ast.expr) -> bool:
+    """A server never runs what a script keeps for the command line."""
+    match test:
+        case ast.Compare(ast.Name("__name__"), [ast.Eq()], [ast.Constant("__main__")]):
+            return True
+    return False
+
+
 def _full_name(node: ast.expr, aliases: dict[str, str]) -> str:
-    if isinstance(node, ast.Attribute):
-        owner = _full_name(node.value, aliases)
-        return f"{owner}.{node.attr}" if owner else ""
-    return aliases.get(node.id, "") if isinstance(node, ast.Name) else ""
+    attributes: list[str] = []
+    while isinstance(node, ast.Attribute):
+        attributes.insert(0, node.attr)
+        node = node.value
+    owner = aliases.get(node.id) if isinstance(node, ast.Name) else None
+    return ".".join([owner, *attributes]) if owner else ""
