@@ -60,11 +60,6 @@ def _run(settings: Settings, *, needs_a_model: bool) -> int:
             gave_up = True
             signal.raise_signal(signal.SIGTERM)
 
-    if "app" not in run.__code__.co_varnames:  # TEMPORARY
-        import app.main as main
-
-        main.create_app = lambda settings: app
-        return run(settings, lambda: app.state.server.spawn("announce", report)) or int(gave_up)
     return run(settings, lambda: app.state.server.spawn("announce", report), app=app) or int(gave_up)
 
 

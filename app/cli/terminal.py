@@ -7,6 +7,7 @@ import typer
 from rich.console import Console
 from rich.text import Text
 
+_COLOUR = re.compile(r"\x1b\[[\d;]*m")  # torch puts these in its messages.
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
@@ -17,7 +18,7 @@ def console(*, stderr: bool = False) -> Console:
 
 def plain(text: object, style: str = "") -> Text:
     """With control characters spelled out, so that nothing in it drives the terminal."""
-    return Text(_CONTROL.sub(lambda match: ascii(match[0])[1:-1], str(text)), style)
+    return Text(_CONTROL.sub(lambda match: ascii(match[0])[1:-1], _COLOUR.sub("", str(text))), style)
 
 
 def row(label: str, text: object, style: str = "") -> Text:

@@ -94,9 +94,9 @@ class Trial:
         self._report.add("runs", f"on {worker.device}, in a {isolation}, because {reason}")
         self._report.add("load", f"{time.monotonic() - started:.2f} s, imports included")
         if isolation == "thread":
-            self._report.add("memory", f"{max(memory - before, 0):.0f} MB more, {memory:.0f} MB in all")
+            self._report.add("memory", f"{max(memory - before, 0):.0f} MB, imports included")
         else:
-            self._report.add("memory", f"{memory:.0f} MB in its process")
+            self._report.add("memory", f"{memory:.0f} MB, for its whole process")
         return True
 
     async def _try(self, pool: Pool, sample: Sample | None) -> None:
