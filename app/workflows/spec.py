@@ -85,10 +85,10 @@ def parse_spec(document: dict[str, Any]) -> Spec:
     except InvalidWorkflow as error:
         raise InvalidWorkflow("; ".join([error.message, *warnings])) from None
     parents = {name: tuple(each for each in children if name in children[each]) for name in children}
-    nodes = {
-        name: Node(name, *models.get(name, (None, defaults)), parents[name], children[name])
-        for name in _in_order(parents)
-    }
+    nodes = {}
+    for name in _in_order(parents):
+        url, options = models.get(name, (None, defaults))
+        nodes[name] = Node(name, url, options, parents[name], children[name])
     warnings += [
         f"the model {name} is not in the dag, and is not loaded" for name in models if name not in nodes
     ]
