@@ -49,6 +49,7 @@ def test_an_exception_fails_the_batch_at_once_and_its_stragglers_reach_no_client
         send_intermediate_predict_response(["late"], {0: "old"}, "", 200, handler.context)
         return 1
 
+    context.request_ids = {0: "old", 1: "failing"}
     context.cl_socket = clients = Clients()
     with pytest.raises(ZeroDivisionError):
         handler.handle([straggle, lambda: running.wait(30) / 0], context)

@@ -63,6 +63,14 @@ def test_a_piece_goes_to_the_request_that_its_id_names(context):
         send_intermediate_predict_response([], {}, "too long", 422, context)
 
 
+def test_a_late_piece_reaches_nobody_and_rows_may_share_an_id(context):
+    context.cl_socket = Clients()
+    send_intermediate_predict_response(["late"], {0: "over"}, "", 200, context)
+    context.request_ids = {0: "a", 1: "a"}
+    send_intermediate_predict_response(["x", "y"], context.request_ids, "", 200, context)
+    assert context.cl_socket == [{0: "x", 1: "y"}]
+
+
 def test_metrics_get_default_labels_and_are_drained_once():
     metrics = MetricsRecorder("m")
     metrics.add_counter("Images", 2, dimensions=[Dimension("Level", "Host"), Dimension("Camera", 1)])

@@ -18,9 +18,17 @@ def send_intermediate_predict_response(
     channel = getattr(context, "cl_socket", None)
     if channel is None or os.getenv("LOCAL_RANK", "0") != "0":
         return
-    # The ids say who is meant: a micro-batch numbers its own slice from zero.
-    positions = {request_id: idx for idx, request_id in (context.request_ids or {}).items()}
-    channel.send({positions.get(request_id, key): ret[key] for key, request_id in req_id_map.items()})
+    # The ids say who is meant: a micro-batch numbers its own slice from zero, and an id that is not in
+    # this batch belongs to one that is over. Only rows that share an id, under an envelope, go by key.
+    current = context.request_ids or {}
+    positions = {request_id: idx for idx, request_id in current.items()}
+    pieces = {
+        key if current.get(key) == request_id else positions[request_id]: ret[key]
+        for key, request_id in req_id_map.items()
+        if request_id in positions
+    }
+    if pieces:
+        channel.send(pieces)
 
 
 def import_class(class_name: str, module_prefix: str | None = None) -> Any:

@@ -23,7 +23,8 @@ class ObjectDetector(VisionHandler):
     def _wants_a_list(self) -> bool:
         if not isinstance(self.model, torch.jit.ScriptModule):
             return False
-        return isinstance(self.model.forward.schema.arguments[1].type, torch.ListType)
+        forward: Any = self.model.forward
+        return isinstance(forward.schema.arguments[1].type, torch.ListType)
 
     @timed
     def postprocess(self, data: Any) -> Any:
