@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from examples.archiver import archive_workflow
+from tests.conformance import harness
 from tests.support.server import Server, wait_for, write_mar
 from tests.workflows.support import CHAIN, NODES, deploy, message, register, run, write_war
 
@@ -148,3 +149,15 @@ def test_a_fetched_workflow_survives_a_kill_and_a_start_without_its_model(tmp_pa
         server.start()
         assert server.client.get("/workflows").json() == {"workflows": []}
         assert server.client.get("/models").json() == {"models": []}
+
+
+def test_the_torchserve_command_restores_a_workflow_and_not_its_nodes_as_models():
+    with harness.Server(snapshots=True) as server:
+        write_mar(server.store / "model.mar", NODES)
+        write_war(server.store / "chain.war", CHAIN)
+        assert server.management.post("/workflows", params={"url": "chain.war"}).status_code == 200
+        server.stop()
+        server.start(ts_config=False)
+        assert server.inference.post("/wfpredict/chain", json={}).json()["path"] == ["first", "model", "last"]
+        assert server.management.get("/workflows/chain").json()[0]["nodes"][1]["status"] == "READY"
+        assert "startupErrors" not in server.management.get("/models").json()
