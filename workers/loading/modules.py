@@ -12,6 +12,8 @@ from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any
 
+_on_show: set[str] = set()  # The private names that `sys.modules` holds just now, whoever's they are.
+
 
 def own_module_file(model_dir: Path, name: str) -> Path | None:
     """The file that `import name` would run from the archive; for a namespace package, its folder."""
@@ -87,6 +89,7 @@ class PrivateModules:
     def show(self) -> None:
         with self._lock:
             self._path_before = list(sys.path)
+            _on_show.update(self._names)
             sys.modules.update(self._modules)
             sys.meta_path = [self._finder, *sys.meta_path]  # A new list: other threads are walking the old.
 
@@ -103,6 +106,7 @@ class PrivateModules:
             added = set(sys.path) - set(self._path_before)
             sys.path[:] = [entry for entry in sys.path if entry not in added or not self._is_inside(entry)]
             self._path_before = None
+            _on_show.difference_update(self._names)
 
     def release_import_locks(self) -> None:
         """A hung import would block every later import of its name, though that is another model's file."""
@@ -134,10 +138,16 @@ class PrivateModules:
         package = (globals or {}).get("__package__")
         absolute = importlib.util.resolve_name("." * level + name, package) if level and package else name
         top = absolute.partition(".")[0]
-        if top not in self._names or self._path_before is not None:
+        if self._path_before is not None:
             return builtins.__import__(name, globals, locals, fromlist, level)
-        module = self._modules.get(absolute)
-        if module is not None and all(hasattr(module, item) for item in fromlist or ()):
-            return module if fromlist else self._modules[top]
+        if top in self._names:
+            module = self._modules.get(absolute)
+            if module is not None and all(hasattr(module, item) for item in fromlist or ()):
+                return module if fromlist else self._modules[top]
+        elif top not in _on_show:
+            module = builtins.__import__(name, globals, locals, fromlist, level)
+            if not isinstance(getattr(module, "__loader__", None), _Loader):  # Else a load began meanwhile.
+                return module
+        # Our own module, not yet imported; or a name that just now means another model's.
         with self._shown():
             return builtins.__import__(name, globals, locals, fromlist, level)

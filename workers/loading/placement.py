@@ -71,6 +71,10 @@ def _passes(use: Use, keyword: str, harmless: str) -> bool:
     return any(item.arg == keyword and ast.unparse(item.value) != harmless for item in keywords)
 
 
+def _forces(use: Use) -> bool:
+    return _passes(use, "force", harmless="False")
+
+
 _OWN_FOLDER = re.compile(
     r"(str\()?("
     r"(os\.path\.(abspath|realpath)\()?os\.path\.dirname\((os\.path\.(abspath|realpath)\()?__file__"
@@ -101,6 +105,7 @@ _SOURCE_RULES: list[tuple[str, Callable[[Use], bool]]] = [
     ),
     ("changes the whole process", _named(r"os\.(chdir|umask|nice)|resource\.setrlimit|sys\.set\w+")),
     ("reconfigures logging", _named(r"logging\.(config|disable)")),
+    ("reconfigures logging", lambda use: _while_serving("logging.basicConfig")(use) and _forces(use)),
     ("changes torch for every thread", _named(r"torch\.(set_default_(dtype|tensor_type)|library\.\w+)")),
     (
         "changes torch for every thread",
