@@ -1,9 +1,20 @@
+import hypothesis
 import pytest
 
 pytest.register_assert_rewrite("tests.support")
 
 from tests.support.faulty import Model  # noqa: E402
 from tests.support.server import Server  # noqa: E402
+
+# The same examples on every run, and no verdict that depends on how busy the machine is.
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=[hypothesis.HealthCheck.too_slow],
+)
+hypothesis.settings.load_profile("seeded")
 
 
 @pytest.fixture(scope="module")

@@ -1,6 +1,7 @@
 """Read a request's body within the limits, and cut it into the inputs that TorchServe would."""
 
 import asyncio
+import codecs
 import re
 from typing import Any
 from urllib.parse import unquote_to_bytes
@@ -46,7 +47,7 @@ async def read_fields(request: Request) -> list[Field]:
     """The body's inputs, and then the query's parameters, which never displace them."""
     body = await read_body(request)
     content_type = request.headers.get("content-type", "")
-    media_type = content_type.partition(";")[0].strip()
+    media_type = _media_type(content_type)
     if not body or media_type.lower() not in (_URLENCODED, "multipart/form-data"):
         fields = [Field("body", body, media_type)]
     elif len(body) > _PARSE_INLINE_BYTES:
@@ -64,10 +65,15 @@ def parse_form(body: bytes, content_type: str) -> list[Field]:
     if content_type.lower().startswith("multipart/"):
         return _parse_multipart(body, content_type)
     # `curl -d` and `--data-binary` call any body a form.
-    stripped = body.strip()
+    stripped = body.removeprefix(codecs.BOM_UTF8).strip()
     if stripped[:1] + stripped[-1:] in (b"{}", b"[]"):
         return [Field("body", body, "application/json")]
     return _parse_pairs(body) if _STARTS_LIKE_A_FORM.match(body) else [Field("body", body)]
+
+
+def _media_type(content_type: str) -> str:
+    """In the client's case: TorchServe's handlers get the bytes of an `Application/JSON` body."""
+    return content_type.partition(";")[0].strip()
 
 
 def _parse_pairs(text: bytes) -> list[Field]:
@@ -123,7 +129,7 @@ class _Parts:
         if b"name" not in options:
             raise BadRequest("A part of the multipart body has no name in its Content-Disposition")
         # Only a file is decoded by its type.
-        media_type = self._headers.get(b"content-type", "application/octet-stream").partition(";")[0].strip()
+        media_type = _media_type(self._headers.get(b"content-type", "application/octet-stream"))
         name = options[b"name"].decode(errors="replace")
         self.fields.append(Field(name, bytes(self._data), media_type if b"filename" in options else ""))
         self._headers.clear()

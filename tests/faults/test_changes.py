@@ -80,6 +80,14 @@ def test_a_model_that_is_going_first_answers_what_it_accepted(server, deploy, is
     assert going.result().status_code == 200
 
 
+def test_a_model_that_is_going_still_answers_those_queued_behind_a_death(server, deploy, isolation, gate):
+    model = deploy(isolation=isolation)
+    with ThreadPoolExecutor() as pool, model.queued(gate, [{"do": "sys_exit"}, {"n": 1}]) as (_, behind):
+        going = pool.submit(server.admin.delete, f"/models/{model.name}")
+        wait_for(lambda: server.admin.get(f"/models/{model.name}").status_code == 404)
+    assert (behind.result().json().get("n"), going.result().status_code) == (1, 200)
+
+
 def test_sigterm_turns_unready_finishes_the_requests_in_hand_and_leaves_nothing(isolation, gate):
     with Server(args=["--timeout-lame-duck", "2"]) as server:
         model = Model(server, isolation=isolation)

@@ -126,6 +126,15 @@ class Model:
     def last_failure(self):
         return wait_for(lambda: self.describe()["failures"], "a failure")[-1]
 
+    def logged(self, text):
+        """This model's lines of the text log that hold `text`."""
+        return [
+            line for line in self.server.log.split("\n") if f"model={self.name}/" in line and text in line
+        ]
+
+    def wait_logged(self, text):
+        return wait_for(lambda: self.logged(text), f"{text!r} in the log", timeout=30)[0]
+
     def wait_queued(self, count):
         wait_for(lambda: self.describe()["jobQueueStatus"]["pendingRequests"] == count, f"{count} to queue")
 

@@ -1,0 +1,172 @@
+"""Random faults and management calls under mixed load. Every request gets one answer, and it is its own.
+
+The seed fixes what each client asks for. How their requests interleave is up to the machine.
+"""
+
+import collections
+import contextlib
+import json
+import operator
+import random
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+import psutil
+import pytest
+
+from tests.support.faulty import FAULTY
+from tests.support.server import Server, wait_for, write_mar
+from tests.support.wire import connect, head, read_response
+
+CLIENTS = 12
+SETTINGS = {"maxBatchDelay": 2, "responseTimeout": 0.6}
+MODELS = {
+    "thread": {"isolation": "thread"},
+    "thread-batched": {"isolation": "thread", "batchSize": 8},
+    "process": {"isolation": "process", "recycleAfterRequests": 400},
+    "process-batched": {"isolation": "process", "batchSize": 8},
+}
+# What each fault is answered with, and how often it is asked for in a thousand requests.
+FAULTS = {"fail": (503, 20), "refuse": (422, 20), "sys_exit": (500, 3), "loop": (504, 1), "sleep": (504, 1)}
+DEATHS = {"os_exit": (500, 2), "sigkill": (500, 2), "segfault": (500, 2), "swallow": (504, 1)}
+LEAVES = 10
+
+
+class Usage(NamedTuple):
+    threads: int
+    descriptors: int
+    children: int
+    files: int
+
+
+class Chaos:
+    def __init__(self, server, seed, intensity):
+        self.server, self.seed, self.intensity = server, seed, intensity
+        self.request_ids = []
+        self.outcomes = collections.Counter()
+        self.changes = collections.Counter()
+        self._lock = threading.Lock()
+
+    def run(self, requests):
+        """Each call is a new round, with requests of its own."""
+        seeds = [f"{self.seed}-{len(self.request_ids)}-{client}" for client in range(CLIENTS)]
+        with ThreadPoolExecutor(CLIENTS) as pool:
+            clients = [pool.submit(self._client, seed, requests // CLIENTS + 1) for seed in seeds]
+            rng = random.Random(f"{seeds[0]}-manager")
+            while not all(client.done() for client in clients):
+                self._manage(rng)
+        for client in clients:
+            client.result()
+
+    def settle(self):
+        for name in MODELS:
+            self._scale(name, 1)
+            description = self.server.wait_ready(name)
+            assert description["jobQueueStatus"]["pendingRequests"] == 0
+
+    def usage(self):
+        process = psutil.Process(self.server.process.pid)
+        # From inside, to leave out anyio's pool of idle threads.
+        ours = self.server.predict("census").json()
+        files = sum(path.is_file() for path in self.server.tmp.rglob("*.py"))
+        return Usage(ours, process.num_fds(), len(process.children(recursive=True)), files)
+
+    def _client(self, seed, count):
+        rng = random.Random(seed)
+        with connect(self.server) as sock:  # Kept open, so that a second answer would be read as the next.
+            for number in range(count):
+                name = rng.choice(list(MODELS))
+                faults = FAULTS | (DEATHS if name.startswith("process") else {})
+                weights = [weight * self.intensity for _, weight in faults.values()]
+                (do,) = rng.choices([*faults, "nothing"], [*weights, 1000 - sum(weights)])
+                job = {"do": do, "n": f"{seed}-{number}", "seconds": 2, "pad": "x" * 4 ** rng.randrange(8)}
+                body = json.dumps(job).encode()
+                headers = ["Content-Type: application/json", f"Content-Length: {len(body)}"]
+                request = head(f"/predictions/{name}", *headers) + body
+                if rng.randrange(1000) < LEAVES:
+                    with connect(self.server) as impatient:
+                        impatient.sendall(request[: rng.choice([None, -1])])
+                sock.sendall(request)
+                self._check(name, job, faults, read_response(sock))
+
+    def _check(self, name, job, faults, response):
+        answer, request_id = json.loads(response.body), response.headers["x-request-id"]
+        expected = faults[job["do"]][0] if job["do"] in faults else 200
+        if response.status == 200:
+            assert (expected, answer["n"]) == (200, job["n"])
+        elif response.status == 422:
+            assert (expected, answer["message"]) == (422, "not today")
+        else:
+            assert request_id in answer["message"], answer
+        outcome = "as asked" if response.status == expected else "with its batch"
+        # Only a death or a hang takes the rest of a batch with it. A busy machine may time out any request.
+        if response.status not in (expected, 504):
+            assert response.status == 500 and name.endswith("batched"), (name, job["do"], answer)
+        with self._lock:
+            self.request_ids.append(request_id)
+            self.outcomes[response.status, outcome] += 1
+
+    def _manage(self, rng):
+        admin, name = self.server.admin, rng.choice(list(MODELS))
+        change = rng.choice(["scale", "new version", "broken version", "look"])
+        if change == "scale":
+            self._scale(name, rng.randint(1, 3))
+        elif change == "new version":
+            old, new = self.server.describe(name)["modelVersion"], str(self.changes.total() + 2)
+            self.server.deploy(name, FAULTY, version=new, config=SETTINGS | MODELS[name])
+            assert admin.put(f"/models/{name}/{new}/set-default").status_code == 200
+            assert admin.delete(f"/models/{name}/{old}").status_code == 200
+        elif change == "broken version":
+            write_mar(self.server.store / "bad.mar", "1 / 0", name=name, version="bad", config=MODELS[name])
+            assert self.server.register("bad.mar", initial_workers=1).status_code == 500
+        else:
+            assert [admin.get(path).status_code for path in ("/metrics", "/ping", "/livez")] == [200] * 3
+        self.changes[change] += 1
+        time.sleep(rng.uniform(0, 0.2))
+
+    def _scale(self, name, workers):
+        response = self.server.admin.put(
+            f"/models/{name}", params={"min_worker": workers, "synchronous": True}
+        )
+        assert response.status_code == 200, response.text
+
+
+CENSUS = """
+    import threading
+
+    def handle(data, context):
+        return [sum(not thread.name.startswith("AnyIO") for thread in threading.enumerate())]
+"""
+
+
+@pytest.mark.parametrize(
+    ("seed", "requests", "intensity"),
+    [(1, 600, 3), pytest.param(2, 24_000, 1, marks=[pytest.mark.slow, pytest.mark.timeout(900)])],
+)
+def test_every_request_gets_its_own_answer_and_nothing_is_left_over(seed, requests, intensity):
+    # A thread that sleeps through its deadline is stuck for a moment, and these models may not move.
+    with Server({"max_stuck_threads": 100}, args=["--timeout-keep-alive", "600"]) as server:
+        server.deploy("census", CENSUS)
+        for name, config in MODELS.items():
+            server.deploy(name, FAULTY, config=SETTINGS | config)
+        chaos, process = Chaos(server, seed, intensity), psutil.Process(server.process.pid)
+        before = chaos.usage()
+
+        chaos.run(requests // 4)
+        warm_mb = process.memory_info().rss / 2**20
+        chaos.run(requests - requests // 4)
+        chaos.settle()
+
+        assert len(set(chaos.request_ids)) == len(chaos.request_ids) >= requests
+        assert {status for status, _ in chaos.outcomes} == {200, 422, 500, 503, 504}
+        assert chaos.outcomes[200, "as asked"] > 0.6 * requests
+        with contextlib.suppress(TimeoutError):
+            wait_for(lambda: all(map(operator.le, chaos.usage(), before)), timeout=30)
+        after, end_mb = chaos.usage(), process.memory_info().rss / 2**20
+        print(dict(chaos.outcomes), dict(chaos.changes), before, after, f"{warm_mb:.0f} to {end_mb:.0f} MB")
+        assert all(map(operator.le, after, before)), (before, after)
+        assert end_mb < warm_mb + 40  # Keeping each request's body would add 50 MB to the long run.
+        assert server.client.get("/livez").status_code == 200
+        assert "unexpected" not in server.log and "Failed to answer" not in server.log
