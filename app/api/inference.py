@@ -8,6 +8,7 @@ from app.api.replies import answer
 from app.api.routing import Endpoint, Surface, server_of
 from app.keys import Access
 from app.registry.model import Model
+from workers.envelopes import can_open
 from workers.messages import Field, Headers
 from workers.messages import Request as Work
 
@@ -30,7 +31,7 @@ async def run_model(
     request: Request, fields: list[Field], name: str, *, explain: bool = False, envelope: str | None = None
 ) -> Response:
     model = await find_model(request, name)
-    work = work_for(request, fields, explain=explain, envelope=envelope)
+    work = work_for(request, fields, explain=explain, envelope=envelope if can_open(model.spec) else None)
     return await answer(request, model.pool, work, request.path_params.get("model_version"))
 
 

@@ -58,14 +58,16 @@ async def _run(request: Request, *, explain: bool) -> Response:
     fields = await _read(request)
     name, version = _model_in(request)
     model = await find_model(request, name)
-    work = work_for(request, fields, explain=explain, envelope=envelopes.V2)
+    # Where no envelope can be opened JSON passes through, as in TorchServe, and the pool refuses raw tensors.
+    opened = envelopes.can_open(model.spec) or tensors.HEADER_LENGTH in request.headers
+    work = work_for(request, fields, explain=explain, envelope=envelopes.V2 if opened else None)
     if model.spec.sequence_batching:  # Only then is the body worth reading here: the queue needs the id.
         work.headers += oip_service.sequence_headers(model.spec, tensors.parameters_of(work))
     response = await answer(request, model.pool, work, version)
     # Only for a client that asks for one coding by name. Most list several whether or not they care.
     coding = request.headers.get("accept-encoding", "").strip().lower()
     if coding in compression.CODINGS and response.is_whole and "content-encoding" not in response.headers:
-        response.body = await compression.compress(response.body, coding)
+        response.body = await compression.compress(bytes(response.body), coding)
         response.headers.update({"content-encoding": coding, "content-length": str(len(response.body))})
     return response
 

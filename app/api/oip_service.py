@@ -5,9 +5,10 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from workers import __version__, codec, envelopes
+from workers.envelopes.signature import Signature
 from workers.errors import BadRequest
 from workers.messages import Headers, Request
-from workers.pool import Status
+from workers.pool import Pool, Status
 from workers.spec import ModelSpec
 
 if TYPE_CHECKING:
@@ -26,12 +27,18 @@ async def model_ready(server: "Server", name: str, version: str | None) -> bool:
 
 
 async def model_metadata(server: "Server", name: str, version: str | None) -> dict[str, Any]:
-    """Only a loaded model knows its tensors, so the question takes its turn in the queue."""
+    """Raises ModelNotFound, or Unavailable if the model has no worker to ask."""
     model = await server.find_model(name, version)
     versions = [each.version for each in server.registry.versions(name)]
+    return {"name": model.name, "versions": versions, **await _signature_of(model.pool)}
+
+
+async def _signature_of(pool: Pool) -> Any:
+    """Only a loaded model knows its tensors, so the question takes its turn in the queue."""
+    if not envelopes.can_open(pool.spec):
+        return Signature("python").document()
     question = Request(str(uuid.uuid4()), [], envelope=envelopes.METADATA, alone=True)
-    reply = await model.pool.submit(question).result()
-    return {"name": model.name, "versions": versions, **codec.loads(reply.body)}
+    return codec.loads((await pool.submit(question).result()).body)
 
 
 def sequence_headers(spec: ModelSpec, parameters: Mapping[str, Any]) -> Headers:

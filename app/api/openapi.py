@@ -81,7 +81,7 @@ def _operation(endpoint: Endpoint, method: str, path: str, details: Json, keys: 
     summary, _, description = (inspect.getdoc(endpoint.endpoint) or endpoint.name).partition("\n\n")
     by_method = details["paths"].get(shape_of(endpoint.path_format), {})
     extra = by_method.get(method.lower()) or by_method.get("any") or details["generic"]
-    operation = {
+    operation: Json = {
         "operationId": re.sub(r"\W+", "_", f"{method.lower()}{path}").strip("_"),
         "summary": " ".join(summary.split()),
         "description": description,

@@ -48,6 +48,16 @@ def test_the_table_of_details_names_only_real_routes(document):
     assert listed - described <= {("options", "/models/{}/{}")}  # It shares its entry with /models/{}.
 
 
+def test_no_route_of_ours_is_left_with_the_generic_description(document):
+    details = openapi.load_details()["paths"]
+    undescribed = {
+        path
+        for method, path in operations(document)
+        if not details.get(openapi.shape_of(path), {}).keys() & {method.lower(), "any"}
+    }
+    assert not undescribed
+
+
 def test_operations_have_unique_ids_summaries_and_their_path_parameters(document):
     found = operations(document)
     assert len({each["operationId"] for each in found.values()}) == len(found)

@@ -73,5 +73,8 @@ def test_every_answer_fits_the_description(server):
         "GET /models/{model_name}",
         "POST /models",
         "GET /metrics",
+        "POST /v1/models/{model_name}:predict",
+        "POST /v2/models/{model_name}/infer",
+        "GET /v2/models/{model_name}",
     }
     assert "Failed to answer" not in server.log

@@ -1,6 +1,5 @@
 """Run a batch in which some requests have envelopes: open each, call the handler, and wrap the results."""
 
-import inspect
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -29,7 +28,7 @@ class Envelopes:
     def __init__(self, spec: ModelSpec, entry: Entry, decode: Callable[[Request], dict[str, Any]]) -> None:
         self._spec = spec
         self._entry = entry
-        self._opener = Opener(spec, _target_of(entry), decode)
+        self._opener = Opener(spec, entry.target, decode)
 
     def call(self, requests: list[Request], context: Context) -> list[Any]:
         """Return a value or a Fault for each request. What the handler raises passes through."""
@@ -50,6 +49,8 @@ class Envelopes:
     def open(self, request: Request, exchange: RequestProcessor) -> Parcel:
         """Raises BadRequest."""
         parcel = self._opener.open(request)
+        if self._spec.sequence_batching and parcel.takes_any_count():
+            parcel.key = object()  # A second try would advance its sequence twice.
         if parcel.parameters is not None:
             exchange.get_request_properties()["parameters"] = parcel.parameters
         return parcel
@@ -61,15 +62,18 @@ class Envelopes:
         try:
             with view:
                 parts = parcels[0].run(parcels, self._entry.call, context)
-        except BadRequest as error:
-            fault = _refusal(error)
-        except WrongResults as error:
-            fault = faults.from_wrong_results(error.results, error.expected, self._spec)
+        except (BadRequest, WrongResults) as error:
+            failure = error
         else:
             return [_wrapped(member, part) for member, part in zip(group, parts, strict=True)]
-        if len(group) > 1 and not view.streamed and all(parcel.takes_any_count() for parcel in parcels):
+        may_repeat = self._spec.split_failed_batches and not view.streamed
+        if may_repeat and len(group) > 1 and all(parcel.takes_any_count() for parcel in parcels):
             return [self._run([member], context)[0] for member in group]
-        return [fault] * len(group)
+        if isinstance(cause := failure.__cause__ or failure, BadRequest):
+            return [_refusal(cause)] * len(group)
+        if isinstance(cause, WrongResults):
+            return [faults.from_wrong_results(cause.results, cause.expected, self._spec)] * len(group)
+        raise cause
 
 
 class _RowView:
@@ -100,14 +104,6 @@ class _RowView:
 
     def client_left(self, idx: int) -> bool:
         return self._channel is not None and self._channel.client_left(self._owners[idx].position)
-
-
-def _target_of(entry: Entry) -> Any:
-    if hasattr(entry, "target"):
-        return entry.target
-    if inspect.isfunction(entry.call):
-        return inspect.getclosurevars(entry.call).nonlocals.get("predict")
-    return getattr(entry.call, "__self__", None)
 
 
 def _wrapped(member: _Member, results: Any) -> Any:

@@ -10,7 +10,7 @@ from workers.loading.entry import Call
 
 
 class WrongResults(Exception):
-    """What the handler returned cannot be matched to what it was given."""
+    """What the handler returned cannot be matched to what it was given. If it raised, that is the cause."""
 
     def __init__(self, results: Any, expected: int) -> None:
         self.results = results

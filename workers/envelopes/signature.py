@@ -130,7 +130,7 @@ def _onnx_ports(values: list[Any]) -> tuple[Port, ...]:
 
 def _exported(module: Any) -> Signature:
     nodes = list(module.graph.nodes)
-    inputs = [(node.name, node.meta["val"]) for node in nodes if node.op == "placeholder"]
+    inputs = [(node.target, node.meta["val"]) for node in nodes if node.op == "placeholder"]
     names = _output_names(module._out_spec, len(nodes[-1].args[0]))
     outputs = [(name, node.meta["val"]) for name, node in zip(names, nodes[-1].args[0], strict=True)]
     inputs_and_outputs = (

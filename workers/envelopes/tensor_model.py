@@ -20,9 +20,9 @@ from workers.loading.entry import Call
 
 # What torch says of an input with the wrong shape or type. Only that line is the client's to see.
 _MISFIT = re.compile(
-    r"^(?:\w+Error: )?(mat1 and mat2 |The size of tensor \w |Sizes of tensors must |Given groups=|Input type \(|"
-    r"[Ee]xpected (?:\dD|m1 and m2|scalar type|tensor for argument)|index out of range in self|"
-    r"Given normalized_shape=|shape '\[.*' is invalid|Guard failed: ).*",
+    r"^(?:\w+Error: )?(mat1 and mat2 |The size of tensor \w |Sizes of tensors must |Given groups=|"
+    r"Input type \(|[Ee]xpected (?:\dD|m1 and m2|scalar type|tensor for argument)|"
+    r"index out of range in self|Given normalized_shape=|shape '\[.*' is invalid|Guard failed: ).*",
     re.MULTILINE,
 )
 
@@ -136,8 +136,8 @@ class TensorCall(V2Parcel):
         joined = {name: np.concatenate([parcel._inputs[name] for parcel in group]) for name in self._inputs}
         try:
             outputs = self._call(joined, context)
-        except Exception:  # Such as a model exported for one batch size. Each request gets its own try.
-            raise WrongResults(None, len(group)) from None
+        except Exception as error:  # As from a model exported for one batch size. Each may work alone.
+            raise WrongResults(None, len(group)) from error
         if any(_first_size(value) != sum(sizes) for value in outputs.values()):
             raise WrongResults(outputs, len(group))
         parts = zip(*(split(value, sizes) for value in outputs.values()), strict=True)
@@ -184,13 +184,10 @@ def _first_size(value: Any) -> int | None:
 
 def _reads_inputs(cls: type) -> bool:
     """TorchServe passes the body through, so a handler written for it there has the string "inputs"."""
-    functions = [
-        inspect.unwrap(member)
-        for base in cls.__mro__
-        if not base.__module__.startswith("ts.")
-        for member in vars(base).values()
-        if inspect.isfunction(member) or isinstance(member, staticmethod | classmethod)
-    ]
+    own = [base for base in cls.__mro__ if not base.__module__.startswith("ts.")]
+    # Unwrapping also opens static and class methods.
+    members = [inspect.unwrap(member) for base in own for member in vars(base).values()]
+    functions = [member for member in members if inspect.isfunction(member)]
     functions += [
         helper
         for function in functions

@@ -3,6 +3,7 @@
 REST and gRPC share this, and the server itself uses it, so it needs neither HTTP nor NumPy.
 """
 
+import contextlib
 import json
 import math
 import struct
@@ -107,11 +108,17 @@ def encode(message: Message, key: str) -> tuple[bytes, int | None]:
     document[key] = [_describe(tensor) for tensor in message.tensors]
     if message.outputs:
         document["outputs"] = [{"name": name, "parameters": rest} for name, rest in message.outputs.items()]
-    header = orjson.dumps(document, option=orjson.OPT_NON_STR_KEYS)
-    if b"null" in header:  # As which orjson writes NaN and the infinities.
-        header = json.dumps(document, separators=(",", ":")).encode()
+    header = _dumps(document)
     raw = [tensor.data for tensor in message.tensors if isinstance(tensor.data, bytes)]
     return b"".join([header, *raw]), len(header) if raw else None
+
+
+def _dumps(document: dict[str, Any]) -> bytes:
+    """orjson writes NaN and the infinities as null, and refuses some text and numbers that JSON allows."""
+    with contextlib.suppress(orjson.JSONEncodeError):
+        if b"null" not in (text := orjson.dumps(document, option=orjson.OPT_NON_STR_KEYS)):
+            return text
+    return json.dumps(document, separators=(",", ":")).encode()
 
 
 def _describe(tensor: Tensor) -> dict[str, Any]:
@@ -209,11 +216,12 @@ def _flat(data: Any) -> list[Any]:
         return [data]
     if not isinstance(data, list):
         raise ValueError('it needs "data", a list, or the parameter binary_data_size')
-    while data and isinstance(data[0], list):
-        if not all(isinstance(row, list) and len(row) == len(data[0]) for row in data):
+    flat: list[Any] = data
+    while flat and isinstance(flat[0], list):
+        if not all(isinstance(row, list) and len(row) == len(flat[0]) for row in flat):
             raise ValueError("its nested lists are uneven")
-        data = [value for row in data for value in row]
-    return data
+        flat = [value for row in flat for value in row]
+    return flat
 
 
 def _count(tensor: Tensor) -> int:
