@@ -65,10 +65,7 @@ class RankGroup:
                 stacks[number] = location, stack
                 if len(stacks) == len(self._ranks):
                     stuck = [(n, *stacks[n]) for n in sorted(stacks) if stacks[n][1]]
-                    report(
-                        ", ".join(f"{where} in rank {n}" for n, where, _ in stuck),
-                        "".join(f"Rank {n}:\n{frames}" for n, _, frames in stuck),
-                    )
+                    report(stuck[0][1] if stuck else "", "".join(f"Rank {n}:\n{s}" for n, _, s in stuck))
 
         for number, rank in enumerate(self._ranks):
             rank.interrupt(lambda location, stack, n=number: gather(n, location, stack))  # type: ignore[misc]

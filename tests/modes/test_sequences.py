@@ -1,0 +1,84 @@
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.support.faulty import FAULTY, error_of
+from tests.support.server import wait_for
+
+SEQUENCES = {"sequenceBatching": True, "maxNumSequence": 8, "maxSequenceJobQueueSize": 2}
+
+
+def step(model, sequence, do="nothing", *, flag=None, **job):
+    headers = {"TS_Request_Sequence_Id": sequence} | ({f"ts_request_sequence_{flag}": "true"} if flag else {})
+    return model.server.predict(model.name, json={"do": do, **job}, headers=headers)
+
+
+def worker_of(model, sequence):
+    return step(model, sequence).json()["instance"]
+
+
+@pytest.mark.parametrize(("do", "status"), [("sys_exit", 500), ("sleep", 504)])
+def test_a_sequence_fails_clearly_once_its_worker_is_rebuilt(deploy, isolation, do, status):
+    model = deploy(isolation=isolation, responseTimeout=1, **SEQUENCES)
+    old = worker_of(model, "idle")
+    error_of(step(model, "guilty", do), status)
+    for sequence in ("idle", "guilty", "idle"):
+        assert "state is gone" in error_of(step(model, sequence), 409)
+    assert worker_of(model, "fresh") != old
+    assert step(model, "idle", flag="start").status_code == 200
+    assert step(model, "idle").status_code == 200
+
+
+def test_a_request_queued_behind_the_rebuild_does_not_run_on_empty_state(deploy, gate):
+    model = deploy(responseTimeout=2, **SEQUENCES)
+    with ThreadPoolExecutor() as pool:
+        hung = pool.submit(step, model, "s", "gate", gate=str(gate))
+        wait_for(gate.exists)
+        assert step(model, "s").status_code == 409
+    assert hung.result().status_code == 504
+
+
+def test_a_failed_batch_is_never_run_again(deploy, gate, tmp_path):
+    model, seen = deploy(batchSize=2, maxBatchDelay=10_000, **SEQUENCES), tmp_path / "seen"
+    with ThreadPoolExecutor() as pool:
+        innocent = pool.submit(step, model, "a", n=1, seen=str(seen))
+        model.wait_queued(1)
+        assert step(model, "b", "fail", n=2, seen=str(seen)).status_code == 503
+    assert innocent.result().status_code == 503
+    assert seen.read_text().split() == ["1", "2"]
+
+
+def test_sequences_are_shared_out_and_each_stays_put(deploy):
+    model = deploy(FAULTY, {"initial_workers": 2}, **SEQUENCES)
+    homes = {name: worker_of(model, name) for name in "abcd"}
+    assert sorted(list(homes.values()).count(home) for home in set(homes.values())) == [2, 2]
+    assert {name: worker_of(model, name) for name in "dcba"} == homes
+
+
+def test_a_retired_worker_finishes_its_sequences_and_takes_no_new_one(server, deploy):
+    model = deploy(FAULTY, {"initial_workers": 2}, **SEQUENCES)
+    homes = {name: worker_of(model, name) for name in "ab"}
+    server.admin.put(f"/models/{model.name}", params={"min_worker": 1, "max_worker": 1})
+    assert len({worker_of(model, name) for name in "cde"}) == 1
+    assert {name: step(model, name, flag="end").json()["instance"] for name in "ab"} == homes
+    server.wait_ready(model.name, workers=1)
+
+
+def test_each_limit_is_refused_by_name(deploy, gate):
+    model = deploy(sequenceBatching=True)
+    assert "256 bytes" in error_of(step(model, "x" * 257), 400)
+    with ThreadPoolExecutor() as pool:
+        pool.submit(step, model, "only", "gate", gate=str(gate))
+        wait_for(gate.exists)
+        waiting = pool.submit(step, model, "only")
+        model.wait_queued(1)
+        assert "maxSequenceJobQueueSize (1)" in error_of(step(model, "only"), 503)
+        assert "maxNumSequence (1)" in error_of(step(model, "other"), 503)
+        gate.unlink()
+    assert waiting.result().status_code == 200
+
+
+def test_a_sequence_frees_its_slot_when_its_lifetime_is_over(deploy):
+    model = deploy(sequenceBatching=True, sequenceTimeoutMSec=300)
+    assert step(model, "first").status_code == 200
+    assert wait_for(lambda: step(model, "first") and step(model, "second").is_success, timeout=30)
