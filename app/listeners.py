@@ -4,6 +4,7 @@ import contextlib
 import contextvars
 import logging
 import os
+import resource
 import signal
 import socket
 from collections.abc import AsyncIterator, Callable, Iterator
@@ -76,6 +77,16 @@ def require_one_process() -> None:
             "each would have models and keys of its own. Pass --workers 1. To use more cores, raise "
             "default_workers_per_model, with isolation = process"
         )
+
+
+def raise_open_file_limit() -> None:
+    """Each connection takes a descriptor, and each child several. A Mac starts us with 256."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    for wanted in (hard, 65_536, 10_240):  # macOS has a ceiling of its own, below an unlimited `hard`.
+        if 0 <= soft < wanted <= 65_536:
+            with contextlib.suppress(ValueError, OSError):
+                resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+                return
 
 
 def own_addresses(settings: Settings) -> dict[Address, Surface]:

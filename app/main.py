@@ -13,7 +13,7 @@ from app.api.table import ROUTES
 from app.api.upgrades import decline_upgrades
 from app.config.load import load_settings
 from app.config.settings import Settings
-from app.listeners import extra_listeners, require_one_process
+from app.listeners import extra_listeners, raise_open_file_limit, require_one_process
 from app.logs import configure_logging
 from app.server import Server
 from app.shutdown import draining_on_signals
@@ -27,6 +27,7 @@ def create_app(settings: Settings | None = None) -> Starlette:
         chosen = settings or load_settings()
         configure_logging(chosen)
         require_one_process()
+        raise_open_file_limit()
         decline_upgrades()
         limit_heads(chosen.upload_timeout)
         app.state.server = server = Server(chosen)
