@@ -28,6 +28,7 @@ def configure_logging(settings: Settings) -> None:
     root = logging.getLogger()
     root.handlers = [output]
     root.setLevel(min(level, logging.INFO))  # Handlers count on INFO, as in TorchServe.
+    logging.getLogger("python_multipart").setLevel(logging.ERROR)  # The client hears of its bad form.
     # uvicorn's access log is slow, and shows signed URLs. The `access_log` setting gives ours.
     access = logging.getLogger("uvicorn.access")
     access.handlers, access.propagate = [], False

@@ -11,16 +11,20 @@ from python_multipart.multipart import MultipartParser, parse_options_header
 from starlette.requests import Request
 
 from app.api.routing import server_of
-from workers.errors import BadRequest, ClientLeft, TimedOut, TooLarge
+from workers.errors import BadRequest, ClientLeft, TimedOut, TooLarge, Unavailable
 from workers.messages import Field
 
 MAX_FIELDS = 1000
+MAX_UPLOADS = 256  # Unfinished bodies may together hold this many times max_request_size.
 _PARSE_INLINE_BYTES = 2**16  # A larger form is parsed off the event loop.
 _URLENCODED = "application/x-www-form-urlencoded"
 _STARTS_LIKE_A_FORM = re.compile(rb"[^\x00-\x20=]+=")
 
+_uploading_bytes = 0
+
 
 async def read_body(request: Request) -> bytes:
+    global _uploading_bytes
     settings = server_of(request).settings
     limit = settings.max_request_size
     if int(request.headers.get("content-length", 0)) > limit:
@@ -33,14 +37,20 @@ async def read_body(request: Request) -> bytes:
                 if message["type"] == "http.disconnect":
                     raise ClientLeft
                 chunks.append(chunk := message.get("body", b""))
-                if (size := size + len(chunk)) > limit:
+                size += len(chunk)
+                _uploading_bytes += len(chunk)
+                if size > limit:
                     raise _too_large(limit)
                 if not message.get("more_body"):
                     request.scope["relight.body_read"] = True
                     return b"".join(chunks)
+                if _uploading_bytes > MAX_UPLOADS * limit:
+                    raise Unavailable(f"Unfinished uploads already hold {MAX_UPLOADS} times max_request_size")
     except TimeoutError:
         message_text = f"The body did not arrive within upload_timeout ({settings.upload_timeout:g} s)"
         raise TimedOut(message_text, status=408) from None
+    finally:
+        _uploading_bytes -= size
 
 
 async def read_fields(request: Request) -> list[Field]:

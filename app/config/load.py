@@ -40,7 +40,7 @@ def load_settings(
     # The store goes first, since it decides what a model's url means.
     for key in sorted(values, key=lambda key: key != "model_store"):
         settings = anchor(settings, cwd if key in overrides else file_dir, [key])
-    if settings.model_store and not settings.model_store.is_dir():
+    if settings.model_store and not os.path.isdir(settings.model_store):
         raise SettingsError(f"{origins['model_store']}: model_store {settings.model_store} is not a folder")
     state = settings.state_dir or default_state_dir(file or settings.model_store or cwd)
     return settings.model_copy(update={"state_dir": state})

@@ -108,6 +108,7 @@ def test_any_form_that_a_client_encodes_reads_back_the_same(parts, multipart):
 def test_a_broken_multipart_body_is_refused_with_its_fault(server, parameters, body, told):
     headers = {"content-type": f"multipart/form-data{parameters}"}
     assert told in error_of(server.predict("show", content=body, headers=headers), 400)
+    assert "WARNING" not in server.log
 
 
 def test_headers_are_listed_as_usually_spelt_and_found_in_any_case(server, isolation):

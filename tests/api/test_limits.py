@@ -2,12 +2,14 @@
 
 import contextlib
 import json
+import selectors
 import zipfile
 import zlib
 
 import psutil
 import pytest
 
+from app.listeners import raise_open_file_limit
 from tests.support.faulty import error_of
 from tests.support.server import ECHO, Server, wait_for, write_mar
 from tests.support.wire import connect, head, is_closed, read_response
@@ -92,6 +94,20 @@ def test_a_slow_upload_is_refused_and_a_slow_head_is_hung_up_on(server):
         assert response.status == 408 and "upload_timeout (1 s)" in response.body
         slow_body.sendall(b"more")
         assert is_closed(silent) and is_closed(slow_head) and is_closed(slow_body)
+
+
+def test_unfinished_uploads_are_limited_together_though_the_server_started_with_few_descriptors():
+    server = Server({"max_request_size": 1000})
+    server.command[:0] = ["sh", "-c", 'ulimit -S -n 256 && exec "$@"', "sh"]
+    raise_open_file_limit()
+    with server, selectors.DefaultSelector() as answered, contextlib.ExitStack() as sockets:
+        server.deploy("echo", ECHO)
+        for _ in range(257):
+            answered.register(sock := sockets.enter_context(connect(server)), selectors.EVENT_READ)
+            sock.sendall(head(PATH, "Content-Length: 1000") + bytes(999))
+        ((refused, _),) = answered.select(30)
+        assert "256 times max_request_size" in read_response(refused.fileobj).body
+        assert server.predict("echo", content=b"").status_code == 200
 
 
 def test_a_slow_model_is_not_taken_for_a_slow_client(deploy):

@@ -1,6 +1,5 @@
 """uvicorn's own options."""
 
-
 from tests.support.faulty import Model
 from tests.support.server import Server
 

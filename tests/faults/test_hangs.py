@@ -26,19 +26,29 @@ def test_a_hung_request_gets_a_504_and_a_fresh_worker_serves_those_behind_it(ser
     assert model.describe()["restarts"] == 1
 
 
-@pytest.mark.parametrize("hang", ["sleep", "loop", "lock", "swallow"])
-@pytest.mark.parametrize("isolation", ["auto", "process"])
-def test_a_model_comes_back_from_ten_hangs_running(deploy, isolation, hang):
-    model = deploy(isolation=isolation, responseTimeout=0.4)
+def hang_ten_times(model, hang):
     instances = set()
     for _ in range(10):
         error_of(model.ask(hang), 504)
         instances.add(model.answer()["instance"])
     assert len(instances) == 10
-    if isolation == "auto" and hang == "loop":
-        model.wait_placed("thread")  # These threads did stop.
-    elif isolation == "auto":
-        assert "would not stop" in model.wait_placed("process")
+
+
+@pytest.mark.parametrize("isolation", ["auto", "process"])
+def test_a_model_comes_back_from_ten_hangs_running_that_a_thread_cannot_stop(deploy, isolation):
+    hangs = ["sleep", "lock", "swallow"]
+    models = [deploy(isolation=isolation, responseTimeout=0.4) for _ in hangs]
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(hang_ten_times, models, hangs))
+    if isolation == "auto":
+        assert all("would not stop" in model.wait_placed("process") for model in models)
+
+
+def test_a_model_comes_back_from_ten_endless_loops_running_and_stays_where_it_was(deploy):
+    thread, child = deploy(responseTimeout=0.4), deploy(isolation="process", responseTimeout=0.4)
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(hang_ten_times, [thread, child], ["loop"] * 2))
+    thread.wait_placed("thread")
 
 
 def test_threads_serve_until_the_child_that_replaces_them_is_ready(deploy, gate):

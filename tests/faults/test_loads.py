@@ -133,7 +133,8 @@ def test_the_startup_timeout_ends_a_hung_load_and_others_still_load_and_serve(is
 
 
 def test_a_slow_load_is_not_held_to_the_response_timeout(deploy, isolation):
-    model = deploy("import time\ntime.sleep(1)\ndef handle(data, context): return [1]", responseTimeout=0.4)
+    source = "import time\ntime.sleep(0.7)\ndef handle(data, context): return [1]"
+    model = deploy(source, isolation=isolation, responseTimeout=0.4)
     assert model.answer() == 1
 
 

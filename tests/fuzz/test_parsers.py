@@ -19,6 +19,8 @@ AWKWARD = [
 
 # Inputs that once broke a parser.
 FOUND = [
+    ("config_toml", b'model_store = "' + b"a" * 5000 + b'"'),
+    ("handler_source", b"import sys\nsys.path.append(" + b"1+" * 900 + b"1)"),
     ("child_output", b"\x1e" + b"9" * 5000 + b" \x1f"),
     ("handler_source", b"import os\nos" + b".a" * 1500),
     ("handler_source", b"-" * 100_000 + b"1"),

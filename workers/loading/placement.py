@@ -66,9 +66,16 @@ def _while_serving(pattern: str) -> Callable[[Use], bool]:
     return lambda use: use.while_serving and _named(pattern)(use)
 
 
+def _text(node: ast.expr) -> str:
+    try:
+        return ast.unparse(node)
+    except RecursionError:
+        return ""  # Matches nothing harmless.
+
+
 def _passes(use: Use, keyword: str, harmless: str) -> bool:
     keywords = use.call.keywords if use.call else []
-    return any(item.arg == keyword and ast.unparse(item.value) != harmless for item in keywords)
+    return any(item.arg == keyword and _text(item.value) != harmless for item in keywords)
 
 
 def _forces(use: Use) -> bool:
@@ -86,7 +93,7 @@ _OWN_FOLDER = re.compile(
 
 def _edits_sys_path(use: Use) -> bool:
     if use.call and use.call.args and use.name in ("sys.path.append", "sys.path.insert"):
-        return not _OWN_FOLDER.fullmatch(ast.unparse(use.call.args[-1]))
+        return not _OWN_FOLDER.fullmatch(_text(use.call.args[-1]))
     return _named(r"sys\.path\.(extend|remove|pop|clear)|site\.addsitedir")(use)
 
 
