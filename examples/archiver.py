@@ -1,23 +1,26 @@
 """What the examples' build scripts share."""
 
 import argparse
+import os
 import subprocess
 import sys
-from collections.abc import Callable
+import tempfile
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 
 def archive(store: Path, name: str, **flags: object) -> Path:
     """Run the real torch-model-archiver. `model_file=x` becomes `--model-file=x`; a list joins by commas."""
-    store.mkdir(parents=True, exist_ok=True)
-    command = [str(Path(sys.executable).with_name("torch-model-archiver")), "--force"]
     # Weights hardly compress, so storing them is quicker both to pack and to load.
-    defaults = {"model_name": name, "version": "1.0", "export_path": store, "archive_format": "zip-store"}
-    for flag, value in (defaults | flags).items():
-        text = ",".join(map(str, value)) if isinstance(value, list) else value
-        command.append(f"--{flag.replace('_', '-')}={text}")
-    subprocess.run(command, check=True)
+    defaults = {"model_name": name, "version": "1.0", "archive_format": "zip-store"}
+    _run("torch-model-archiver", store, defaults | flags)
     return store / f"{name}.mar"
+
+
+def archive_workflow(store: Path, name: str, spec: Path, functions: Path) -> Path:
+    """Run the real torch-workflow-archiver."""
+    _run("torch-workflow-archiver", store, {"workflow_name": name, "spec_file": spec, "handler": functions})
+    return store / f"{name}.war"
 
 
 def archive_hub_model(store: Path, name: str, repository: str, folder: Path) -> Path:
@@ -39,3 +42,14 @@ def main(build: Callable[[Path], Path]) -> None:
     parser = argparse.ArgumentParser(description=build.__doc__)
     parser.add_argument("store", type=Path, help="the folder to write the archive into")
     print(build(parser.parse_args().store))
+
+
+def _run(archiver: str, store: Path, flags: Mapping[str, object]) -> None:
+    store.mkdir(parents=True, exist_ok=True)
+    command = [str(Path(sys.executable).with_name(archiver)), "--force", f"--export-path={store}"]
+    for flag, value in flags.items():
+        text = ",".join(map(str, value)) if isinstance(value, list) else value
+        command.append(f"--{flag.replace('_', '-')}={text}")
+    # The archivers empty $TMPDIR/NAME, whatever it holds, and work there.
+    with tempfile.TemporaryDirectory() as scratch:
+        subprocess.run(command, check=True, env=os.environ | {"TMPDIR": scratch})

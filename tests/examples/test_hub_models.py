@@ -35,10 +35,11 @@ def example(name):
 
 @pytest.fixture(scope="module")
 def server():
-    server = Server({"default_workers_per_model": 1})
+    server = Server({"default_workers_per_model": 1, "load_workflows": ["all"]})
     names = [example(name).build(server.store).stem for name in ("digits", "resnet18", "sentiment", "story")]
+    example("mood").build(server.store)
     with server:
-        for name in names:
+        for name in [*names, "mood__story", "mood__sentiment"]:
             server.wait_ready(name)
         yield server
 
@@ -95,7 +96,9 @@ def story(server, count):
 
 
 def generated_tokens(server):
-    found = re.search(r"^GeneratedTokens\{.*\} (\S+)$", server.client.get("/metrics").text, re.MULTILINE)
+    found = re.search(
+        r'^GeneratedTokens\{.*"story".*\} (\S+)$', server.client.get("/metrics").text, re.MULTILINE
+    )
     return float(found[1]) if found else 0
 
 
@@ -112,6 +115,18 @@ def test_distilgpt2_streams_what_generate_gives(server):
     assert "".join(pieces) == tokenizer.decode(direct)
     assert len(pieces) > 1
     wait_for(lambda: generated_tokens(server) == before + 20, "the tokens to be counted")
+
+
+def test_the_workflow_gives_what_its_two_models_give_in_turn(server):
+    request = {"prompt": PROMPT, "max_new_tokens": 12}
+    text = server.predict("story", json=request).text
+    mood = server.predict("sentiment", content=text).json()
+    answer = server.client.post("/wfpredict/mood", json=request).json()
+    assert answer == {"text": text, "mood": pytest.approx(mood, abs=1e-4)}
+
+    refused = server.client.post("/wfpredict/mood", json={})
+    assert refused.status_code == 400
+    assert refused.json()["message"].startswith("Error executing story: Send JSON such as")
 
 
 def test_generation_stops_when_the_client_leaves(server):
