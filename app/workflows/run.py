@@ -119,9 +119,10 @@ async def _whole_reply(job: Job, max_size: int) -> Reply:
         if (size := size + len(piece.body)) > max_size:
             raise ServingError(f"Its stream is longer than max_response_size ({max_size} bytes)")
     body = b"".join(pieces)
-    if first.status >= 400:  # The body describes the error, and is no input for the next node.
+    status = max(first.status, piece.status)  # A stream may find its fault late.
+    if status >= 400:  # The body describes the error, and is no input for the next node.
         text = body[:MAX_QUOTED_BYTES].decode(errors="replace")
-        raise ServingError(f"It answered {first.status}: {text}", status=first.status)
+        raise ServingError(f"It answered {status}: {text}", status=status)
     return Reply(body, first.content_type)
 
 

@@ -39,6 +39,8 @@ NODES = """
             context.set_response_content_type(index, orders["type"])
         for piece in orders.get("stream", []):
             send_intermediate_predict_response([piece], context.request_ids, "", 200, context)
+        if "late_status" in orders:
+            context.set_response_status(orders["late_status"], "", index)
         if "hex" in orders:
             return bytes.fromhex(orders["hex"])
         return orders.get("say", {**job, "path": [*job.get("path", []), node], "batch": batch})

@@ -42,6 +42,7 @@ def test_a_failure_names_its_node_and_cause_but_not_the_exceptions_text(server, 
     [
         ({"refuse": 422}, "no such customer"),
         ({"status": 422, "say": "too dark"}, "It answered 422: too dark"),
+        ({"stream": ["too "], "late_status": 422, "say": "dark"}, "It answered 422: too dark"),
     ],
 )
 def test_a_deliberate_refusal_keeps_its_status_and_is_not_retried(server, tmp_path, orders, cause):
