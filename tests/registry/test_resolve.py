@@ -78,9 +78,15 @@ def test_every_yaml_key_reaches_the_spec(resolve):
     [
         ({"deviceType": "GPU", "deviceIds": [1, 0]}, {"device_ids": (1, 0)}),
         ({"batchSize": "8", "responseTimeout": None}, {"batch_size": 8}),
-        ({"parallelType": "tp", "torchrun": {"nproc-per-node": 2}}, {"parallel_type": "tp", "ranks": 2}),
-        ({"parallelType": "pp", "parallelLevel": 4}, {"parallel_type": "pp", "ranks": 4}),
-        ({"parallelType": "custom", "parallelLevel": 4}, {"parallel_type": "custom"}),
+        (
+            {"parallelType": "tp", "torchrun": {"nproc-per-node": 2}},
+            {"parallel_type": "tp", "ranks": 2, "parallel_level": 2},
+        ),
+        (
+            {"parallelType": "pp", "parallelLevel": 4},
+            {"parallel_type": "pp", "ranks": 4, "parallel_level": 4},
+        ),
+        ({"parallelType": "custom", "parallelLevel": 4}, {"parallel_type": "custom", "parallel_level": 4}),
         ({"device": "cuda:7", "handler": {"batchSize": 9}, "warmup": "absent.json"}, {}),
     ],
 )
