@@ -98,3 +98,44 @@ def test_a_sequence_model_sees_the_id_and_no_end_flag(server):
     assert [reply.prediction for reply in exchange(server, *asked)] == [b"s1", b"None"]
     (refused,) = exchange(server, prediction("stateful"))
     assert refused.status.code == 3 and "sequence_id" in refused.status.message
+
+
+ADDER = """
+    import os
+    totals = {}
+
+    def handle(data, context):
+        return data and [add(row, index, context) for index, row in enumerate(data)]
+
+    def add(row, index, context):
+        sequence = context.get_sequence_id(index)
+        context.set_response_header(index, context.header_key_sequence_id, sequence)
+        if "die" in row:
+            os._exit(1)
+        totals[sequence] = totals.get(sequence, 0) + int(row["add"])
+        return str(totals[sequence])
+"""
+SEQUENCES = {"sequenceBatching": True, "maxNumSequence": 4, "sequenceMaxIdleMSec": 600_000}
+
+
+def test_sequences_keep_their_state_across_workers_and_an_exception(server):
+    server.deploy("sums", ADDER, {"initial_workers": 2}, config=SEQUENCES)
+    asked = [prediction("sums", sequence=name, add=add) for add in (1, 2, "x", 3) for name in "abcd"]
+    replies = exchange(server, *asked)
+    for name in "abcd":
+        found = [reply.status.code or reply.prediction for reply in replies if reply.sequence_id == name]
+        assert found == [b"1", b"3", 14, b"6"]
+
+
+def test_a_sequence_whose_worker_died_is_aborted_rather_than_begun_again(server):
+    server.deploy("mortal", ADDER, config={"isolation": "process", **SEQUENCES})
+    asked = [prediction("mortal", sequence="s", **row) for row in ({"add": 1}, {"die": 1}, {"add": 1})]
+    first, fatal, after = exchange(server, *asked)
+    assert (first.prediction, fatal.HasField("status"), after.status.code) == (b"1", True, 10)
+    assert server.ask("mortal", sequence="new", add=5) == b"5"
+
+
+def test_a_unary_call_learns_the_id_that_the_server_invented(server):
+    server.deploy("opened", ADDER, config=SEQUENCES)
+    invented = server.inference.Predictions(prediction("opened", add=2)).sequence_id
+    assert server.ask("opened", sequence=invented, add=3) == b"5"

@@ -204,6 +204,9 @@ def test_sequences_on_one_stream_keep_their_order_and_state(server, client, stre
             client.async_stream_infer("adder", inputs(add=amount), sequence_id=sequence, **flags)
     answers = sorted((text(stream()) for _ in range(10)), key=lambda answer: answer.partition("=")[0])
     assert answers == [f"7={n}" for n in range(1, 6)] + [f"tens={n}0" for n in range(1, 6)]
+    assert (
+        text(client.infer("adder", inputs(add="3"), sequence_id="in a freed place")) == "in a freed place=3"
+    )
 
 
 @pytest.mark.parametrize(

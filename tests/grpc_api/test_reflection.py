@@ -1,7 +1,8 @@
-import pytest
 from google.protobuf.descriptor_pool import DescriptorPool
 from google.protobuf.message_factory import GetMessageClass
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
+from grpc_reflection.v1alpha.reflection_pb2 import ServerReflectionRequest
+from grpc_reflection.v1alpha.reflection_pb2_grpc import ServerReflectionStub
 
 INFERENCE = "org.pytorch.serve.grpc.inference.InferenceAPIsService"
 EVERYWHERE = {"grpc.health.v1.Health", "grpc.reflection.v1.ServerReflection"}
@@ -25,6 +26,10 @@ def test_a_client_with_no_proto_files_can_predict(server):
     assert GetMessageClass(method.output_type).FromString(reply).prediction == b"found"
 
 
-def test_an_unknown_symbol_is_not_found(server):
-    with pytest.raises(KeyError):
-        ProtoReflectionDescriptorDatabase(server.channel).FindFileContainingSymbol("no.Such")
+def test_a_method_is_a_symbol_and_an_unknown_one_is_not_found(server):
+    asked = [
+        ServerReflectionRequest(file_containing_symbol=name) for name in ("nothing", f"{INFERENCE}.Ping")
+    ]
+    unknown, method = ServerReflectionStub(server.channel).ServerReflectionInfo(iter(asked))
+    assert unknown.error_response.error_code == 5
+    assert b"inference.proto" in method.file_descriptor_response.file_descriptor_proto[0]

@@ -59,8 +59,7 @@ async def stream_infer(call: Call) -> None:
 
 async def _answer(call: Call, request: Message, request_id: str) -> None:
     async def send(piece: Reply) -> None:
-        response = _response(model, request, piece, request_id)
-        response["parameters"]["triton_final_response"] = {"bool_param": not piece.more}
+        response = _response(model, request, piece, request_id, triton_final_response=not piece.more)
         await call.send({"infer_response": response})
 
     model = await jobs.find_model(call, request.model_name, request.model_version)
@@ -77,13 +76,14 @@ def _work(call: Call, model: Model, request: Message, request_id: str) -> Reques
     return Request(request_id, [Field("body", body)], jobs.headers_for(call, added), envelope=envelopes.V2)
 
 
-def _response(model: Model, request: Message, reply: Reply, request_id: str) -> Fields:
+def _response(model: Model, request: Message, reply: Reply, request_id: str, **parameters: bool) -> Fields:
     if reply.status >= 400:  # These clients know of a failure only by the call's status.
         raise ServingError(reply.body.decode(errors="replace"), status=reply.status)
     spec = model.spec
     message = replace(
         read_reply(reply), id=request.id or request_id, model_name=spec.name, model_version=spec.version
     )
+    message.parameters.update(parameters)
     # A client that filled `contents`, as TorchServe's must, reads only that.
     return response_fields(message, typed=not request.raw_input_contents)
 

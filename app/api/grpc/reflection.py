@@ -3,6 +3,7 @@
 grpcio-reflection would pin protobuf to its newest version, which tritonclient does not accept.
 """
 
+import contextlib
 from collections.abc import Collection
 from typing import Any
 
@@ -44,10 +45,11 @@ def _look_up(request: Message, services: list[str]) -> Fields:
 
 
 def _file_named(name: str, symbol: str) -> Any:
-    try:
+    with contextlib.suppress(KeyError):
         return schema.pool.FindFileByName(name) if name else schema.pool.FindFileContainingSymbol(symbol)
-    except KeyError:
-        raise ServingError(f"The schema has no {name or symbol!r:.200}", status=404) from None
+    with contextlib.suppress(KeyError):  # To the pool a method is no symbol.
+        return schema.pool.FindMethodByName(symbol).containing_service.file
+    raise ServingError(f"The schema has no {name or symbol!r:.200}", status=404)
 
 
 def _refusal(request: Message | None, error: ServingError) -> Fields:

@@ -7,12 +7,15 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from app.api.grpc import schema
 from app.api.grpc.schema import Fields, Message
 from workers import codec
 from workers.envelopes import tensors
 from workers.envelopes.tensors import CODES, MAX_TENSORS, Tensor
 from workers.errors import BadRequest
 from workers.messages import Reply
+
+_InferParameter = schema.message_class("inference.InferParameter")
 
 # Each datatype's field in `contents`.
 _CONTENTS = {
@@ -113,7 +116,8 @@ def _unpacked(tensor: Tensor) -> Any:
 
 
 def _parameter_fields(parameters: Mapping[str, Any]) -> Fields:
-    return {name: _parameter(value) for name, value in parameters.items()}
+    # Before version 6, protobuf takes no dict as a map's value.
+    return {name: _InferParameter(**_parameter(value)) for name, value in parameters.items()}
 
 
 def _parameter(value: Any) -> Fields:
