@@ -1,0 +1,1 @@
+"""relight against TorchServe, mosec and LitServe. Run `make benchmark`."""

@@ -1,0 +1,40 @@
+"""Measure relight and its peers in turn, and print medians and ratios. Needs Linux, wrk and Java."""
+
+import argparse
+import json
+import shutil
+import sys
+
+from benchmarks import report
+from benchmarks.servers import CACHE, install_peers
+from benchmarks.workloads import WORKLOADS
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=f"any of {', '.join(WORKLOADS)}")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--seconds", type=int, default=6, help="of one measurement")
+    parser.add_argument("--only", default="", help="only the servers whose names start with this")
+    options = parser.parse_args()
+    if unknown := set(options.workloads) - set(WORKLOADS):
+        parser.error(f"there is no workload {unknown.pop()}")
+    if missing := [program for program in ("wrk", "java") if not shutil.which(program)]:
+        parser.error(f"install {' and '.join(missing)} first")
+    install_peers()
+    results: report.Results = {}
+    for workload in (WORKLOADS[name] for name in options.workloads or WORKLOADS):
+        servers = [server for server in workload.servers if server.startswith(options.only)]
+        # Servers take turns within each round, so that a slow minute of the machine falls on them all.
+        for server in servers * options.rounds:
+            for figure, value in workload.run(server, options.seconds):
+                results.setdefault(figure, {}).setdefault(server, []).append(value)
+                print(f"{figure}: {value:.2f} for {server}", file=sys.stderr)
+            (CACHE / "results.json").write_text(json.dumps(results, indent=2))
+    print(*report.tables(results), sep="\n")
+    (CACHE / "chart.svg").write_text(report.chart(results))
+    print(f"\nThe chart is {CACHE / 'chart.svg'}")
+
+
+if __name__ == "__main__":
+    main()
