@@ -49,6 +49,7 @@ class Builder:
         self.spec = spec
         self._site = site
         self._source: Source = read_source(spec)
+        self.uses_torch = self._source.uses_torch
         self._devices = devices.usable_devices(spec, site.hardware)
         self.placement = placement.place(
             spec, self._source, self._devices[0], site.hardware, own_cwd=site.own_cwd

@@ -11,7 +11,12 @@ import orjson
 from workers.messages import Field
 
 _DIGITS_TO_ZERO = bytes.maketrans(b"123456789", b"000000000")
-_PLAIN_TYPES_ONLY = orjson.OPT_INDENT_2 | orjson.OPT_PASSTHROUGH_DATACLASS | orjson.OPT_PASSTHROUGH_DATETIME
+_PLAIN_TYPES_ONLY = (
+    orjson.OPT_INDENT_2
+    | orjson.OPT_PASSTHROUGH_DATACLASS
+    | orjson.OPT_PASSTHROUGH_DATETIME
+    | orjson.OPT_PASSTHROUGH_SUBCLASS  # It would miss an OrderedDict's `move_to_end`.
+)
 _EXPONENT = re.compile(rb"e[-+]?\d+,?$", re.MULTILINE)
 
 

@@ -1,5 +1,6 @@
 """The whole cause of a failure, for the log, the management API and the CLI."""
 
+import importlib
 import time
 import traceback
 from dataclasses import dataclass, field
@@ -12,6 +13,7 @@ Kind = Literal["load", "handler", "timeout", "death", "stall"]
 
 MAX_TEXT_CHARS = 20_000  # Of a message or a traceback.
 _CALLERS = {str(Path(__file__).parent / file) for file in ("handler.py", "modes/async_handler.py")}
+_IMPORTERS = ("<frozen importlib", importlib.__file__, f"{Path(__file__).with_name('loading')}/")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,10 +62,10 @@ class LoadFailed(ServingError):
 
 
 def below_us(stack: list[traceback.FrameSummary]) -> traceback.StackSummary:
-    """Without the frames that lead up to the handler, or importlib's: they are the same every time."""
+    """Without the frames that lead up to the handler, or that import it: they are the same every time."""
     start = max((index + 1 for index, frame in enumerate(stack) if frame.filename in _CALLERS), default=0)
-    kept = [frame for frame in stack[start:] if not frame.filename.startswith("<frozen importlib")]
-    return traceback.StackSummary.from_list(kept or stack)
+    kept = [frame for frame in stack[start:] if not frame.filename.startswith(_IMPORTERS)]
+    return traceback.StackSummary.from_list(kept if start else kept or stack)
 
 
 def in_handler(dumped_stack: str) -> bool:

@@ -2,6 +2,7 @@
 
 import copy
 import os
+import threading
 import time
 from collections.abc import Callable
 from typing import Any
@@ -94,6 +95,8 @@ class Handler:
         return self._move(error) or faults.from_exception(error, self.spec, self._device)
 
     def end(self, context: Context, outcome: Outcome, started: float) -> Outcome:
+        if isinstance(context.cl_socket, _Stream):
+            context.cl_socket.close()
         context.cl_socket = None
         outcome.handler_s = time.perf_counter() - started
         outcome.samples = self._samples()
@@ -122,17 +125,26 @@ class _Stream:
         self._channel = channel
         self._exchanges = exchanges
         self._max_size = max_size
+        self._lock = threading.Lock()  # A handler may stream from threads of its own.
+        self._closed = False
 
     def send(self, results: dict[int, Any]) -> None:
-        self._channel.send(
-            {
-                int(index): self._exchanges[index].reply(result, max_size=self._max_size, more=True)
-                for index, result in results.items()
-            }
-        )
+        pieces = {
+            int(index): self._exchanges[index].reply(result, max_size=self._max_size, more=True)
+            for index, result in results.items()
+        }
+        with self._lock:
+            if not self._closed:
+                self._channel.send(pieces)
 
     def client_left(self, idx: int) -> bool:
-        return idx in self._channel.departed()
+        with self._lock:
+            return self._closed or idx in self._channel.departed()
+
+    def close(self) -> None:
+        """A thread that outlives its call must not reach the clients of the next."""
+        with self._lock:
+            self._closed = True
 
 
 def _make_context(spec: ModelSpec, device: str, metrics: MetricsRecorder) -> Context:

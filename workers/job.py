@@ -89,7 +89,7 @@ class Job:
             pieces.append(await self.next_reply(client_left))
         if len(pieces) == 1:
             return pieces[0]
-        return replace(pieces[0], body=b"".join(piece.body for piece in pieces), more=False)
+        return replace(pieces[-1], body=b"".join(piece.body for piece in pieces))
 
     def wait_for_room(self, piece: Reply, timeout_s: float) -> bool:
         """Block until the client is ready for `piece`; false if it reads nothing in time. Worker only."""

@@ -143,7 +143,7 @@ class Pool:
         self.queue.sweep(time.monotonic())
         self._retire_surplus()
         current = [w for w in self.workers if w.state in (State.LOADING, State.READY) and not w.outdated]
-        missing = self.target - len(current)
+        missing = self._wanted() - len(current)
         if missing > 0 and not self._proven:
             missing = 0 if any(worker.state is State.LOADING for worker in current) else 1
         if time.monotonic() >= self._backoff.next_try and not self.awaited_reports:
@@ -156,9 +156,12 @@ class Pool:
             self._changed.set()
             self._changed = anyio.Event()
 
-    def _retire_surplus(self) -> None:
+    def _wanted(self) -> int:
         # Scaled to zero, a pool still owes answers to the requests that it accepted.
-        keep = self.target or (1 if self.queue else 0)
+        return self.target or (1 if self.queue and self.load_failure is None else 0)
+
+    def _retire_surplus(self) -> None:
+        keep = self._wanted()
         ready = sorted((w for w in self.workers if w.state is State.READY), key=lambda w: w.outdated)
         room = keep - sum(not worker.outdated for worker in ready)
         loading = [worker for worker in self.workers if worker.state is State.LOADING]

@@ -20,7 +20,7 @@ async def list_models(request: Request) -> Response:
     """List the models by name, each with its default version's URL."""
     page = Page.parse(request.query_params)
     registry = server_of(request).registry
-    return json_response(await operations.list_models(registry, page, secrets=_may_see_secrets(request)))
+    return json_response(await operations.list_models(registry, page, secrets=may_see_secrets(request)))
 
 
 async def describe_model(request: Request) -> Response:
@@ -29,7 +29,7 @@ async def describe_model(request: Request) -> Response:
         server_of(request).registry,
         *_model_in(request),
         customized=Inquiry.parse(request.query_params).customized,
-        secrets=_may_see_secrets(request),
+        secrets=may_see_secrets(request),
     )
     return json_response(documents)
 
@@ -38,7 +38,7 @@ async def register_model(request: Request) -> Response:
     """Register an archive. The parameters come from the query or a JSON body."""
     registry = server_of(request).registry
     operations.check_model_api(registry)
-    asked = Registration.parse({**request.query_params, **await _json_body(request)})
+    asked = Registration.parse({**request.query_params, **await json_body(request)})
     return _respond(await operations.register(registry, asked))
 
 
@@ -63,7 +63,7 @@ def _model_in(request: Request) -> tuple[str, str | None]:
     return request.path_params["model_name"], request.path_params.get("model_version")
 
 
-def _may_see_secrets(request: Request) -> bool:
+def may_see_secrets(request: Request) -> bool:
     return server_of(request).keys.allows(Access.TRACEBACKS, request.headers.get("authorization"))
 
 
@@ -71,7 +71,7 @@ def _respond(outcome: Outcome) -> Response:
     return json_response({"status": outcome.sentence}, 200 if outcome.finished else 202)
 
 
-async def _json_body(request: Request) -> Mapping[str, Any]:
+async def json_body(request: Request) -> Mapping[str, Any]:
     body = (await read_body(request)).strip()
     is_json = request.headers.get("content-type", "").lower().startswith("application/json")
     if not body or not (is_json or body.startswith(b"{")):  # `curl -d` calls everything a form.

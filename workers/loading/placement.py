@@ -149,6 +149,8 @@ def _source_reasons(spec: ModelSpec, source: Source, own_cwd: bool) -> Iterator[
         yield from (
             f"it {does} ({use.name} at {use.where})" for does, matches in _SOURCE_RULES if matches(use)
         )
+        if spec.trust_pickle and use.name == "torch.load":
+            yield f"trustPickle changes torch.load for a whole process ({use.name} at {use.where})"
         if use.written and use.name.partition(".")[0] not in source.names:
             yield f"it changes a shared module ({use.name} at {use.where})"
         if not own_cwd and use.while_serving and _needs_working_directory(use, source):

@@ -32,7 +32,8 @@ def explain(exit_code: int, dump: str, model_dir: Path, *, oom_killed: bool | No
 def read_dump(dump: str, model_dir: Path) -> tuple[str, str]:
     """The line that the handler was on, and its stack written as a traceback."""
     threads = dump.split("\n\n")
-    handling = [thread for thread in threads if in_handler(thread)]
+    # The main thread comes last, after an async handler's feeder.
+    handling = [thread for thread in reversed(threads) if in_handler(thread)]
     current = [thread for thread in threads if thread.startswith("Current thread")]
     frames = _FRAME.findall(next(iter(handling + current), ""))
     stack = traceback.StackSummary.from_list(

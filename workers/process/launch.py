@@ -32,6 +32,8 @@ def child_environment(base: dict[str, str], spec: ModelSpec, device: str) -> dic
     hidden = re.compile(spec.hidden_env) if spec.hidden_env else None
     environment = {name: value for name, value in base.items() if not (hidden and hidden.fullmatch(name))}
     environment["TS_DECODE_INPUT_REQUEST"] = str(spec.decode_input).lower()
+    if spec.trust_pickle:  # For a handler that calls `torch.load` itself.
+        environment["TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD"] = "1"
     if not device.startswith("cuda"):
         environment["CUDA_VISIBLE_DEVICES"] = ""
     elif "," in device:

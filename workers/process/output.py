@@ -12,8 +12,9 @@ import sys
 
 from workers import logs
 
-_MARKED = re.compile(r"\x1e(\d+) ([\w-]*)\x1f")
+_MARKED = re.compile(r"\x1e(\d{1,3}) ([\w-]*)\x1f")
 _NEWLINE = "\x1d"  # Inside one log record.
+_ESCAPES = {ord(mark): ascii(mark)[1:-1] for mark in "\x1d\x1e\x1f"}  # A client's text may hold them too.
 
 
 def _mark(level: int) -> str:
@@ -33,7 +34,7 @@ class _Stream(io.TextIOWrapper):
         self._mid_line = False
 
     def write(self, text: str) -> int:
-        for line in filter(None, re.split(r"(?<=\n)", text)):
+        for line in filter(None, re.split(r"(?<=\n)", text.translate(_ESCAPES))):
             _write(line if self._mid_line else _mark(self._level) + line)
             self._mid_line = not line.endswith("\n")
         return len(text)
@@ -42,7 +43,8 @@ class _Stream(io.TextIOWrapper):
 class _Records(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         try:
-            _write(_mark(record.levelno) + self.format(record).replace("\n", _NEWLINE) + "\n")
+            text = self.format(record).translate(_ESCAPES)
+            _write(_mark(record.levelno) + text.replace("\n", _NEWLINE) + "\n")
         except Exception:
             self.handleError(record)
 
