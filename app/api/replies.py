@@ -26,7 +26,7 @@ async def answer(
     request: Request, pool: Pool, work: Work, version_in_url: str | None = None
 ) -> "JobResponse":
     """Submit the work, and wait for enough of the reply to know its status. The body has been read."""
-    queue_s = 0.0
+    queue_s = None  # Unless the pool takes it.
     try:
         job = pool.submit(work)
         try:
