@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import anyio
 import psutil
 from rich.text import Text
 
@@ -16,7 +17,7 @@ from app.cli.hints import hint_for
 from app.cli.samples import Sample, find_sample
 from app.cli.terminal import plain, row
 from app.registry.resolve import Resolved
-from workers.errors import ServingError
+from workers.errors import ServingError, TimedOut
 from workers.failures import Failure, LoadFailed
 from workers.messages import Reply
 from workers.observer import Observer
@@ -25,6 +26,7 @@ from workers.spec import ModelSpec
 from workers.supervisor import Supervisor
 
 MAX_SHOWN_CHARS = 400
+_HANG_REPORT_S = 30
 _PAIR_DELAY_MS = 60_000  # The second request is there at once; this only keeps the first from leaving alone.
 
 
@@ -54,21 +56,33 @@ class Report:
         return Text("\n").join([Text.assemble(plain(self.title, "bold"), " ", verdict), *self._rows])
 
 
-class Batches(Observer):
-    largest = 0
+class Events(Observer):
+    """What the pool has reported since the last `reset`."""
+
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        self.largest_batch = 0
+        self.failure: Failure | None = None
+        self.has_failed = anyio.Event()
+
+    def failed(self, spec: ModelSpec, failure: Failure) -> None:
+        self.failure = failure
+        self.has_failed.set()
 
     def batch_finished(self, spec: ModelSpec, size: int, handler_s: float) -> None:
-        self.largest = max(self.largest, size)
+        self.largest_batch = max(self.largest_batch, size)
 
 
 class Trial:
-    def __init__(self, model: Resolved, supervisor: Supervisor, batches: Batches, report: Report) -> None:
+    def __init__(self, model: Resolved, supervisor: Supervisor, events: Events, report: Report) -> None:
         # Splitting a failed batch would hide the very thing that we look for.
         self._spec = dataclasses.replace(
             model.spec, split_failed_batches=False, client_timeout_ms=0, refuse_when_busy=False
         )
         self._supervisor = supervisor
-        self._batches = batches
+        self._events = events
         self._report = report
 
     async def run(self, sample: Sample | None) -> None:
@@ -108,7 +122,7 @@ class Trial:
         try:
             (alone,) = await self._send(pool, sample, 1)
         except ServingError as error:
-            self._report.fail("answer", *_cause(pool, error), self._spec.model_dir)
+            self._report.fail("answer", *await self._cause(error), self._spec.model_dir)
             return
         self._report.add("answer", f"{_shown(alone)}  ({(time.monotonic() - started) * 1000:.0f} ms)")
         if pool.builder.placement != placement:
@@ -122,7 +136,7 @@ class Trial:
         try:
             pair = await self._send(pool, sample, 2)
         except ServingError as error:
-            cause, failure = _cause(pool, error)
+            cause, failure = await self._cause(error)
             if self._spec.batch_size > 1:
                 self._report.fail("batch of 2", cause, failure, self._spec.model_dir)
                 return
@@ -131,7 +145,7 @@ class Trial:
             cause = cause.replace(f"{self._spec.model_dir}{os.sep}", "")
             self._report.add("batch of 2", f"no, so keep batch_size at 1: {cause}", "yellow")
             return
-        if self._batches.largest < 2:
+        if self._events.largest_batch < 2:
             self._report.add("batch of 2", "not tried, since the requests ran apart", "dim")
         elif all(_alike(_value(alone), _value(reply)) for reply in pair):
             self._report.add("batch of 2", "yes, with the same answers")
@@ -140,8 +154,7 @@ class Trial:
 
     async def _send(self, pool: Pool, sample: Sample, count: int) -> Sequence[Reply]:
         """As one batch, whatever the model's batch size."""
-        self._batches.largest = 0
-        pool.failures.clear()
+        self._events.reset()
         strict = dataclasses.replace(self._spec, max_batch_delay_ms=_PAIR_DELAY_MS, strict_batch_delay=True)
         pool.queue.configure(dataclasses.replace(strict, batch_size=count, queue_size=count))
         requests = [sample.request(f"sample-{number + 1}") for number in range(count)]
@@ -152,10 +165,12 @@ class Trial:
                 raise ServingError(_shown(reply), status=reply.status)
         return replies
 
-
-def _cause(pool: Pool, error: ServingError) -> tuple[str, Failure | None]:
-    failure = pool.failures[-1] if pool.failures else None
-    return failure.summary if failure else f"status {error.status}: {error.message}", failure
+    async def _cause(self, error: ServingError) -> tuple[str, Failure | None]:
+        if isinstance(error, TimedOut):  # Clients are answered first, and the line it hung on comes after.
+            with anyio.move_on_after(_HANG_REPORT_S):
+                await self._events.has_failed.wait()
+        failure = self._events.failure
+        return failure.summary if failure else f"status {error.status}: {error.message}", failure
 
 
 def _resident_mb(pid: int) -> float:

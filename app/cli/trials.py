@@ -14,7 +14,7 @@ from anyio import from_thread, to_thread
 from app.cli.samples import Sample
 from app.cli.status import showing_progress
 from app.cli.terminal import console, fail
-from app.cli.trial import Batches, Report, Trial
+from app.cli.trial import Events, Report, Trial
 from app.config.settings import ModelSettings, Settings
 from app.logs import configure_logging
 from app.registry import startup
@@ -47,9 +47,9 @@ def try_all(settings: Settings, sample_file: Path | None, *, verbose: bool) -> t
 async def _try_all(
     settings: Settings, models: list[ModelSettings], sample: Sample | None
 ) -> tuple[bool, bool]:
-    batches, failed = Batches(), []
+    events, failed = Events(), []
     # With no crash folder: a check must not change where the real server places a model.
-    supervisor = Supervisor(dataclasses.replace(supervisor_options(settings), crash_dir=None), batches)
+    supervisor = Supervisor(dataclasses.replace(supervisor_options(settings), crash_dir=None), events)
     with contextlib.closing(Scratch()) as scratch:
         async with supervisor.running():
             for number, declared in enumerate(models):
@@ -61,7 +61,7 @@ async def _try_all(
                     checkpoint=from_thread.check_cancelled,
                 )
                 with showing_progress(functools.partial(_names, report), sys.__stderr__ or sys.stderr):
-                    await _try_one(declared, opener, supervisor, batches, sample, report)
+                    await _try_one(declared, opener, supervisor, events, sample, report)
                 console().print("\n" * bool(number), report.render(), sep="")
                 failed += [] if report.passed else [report.title]
     if len(models) > 1:
@@ -74,7 +74,7 @@ async def _try_one(
     declared: ModelSettings,
     opener: Opener,
     supervisor: Supervisor,
-    batches: Batches,
+    events: Events,
     sample: Sample | None,
     report: Report,
 ) -> None:
@@ -83,7 +83,7 @@ async def _try_one(
         report.title = f"{model.spec.name} {model.spec.version}"
         for warning in model.warnings:
             report.add("warning", warning, "yellow")
-        await Trial(model, supervisor, batches, report).run(sample)
+        await Trial(model, supervisor, events, report).run(sample)
     except (ServingError, OSError) as error:
         report.fail("open", error)
     finally:
