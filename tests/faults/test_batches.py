@@ -59,6 +59,15 @@ def test_the_client_hears_the_kind_of_failure_and_the_manager_its_whole_cause(se
     assert "Traceback" not in server.client.get(f"/models/{model.name}").text
 
 
+def test_a_description_keeps_the_last_ten_failures(deploy):
+    model = deploy("def handle(data, context): return data and int(data[0]['body']['do'])")
+    for n in range(12):
+        model.ask(f"bad{n}")
+    assert [f["message"].split()[-1] for f in model.describe()["failures"]] == [
+        f"'bad{n}'" for n in range(2, 12)
+    ]
+
+
 def test_too_few_results_names_both_counts_and_the_batch_size(deploy, isolation, gate):
     model = deploy(
         FAULTY.replace("for job in jobs]\n", "for job in jobs[:1]]\n"), isolation=isolation, **BATCHED

@@ -117,6 +117,19 @@ def test_shutdown_has_a_limit_and_still_answers_everyone(isolation, gate, signum
         assert list(server.tmp.iterdir()) == []
 
 
+def test_a_second_ctrl_c_exits_without_waiting_and_takes_the_children(gate):
+    with Server({"shutdown_timeout": 3600}) as server, ThreadPoolExecutor() as pool:
+        for isolation in "thread", "process":
+            pool.submit(Model(server, isolation=isolation).ask, "gate", gate=gate.with_name(isolation))
+            wait_for(gate.with_name(isolation).exists)
+        family = psutil.Process(server.process.pid).children(recursive=True)
+        server.process.send_signal(signal.SIGINT)
+        server.wait_log("Waiting for connections")
+        server.process.send_signal(signal.SIGINT)
+        server.process.wait(60)
+        wait_for(lambda: not any(map(is_alive, family)), "the children to go")
+
+
 @pytest.mark.parametrize(
     ("target", "reason"),
     [

@@ -68,9 +68,10 @@ class Chaos:
 
     def usage(self):
         process = psutil.Process(self.server.process.pid)
-        # From inside, to leave out anyio's pool of idle threads.
+        # From inside, to leave out anyio's pool of idle threads and a snapshot being written.
         ours = self.server.predict("census").json()
         files = sum(path.is_file() for path in self.server.tmp.rglob("*.py"))
+        wait_for(lambda: len(process.net_connections("tcp")) == 1, "every connection to close", timeout=30)
         return Usage(ours, process.num_fds(), len(process.children(recursive=True)), files)
 
     def _client(self, seed, count):
@@ -137,7 +138,7 @@ CENSUS = """
     import threading
 
     def handle(data, context):
-        return [sum(not thread.name.startswith("AnyIO") for thread in threading.enumerate())]
+        return [sum(not thread.name.startswith(("AnyIO", "snapshot")) for thread in threading.enumerate())]
 """
 
 

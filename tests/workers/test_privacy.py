@@ -105,6 +105,11 @@ def test_grad_mode_set_at_load_holds_for_its_own_worker_only(deploy):
     assert (frozen.answer(), other.answer()) == (False, True)
 
 
+def test_each_thread_worker_keeps_its_own_number_of_torch_threads(deploy):
+    models = [deploy(handler("torch.get_num_threads()", "import torch"), torchThreads=n) for n in (3, 1, 2)]
+    assert [model.answer() for model in models * 2] == [3, 1, 2] * 2
+
+
 @pytest.mark.parametrize("which", ["server", "shared_directory_server"])
 @pytest.mark.parametrize("path", ["'labels.txt'", "'labels' + '.txt'"], ids=["literal", "computed"])
 def test_a_relative_path_never_reads_the_file_of_a_model_that_is_loading(request, which, path, gate):

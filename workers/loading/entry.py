@@ -46,7 +46,7 @@ def load_entry(spec: ModelSpec, context: Context) -> Entry:
         call = plain.adapt(module, target, context)
         return Entry(call, f"plain function {target.__name__} in {file}", target)
     if inspect.isclass(target):
-        instance = target()
+        instance: Any = target()
         if hasattr(instance, "initialize"):
             instance.initialize(context)
         return Entry(instance.handle, f"class {target.__name__} in {file}", instance)
