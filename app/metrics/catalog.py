@@ -37,6 +37,7 @@ OURS: dict[str, tuple[Kind, str]] = {
     "relight_queue_capacity": ("gauge", "Requests that may wait before more are refused."),
     "relight_ready_workers": ("gauge", "Workers that have loaded the model and take batches."),
     "relight_busy_workers": ("gauge", "Workers that are running a batch."),
+    "relight_refused_total": ("counter", "Predictions that were not let into the queue."),
     "relight_timeouts_total": ("counter", "Batches that ran past the response timeout."),
     "relight_restarts_total": ("counter", "Workers that were rebuilt after a failure."),
     "relight_failures_total": ("counter", "Failures of loads, batches and workers, by kind."),

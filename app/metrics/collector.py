@@ -45,12 +45,19 @@ class Metrics(Observer):
         counter.value += 1
 
     def prediction_finished(
-        self, spec: ModelSpec, version_in_url: str | None, total_s: float, queue_s: float
+        self, spec: ModelSpec, version_in_url: str | None, total_s: float, queue_s: float | None
     ) -> None:
+        """`queue_s` is the job's, which is 0 until a worker takes it, or None if the pool refused it."""
         model = self.of(spec)
         requests, latency_us, queue_us = model.by_version if version_in_url else model.by_default
         requests.value += 1
         latency_us.value += total_s * 1e6
+        if (
+            queue_s is None
+        ):  # Refusals are instant: in the histograms, an overload would look like a speed-up.
+            model.refused.value += 1
+            return
+        queue_s = queue_s or total_s
         queue_us.value += queue_s * 1e6
         model.latency.observe(total_s)
         model.queue_wait.observe(queue_s)

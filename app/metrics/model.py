@@ -32,6 +32,7 @@ class ModelMetrics:
         self.queue_wait = self._hold("relight_queue_wait_seconds", self.labels)
         self.handler_time = self._hold("relight_handler_duration_seconds", self.labels)
         self.batch_size = self._hold("relight_batch_size", self.labels)
+        self.refused = self._hold("relight_refused_total", self.labels)
         self.timeouts = self._hold("relight_timeouts_total", self.labels)
         self.restarts = self._hold("relight_restarts_total", self.labels)
         self.failures = {

@@ -4,6 +4,7 @@ import pytest
 from google.protobuf.empty_pb2 import Empty
 
 from tests.grpc_api.support import HANDLER, failure, prediction
+from tests.metrics.exposition import Scrape
 from tests.support.server import TIMEOUT_S, wait_for
 
 PREDICTIONS = "/org.pytorch.serve.grpc.inference.InferenceAPIsService/Predictions"
@@ -142,6 +143,9 @@ def test_a_full_queue_refuses_and_a_deadline_frees_its_place(server, gate):
     wait_for(lambda: waiting(server, "narrow") == 1)
     code, details = failure(server.ask, "narrow")
     assert code == "UNAVAILABLE" and "full" in details
+    assert (
+        Scrape(server.client.get("/metrics").content).value("relight_refused_total", model_name="narrow") == 1
+    )
     gate.open()
     assert pieces([running.result(TIMEOUT_S), queued.result(TIMEOUT_S)]) == [b"done", b"done"]
 
@@ -173,3 +177,20 @@ def test_calls_are_counted_like_http_requests(server):
     server.ask()
     failure(server.ask, refuse=400)
     assert counts() == [before[0] + 2, before[1] + 1]
+
+
+def test_continuous_batching_keeps_a_live_stream_to_its_end(server):
+    source = """
+        steps = {}
+
+        def handle(data, context):
+            if data is None:
+                return None
+            ids = [context.get_request_id(index) for index in range(len(data))]
+            steps.update({each: steps.get(each, 0) + 1 for each in ids})
+            context.stopping_criteria = [lambda output: output == "3"] * len(ids)
+            return [str(steps[each]) for each in ids]
+    """
+    server.deploy("stepped", source, config={"continuousBatching": True, "batchSize": 2})
+    calls = [server.inference.StreamPredictions(prediction("stepped"), timeout=TIMEOUT_S) for _ in range(3)]
+    assert [pieces(call) for call in calls] == [[b"1", b"2", b"3"]] * 3

@@ -67,6 +67,16 @@ def test_times_are_in_the_unit_that_each_name_promises():
     assert found.value("relight_handler_duration_seconds_sum") == 0.25
 
 
+def test_a_refusal_is_counted_and_makes_no_histogram_look_faster():
+    metrics = collector()
+    metrics.prediction_finished(M, None, 0.001, None)
+    found = scrape(metrics)
+    assert found.value("relight_refused_total") == 1
+    assert found.value("ts_inference_requests_total", model_version="default") == 1
+    assert found.value("relight_request_duration_seconds_count") == 0
+    assert found.value("relight_queue_wait_seconds_count") == 0
+
+
 def test_buckets_are_cumulative_and_include_their_bound():
     metrics = collector()
     for size in 1, 2, 3, 1000:

@@ -1,3 +1,4 @@
+import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -64,6 +65,25 @@ def test_queue_depth_and_busy_workers_are_live(server, tmp_path):
     expect(server, "relight_busy_workers", 0, model_name="busy")
     expect(server, "relight_ready_workers", 1, model_name="busy")
     expect(server, "relight_queue_capacity", 7, model_name="busy")
+
+
+def test_an_overload_shows_as_waiting_and_as_refusals(server, tmp_path):
+    server.deploy("full", HANDLER, config={"minWorkers": 1, "jobQueueSize": 1})
+    gate = tmp_path / "gate"
+    with ThreadPoolExecutor(1) as clients:
+        try:
+            clients.submit(server.predict, "full", json={"until": str(gate)})
+            expect(server, "relight_busy_workers", 1, model_name="full")
+            with socket.create_connection(("127.0.0.1", server.port)) as impatient:
+                impatient.sendall(b"GET /predictions/full HTTP/1.1\r\nHost: localhost\r\n\r\n")
+                expect(server, "relight_queue_depth", 1, model_name="full")
+                assert server.predict("full", json={}).status_code == 503
+            expect(server, "relight_queue_depth", 0, model_name="full")
+            expect(server, "relight_refused_total", 1, model_name="full")
+            expect(server, "relight_queue_wait_seconds_count", 1, model_name="full")
+            assert scrape(server).value("relight_queue_wait_seconds_sum", model_name="full") > 0
+        finally:
+            gate.touch()
 
 
 def test_failures_timeouts_and_restarts_are_counted(server, tmp_path):

@@ -28,7 +28,7 @@ async def run_streaming(
     call: Call, model: Model, work: Request, version: str, on_piece: Callable[[Reply], Awaitable[None]]
 ) -> None:
     """Hand on each piece of the reply. However this ends, the job is not left running for nobody."""
-    started, queue_s = time.monotonic(), 0.0
+    started, queue_s = time.monotonic(), None
     with contextlib.ExitStack() as stack:
         try:
             job = model.pool.submit(work)
