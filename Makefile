@@ -1,23 +1,31 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run install test test-all lint
+.PHONY: run install lint test test-slow test-macos-path test-all
 
 run: .venv/.installed-core
 	$(BIN)/uvicorn app.main:app
 
 install: .venv/.installed-dev
 
-test: .venv/.installed-test
-	$(BIN)/pytest -n 2 --dist loadfile -m "not slow"
-
-test-all: .venv/.installed-dev test
-	$(BIN)/pytest -m slow
-
 lint: .venv/.installed-test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+test: .venv/.installed-test
+	$(BIN)/pytest -n 2 --dist loadfile -m "not slow"
+
+# Needs the programs that .ci/install-tools installs.
+test-slow: .venv/.installed-dev
+	$(BIN)/pytest -m slow -rfEs
+
+# The types and the fault tests as macOS has them: spawn, and no /proc, affinity or unshare.
+test-macos-path: .venv/.installed-test
+	$(BIN)/mypy --platform darwin --cache-dir .mypy_cache/darwin
+	_RELIGHT_PLATFORM=darwin $(BIN)/pytest -n 2 --dist loadfile -m "not slow" tests/faults
+
+test-all: test test-macos-path test-slow
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
