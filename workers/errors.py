@@ -58,6 +58,10 @@ class Unavailable(ServingError):
     wire_type = "ServiceUnavailableException"
 
 
+class QueueFull(Unavailable):
+    """The model works, and has more to do than it can take."""
+
+
 class TimedOut(ServingError):
     status = 504
     wire_type = "RequestTimeoutException"

@@ -3,6 +3,7 @@
 import ctypes
 import fcntl
 import os
+import resource
 import signal
 import subprocess
 import sys
@@ -64,6 +65,13 @@ def thread_cpu_clock() -> int | None:
     if sys.platform != "linux" or not LINUX:
         return None
     return time.pthread_getcpuclockid(threading.get_ident())
+
+
+def times_blocked() -> int | None:
+    """How often the calling thread has had to wait for something other than a core."""
+    if sys.platform != "linux" or not LINUX:
+        return None
+    return resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw
 
 
 def die_when_closed(pipe: int) -> None:

@@ -10,7 +10,7 @@ import anyio
 
 from workers import modes
 from workers.builder import Builder, Site
-from workers.errors import InvalidModel, ServingError, TimedOut, Unavailable
+from workers.errors import InvalidModel, QueueFull, ServingError, TimedOut, Unavailable
 from workers.failures import Failure, LoadFailed
 from workers.job import Job
 from workers.logs import Tags, log
@@ -76,9 +76,7 @@ class Pool:
         if status in (Status.IDLE, Status.FAILED) or len(self.queue) >= self.queue.limit:
             raise self._refusal(status)
         if self.spec.refuse_when_busy and not self._has_free_worker():
-            raise Unavailable(
-                f"Model {self.spec.label} has no idle worker, and useJobTicket forbids queueing"
-            )
+            raise QueueFull(f"Model {self.spec.label} has no idle worker, and useJobTicket forbids queueing")
         if request.envelope:
             modes.check_envelope(self.spec)
         job = Job(request, self.queue.forget)
@@ -207,7 +205,7 @@ class Pool:
             return Unavailable(f"Model {label} failed to load ({cause}); its description has the cause")
         if status is Status.LOADING:
             return Unavailable(f"Model {label} is loading, and {limit} requests are already waiting for it")
-        return Unavailable(
+        return QueueFull(
             f"The queue of model {label} is full at {limit}; add workers or raise job_queue_size"
         )
 

@@ -22,7 +22,7 @@ class StallDetector:
         threads = [worker for worker in workers if worker.placement.isolation == "thread"]
         last, self._last = self._last, time.monotonic()
         loop_cpu_s, self._loop_cpu_s = self._loop_cpu_s, time.thread_time()
-        cpu_s, self._cpu_s = self._cpu_s, _cpu_times(threads)
+        cpu_s, self._cpu_s = self._cpu_s, cpu_times(threads)
         stalled_s = self._last - last - self._tick_s
         if stalled_s < MIN_STALL_S:
             return 0.0, []
@@ -41,7 +41,7 @@ def _time_in_batch(worker: Worker, start: float, end: float) -> float:
     return max(min(until, end) - max(since, start) for since, until in spans)
 
 
-def _cpu_times(threads: list[Worker]) -> dict[Worker, float]:
+def cpu_times(threads: list[Worker]) -> dict[Worker, float]:
     times = {}
     for worker in threads:
         if worker.cpu_clock is not None:

@@ -1,4 +1,4 @@
-"""The one task that keeps time for every pool: deadlines, stuck threads, stalls and memory."""
+"""The one task that keeps time for every pool: deadlines, stuck threads, stalls, hogs and memory."""
 
 import contextlib
 import functools
@@ -12,6 +12,7 @@ import psutil
 from workers.builder import Site
 from workers.errors import TimedOut
 from workers.failures import Failure
+from workers.hogs import HogDetector
 from workers.job import Job
 from workers.loading import placement
 from workers.logs import Tags, log
@@ -33,11 +34,14 @@ class Watchdog:
         self._next_memory_check = 0.0
 
     async def run(self) -> None:
-        stalls = StallDetector(TICK_S)
+        stalls, hogs = StallDetector(TICK_S), HogDetector()
         while True:
             await anyio.sleep(TICK_S)
             pools = self._pools()
-            stalled_s, culprits = stalls.check([worker for pool in pools for worker in pool.workers])
+            workers = {worker: pool for pool in pools for worker in pool.workers}
+            for hog in hogs.check(list(workers)):
+                workers[hog].move(placement.HOGGED)
+            stalled_s, culprits = stalls.check(list(workers))
             if stalled_s:
                 self._after_stall(pools, stalled_s, culprits)
             # First, so that a batch that has finished is not taken for overdue.

@@ -5,13 +5,15 @@ import random
 import sys
 import time
 
+import anyio
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from app.api.pacing import Pacer
 from app.api.responses import error_response
 from app.config.settings import Settings, SettingsError
 from app.server import Server
-from workers.errors import ServingError
+from workers.errors import QueueFull, ServingError
 from workers.messages import Headers
 
 log = logging.getLogger("relight")
@@ -36,6 +38,7 @@ class Gateway:
         self._app = app
         self._server: Server | None = None
         self._common: Headers = []
+        self._pacer = Pacer()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
@@ -81,8 +84,15 @@ class Gateway:
                     f"The server met an unexpected {type(error).__name__} (request {request_id})"
                 )
             # Once a response has begun, returning early drops the connection, so it cannot look complete.
-            if not status:
-                await error_response(error, scope["path"])(scope, receive, send_with_headers)
+            if status:
+                return
+            response, overloaded = error_response(error, scope["path"]), isinstance(error, QueueFull)
+        else:
+            return
+        # Out here, where the traceback no longer holds the request's body.
+        if overloaded and scope.get("client") and (delay_s := self._pacer.delay_s(tuple(scope["client"]))):
+            await anyio.sleep(delay_s)
+        await response(scope, receive, send_with_headers)
 
     async def _start_and_stop(self, scope: Scope, receive: Receive, send: Send) -> None:
         """A wrong setting stops start-up with its own message, not with Starlette's traceback of it."""

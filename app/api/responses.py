@@ -4,6 +4,7 @@ from typing import Any
 
 from starlette.responses import Response
 
+from app.api.pacing import RETRY_AFTER_S
 from app.api.routing import MethodNotAllowed
 from workers import codec
 from workers.errors import ServingError, Unavailable
@@ -19,7 +20,7 @@ def error_response(error: ServingError, path: str) -> Response:
         document["error"] = error.message  # Where clients of the Open Inference Protocol look.
     response = json_response(document, error.status)
     if isinstance(error, Unavailable):
-        response.headers["retry-after"] = "1"
+        response.headers["retry-after"] = str(RETRY_AFTER_S)
     elif isinstance(error, MethodNotAllowed):
         response.headers["allow"] = ", ".join(error.allowed)
     elif error.status == 401:

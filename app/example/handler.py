@@ -52,7 +52,7 @@ def _thickened(ink: Image.Image) -> Image.Image:
 
 
 def _bytes(shares: NDArray[Any]) -> NDArray[np.uint8]:
-    return (shares.clip(0, 1) * 255).astype(np.uint8)
+    return np.asarray(shares.clip(0, 1) * 255, dtype=np.uint8)
 
 
 class DigitHandler(VisionHandler):

@@ -219,4 +219,5 @@ def is_own_relative_path(path: object, spec: ModelSpec) -> bool:
 
 WOULD_NOT_STOP = "its threads would not stop when they ran out of time"
 STALLED = "it stalled the server by holding the GIL"
+HOGGED = "its Python code keeps the GIL busy, which slows every other worker"
 CRASHED = "it was running when the server crashed"

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from workers import envelopes
 from workers.batch import Batch
 from workers.errors import BadRequest, InvalidModel
 from workers.handler import Handler
@@ -47,17 +48,14 @@ def check(spec: ModelSpec) -> None:
         raise InvalidModel(f"Model {spec.label} has nnodes: {nodes}, but a worker's ranks share one machine")
     if spec.async_handler and spec.ranks:
         raise InvalidModel(f"Model {spec.label} is async, so its ranks could not keep in step; use custom")
-    if spec.envelope and (key := _without_envelopes(spec)):
-        raise InvalidModel(f"Model {spec.label} has {key}, which cannot have the {spec.envelope} envelope")
+    if spec.envelope and not envelopes.can_open(spec):
+        raise InvalidModel(f"Model {spec.label} has {_mode(spec)}, so it cannot have an envelope")
 
 
 def check_envelope(spec: ModelSpec) -> None:
-    if key := _without_envelopes(spec):
-        raise BadRequest(f"Model {spec.label} has {key}, and so answers only at /predictions")
+    if not envelopes.can_open(spec):
+        raise BadRequest(f"Model {spec.label} has {_mode(spec)}, and so answers only at /predictions")
 
 
-def _without_envelopes(spec: ModelSpec) -> str:
-    """An envelope wraps the result of one plain call."""
-    if spec.async_handler:
-        return "asyncCommunication"
-    return "continuousBatching" if spec.continuous_batching else ""
+def _mode(spec: ModelSpec) -> str:
+    return "asyncCommunication" if spec.async_handler else "continuousBatching"

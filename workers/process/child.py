@@ -76,7 +76,7 @@ def _serve(setup: Setup, link: wire.Link) -> None:
                 logs.current.tags["request"] = requests[0].id
                 outcome = handler.run(requests, channel, threads)
             case (wire.OVERLAP, threads) if isinstance(handler, AsyncHandler):
-                logs.current.tags.clear()
+                logs.current.tags = {}
                 channel = ChildCalls(link)
                 outcome = handler.overlap(channel, threads)
         channel.tell(wire.OUTCOME, wire.pack_outcome(outcome))

@@ -90,4 +90,4 @@ def _pack_fault(fault: Fault) -> dict[str, Any]:
 
 def _unpack_fault(packed: dict[str, Any]) -> Fault:
     failure = packed["failure"] and Failure(**packed["failure"])
-    return Fault(**packed | {"remedy": Remedy[packed["remedy"]], "failure": failure})
+    return Fault(Remedy[packed["remedy"]], packed["message"], failure, packed["status"])
