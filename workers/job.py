@@ -28,6 +28,7 @@ class Job:
         self.done = False
         self._on_done = on_done
         self._replies: deque[Reply] = deque()
+        self._status = 0  # Of the first piece.
         self._error: ServingError | None = None
         self._waiter: anyio.CancelScope | None = None
         # Each count has one writer, so neither needs a lock.
@@ -47,7 +48,13 @@ class Job:
 
     def deliver(self, reply: Reply) -> None:
         """Ignored once the job is done: an overdue worker may still finish."""
-        if not self.done:
+        if self.done:
+            return
+        self._status = self._status or reply.status
+        if reply.status >= 400 > self._status:  # The client has been told that all is well.
+            message = f"The handler ended its stream with status {reply.status}"
+            self.fail(ServingError(message, status=reply.status))
+        else:
             self._replies.append(reply)
             self._changed(done=not reply.more)
 
@@ -89,7 +96,7 @@ class Job:
             pieces.append(await self.next_reply(client_left))
         if len(pieces) == 1:
             return pieces[0]
-        return replace(pieces[-1], body=b"".join(piece.body for piece in pieces))
+        return replace(pieces[0], body=b"".join(piece.body for piece in pieces), more=False)
 
     def wait_for_room(self, piece: Reply, timeout_s: float) -> bool:
         """Block until the client is ready for `piece`; false if it reads nothing in time. Worker only."""

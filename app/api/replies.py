@@ -83,7 +83,7 @@ class JobResponse(Response):
             while piece.more:
                 await write(piece.body, more=True)
                 try:
-                    piece = await self._next_piece(receive)
+                    piece = await self._job.next_reply(receive)
                 except ClientLeft:
                     return
                 except ServingError as error:
@@ -94,14 +94,6 @@ class JobResponse(Response):
             await write(piece.body, more=False)
         except TimeoutError:
             self._log_break(f"The client read nothing for {timeout_s:g} s")
-
-    async def _next_piece(self, receive: Receive) -> Reply:
-        piece = await self._job.next_reply(receive)
-        if piece.status >= 400 > self.status_code:  # It is too late to say so in the status line.
-            raise ServingError(
-                f"The handler ended its stream with status {piece.status}", status=piece.status
-            )
-        return piece
 
     def _log_break(self, why: str) -> None:
         log.warning(
