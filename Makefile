@@ -33,4 +33,4 @@ $(BIN)/python:
 # One stamp for each set of extras, so that a target installs only what it needs, and only once.
 .venv/.installed-%: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable ".$(if $(filter core,$*),,[$*])"
-	touch $@
+	touch $@ .venv/.installed-core $(if $(filter dev,$*),.venv/.installed-test)
