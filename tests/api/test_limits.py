@@ -3,6 +3,7 @@
 import contextlib
 import json
 import selectors
+import struct
 import zipfile
 import zlib
 
@@ -164,6 +165,15 @@ def test_an_archive_is_limited_by_what_it_unpacks_to_and_leaves_nothing(server):
     assert "max_archive_size" in error_of(server.register("big.mar"), 400)
     assert "max_archive_entries" in error_of(server.register("many.mar"), 400)
     wait_for(lambda: set(server.tmp.rglob("*")) == before, "the unpacked files to go", timeout=30)
+
+
+def test_a_zips_list_of_entries_is_not_read_into_memory_past_the_limit(server):
+    size = FLOOD_MIB * 2**20
+    with (server.store / "listy.mar").open("wb") as file:
+        file.write(b"PK")
+        file.seek(size)  # A hole, which takes no disk.
+        file.write(struct.pack("<4s4H2LH", b"PK\5\6", 0, 0, 1, 1, size, 0, 0))
+    assert "max_archive_entries" in error_of(server.register("listy.mar"), 400)
 
 
 @pytest.mark.parametrize(

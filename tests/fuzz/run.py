@@ -10,9 +10,11 @@ from pathlib import Path
 
 import atheris
 
+INSTRUMENTED = ["app", "workers", "python_multipart", "tarfile", "yaml", "zipfile"]
+
 
 def main(name, seconds="60"):
-    with atheris.instrument_imports(include=["app", "workers", "python_multipart", "yaml"]):
+    with atheris.instrument_imports(include=INSTRUMENTED):
         from tests.fuzz.targets import TARGETS
     check, seeds = TARGETS[name]
     places = set()

@@ -1,6 +1,7 @@
 """Whatever a parser is given, it reads it or refuses it with its own error."""
 
 import re
+import tarfile
 
 import pytest
 from hypothesis import given, settings
@@ -17,8 +18,21 @@ AWKWARD = [
     *("\N{SUPERSCRIPT TWO}".encode(), b"9" * 30, b"9" * 400, b"9" * 5000, b'"' + b"a" * 5000 + b'"'),
 ]
 
+
+def tar_header(kind):
+    header = tarfile.TarInfo("a")
+    header.type = kind
+    return header.tobuf(tarfile.USTAR_FORMAT)
+
+
 # Inputs that once broke a parser.
 FOUND = [
+    ("archive", tar_header(tarfile.XHDTYPE) * 2000),
+    ("archive", tar_header(tarfile.GNUTYPE_LONGNAME) * 2000),
+    ("metrics_config", b"a: !!bool x"),
+    ("metrics_config", b"a: !!timestamp x"),
+    ("stack_dump", b'Current thread\n  File "\0", line 3 in f'),
+    ("stack_dump", b'Current thread\n  File "a", line ' + b"9" * 5000 + b" in f"),
     ("config_toml", b'model_store = "' + b"a" * 5000 + b'"'),
     ("handler_source", b"import sys\nsys.path.append(" + b"1+" * 900 + b"1)"),
     ("child_output", b"\x1e" + b"9" * 5000 + b" \x1f"),

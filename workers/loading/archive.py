@@ -2,6 +2,7 @@
 
 import functools
 import gzip
+import io
 import lzma
 import os
 import stat
@@ -20,6 +21,7 @@ Checkpoint = Callable[[], None]  # Called often during slow work, which it ends 
 CHUNK_BYTES = 2**20
 MAX_HEADER_BYTES = 2**20  # Of a tar's extended header, or a link's target: both are read into memory.
 MAX_PATH_DEPTH = 100
+INDEX_BYTES_PER_ENTRY = 256  # On average, in a zip's list of entries, which is also read into memory.
 
 _DAMAGE = (zipfile.BadZipFile, tarfile.TarError, gzip.BadGzipFile, zlib.error, lzma.LZMAError, EOFError)
 
@@ -48,6 +50,8 @@ def unpack(archive: Path, folder: Path, limits: Limits, checkpoint: Checkpoint =
         raise InvalidModel(f"Cannot unpack {archive.name}: it is damaged or cut short ({error})") from None
     except (_Refused, NotImplementedError, ValueError) as error:
         raise InvalidModel(f"Cannot unpack {archive.name}: {error}") from None
+    except RecursionError:
+        raise InvalidModel(f"Cannot unpack {archive.name}: a tar entry has too many headers") from None
     except OSError as error:
         raise InvalidModel(f"Cannot unpack {archive.name}: {error.strerror or error}") from None
 
@@ -65,7 +69,7 @@ class _Writer:
 
     def __init__(self, root: Path, limits: Limits, checkpoint: Checkpoint) -> None:
         self._root = root
-        self._limits = limits
+        self.limits = limits
         self._checkpoint = checkpoint
         self._bytes = 0
         self._entries = 0
@@ -104,15 +108,15 @@ class _Writer:
         self._checkpoint()
         chunk = source.read(CHUNK_BYTES)
         self._bytes += len(chunk)
-        if self._bytes > self._limits.max_bytes:
-            raise _Refused(f"it holds more than {self._limits.max_bytes} bytes (max_archive_size)")
+        if self._bytes > self.limits.max_bytes:
+            raise _Refused(f"it holds more than {self.limits.max_bytes} bytes (max_archive_size)")
         return chunk
 
     def _new_entry(self, name: str) -> Path:
         self._checkpoint()
         self._entries += 1
-        if self._entries > self._limits.max_entries:
-            raise _Refused(f"it has more than {self._limits.max_entries} entries (max_archive_entries)")
+        if self._entries > self.limits.max_entries:
+            raise _Refused(f"it has more than {self.limits.max_entries} entries (max_archive_entries)")
         path = self._inside(name)
         path.parent.mkdir(parents=True, exist_ok=True)
         return path
@@ -140,8 +144,21 @@ def _reader_for(archive: Path) -> Callable[[Path, _Writer], None]:
     raise _Refused("it is neither a zip nor a tar file" if head else "the file is empty")
 
 
+class _ZipSource(io.BufferedReader):
+    """`zipfile` takes the whole list of entries in one read, before we could count them."""
+
+    def __init__(self, archive: Path, max_entries: int) -> None:
+        super().__init__(io.FileIO(archive))
+        self._max_entries = max_entries
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        if size is not None and size > CHUNK_BYTES + self._max_entries * INDEX_BYTES_PER_ENTRY:
+            raise _Refused(f"its index is too large for {self._max_entries} entries (max_archive_entries)")
+        return super().read(size)
+
+
 def _read_zip(archive: Path, writer: _Writer) -> None:
-    with zipfile.ZipFile(archive) as reader:
+    with _ZipSource(archive, writer.limits.max_entries) as file, zipfile.ZipFile(file) as reader:
         for member in reader.infolist():
             name, mode = _zip_name(member), member.external_attr >> 16
             if name.endswith(("/", "\\")):
