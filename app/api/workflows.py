@@ -6,7 +6,7 @@ from starlette.responses import Response
 
 from app.api.bodies import read_fields
 from app.api.inference import METHODS
-from app.api.management import _json_body, _may_see_secrets
+from app.api.management import json_body, may_see_secrets
 from app.api.responses import json_response
 from app.api.routing import Endpoint, Surface, server_of
 from app.config.settings import WorkflowSettings
@@ -93,7 +93,7 @@ async def register_workflow(request: Request) -> Response:
     """Register a workflow archive, and wait for its nodes. Parameters come from the query or a JSON body."""
     server = server_of(request)
     operations.check_model_api(server.registry)
-    asked = Registration.parse({**request.query_params, **await _json_body(request)})
+    asked = Registration.parse({**request.query_params, **await json_body(request)})
     if asked.s3_sse_kms:
         raise BadRequest("s3_sse_kms is not supported; register a presigned https:// URL instead")
     declared = WorkflowSettings(
@@ -115,7 +115,7 @@ async def unregister_workflow(request: Request) -> Response:
 
 
 def _summary(workflow: Workflow, request: Request) -> Document:
-    url = workflow.url if _may_see_secrets(request) else public_url(workflow.url)
+    url = workflow.url if may_see_secrets(request) else public_url(workflow.url)
     return {"workflowName": workflow.name, "workflowUrl": url}
 
 
