@@ -120,7 +120,8 @@ class TextGeneration(Task[_Sequence]):
     def _groups(self, waiting: list[_Sequence]) -> Iterator[list[_Sequence]]:
         """A group samples one way, and runs its longest prompt for its most steps, which must fit too."""
         while waiting:
-            group, rest = waiting[:1], []
+            group = waiting[:1]
+            rest: list[_Sequence] = []
             for sequence in waiting[1:]:
                 joined = [*group, sequence]
                 length = max(len(each.prompt) for each in joined) + max(

@@ -88,7 +88,8 @@ class TextTask(Task[Input]):
             for indices in passes
         ]
         order = torch.tensor(list(itertools.chain.from_iterable(passes))).argsort()
-        return list(torch.cat(outputs).float().cpu()[order].split([len(texts) for texts in requests]))
+        rows = torch.cat(outputs).float().cpu()[order]
+        return list(torch.split(rows, [len(texts) for texts in requests]))
 
 
 def token_limit(model: Any, tokenizer: Any) -> int:
