@@ -55,9 +55,12 @@ class Install:
             def ready():
                 assert server.poll() is None, "the server has exited"
                 try:
-                    return client.get("/readyz").is_success
+                    response = client.get("/readyz")
                 except httpx.TransportError:
                     return False
+                assert "could not be opened" not in response.text
+                assert "load failed" not in response.text
+                return response.is_success
 
             with httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=120, trust_env=False) as client:
                 wait_for(ready, "the server")
