@@ -99,7 +99,11 @@ class Run:
         return replace(self._request, fields=[Field(*pair) for pair in zip(names, outputs, strict=True)])
 
     async def _attempt(self, pool: Pool, request: Request, timeout_ms: int) -> Reply:
-        job = pool.submit(request)
+        try:
+            job = pool.submit(request)
+        except ServingError:
+            self._metrics.prediction_finished(pool.spec, None, 0.0, None)
+            raise
         try:
             with anyio.move_on_after(timeout_ms / 1000):
                 return await _whole_reply(job, pool.spec.max_response_size)
@@ -119,10 +123,9 @@ async def _whole_reply(job: Job, max_size: int) -> Reply:
         if (size := size + len(piece.body)) > max_size:
             raise ServingError(f"Its stream is longer than max_response_size ({max_size} bytes)")
     body = b"".join(pieces)
-    status = max(first.status, piece.status)  # A stream may find its fault late.
-    if status >= 400:  # The body describes the error, and is no input for the next node.
+    if first.status >= 400:  # The body describes the error, and is no input for the next node.
         text = body[:MAX_QUOTED_BYTES].decode(errors="replace")
-        raise ServingError(f"It answered {status}: {text}", status=status)
+        raise ServingError(f"It answered {first.status}: {text}", status=first.status)
     return Reply(body, first.content_type)
 
 

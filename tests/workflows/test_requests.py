@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
@@ -42,7 +43,7 @@ def test_a_failure_names_its_node_and_cause_but_not_the_exceptions_text(server, 
     [
         ({"refuse": 422}, "no such customer"),
         ({"status": 422, "say": "too dark"}, "It answered 422: too dark"),
-        ({"stream": ["too "], "late_status": 422, "say": "dark"}, "It answered 422: too dark"),
+        ({"stream": ["too "], "late_status": 422}, "The handler ended its stream with status 422"),
     ],
 )
 def test_a_deliberate_refusal_keeps_its_status_and_is_not_retried(server, tmp_path, orders, cause):
@@ -65,6 +66,8 @@ def test_a_node_without_workers_is_a_503(server):
     assert "Error executing first: Model idle__first/1.0 has zero workers" in message(
         run(server, "idle"), 503
     )
+    metrics = server.client.get("/metrics").text
+    assert re.search(r'^relight_refused_total\{.*"idle__first".*\} 1', metrics, re.MULTILINE)
 
 
 def test_a_stateful_model_is_never_asked_twice(server, tmp_path):
