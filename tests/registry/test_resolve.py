@@ -80,11 +80,11 @@ def test_every_yaml_key_reaches_the_spec(resolve):
         ({"batchSize": "8", "responseTimeout": None}, {"batch_size": 8}),
         (
             {"parallelType": "tp", "torchrun": {"nproc-per-node": 2}},
-            {"parallel_type": "tp", "ranks": 2, "parallel_level": 2},
+            {"parallel_type": "tp", "parallel_level": 2},
         ),
         (
             {"parallelType": "pp", "parallelLevel": 4},
-            {"parallel_type": "pp", "ranks": 4, "parallel_level": 4},
+            {"parallel_type": "pp", "parallel_level": 4},
         ),
         ({"parallelType": "custom", "parallelLevel": 4}, {"parallel_type": "custom", "parallel_level": 4}),
         ({"device": "cuda:7", "handler": {"batchSize": 9}, "warmup": "absent.json"}, {}),
@@ -92,6 +92,11 @@ def test_every_yaml_key_reaches_the_spec(resolve):
 )
 def test_yaml_values_are_put_in_the_servers_terms(resolve, yaml, expected):
     assert changed_fields(resolve(yaml).spec) == expected
+
+
+@pytest.mark.parametrize(("kind", "ranks"), [("tp", 4), ("pp", 4), ("custom", 0)])
+def test_a_custom_parallel_model_starts_its_own_ranks(resolve, kind, ranks):
+    assert resolve({"parallelType": kind, "parallelLevel": 4}).spec.ranks == ranks
 
 
 def test_warmup_samples_are_files_of_the_model(resolve):
