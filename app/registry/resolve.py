@@ -199,5 +199,5 @@ def _archive_fields(config: ModelConfig) -> dict[str, Any]:
         "max_sequences": config.max_num_sequence,
         "max_sequence_queue_size": config.max_sequence_job_queue_size,
         "parallel_type": config.parallel_type,
-        "ranks": 0 if config.parallel_type == "custom" else config.parallelism,  # It starts its own.
+        "parallel_level": config.parallelism,
     }

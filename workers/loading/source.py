@@ -155,7 +155,8 @@ def _uses(tree: ast.Module, file: str, serving: set[str]) -> list[Use]:
             if node.names[0].name == "*":
                 uses.append(Use(f"{node.module}.*", f"{file}:{node.lineno}", False, None, False))
         elif isinstance(node, ast.Assign) and isinstance(other_name := node.targets[0], ast.Name):
-            if name := _full_name(node.value, aliases):  # As in `env = os.environ`.
+            name = _full_name(node.value, aliases)
+            if name:  # As in `env = os.environ`.
                 aliases.setdefault(other_name.id, name)
 
     stack: list[tuple[ast.AST, ast.AST, bool]] = [(tree, tree, False)]
