@@ -44,11 +44,11 @@ def test_a_model_comes_back_from_ten_hangs_running_that_a_thread_cannot_stop(dep
         assert all("would not stop" in model.wait_placed("process") for model in models)
 
 
-def test_a_model_comes_back_from_ten_endless_loops_running_and_stays_where_it_was(deploy):
-    thread, child = deploy(responseTimeout=0.4), deploy(isolation="process", responseTimeout=0.4)
+def test_a_model_comes_back_from_ten_endless_loops_running_and_leaves_no_thread_stuck(server, deploy):
+    models = [deploy(isolation=isolation, responseTimeout=0.4) for isolation in ("thread", "process")]
     with ThreadPoolExecutor() as pool:
-        list(pool.map(hang_ten_times, [thread, child], ["loop"] * 2))
-    thread.wait_placed("thread")
+        list(pool.map(hang_ten_times, models, ["loop"] * 2))
+    assert server.client.get("/livez").status_code == 200
 
 
 def test_threads_serve_until_the_child_that_replaces_them_is_ready(deploy, gate):
