@@ -8,7 +8,7 @@ from pathlib import Path
 from workers.failures import Failure, clip, describe_stack, in_handler
 from workers.runner import Fault, Remedy
 
-_FRAME = re.compile(r'File "(.+)", line (\d{1,9}) in (.+)')
+_FRAME = re.compile(r'File "([^\0\n]+)", line (\d{1,9}) in (.+)')
 
 
 def explain(exit_code: int, dump: str, model_dir: Path, *, oom_killed: bool | None) -> Fault:
