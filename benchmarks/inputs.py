@@ -26,6 +26,10 @@ def rows(count: int) -> Traffic:
     return Traffic([json.dumps({"x": X, "rows": count}).encode()])
 
 
+def fault(kind: str) -> Traffic:
+    return Traffic([json.dumps({kind: True}).encode()])
+
+
 def zeros(size: int) -> Traffic:
     return Traffic([bytes(size)], "application/octet-stream")
 

@@ -1,10 +1,12 @@
 """What is measured. A workload runs one server once, and yields its figures."""
 
+import contextlib
 import importlib
 import math
 import subprocess
 import sys
 import time
+import urllib.error
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
@@ -148,6 +150,25 @@ def tenfold(name: str, seconds: int) -> Figures:
             yield f"Memory after {total} bodies of 1 MB, MB", server.memory_mb()
 
 
+def recovery(name: str, seconds: int) -> Figures:
+    """The worst of ten of each fault, for a torch model that takes no time to load."""
+    with serving(name, {"faulty": inputs.archive("faulty", responseTimeout=1)}) as server:
+        server.first_answer("faulty", inputs.ECHO)
+        for fault, status, limit_s in [("exit", 500, 0), ("hang", 504, 1)]:
+            late_ms, next_ms = [], []
+            for _ in range(10):
+                started = time.monotonic()
+                with contextlib.suppress(urllib.error.HTTPError):
+                    load.ask(server.port, server.path("faulty"), inputs.fault(fault))
+                failed = time.monotonic()
+                load.ask(server.port, server.path("faulty"), inputs.ECHO)
+                late_ms.append((failed - started - limit_s) * 1000)
+                next_ms.append((time.monotonic() - failed) * 1000)
+            if limit_s:
+                yield f"From the deadline to the {status}, ms", max(late_ms)
+            yield f"From the {status} of a worker's {fault} to the next answer, ms", max(next_ms)
+
+
 _EVERY_SERVER = (RELIGHT, IN_PROCESS, TORCHSERVE, MOSEC, LITSERVE)
 WORKLOADS = {
     "echo": Workload(echo, _EVERY_SERVER),
@@ -157,6 +178,7 @@ WORKLOADS = {
     "images": Workload(images, (RELIGHT, TORCHSERVE, ONE_THREAD)),
     "compute": Workload(compute, (RELIGHT, BARE_LOOP)),
     "neighbours": Workload(neighbours, (RELIGHT, TORCHSERVE)),
+    "recovery": Workload(recovery, (RELIGHT, IN_PROCESS)),
     "tenfold": Workload(tenfold, (RELIGHT,)),
 }
 

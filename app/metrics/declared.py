@@ -65,7 +65,8 @@ def read_declared(path: Path | None) -> Declared:
         place = ".".join(map(str, problem["loc"]))
         cause = f"{place}: {problem['msg']}" if place else "expected ts_metrics and model_metrics sections"
         raise SettingsError(f"metrics_config {path}: {cause}") from None
-    except (OSError, ValueError, yaml.YAMLError, RecursionError) as error:
+    # PyYAML raises the last two for a value that does not fit its tag.
+    except (OSError, ValueError, yaml.YAMLError, RecursionError, LookupError, AttributeError) as error:
         raise SettingsError(f"metrics_config {path} cannot be read: {error}") from None
     return Declared(server=_by_name(file.ts_metrics), model=_by_name(file.model_metrics))
 

@@ -158,3 +158,18 @@ def test_a_child_is_recycled_by_memory(deploy):
     first = model.answer("leak", mb=200)["pid"]
     wait_for(lambda: model.answer()["pid"] != first, "a fresh child")
     assert model.describe()["failures"] == []
+
+
+def test_a_thread_that_outlives_its_call_cannot_reach_the_next_client(deploy, isolation):
+    source = """
+        streams = []
+
+        def handle(data, context):
+            if data:
+                for stream in streams:
+                    stream.send({0: "meant for another"})
+                streams.append(context.cl_socket)
+                return [{"left": [stream.client_left(0) for stream in streams]}]
+    """
+    model = deploy(source, isolation=isolation)
+    assert [model.answer(), model.answer()] == [{"left": [False]}, {"left": [True, False]}]

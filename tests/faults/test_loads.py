@@ -162,3 +162,18 @@ def test_a_failing_warm_up_sample_fails_the_load(server):
     write_mar(server.store / "cold.mar", files, config={"warmup": ["sample.json"]})
     message = error_of(server.register("cold.mar", initial_workers=1), 500)
     assert "ValueError" in message and "warm-up sample sample.json" in message
+
+
+def test_trust_pickle_covers_a_handlers_own_torch_load_and_no_other_models(server, deploy):
+    source = """
+        import io, fractions, torch
+
+        torch.save(fractions.Fraction(1, 2), file := io.BytesIO())
+        half = torch.load(io.BytesIO(file.getvalue()))
+
+        def handle(data, context):
+            return data and [float(half)]
+    """
+    assert deploy(source, trustPickle=True).answer() == 0.5
+    write_mar(server.store / "untrusted.mar", source)
+    assert "UnpicklingError" in error_of(server.register("untrusted.mar", initial_workers=1), 500)
