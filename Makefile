@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run install lint test test-slow test-macos-path test-all
+.PHONY: run install lint test test-slow test-macos-path test-all benchmark
 
 run: .venv/.installed-core
 	$(BIN)/uvicorn app.main:app
@@ -26,6 +26,10 @@ test-macos-path: .venv/.installed-test
 	_RELIGHT_PLATFORM=darwin $(BIN)/pytest -n 2 --dist loadfile -m "not slow" tests/faults
 
 test-all: test test-macos-path test-slow
+
+# Needs wrk and Java, and a machine with nothing else to do.
+benchmark: .venv/.installed-dev
+	$(BIN)/python -m benchmarks
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -19,7 +19,7 @@ from workers.errors import BadRequest, ServingError
 log = logging.getLogger("relight.config")
 
 
-class Access(enum.Enum):
+class Access(enum.IntEnum):
     OPEN = enum.auto()
     PING = enum.auto()
     PREDICT = enum.auto()

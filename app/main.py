@@ -7,16 +7,17 @@ from starlette.applications import Starlette
 
 from app.api.gateway import Gateway
 from app.api.grpc import grpc_listeners
-from app.api.heads import limit_heads
+from app.api.on_uvicorn.heads import limit_heads
+from app.api.on_uvicorn.upgrades import decline_upgrades
 from app.api.routing import no_route
 from app.api.table import ROUTES
-from app.api.upgrades import decline_upgrades
 from app.config.load import load_settings
 from app.config.settings import Settings
 from app.listeners import extra_listeners, raise_open_file_limit, require_one_process
 from app.logs import configure_logging
 from app.server import Server
 from app.shutdown import draining_on_signals
+from app.tuning import tune_process
 
 
 def create_app(settings: Settings | None = None) -> Starlette:
@@ -26,6 +27,7 @@ def create_app(settings: Settings | None = None) -> Starlette:
     async def lifespan(app: Starlette) -> AsyncIterator[None]:
         chosen = settings or load_settings()
         configure_logging(chosen)
+        tune_process()
         require_one_process()
         raise_open_file_limit()
         decline_upgrades()

@@ -56,7 +56,7 @@ class Running:
             try:
                 return load.ask(self.port, self.path(model), traffic)
             except OSError:
-                if self.process.poll() is not None or time.monotonic() - self.started > 300:
+                if self.process.poll() is not None or time.monotonic() - self.started > 120:
                     raise
                 time.sleep(0.05)
 
@@ -103,6 +103,7 @@ def _relight(folder: Path, port: int, models: list[str], workers: int, queue: in
     command = [sys.executable, "-m", "uvicorn", "app.main:app", "--port", port]
     return command, {
         "RELIGHT_MODEL_STORE": folder / "store",
+        "RELIGHT_LOAD_MODELS": ",".join(f"{model}={model}.mar" for model in models),
         "RELIGHT_DEFAULT_WORKERS_PER_MODEL": workers,
         "RELIGHT_JOB_QUEUE_SIZE": queue,
     }

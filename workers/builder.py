@@ -4,6 +4,7 @@ import hashlib
 import itertools
 import os
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
@@ -49,15 +50,23 @@ class Builder:
         self.spec = spec
         self._site = site
         self._source: Source = read_source(spec)
-        self.uses_torch = self._source.uses_torch
         self._devices = devices.usable_devices(spec, site.hardware)
         self.placement = placement.place(
             spec, self._source, self._devices[0], site.hardware, own_cwd=site.own_cwd
         )
+        # A model's own requirements may include another torch or numpy than the fork server has imported.
+        shares_torch = self._source.uses_torch and not spec.site_dirs
+        self._start_method = launch.choose_method(site.options.start_method, shares_torch=shares_torch)
+        self._expects_move = False
         # New code gets a fresh chance in a thread.
         self._identity = hashlib.sha256(f"{spec.label} {self._source.digest}".encode()).hexdigest()[:32]
         if site.crashes.suspects(self._identity):
             self.move(placement.CRASHED)
+
+    @property
+    def takes_cores(self) -> bool:
+        """A thread without torch is taken to be glue, such as a workflow's function, until it hogs the GIL."""
+        return self._source.uses_torch or self.placement.isolation == "process"
 
     def move(self, reason: str) -> bool:
         """Make processes from now on. False if it does already, or was told to use threads."""
@@ -65,6 +74,12 @@ class Builder:
             return False
         self.placement = Placement("process", reason)
         return True
+
+    def expect_move(self) -> None:
+        """Get ready, so that a move will take no longer than a rebuild."""
+        if self.spec.isolation == "auto" and not self._expects_move:
+            self._expects_move = True
+            threading.Thread(target=launch.warm_up, args=[self._start_method], daemon=True).start()
 
     def build(self, owner: Owner, *, at_startup: bool, detour: str = "") -> Worker:
         """`detour` is a reason to put just this worker in a process."""
@@ -93,8 +108,5 @@ class Builder:
             own_modules=source.names | frozenset(source.shadowing),
             uses_torch=source.uses_torch,
         )
-        # A model's own requirements may include another torch or numpy than the fork server has imported.
-        shares_torch = source.uses_torch and not spec.site_dirs
-        method = launch.choose_method(site.options.start_method, shares_torch=shares_torch)
         kind = RankGroup if spec.ranks else ProcessRunner
-        return kind(setup, method, worker.tags, owner.queue.wake_all)
+        return kind(setup, self._start_method, worker.tags, owner.queue.wake_all)

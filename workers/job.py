@@ -1,5 +1,6 @@
 """A request on its way through a pool."""
 
+import asyncio
 import threading
 import time
 from collections import deque
@@ -13,6 +14,8 @@ from workers.messages import Reply, Request
 
 MAX_UNREAD_BYTES = 2**20  # Of a stream. Past it, the handler waits for the client.
 _PIECE_OVERHEAD = 256  # So that tiny pieces also fill the allowance.
+
+Watch = Callable[[], Awaitable[object]]
 
 
 class Job:
@@ -30,7 +33,8 @@ class Job:
         self._replies: deque[Reply] = deque()
         self._status = 0  # Of the first piece.
         self._error: ServingError | None = None
-        self._waiter: anyio.CancelScope | None = None
+        self._waiter: asyncio.Future[None] | None = None
+        self._watch: anyio.CancelScope | None = None
         # Each count has one writer, so neither needs a lock.
         self._bytes_sent = 0
         self._bytes_read = 0
@@ -68,28 +72,32 @@ class Job:
         if not self.done:
             self.fail(ClientLeft())
 
-    async def next_reply(self, client_left: Callable[[], Awaitable[object]] = anyio.sleep_forever) -> Reply:
+    async def next_reply(self, client_left: Watch | None = None) -> Reply:
         """The reply, or its next piece. Abandons the job on cancellation, or if `client_left` returns."""
         while not self._replies:
             if self._error is not None:
                 raise self._error
-            # The reply cancels the watch, so that one task does both and a request needs no other.
             try:
-                with anyio.CancelScope() as self._waiter:
-                    await client_left()
-                    self.abandon()
+                if client_left is None:
+                    self._waiter = asyncio.get_running_loop().create_future()
+                    await self._waiter
+                else:
+                    # The reply cancels the watch, so that one task does both and a request needs no other.
+                    with anyio.CancelScope() as self._watch:
+                        await client_left()
+                        self.abandon()
             except BaseException:
                 self.abandon()
                 raise
             finally:
-                self._waiter = None
+                self._waiter = self._watch = None
         reply = self._replies.popleft()
         if self._room is not None:
             self._bytes_read += len(reply.body) + _PIECE_OVERHEAD
             self._room.set()
         return reply
 
-    async def result(self, client_left: Callable[[], Awaitable[object]] = anyio.sleep_forever) -> Reply:
+    async def result(self, client_left: Watch | None = None) -> Reply:
         """The whole reply, with the pieces of a stream joined."""
         pieces = [await self.next_reply(client_left)]
         while pieces[-1].more:
@@ -114,5 +122,7 @@ class Job:
             self._on_done(self)
             if self._room is not None:
                 self._room.set()
-        if self._waiter is not None:
-            self._waiter.cancel()
+        if self._waiter is not None and not self._waiter.done():
+            self._waiter.set_result(None)
+        if self._watch is not None:
+            self._watch.cancel()

@@ -17,7 +17,6 @@ from workers.logs import Tags, log
 from workers.messages import Reply, Request
 from workers.retries import Backoff
 from workers.runner import Fault, Outcome, Remedy
-from workers.spec import ModelSpec
 from workers.worker import State, Worker
 
 KEPT_FAILURES = 10
@@ -30,11 +29,14 @@ class Status(enum.Enum):
     IDLE = enum.auto()  # Scaled to zero.
 
 
+_REFUSING = (Status.IDLE, Status.FAILED)
+
+
 class Pool:
     """Start-up, scaling, rebuilding, reloading and moving are all `reconcile`. Event loop only."""
 
     def __init__(self, builder: Builder, site: Site, *, at_startup: bool) -> None:
-        self.builder = builder
+        self.builder, self.spec = builder, builder.spec
         self.at_startup = at_startup
         self.queue = modes.queue_for(builder.spec)
         self.workers: list[Worker] = []
@@ -53,10 +55,6 @@ class Pool:
         self._changed = anyio.Event()
 
     @property
-    def spec(self) -> ModelSpec:
-        return self.builder.spec
-
-    @property
     def status(self) -> Status:
         if not self.target:
             return Status.IDLE
@@ -73,7 +71,7 @@ class Pool:
 
     def submit(self, request: Request) -> Job:
         status = self.status
-        if status in (Status.IDLE, Status.FAILED) or len(self.queue) >= self.queue.limit:
+        if status in _REFUSING or len(self.queue) >= self.queue.limit:
             raise self._refusal(status)
         if self.spec.refuse_when_busy and not self._has_free_worker():
             raise QueueFull(f"Model {self.spec.label} has no idle worker, and useJobTicket forbids queueing")
@@ -94,7 +92,7 @@ class Pool:
         """Change to new code or settings. The old workers serve until new ones are ready."""
         if builder.spec.sequence_batching != self.spec.sequence_batching:
             raise InvalidModel(f"Register {self.spec.label} again to turn sequenceBatching on or off")
-        self.builder = builder
+        self.builder, self.spec = builder, builder.spec
         self.queue.configure(builder.spec)
         self._proven = False
         for worker in self.workers:
@@ -106,6 +104,7 @@ class Pool:
         if not self.builder.move(reason):
             return False
         log.warning("Moving to a process because %s", reason, extra={"model": self.spec.label})
+        self._site.targets_changed()
         for worker in self.workers:
             worker.outdated |= worker.placement.isolation == "thread"
         return True
@@ -147,7 +146,7 @@ class Pool:
         if time.monotonic() >= self._backoff.next_try and not self.awaited_reports:
             for _ in range(missing):
                 self._start_worker()
-        if self.queue and self.status in (Status.FAILED, Status.IDLE) and not self._can_serve():
+        if self.queue and self.status in _REFUSING and not self._can_serve():
             for job in self.queue.waiting():
                 job.fail(self._refusal(self.status))
         if self._changed.statistics().tasks_waiting:

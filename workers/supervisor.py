@@ -138,10 +138,10 @@ class Supervisor:
         return self.pools + self._leaving
 
     def _share_cpus(self) -> None:
-        using_torch = sum(pool.target for pool in self.pools if pool.builder.uses_torch)
+        computing = sum(pool.target for pool in self.pools if pool.builder.takes_cores)
         wanted = os.environ.get("OMP_NUM_THREADS", "")
         for pool in self.pools:
-            workers = using_torch if pool.builder.uses_torch else using_torch + pool.target
+            workers = computing if pool.builder.takes_cores else computing + pool.target
             share = devices.thread_share(self._site.hardware.cpus, workers)
             pool.torch_threads = pool.spec.torch_threads or (wanted.isdigit() and int(wanted)) or share
 

@@ -112,6 +112,8 @@ class Watchdog:
                 self._interrupted_at.pop(worker, None)
             elif worker.placement.isolation == "thread":
                 stuck += now - self._interrupted_at.get(worker, now) > STUCK_AFTER_S
+        if stuck:
+            pool.builder.expect_move()
         if stuck < self._site.options.max_stuck_threads:
             return
         pool.move(placement.WOULD_NOT_STOP)

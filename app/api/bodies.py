@@ -10,6 +10,7 @@ import anyio
 from python_multipart.multipart import MultipartParser, parse_options_header
 from starlette.requests import Request
 
+from app.api.on_uvicorn.shortcuts import body_has_arrived
 from app.api.routing import server_of
 from workers.errors import BadRequest, ClientLeft, TimedOut, TooLarge, Unavailable
 from workers.messages import Field
@@ -24,31 +25,38 @@ _uploading_bytes = 0
 
 
 async def read_body(request: Request) -> bytes:
-    global _uploading_bytes
     settings = server_of(request).settings
     limit = settings.max_request_size
+    if body_has_arrived(request.receive):
+        return await _gather(request, limit)
     if int(request.headers.get("content-length", 0)) > limit:
         raise _too_large(limit)
-    chunks, size = [], 0
     try:
         async with asyncio.timeout(settings.upload_timeout):
-            while True:
-                message = await request.receive()
-                if message["type"] == "http.disconnect":
-                    raise ClientLeft
-                chunks.append(chunk := message.get("body", b""))
-                size += len(chunk)
-                _uploading_bytes += len(chunk)
-                if size > limit:
-                    raise _too_large(limit)
-                if not message.get("more_body"):
-                    request.scope["relight.body_read"] = True
-                    return b"".join(chunks)
-                if _uploading_bytes > MAX_UPLOADS * limit:
-                    raise Unavailable(f"Unfinished uploads already hold {MAX_UPLOADS} times max_request_size")
+            return await _gather(request, limit)
     except TimeoutError:
-        message_text = f"The body did not arrive within upload_timeout ({settings.upload_timeout:g} s)"
-        raise TimedOut(message_text, status=408) from None
+        message = f"The body did not arrive within upload_timeout ({settings.upload_timeout:g} s)"
+        raise TimedOut(message, status=408) from None
+
+
+async def _gather(request: Request, limit: int) -> bytes:
+    global _uploading_bytes
+    chunks, size = [], 0
+    try:
+        while True:
+            message = await request.receive()
+            if message["type"] == "http.disconnect":
+                raise ClientLeft
+            chunks.append(chunk := message.get("body", b""))
+            size += len(chunk)
+            _uploading_bytes += len(chunk)
+            if size > limit:
+                raise _too_large(limit)
+            if not message.get("more_body"):
+                request.scope["relight.body_read"] = True
+                return b"".join(chunks)
+            if _uploading_bytes > MAX_UPLOADS * limit:
+                raise Unavailable(f"Unfinished uploads already hold {MAX_UPLOADS} times max_request_size")
     finally:
         _uploading_bytes -= size
 
@@ -56,7 +64,7 @@ async def read_body(request: Request) -> bytes:
 async def read_fields(request: Request) -> list[Field]:
     """The body's inputs, and then the query's parameters, which never displace them."""
     body = await read_body(request)
-    content_type = request.headers.get("content-type", "")
+    content_type = dict(request.scope["headers"]).get(b"content-type", b"").decode("latin-1")
     media_type = _media_type(content_type)
     if not body or media_type.lower() not in (_URLENCODED, "multipart/form-data"):
         fields = [Field("body", body, media_type)]

@@ -9,6 +9,7 @@ import anyio
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from app.api.on_uvicorn.shortcuts import write_in_one
 from app.api.pacing import Pacer
 from app.api.responses import error_response
 from app.config.settings import Settings, SettingsError
@@ -38,6 +39,7 @@ class Gateway:
         self._app = app
         self._server: Server | None = None
         self._common: Headers = []
+        self._common_lines = b""
         self._pacer = Pacer()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -47,6 +49,7 @@ class Gateway:
         scope["relight.server"] = server = scope["app"].state.server
         if server is not self._server:
             self._server, self._common = server, _NO_CACHE + _cors_headers(server.settings)
+            self._common_lines = b"".join(b"%s: %s\r\n" % header for header in self._common)
         scope["relight.id"] = request_id = new_request_id()
         scope["relight.arrived"] = time.monotonic()
         scope["path"] = scope["path"].rstrip("/") or "/"
@@ -56,11 +59,13 @@ class Gateway:
             nonlocal status
             if message["type"] == "http.response.start":
                 status = message["status"]
-                message["headers"] = [
-                    *message["headers"],
-                    (b"x-request-id", request_id.encode()),
-                    *self._common,
-                ]
+                own = b"x-request-id: %s\r\n%s" % (request_id.encode(), self._common_lines)
+                if not (message.pop("relight.small", False) and write_in_one(send, own)):
+                    message["headers"] = [
+                        *message["headers"],
+                        (b"x-request-id", request_id.encode()),
+                        *self._common,
+                    ]
                 if "relight.body_read" not in scope and _has_header(scope, b"expect"):
                     # The client may be holding the body back, and its next request would be taken for it.
                     message["headers"].append((b"connection", b"close"))

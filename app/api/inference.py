@@ -30,9 +30,10 @@ async def explain(request: Request) -> Response:
 async def run_model(
     request: Request, fields: list[Field], name: str, *, explain: bool = False, envelope: str | None = None
 ) -> Response:
-    model = await find_model(request, name)
-    work = work_for(request, fields, explain=explain, envelope=envelope if can_open(model.spec) else None)
-    return await answer(request, model.pool, work, request.path_params.get("model_version"))
+    version = request.path_params.get("model_version")
+    pool = (await server_of(request).find_model(name, version)).pool
+    envelope = envelope if envelope and can_open(pool.spec) else None
+    return await answer(request, pool, work_for(request, fields, explain=explain, envelope=envelope), version)
 
 
 async def find_model(request: Request, name: str) -> Model:

@@ -9,6 +9,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from app.api.on_uvicorn.shortcuts import MAX_JOINED_BYTES, abandon_on_disconnect
 from app.api.routing import server_of
 from workers.errors import ClientLeft, ServingError
 from workers.job import Job
@@ -31,7 +32,8 @@ async def answer(
         job = pool.submit(work)
         try:
             # With the body read, all that `receive` can still report is a disconnect.
-            return JobResponse(job, await job.next_reply(request.receive), pool.spec)
+            watch = None if abandon_on_disconnect(request.receive, job) else request.receive
+            return JobResponse(job, await job.next_reply(watch), pool.spec)
         finally:
             queue_s = job.queue_s
     finally:
@@ -48,21 +50,21 @@ class JobResponse(Response):
         self._streamed = has_body and first.more
         self.is_whole = has_body and not first.more  # If so, `body` is all of it.
         self.body = first.body if has_body else b""
-        timing = f"queue;dur={job.queue_s * 1000:.2f}"
+        timing = b"queue;dur=%.2f" % (job.queue_s * 1000)
         if self._streamed:
             framing = [(b"ts_stream_next", b"true")]
         else:
-            timing += f", handler;dur={job.handler_s * 1000:.2f}"
+            timing += b", handler;dur=%.2f" % (job.handler_s * 1000)
             framing = [(b"content-length", b"%d" % len(first.body))] if has_body else []
-        self.raw_headers = [*first.headers, *framing, (b"server-timing", timing.encode())]
+        self.raw_headers = [*first.headers, *framing, (b"server-timing", timing)]
         if first.content_type:
             self.raw_headers.append((b"content-type", first.content_type.encode()))
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            await send(
-                {"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers}
-            )
+            start = {"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers}
+            start["relight.small"] = self.is_whole and len(self.body) <= MAX_JOINED_BYTES
+            await send(start)
             if self._streamed:
                 await self._stream(receive, send)
             else:

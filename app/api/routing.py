@@ -58,10 +58,15 @@ class Endpoint(Route):
         self.access = access
 
     def matches(self, scope: Scope) -> tuple[Match, Scope]:
-        match, child_scope = super().matches(scope)
-        if match is Match.NONE or not self.surface & surfaces_of(scope):
+        """Every parameter is text, so there is nothing to convert."""
+        path = scope["path"]
+        if (root := scope.get("root_path")) and f"{path}/".startswith(f"{root}/"):
+            path = path.removeprefix(root) or "/"
+        found = scope["type"] == "http" and self.path_regex.match(path)
+        if not found or not self.surface._value_ & surfaces_of(scope)._value_:  # `&` on flags is slow.
             return Match.NONE, {}
-        return match, child_scope
+        match = Match.FULL if scope["method"] in (self.methods or ()) else Match.PARTIAL
+        return match, {"path_params": found.groupdict()}
 
     async def handle(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["method"] not in (self.methods or ()):
@@ -69,7 +74,7 @@ class Endpoint(Route):
             allowed = sorted({method for route in routes for method in route.methods})
             raise MethodNotAllowed(f"This path takes {', '.join(allowed)}, not {scope['method']}", allowed)
         request = Request(scope, receive, send)
-        server = server_of(request)
+        server: Server = scope["relight.server"]
         if not server.keys.allows(self.access, None):
             server.keys.check(self.access, request.headers.get("authorization"))
         if self.access is Access.CHANGE:

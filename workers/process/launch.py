@@ -2,6 +2,7 @@
 
 import contextlib
 import multiprocessing  # Its contexts are those of torch.multiprocessing, which only children import.
+import multiprocessing.forkserver
 import os
 import re
 import sys
@@ -18,6 +19,7 @@ from workers.process import child
 from workers.spec import ModelSpec, StartMethod
 
 _ROOT = os.fspath(Path(workers.__file__).parent.parent)
+_PRELOAD = ["workers.process.preload"]
 _lock = threading.Lock()
 
 
@@ -44,9 +46,17 @@ def child_environment(base: dict[str, str], spec: ModelSpec, device: str) -> dic
     return environment
 
 
+def warm_up(method: str) -> None:
+    """Have the fork server import torch now, ahead of a child that is likely to be needed."""
+    if method == "forkserver":
+        multiprocessing.set_forkserver_preload(_PRELOAD)
+        with _lock, _nothing_of_the_users():
+            multiprocessing.forkserver.ensure_running()
+
+
 def start(method: str, *args: Any) -> BaseProcess:
     context: Any = multiprocessing.get_context(method)
-    context.set_forkserver_preload(["workers.process.preload"])
+    context.set_forkserver_preload(_PRELOAD)
     process: BaseProcess = context.Process(target=child.main, args=args)
     with _lock, _nothing_of_the_users():
         process.start()
