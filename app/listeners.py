@@ -1,5 +1,6 @@
 """Sockets, and the listeners that management and metrics can have to themselves."""
 
+import asyncio
 import contextlib
 import contextvars
 import logging
@@ -23,6 +24,7 @@ log = logging.getLogger("relight.config")
 
 KEEP_ALIVE_S = 620  # Longer than load balancers keep an idle connection, so that they close it first.
 _BACKLOG = 2048
+_TLS_GOODBYE_S = 2
 _in_extra_listener = contextvars.ContextVar("in_extra_listener", default=False)
 
 
@@ -62,6 +64,14 @@ class Listener(uvicorn.Server):
         await super().startup(sockets)
         if self.started:
             self._on_open()
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        # Closing TLS waits for the client's own goodbye, and a pooled connection never reads ours.
+        for connection in self.server_state.connections if self.config.ssl else ():
+            cycle = getattr(connection, "cycle", None)
+            if cycle is None or (cycle.response_complete and not cycle.flow.write_paused):
+                asyncio.get_running_loop().call_later(_TLS_GOODBYE_S, connection.transport.abort)
+        await super().shutdown(sockets)
 
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:

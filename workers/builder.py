@@ -65,7 +65,7 @@ class Builder:
 
     @property
     def takes_cores(self) -> bool:
-        """A thread without torch is taken to be glue, such as a workflow's function, until it hogs the GIL."""
+        """A thread without torch is taken for glue, like a workflow's function, until it hogs the GIL."""
         return self._source.uses_torch or self.placement.isolation == "process"
 
     def move(self, reason: str) -> bool:

@@ -50,6 +50,7 @@ class Pool:
         self.awaited_reports = 0  # Of hung loads. No retry starts before we know where the last one hung.
         self._site = site
         self._proven = False  # Until one worker has loaded this code, no second one tries.
+        self._edited = False  # Its code was replaced, and has not loaded since.
         self._backoff = Backoff()
         self._detour = ""
         self._changed = anyio.Event()
@@ -94,7 +95,7 @@ class Pool:
             raise InvalidModel(f"Register {self.spec.label} again to turn sequenceBatching on or off")
         self.builder, self.spec = builder, builder.spec
         self.queue.configure(builder.spec)
-        self._proven = False
+        self._proven, self._edited = False, True
         for worker in self.workers:
             worker.outdated = True
         self._try_afresh()
@@ -217,7 +218,7 @@ class Pool:
         worker.entry = outcome.entry
         worker.become(State.READY, "loaded")
         if not worker.outdated:
-            self._proven, self.load_failure = True, None
+            self._proven, self._edited, self.load_failure = True, False, None
         details = (load_s, worker.device, self.torch_threads, *worker.placement)
         log.info("Ready in %.2f s on %s, torch threads: %d, in a %s because %s", *details, extra=worker.tags)
         self._site.observer.worker_loaded(self.spec, worker.id, load_s)
@@ -294,7 +295,10 @@ class Pool:
             return
         self._proven, self.load_failure = False, failure
         now = time.monotonic()
-        self._backoff.failed(now, give_up_after_s=None if self.has_loaded else self.spec.max_retry_timeout_s)
+        patience_s = None if self.has_loaded else self.spec.max_retry_timeout_s
+        if self._edited and self.status is Status.READY:  # The old code serves until the next edit.
+            patience_s = 0
+        self._backoff.failed(now, give_up_after_s=patience_s)
         delay_s = self._backoff.next_try - now
         then = "giving up" if math.isinf(delay_s) else f"trying again in {delay_s:.0f} s"
         self.record(failure, f"Failed to load ({then})", worker.tags)

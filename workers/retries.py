@@ -22,6 +22,6 @@ class Backoff:
         self.since = self.since or now
         self.next_try = now + restart_delay_s(self.failures)
         if give_up_after_s is not None and (
-            self.failures >= MAX_FIRST_LOAD_ATTEMPTS or self.next_try - self.since > give_up_after_s
+            self.failures >= MAX_FIRST_LOAD_ATTEMPTS or self.next_try - self.since >= give_up_after_s
         ):
             self.next_try = float("inf")

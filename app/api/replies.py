@@ -63,7 +63,7 @@ class JobResponse(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             start = {"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers}
-            start["relight.small"] = self.is_whole and len(self.body) <= MAX_JOINED_BYTES
+            start["relight.small"] = self.is_whole and 0 < len(self.body) <= MAX_JOINED_BYTES
             await send(start)
             if self._streamed:
                 await self._stream(receive, send)

@@ -1,7 +1,16 @@
-"""uvicorn's own options."""
+"""uvicorn's own options, and what we do inside its protocol."""
 
+import http.client
+import json
+import ssl
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support import wire
 from tests.support.faulty import Model
-from tests.support.server import Server
+from tests.support.server import ECHO, Server
 
 
 def test_several_uvicorn_processes_are_refused_with_the_remedy():
@@ -22,3 +31,47 @@ def test_children_start_under_uvicorns_reloader_and_unpacking_does_not_restart_i
     with Server(args=["--reload"]) as server:
         assert Model(server, isolation="process").answer(n=1)["n"] == 1
         assert list(server.home.rglob("*.py")) == [] and "Reloading" not in server.log
+
+
+@pytest.fixture(scope="module", params=["httptools", "h11"])
+def either(request):
+    """Our shortcuts apply only with httptools, and clients must not be able to tell."""
+    with Server({"cors_allowed_origin": "*"}, args=["--http", request.param]) as server:
+        server.deploy("echo", ECHO)
+        yield server
+
+
+@pytest.mark.parametrize("text", ["", "a\r\n\r\nb", "x" * 100_000], ids=["empty", "small", "large"])
+def test_a_reply_of_any_size_has_every_header_once_and_ends_as_asked(either, text):
+    headers = ["Content-Type: text/plain", f"Content-Length: {len(text)}"]
+    with wire.connect(either) as client:
+        for last in ([], ["Connection: close"]):
+            client.sendall(wire.head("/predictions/echo", *headers, *last) + text.encode())
+            response = wire.read_response(client)
+            assert response.body == text
+            for name in ("x-request-id", "server-timing", "cache-control", "access-control-allow-origin"):
+                assert len(response.headers.get_all(name)) == 1
+        assert wire.is_closed(client)
+
+
+@pytest.mark.parametrize("padding", [0, 1_000_000])
+def test_a_client_that_leaves_the_queue_is_noticed_whatever_it_sent(either, gate, padding):
+    model, body = Model(either), json.dumps({"padding": "x" * padding}).encode()
+    with model.queued(gate, []):
+        with wire.connect(either) as client:
+            client.sendall(wire.head(f"/predictions/{model.name}", f"Content-Length: {len(body)}") + body)
+            model.wait_queued(1)
+        model.wait_queued(0)
+    assert model.describe()["failures"] == []
+
+
+def test_an_idle_tls_connection_does_not_hold_up_a_shutdown():
+    server = Server()
+    server.settings["inference_address"] = server.client.base_url = f"https://127.0.0.1:{server.port}"
+    server.command = [Path(sys.executable).with_name("relight"), "serve"]
+    with server:
+        idle = http.client.HTTPSConnection("127.0.0.1", server.port, context=ssl._create_unverified_context())
+        idle.request("GET", "/ping")
+        assert idle.getresponse().read()
+        assert server.stop() == 0
+        assert "shutdown_timeout" not in server.log

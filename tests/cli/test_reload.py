@@ -61,6 +61,7 @@ def test_a_broken_edit_prints_its_traceback_and_the_old_code_serves_until_it_is_
     server.wait_log("broken/1.0 Not reloaded; the previous code keeps serving")
     assert "    raise ValueError('half an edit')" in server.log
     assert server.predict("broken").text == "old"
+    assert "Failed to load (giving up)" in server.log  # Until the next edit, rather than again and again.
     assert server.client.get("/livez").status_code == 200
     write(server.home, {"broken.py": says("mended")})
     becomes(server, "broken", "mended")

@@ -8,9 +8,7 @@ Servers are shared within a module, and tests do not depend on each other's orde
 
 import pytest
 
-pytest.register_assert_rewrite("tests.conformance.harness")
-
-from tests.conformance.harness import Server  # noqa: E402
+from tests.conformance.harness import Server
 
 
 @pytest.fixture(scope="module")

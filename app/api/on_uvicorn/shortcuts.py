@@ -16,17 +16,19 @@ from workers.job import Job
 
 MAX_JOINED_BYTES = 2**16  # Past it, copying the body costs more than a second write.
 
+_CYCLE: Any = RequestResponseCycle  # Untyped, since we add to it.
+
 
 def body_has_arrived(receive: Receive) -> bool:
     """Whether reading the body cannot block, and so needs no timer."""
-    cycle = getattr(receive, "__self__", None)
-    return type(cycle) is RequestResponseCycle and not cycle.more_body
+    cycle: Any = getattr(receive, "__self__", None)
+    return isinstance(cycle, _CYCLE) and not cycle.more_body
 
 
 def abandon_on_disconnect(receive: Receive, job: Job) -> bool:
     """For a request whose body has been read. It saves waiting on `receive`, and cancelling that wait."""
     cycle: Any = getattr(receive, "__self__", None)
-    if cycle.__class__ is not RequestResponseCycle or cycle.disconnected:
+    if not isinstance(cycle, _CYCLE) or cycle.disconnected:
         return False
     _report_disconnects()
     cycle.job = weakref.ref(job)  # The cycle lasts until the next request, and the job's body should not.
@@ -37,7 +39,7 @@ def abandon_on_disconnect(receive: Receive, job: Job) -> bool:
 def write_in_one(send: Send, header_lines: bytes) -> bool:
     """Have the response's head, with these lines added unchecked, leave in one write with its whole body."""
     cycle: Any = getattr(send, "__self__", None)
-    if cycle.__class__ is not RequestResponseCycle or cycle.scope["method"] == "HEAD":
+    if not isinstance(cycle, _CYCLE) or cycle.scope["method"] == "HEAD":
         return False
     cycle.transport = _Joiner(cycle.transport, header_lines)
     return True
@@ -57,7 +59,7 @@ def _report_disconnects() -> None:
 
 
 class _Joiner:
-    """Stands in for the transport during one response, which is two writes."""
+    """Stands in for the transport during one response: a head, and a body that is not empty."""
 
     __slots__ = ("_head", "_lines", "_transport")
 
@@ -67,10 +69,10 @@ class _Joiner:
         self._head = b""
 
     def write(self, data: bytes) -> None:
-        if self._head:
-            self._transport.write(b"".join((self._head, self._lines, b"\r\n", data)))
-        else:
-            self._head = data[:-2]  # Without the empty line that ends it.
+        if not self._head:
+            self._head, _, data = data.partition(b"\r\n\r\n")
+        if data:
+            self._transport.write(b"".join((self._head, b"\r\n", self._lines, b"\r\n", data)))
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._transport, name)
