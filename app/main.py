@@ -17,7 +17,7 @@ from app.listeners import extra_listeners, raise_open_file_limit, require_one_pr
 from app.logs import configure_logging
 from app.server import Server
 from app.shutdown import draining_on_signals
-from app.tuning import tune_process
+from app.tuning import calm_the_collector
 
 
 def create_app(settings: Settings | None = None) -> Starlette:
@@ -27,7 +27,7 @@ def create_app(settings: Settings | None = None) -> Starlette:
     async def lifespan(app: Starlette) -> AsyncIterator[None]:
         chosen = settings or load_settings()
         configure_logging(chosen)
-        tune_process()
+        calm_the_collector()
         require_one_process()
         raise_open_file_limit()
         decline_upgrades()

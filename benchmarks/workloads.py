@@ -25,7 +25,7 @@ from benchmarks.servers import (
 )
 
 BARE_LOOP = "a bare loop"
-HEAVY = inputs.rows(512)
+ROWS = {"Short": 512, "Long": 4096}
 
 Figures = Iterator[tuple[str, float]]
 _answers: dict[str, Any] = {}
@@ -83,21 +83,23 @@ def images(name: str, seconds: int) -> Figures:
 
 def compute(name: str, seconds: int) -> Figures:
     if name == BARE_LOOP:
-        command = [sys.executable, "-c", f"from benchmarks.workloads import bare_loop; bare_loop({seconds})"]
-        per_s = float(subprocess.run(command, capture_output=True, check=True, cwd=HERE.parent).stdout)
-        yield from [("Compute-bound, req/s", per_s), ("The same while refusing excess, req/s", per_s)]
+        for size, rows in ROWS.items():
+            code = f"from benchmarks.workloads import bare_loop; bare_loop({rows}, {seconds})"
+            output = subprocess.check_output([sys.executable, "-c", code], cwd=HERE.parent)
+            yield f"{size} compute-bound calls, req/s", float(output)
+        yield "The same while refusing excess, req/s", float(output)
         return
     with serving(name, {"deep": inputs.archive("deep")}) as server:
-        _check(server, "deep", HEAVY)
-        server.flood("deep", HEAVY, 4, 1)
-        yield "Compute-bound, req/s", server.flood("deep", HEAVY, 16, seconds).per_s
-        result = load.flood(server.port, [server.path("deep")], HEAVY, 164, seconds, refusals=True)
+        for size, rows in ROWS.items():
+            _warm(server, "deep", traffic := inputs.rows(rows), 2)
+            yield f"{size} compute-bound calls, req/s", server.flood("deep", traffic, 4, seconds).per_s
+        result = load.flood(server.port, [server.path("deep")], traffic, 164, seconds, refusals=True)
         if not result.refused_per_s:
             raise RuntimeError("164 connections did not overflow a queue of 100")
         yield "The same while refusing excess, req/s", result.per_s
 
 
-def bare_loop(seconds: int) -> None:
+def bare_loop(rows: int, seconds: int) -> None:
     """Print how often the compute-bound handler can be called with no server around it."""
     sys.path.insert(0, str(HERE / "handlers"))
     handler = importlib.import_module("deep").Handler()
@@ -105,7 +107,7 @@ def bare_loop(seconds: int) -> None:
     for limit_s in (1, seconds):
         started, calls = time.monotonic(), 0
         while (elapsed_s := time.monotonic() - started) < limit_s:
-            handler.handle([{"body": {"x": inputs.X, "rows": 512}}], None)
+            handler.handle([{"body": {"x": inputs.X, "rows": rows}}], None)
             calls += 1
     print(calls / elapsed_s)
 
