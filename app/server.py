@@ -18,7 +18,7 @@ from app.metrics.collector import Metrics
 from app.registry.model import Model
 from app.registry.registry import Registry
 from app.registry.snapshots import Snapshots
-from app.reload import reload_on_change
+from app.reload.reloader import reload_on_change
 from app.workflows.registry import Workflows
 from workers.errors import ServingError
 from workers.spec import SupervisorOptions
@@ -42,9 +42,8 @@ class Server:
         self.snapshots = Snapshots(settings)
         self.health = Health(self.registry, self.supervisor)
         self._draining = anyio.Event()
-        self.surfaces = (
-            ~Surface(0) if settings.enable_metrics_api else ~Surface.METRICS
-        )  # Of the main listener.
+        # What answers on the main listener.
+        self.surfaces = ~Surface(0) if settings.enable_metrics_api else ~Surface.METRICS
         for elsewhere in own_addresses(settings).values():
             self.surfaces &= ~elsewhere
 

@@ -8,6 +8,7 @@ from starlette.requests import Request
 from starlette.responses import FileResponse, RedirectResponse, Response
 
 from app.api import inference
+from app.api.parameters import may_see_secrets
 from app.api.responses import json_response
 from app.api.routing import Endpoint, RouteNotFound, Surface, server_of
 from app.keys import Access
@@ -48,7 +49,7 @@ async def state(request: Request) -> Response:
     """
     server = server_of(request)
     registry = server.registry
-    detailed = server.keys.allows(Access.TRACEBACKS, request.headers.get("authorization"))
+    detailed = may_see_secrets(request)
     selected = request.query_params.get("model")
     models = [
         {

@@ -24,11 +24,9 @@ async def readyz(request: Request) -> Response:
 
 
 def _verdict(reasons: list[str], good: str, bad: str, status: int) -> Response:
-    return (
-        json_response({"status": bad, "reasons": reasons}, status)
-        if reasons
-        else json_response({"status": good})
-    )
+    if reasons:
+        return json_response({"status": bad, "reasons": reasons}, status)
+    return json_response({"status": good})
 
 
 routes = [

@@ -7,7 +7,6 @@ from app.api.bodies import read_fields
 from app.api.replies import answer
 from app.api.routing import Endpoint, Surface, server_of
 from app.keys import Access
-from app.registry.model import Model
 from workers.envelopes import can_open
 from workers.messages import Field, Headers
 from workers.messages import Request as Work
@@ -34,11 +33,6 @@ async def run_model(
     pool = (await server_of(request).find_model(name, version)).pool
     envelope = envelope if envelope and can_open(pool.spec) else None
     return await answer(request, pool, work_for(request, fields, explain=explain, envelope=envelope), version)
-
-
-async def find_model(request: Request, name: str) -> Model:
-    """Call it only once the body is here: the model may have been replaced during the upload."""
-    return await server_of(request).find_model(name, request.path_params.get("model_version"))
 
 
 def work_for(request: Request, fields: list[Field], *, explain: bool, envelope: str | None) -> Work:

@@ -5,7 +5,8 @@ from starlette.responses import Response
 
 from app.api import compression, oip_service
 from app.api.bodies import read_body, read_fields
-from app.api.inference import find_model, work_for
+from app.api.inference import work_for
+from app.api.parameters import model_in
 from app.api.replies import answer
 from app.api.responses import json_response
 from app.api.routing import Endpoint, Surface, server_of
@@ -34,14 +35,14 @@ async def server_ready(request: Request) -> Response:
 
 async def model_ready(request: Request) -> Response:
     """Whether a model has a worker that is ready."""
-    name, version = _model_in(request)
+    name, version = model_in(request)
     ready = await oip_service.model_ready(server_of(request), name, version)
     return json_response({"name": name, "ready": ready}, 200 if ready else 503)
 
 
 async def model_metadata(request: Request) -> Response:
     """A model's versions, and the names, datatypes and shapes of its tensors where they are known."""
-    return json_response(await oip_service.model_metadata(server_of(request), *_model_in(request)))
+    return json_response(await oip_service.model_metadata(server_of(request), *model_in(request)))
 
 
 async def infer(request: Request) -> Response:
@@ -56,8 +57,8 @@ async def explain(request: Request) -> Response:
 
 async def _run(request: Request, *, explain: bool) -> Response:
     fields = await _read(request)
-    name, version = _model_in(request)
-    model = await find_model(request, name)
+    name, version = model_in(request)
+    model = await server_of(request).find_model(name, version)  # Not sooner: it may have been replaced.
     # Where no envelope can be opened JSON passes through, as in TorchServe, and the pool refuses raw tensors.
     opened = envelopes.can_open(model.spec) or tensors.HEADER_LENGTH in request.headers
     work = work_for(request, fields, explain=explain, envelope=envelopes.V2 if opened else None)
@@ -80,10 +81,6 @@ async def _read(request: Request) -> list[Field]:
     if coding:
         body = await compression.decompress(body, coding, server_of(request).settings.max_request_size)
     return [Field("body", body, request.headers.get("content-type", "").partition(";")[0].strip())]
-
-
-def _model_in(request: Request) -> tuple[str, str | None]:
-    return request.path_params["model_name"], request.path_params.get("model_version")
 
 
 _UPLOAD = ["POST", "PUT"]  # `curl -T` is a PUT.

@@ -1,35 +1,29 @@
 """TorchServe's workflow API over HTTP. The work is in `app.workflows`."""
 
-from pydantic import Field
 from starlette.requests import Request
 from starlette.responses import Response
 
 from app.api.bodies import read_fields
 from app.api.inference import METHODS
-from app.api.management import json_body, may_see_secrets
+from app.api.parameters import may_see_secrets, query_and_body
 from app.api.responses import json_response
 from app.api.routing import Endpoint, Surface, server_of
 from app.config.settings import WorkflowSettings
 from app.keys import Access
 from app.registry import operations
 from app.registry.documents import Document
-from app.registry.operations import Amount, Arguments, Page
+from app.registry.operations import ArchiveArguments, Page
 from app.registry.urls import public_url
 from app.workflows.registry import DEFAULT_BATCH_DELAY_MS
 from app.workflows.run import Run
 from app.workflows.workflow import Workflow
-from workers.errors import BadRequest
 from workers.messages import Request as Work
 
 _MODE_HEADERS = (b"explain", b"describe")  # From a client, these would switch the whole batch that it joins.
 
 
-class Registration(Arguments):
-    url: str = Field(min_length=1)
+class Registration(ArchiveArguments):
     workflow_name: str = ""
-    response_timeout: Amount = 0
-    startup_timeout: Amount = 0
-    s3_sse_kms: bool = False
 
 
 async def predict(request: Request) -> Response:
@@ -93,9 +87,7 @@ async def register_workflow(request: Request) -> Response:
     """Register a workflow archive, and wait for its nodes. Parameters come from the query or a JSON body."""
     server = server_of(request)
     operations.check_model_api(server.registry)
-    asked = Registration.parse({**request.query_params, **await json_body(request)})
-    if asked.s3_sse_kms:
-        raise BadRequest("s3_sse_kms is not supported; register a presigned https:// URL instead")
+    asked = Registration.parse(await query_and_body(request))
     declared = WorkflowSettings(
         name=asked.workflow_name,
         url=asked.url,

@@ -19,6 +19,8 @@ from pydantic import (
 from app.config.address import Address
 from workers.spec import Isolation, StartMethod
 
+SECRETS = ("inference_key", "management_key", "api_key")  # Never shown or written down.
+
 
 class SettingsError(Exception):
     """The configuration cannot be used. The message names the setting, where it came from and the remedy."""
@@ -207,9 +209,8 @@ class TorchServeSettings(Settings):
     """The settings of the `torchserve` command, with what its snapshots need."""
 
     snapshot_dir: Path
-    snapshot_properties: dict[
-        str, str
-    ] = {}  # Written beside the models, so that a snapshot can start a server.
+    # Written beside the models, so that a snapshot can start a server.
+    snapshot_properties: dict[str, str] = {}
     snapshot_workflows: list[WorkflowSettings] = []
     restored_from: Path | None = None
     warnings: list[str] = []

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from app.config.settings import ModelOptions, ModelSettings, Settings, SettingsError
+from app.config.settings import SECRETS, ModelOptions, ModelSettings, Settings, SettingsError
 
 S = TypeVar("S", bound=Settings)
 
@@ -75,7 +75,7 @@ def _contradictions(settings: Settings) -> Iterable[tuple[str, str]]:
             yield "models", f"[{index}] needs a url, or a handler and its weights"
         if model.max_workers is not None and (model.min_workers or 0) > model.max_workers:
             yield "models", f"[{index}] has min_workers above max_workers"
-    for key in "inference_key", "management_key", "api_key":
+    for key in SECRETS:
         if getattr(settings, key) is not None and getattr(settings, f"{key}_file"):
             yield key, f" and {key}_file are both set; keep one"
     if settings.private_key_file and not settings.certificate_file:

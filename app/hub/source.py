@@ -2,17 +2,15 @@
 
 import importlib.util
 import json
-import threading
-from collections.abc import Callable
-from concurrent.futures import Future, wait
 from pathlib import Path
-from time import monotonic
 from typing import Any
 
 from pydantic import ValidationError
 
+from app.config.extras import install_command
 from app.config.settings import ModelSettings, Settings
 from app.hub.tasks import detect_task
+from app.registry.abandonable import run_abandonable
 from app.registry.errors import DownloadFailed
 from workers.errors import InvalidModel
 from workers.hub import HANDLER
@@ -29,7 +27,7 @@ _BATCH_DELAY_MS = 5
 
 def options_of(declared: ModelSettings) -> HubOptions:
     if importlib.util.find_spec("transformers") is None:
-        raise InvalidModel("Hub models need an extra: pip install 'relight[hub]'")
+        raise InvalidModel(f"Hub models need an extra: {install_command('hub')}")
     try:
         return HubOptions.model_validate(declared.config.get("hub", {}))
     except ValidationError as error:
@@ -45,19 +43,9 @@ def fetch(url: str, options: HubOptions, settings: Settings, checkpoint: Checkpo
     from app.hub.download import Download
 
     download = Download(url.removeprefix(PREFIX), options, settings.max_archive_size)
-    outcome: Future[tuple[Path, TaskName]] = Future()
-    abandoned = threading.Event()
-    # The library cannot be interrupted while it waits, and Ctrl+C should not wait with it.
-    threading.Thread(target=_settle, args=(outcome, lambda: download.run(abandoned)), daemon=True).start()
-    deadline = monotonic() + settings.download_timeout
-    try:
-        while monotonic() < deadline:
-            if wait([outcome], timeout=0.1).done:
-                return outcome.result()
-            checkpoint()
-        raise DownloadFailed(f"{url} took more than {settings.download_timeout:g} s (download_timeout)")
-    finally:
-        abandoned.set()
+    timeout_s = settings.download_timeout
+    too_slow = DownloadFailed(f"{url} took more than {timeout_s:g} s (download_timeout)")
+    return run_abandonable(download.run, timeout_s=timeout_s, too_slow=too_slow, checkpoint=checkpoint)
 
 
 def describe(name: str, saved: Path, task: TaskName | None, options: HubOptions, folder: Path) -> Manifest:
@@ -73,10 +61,3 @@ def describe(name: str, saved: Path, task: TaskName | None, options: HubOptions,
     (folder / "model-config.yaml").write_text(json.dumps(config))
     model = {"handler": HANDLER, "serializedFile": str(saved), "configFile": "model-config.yaml"}
     return Manifest.from_document({"runtime": "python", "model": model})
-
-
-def _settle(outcome: Future[Any], work: Callable[[], Any]) -> None:
-    try:
-        outcome.set_result(work())
-    except Exception as error:
-        outcome.set_exception(error)

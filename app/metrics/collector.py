@@ -52,9 +52,8 @@ class Metrics(Observer):
         requests, latency_us, queue_us = model.by_version if version_in_url else model.by_default
         requests.value += 1
         latency_us.value += total_s * 1e6
-        if (
-            queue_s is None
-        ):  # Refusals are instant: in the histograms, an overload would look like a speed-up.
+        # Refusals are instant: in the histograms, an overload would look like a speed-up.
+        if queue_s is None:
             model.refused.value += 1
             return
         queue_s = queue_s or total_s

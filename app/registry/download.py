@@ -4,15 +4,14 @@ import base64
 import http.client
 import string
 import threading
-import time
 import urllib.error
 import urllib.request
 from collections.abc import Callable
-from concurrent.futures import Future, wait
 from pathlib import Path
 from typing import BinaryIO
 from urllib.parse import quote, unquote, urljoin, urlsplit
 
+from app.registry.abandonable import run_abandonable
 from app.registry.errors import DownloadFailed
 from app.registry.urls import check_form, public_url, without_login
 from workers import __version__
@@ -36,31 +35,17 @@ def download(
     checkpoint: Checkpoint,
 ) -> None:
     """Write `url` to `path`, or raise DownloadFailed. `may_fetch` is asked about every redirect."""
-    outcome: Future[None] = Future()
-    abandoned = threading.Event()
     target = path.open("xb")
 
-    def fetch() -> None:
-        try:
-            with target, _open(url, may_fetch, abandoned) as response:
-                _copy(response, target, max_bytes, abandoned)
-            outcome.set_result(None)
-        except Exception as error:
-            outcome.set_exception(error)
+    def fetch(abandoned: threading.Event) -> None:
+        with target, _open(url, may_fetch, abandoned) as response:
+            _copy(response, target, max_bytes, abandoned)
 
-    # A name look-up or a trickle of headers cannot be interrupted, so it gets a thread we can walk away from.
-    threading.Thread(target=fetch, name="download", daemon=True).start()
-    deadline = time.monotonic() + timeout_s
+    too_slow = _Failed(f"it took more than {timeout_s:g} s (download_timeout)")
     try:
-        while not wait([outcome], timeout=0.1).done:
-            checkpoint()
-            if time.monotonic() > deadline:
-                raise _Failed(f"it took more than {timeout_s:g} s (download_timeout)")
-        outcome.result()
+        run_abandonable(fetch, timeout_s=timeout_s, too_slow=too_slow, checkpoint=checkpoint)
     except (_Failed, OSError, ValueError, http.client.HTTPException) as error:
         raise DownloadFailed(f"Cannot download {public_url(url)}: {_cause(error)}") from None
-    finally:
-        abandoned.set()
 
 
 def _open(url: str, may_fetch: Callable[[str], bool], abandoned: threading.Event) -> http.client.HTTPResponse:

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, NamedTuple, Self, TypeVar
 
 import anyio
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
 from app.config.settings import ModelSettings
 from app.registry.documents import Document, describe_model
@@ -54,20 +54,30 @@ class Arguments(BaseModel):
             raise BadRequest("; ".join(problems)) from None
 
 
-class Registration(Arguments):
-    """A batch size or timeout of 0 leaves the choice to the model, as gRPC's unset fields need."""
+class ArchiveArguments(Arguments):
+    """What registering a model and a workflow share. A timeout of 0 is unset, as gRPC's fields need."""
 
     url: str = Field(min_length=1)
+    response_timeout: Amount = 0
+    startup_timeout: Amount = 0
+    s3_sse_kms: bool = False
+
+    @field_validator("s3_sse_kms")
+    @classmethod
+    def _unsupported(cls, wanted: bool) -> bool:
+        if wanted:
+            raise BadRequest("s3_sse_kms is not supported; register a presigned https:// URL instead")
+        return wanted
+
+
+class Registration(ArchiveArguments):
     model_name: str | None = None
     handler: str | None = Field(None, max_length=1000)
     runtime: str = "python"
-    batch_size: Count = 0
+    batch_size: Count = 0  # 0 leaves the choice to the model.
     max_batch_delay: Amount | None = None
-    response_timeout: Amount = 0
-    startup_timeout: Amount = 0
     initial_workers: Workers | None = None
     synchronous: bool = True
-    s3_sse_kms: bool = False
 
 
 class Scaling(Arguments):
@@ -97,8 +107,6 @@ async def register(registry: Registry, asked: Registration) -> Outcome:
         check_runtime(asked.runtime)
     except InvalidModel as error:
         raise BadRequest(error.message) from None
-    if asked.s3_sse_kms:
-        raise BadRequest("s3_sse_kms is not supported; register a presigned https:// URL instead")
     declared = ModelSettings(
         url=asked.url,
         name=asked.model_name,

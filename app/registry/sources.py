@@ -95,6 +95,20 @@ class Opener:
 
     def locate(self, target: str) -> Path:
         """The file or folder that a name in the store, an absolute path or a file: URL stands for."""
+        path = self._allowed_path(target)
+        if not (path.is_dir() or path.is_file()):
+            raise InvalidModel(f"{path.name} is neither a file nor a folder")
+        if self.at_startup and (copy := StoreCopy(path)).is_ours() and copy.claim():
+            self.copy = copy  # Fetched before the restart, and still to go when its owner does.
+        return path
+
+    def unpack(self, archive: Path) -> Path:
+        folder = self.scratch.new_folder(self.cleanup)
+        limits = Limits(self.settings.max_archive_size, self.settings.max_archive_entries)
+        unpack(archive, folder, limits, self.checkpoint)
+        return folder
+
+    def _allowed_path(self, target: str) -> Path:
         store = self.settings.model_store
         path = _path_in(target) if urls.is_url(target) else Path(target)
         if self.from_api and ".." in path.parts:
@@ -115,12 +129,6 @@ class Opener:
         if store and not urls.is_url(target) and os.path.isfile(store / path.name):
             return store / path.name  # TorchServe only ever looks there, so its scripts have stale paths.
         raise ModelNotFound(f"{path} does not exist") if allowed else urls.not_allowed(target)
-
-    def unpack(self, archive: Path) -> Path:
-        folder = self.scratch.new_folder(self.cleanup)
-        limits = Limits(self.settings.max_archive_size, self.settings.max_archive_entries)
-        unpack(archive, folder, limits, self.checkpoint)
-        return folder
 
     def _may_fetch(self, url: str) -> bool:
         return not self.from_api or urls.is_allowed(url, self.settings.allowed_urls)
@@ -182,10 +190,6 @@ def _open_remote(opener: Opener, declared: ModelSettings) -> ModelFiles:
 def _open_local(opener: Opener, declared: ModelSettings) -> ModelFiles:
     """A folder is served in place, and an archive from the scratch folder."""
     path = opener.locate(target_of(declared))
-    if not (path.is_dir() or path.is_file()):
-        raise InvalidModel(f"{path.name} is neither a file nor a folder")
-    if opener.at_startup and (copy := StoreCopy(path)).is_ours() and copy.claim():
-        opener.copy = copy  # Fetched before the restart, and still to go when the model does.
     has_handler = declared.handler or opener.settings.default_service_handler
     if not has_handler and is_saved_model(path) and not (path / MANIFEST_FOLDER).exists():
         folder = opener.scratch.new_folder(opener.cleanup)
@@ -244,7 +248,7 @@ class Source:
 
 SOURCES = [  # The first match wins.
     Source(lambda declared: not declared.url, _open_loose),
-    Source(lambda declared: target_of(declared).lower().startswith(("http://", "https://")), _open_remote),
+    Source(lambda declared: urls.is_remote(target_of(declared)), _open_remote),
     Source(lambda declared: target_of(declared).startswith(hub.PREFIX), _open_hub),
     Source(lambda declared: True, _open_local),
 ]

@@ -13,6 +13,10 @@ def is_url(text: str) -> bool:
     return re.match(r"[a-z][a-z0-9+.-]*://", text, re.IGNORECASE) is not None
 
 
+def is_remote(text: str) -> bool:
+    return text.lower().startswith(("http://", "https://"))
+
+
 def without_login(url: str) -> str:
     return re.sub(r"(?<=://)[^/?#]*@", "", url, count=1)
 

@@ -63,16 +63,10 @@ def list_store(store: Path | None) -> list[str]:
 
 
 def _folder(url: str, opener: Opener) -> Path:
-    if url.lower().startswith(("http://", "https://")):
+    if urls.is_remote(url):
         return opener.fetch(url, opener.unpack)
     path = opener.locate(url)
-    if path.is_dir():
-        return path.resolve()
-    if not path.is_file():
-        raise InvalidWorkflow(f"{path.name} is neither a file nor a folder")
-    if opener.at_startup and (copy := StoreCopy(path)).is_ours() and copy.claim():
-        opener.copy = copy
-    return opener.unpack(path)
+    return path.resolve() if path.is_dir() else opener.unpack(path)
 
 
 def _read(folder: Path, shown: str) -> Archive:

@@ -73,9 +73,8 @@ class Workflows:
     async def load_at_startup(self, restored: Sequence[WorkflowSettings]) -> None:
         """List what `load_workflows` names, then what the API had registered. A bad one raises nothing."""
         entries = self._registry.settings.load_workflows
-        named = startup.declared_models(
-            Settings(load_models=entries, serve_example=False)
-        )  # The same syntax.
+        # load_workflows has the syntax of load_models.
+        named = startup.declared_models(Settings(load_models=entries, serve_example=False))
         configured = [WorkflowSettings(name=each.name or "", url=each.url or "") for each in named]
         if any(entry.strip().lower() == "all" for entry in entries):
             try:

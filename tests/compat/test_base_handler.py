@@ -10,9 +10,8 @@ import torch
 from ts.torch_handler.base_handler import BaseHandler
 from ts.utils.util import PredictionException
 
-pytestmark = pytest.mark.filterwarnings(
-    "ignore::FutureWarning"
-)  # TorchScript is deprecated, and still served.
+# TorchScript is deprecated, and still served.
+pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
 
 NET = """
     class Net(nn.Linear):

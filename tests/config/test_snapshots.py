@@ -12,7 +12,8 @@ import pytest
 
 from app.config.settings import Settings, WorkflowSettings
 from app.config.torchserve.load import load_properties
-from app.registry.snapshots import KEPT, Snapshots
+from app.registry.snapshot_formats import KEPT
+from app.registry.snapshots import Snapshots
 from tests.conformance import harness
 from tests.support.server import Server, wait_for, write_mar
 

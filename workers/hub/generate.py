@@ -124,9 +124,8 @@ class TextGeneration(Task[_Sequence]):
             rest: list[_Sequence] = []
             for sequence in waiting[1:]:
                 joined = [*group, sequence]
-                length = max(len(each.prompt) for each in joined) + max(
-                    each.max_new_tokens for each in joined
-                )
+                steps = max(each.max_new_tokens for each in joined)
+                length = max(len(each.prompt) for each in joined) + steps
                 fits = sequence.sampling == group[0].sampling and length <= self._max_tokens
                 (group if fits else rest).append(sequence)
             yield group

@@ -2,6 +2,7 @@
 
 import contextlib
 
+from app.config.extras import install_command
 from app.config.settings import SettingsError
 from app.server import Server
 
@@ -17,6 +18,6 @@ def grpc_listeners(server: Server) -> contextlib.AbstractAsyncContextManager[Non
             raise
         raise SettingsError(
             f"A gRPC address is set, which needs grpcio and protobuf ({error}); "
-            "install them with: pip install 'relight[grpc]'"
+            f"install them with: {install_command('grpc')}"
         ) from None
     return listening(server)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from app.config.environment import from_text, read_environment
 from app.config.paths import absolute, anchor
-from app.config.settings import SettingsError, TorchServeSettings
+from app.config.settings import SECRETS, SettingsError, TorchServeSettings
 from app.config.torchserve import files
 from app.config.torchserve.translate import ANY_URL, DEFAULTS, KNOWN_KEYS, switch, translate
 from app.config.validate import validate
@@ -17,7 +17,7 @@ _NO_VARIABLE = {
     "system_metrics_cmd",
     *("vmargs", "plugins_path", "use_native_io", "io_ratio", "version", "python", "tsConfigFile"),
 }
-_SECRETS = ("inference_key", "management_key", "api_key", "keystore_pass")
+_SECRETS = (*SECRETS, "keystore_pass")
 _REFERENCE = re.compile(r"\$\$([^$]+)\$\$")
 
 

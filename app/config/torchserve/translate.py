@@ -7,6 +7,7 @@ from typing import Any
 
 from app.config.address import join_host_port
 from app.config.environment import from_text, kinds_of
+from app.config.extras import install_command
 from app.config.settings import Settings, SettingsError
 from app.config.torchserve import model_json
 from app.config.validate import nearest
@@ -34,13 +35,8 @@ _INTEL = ("ipex_enable", "ipex_gpu_enable", "cpu_launcher_enable")
 _NO_EFFECT = {
     *("vmargs", "number_of_netty_threads", "netty_client_threads", "async_logging", "prefer_direct_buffer"),
     *("use_native_io", "io_ratio", "model_server_home", "log_config", "plugins_path", "cpu_launcher_args"),
-    *(
-        "keystore_pass",
-        "keystore_type",
-        "metric_time_interval",
-        "system_metrics_cmd",
-        "initial_distribution_port",
-    ),
+    *("keystore_pass", "keystore_type", "metric_time_interval", "system_metrics_cmd"),
+    "initial_distribution_port",
 }
 # What these ask for is always so; or TorchServe put them into its snapshot for itself.
 _SATISFIED = {"ts_open_inference_protocol", "python", "tsConfigFile", "version"}
@@ -97,7 +93,7 @@ def _plain(given: Mapping[str, str]) -> dict[str, Any]:
 def _grpc(given: Mapping[str, str], warnings: list[str]) -> dict[str, Any]:
     if importlib.util.find_spec("grpc") is None:
         if given.keys() & _GRPC:
-            warnings.append("gRPC is configured but off; pip install 'relight[grpc]' turns it on")
+            warnings.append(f"gRPC is configured but off; to turn it on: {install_command('grpc')}")
         return {}
     values: dict[str, Any] = {}
     for role, port in _GRPC_PORTS.items():

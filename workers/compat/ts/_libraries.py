@@ -1,6 +1,8 @@
 """Libraries that are optional here, and those that are not supported at all."""
 
 import importlib
+import shlex
+import sys
 from typing import Any
 
 
@@ -12,7 +14,8 @@ def require(module: str, needed_for: str) -> Any:
     except ModuleNotFoundError as error:
         if (error.name or "").partition(".")[0] != package:
             raise  # It is installed, and something that it needs is not.
-        message = f"{package} is needed for {needed_for}. Install it with: pip install {package}"
+        command = f"{shlex.quote(sys.executable)} -m pip install {package}"  # `pip` may be another Python's.
+        message = f"{package} is needed for {needed_for}. Install it with: {command}"
         raise ModuleNotFoundError(message, name=package) from None
 
 

@@ -81,9 +81,8 @@ class ArrayHandler(BaseHandler):
             if isinstance(error, MemoryError) or any(sign in str(error) for sign in ("memory", "CUDA")):
                 raise
             shapes = " and ".join(str(list(tensor.shape)) for tensor in tensors)
-            cause = " ".join(
-                str(error).rpartition("Error: ")[2].split()
-            )  # TorchScript puts its source first.
+            # TorchScript puts its source first.
+            cause = " ".join(str(error).rpartition("Error: ")[2].split())
             raise PredictionException(f"The model refused the shape {shapes}: {cause}", 400) from error
 
     def _run_together(self, requests: list[Tensors]) -> list[Any] | None:

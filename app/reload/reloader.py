@@ -1,4 +1,4 @@
-"""The `reload` setting: give a model new workers when its files change, and keep the old if those fail."""
+"""Give a model new workers when its files change, and keep the old if those fail."""
 
 import contextlib
 import logging
@@ -17,7 +17,7 @@ from app.registry import startup
 from app.registry.model import Model
 from app.registry.resolve import resolve, with_requirements
 from app.registry.sources import fallback_name
-from app.watched import Files, files_of, files_of_unopened
+from app.reload.files import Files, files_of, files_of_unopened
 from workers.errors import ServingError
 from workers.failures import LoadFailed
 

@@ -1,0 +1,1 @@
+"""The `reload` setting: serving a model's files as they are edited."""
