@@ -12,6 +12,7 @@ import pytest
 
 from app.config.settings import Settings, WorkflowSettings
 from app.config.torchserve.load import load_properties
+from app.keys import Access, Keys
 from app.registry.snapshot_formats import KEPT
 from app.registry.snapshots import Snapshots
 from tests.conformance import harness
@@ -154,3 +155,14 @@ def test_an_edit_made_while_the_server_ran_counts_at_the_next_start(tmp_path):
     snapshots.record(EmptyRegistry())
     snapshots.close()
     assert load_properties(restore=True, environ={}, cwd=tmp_path).job_queue_size == 2
+
+
+def test_keys_fixed_in_config_properties_hold_after_a_restore(tmp_path):
+    (tmp_path / "config.properties").write_text("authorization=keys\ninference_key=hunter2")
+    for _ in range(2):
+        Snapshots(load_properties(restore=True, environ={}, cwd=tmp_path)).record(EmptyRegistry())
+        settings = load_properties(restore=True, environ={}, cwd=tmp_path)
+        assert "hunter2" not in settings.restored_from.read_text()
+        keys = Keys(settings.model_copy(update={"state_dir": tmp_path}))
+        assert not keys.allows(Access.PREDICT, None)
+        assert keys.allows(Access.PREDICT, "Bearer hunter2")

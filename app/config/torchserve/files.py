@@ -7,7 +7,7 @@ from pathlib import Path
 
 from app.config.files import read_text
 from app.config.properties import parse_properties
-from app.config.settings import SettingsError, TorchServeSettings
+from app.config.settings import SECRETS, SettingsError, TorchServeSettings
 from app.config.torchserve import model_json
 from app.config.validate import validate
 
@@ -97,7 +97,8 @@ def _restore(snapshot: Path, saved: dict[str, str], source: Source, local: Path)
             source.warnings.append(
                 f"{key} is never taken from a snapshot; it counts only if this start sets it"
             )
-    source.properties, source.origin = saved | switches, str(snapshot)
+    keys = _only(source.properties, *SECRETS)  # No snapshot holds one, and without them calls may be open.
+    source.properties, source.origin = keys | saved | switches, str(snapshot)
     return source
 
 
