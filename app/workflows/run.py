@@ -14,23 +14,13 @@ from app.metrics.collector import Metrics
 from app.workflows.spec import Node
 from app.workflows.workflow import Workflow
 from workers import codec
-from workers.errors import ClientLeft, ServingError, TimedOut, Unavailable
+from workers.errors import ClientLeft, QueueFull, ServingError, TimedOut, Unavailable
 from workers.job import Job
 from workers.messages import Field, Reply, Request
 from workers.pool import Pool, Status
 
 MAX_QUOTED_BYTES = 1000  # Of the body that a node sent with an error status.
 _JOIN_INLINE_BYTES = 2**16  # Larger outputs are joined off the event loop.
-
-
-class NodeFailed(ServingError):
-    """TorchServe answers 500 whatever happened. A refusal, an overload and a timeout keep their status."""
-
-    def __init__(self, node: str, cause: ServingError, attempts: int) -> None:
-        tries = f" after {attempts} attempts" if attempts > 1 else ""
-        super().__init__(f"Error executing {node}{tries}: {cause.message}")
-        if cause.status < 500 or isinstance(cause, Unavailable | TimedOut):
-            self.status, self.wire_type = cause.status, cause.wire_type
 
 
 class Run:
@@ -65,7 +55,7 @@ class Run:
         started = time.monotonic()
         try:
             self._outputs[node.name] = await self._with_retries(node)
-        except NodeFailed as error:
+        except ServingError as error:
             self._error = self._error or error
         self.durations_s[node.name] = time.monotonic() - started
         if self._error is not None or len(self._outputs) == len(self._nodes):
@@ -86,7 +76,7 @@ class Run:
             except ServingError as error:
                 # Asking again at once would not change a deliberate refusal, or empty a full queue.
                 if attempts == allowed or error.status < 500 or isinstance(error, Unavailable):
-                    raise NodeFailed(node.name, error, attempts) from None
+                    raise _node_failed(node.name, error, attempts) from None
             attempts += 1
             # Handlers key their state by id, and the abandoned attempt may still be running.
             request = replace(request, id=f"{self._request.id}-{attempts}")
@@ -112,6 +102,19 @@ class Run:
             self._metrics.prediction_finished(pool.spec, None, time.monotonic() - job.arrived, job.queue_s)
         why = "; its model is still loading" if pool.status is Status.LOADING else ""
         raise TimedOut(f"No answer within timeout-ms ({timeout_ms}){why} (request {request.id})")
+
+
+def _node_failed(node: str, cause: ServingError, attempts: int) -> ServingError:
+    """TorchServe answers 500 whatever happened. A refusal, an overload and a timeout stay what they are."""
+    tries = f" after {attempts} attempts" if attempts > 1 else ""
+    message = f"Error executing {node}{tries}: {cause.message}"
+    for kind in QueueFull, Unavailable, TimedOut:  # Retry-After and the pacing of refusals go by class.
+        if isinstance(cause, kind):
+            return kind(message)
+    error = ServingError(message)
+    if cause.status < 500:
+        error.status, error.wire_type = cause.status, cause.wire_type
+    return error
 
 
 async def _whole_reply(job: Job, max_size: int) -> Reply:

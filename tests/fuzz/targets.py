@@ -21,6 +21,7 @@ from app.config.torchserve.load import load_properties
 from app.metrics.declared import read_declared
 from app.registry import urls
 from app.registry.model_config import parse_model_config
+from app.workflows.spec import InvalidWorkflow, parse_spec
 from workers import codec
 from workers.devices import Hardware
 from workers.envelopes import arrays, tensors
@@ -148,6 +149,19 @@ def model_config(data):
 def metrics_config(data):
     with saved("metrics.yaml", data) as file, contextlib.suppress(SettingsError):
         read_declared(file)
+
+
+@target(
+    "models:\n  min-workers: 1\n  timeout-ms: 500\n  a: {url: a.mar, batch-size: 4, retry-attempts: 0}\n"
+    "  b: &b {url: b.mar}\n  c: *b\ndag:\n  first: [a, b]\n  a: last\n  b: [last, 7]\n  last:\n"
+)
+def workflow_spec(data):
+    with saved("spec.yaml", data) as file, contextlib.suppress(InvalidModel, InvalidWorkflow):
+        spec = parse_spec(read_yaml(file))
+        order = list(spec.nodes)
+        assert spec.leaves and [node for node in spec.nodes.values() if not node.parents] == [spec.start]
+        for node in spec.nodes.values():
+            assert all(order.index(node.name) < order.index(child) for child in node.children)
 
 
 def _archives():

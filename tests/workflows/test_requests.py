@@ -63,9 +63,9 @@ def test_a_timeout_is_a_504_that_names_the_limit_and_tells_the_handler(server, g
 def test_a_node_without_workers_is_a_503(server):
     deploy(server, "idle", "dag: {first: []}")
     server.admin.put("/models/idle__first", params={"min_worker": 0, "synchronous": True})
-    assert "Error executing first: Model idle__first/1.0 has zero workers" in message(
-        run(server, "idle"), 503
-    )
+    response = run(server, "idle")
+    assert "Error executing first: Model idle__first/1.0 has zero workers" in message(response, 503)
+    assert int(response.headers["retry-after"]) > 0
     metrics = server.client.get("/metrics").text
     assert re.search(r'^relight_refused_total\{.*"idle__first".*\} 1', metrics, re.MULTILINE)
 
