@@ -24,10 +24,18 @@ def read_text(path: Path) -> str:
     try:
         text = data.decode("utf-16" if is_utf16 else "utf-8-sig")
     except UnicodeDecodeError:
-        text = data.decode("latin-1")  # Java's encoding for properties.
+        text = _western(data)
     if "\0" in text:
         raise SettingsError(f"{path} is not a text file; save it as UTF-8")
     return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _western(data: bytes) -> str:
+    """Java reads Latin-1. Windows saves the same, with quotes and € in place of its control characters."""
+    try:
+        return data.decode("cp1252")
+    except UnicodeDecodeError:
+        return data.decode("latin-1")
 
 
 def write_private(path: Path, text: str) -> None:

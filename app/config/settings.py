@@ -20,6 +20,7 @@ from app.config.address import Address
 from workers.spec import Isolation, StartMethod
 
 SECRETS = ("inference_key", "management_key", "api_key")  # Never shown or written down.
+DEVICES = re.compile(r"auto|cpu|mps|cuda(:\d+)?")
 
 
 class SettingsError(Exception):
@@ -27,7 +28,7 @@ class SettingsError(Exception):
 
 
 def _device(text: str) -> str:
-    if not re.fullmatch(r"auto|cpu|mps|cuda(:\d+)?", text):
+    if not DEVICES.fullmatch(text):
         raise ValueError("expected auto, cpu, cuda, cuda:N or mps")
     return text
 

@@ -1,6 +1,7 @@
 """The certificate that every TLS listener shares."""
 
 import logging
+import shlex
 import ssl
 import subprocess
 import tempfile
@@ -37,7 +38,8 @@ def server_context(settings: Settings) -> ssl.SSLContext:
     certificate, key = pem_paths(settings)
 
     def refuse_password() -> str:  # OpenSSL would otherwise wait for one at the terminal.
-        raise SettingsError(f"{key} is encrypted; decrypt it with: openssl pkey -in {key} -out key.pem")
+        command = f"openssl pkey -in {shlex.quote(str(key))} -out key.pem"
+        raise SettingsError(f"{key} is encrypted; decrypt it with: {command}")
 
     context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
     try:

@@ -17,7 +17,7 @@ from pydantic import (
 )
 from pydantic.alias_generators import to_camel
 
-from app.config.settings import ModelOptions
+from app.config.settings import DEVICES, ModelOptions
 
 _SPELLINGS = {  # Where a key is not just its option's name in camelCase.
     "max_batch_delay_ms": "maxBatchDelay",
@@ -38,7 +38,7 @@ class ModelConfig(ModelOptions):
 
     min_workers: PositiveInt | None = None  # To TorchServe, 0 here means unset.
     max_workers: PositiveInt | None = None
-    device: str | None = Field(None, pattern=r"^(auto|cpu|gpu|mps|cuda(:\d+)?)$")
+    device: str | None = None
     max_retry_timeout_s: PositiveFloat = 300
     use_job_ticket: bool = False
     use_venv: bool = False  # Only reported: requirements always get an environment of their own.
@@ -57,6 +57,13 @@ class ModelConfig(ModelOptions):
     @classmethod
     def _any_case(cls, value: object) -> object:
         return value.strip().lower() if isinstance(value, str) else value
+
+    @field_validator("device")
+    @classmethod
+    def _known_device(cls, value: str) -> str:
+        if value != "gpu" and not DEVICES.fullmatch(value):
+            raise ValueError("expected cpu, gpu, auto, cuda, cuda:N or mps")
+        return value
 
     @field_validator("warmup", "device_ids", mode="before")
     @classmethod
@@ -87,9 +94,8 @@ def parse_model_config(document: dict[str, Any]) -> tuple[ModelConfig, list[str]
         config = ModelConfig.model_validate(values)
     except ValidationError as error:
         for key, problem in {str(found["loc"][0]): found["msg"] for found in error.errors()}.items():
-            warnings.append(
-                f"{key} is ignored: {problem[0].lower()}{problem[1:]}, not {values.pop(key)!r:.80}"
-            )
+            problem = (problem[0].lower() + problem[1:]).removeprefix("value error, ")
+            warnings.append(f"{key} is ignored: {problem}, not {values.pop(key)!r:.80}")
         config = ModelConfig.model_validate(values)
     if config.min_workers and config.max_workers and config.max_workers < config.min_workers:
         warnings.append("maxWorkers is ignored: it is below minWorkers")

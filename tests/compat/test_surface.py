@@ -129,6 +129,9 @@ def test_label_problems_name_their_cause(tmp_path):
     (tmp_path / "labels.json").write_text('{"0": "cat",\n}')
     with pytest.raises(ValueError, match=r"labels\.json.*line"):
         load_label_mapping(tmp_path / "labels.json")
+    (tmp_path / "labels.json").write_text('{"0": "cat", "1": null}')
+    with pytest.raises(ValueError, match=r"labels\.json has no label for class 1"):
+        load_label_mapping(tmp_path / "labels.json")
     with pytest.raises(KeyError, match="class 1"):
         map_class_to_label([[0.4, 0.6]], {"0": "cat"})
 

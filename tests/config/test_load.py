@@ -151,6 +151,11 @@ def test_a_file_reads_the_same_however_it_was_saved(load, encoding):
     assert load('load_models = ["café.mar"]  \r\n\r\n'.encode(encoding)).load_models == ["café.mar"]
 
 
+def test_a_file_in_the_windows_code_page_keeps_its_punctuation(load):
+    toml = 'models = [{ url = "m.mar", config = { prompt = "“5 €” …" } }]'
+    assert load(toml.encode("cp1252")).models[0].config == {"prompt": "“5 €” …"}
+
+
 def test_paths_start_at_the_file_that_holds_them_or_else_at_the_working_directory(load, tmp_path):
     etc = tmp_path / "etc"
     (etc / "store").mkdir()

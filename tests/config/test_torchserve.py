@@ -192,3 +192,8 @@ def test_the_equivalent_toml_gives_the_same_settings(file, tmp_path):
 
 def test_the_equivalent_toml_holds_no_key():
     assert to_toml(Settings(management_key="hunter2")) == "# Also set RELIGHT_MANAGEMENT_KEY.\n"
+
+
+def test_the_command_that_converts_a_keystore_quotes_its_path(load):
+    with pytest.raises(SettingsError, match=re.escape("openssl pkcs12 -in 'my keys.p12' ")):
+        load("keystore=my keys.p12")

@@ -228,3 +228,9 @@ def test_which_models_load_at_startup(tmp_path, settings, expected):
 def test_the_example_loads_only_when_nothing_is_configured():
     assert [model.url for model in declared_models(Settings())] == [str(EXAMPLE)]
     assert declared_models(Settings(serve_example=False)) == []
+
+
+def test_an_unknown_device_type_is_told_the_choices():
+    config, warnings = parse_model_config({"deviceType": "cpu."})
+    assert config.device is None
+    assert warnings == ["deviceType is ignored: expected cpu, gpu, auto, cuda, cuda:N or mps, not 'cpu.'"]

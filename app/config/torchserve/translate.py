@@ -1,6 +1,7 @@
 """What each key of config.properties means here."""
 
 import importlib.util
+import shlex
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -136,7 +137,7 @@ def _refuse_unsupported(given: Mapping[str, str], cwd: Path) -> None:
 
 
 def _keystore_advice(keystore: str, kind: str) -> str:
-    steps = []
+    steps, keystore = [], shlex.quote(keystore)
     if kind.upper() != "PKCS12":
         target = "-destkeystore keystore.p12 -deststoretype PKCS12"
         steps.append(f"keytool -importkeystore -srckeystore {keystore} {target}")

@@ -64,6 +64,9 @@ def load_label_mapping(mapping_file_path: StrPath) -> dict[str, Any] | None:
         labels = {str(index): label for index, label in enumerate(labels)}
     if not isinstance(labels, dict):
         raise ValueError(f'{path.name} must map class numbers to labels, as in {{"0": "cat", "1": "dog"}}')
+    for key, label in labels.items():
+        if label is None:
+            raise ValueError(f"{path.name} has no label for class {key}, only null")
     # ImageNet's well-known file gives each class as [WordNet id, name].
     return {
         key.strip(): label[-1] if isinstance(label, list) and label else label
