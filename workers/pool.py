@@ -129,9 +129,10 @@ class Pool:
         for job in list(self.queue.unanswered):
             job.fail(error)
         for worker in list(self.workers):
+            leaving = worker.state is State.DRAINING  # If it is stuck, the watchdog will no longer see it.
             held = worker.stop(error.message)
             self.discard(worker)
-            if held or not worker.loaded:
+            if held or leaving or not worker.loaded:
                 worker.runner.interrupt(lambda location, stack: None)
         self.reconcile()
 

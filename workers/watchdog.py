@@ -94,7 +94,10 @@ class Watchdog:
                 _time_out(jobs, f"Model {spec.label} did not answer within its {limit}")
                 failure = Failure(kind="timeout", type="Timeout", message=f"no answer within {limit}")
                 pool.count_restart()
-                report = functools.partial(_report_hang, pool, tags, failure)
+                report = functools.partial(_report_hang, pool, tags, failure, "Rebuilding the worker")
+            elif worker.loaded:
+                failure = Failure(kind="timeout", type="Timeout", message="its event loop is blocked")
+                report = functools.partial(_report_hang, pool, tags, failure, "Ending the worker by force")
             else:
                 limit = f"startupTimeout ({spec.startup_timeout_s:g} s)"
                 failure = Failure(kind="load", type="Timeout", message=f"not loaded within {limit}")
@@ -129,8 +132,8 @@ def _time_out(jobs: Iterable[Job], message: str) -> None:
         job.fail(TimedOut(f"{message} (request {job.request.id})"))
 
 
-def _report_hang(pool: Pool, tags: Tags, failure: Failure, location: str, stack: str) -> None:
-    pool.record(replace(failure, location=location, traceback=stack), "Rebuilding the worker", tags)
+def _report_hang(pool: Pool, tags: Tags, failure: Failure, event: str, location: str, stack: str) -> None:
+    pool.record(replace(failure, location=location, traceback=stack), event, tags)
 
 
 def _report_hung_load(pool: Pool, worker: Worker, failure: Failure, location: str, stack: str) -> None:

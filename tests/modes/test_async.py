@@ -1,5 +1,6 @@
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 
 from tests.support.faulty import FAULTY, error_of, line_of
@@ -41,6 +42,17 @@ ASYNC = """
 
         async def block(self, job, context):
             time.sleep(3600)
+
+        async def block_later(self, job, context):
+            def block():
+                Path(job["gate"]).touch()
+                time.sleep(3600)
+
+            self.loop.call_later(0.1, block)
+
+        async def block_briefly(self, job, context):
+            Path(job["gate"]).touch()
+            time.sleep(1.2)
 
         async def exit(self, job, context):
             sys.exit(3)
@@ -87,6 +99,34 @@ def test_a_worker_whose_loop_is_blocked_or_exits_is_rebuilt(model, do, status):
     error_of(model.ask(do), status)
     assert model.answer()["instance"] != instance
     assert model.last_failure()["file"].endswith("handler.py")
+
+
+def test_a_call_that_had_to_wait_for_the_loop_still_times_out_alone(model, gate):
+    with ThreadPoolExecutor() as pool:
+        pool.submit(model.ask, "block_briefly", gate=gate)
+        wait_for(gate.exists)
+        error_of(model.ask("hang"), 504)
+    assert model.last_failure()["line"] == line_of(ASYNC, "Event().wait")
+    assert model.describe()["restarts"] == 0
+
+
+def test_a_worker_whose_calls_only_ever_time_out_is_rebuilt(deploy, isolation):
+    model = deploy(ASYNC, asyncCommunication=True, isolation=isolation, responseTimeout=0.5)
+    instance = model.answer()["instance"]
+    for hangs, survives in [(2, True), (2, True), (3, False)]:
+        for _ in range(hangs):
+            error_of(model.ask("hang"), 504)
+        assert (model.answer()["instance"] == instance) is survives
+
+
+def test_a_retired_worker_whose_loop_is_blocked_between_calls_is_ended(server, deploy, gate):
+    model = deploy(ASYNC, asyncCommunication=True, isolation="process")
+    pid = model.describe()["workers"][0]["pid"]
+    model.answer("block_later", gate=gate)
+    wait_for(gate.exists)
+    server.admin.put(f"/models/{model.name}", params={"min_worker": 0})
+    assert "event loop is blocked" in model.last_failure()["message"]
+    wait_for(lambda: not psutil.pid_exists(pid), "the child to be gone")
 
 
 def test_a_call_can_tell_that_its_client_left(server, model, gate):

@@ -2,6 +2,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from tests.support import wire
 from tests.support.faulty import FAULTY, error_of
 from tests.support.server import wait_for
 
@@ -62,6 +63,44 @@ def test_a_retired_worker_finishes_its_sequences_and_takes_no_new_one(server, de
     assert len({worker_of(model, name) for name in "cde"}) == 1
     assert {name: step(model, name, flag="end").json()["instance"] for name in "ab"} == homes
     server.wait_ready(model.name, workers=1)
+
+
+def test_an_async_sequence_runs_one_call_at_a_time_even_after_a_client_has_left(
+    server, deploy, isolation, gate
+):
+    source = f"""
+        import asyncio, pathlib
+
+        gate = pathlib.Path({str(gate)!r})
+
+        async def handle(data, context):
+            if data and context.get_request_header(0, "hold"):
+                gate.touch()
+                while not context.client_disconnected(0):
+                    await asyncio.sleep(0.02)
+                gate.write_text("left")
+                while gate.exists():
+                    await asyncio.sleep(0.02)
+            return [gate.exists()]
+    """
+    model = deploy(source, isolation=isolation, asyncCommunication=True, **SEQUENCES)
+    with wire.connect(server) as client:
+        client.sendall(wire.head(f"/predictions/{model.name}", "ts_request_sequence_id: s", "Hold: 1"))
+        wait_for(gate.exists)
+    wait_for(gate.read_text)
+    with ThreadPoolExecutor() as pool:
+        following = pool.submit(step, model, "s")
+        wait_for(lambda: following.done() or model.describe()["jobQueueStatus"]["pendingRequests"])
+        assert step(model, "other").json() is True
+        gate.unlink()
+    assert following.result().json() is False
+
+
+def test_a_sequence_whose_id_no_client_has_heard_frees_its_place(deploy):
+    model = deploy(sequenceBatching=True)
+    assert "ValueError" in error_of(model.ask("fail"), 503)
+    assert model.answer()
+    assert "maxNumSequence (1)" in error_of(model.ask(), 503)
 
 
 def test_each_limit_is_refused_by_name(deploy, gate):

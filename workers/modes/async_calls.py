@@ -15,6 +15,7 @@ from workers.worker import State, Worker
 MAX_CALLS = 256  # In one worker. More wait in the queue.
 # The handler's event loop ends an overdue call by itself. If it has not this much later, it is blocked.
 BLOCKED_AFTER_S = 0.3
+WIND_DOWN_S = 3.0  # For the loop to end after a retired worker's last call.
 
 
 def serve_calls(worker: Worker) -> Fault | None:
@@ -45,6 +46,7 @@ class CallsInFlight:
         self._changed = threading.Condition()
         self._closed = False
         self._waiting_for_client = False
+        self._end_by = math.inf
 
     # As the watchdog sees them.
 
@@ -59,9 +61,10 @@ class CallsInFlight:
     @property
     def deadline(self) -> float:
         deadlines = [] if self._waiting_for_client else [call.deadline for call in self._all()]
-        return min(deadlines, default=math.inf)
+        return min(deadlines, default=self._end_by)
 
     def extend(self, seconds: float) -> None:
+        self._end_by += seconds
         for call in self._all():
             call.deadline += seconds
 
@@ -79,6 +82,7 @@ class CallsInFlight:
                     return key, job.request
             worker.inbox.post(queue.put_back, [job])
         self._wait_for_fewer_than(1)
+        self._end_by = time.monotonic() + WIND_DOWN_S
         return None
 
     def send(self, pieces: dict[int, Reply]) -> None:
@@ -100,6 +104,8 @@ class CallsInFlight:
         with self._changed:
             del self._calls[key]
             self._changed.notify()
+        if worker.spec.sequence_batching:  # The next of its sequence may go now.
+            worker.owner.queue.wake_all()
 
     def close(self) -> None:
         with self._changed:

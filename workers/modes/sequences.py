@@ -27,6 +27,8 @@ class _Sequence:
     worker: Worker | None = None  # The one that holds its state.
     jobs: list[Job] = field(default_factory=list)  # Unanswered, oldest first.
     taken: int = 0
+    last_taken: str = ""  # The request's id.
+    invented: bool = False  # Its id is ours, and no reply has told the client yet.
     closed: bool = False
 
 
@@ -50,7 +52,8 @@ class SequenceQueue(BatchQueue):
     def put(self, job: Job) -> None:
         request = job.request
         sequence_id = _header(request.headers, self._id)
-        if not sequence_id and not request.alone:  # To describe a model opens no sequence.
+        invented = not sequence_id and not request.alone  # To describe a model opens no sequence.
+        if invented:
             sequence_id = f"ts-seq-{uuid.uuid4()}".encode()
             others = [header for header in request.headers if header[0] not in (self._id, self._start)]
             request.headers = [*others, (self._id, sequence_id), (self._start, b"true")]
@@ -60,14 +63,22 @@ class SequenceQueue(BatchQueue):
             with self._lock:
                 self._open[sequence_id] = self._sequence_of[job] = sequence
                 sequence.jobs.append(job)
+                sequence.invented = invented
         super().put(job)
         self.wake_all()
 
     def put_back(self, jobs: Sequence[Job]) -> None:
+        orphans = []
         with self._lock:
             for job in jobs:
-                if (sequence := self._sequence_of.get(job)) and sequence.taken == 1:
+                if (sequence := self._sequence_of.get(job)) is None:
+                    continue
+                if self._open.get(sequence.id) is not sequence:  # A sweep has found it lost meanwhile.
+                    orphans.append(job)
+                elif sequence.taken == 1:
                     sequence.worker, sequence.taken = None, 0  # It has no state yet to lose.
+        for job in orphans:
+            job.fail(self._lost_error())
         super().put_back(jobs)
         self.wake_all()
 
@@ -79,6 +90,8 @@ class SequenceQueue(BatchQueue):
                 sequence.jobs.remove(job)
                 sequence.active = time.monotonic()
                 sequence.closed |= reply is not None and _is_set(job.request.headers, self._end)
+                # Or it would hold one of maxNumSequence places, and nobody could name it to end it.
+                sequence.closed |= sequence.invented and reply is None and not job.streaming
             for ended in _header(reply.headers if reply else [], self._end).split(b";"):
                 if closing := self._open.get(ended.strip()):
                     closing.closed = True
@@ -162,11 +175,15 @@ class SequenceQueue(BatchQueue):
         load = Counter(sequence.worker for sequence in self._open.values())
         loads = {worker: load[worker] for worker in self._takers if not worker.should_stop()}
         takes_new = taker in loads and loads[taker] == min(loads.values())
+        # An async call whose client has left is answered for, and still runs.
+        running = {job.request.id for job in held.jobs} if taker and (held := taker.batch) else set()
         offered = []
         for job in self._waiting:
             sequence = self._sequence_of.get(job)
             if sequence is None or (
-                sequence.jobs[0] is job and (sequence.worker is taker if sequence.worker else takes_new)
+                sequence.jobs[0] is job
+                and sequence.last_taken not in running
+                and (sequence.worker is taker if sequence.worker else takes_new)
             ):
                 offered.append(job)
         return offered
@@ -175,7 +192,7 @@ class SequenceQueue(BatchQueue):
         jobs = super()._pop_batch(offered, limit, taker)
         for job in jobs:
             if sequence := self._sequence_of.get(job):
-                sequence.worker = taker
+                sequence.worker, sequence.last_taken = taker, job.request.id
                 sequence.taken += 1
         self._changed.notify_all()  # Who has the fewest may have changed.
         return jobs
