@@ -52,10 +52,10 @@ def test_ranks_that_all_raise_carry_on(model):
     assert model.answer() == pids
 
 
-@pytest.mark.parametrize(("do", "cause"), [("fail", "bad input"), ("die", "exited with code 7")])
-def test_one_failing_rank_is_named_and_all_are_rebuilt(model, do, cause):
+@pytest.mark.parametrize(("do", "status", "cause"), [("fail", 503, "bad input"), ("die", 500, "with code 7")])
+def test_one_failing_rank_is_named_and_all_are_rebuilt(model, do, status, cause):
     pids = model.answer()
-    assert model.ask(do).status_code in (500, 503)
+    assert model.ask(do).status_code == status
     assert f"{cause} [rank 1]" in model.last_failure()["message"]
     assert_rebuilt_together(model, pids)
 
@@ -87,6 +87,28 @@ def test_a_pipeline_gives_requests_to_rank_zero_alone(deploy, tmp_path):
     """
     assert deploy(source, **TWO | {"parallelType": "pp"}).answer(folder=tmp_path) == 2
     assert [file.name for file in tmp_path.iterdir()] == ["0"]
+
+
+def test_a_pipeline_does_not_wait_for_a_stage_that_has_died(deploy, gate):
+    source = f"""
+        import os, threading, time
+
+        def die_at_the_gate():
+            while not os.path.exists({str(gate)!r}):
+                time.sleep(0.02)
+            os.remove({str(gate)!r})
+            os._exit(7)
+
+        def handle(data, context):
+            if os.environ["RANK"] == "1":
+                threading.Thread(target=die_at_the_gate).start()
+            elif data:
+                open({str(gate)!r}, "w").close()
+                time.sleep(3600)
+    """
+    model = deploy(source, **TWO | {"parallelType": "pp"})
+    error_of(model.ask(), 500)
+    assert "exited with code 7 [rank 1]" in model.last_failure()["message"]
 
 
 def test_a_rank_that_cannot_load_fails_the_registration_at_once(server):

@@ -9,7 +9,7 @@ import pytest
 
 from tests.support.faulty import error_of
 from workers import faults, host
-from workers.devices import Hardware, choose_device, thread_share, usable_devices
+from workers.devices import Hardware, as_seen_by_child, choose_device, thread_share, usable_devices
 from workers.errors import InvalidModel
 from workers.process.launch import child_environment
 from workers.retries import Backoff, restart_delay_s
@@ -18,6 +18,7 @@ from workers.spec import ModelSpec
 
 CPU, MAC, GPUS = Hardware(8), Hardware(8, mps=True), Hardware(8, gpus=3, gpus_present=True)
 FORBIDDEN = Hardware(8, gpus=0, gpus_present=True)  # number_of_gpu = 0
+PAIRS, FIVE = {"parallel_type": "tp", "parallel_level": 2}, Hardware(8, gpus=5, gpus_present=True)
 
 
 def spec(**options):
@@ -39,6 +40,13 @@ def spec(**options):
         (GPUS, {"device": "cuda:2", "device_ids": (0,)}, "cuda:2"),
         (GPUS, {"device_ids": (2, 0)}, "cuda:2 cuda:0"),
         (GPUS, {"device_ids": (1, 3)}, "cuda:0 cuda:1 cuda:2"),
+        (CPU, PAIRS, "cpu"),
+        (GPUS, PAIRS, "cuda:0,1"),
+        (FIVE, PAIRS, "cuda:0,1 cuda:2,3"),
+        (FIVE, PAIRS | {"device": "cuda:1"}, "cuda:1,2 cuda:3,4"),
+        (FIVE, PAIRS | {"device_ids": (4, 2, 0)}, "cuda:4,2"),
+        (FIVE, PAIRS | {"device_ids": (4, 5)}, "cuda:0,1 cuda:2,3"),
+        (FIVE, {"parallel_type": "custom", "parallel_level": 5}, "cuda:0,1,2,3,4"),
     ],
 )
 def test_the_devices_that_a_model_may_use(hardware, options, expected):
@@ -54,6 +62,12 @@ def test_a_missing_device_is_refused_by_name(hardware, device):
         usable_devices(spec(device=device), hardware)
 
 
+@pytest.mark.parametrize("options", [{"device": "cuda:2"}, {"device_ids": (1,)}])
+def test_too_few_gpus_for_one_worker_are_refused_by_number(options):
+    with pytest.raises(InvalidModel, match="needs 2 GPUs, but 1 are usable"):
+        usable_devices(spec(**PAIRS, **options), GPUS)
+
+
 def test_workers_take_gpus_in_rotation_and_a_replacement_takes_the_free_place():
     usable, in_use = usable_devices(spec(), GPUS), []
     for _ in range(6):
@@ -67,6 +81,21 @@ def test_a_cpu_child_sees_no_gpu():
     base = {"CUDA_VISIBLE_DEVICES": "2,3"}
     assert child_environment(base, spec(), "cpu")["CUDA_VISIBLE_DEVICES"] == ""
     assert child_environment(base, spec(), "cuda:1")["CUDA_VISIBLE_DEVICES"] == "2,3"
+
+
+@pytest.mark.parametrize(
+    ("visible", "device", "shown", "first"),
+    [
+        (None, "cuda:3", None, "cuda:3"),
+        (None, "cuda:2,3", "2,3", "cuda:0"),
+        ("4,5,6,7", "cuda:3,0", "7,4", "cuda:0"),
+        ("GPU-a,GPU-b,GPU-c", "cuda:1,2", "GPU-b,GPU-c", "cuda:0"),
+    ],
+)
+def test_a_child_with_several_gpus_sees_only_those_and_counts_them_from_zero(visible, device, shown, first):
+    base = {"CUDA_VISIBLE_DEVICES": visible} if visible else {}
+    assert child_environment(base, spec(**PAIRS), device).get("CUDA_VISIBLE_DEVICES") == shown
+    assert as_seen_by_child(device) == first
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """A torchrun model's worker: a group of children that start, fail and are rebuilt together."""
 
+import functools
 import socket
 import threading
 import uuid
@@ -23,16 +24,18 @@ class RankGroup:
 
     def __init__(self, setup: Setup, method: str, tags: Tags, on_death: Callable[[], None]) -> None:
         self._pipeline = setup.spec.parallel_type == "pp"
-        self._ranks = [ProcessRunner(each, method, tags, on_death) for each in _setups(setup)]
+        self.death: Fault | None = None  # The first, since the others' follow from it.
+        self._on_death = on_death
+        self._ending = False
+        self._ranks = [
+            ProcessRunner(each, method, tags, functools.partial(self._rank_died, number))
+            for number, each in enumerate(_setups(setup))
+        ]
         self._threads = ThreadPoolExecutor(len(self._ranks), f"ranks-{tags.get('worker')}")
 
     @property
     def pid(self) -> int:
         return self._ranks[0].pid
-
-    @property
-    def death(self) -> Fault | None:
-        return next((_from_rank(n, rank.death) for n, rank in enumerate(self._ranks) if rank.death), None)
 
     def start(self) -> Fault | None:
         return self._on_each(self._ranks, lambda number, rank: Outcome(fault=rank.start())).fault
@@ -57,6 +60,7 @@ class RankGroup:
 
     def interrupt(self, report: Callable[[str, str], None]) -> None:
         """Every rank's stack is reported: those that wait in a collective look as stuck as the cause."""
+        self._ending = True
         stacks: dict[int, tuple[str, str]] = {}
         lock = threading.Lock()
 
@@ -68,11 +72,20 @@ class RankGroup:
                     report(stuck[0][1] if stuck else "", "".join(f"Rank {n}:\n{s}" for n, _, s in stuck))
 
         for number, rank in enumerate(self._ranks):
-            rank.interrupt(lambda location, stack, n=number: gather(n, location, stack))  # type: ignore[misc]
+            rank.interrupt(functools.partial(gather, number))
 
     def close(self) -> None:
+        self._ending = True
         list(self._threads.map(ProcessRunner.close, self._ranks))
         self._threads.shutdown()
+
+    def _rank_died(self, number: int) -> None:
+        fault = self._ranks[number].death
+        assert fault is not None
+        self.death = self.death or _from_rank(number, fault)
+        if self._pipeline and not self._ending:  # We are waiting for rank 0 alone, and it for the dead one.
+            self._ranks[0].kill()
+        self._on_death()
 
     def _share(self, threads: int) -> int:
         return max(1, threads // len(self._ranks))
@@ -88,6 +101,8 @@ class RankGroup:
                 continue
             fault = _from_rank(futures.index(future), outcome.fault)
             in_step = fault.remedy not in ENDS_WORKER and not wait(futures, OUT_OF_STEP_S).not_done
+            if self.death is not None:  # Another rank's broken connection may be heard of first.
+                fault, in_step = self.death, False
             if not in_step:
                 for rank in self._ranks:
                     rank.kill()
