@@ -32,7 +32,7 @@ class BatchQueue:
 
     def configure(self, spec: ModelSpec) -> None:
         self.limit = spec.queue_size
-        self._batch_size = 1 if spec.async_handler else spec.batch_size
+        self._batch_size = spec.call_size
         self._by_size = spec.batch_by_size and not spec.stateful
         self._delay_s = spec.max_batch_delay_ms / 1000
         self._max_wait_s = spec.client_timeout_ms / 1000 or math.inf
@@ -106,6 +106,8 @@ class BatchQueue:
         return self._waiting
 
     def _next_batch(self, should_stop: Callable[[], bool], taker: "Worker | None") -> list[Job]:
+        # Its own, which is not the queue's while a reload brings in other settings.
+        limit = taker.call_size if taker else self._batch_size
         held_back = False
         while not should_stop():
             now = time.monotonic()
@@ -115,14 +117,14 @@ class BatchQueue:
                 held_back = False
                 self._changed.wait()
                 continue
-            if self._is_complete(offered):
-                return self._pop_batch(offered, self._batch_size, taker)
+            if limit == 1 or self._is_complete(offered):
+                return self._pop_batch(offered, limit, taker)
             # Never hold a job back until it expires.
             remaining_s = offered[0].arrived + min(self._delay_s, self._max_wait_s / 2) - now
             if remaining_s <= 0:
                 if held_back:
                     self._patience.waited_out(len(self.unanswered))
-                return self._pop_batch(offered, self._batch_size, taker)
+                return self._pop_batch(offered, limit, taker)
             held_back = True
             self._changed.wait(remaining_s)
         return []

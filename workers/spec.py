@@ -75,6 +75,11 @@ class ModelSpec:
         return 0 if self.parallel_type == "custom" else self.parallel_level
 
     @property
+    def call_size(self) -> int:
+        """The most requests in one call of the handler."""
+        return 1 if self.async_handler else self.batch_size
+
+    @property
     def stateful(self) -> bool:
         """Whether one call builds on the last, so that none may be repeated."""
         return self.sequence_batching or self.continuous_batching

@@ -18,6 +18,7 @@ from workers.inbox import Inbox
 from workers.logs import log
 from workers.observer import Observer
 from workers.pool import Pool
+from workers.process import launch
 from workers.spec import ModelSpec, SupervisorOptions
 from workers.watchdog import Watchdog
 from workers.worker import Worker
@@ -63,6 +64,7 @@ class Supervisor:
                     self.abort("The server is shutting down")
                     with anyio.CancelScope(shield=True):
                         await _join(ending)
+                    launch.dismiss_fork_server()
                     tasks.cancel_scope.cancel()
 
     async def add(self, spec: ModelSpec, *, at_startup: bool = False) -> Pool:

@@ -70,6 +70,7 @@ class Worker:
         """`serve` is the scheduling mode. It runs until the worker should stop, or returns what ended it."""
         self.id = worker_id
         self.spec = spec
+        self.call_size = spec.call_size
         self.placement = placement
         self.device = device
         self.tags: logs.Tags = {"model": spec.label, "worker": worker_id}

@@ -102,6 +102,15 @@ def test_sigterm_turns_unready_finishes_the_requests_in_hand_and_leaves_nothing(
         assert "Traceback" not in server.log
 
 
+def test_sigterm_leaves_nothing_of_the_fork_server():
+    with Server({"start_method": "forkserver"}) as server:
+        Model(server, isolation="process")
+        family = psutil.Process(server.process.pid).children(recursive=True)
+        server.stop()
+        assert list(server.tmp.iterdir()) == []
+        wait_for(lambda: not any(map(is_alive, family)), "the children to go")
+
+
 def is_alive(process):
     with contextlib.suppress(psutil.NoSuchProcess):
         return process.status() != psutil.STATUS_ZOMBIE
@@ -150,3 +159,16 @@ def test_a_background_task_that_dies_fails_livez(target, reason):
         server.wait_log("running on")
         wait_for(lambda: reason in server.client.get("/livez").text)
         assert server.client.get("/livez").status_code == 500
+
+
+@pytest.mark.parametrize("old", [{}, {"asyncCommunication": True}], ids=["plain", "async"])
+def test_workers_keep_their_own_batch_size_while_a_reload_brings_another(old):
+    source = FAULTY.replace('[row["body"] for row in data]', '[data[0]["body"]]')
+    with Server({"reload": True}) as server:
+        model = Model(server, source, **old)
+        write_mar(server.tmp / "new.mar", "def handle(", name=model.name, config={"batchSize": 4})
+        (server.tmp / "new.mar").replace(server.store / f"{model.name}.mar")
+        server.wait_log("the previous code keeps serving")
+        server.client.timeout = 20
+        with ThreadPoolExecutor(8) as pool:
+            assert list(pool.map(lambda n: model.answer(n=n)["n"], range(16))) == list(range(16))

@@ -1,6 +1,7 @@
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 
 from tests.support.faulty import FAULTY, Model, error_of, line_of
@@ -110,5 +111,31 @@ def test_an_explicit_thread_never_moves_fails_livez_at_the_cap_and_ctrl_c_still_
         wait_for(lambda: "2 stuck threads" in server.client.get("/livez").text)
         assert server.client.get("/livez").status_code == 500
         assert model.answer()["pid"] == server.process.pid
+        assert server.stop(signal.SIGINT) == 0
+        assert list(server.tmp.iterdir()) == []
+
+
+def test_a_thread_stuck_inside_torch_readies_the_fork_server_and_does_not_spoil_the_exit():
+    source = """
+        import torch
+
+        def handle(data, context):
+            while data:
+                try:
+                    while True:
+                        torch.ones(200, 200).matrix_power(2**20)
+                except:
+                    pass
+    """
+    with Server({"start_method": "forkserver"}) as server:
+        model, process = Model(server, source, responseTimeout=0.4), psutil.Process(server.process.pid)
+
+        def has_fork_server():
+            return any("forkserver" in " ".join(child.cmdline()) for child in process.children())
+
+        assert not has_fork_server()
+        error_of(model.ask(), 504)
+        wait_for(has_fork_server, "the fork server")
+        model.wait_placed("thread")
         assert server.stop(signal.SIGINT) == 0
         assert list(server.tmp.iterdir()) == []

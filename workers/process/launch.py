@@ -3,6 +3,7 @@
 import contextlib
 import multiprocessing  # Its contexts are those of torch.multiprocessing, which only children import.
 import multiprocessing.forkserver
+import multiprocessing.util
 import os
 import re
 import sys
@@ -63,6 +64,21 @@ def start(method: str, *args: Any) -> BaseProcess:
         # Or each later start, and exit, would poll it too, and race our monitor for its exit code.
         multiprocessing.process._children.discard(process)  # type: ignore[attr-defined]
     return process
+
+
+def dismiss_fork_server() -> None:
+    """Remove its folder. Python would at exit, but uvicorn ends by SIGTERM, and we may by `os._exit`."""
+    server: Any = multiprocessing.forkserver._forkserver
+    util: Any = multiprocessing.util
+    with server._lock:
+        if server._forkserver_pid is None:
+            return
+        os.close(server._forkserver_alive_fd)  # It ends with its last child, and a later start makes another.
+        server._forkserver_pid = server._forkserver_alive_fd = None
+        for finalizer in list(util._finalizer_registry.values()):
+            if finalizer._callback is util._remove_temp_dir:
+                with contextlib.suppress(OSError):
+                    finalizer()
 
 
 @contextlib.contextmanager
