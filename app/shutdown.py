@@ -2,12 +2,14 @@
 
 import asyncio
 import atexit
+import concurrent.futures.thread  # noqa: F401  # Its exit hook must be older than ours, to run after it.
 import contextlib
 import logging
 import os
 import signal
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
@@ -15,6 +17,8 @@ from typing import Any
 import uvicorn
 
 from app.server import Server
+
+_EXIT_TIMEOUT_S = 5
 
 
 @contextlib.contextmanager
@@ -25,6 +29,7 @@ def draining_on_signals(server: Server) -> Iterator[None]:
     def chain(host_handler: Callable[..., Any]) -> Callable[[int, FrameType | None], None]:
         def handler(signum: int, frame: FrameType | None) -> None:
             loop.call_soon_threadsafe(server.drain)
+            loop.call_soon_threadsafe(_limit_the_exit)
             atexit.register(_exit_past_stuck_threads, server)
             host_handler(signum, frame)
 
@@ -49,6 +54,25 @@ def _limit_uvicorns_wait(handler: Callable[..., Any], limit_s: float) -> None:
 def _exit_past_stuck_threads(server: Server) -> None:
     """A thread that is inside torch while the interpreter finalises can abort the process."""
     if server.supervisor.running_threads:
+        _exit_now()
+
+
+def _limit_the_exit() -> None:
+    """Python joins executors' threads before `atexit`, so one that a handler left stuck would hold it up."""
+    exiting = threading.Event()
+
+    def exit_anyway() -> None:
+        exiting.wait()
+        time.sleep(_EXIT_TIMEOUT_S)
+        _exit_now()
+
+    threading._register_atexit(exiting.set)  # type: ignore[attr-defined]  # No public hook runs that early.
+    threading.Thread(target=exit_anyway, name="exit", daemon=True).start()
+
+
+def _exit_now() -> None:
+    try:
         logging.shutdown()
         sys.stdout.flush()
+    finally:
         os._exit(0)
