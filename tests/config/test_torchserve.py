@@ -197,3 +197,8 @@ def test_the_equivalent_toml_holds_no_key():
 def test_the_command_that_converts_a_keystore_quotes_its_path(load):
     with pytest.raises(SettingsError, match=re.escape("openssl pkcs12 -in 'my keys.p12' ")):
         load("keystore=my keys.p12")
+
+
+def test_a_switch_that_this_start_sets_is_not_reported_as_withheld(snapshot, tmp_path):
+    warnings = restart(tmp_path, disable_token_authorization="true").warnings
+    assert [warning.split()[0] for warning in warnings] == ["enable_model_api"]

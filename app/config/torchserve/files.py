@@ -27,6 +27,7 @@ class Source:
     origin: str = ""
     restored_from: Path | None = None  # A snapshot that nobody named.
     loaded_before: str = ""  # Its load_models.
+    withheld: list[str] = field(default_factory=list)  # Its switches that were on, and are not restored.
     warnings: list[str] = field(default_factory=list)
 
 
@@ -92,11 +93,7 @@ def _restore(snapshot: Path, saved: dict[str, str], source: Source, local: Path)
         source.properties = _only(saved, "model_store", "model_snapshot") | source.properties
         return source
     switches = _only(source.properties, *NEVER_RESTORED)
-    for key in NEVER_RESTORED:
-        if saved.pop(key, "").lower() == "true" and key not in switches:
-            source.warnings.append(
-                f"{key} is never taken from a snapshot; it counts only if this start sets it"
-            )
+    source.withheld = [key for key in NEVER_RESTORED if saved.pop(key, "").lower() == "true"]
     keys = _only(source.properties, *SECRETS)  # No snapshot holds one, and without them calls may be open.
     source.properties, source.origin = keys | saved | switches, str(snapshot)
     return source

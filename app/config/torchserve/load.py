@@ -47,6 +47,11 @@ def load_properties(
     overrides = {**(flags or {}), **variables}
     properties = in_file | overrides
     ours, our_origins = read_environment(environ)
+    source.warnings += [
+        f"{key} is never taken from a snapshot; it counts only if this start sets it"
+        for key in source.withheld
+        if key not in properties and key not in ours
+    ]
     origins = dict.fromkeys(in_file, source.origin) | our_origins
     origins |= dict.fromkeys(flags or {}, "the command line") | {key: _variable(key) for key in variables}
 
