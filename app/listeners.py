@@ -5,8 +5,6 @@ import contextlib
 import contextvars
 import logging
 import os
-import resource
-import signal
 import socket
 from collections.abc import AsyncIterator, Callable, Iterator
 from pathlib import Path
@@ -76,27 +74,6 @@ class Listener(uvicorn.Server):
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
         yield
-
-
-def require_one_process() -> None:
-    """`uvicorn --workers N` would make N servers behind one port, and a management call would reach one."""
-    host = getattr(signal.getsignal(signal.SIGTERM), "__self__", None)
-    if isinstance(host, uvicorn.Server) and host.config.workers > 1:
-        raise SettingsError(
-            f"uvicorn was asked for {host.config.workers} processes (by --workers or WEB_CONCURRENCY), and "
-            "each would have models and keys of its own. Pass --workers 1. To use more cores, raise "
-            "default_workers_per_model, with isolation = process"
-        )
-
-
-def raise_open_file_limit() -> None:
-    """Each connection takes a descriptor, and each child several. A Mac starts us with 256."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    for wanted in (hard, 65_536, 10_240):  # macOS has a ceiling of its own, below an unlimited `hard`.
-        if 0 <= soft < wanted <= 65_536:
-            with contextlib.suppress(ValueError, OSError):
-                resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
-                return
 
 
 def own_addresses(settings: Settings) -> dict[Address, Surface]:

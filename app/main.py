@@ -13,11 +13,11 @@ from app.api.routing import no_route
 from app.api.table import ROUTES
 from app.config.load import load_settings
 from app.config.settings import Settings
-from app.listeners import extra_listeners, raise_open_file_limit, require_one_process
+from app.listeners import extra_listeners
 from app.logs import configure_logging
+from app.process import calm_the_collector, raise_open_file_limit, require_one_process
 from app.server import Server
 from app.shutdown import draining_on_signals
-from app.tuning import calm_the_collector
 
 
 def create_app(settings: Settings | None = None) -> Starlette:

@@ -4,6 +4,7 @@ import codecs
 import contextlib
 import os
 import tempfile
+import time
 from pathlib import Path
 
 from app.config.settings import SettingsError
@@ -41,7 +42,11 @@ def _western(data: bytes) -> str:
 def write_private(path: Path, text: str) -> None:
     """Write a file that only this user can read. A reader sees all of it or none, even after SIGKILL."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    descriptor, partial = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.", suffix=".partial")
+    for leftover in path.parent.glob(".relight-*.partial"):  # Of a killed server, unless it is fresh.
+        with contextlib.suppress(OSError):
+            if leftover.stat().st_mtime < time.time() - 60:
+                leftover.unlink()
+    descriptor, partial = tempfile.mkstemp(dir=path.parent, prefix=".relight-", suffix=".partial")
     try:
         with os.fdopen(descriptor, "w", encoding="utf-8") as file:
             file.write(text)

@@ -10,7 +10,7 @@ import zlib
 import psutil
 import pytest
 
-from app.listeners import raise_open_file_limit
+from app.process import raise_open_file_limit
 from tests.support.faulty import error_of
 from tests.support.server import ECHO, Server, wait_for, write_mar
 from tests.support.wire import connect, head, is_closed, read_response
