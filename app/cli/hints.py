@@ -1,6 +1,8 @@
 """What to try next, for the failures that people meet most."""
 
 import re
+import shlex
+import sys
 
 from workers.failures import Failure
 
@@ -31,8 +33,9 @@ _BY_MESSAGE = {
 
 def hint_for(failure: Failure) -> str:
     if module := failure.missing_package:
+        pip = f"{shlex.quote(sys.executable)} -m pip"  # A bare `pip` may belong to another environment.
         return (
-            f"Install the missing package: pip install {_DISTRIBUTIONS.get(module, module)}. "
+            f"Install the missing package: {pip} install {_DISTRIBUTIONS.get(module, module)}\n"
             f"If {module} is your own code, put it beside the handler, or pack it with --extra-files."
         )
     text = f"{failure.type}: {failure.message}"

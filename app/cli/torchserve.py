@@ -103,12 +103,8 @@ def _detach(argv: list[str]) -> int:
     """Start the server in a session of its own, and wait until it listens or fails."""
     if pidfile.running_pid():
         raise pidfile.AlreadyRunning
-    python = [
-        sys.executable,
-        "-P",
-        "-u",
-        "-m",
-    ]  # -P: the user's own app.py or workers.py must not be imported.
+    # -P: the user's own app.py or workers.py must not be imported.
+    python = [sys.executable, "-P", "-u", "-m"]
     log = Path(os.environ.get("LOG_LOCATION") or "logs", "ts_log.log").absolute()
     relay = subprocess.Popen([*python, "app.cli.relay", log], stdin=subprocess.PIPE, start_new_session=True)
     assert relay.stdin

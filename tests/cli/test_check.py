@@ -1,5 +1,7 @@
 """`relight check`."""
 
+import shlex
+import sys
 import tomllib
 
 import pytest
@@ -7,6 +9,7 @@ import pytest
 from tests.cli.commands import SHOUT, relight, sections, write
 from tests.support.server import ECHO, write_mar
 
+PIP = f"{shlex.quote(sys.executable)} -m pip"
 FIRST_ONLY = "def handle(data, context):\n    return data and [data[0]['body']]"
 HANDLERS = {
     "shout.py": SHOUT,
@@ -42,7 +45,7 @@ def reports(tmp_path_factory):
         ("raises_on_two", ["no, so keep batch_size at 1: ValueError", "raises_on_two.py:2"]),
         ("environ", ["in a process, because", "environ.py:2"]),
         ("markup", ["[bold]x[/bold] :smile: \\x1b]0;title\\x07"]),
-        ("no_package", ["FAILED", "Traceback", "pip install cv2_that_nobody_has"]),
+        ("no_package", ["FAILED", "Traceback", f"{PIP} install cv2_that_nobody_has"]),
         ("no_file", ["FAILED", "labels.txt", "--extra-files"]),
         ("raises", ["FAILED", "ZeroDivisionError", "return 1 / 0"]),
         ("dies", ["FAILED", "exited with code 3"]),
