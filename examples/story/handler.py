@@ -50,11 +50,10 @@ class StoryHandler:
     def generate(self, prompt, count):
         new, cache = prompt, None
         for _ in range(count):
-            output = self.model(
-                torch.tensor([new], device=self.device), past_key_values=cache, use_cache=True
-            )
-            token = int(output.logits[0, -1].argmax())
+            # The cache goes in and out by position, since its name differs between releases of transformers.
+            logits, cache = self.model(torch.tensor([new], device=self.device), cache, use_cache=True)[:2]
+            token = int(logits[0, -1].argmax())
             if token == self.tokenizer.eos_token_id:
                 return
             yield token
-            new, cache = [token], output.past_key_values
+            new = [token]
