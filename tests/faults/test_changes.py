@@ -111,6 +111,15 @@ def test_sigterm_leaves_nothing_of_the_fork_server():
         wait_for(lambda: not any(map(is_alive, family)), "the children to go")
 
 
+def test_a_child_that_is_let_go_releases_its_semaphores():
+    source = "import multiprocessing; lock = multiprocessing.RLock()\ndef handle(data, context): pass"
+    with Server() as server:
+        Model(server, source, isolation="process")
+        server.process.terminate()
+        server._reader.join(60)  # Python's resource tracker has the last word.
+        assert "Finished server process" in server.log and "leaked semaphore" not in server.log
+
+
 def is_alive(process):
     with contextlib.suppress(psutil.NoSuchProcess):
         return process.status() != psutil.STATUS_ZOMBIE

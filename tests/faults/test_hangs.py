@@ -139,3 +139,17 @@ def test_a_thread_stuck_inside_torch_readies_the_fork_server_and_does_not_spoil_
         model.wait_placed("thread")
         assert server.stop(signal.SIGINT) == 0
         assert list(server.tmp.iterdir()) == []
+
+
+def test_ctrl_c_exits_past_a_stuck_thread_of_a_handlers_executor():
+    source = """
+        import asyncio, time
+
+        async def handle(data, context):
+            if data:
+                await asyncio.to_thread(time.sleep, 3600)
+    """
+    with Server() as server:
+        model = Model(server, source, asyncCommunication=True, isolation="thread", responseTimeout=0.4)
+        error_of(model.ask(), 504)
+        assert server.stop(signal.SIGINT) == 0

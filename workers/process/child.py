@@ -3,6 +3,7 @@
 import contextlib
 import faulthandler
 import importlib
+import multiprocessing.util
 import os
 import signal
 import site
@@ -46,6 +47,8 @@ def main(setup: Setup, sock: socket.socket, log: Connection, dumps: Connection, 
     sys.path[:] = setup.path
     with contextlib.suppress(EOFError, ConnectionError):  # The server has closed the link.
         _serve(setup, wire.Link(sock))
+    # Or the resource tracker warns of leaked semaphores, such as tqdm's, when the server exits.
+    multiprocessing.util._run_finalizers(0)  # type: ignore[attr-defined]
     os._exit(0)  # Without waiting for threads that the handler left running.
 
 
