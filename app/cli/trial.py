@@ -134,6 +134,7 @@ class Trial:
 
     async def _try_pair(self, pool: Pool, sample: Sample, alone: Reply) -> None:
         try:
+            await self._allow_pairs(pool, sample)
             pair = await self._send(pool, sample, 2)
         except ServingError as error:
             cause, failure = await self._cause(error)
@@ -151,6 +152,13 @@ class Trial:
             self._report.add("batch of 2", "yes, with the same answers")
         else:
             self._report.add("batch of 2", "yes, but the answers differ from the one alone", "yellow")
+
+    async def _allow_pairs(self, pool: Pool, sample: Sample) -> None:
+        """A worker read its limit when it began to wait, so it sees a new one only after another request."""
+        if self._spec.batch_size == 1:
+            for worker in pool.workers:
+                worker.call_size = 2
+            await self._send(pool, sample, 1)
 
     async def _send(self, pool: Pool, sample: Sample, count: int) -> Sequence[Reply]:
         """As one batch, whatever the model's batch size."""
