@@ -167,3 +167,13 @@ def test_an_async_handler_without_its_setting_is_told_so(deploy):
 def test_an_envelope_is_refused_by_name(server):
     write_mar(server.store / "both.mar", FAULTY, config={"asyncCommunication": True, "envelope": "json"})
     assert "asyncCommunication" in error_of(server.register("both.mar"), 400)
+
+
+def test_a_failed_load_leaves_no_event_loop_open(server):
+    source = "async def handle(data, context): raise OSError('no weights')"
+    write_mar(server.store / "broken.mar", source, config={"asyncCommunication": True, "isolation": "thread"})
+    process = psutil.Process(server.process.pid)
+    before = process.num_fds()
+    for _ in range(3):
+        assert "no weights" in error_of(server.register("broken.mar", initial_workers=1), 500)
+    wait_for(lambda: process.num_fds() <= before, "the descriptors to be closed")
