@@ -15,7 +15,7 @@ from app.config.load import load_settings
 from app.config.settings import Settings
 from app.listeners import extra_listeners
 from app.logs import configure_logging
-from app.process import calm_the_collector, raise_open_file_limit, require_one_process
+from app.process import raise_open_file_limit, require_one_process
 from app.server import Server
 from app.shutdown import draining_on_signals
 
@@ -27,7 +27,6 @@ def create_app(settings: Settings | None = None) -> Starlette:
     async def lifespan(app: Starlette) -> AsyncIterator[None]:
         chosen = settings or load_settings()
         configure_logging(chosen)
-        calm_the_collector()
         require_one_process()
         raise_open_file_limit()
         decline_upgrades()

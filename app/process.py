@@ -5,11 +5,14 @@ import gc
 import resource
 import signal
 
+import anyio
 import uvicorn
 
 from app.config.settings import SettingsError
 
 _DEFAULT_THRESHOLDS = (700, 2000)  # Up to Python 3.12, and since. Any other is the user's choice.
+_BACKSTOP = 200_000
+_COLLECT_EVERY_S = 0.5
 
 
 def require_one_process() -> None:
@@ -33,10 +36,21 @@ def raise_open_file_limit() -> None:
                 return
 
 
-def calm_the_collector() -> None:
-    """The requests in flight alone pass the default threshold.
+async def pace_the_collector() -> None:
+    """Let the garbage collector run by its own rules, but at most a few times a second.
 
-    They would then age into the oldest generation, and have it all scanned, torch too, many times a second.
+    The requests in flight alone pass its threshold. Unpaced, it would age them into the oldest generation and
+    scan all of that, torch too, many times a second. A higher threshold alone would let a handler's cycles,
+    which may hold tensors, pile up for thousands of requests.
     """
-    if gc.get_threshold()[0] in _DEFAULT_THRESHOLDS:
-        gc.set_threshold(20_000)
+    usual = gc.get_threshold()[0]
+    if usual not in _DEFAULT_THRESHOLDS:
+        return
+    try:
+        while True:
+            gc.set_threshold(_BACKSTOP)
+            await anyio.sleep(_COLLECT_EVERY_S)
+            gc.set_threshold(usual)
+            await anyio.lowlevel.checkpoint()  # It allocates, which sets off any collection that is due.
+    finally:
+        gc.set_threshold(usual)

@@ -15,6 +15,7 @@ from app.health import Health
 from app.keys import Keys
 from app.listeners import own_addresses
 from app.metrics.collector import Metrics
+from app.process import pace_the_collector
 from app.registry.model import Model
 from app.registry.registry import Registry
 from app.registry.snapshots import Snapshots
@@ -59,6 +60,7 @@ class Server:
             self.supervisor.running(),
             anyio.create_task_group() as self._tasks,
         ):
+            self.spawn("collector", pace_the_collector)
             self.spawn("start-up", self.registry.load_at_startup, restored, load_workflows)
             self.spawn("shutdown", self._end_drain)
             self.spawn("reload", reload_on_change, self)

@@ -58,3 +58,26 @@ def test_a_connection_that_is_slowed_down_still_gets_its_refusals(server, deploy
         responses = [client.post(f"/predictions/{model.name}", json={}) for _ in range(6)]
     assert {(response.status_code, response.headers["retry-after"]) for response in responses} == {(503, "1")}
     assert wait_for(lambda: model.ask().is_success)
+
+
+def test_a_handlers_cycles_are_collected_without_waiting_for_many_more(deploy):
+    source = """
+        import weakref
+
+        class Cycle:
+            pass
+
+        made, kept = [], []
+
+        def handle(data, context):
+            if data and data[0]["body"]["do"] == "litter":
+                kept.extend([] for _ in range(5000))  # Enough for Python's own threshold.
+                cycle = Cycle()
+                cycle.itself = cycle
+                made.append(weakref.ref(cycle))
+            return data and [sum(ref() is None for ref in made)]
+    """
+    model = deploy(source, isolation="thread")
+    for _ in range(3):  # One may be alive at the very moment of a collection, and so grow old.
+        model.answer("litter")
+    assert wait_for(model.answer, "the cycle to be collected", timeout=30) >= 1
