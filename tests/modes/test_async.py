@@ -132,7 +132,8 @@ def test_a_retired_worker_whose_loop_is_blocked_between_calls_is_ended(server, d
 def test_a_call_can_tell_that_its_client_left(server, model, gate):
     job = {"do": "until_left", "gate": str(gate)}
     with server.client.stream("POST", f"/predictions/{model.name}", json=job) as response:
-        assert next(response.iter_text()) == "begun"
+        pieces = response.iter_text()  # Kept: dropping it would close the connection.
+        assert next(pieces) == "begun"
         assert not gate.exists()
     assert wait_for(gate.exists)
 
