@@ -72,7 +72,8 @@ class ThreadRunner:
         with self._undo_load as undo:
             undo.callback(turns.release, self)
             if not self._own_cwd:
-                undo.callback(os.chdir, os.getcwd())
+                with contextlib.suppress(FileNotFoundError):  # It was removed, so there is no way back.
+                    undo.callback(os.chdir, os.getcwd())
             os.chdir(self._spec.model_dir)
             undo.enter_context(_root_logger_kept())
             undo.callback(self._modules.hide)

@@ -1,6 +1,8 @@
 import os
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
+
 from tests.support.faulty import FAULTY, Model, error_of, line_of
 from tests.support.server import Server, wait_for, write_mar
 
@@ -177,3 +179,11 @@ def test_trust_pickle_covers_a_handlers_own_torch_load_and_no_other_models(serve
     assert deploy(source, trustPickle=True).answer() == 0.5
     write_mar(server.store / "untrusted.mar", source)
     assert "UnpicklingError" in error_of(server.register("untrusted.mar", initial_workers=1), 500)
+
+
+@pytest.mark.parametrize("method", ["forkserver", "spawn"])
+def test_workers_still_start_once_the_working_directory_is_gone(method):
+    with Server({"start_method": method}) as server:
+        server.home.rmdir()
+        for isolation in ("process", "thread"):
+            assert Model(server, isolation=isolation).answer(n=1)["n"] == 1

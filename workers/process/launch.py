@@ -3,13 +3,13 @@
 import contextlib
 import multiprocessing  # Its contexts are those of torch.multiprocessing, which only children import.
 import multiprocessing.forkserver
+import multiprocessing.spawn
 import multiprocessing.util
 import os
 import re
 import sys
 import threading
 from collections.abc import Iterator
-from importlib.machinery import ModuleSpec
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any
@@ -81,11 +81,17 @@ def dismiss_fork_server() -> None:
                     finalizer()
 
 
+def _inheritance(name: str) -> dict[str, Any]:
+    """No `__main__`, and not our working directory, which may be a loading model's, or removed."""
+    key = multiprocessing.current_process().authkey
+    return {"name": name, "authkey": key, "sys_path": list(sys.path), "dir": "/"}
+
+
 @contextlib.contextmanager
 def _nothing_of_the_users() -> Iterator[None]:
     """A new interpreter would run our `__main__` again, and import from the working directory first."""
-    main = sys.modules["__main__"]
-    main_spec, main.__spec__ = main.__spec__, ModuleSpec("__main__", None)
+    spawn: Any = multiprocessing.spawn
+    usual, spawn.get_preparation_data = spawn.get_preparation_data, _inheritance
     before = {name: os.environ.get(name) for name in ("PYTHONSAFEPATH", "PYTHONPATH")}
     os.environ["PYTHONSAFEPATH"] = "1"
     if Path(_ROOT).name != "site-packages":  # A checkout, which may be on no other path.
@@ -93,7 +99,7 @@ def _nothing_of_the_users() -> Iterator[None]:
     try:
         yield
     finally:
-        main.__spec__ = main_spec
+        spawn.get_preparation_data = usual
         for name, value in before.items():
             if value is None:
                 os.environ.pop(name, None)

@@ -5,6 +5,7 @@ import os
 
 # Leave the server's process group: a signal meant for the server must not end us while it drains.
 os.setsid()
+os.chdir("/")  # The folder that we began in may be a model's, and be removed.
 
 import torch.multiprocessing  # noqa: E402, F401
 
