@@ -5,19 +5,19 @@ from collections.abc import AsyncIterator
 
 from starlette.applications import Starlette
 
-from app.api.gateway import Gateway
 from app.api.grpc import grpc_listeners
-from app.api.on_uvicorn.heads import limit_heads
-from app.api.on_uvicorn.upgrades import decline_upgrades
-from app.api.routing import no_route
 from app.api.table import ROUTES
 from app.config.load import load_settings
 from app.config.settings import Settings
-from app.listeners import extra_listeners
-from app.logs import configure_logging
-from app.process import raise_open_file_limit, require_one_process
+from app.hosting.listeners import extra_listeners
+from app.hosting.logs import configure_logging
+from app.hosting.process import raise_open_file_limit, require_one_process
+from app.hosting.shutdown import draining_on_signals
+from app.http.gateway import Gateway
+from app.http.on_uvicorn.heads import limit_heads
+from app.http.on_uvicorn.upgrades import decline_upgrades
+from app.http.routing import no_route
 from app.server import Server
-from app.shutdown import draining_on_signals
 
 
 def create_app(settings: Settings | None = None) -> Starlette:

@@ -12,14 +12,14 @@ from starlette.applications import Starlette
 from starlette.requests import Request
 from starlette.responses import Response
 
-from app.api.routing import Endpoint
 from app.api.table import ROUTES
 from app.config.load import load_settings
 from app.config.settings import Settings, SettingsError
-from app.keys import Access
-from app.listeners import own_addresses
+from app.hosting.listeners import own_addresses
+from app.http.routing import Endpoint
 from app.main import create_app
 from app.server import Server
+from app.service.access import Access
 from workers.errors import ServingError
 from workers.failures import LoadFailed
 

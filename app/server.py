@@ -8,18 +8,18 @@ from typing import TypeVarTuple
 
 import anyio
 
-from app.api.routing import Surface
 from app.config.settings import Settings
 from app.config.state import state_dir
-from app.health import Health
-from app.keys import Keys
-from app.listeners import own_addresses
+from app.hosting.listeners import own_addresses
+from app.hosting.process import pace_the_collector
+from app.http.routing import Surface
 from app.metrics.collector import Metrics
-from app.process import pace_the_collector
 from app.registry.model import Model
 from app.registry.registry import Registry
+from app.registry.reload.reloader import reload_on_change
 from app.registry.snapshots import Snapshots
-from app.reload.reloader import reload_on_change
+from app.service.access import Keys
+from app.service.health import Health
 from app.workflows.registry import Workflows
 from workers.errors import ServingError
 from workers.spec import SupervisorOptions

@@ -1,6 +1,6 @@
 """Jobs, queues, pools and workers. Nothing here imports `app` or Starlette."""
 
-from workers.loading import our_ts
+from workers import our_ts
 
 __version__ = "0.1.0"
 

@@ -12,8 +12,10 @@ from workers.errors import ServingError
 Kind = Literal["load", "handler", "timeout", "death", "stall"]
 
 MAX_TEXT_CHARS = 20_000  # Of a message or a traceback.
-_CALLERS = {str(Path(__file__).parent / file) for file in ("handler.py", "modes/async_handler.py")}
-_IMPORTERS = ("<frozen importlib", importlib.__file__, f"{Path(__file__).with_name('loading')}/")
+_HANDLING = Path(__file__).with_name("handling")
+_CALLERS = {str(_HANDLING / file) for file in ("handler.py", "async_handler.py")}
+_LOADERS = (str(_HANDLING / file) for file in ("entry.py", "modules.py", "plain.py"))
+_IMPORTERS = ("<frozen importlib", importlib.__file__, *_LOADERS)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,18 +10,19 @@ from concurrent.futures import ThreadPoolExecutor
 
 import anyio
 
-from workers import devices, host
-from workers.builder import Builder, Site
-from workers.crashes import CrashLog
+from workers import host
 from workers.errors import Unavailable
-from workers.inbox import Inbox
 from workers.logs import log
-from workers.observer import Observer
-from workers.pool import Pool
-from workers.process import launch
+from workers.placement import devices
+from workers.pools.builder import Builder, Site
+from workers.pools.crash_log import CrashLog
+from workers.pools.observer import Observer
+from workers.pools.pool import Pool
+from workers.pools.watchdog import Watchdog
+from workers.runners.process import launch
+from workers.scheduling.inbox import Inbox
+from workers.scheduling.worker import Worker
 from workers.spec import ModelSpec, SupervisorOptions
-from workers.watchdog import Watchdog
-from workers.worker import Worker
 
 JOIN_TIMEOUT_S = 2.0  # For stopped workers to end. A stuck thread never will.
 

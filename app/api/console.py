@@ -8,14 +8,14 @@ from starlette.requests import Request
 from starlette.responses import FileResponse, RedirectResponse, Response
 
 from app.api import inference
-from app.api.parameters import may_see_secrets
-from app.api.responses import json_response
-from app.api.routing import Endpoint, RouteNotFound, Surface, server_of
-from app.keys import Access
+from app.http.parameters import may_see_secrets
+from app.http.responses import json_response
+from app.http.routing import Endpoint, RouteNotFound, Surface, server_of
 from app.metrics.model import ModelMetrics
+from app.service.access import Access
 from workers import __version__
-from workers.pool import Pool
-from workers.worker import Worker
+from workers.pools.pool import Pool
+from workers.scheduling.worker import Worker
 
 FILES = Path(__file__).resolve().parent.parent / "console"
 # Not left to `mimetypes`: it reads the host's tables, and browsers refuse a script with the wrong type.

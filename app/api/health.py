@@ -3,9 +3,9 @@
 from starlette.requests import Request
 from starlette.responses import Response
 
-from app.api.responses import json_response
-from app.api.routing import Endpoint, Surface, server_of
-from app.keys import Access
+from app.http.responses import json_response
+from app.http.routing import Endpoint, Surface, server_of
+from app.service.access import Access
 
 
 async def ping(request: Request) -> Response:

@@ -3,11 +3,11 @@
 from starlette.requests import Request
 from starlette.responses import Response
 
-from app.api.bodies import read_fields
-from app.api.replies import answer
-from app.api.routing import Endpoint, Surface, server_of
-from app.keys import Access
-from workers.envelopes import can_open
+from app.http.bodies import read_fields
+from app.http.replies import answer
+from app.http.routing import Endpoint, Surface, server_of
+from app.service.access import Access
+from workers.handling.envelopes import can_open
 from workers.messages import Field, Headers
 from workers.messages import Request as Work
 

@@ -3,13 +3,13 @@
 from starlette.requests import Request
 from starlette.responses import Response
 
-from app.api import oip_service
-from app.api.bodies import read_fields
 from app.api.inference import run_model
-from app.api.responses import json_response
-from app.api.routing import Endpoint, Surface, server_of
-from app.keys import Access
-from workers import envelopes
+from app.http.bodies import read_fields
+from app.http.responses import json_response
+from app.http.routing import Endpoint, Surface, server_of
+from app.service import oip as oip_service
+from app.service.access import Access
+from workers.handling import envelopes
 
 
 async def predict(request: Request) -> Response:

@@ -1,14 +1,14 @@
-"""TorchServe's management API over HTTP. The work is in `app.registry.operations`."""
+"""TorchServe's management API over HTTP. The work is in `app.service.management`."""
 
 from starlette.requests import Request
 from starlette.responses import Response
 
-from app.api.parameters import may_see_secrets, model_in, query_and_body
-from app.api.responses import json_response
-from app.api.routing import Endpoint, Surface, server_of
-from app.keys import Access
-from app.registry import operations
-from app.registry.operations import Inquiry, Outcome, Page, Registration, Scaling
+from app.http.parameters import may_see_secrets, model_in, query_and_body
+from app.http.responses import json_response
+from app.http.routing import Endpoint, Surface, server_of
+from app.service import management as operations
+from app.service.access import Access
+from app.service.management import Inquiry, Outcome, Page, Registration, Scaling
 
 
 async def list_models(request: Request) -> Response:

@@ -3,9 +3,9 @@
 from starlette.requests import Request
 from starlette.responses import Response
 
-from app.api.routing import Endpoint, Surface, server_of
-from app.keys import Access
+from app.http.routing import Endpoint, Surface, server_of
 from app.metrics.series import CONTENT_TYPE
+from app.service.access import Access
 
 
 async def scrape(request: Request) -> Response:

@@ -3,16 +3,17 @@
 from starlette.requests import Request
 from starlette.responses import Response
 
-from app.api import compression, oip_service
-from app.api.bodies import read_body, read_fields
 from app.api.inference import work_for
-from app.api.parameters import model_in
-from app.api.replies import answer
-from app.api.responses import json_response
-from app.api.routing import Endpoint, Surface, server_of
-from app.keys import Access
-from workers import envelopes
-from workers.envelopes import tensors
+from app.http import compression
+from app.http.bodies import read_body, read_fields
+from app.http.parameters import model_in
+from app.http.replies import answer
+from app.http.responses import json_response
+from app.http.routing import Endpoint, Surface, server_of
+from app.service import oip as oip_service
+from app.service.access import Access
+from workers.formats import oip as tensors
+from workers.handling import envelopes
 from workers.messages import Field
 
 

@@ -13,9 +13,9 @@ import yaml
 from starlette.requests import Request
 from starlette.responses import Response
 
-from app.api.responses import json_response
-from app.api.routing import Endpoint, Surface, server_of, surfaces_of
-from app.keys import Access, Keys
+from app.http.responses import json_response
+from app.http.routing import Endpoint, Surface, server_of, surfaces_of
+from app.service.access import Access, Keys
 from workers import __version__
 
 Json = dict[str, Any]

@@ -1,20 +1,9 @@
 """Every route, in the order in which they are tried."""
 
-from app.api import (
-    console,
-    embeddings,
-    health,
-    inference,
-    kserve,
-    management,
-    metrics,
-    oip,
-    openapi,
-    platforms,
-    tokens,
-    workflows,
-)
-from app.api.routing import Endpoint
+from app.api import console, health, inference, kserve, management, metrics, oip, openapi, tokens, workflows
+from app.api import openai as embeddings
+from app.api import sagemaker as platforms
+from app.http.routing import Endpoint
 
 ROUTES: list[Endpoint] = [
     *inference.routes,  # First, since each route ahead of them costs every prediction a match.

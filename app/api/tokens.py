@@ -3,8 +3,8 @@
 from starlette.requests import Request
 from starlette.responses import Response
 
-from app.api.routing import Endpoint, Surface, server_of
-from app.keys import Access
+from app.http.routing import Endpoint, Surface, server_of
+from app.service.access import Access
 
 
 async def renew_token(request: Request) -> Response:

@@ -3,17 +3,17 @@
 from starlette.requests import Request
 from starlette.responses import Response
 
-from app.api.bodies import read_fields
 from app.api.inference import METHODS
-from app.api.parameters import may_see_secrets, query_and_body
-from app.api.responses import json_response
-from app.api.routing import Endpoint, Surface, server_of
 from app.config.settings import WorkflowSettings
-from app.keys import Access
-from app.registry import operations
-from app.registry.documents import Document
-from app.registry.operations import ArchiveArguments, Page
-from app.registry.urls import public_url
+from app.http.bodies import read_fields
+from app.http.parameters import may_see_secrets, query_and_body
+from app.http.responses import json_response
+from app.http.routing import Endpoint, Surface, server_of
+from app.service import management as operations
+from app.service.access import Access
+from app.service.documents import Document
+from app.service.management import ArchiveArguments, Page
+from app.sources.urls import public_url
 from app.workflows.registry import DEFAULT_BATCH_DELAY_MS
 from app.workflows.run import Run
 from app.workflows.workflow import Workflow

@@ -8,11 +8,11 @@ import ssl
 from typing import Any
 from urllib.parse import quote
 
-from app.cli.terminal import fail
+from app.cli.output.terminal import fail
 from app.config.address import Address
 from app.config.files import read_text
 from app.config.settings import Settings, SettingsError
-from app.keys import management_key_file
+from app.service.access import management_key_file
 
 TIMEOUT_S = 30
 MAX_REPLY_BYTES = 64 * 2**20

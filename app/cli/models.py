@@ -10,7 +10,7 @@ from rich.text import Text
 from typer import Argument, Option
 
 from app.cli import targets as shared
-from app.cli.terminal import console, plain
+from app.cli.output.terminal import console, plain
 
 _COLOURS = {"READY": "green", "LOADING": "yellow", "FAILED": "red"}
 _PIPE_WIDTH = 1000

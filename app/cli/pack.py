@@ -7,12 +7,12 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from app.cli.pack_contents import Contents, PackError
-from app.cli.pack_formats import Format, destination_for, write_archive
+from app.archives.contents import Contents, PackError
+from app.archives.manifest import check_runtime, read_yaml
+from app.archives.model_config import parse_model_config
+from app.archives.write import Format, destination_for, write_archive
 from app.registry.limits import check_name, check_version
-from app.registry.model_config import parse_model_config
 from workers.errors import ServingError
-from workers.loading.manifest import check_runtime, read_yaml
 
 
 class Runtime(enum.StrEnum):

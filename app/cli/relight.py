@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from app.cli.check import check
+from app.cli.check.command import check
 from app.cli.models import models
 from app.cli.pack import pack
 from app.cli.serve import serve

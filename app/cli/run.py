@@ -9,8 +9,8 @@ from starlette.types import ASGIApp
 
 from app.config.address import Address
 from app.config.settings import Settings, SettingsError
-from app.config.tls import server_context
-from app.listeners import Listener, bind, own_addresses
+from app.hosting.listeners import Listener, bind, own_addresses
+from app.hosting.tls import server_context
 
 _SIGNALS = (signal.SIGTERM, signal.SIGINT)
 

@@ -7,7 +7,7 @@ import typer
 from typer import Argument, Option
 
 from app.cli import targets as shared
-from app.cli.terminal import fail
+from app.cli.output.terminal import fail
 from app.config.address import Address, join_host_port
 from app.config.settings import Settings
 
@@ -48,7 +48,7 @@ def serve(
 
 
 def _run(settings: Settings, *, needs_a_model: bool) -> int:
-    from app.cli.announce import announce
+    from app.cli.output.announce import announce
     from app.cli.run import run
     from app.main import create_app
 

@@ -7,10 +7,11 @@ from typing import Annotated, Any, Literal
 
 from typer import Option
 
-from app.cli.terminal import fail
+from app.cli.output.terminal import fail
 from app.config.load import load_settings
 from app.config.settings import ModelSettings, Settings, SettingsError
-from app.registry import limits, urls
+from app.registry import limits
+from app.sources import urls
 
 TARGET_HELP = (
     "An archive, a folder of them, a handler's .py, a .pt, .pt2 or .onnx file, a URL, or hf:ORG/NAME. "
@@ -97,7 +98,7 @@ def _declare(target: str, options: dict[str, Any]) -> dict[str, Any]:
 
 
 def _is_weights(path: str) -> bool:
-    from app.registry.sources import MODEL_SUFFIXES
+    from app.sources.opener import MODEL_SUFFIXES
 
     return path.lower().endswith(MODEL_SUFFIXES)
 

@@ -12,11 +12,11 @@ from app.metrics.store import Reading, Store
 from app.metrics.system import SystemMonitor
 from workers.failures import Failure
 from workers.messages import Sample
-from workers.observer import Observer
-from workers.pool import Pool
+from workers.pools.observer import Observer
+from workers.pools.pool import Pool
+from workers.scheduling.worker import State
 from workers.spec import ModelSpec
 from workers.supervisor import Supervisor
-from workers.worker import State
 
 
 class Metrics(Observer):

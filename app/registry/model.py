@@ -5,9 +5,9 @@ from typing import Any
 
 from app.config.settings import ModelSettings
 from app.registry.resolve import Resolved
-from app.registry.sources import Opener
-from app.registry.urls import public_url
-from workers.pool import Pool
+from app.sources.opener import Opener
+from app.sources.urls import public_url
+from workers.pools.pool import Pool
 from workers.spec import ModelSpec
 
 

@@ -17,12 +17,12 @@ from app.registry.catalog import Catalog
 from app.registry.errors import Conflict
 from app.registry.model import Model
 from app.registry.resolve import Resolved, resolve, with_requirements
-from app.registry.scratch import Scratch
-from app.registry.sources import Opener, fallback_name, target_of
-from app.registry.store import sweep_copies
-from app.registry.urls import public_url
+from app.sources.opener import Opener, fallback_name, target_of
+from app.sources.scratch import Scratch
+from app.sources.store import sweep_copies
+from app.sources.urls import public_url
 from workers.errors import ServingError, Unavailable
-from workers.pool import Status
+from workers.pools.pool import Status
 from workers.supervisor import Supervisor
 
 log = logging.getLogger("relight.registry")

@@ -13,15 +13,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from app.archives.manifest import MANIFEST_PATH, Manifest, file_inside, read_model_config
+from app.archives.model_config import ModelConfig, parse_model_config
 from app.config.settings import ModelOptions, ModelSettings, Settings
 from app.config.state import state_dir
 from app.registry import limits
-from app.registry.model_config import ModelConfig, parse_model_config
-from app.registry.scratch import Scratch
-from app.registry.sources import ModelFiles, Opener, fallback_name, legal_name
+from app.sources import requirements
+from app.sources.opener import ModelFiles, Opener, fallback_name, legal_name
+from app.sources.scratch import Scratch
 from workers.errors import InvalidModel
-from workers.loading import requirements
-from workers.loading.manifest import MANIFEST_PATH, Manifest, file_inside, read_model_config
 from workers.spec import ModelSpec
 
 log = logging.getLogger("relight.registry")

@@ -9,15 +9,15 @@ from typing import Literal, NamedTuple
 from pydantic import BaseModel, ValidationError
 
 from app.config.files import read_text
-from app.config.properties import format_properties
 from app.config.settings import ModelSettings, Settings, SettingsError, TorchServeSettings, WorkflowSettings
 from app.config.state import state_dir
 from app.config.torchserve.files import snapshots_in
 from app.config.torchserve.model_json import write_snapshot
+from app.config.torchserve.properties import format_properties
 from app.registry.model import Model
 from app.registry.registry import Registry
-from app.registry.sources import fallback_name
 from app.registry.startup import declared_models
+from app.sources.opener import fallback_name
 
 log = logging.getLogger("relight.config")
 

@@ -4,12 +4,12 @@ import contextlib
 import os
 from pathlib import Path
 
+from app.archives.manifest import MANIFEST_FOLDER
 from app.config.settings import ModelSettings, Settings
-from app.hub.tasks import is_saved_model
 from app.registry import limits
-from app.registry.store import list_archives
+from app.sources.hub.tasks import is_saved_model
+from app.sources.store import list_archives
 from workers.errors import ServingError
-from workers.loading.manifest import MANIFEST_FOLDER
 
 EXAMPLE = Path(__file__).resolve().parents[1] / "example"
 

@@ -4,14 +4,14 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
+from app.archives.manifest import file_inside, read_json, read_yaml
+from app.archives.unpack import content_root
 from app.config.settings import Settings
-from app.registry import urls
-from app.registry.sources import Opener
-from app.registry.store import StoreCopy
+from app.sources import urls
+from app.sources.opener import Opener
+from app.sources.store import StoreCopy
 from app.workflows.spec import InvalidWorkflow, Spec, parse_spec
 from workers.errors import InvalidModel, ModelNotFound
-from workers.loading.archive import content_root
-from workers.loading.manifest import file_inside, read_json, read_yaml
 
 MANIFEST_FOLDER = "WAR-INF"
 MANIFEST_PATH = f"{MANIFEST_FOLDER}/MANIFEST.json"

@@ -15,8 +15,8 @@ from app.registry import limits, startup
 from app.registry.errors import Conflict
 from app.registry.model import Model
 from app.registry.registry import Registry, close_opener
-from app.registry.store import sweep_copies
-from app.registry.urls import public_url
+from app.sources.store import sweep_copies
+from app.sources.urls import public_url
 from app.workflows.archive import Archive, WorkflowNotFound, list_store, open_archive, store_of
 from app.workflows.spec import InvalidWorkflow, Node
 from app.workflows.workflow import Workflow

@@ -13,11 +13,11 @@ from anyio.abc import TaskGroup
 from app.metrics.collector import Metrics
 from app.workflows.spec import Node
 from app.workflows.workflow import Workflow
-from workers import codec
 from workers.errors import ClientLeft, QueueFull, ServingError, TimedOut, Unavailable
+from workers.formats import codec
 from workers.job import Job
 from workers.messages import Field, Reply, Request
-from workers.pool import Pool, Status
+from workers.pools.pool import Pool, Status
 
 MAX_QUOTED_BYTES = 1000  # Of the body that a node sent with an error status.
 _JOIN_INLINE_BYTES = 2**16  # Larger outputs are joined off the event loop.

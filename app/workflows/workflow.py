@@ -8,7 +8,7 @@ import anyio
 
 from app.config.settings import WorkflowSettings
 from app.registry.model import Model
-from app.registry.sources import Opener
+from app.sources.opener import Opener
 from app.workflows.spec import Spec
 
 

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import pytest
 
-from app.api import pacing
+from app.http import pacing
 from tests.support.server import wait_for
 
 WORKING = """

@@ -12,28 +12,29 @@ import zipfile
 from pathlib import Path
 from typing import NamedTuple
 
-from app.api.bodies import MAX_FIELDS, parse_form
+from app.archives.manifest import read_manifest, read_yaml
+from app.archives.model_config import parse_model_config
+from app.archives.unpack import Limits, unpack
 from app.config.address import Address
 from app.config.load import load_settings
-from app.config.properties import format_properties, parse_properties
 from app.config.settings import Settings, SettingsError
 from app.config.torchserve.load import load_properties
+from app.config.torchserve.properties import format_properties, parse_properties
+from app.http.bodies import MAX_FIELDS, parse_form
 from app.metrics.declared import read_declared
-from app.registry import urls
-from app.registry.model_config import parse_model_config
+from app.sources import urls
 from app.workflows.spec import InvalidWorkflow, parse_spec
-from workers import codec
-from workers.devices import Hardware
-from workers.envelopes import arrays, tensors
-from workers.envelopes.instances import Instances
 from workers.errors import BadRequest, InvalidModel
-from workers.loading.archive import Limits, unpack
-from workers.loading.manifest import read_manifest, read_yaml
-from workers.loading.placement import place
-from workers.loading.source import read_source
+from workers.formats import codec
+from workers.formats import oip as tensors
+from workers.handling.envelopes import arrays
+from workers.handling.envelopes.instances import Instances
 from workers.messages import Field
-from workers.process.deaths import read_dump
-from workers.process.output import OutputLog
+from workers.placement.devices import Hardware
+from workers.placement.rules import place
+from workers.placement.scan import read_source
+from workers.runners.process.deaths import read_dump
+from workers.runners.process.output import OutputLog
 from workers.spec import ModelSpec
 
 

@@ -9,12 +9,12 @@ import anyio
 import grpc
 from google.protobuf.message import DecodeError
 
-from app.api.gateway import new_request_id
 from app.api.grpc import schema
 from app.api.grpc.errors import code_of, details_of
 from app.api.grpc.schema import Fields, Message
-from app.keys import Access
+from app.http.gateway import new_request_id
 from app.server import Server
+from app.service.access import Access
 from workers.errors import BadRequest, ClientLeft, ServingError, TimedOut
 from workers.messages import Headers
 

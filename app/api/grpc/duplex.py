@@ -5,9 +5,9 @@ from collections.abc import Awaitable, Callable
 
 import anyio
 
-from app.api.gateway import new_request_id
 from app.api.grpc.calls import Call
 from app.api.grpc.schema import Fields, Message
+from app.http.gateway import new_request_id
 from workers.errors import BadRequest, ClientLeft, ServingError, Unavailable
 
 MAX_UNANSWERED = 32  # Requests of one call. Past it nothing more is read, and the client waits.

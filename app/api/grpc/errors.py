@@ -2,8 +2,8 @@
 
 from grpc import StatusCode
 
-from app.keys import InvalidKey
 from app.registry.errors import ModelApiOff
+from app.service.access import InvalidKey
 from workers.errors import ServingError
 
 # Clients refuse more than 8 KiB of trailers, and percent-encoding can triple the text.

@@ -6,7 +6,7 @@ import anyio
 
 from app.api.grpc.calls import Call, Method, Service
 from app.api.grpc.schema import Fields, Message
-from app.keys import Access
+from app.service.access import Access
 from workers.errors import ServingError, Unavailable
 
 WATCH_INTERVAL_S = 0.25  # Health is worked out on demand from many parts, so there is no event to wait on.

@@ -1,15 +1,15 @@
 """TorchServe's inference service."""
 
-from app.api.bodies import MAX_FIELDS
 from app.api.grpc import jobs, schema
 from app.api.grpc.calls import Call, Method, Service
 from app.api.grpc.duplex import Duplex
 from app.api.grpc.errors import code_of, details_of
 from app.api.grpc.schema import Fields, Message
-from app.keys import Access
+from app.http.bodies import MAX_FIELDS
 from app.registry.model import Model
-from workers import codec
+from app.service.access import Access
 from workers.errors import BadRequest, ServingError
+from workers.formats import codec
 from workers.messages import Field, Reply, Request
 
 _PACKAGE = "org.pytorch.serve.grpc.inference"

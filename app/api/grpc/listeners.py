@@ -13,8 +13,8 @@ from app.api.grpc import health, inference, management, oip, reflection
 from app.api.grpc.calls import Route, Service
 from app.config.address import Address
 from app.config.settings import Settings, SettingsError
-from app.config.tls import pem_paths, server_context
-from app.listeners import bind
+from app.hosting.listeners import bind
+from app.hosting.tls import pem_paths, server_context
 from app.server import Server
 
 log = logging.getLogger("relight.grpc")

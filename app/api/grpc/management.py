@@ -1,14 +1,14 @@
-"""TorchServe's management service. The work is in `app.registry.operations`."""
+"""TorchServe's management service. The work is in `app.service.management`."""
 
 from typing import Any
 
 from app.api.grpc.calls import Call, Method, Service
 from app.api.grpc.schema import Fields, Message
-from app.keys import Access
-from app.registry import operations
-from app.registry.operations import Page, Registration, Scaling
-from workers import codec
+from app.service import management as operations
+from app.service.access import Access
+from app.service.management import Page, Registration, Scaling
 from workers.errors import BadRequest
+from workers.formats import codec
 
 
 async def list_models(call: Call, request: Message) -> Fields:

@@ -1,19 +1,19 @@
-"""The Open Inference Protocol (v2). What it shares with the REST routes is in `app.api.oip_service`."""
+"""The Open Inference Protocol (v2). What it shares with the REST routes is in `app.service.oip`."""
 
 from dataclasses import replace
 
-from app.api import oip_service
 from app.api.grpc import jobs
 from app.api.grpc.calls import Call, Method, Service
 from app.api.grpc.duplex import Duplex
 from app.api.grpc.errors import details_of
 from app.api.grpc.schema import Fields, Message
 from app.api.grpc.tensors import read_parameters, read_reply, read_request, response_fields
-from app.keys import Access
 from app.registry.model import Model
-from workers import envelopes
-from workers.envelopes import tensors
+from app.service import oip as oip_service
+from app.service.access import Access
 from workers.errors import BadRequest, ModelNotFound, ServingError
+from workers.formats import oip as tensors
+from workers.handling import envelopes
 from workers.messages import Field, Reply, Request
 
 

@@ -12,7 +12,7 @@ from app.api.grpc.calls import Call, Method, Service
 from app.api.grpc.duplex import Duplex
 from app.api.grpc.errors import code_of, details_of
 from app.api.grpc.schema import Fields, Message
-from app.keys import Access
+from app.service.access import Access
 from workers.errors import ServingError
 
 _NAME = "grpc.reflection.v1.ServerReflection"

@@ -9,10 +9,10 @@ from typing import Any
 
 from app.api.grpc import schema
 from app.api.grpc.schema import Fields, Message
-from workers import codec
-from workers.envelopes import tensors
-from workers.envelopes.tensors import CODES, MAX_TENSORS, Tensor
 from workers.errors import BadRequest
+from workers.formats import codec
+from workers.formats import oip as tensors
+from workers.formats.oip import CODES, MAX_TENSORS, Tensor
 from workers.messages import Reply
 
 _InferParameter = schema.message_class("inference.InferParameter")

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from app.config.files import read_text
-from app.config.properties import parse_properties
 from app.config.settings import SECRETS, SettingsError, TorchServeSettings
 from app.config.torchserve import model_json
+from app.config.torchserve.properties import parse_properties
 from app.config.validate import validate
 
 SNAPSHOT_NAME = re.compile(r"(\d{17})-(startup|snapshot|shutdown)\.cfg")

@@ -1,0 +1,65 @@
+"""The routes that hosting platforms call."""
+
+from collections.abc import Awaitable, Callable
+
+from starlette.requests import Request
+from starlette.responses import Response
+
+from app.api.inference import METHODS, predict, run_model
+from app.http.bodies import read_fields
+from app.http.responses import json_response
+from app.http.routing import Endpoint, Surface, server_of
+from app.service.access import Access
+from workers.errors import BadRequest
+
+_MAX_IN_FLIGHT_MB = 100  # SageMaker's limit on a payload's size times the number sent at once.
+
+
+async def invoke(request: Request) -> Response:
+    """Run the model that `model_name` names, or else the only one loaded at start-up, as SageMaker does."""
+    fields = await read_fields(request)
+    name = request.query_params.get("model_name")
+    if name is None:
+        registry = server_of(request).registry
+        await registry.wait_started()
+        names = {model.name for model in registry.models() if model.pool.at_startup}
+        if len(names) != 1:
+            names = {field.data.decode(errors="replace") for field in fields if field.name == "model_name"}
+        if len(names) != 1:
+            raise BadRequest(
+                "The parameter model_name is needed unless just one model was loaded at start-up"
+            )
+        (name,) = names
+    return await run_model(request, fields, name)
+
+
+async def execution_parameters(request: Request) -> Response:
+    """What SageMaker's batch transform asks before it starts: how much to send, and how many at once."""
+    server = server_of(request)
+    await server.registry.wait_started()
+    places = sum(model.pool.target * model.spec.batch_size for model in server.registry.models())
+    payload_mb = min(max(server.settings.max_request_size // 2**20, 1), _MAX_IN_FLIGHT_MB)
+    return json_response(
+        {
+            "MaxConcurrentTransforms": min(max(places, 1), _MAX_IN_FLIGHT_MB // payload_mb),
+            "BatchStrategy": "MULTI_RECORD",
+            "MaxPayloadInMB": payload_mb,
+        }
+    )
+
+
+def _endpoint(path: str, handler: Callable[[Request], Awaitable[Response]], methods: list[str]) -> Endpoint:
+    return Endpoint(path, handler, methods=methods, surface=Surface.INFERENCE, access=Access.PREDICT)
+
+
+routes = [
+    _endpoint("/invocations", invoke, METHODS),
+    _endpoint("/models/{model_name}/invoke", predict, METHODS),
+    _endpoint("/execution-parameters", execution_parameters, ["GET"]),
+]
+
+# From Multi Model Server, TorchServe's ancestor. They begin with any name, so they must be tried last.
+legacy_routes = [
+    _endpoint("/{model_name}/predict", predict, METHODS),
+    _endpoint("/{model_name}/{model_version}/predict", predict, METHODS),
+]

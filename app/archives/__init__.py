@@ -1,0 +1,1 @@
+"""The .mar format, read and written."""

@@ -1,0 +1,148 @@
+"""Which files go into an archive, and under what names."""
+
+import ast
+import glob
+import json
+import os
+from collections.abc import Iterator
+from datetime import datetime
+from pathlib import Path, PurePosixPath
+
+import ts
+from app.archives.manifest import MANIFEST_PATH
+
+Entries = dict[PurePosixPath, Path | bytes]
+
+_BUILT_INS = Path(ts.__file__).parent / "torch_handler"
+_LEFT_OUT = {"__pycache__", "__MACOSX", ".git"}
+_ARCHIVER_VERSION = "0.12.0"  # The format that we write; TorchServe warns about a manifest without it.
+
+# TorchServe calls whatever follows the colon as a function, and otherwise wants a module with one class.
+_ENTRY_MODULE = '''"""Written by `relight pack`, so that any server finds the chosen class."""
+
+import {module} as _module
+
+
+class {name}(_module.{name}):
+    pass
+'''
+
+
+class PackError(Exception):
+    """The message names the cause and the remedy."""
+
+
+class Contents:
+    def __init__(self, name: str, version: str, destination: Path, *, keep_folders: bool) -> None:
+        self._model = {"modelName": name, "modelVersion": version}
+        self._destination = destination.resolve()
+        self._keep_folders = keep_folders
+        self._base = Path.cwd()  # What kept folders are relative to.
+        self._entries: Entries = {}
+
+    def add_handler(self, handler: str) -> None:
+        module, _, entry = handler.partition(":")
+        if module.isidentifier() and not entry and (_BUILT_INS / f"{module}.py").is_file():
+            self._model["handler"] = module
+            return
+        script = Path(f"{module.removesuffix('.py')}.py")
+        if not script.is_file():
+            raise PackError(f"The handler {handler!r} is not a built-in one, and {script} does not exist")
+        self._add(script.name, script)
+        self._base = Path(os.path.abspath(script)).parent
+        if not entry:
+            self._model["handler"] = Path(module).name
+        elif not _is_class(script, entry):
+            self._model["handler"] = f"{script.stem}:{entry}"
+        elif script.stem.isidentifier():
+            self._model["handler"] = wrapper = f"{script.stem}_entry.py"
+            self._add(wrapper, _ENTRY_MODULE.format(module=script.stem, name=entry).encode())
+        else:
+            raise PackError(f"To choose a class, rename {script.name} to something that Python can import")
+
+    def add_named(self, field: str, path: Path | None) -> None:
+        """A file that the manifest names. These always land at the top."""
+        if path is not None:
+            self._add(path.name, path)
+            self._model[field] = path.name
+
+    def add_extra(self, pattern: str) -> None:
+        if not pattern:
+            return
+        matches = (
+            [pattern] if os.path.lexists(pattern) else glob.glob(os.path.expanduser(pattern), recursive=True)
+        )
+        if not matches:
+            raise PackError(f"--extra-files: nothing matches {pattern!r}")
+        for match in sorted(matches):
+            path = Path(os.path.abspath(match))
+            if not self._is_left_out(path):
+                for name, file in self._walk(self._place_of(path), path):
+                    self._add(name, file)
+
+    def finish(self, runtime: str) -> Entries:
+        manifest = {
+            "createdOn": datetime.now().strftime("%d/%m/%Y %H:%M:%S"),
+            "runtime": runtime,
+            "model": self._model,
+            "archiverVersion": _ARCHIVER_VERSION,
+        }
+        self._add(MANIFEST_PATH, json.dumps(manifest, indent=2).encode())
+        for name, source in self._entries.items():
+            if clash := next((folder for folder in name.parents if folder in self._entries), None):
+                raise PackError(f"{_origin(source)} needs a folder {clash}, but that is a file's name")
+        return self._entries
+
+    def _place_of(self, path: Path) -> PurePosixPath:
+        if self._keep_folders:
+            return PurePosixPath(
+                path.relative_to(self._base) if path.is_relative_to(self._base) else path.name
+            )
+        return PurePosixPath("" if path.is_dir() else path.name)  # A folder gives its contents.
+
+    def _walk(self, place: PurePosixPath, path: Path) -> Iterator[tuple[PurePosixPath, Path]]:
+        """Links are followed, since a Hugging Face cache holds nothing else."""
+        if not path.is_dir():
+            yield place, path
+            return
+        if path.is_symlink() and any(path.samefile(parent) for parent in path.parents):
+            raise PackError(f"{path} is a link to a folder that contains it")
+        for child in sorted(path.iterdir()):
+            if not self._is_left_out(child):
+                yield from self._walk(place / child.name, child)
+
+    def _is_left_out(self, path: Path) -> bool:
+        return path.name in _LEFT_OUT or Path(os.path.realpath(path)) == self._destination
+
+    def _add(self, name: str | PurePosixPath, source: Path | bytes) -> None:
+        if isinstance(source, Path) and not source.is_file():
+            raise PackError(f"{source} is not a file" if source.exists() else f"{source} does not exist")
+        if isinstance(source, Path) and source.resolve().is_relative_to(self._destination):
+            raise PackError(
+                f"Writing {self._destination} would destroy {source}; choose another --export-path"
+            )
+        earlier = self._entries.setdefault(PurePosixPath(name), source)
+        same = isinstance(earlier, Path) and isinstance(source, Path) and earlier.samefile(source)
+        if earlier is not source and not same:
+            remedy = "rename one" if self._keep_folders else "rename one, or use --keep-folders"
+            raise PackError(f"{_origin(earlier)} and {_origin(source)} would both be {name}; {remedy}")
+
+
+def _origin(source: Path | bytes) -> str:
+    return str(source) if isinstance(source, Path) else "a file that pack writes"
+
+
+def _is_class(script: Path, name: str) -> bool:
+    """Found by reading the file: importing it would run it, and load torch."""
+    try:
+        tree = ast.parse(script.read_bytes(), script.name)
+    except (SyntaxError, ValueError) as error:
+        raise PackError(f"{script} is not valid Python: {error}") from None
+    definitions = (ast.ClassDef, ast.FunctionDef, ast.AsyncFunctionDef)
+    defined = {node.name: node for node in tree.body if isinstance(node, definitions)}
+    if name in defined:
+        return isinstance(defined[name], ast.ClassDef)
+    # Imported, assigned or defined under an `if`: its spelling is all that there is to go by.
+    if any(name in (getattr(node, key, None) for key in ("id", "name", "asname")) for node in ast.walk(tree)):
+        return name[0].isupper()
+    raise PackError(f"{script} has no class or function {name!r}; it has {', '.join(defined) or 'none'}")

@@ -1,0 +1,78 @@
+"""Write an archive in one of torch-model-archiver's four formats: all of it, or nothing."""
+
+import enum
+import io
+import shutil
+import tarfile
+import tempfile
+import time
+import zipfile
+from pathlib import Path
+
+from app.archives.contents import Entries, PackError
+from app.archives.manifest import MANIFEST_PATH
+
+
+class Format(enum.StrEnum):
+    default = "default"
+    zip_store = "zip-store"
+    tgz = "tgz"
+    no_archive = "no-archive"
+
+
+_SUFFIXES = {Format.default: ".mar", Format.zip_store: ".mar", Format.tgz: ".tar.gz", Format.no_archive: ""}
+
+
+def destination_for(name: str, folder: Path, form: Format, *, force: bool) -> Path:
+    path = folder / f"{name}{_SUFFIXES[form]}"
+    if path.exists() and not force:
+        raise PackError(f"{path} already exists; use --force to replace it")
+    if path.is_dir() and any(path.iterdir()) and not (path / MANIFEST_PATH).exists():
+        raise PackError(f"{path} is a folder that is not a packed model, so --force will not replace it")
+    return path
+
+
+def write_archive(entries: Entries, destination: Path, form: Format) -> None:
+    destination.parent.mkdir(parents=True, exist_ok=True)
+    # Hidden, so that a server that loads the whole store never sees half an archive.
+    with tempfile.TemporaryDirectory(prefix=".pack-", dir=destination.parent) as staging:
+        draft = Path(staging, destination.name)
+        if form is Format.no_archive:
+            _write_folder(entries, draft)
+        elif form is Format.tgz:
+            _write_tar(entries, draft)
+        else:
+            _write_zip(entries, draft, zipfile.ZIP_DEFLATED if form is Format.default else zipfile.ZIP_STORED)
+        if destination.is_dir():
+            destination.rename(Path(staging, ".replaced"))
+        draft.replace(destination)
+
+
+def _write_zip(entries: Entries, path: Path, compression: int) -> None:
+    with zipfile.ZipFile(path, "w", compression, strict_timestamps=False) as archive:
+        for name, source in entries.items():
+            if isinstance(source, Path):
+                archive.write(source, name)
+            else:
+                archive.writestr(str(name), source)
+
+
+def _write_tar(entries: Entries, path: Path) -> None:
+    top = path.name.removesuffix(_SUFFIXES[Format.tgz])
+    with tarfile.open(path, "w:gz", dereference=True, compresslevel=6) as archive:
+        for name, source in entries.items():
+            if isinstance(source, Path):
+                archive.add(source, f"{top}/{name}")
+            else:
+                member = tarfile.TarInfo(f"{top}/{name}")
+                member.size, member.mtime = len(source), int(time.time())
+                archive.addfile(member, io.BytesIO(source))
+
+
+def _write_folder(entries: Entries, folder: Path) -> None:
+    for name, source in entries.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        if isinstance(source, Path):
+            shutil.copy(source, folder / name)
+        else:
+            (folder / name).write_bytes(source)

@@ -1,0 +1,1 @@
+"""`relight check`: load and try models with no server."""

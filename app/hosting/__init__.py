@@ -1,0 +1,1 @@
+"""This process: its sockets, its log and its shutdown."""

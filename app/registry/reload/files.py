@@ -1,0 +1,116 @@
+"""The files that a model is made of, and whether they have changed. All of it blocks."""
+
+import contextlib
+import os
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from app.archives.manifest import MANIFEST_PATH
+from app.config.settings import ModelSettings
+from app.sources import urls
+from app.sources.opener import MODEL_SUFFIXES
+from workers.handling.entry import handler_module
+from workers.placement.scan import read_source
+from workers.spec import ModelSpec
+
+Stamp = tuple[int, int, int] | None  # Time of change, size and inode; None for a file that is not there.
+
+_DOCUMENTS = ("model-config.yaml", "index_to_name.json", MANIFEST_PATH)
+_MANIFEST_FILES = ("serializedFile", "modelFile", "configFile", "requirementsFile")
+_WEIGHTS_NAME = re.compile(r"""["']([^"'\n{}]{1,200}\.(?:pt|pth|pt2|onnx|safetensors|bin|ckpt))["']""")
+_WRITES = re.compile(r"(save|dump|write|export)\w*\(")
+
+
+@dataclass
+class Files:
+    known: dict[Path, Stamp]
+    guesses: dict[Path, Stamp]  # Weights that the source names. A load may be what writes them.
+    loading: bool = False
+
+    @property
+    def paths(self) -> set[Path]:
+        return {*self.known, *self.guesses}
+
+    @property
+    def folders(self) -> set[Path]:
+        return {path.parent for path in self.paths}
+
+    def changed_from(self, earlier: "Files", *, guesses: bool) -> list[Path]:
+        before = earlier.known | earlier.guesses
+        now = self.known | (self.guesses if guesses else {})
+        return sorted(path for path, stamp in now.items() if stamp != before.get(path))
+
+    def written_since(self, epoch_s: float) -> list[Path]:
+        return sorted(path for path, stamp in self.known.items() if stamp and stamp[0] > epoch_s * 1e9)
+
+    def adopt_guesses(self, after_load: "Files") -> None:
+        self.guesses, self.loading = after_load.guesses, False
+
+
+def files_of(spec: ModelSpec, declared: ModelSettings, store: Path | None) -> Files:
+    origin = _origin(declared, store)
+    if declared.url and not (origin and spec.model_dir.is_relative_to(_folder_served(origin))):
+        return Files(_stamps(_contents(origin) if origin else []), {})  # It is served from a copy.
+    root, model = spec.model_dir, (spec.manifest or {}).get("model", {})
+    modules = _modules(spec)
+    named = [root / model[key] for key in _MANIFEST_FILES if model.get(key)]
+    known = [*modules, *(root / name for name in _DOCUMENTS), *(f for path in named for f in _contents(path))]
+    return Files(_stamps(known), _stamps({root / name for name in _weights_named(modules)} - set(known)))
+
+
+def files_of_unopened(declared: ModelSettings, store: Path | None) -> Files:
+    handler = Path((declared.handler or "").partition(":")[0])
+    given = [_origin(declared, store), handler, declared.weights, declared.model_file]
+    paths = [path for path in given if path and path.is_absolute()]
+    folders = [path if path.is_dir() else path.parent for path in paths]
+    return Files(_stamps([*paths, *(folder / name for folder in folders for name in _DOCUMENTS)]), {})
+
+
+def _origin(declared: ModelSettings, store: Path | None) -> Path | None:
+    """None for a model that was downloaded."""
+    url = (declared.url or "").removeprefix("file://")
+    path = Path(store or "", url)
+    return path if url and path.is_absolute() and not (urls.is_url(url) or url.startswith("hf:")) else None
+
+
+def _folder_served(origin: Path) -> Path:
+    """Where its model would be, if it is served in place."""
+    loose = origin.suffix == ".py" or origin.suffix.lower() in MODEL_SUFFIXES
+    return (origin.parent if loose else origin).resolve()
+
+
+def _contents(path: Path) -> list[Path]:
+    with contextlib.suppress(OSError):
+        return [file for file in path.iterdir() if file.suffix in (".json", ".safetensors", ".bin")]
+    return [path]
+
+
+def _modules(spec: ModelSpec) -> list[Path]:
+    """The handler and the modules that it imports from its folder, not whatever else lies there."""
+    handler = spec.model_dir / f"{handler_module(spec)}.py"
+    try:
+        return [handler, *read_source(spec).files]
+    except OSError:  # An editor is in the middle of replacing one.
+        return [handler]
+
+
+def _weights_named(modules: list[Path]) -> Iterator[str]:
+    for module in modules:
+        with contextlib.suppress(OSError):
+            for line in module.read_text(errors="replace").splitlines():
+                if not _WRITES.search(line):
+                    yield from _WEIGHTS_NAME.findall(line)
+
+
+def _stamps(paths: Iterable[Path]) -> dict[Path, Stamp]:
+    """A link is watched at both ends."""
+    stamps: dict[Path, Stamp] = {}
+    for path in paths:
+        stamp = None
+        with contextlib.suppress(OSError, ValueError):
+            status = path.stat()
+            stamp = None if path.is_dir() else (status.st_mtime_ns, status.st_size, status.st_ino)
+        stamps[path] = stamps[Path(os.path.realpath(path))] = stamp
+    return stamps

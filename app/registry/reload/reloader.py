@@ -1,0 +1,178 @@
+"""Give a model new workers when its files change, and keep the old if those fail."""
+
+import contextlib
+import logging
+import math
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import anyio
+from anyio import to_thread
+from anyio.abc import TaskGroup
+
+from app.config.settings import ModelSettings
+from app.registry import startup
+from app.registry.model import Model
+from app.registry.reload.files import Files, files_of, files_of_unopened
+from app.registry.resolve import resolve, with_requirements
+from app.sources.opener import fallback_name
+from workers.errors import ServingError
+from workers.failures import LoadFailed
+
+if TYPE_CHECKING:
+    from app.server import Server
+
+log = logging.getLogger("relight.reload")
+
+QUIET_S = 0.15  # A file that has not changed for this long is taken to be whole.
+_NEW_MODELS_MS = 500  # How soon a model that was just registered is watched.
+
+
+@dataclass(eq=False)
+class _Watched:
+    subject: Model | ModelSettings  # The latter could not even be opened at start-up.
+    files: Files
+    swap: anyio.CancelScope = field(default_factory=anyio.CancelScope)
+
+
+async def reload_on_change(server: "Server") -> None:
+    if server.settings.reload:
+        with contextlib.suppress(ServingError):  # A shutdown, before start-up has ended.
+            await server.registry.wait_started()
+        async with anyio.create_task_group() as tasks:
+            await _Reloader(server, tasks).run()
+
+
+class _Reloader:
+    """Events only say when to look. What decides is whether the files that a model is made of differ."""
+
+    def __init__(self, server: "Server", tasks: TaskGroup) -> None:
+        self._registry = server.registry
+        self._tasks = tasks
+        self._watched: dict[Model | str, _Watched] = {}
+
+    async def run(self) -> None:
+        import watchfiles
+
+        logging.getLogger("watchfiles").setLevel(logging.WARNING)  # Or it logs each event.
+        await self._follow_registry()
+        while True:
+            folders, looked = self._folders(), False
+            if not folders:
+                await anyio.sleep(_NEW_MODELS_MS / 1000)
+                await self._follow_registry()
+                continue
+            # Not recursive: a handler's folder may hold a virtual environment, or be someone's home.
+            events = watchfiles.awatch(
+                *folders,
+                watch_filter=lambda _, path: self._may_matter(Path(path)),
+                recursive=False,
+                debounce=300,
+                rust_timeout=_NEW_MODELS_MS,
+                yield_on_timeout=True,
+            )
+            with contextlib.suppress(FileNotFoundError):  # A folder went just now.
+                async with contextlib.aclosing(events):
+                    async for changes in events:
+                        await self._follow_registry()
+                        if changes or not looked:  # The first look is for what happened between two watches.
+                            looked = True
+                            for watched in list(self._watched.values()):
+                                await self._look(watched)
+                        if self._folders() != folders:
+                            break
+
+    def _folders(self) -> dict[Path, int]:
+        """With their inodes, since a watch ends with a folder that is deleted and made again."""
+        found = {}
+        for folder in {folder for watched in self._watched.values() for folder in watched.files.folders}:
+            with contextlib.suppress(OSError):
+                found[folder] = folder.stat().st_ino
+        return found
+
+    def _may_matter(self, path: Path) -> bool:
+        return path.suffix in (".py", "") or any(path in each.files.paths for each in self._watched.values())
+
+    async def _follow_registry(self) -> None:
+        registry = self._registry
+        wanted: dict[Model | str, Model | ModelSettings] = {model: model for model in registry.models()}
+        if registry.startup_errors.keys() - self._watched.keys():
+            wanted |= await to_thread.run_sync(self._unopened)
+        for key in list(self._watched):
+            if key not in wanted and key not in registry.startup_errors:
+                self._watched.pop(key).swap.cancel()
+        for key, subject in wanted.items():
+            if key not in self._watched:
+                self._watched[key] = watched = _Watched(subject, await self._files(subject))
+                workers = subject.pool.workers if isinstance(subject, Model) else []
+                loaded_at = min((worker.started_at for worker in workers), default=math.inf)
+                if edited := watched.files.written_since(loaded_at):
+                    self._start(watched, edited)
+
+    def _unopened(self) -> dict[Model | str, ModelSettings]:
+        settings = self._registry.settings
+        declared = startup.declared_models(settings)
+        with contextlib.suppress(ServingError):
+            declared += startup.store_models(settings)
+        named = ((each.name or fallback_name(each), each) for each in declared)
+        return {name: each for name, each in named if name in self._registry.startup_errors}
+
+    async def _files(self, subject: Model | ModelSettings) -> Files:
+        store = self._registry.settings.model_store
+        if isinstance(subject, Model):
+            return await to_thread.run_sync(files_of, subject.spec, subject.declared, store)
+        return await to_thread.run_sync(files_of_unopened, subject, store)
+
+    async def _look(self, watched: _Watched) -> None:
+        files, loading = await self._files(watched.subject), watched.files.loading
+        if not files.changed_from(watched.files, guesses=not loading):
+            return
+        while True:
+            await anyio.sleep(QUIET_S)
+            earlier, files = files, await self._files(watched.subject)
+            if not files.changed_from(earlier, guesses=True):
+                break
+        changed, watched.files = files.changed_from(watched.files, guesses=True), files
+        if changed:
+            self._start(watched, changed)
+
+    def _start(self, watched: _Watched, changed: list[Path]) -> None:
+        watched.swap.cancel()  # A newer edit does not wait for the load of an older one.
+        watched.swap = anyio.CancelScope()
+        watched.files.loading = True
+        self._tasks.start_soon(self._reload, watched, watched.swap, ", ".join(path.name for path in changed))
+
+    async def _reload(self, watched: _Watched, scope: anyio.CancelScope, names: str) -> None:
+        subject, started = watched.subject, time.monotonic()
+        label = subject.spec.label if isinstance(subject, Model) else subject.name or fallback_name(subject)
+        tags = {"model": label}
+        log.info("Reloading, since %s changed", names, extra=tags)
+        with scope:
+            try:
+                await (self._swap(subject) if isinstance(subject, Model) else self._register(subject))
+            except Exception as error:
+                if not isinstance(error, LoadFailed):  # The pool has logged that one, with its traceback.
+                    log.error("%s", error, extra=tags, exc_info=not isinstance(error, ServingError))
+                serving = isinstance(subject, Model) and any(each.loaded for each in subject.pool.workers)
+                then = "the previous code keeps serving" if serving else "waiting for the next change"
+                log.warning("Not reloaded; %s", then, extra=tags)
+            else:
+                log.info("Reloaded in %.2f s", time.monotonic() - started, extra=tags)
+            watched.files.adopt_guesses(await self._files(subject))
+
+    async def _register(self, declared: ModelSettings) -> None:
+        await self._registry.register(declared, from_api=False, synchronous=False)
+
+    async def _swap(self, model: Model) -> None:
+        opener = model.opener
+        # What was unpacked for the old workers stays until they have gone.
+        previous = opener.cleanup.pop_all()
+        opener.cleanup.callback(previous.close)
+        declared = model.declared.model_copy(update={"version": model.version})
+        resolved = await to_thread.run_sync(lambda: with_requirements(resolve(declared, opener), opener))
+        await self._registry.supervisor.replace(model.pool, resolved.spec)
+        model.resolved = resolved
+        await model.pool.wait_settled()
+        await to_thread.run_sync(previous.close)

@@ -1,0 +1,103 @@
+"""What the management API says about a model: TorchServe's fields, then ours."""
+
+from datetime import UTC, datetime
+from typing import Any
+
+import psutil
+
+from app.registry.model import Model
+from workers.failures import Failure
+from workers.scheduling.worker import State, Worker
+
+Document = dict[str, Any]
+
+_WORKER_STATUS = {State.LOADING: "LOADING", State.READY: "READY", State.DRAINING: "UNLOADING"}
+
+
+def describe_model(model: Model, *, is_default: bool, has_gpu: bool, secrets: bool) -> Document:
+    """`secrets` adds tracebacks and the whole URL, for holders of the management key."""
+    spec, pool, config = model.spec, model.pool, model.resolved.config
+    on_gpu = spec.device != "cpu" and (has_gpu or spec.device == "mps")
+    return {
+        "modelName": spec.name,
+        "modelVersion": spec.version,
+        "modelUrl": model.url if secrets else model.public_url,
+        "runtime": model.resolved.manifest.runtime,
+        "minWorkers": pool.min_workers,
+        "maxWorkers": pool.max_workers,
+        "batchSize": spec.batch_size,
+        "maxBatchDelay": _number(spec.max_batch_delay_ms),
+        "responseTimeout": _number(spec.response_timeout_s),
+        "startupTimeout": _number(spec.startup_timeout_s),
+        "maxRetryTimeoutInSec": _number(spec.max_retry_timeout_s),
+        "clientTimeoutInMills": _number(spec.client_timeout_ms),
+        "parallelType": spec.parallel_type,
+        "parallelLevel": config.parallelism,
+        "deviceType": "gpu" if on_gpu else "cpu",
+        **({"deviceIds": list(spec.device_ids)} if spec.device_ids else {}),
+        "continuousBatching": spec.continuous_batching,
+        "useJobTicket": spec.refuse_when_busy,
+        "useVenv": config.use_venv,
+        "stateful": spec.sequence_batching,
+        "sequenceMaxIdleMSec": _number(spec.sequence_max_idle_ms),
+        "sequenceTimeoutMSec": _number(spec.sequence_timeout_ms),
+        "maxNumSequence": spec.max_sequences if spec.sequence_batching else 0,
+        "maxSequenceJobQueueSize": spec.max_sequence_queue_size if spec.sequence_batching else 0,
+        "loadedAtStartup": pool.at_startup,
+        "workers": [_describe_worker(worker) for worker in pool.workers if worker.state in _WORKER_STATUS],
+        "jobQueueStatus": {
+            "remainingCapacity": max(0, pool.queue.limit - len(pool.queue)),
+            "pendingRequests": len(pool.queue),
+        },
+        "status": pool.status.name,
+        "defaultVersion": is_default,
+        "restarts": pool.restarts,
+        "failures": [_describe_failure(failure, secrets) for failure in pool.failures],
+    }
+
+
+def _describe_worker(worker: Worker) -> Document:
+    return {
+        "id": str(worker.id),
+        "startTime": _timestamp(worker.started_at),
+        "status": _WORKER_STATUS[worker.state],
+        "memoryUsage": _memory_bytes(worker.pid),
+        "pid": worker.pid,
+        "gpu": worker.device != "cpu",
+        "gpuUsage": "N/A",
+        "state": worker.state.name,
+        "busy": worker.busy,
+        "placement": worker.placement.isolation,
+        "placementReason": worker.placement.reason,
+        "device": worker.device,
+    }
+
+
+def _describe_failure(failure: Failure, with_traceback: bool) -> Document:
+    file, _, line = failure.location.rpartition(":")
+    return {
+        "time": _timestamp(failure.time),
+        "kind": failure.kind,
+        "type": failure.type,
+        "message": failure.message,
+        **({"file": file, "line": int(line)} if line.isdecimal() else {}),
+        **({"missingPackage": failure.missing_package} if failure.missing_package else {}),
+        **({"traceback": failure.traceback} if with_traceback else {}),
+    }
+
+
+def _number(value: float) -> float:
+    """Typed clients expect 120, not 120.0."""
+    return int(value) if value == int(value) else value
+
+
+def _timestamp(epoch_s: float) -> str:
+    return datetime.fromtimestamp(epoch_s, UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
+
+
+def _memory_bytes(pid: int) -> int:
+    """Of the whole server, for a worker that is a thread."""
+    try:
+        return int(psutil.Process(pid).memory_info().rss) if pid > 0 else 0
+    except psutil.Error:
+        return 0

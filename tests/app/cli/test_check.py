@@ -1,0 +1,116 @@
+"""`relight check`."""
+
+import shlex
+import sys
+import tomllib
+
+import pytest
+
+from tests.app.cli.commands import SHOUT, relight, sections, write
+from tests.support.server import ECHO, write_mar
+
+PIP = f"{shlex.quote(sys.executable)} -m pip"
+FIRST_ONLY = "def handle(data, context):\n    return data and [data[0]['body']]"
+HANDLERS = {
+    "shout.py": SHOUT,
+    "first_only.py": FIRST_ONLY,
+    "mixes.py": "def predict(batch):\n    return [batch[0] * len(batch) for _ in batch]",
+    "raises_on_two.py": "def predict(batch):\n    (only,) = batch\n    return [only]",
+    "environ.py": "import os\nos.environ['A'] = '1'\npredict = lambda batch: batch",
+    "markup.py": "def predict(batch):\n    return ['[bold]x[/bold] :smile: \\x1b]0;title\\x07'] * len(batch)",
+    "no_package.py": "import cv2_that_nobody_has",
+    "no_file.py": "open('labels.txt')",
+    "raises.py": "def predict(batch):\n    return 1 / 0",
+    "dies.py": "import os\ndef predict(batch):\n    os._exit(3)",
+}
+
+
+@pytest.fixture(scope="module")
+def reports(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("check")
+    write(folder, {**HANDLERS, "sample.txt": "hello"})
+    done = relight("check", *HANDLERS, "--sample", "sample.txt", cwd=folder)
+    assert done.returncode == 1
+    assert done.stdout.endswith("6 of 10 passed. Failed: no_package 1.0, no_file 1.0, raises 1.0, dies 1.0\n")
+    return sections(done.stdout)
+
+
+@pytest.mark.parametrize(
+    ("model", "facts"),
+    [
+        ("shout", ["passed", "plain function predict in shout.py", "in a thread", " s, ", " MB", "HELLO"]),
+        ("shout", ["batch of 2 yes, with the same answers"]),
+        ("first_only", ["passed", "function handle in first_only.py", "no, so keep batch_size at 1"]),
+        ("mixes", ["the answers differ"]),
+        ("raises_on_two", ["no, so keep batch_size at 1: ValueError", "raises_on_two.py:2"]),
+        ("environ", ["in a process, because", "environ.py:2"]),
+        ("markup", ["[bold]x[/bold] :smile: \\x1b]0;title\\x07"]),
+        ("no_package", ["FAILED", "Traceback", f"{PIP} install cv2_that_nobody_has"]),
+        ("no_file", ["FAILED", "labels.txt", "--extra-files"]),
+        ("raises", ["FAILED", "ZeroDivisionError", "return 1 / 0"]),
+        ("dies", ["FAILED", "exited with code 3"]),
+    ],
+)
+def test_the_report_tells_what_the_handler_does(reports, model, facts):
+    assert [fact for fact in facts if fact not in reports[model]] == [], reports[model]
+
+
+def test_bad_weights_get_their_hints(tmp_path):
+    import torch
+
+    write(tmp_path, {"net.py": "import torch\nclass Net(torch.nn.Module):\n    pass"})
+    torch.save(torch.nn.Linear(1, 1).state_dict(), tmp_path / "mismatch.pt")
+    torch.save(torch.nn.Linear(1, 1), tmp_path / "pickled.pt")
+    done = relight("check", "mismatch.pt", "pickled.pt", "--model-file", "net.py", cwd=tmp_path)
+    before, _, after = done.stdout.partition("pickled 1.0 FAILED")
+    assert done.returncode == 1
+    assert "The state dict does not match" in before
+    assert "pass --trust-pickle" in after
+
+
+def test_what_pack_writes_passes(tmp_path):
+    write(tmp_path, {"shout.py": SHOUT})
+    packed = relight("pack", "--model-name", "loud", "--handler", "shout.py", "-v", "2", cwd=tmp_path)
+    done = relight("check", packed.stdout.strip(), cwd=tmp_path)
+    assert (done.returncode, done.stdout.splitlines()[0]) == (0, "loud 2 passed")
+
+
+def test_a_hung_handler_fails_the_check_with_its_line(tmp_path):
+    hangs = "import time\ndef predict(batch):\n    time.sleep(600)"
+    write_mar(tmp_path / "hangs.mar", hangs, config={"responseTimeout": 1})
+    done = relight("check", "hangs.mar", "--sample", "hangs.mar", cwd=tmp_path)
+    assert done.returncode == 1
+    assert "handler.py:3" in done.stdout
+
+
+@pytest.fixture
+def deployment(tmp_path):
+    (tmp_path / "store").mkdir()
+    write_mar(tmp_path / "store/echo.mar", ECHO)
+    write_mar(tmp_path / "store/first.mar", FIRST_ONLY)
+    properties = """
+        load_models=all
+        job_queue_sise=10
+        models={"first": {"1.0": {"marName": "first.mar", "batchSize": 4}}}
+    """
+    write(tmp_path, {"config.properties": properties, "sample.json": '{"a": 1}'})
+    return tmp_path
+
+
+def test_a_torchserve_deployment_is_checked_with_its_own_batch_sizes_and_left_as_it_was(deployment):
+    before = set(deployment.rglob("*"))
+    done = relight(
+        "check", "config.properties", "--model-store", "store", "-s", "sample.json", cwd=deployment
+    )
+    assert done.returncode == 1
+    assert done.stdout.endswith("1 of 2 passed. Failed: first 1.0\n")
+    assert "job_queue_sise" in done.stderr
+    assert set(deployment.rglob("*")) == before
+
+
+def test_the_printed_toml_gives_the_same_deployment(deployment):
+    toml = relight("check", "config.properties", "--model-store", "store", "--toml", cwd=deployment).stdout
+    assert tomllib.loads(toml)["model_overrides"] == {"first": {"1.0": {"batch_size": 4}}}
+    write(deployment, {"moved.toml": toml})
+    done = relight("check", "moved.toml", "-s", "sample.json", cwd=deployment)
+    assert done.stdout.endswith("1 of 2 passed. Failed: first 1.0\n")

@@ -1,0 +1,93 @@
+"""`relight serve --reload`."""
+
+import pytest
+
+from tests.app.cli.commands import Serve, write
+from tests.support.server import wait_for, write_mar
+
+
+def says(text):
+    return f"def predict(batch):\n    return [{text!r}] * len(batch)\n"
+
+
+NAMES = ["edited", "broken", "bystander", "replaced", "deleted", "unloadable", "child", "imports", "weighted"]
+FILES = {f"{name}.py": says("old") for name in NAMES} | {
+    "unloadable.py": "def predict(batch",
+    "child.py": "import os; os.environ['A'] = '1'\n" + says("old"),
+    "imports.py": "import words\ndef predict(batch):\n    return [words.WORD]",
+    "words.py": "WORD = 'old'",
+    "weighted.py": "WORD = open('weights.bin').read()\ndef predict(batch):\n    return [WORD]",
+    "weights.bin": "old",
+}
+
+
+@pytest.fixture(scope="module")
+def server():
+    server = Serve(*(f"{name}.py" for name in NAMES), "packed.mar", "corrupt.mar", "--reload", files=FILES)
+    write_mar(server.home / "packed.mar", says("old"))
+    (server.home / "corrupt.mar").write_text("not a zip")
+    with server:
+        yield server
+
+
+def becomes(server, model, text):
+    """Meanwhile every request gets the old answer or the new."""
+
+    def changed():
+        answer = server.predict(model).text
+        assert answer in ("old", text)
+        return answer == text
+
+    wait_for(changed, f"{model} to say {text}")
+
+
+def test_an_edit_swaps_one_model_and_no_other(server):
+    before = server.describe("bystander")["workers"][0]["id"]
+    write(server.home, {"edited.py": says("new")})
+    becomes(server, "edited", "new")
+    assert server.wait_ready("bystander")["workers"][0]["id"] == before
+
+
+@pytest.mark.parametrize(
+    ("model", "file"), [("child", "child.py"), ("imports", "words.py"), ("weighted", "weights.bin")]
+)
+def test_an_edit_of_the_same_size_to_any_of_its_files_counts(server, model, file):
+    write(server.home, {file: FILES[file].replace("old", "new")})
+    becomes(server, model, "new")
+
+
+def test_a_broken_edit_prints_its_traceback_and_the_old_code_serves_until_it_is_mended(server):
+    write(server.home, {"broken.py": "raise ValueError('half an edit')"})
+    server.wait_log("broken/1.0 Not reloaded; the previous code keeps serving")
+    assert "    raise ValueError('half an edit')" in server.log
+    assert server.predict("broken").text == "old"
+    assert "Failed to load (giving up)" in server.log  # Until the next edit, rather than again and again.
+    assert server.client.get("/livez").status_code == 200
+    write(server.home, {"broken.py": says("mended")})
+    becomes(server, "broken", "mended")
+
+
+def test_an_editor_may_save_by_renaming(server):
+    for text in ("old", "new"):
+        write(server.home, {"replaced.py.tmp": says(text)})
+        (server.home / "replaced.py.tmp").replace(server.home / "replaced.py")
+    becomes(server, "replaced", "new")
+
+
+def test_a_deleted_handler_serves_on_and_can_come_back(server):
+    (server.home / "deleted.py").unlink()
+    server.wait_log("deleted/1.0 Not reloaded")
+    write(server.home, {"deleted.py": says("back")})
+    becomes(server, "deleted", "back")
+
+
+def test_a_repacked_archive_is_reloaded(server):
+    write_mar(server.home / "packed.mar", says("new"))
+    becomes(server, "packed", "new")
+
+
+def test_models_that_were_broken_from_the_start_serve_once_mended(server):
+    write(server.home, {"unloadable.py": says("mended")})
+    write_mar(server.home / "corrupt.mar", says("mended"))
+    for model in ("unloadable", "corrupt"):
+        wait_for(lambda model=model: server.predict(model).text == "mended", model)

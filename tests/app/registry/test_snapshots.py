@@ -1,0 +1,168 @@
+"""What was registered survives a restart, at both front doors."""
+
+import json
+import os
+import shutil
+import signal
+import threading
+from pathlib import Path
+
+import httpx
+import pytest
+
+from app.config.settings import Settings, WorkflowSettings
+from app.config.torchserve.load import load_properties
+from app.registry.snapshot_formats import KEPT
+from app.registry.snapshots import Snapshots
+from app.service.access import Access, Keys
+from tests.conformance import harness
+from tests.support.server import Server, wait_for, write_mar
+
+REAL_SNAPSHOT = Path(__file__).parents[1] / "config/fixtures/20261225072607844-shutdown.cfg"
+VERSION = "def handle(data, context): return [context.manifest['model']['modelVersion']]"
+
+
+def names(client):
+    return {model["modelName"] for model in client.get("/models").json()["models"]}
+
+
+def test_the_apis_models_come_back_as_they_were_and_the_configuration_wins():
+    server = Server({"load_models": ["configured.mar"], "default_workers_per_model": 1})
+    write_mar(server.store / "configured.mar", VERSION)
+    with server:
+        for version in "1.0", "2.0":
+            server.deploy("m", VERSION, {"batch_size": 3}, version=version)
+        for name in "gone", "taken_over", "unmounted":
+            server.deploy(name, VERSION, {"batch_size": 3, "initial_workers": 0})
+        server.admin.put("/models/m/2.0/set-default").raise_for_status()
+        server.admin.put("/models/m/1.0", params={"min_worker": 0}).raise_for_status()
+        server.admin.delete("/models/gone").raise_for_status()
+        server.stop()
+
+        server.settings["load_models"] = ["taken_over.mar"]
+        (server.store / "unmounted.mar").rename(server.root / "unmounted.mar")
+        damaged = server.state / "snapshots/9000000000.json"
+        damaged.write_text('{"format": 1, "models": [{"na')
+        server.start()
+        assert f"damaged snapshot {damaged}" in server.log
+        assert names(server.admin) == {"m", "taken_over"}
+        assert server.describe("taken_over")["batchSize"] == 1
+        assert (server.wait_ready("m")["batchSize"], server.predict("m").text) == (3, "2.0")
+        assert server.describe("m/1.0")["minWorkers"] == 0
+        server.stop()
+
+        (server.root / "unmounted.mar").rename(server.store / "unmounted.mar")
+        server.start()
+        assert names(server.admin) == {"m", "taken_over", "unmounted"}
+
+
+def register_until_killed(client, kill, enough):
+    """Kill the server amid a stream of registrations, and return those that it had acknowledged."""
+    acknowledged = set()
+    killer = threading.Thread(target=lambda: (wait_for(lambda: len(acknowledged) >= enough), kill()))
+    killer.start()
+    with pytest.raises(httpx.TransportError):
+        for name in map("m{}".format, range(10**6)):
+            params = {"url": "m.mar", "model_name": name, "initial_workers": 0}
+            client.post("/models", params=params).raise_for_status()
+            acknowledged.add(name)
+    killer.join()
+    return acknowledged
+
+
+def test_sigkill_loses_no_acknowledged_registration():
+    with Server({"load_models": []}) as server:
+        write_mar(server.store / "m.mar", VERSION)
+        acknowledged = register_until_killed(server.admin, server.process.kill, enough=2 * KEPT)
+        server.stop()
+        server.start()
+        assert acknowledged <= names(server.admin) and "damaged" not in server.log
+        wait_for(lambda: len(list(server.state.glob("snapshots/*.json"))) == KEPT, "old snapshots to go")
+
+
+def test_sigkill_loses_nothing_under_the_torchserve_command_either():
+    with harness.Server(snapshots=True, args=["--models", "late.mar"]) as server:
+        write_mar(server.store / "m.mar", VERSION)
+        pid = server.process.pid
+        acknowledged = register_until_killed(
+            server.management, lambda: os.kill(pid, signal.SIGKILL), enough=5
+        )
+        server.stop()
+        write_mar(server.store / "late.mar", VERSION)
+        server.start(ts_config=False)
+        assert acknowledged | {"late"} <= names(server.management) and "damaged" not in server.log
+
+
+def test_a_snapshot_that_torchserve_wrote_is_served():
+    server = harness.Server(snapshots=True)
+    write_mar(server.store / "m1.mar", VERSION, name="m")
+    write_mar(server.store / "m-2.0.mar", VERSION, name="m", version="2.0")
+    (server.home / "logs/config").mkdir(parents=True)
+    snapshot = Path(shutil.copy(REAL_SNAPSHOT, server.home / "logs/config"))
+    local = {**server.properties, "workflow_store": server.store}
+    with snapshot.open("a") as file:
+        file.writelines(f"{key}={value}\n" for key, value in local.items())
+    try:
+        server.start(ts_config=False)
+        restored = server.wait_ready("m")
+        assert (restored["batchSize"], restored["jobQueueStatus"]["remainingCapacity"]) == (4, 7)
+        assert (server.predict("m").text, server.describe("m/1.0")["workers"]) == ("2.0", [])
+        server.stop()
+        assert load_properties(restore=True, environ={}, cwd=server.home).restored_from.stem.endswith(
+            "shutdown"
+        )
+    finally:
+        server.close()
+
+
+class EmptyRegistry:
+    started = True
+
+    def __init__(self):
+        self.unopened, self.startup_errors = {}, {}
+
+    def models(self):
+        return []
+
+
+@pytest.mark.parametrize("door", ["uvicorn", "torchserve"])
+def test_workflows_are_kept(tmp_path, door):
+    def start():
+        if door == "uvicorn":
+            snapshots = Snapshots(Settings(state_dir=tmp_path))
+        else:
+            snapshots = Snapshots(load_properties(restore=True, environ={}, cwd=tmp_path))
+        snapshots.restore()
+        return snapshots
+
+    first = start()
+    first.workflows = [WorkflowSettings(name="pipeline", url="pipeline.war")]
+    first.record(EmptyRegistry())
+    assert start().workflows == first.workflows
+
+
+def test_a_snapshot_in_a_later_format_is_not_misread(tmp_path, caplog):
+    (tmp_path / "snapshots").mkdir()
+    (tmp_path / "snapshots/0000000001.json").write_text(json.dumps({"format": 2, "models": [{"url": "a"}]}))
+    assert Snapshots(Settings(state_dir=tmp_path)).restore() == []
+    assert "format" in caplog.text
+
+
+def test_an_edit_made_while_the_server_ran_counts_at_the_next_start(tmp_path):
+    (tmp_path / "config.properties").write_text("job_queue_size=1")
+    snapshots = Snapshots(load_properties(restore=True, environ={}, cwd=tmp_path))
+    (tmp_path / "config.properties").write_text("job_queue_size=2")
+    snapshots.record(EmptyRegistry())
+    snapshots.close()
+    assert load_properties(restore=True, environ={}, cwd=tmp_path).job_queue_size == 2
+
+
+def test_keys_fixed_in_config_properties_hold_after_a_restore(tmp_path):
+    (tmp_path / "config.properties").write_text("authorization=keys\ninference_key=hunter2")
+    for _ in range(2):
+        Snapshots(load_properties(restore=True, environ={}, cwd=tmp_path)).record(EmptyRegistry())
+        settings = load_properties(restore=True, environ={}, cwd=tmp_path)
+        assert "hunter2" not in settings.restored_from.read_text()
+        keys = Keys(settings.model_copy(update={"state_dir": tmp_path}))
+        assert not keys.allows(Access.PREDICT, None)
+        assert keys.allows(Access.PREDICT, "Bearer hunter2")

@@ -1,0 +1,66 @@
+"""Bodies in and results out, byte for byte as the standard library's `json` has them."""
+
+import collections
+import enum
+import json
+
+import numpy as np
+import pytest
+from hypothesis import example, given
+from hypothesis import strategies as st
+
+from workers.formats import codec
+from workers.messages import Field
+
+SCALARS = st.none() | st.booleans() | st.integers() | st.floats() | st.text(st.characters(codec=None))
+VALUES = st.recursive(
+    SCALARS, lambda inner: st.lists(inner) | st.dictionaries(st.text() | st.integers(), inner), max_leaves=6
+)
+Point = collections.namedtuple("Point", "x y")
+Label = enum.IntEnum("Label", "CAT")
+
+
+def reordered():
+    scores = collections.OrderedDict(cat=0.25, dog=0.75)
+    scores.move_to_end("cat")
+    return scores
+
+
+@given(VALUES | st.lists(st.floats(allow_nan=False, allow_infinity=False)))
+@example([1e-5, 0.0001, 1e-7, 1e15, 1e16, 1.5e300, -0.0, 5e-324])
+@example({"big": 2**64, "empty": [[], {}], "text": "\x7f\x1f\u2028\xe9"})
+@example([Point(1, 2), (3,), Label.CAT, np.float64(0.1), collections.Counter("abb")])
+@example([reordered()])
+def test_a_result_is_written_as_json_dumps_writes_it(value):
+    assert codec.dumps(value) == json.dumps(value, indent=2).encode()
+
+
+@given(VALUES, st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]))
+@example([2**64, -(2**63) - 1, 1e308], "utf-8")
+def test_a_body_is_read_as_json_loads_reads_it(value, encoding):
+    data = json.dumps(value).encode(encoding)
+    assert repr(codec.loads(data)) == repr(json.loads(data))
+
+
+@pytest.mark.parametrize("wrap", [list, np.array, lambda values: list(np.float32(values))])
+def test_nan_and_the_infinities_never_become_null(wrap):
+    body, content_type = codec.encode({"scores": wrap([float("nan"), float("inf"), -float("inf")])})
+    assert (b"".join(body.split()), content_type) == (
+        b'{"scores":[NaN,Infinity,-Infinity]}',
+        "application/json",
+    )
+
+
+def test_numpy_values_go_out_as_their_lists_would():
+    strided = np.arange(6, dtype=np.float32).reshape(2, 3).T / 10
+    assert codec.dumps([strided, np.int64(3), np.bool_(True)]) == codec.dumps([strided.tolist(), 3, True])
+
+
+@pytest.mark.parametrize(
+    ("data", "content_type"),
+    [(b"{", "application/json"), (b"[" * 10**5, "application/json"), (b"\xff", "text/plain"), (b"1", "")],
+    ids=["not JSON", "too deep", "not UTF-8", "no type"],
+)
+def test_what_does_not_decode_reaches_the_handler_as_its_bytes(data, content_type):
+    value = codec.decode(Field("body", data, content_type))
+    assert type(value) is bytearray and value == data

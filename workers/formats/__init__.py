@@ -1,0 +1,1 @@
+"""Conversions between bytes and values, which the server shares with the workers."""

@@ -1,0 +1,119 @@
+"""Run a batch in which some requests have envelopes: open each, call the handler, and wrap the results."""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+from ts.context import Channel, Context, RequestProcessor
+from workers.errors import BadRequest
+from workers.failures import clip
+from workers.handling import diagnosis as faults
+from workers.handling.entry import Entry
+from workers.handling.envelopes.choice import Opener
+from workers.handling.envelopes.opened import Parcel, WrongResults
+from workers.messages import Request
+from workers.runners.base import Fault, Remedy
+from workers.spec import ModelSpec
+
+
+class _Member(NamedTuple):
+    position: int  # In the batch.
+    id: str
+    exchange: RequestProcessor
+    parcel: Parcel
+
+
+class Envelopes:
+    """One for each loaded handler. `decode` makes a request's ordinary row."""
+
+    def __init__(self, spec: ModelSpec, entry: Entry, decode: Callable[[Request], dict[str, Any]]) -> None:
+        self._spec = spec
+        self._entry = entry
+        self._opener = Opener(spec, entry.target, decode)
+
+    def call(self, requests: list[Request], context: Context) -> list[Any]:
+        """Return a value or a Fault for each request. What the handler raises passes through."""
+        results: list[Any] = [None] * len(requests)
+        groups: dict[Hashable, list[_Member]] = {}
+        for index, exchange in enumerate(context.request_processor or ()):
+            try:
+                parcel = self.open(requests[index], exchange)
+            except BadRequest as error:
+                results[index] = _refusal(error)
+                continue
+            groups.setdefault(parcel.key, []).append(_Member(index, requests[index].id, exchange, parcel))
+        for group in groups.values():
+            for member, result in zip(group, self._run(group, context), strict=True):
+                results[member.position] = result
+        return results
+
+    def open(self, request: Request, exchange: RequestProcessor) -> Parcel:
+        """Raises BadRequest."""
+        parcel = self._opener.open(request)
+        if self._spec.sequence_batching and parcel.takes_any_count():
+            parcel.key = object()  # A second try would advance its sequence twice.
+        if parcel.parameters is not None:
+            exchange.get_request_properties()["parameters"] = parcel.parameters
+        return parcel
+
+    def _run(self, group: list[_Member], context: Context) -> list[Any]:
+        """One call for the group, or one for each member if their results cannot be told apart."""
+        parcels = [member.parcel for member in group]
+        view = _RowView(group, context)
+        try:
+            with view:
+                parts = parcels[0].run(parcels, self._entry.call, context)
+        except (BadRequest, WrongResults) as error:
+            failure = error
+        else:
+            return [_wrapped(member, part) for member, part in zip(group, parts, strict=True)]
+        may_repeat = self._spec.split_failed_batches and not view.streamed
+        if may_repeat and len(group) > 1 and all(parcel.takes_any_count() for parcel in parcels):
+            return [self._run([member], context)[0] for member in group]
+        if isinstance(cause := failure.__cause__ or failure, BadRequest):
+            return [_refusal(cause)] * len(group)
+        if isinstance(cause, WrongResults):
+            return [faults.from_wrong_results(cause.results, cause.expected, self._spec)] * len(group)
+        raise cause
+
+
+class _RowView:
+    """While entered, an index into the context is a row's, and leads to the request that holds that row."""
+
+    def __init__(self, group: Sequence[_Member], context: Context) -> None:
+        self.streamed = False
+        self._owners = [member for member in group for _ in member.parcel.rows]
+        self._context = context
+        self._channel: Channel | None = context.cl_socket
+        self._saved = context.request_ids, context.request_processor
+
+    def __enter__(self) -> None:
+        self._context.request_ids = {row: member.id for row, member in enumerate(self._owners)}
+        self._context.request_processor = [member.exchange for member in self._owners]
+        self._context.cl_socket = self
+
+    def __exit__(self, *_: object) -> None:
+        self._context.request_ids, self._context.request_processor = self._saved
+        self._context.cl_socket = self._channel
+
+    def send(self, results: dict[int, Any]) -> None:
+        """Pieces have no envelope. Those for the rows of one request follow each other."""
+        self.streamed = True
+        for row, piece in results.items():
+            if self._channel is not None:
+                self._channel.send({self._owners[row].position: piece})
+
+    def client_left(self, idx: int) -> bool:
+        return self._channel is not None and self._channel.client_left(self._owners[idx].position)
+
+
+def _wrapped(member: _Member, results: Any) -> Any:
+    try:
+        return member.parcel.wrap(results, member.exchange)
+    except BadRequest as error:
+        return _refusal(error)
+    except Exception as error:  # Converting a result runs the code of whatever the handler returned.
+        return faults.from_unsendable(error)
+
+
+def _refusal(error: BadRequest) -> Fault:
+    return Fault(Remedy.NONE, clip(error.message), status=error.status)

@@ -1,0 +1,1 @@
+"""Which device a worker gets, and whether it is a thread or a process."""

@@ -1,0 +1,223 @@
+"""Thread or process: every reason for a process is on this page. With none, a worker is a thread.
+
+When in doubt we choose the process, since a wrong answer is worse than extra memory.
+Each reason completes the sentence "It runs in a process because ...".
+"""
+
+import ast
+import os
+import pickle
+import re
+from collections.abc import Callable, Iterator
+from typing import Literal, NamedTuple
+
+from workers.errors import InvalidModel
+from workers.placement.devices import Hardware
+from workers.placement.scan import Source, Use
+from workers.spec import ModelSpec
+
+
+class Placement(NamedTuple):
+    isolation: Literal["thread", "process"]
+    reason: str
+
+
+def place(spec: ModelSpec, source: Source, device: str, hardware: Hardware, *, own_cwd: bool) -> Placement:
+    """Where a model starts. `own_cwd` says whether a thread can have its own working directory here."""
+    needed = next(_settings_reasons(spec, device), "")
+    if spec.isolation == "thread" and needed:
+        raise InvalidModel(f"Model {spec.label} has isolation = thread, but needs a process because {needed}")
+    if spec.isolation != "auto":
+        return Placement(spec.isolation, f"its isolation is set to {spec.isolation}")
+    if not needed and hardware.gpus_present:
+        needed = "it runs on the CPU, and must not see this machine's GPUs"
+    if reason := needed or next(_source_reasons(spec, source, own_cwd), ""):
+        return Placement("process", reason)
+    return Placement("thread", "nothing about it needs a process")
+
+
+# 1. Its device or its settings need one.
+
+
+def _settings_reasons(spec: ModelSpec, device: str) -> Iterator[str]:
+    if device != "cpu":
+        yield f"its device is {device.partition(':')[0]}"
+    if spec.site_dirs:
+        yield "it has its own requirements"
+    if spec.hidden_env:
+        yield "blacklist_env_vars hides variables from it"
+    if spec.ranks:
+        yield "it is a group of torchrun ranks"
+    if spec.parallel_type == "custom":
+        yield "it starts ranks of its own"
+    if spec.recycle_above_mb:
+        yield "it is recycled by its memory, which only a process has to itself"
+
+
+# 2. Its source wants the process to itself.
+
+
+def _named(pattern: str) -> Callable[[Use], bool]:
+    regex = re.compile(rf"({pattern})(\..*)?")
+    return lambda use: regex.fullmatch(use.name) is not None
+
+
+def _while_serving(pattern: str) -> Callable[[Use], bool]:
+    return lambda use: use.while_serving and _named(pattern)(use)
+
+
+def _text(node: ast.expr) -> str:
+    try:
+        return ast.unparse(node)
+    except RecursionError:
+        return ""  # Matches nothing harmless.
+
+
+def _passes(use: Use, keyword: str, harmless: str) -> bool:
+    keywords = use.call.keywords if use.call else []
+    return any(item.arg == keyword and _text(item.value) != harmless for item in keywords)
+
+
+def _forces(use: Use) -> bool:
+    return _passes(use, "force", harmless="False")
+
+
+_OWN_FOLDER = re.compile(
+    r"(str\()?("
+    r"(os\.path\.(abspath|realpath)\()?os\.path\.dirname\((os\.path\.(abspath|realpath)\()?__file__"
+    r"|(pathlib\.)?Path\(__file__\)(\.resolve\(\))?\.parent(\.resolve\(\))?"
+    r"|(self\.)?model_dir|[\w.]+(\.get\(|\[)'model_dir'\]?|os\.getcwd\(|'\./?'"
+    r")\)*"
+)
+
+
+def _edits_sys_path(use: Use) -> bool:
+    if use.call and use.call.args and use.name in ("sys.path.append", "sys.path.insert"):
+        return not _OWN_FOLDER.fullmatch(_text(use.call.args[-1]))
+    return _named(r"sys\.path\.(extend|remove|pop|clear)|site\.addsitedir")(use)
+
+
+_SOURCE_RULES: list[tuple[str, Callable[[Use], bool]]] = [
+    ("writes os.environ", lambda use: use.written and use.name == "os.environ"),
+    ("writes os.environ", _named(r"os\.environ\.(update|setdefault|pop|popitem|clear)|os\.(put|unset)env")),
+    ("writes os.environ", _named(r"dotenv\.load_dotenv")),
+    ("edits sys.path", _edits_sys_path),
+    ("uses signals", _named(r"signal\.(signal|alarm|setitimer|raise_signal)|os\.kill(pg)?")),
+    ("forks", _named(r"os\.fork(pty)?|(torch\.)?multiprocessing\.(?!cpu_count)\w+|.*\.ProcessPoolExecutor")),
+    ("forks", lambda use: use.name.endswith(".DataLoader") and _passes(use, "num_workers", harmless="0")),
+    ("can end the process", _named(r"os\.(_exit|abort|exec\w+)")),
+    (
+        "calls native code",
+        _named(r"ctypes|cffi|torch\.(ops|classes)\.load_library|torch\.utils\.cpp_extension"),
+    ),
+    ("changes the whole process", _named(r"os\.(chdir|umask|nice)|resource\.setrlimit|sys\.set\w+")),
+    ("reconfigures logging", _named(r"logging\.(config|disable)")),
+    ("reconfigures logging", lambda use: _while_serving("logging.basicConfig")(use) and _forces(use)),
+    ("changes torch for every thread", _named(r"torch\.(set_default_(dtype|tensor_type)|library\.\w+)")),
+    (
+        "changes torch for every thread",
+        _named(r"torch\.(set_num_interop_threads|set_float32_matmul_precision)"),
+    ),
+    (
+        "changes torch for every thread",
+        _named(r"torch\.(use_deterministic_algorithms|distributed\.init_\w+)"),
+    ),
+    ("hides what it uses behind `import *`", _named(r"(os|sys|signal|importlib|multiprocessing|torch)\.\*")),
+    ("uses torch.hub", _named(r"torch\.hub")),
+    ("uses torch.compile", _named(r"torch\.compile")),
+    ("imports dynamically while serving", _while_serving(r"importlib|__import__|sys\.(path|modules)")),
+    ("unpickles while serving", _while_serving(r"(pickle|cloudpickle|dill|joblib)\.loads?")),
+    (
+        "unpickles while serving",
+        lambda use: use.while_serving and _passes(use, "weights_only", harmless="True"),
+    ),
+    ("loads a model while serving", _while_serving(r".*\.from_pretrained")),
+    ("seeds a shared generator while serving", _while_serving(r"torch\.manual_seed|.*\b(set_|random\.)seed")),
+]
+
+
+def _source_reasons(spec: ModelSpec, source: Source, own_cwd: bool) -> Iterator[str]:
+    if not source.own_handler:
+        yield "its handler is not in its archive, so threads would share it"
+    for name in source.shadowing:
+        yield f"its module {name!r} is named like one of the server's"
+    for file in source.unreadable:
+        yield f"its {file} is native code, or too large to check"
+    if spec.yaml_config.get("pt2"):
+        yield "it is compiled with torch.compile"
+    for use in source.uses:
+        yield from (
+            f"it {does} ({use.name} at {use.where})" for does, matches in _SOURCE_RULES if matches(use)
+        )
+        if spec.trust_pickle and use.name == "torch.load":
+            yield f"trustPickle changes torch.load for a whole process ({use.name} at {use.where})"
+        if use.written and use.name.partition(".")[0] not in source.names:
+            yield f"it changes a shared module ({use.name} at {use.where})"
+        if not own_cwd and use.while_serving and _needs_working_directory(use, source):
+            yield f"{RELATIVE_PATH} ({use.name} at {use.where})"
+
+
+def _needs_working_directory(use: Use, source: Source) -> bool:
+    first = use.call.args[0] if use.call and use.call.args else None
+    if isinstance(first, ast.Constant) and isinstance(first.value, str):
+        return first.value == "." or os.path.normpath(first.value).partition("/")[0] in source.top_level_files
+    return use.name in ("os.getcwd", "pathlib.Path.cwd")
+
+
+# 3. It cannot load in a thread just now. These hold for one worker, not for the model.
+
+AFTER_HUNG_LOAD = "an earlier load hung in a thread, and may hold import locks"
+NO_TURN = "another model was taking long to load, and loads in threads take turns"
+DISTURBS_OTHERS = "its loader changes torch's default dtype for every thread, and others were serving"
+
+_DISTURBING_LOADERS = {"transformers", "diffusers", "sentence_transformers"}
+
+
+def load_disturbs_others(source: Source) -> bool:
+    return bool(source.imports & _DISTURBING_LOADERS) or any(
+        use.name.endswith(".from_pretrained") for use in source.uses
+    )
+
+
+# 4. It failed in a way that only a thread causes.
+
+RELATIVE_PATH = "it uses a relative path while serving, and threads here share one working directory"
+LATE_IMPORT = "it imported one of its modules late, while another model was loading"
+
+
+class NeedsProcess(BaseException):
+    """Stops a thread before it gets a wrong result. Not an Exception, so that handlers let it pass."""
+
+
+def thread_only_reason(error: BaseException | None, spec: ModelSpec, source: Source) -> str:
+    """Why a process would not have met this error or one behind it; empty if it would have."""
+    seen = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        text = str(error.args[0]) if error.args and isinstance(error.args[0], str) else ""
+        if isinstance(error, NeedsProcess):
+            return text
+        if isinstance(error, ValueError | RuntimeError) and "only works in main thread" in text:
+            return "it uses signals, which only work in a main thread"
+        if isinstance(error, RuntimeError) and "no current event loop" in text:
+            return "it expects an event loop, which only a main thread is given"
+        if isinstance(error, ModuleNotFoundError) and error.name in source.names:
+            return f"it looked for its own module {error.name!r} where a thread does not keep it"
+        if isinstance(error, pickle.PicklingError) and any(f"'{name}" in text for name in source.names):
+            return "it pickles its own classes, which a thread keeps out of pickle's sight"
+        if isinstance(error, FileNotFoundError) and is_own_relative_path(error.filename, spec):
+            return RELATIVE_PATH
+        error = error.__cause__ or error.__context__
+    return ""
+
+
+def is_own_relative_path(path: object, spec: ModelSpec) -> bool:
+    return isinstance(path, str) and not os.path.isabs(path) and os.path.exists(spec.model_dir / path)
+
+
+# 5. It misbehaved in a thread.
+
+WOULD_NOT_STOP = "its threads would not stop when they ran out of time"
+STALLED = "it stalled the server by holding the GIL"
+HOGGED = "its Python code keeps the GIL busy, which slows every other worker"
+CRASHED = "it was running when the server crashed"

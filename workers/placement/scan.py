@@ -1,0 +1,195 @@
+"""Read a handler's source, without running it, for the facts that placement needs."""
+
+import ast
+import hashlib
+import os
+import pkgutil
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from importlib.machinery import PathFinder
+from pathlib import Path
+
+from workers import hub
+from workers.handling.entry import handler_module
+from workers.handling.modules import is_private, own_module_file
+from workers.spec import ModelSpec
+
+MAX_SOURCE_BYTES = 8 * 2**20  # Past this much code we stop reading, and the model gets a process.
+
+_BRINGS_TORCH = ("torch", "transformers", "timm", "diffusers", "sentence_transformers", "ts.torch_handler")
+_SERVING = {"handle", "predict", "preprocess", "inference", "postprocess", "get_insights", "forward"}
+_LOADING = {"initialize", "__init__"}
+
+
+@dataclass(frozen=True)
+class Use:
+    """One mention of something imported or built in, such as `os.environ.update` or `open`."""
+
+    name: str  # In full, whatever it was imported as.
+    where: str  # "file:line"
+    written: bool  # Assigned to or deleted, itself or by subscript.
+    call: ast.Call | None
+    while_serving: bool  # In a function that a request can reach, not only a load.
+
+
+@dataclass
+class Source:
+    names: frozenset[str] = frozenset()  # The archive's top-level modules that can be made private.
+    shadowing: list[str] = field(default_factory=list)  # Those it imports that are named like the server's.
+    unreadable: list[str] = field(default_factory=list)  # Native, or past the limit.
+    imports: set[str] = field(default_factory=set)
+    uses: list[Use] = field(default_factory=list)
+    top_level_files: frozenset[str] = frozenset()
+    own_handler: bool = True  # The handler is the archive's or a built-in, not an installed module.
+    files: list[Path] = field(default_factory=list)  # Those that were read.
+    digest: str = ""
+
+    @property
+    def uses_torch(self) -> bool:
+        return any(name.startswith(_BRINGS_TORCH) for name in self.imports)
+
+
+def read_source(spec: ModelSpec) -> Source:
+    """Follows imports from the handler and the model file, so stray scripts beside them do not count."""
+    root, handler = spec.model_dir, handler_module(spec)
+    entries = frozenset(os.listdir(root))
+    modules = {module.name for module in pkgutil.iter_modules([os.fspath(root)])}
+    folders = {entry for entry in entries if entry.isidentifier() and (root / entry).is_dir()}
+    private = frozenset(name for name in modules | folders if not _is_taken(name))
+    source = Source(names=private, top_level_files=entries, imports={handler})
+    source.own_handler = handler.startswith("ts.") or handler.partition(".")[0] in modules | private
+    if handler == hub.HANDLER:  # Ours, like a built-in, and it keeps no state in its modules.
+        source.own_handler, source.imports = True, {handler, "transformers"}
+
+    model_file = ((spec.manifest or {}).get("model") or {}).get("modelFile") or ""
+    pending = [handler, Path(model_file).stem]
+    trees: dict[Path, ast.Module] = {}
+    digest, budget = hashlib.sha256(), MAX_SOURCE_BYTES
+    while pending:
+        name = pending.pop()
+        top = name.partition(".")[0]
+        if top in modules and top not in private and top not in source.shadowing:
+            source.shadowing.append(top)
+        file = own_module_file(root, name) if top in modules | private else None
+        if file is None or file in trees or file.is_dir():
+            continue
+        budget -= file.stat().st_size
+        if file.suffix != ".py" or budget < 0:
+            source.unreadable.append(file.name)
+            continue
+        digest.update(text := file.read_bytes())
+        trees[file] = tree = _parse(text)
+        imported = set(_imports(tree, name if file.name == "__init__.py" else name.rpartition(".")[0]))
+        source.imports |= imported
+        # A string that names an own module is likely on its way to importlib.
+        named = {node.value for node in ast.walk(tree) if isinstance(node, ast.Constant)} & private
+        pending += sorted(imported | {str(value) for value in named})
+
+    serving = _serving_functions(list(trees.values()), spec.handler.partition(":")[2])
+    for file, tree in trees.items():
+        source.uses += _uses(tree, os.fspath(file.relative_to(root)), serving)
+    source.files, source.digest = list(trees), digest.hexdigest()
+    return source
+
+
+def _is_taken(name: str) -> bool:
+    """Whether the server or a library could mean something else by this name."""
+    if name in sys.stdlib_module_names or name in ("app", "workers", "ts"):
+        return True
+    # Another model's modules are in `sys.modules` while it loads, and they are no clash.
+    module = sys.modules.get(name)
+    if module is not None and not is_private(module):
+        return True
+    installed = [path for path in sys.path if Path(path).name in ("site-packages", "dist-packages")]
+    spec = PathFinder.find_spec(name, installed)
+    return spec is not None and spec.origin is not None
+
+
+def _parse(text: bytes) -> ast.Module:
+    try:
+        return ast.parse(text)
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return ast.Module([], [])  # The load will report it, with its line.
+
+
+def _imports(tree: ast.Module, package: str) -> Iterator[str]:
+    """Every module that the import statements may run, parents included."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            paths = [alias.name.split(".") for alias in node.names]
+        elif isinstance(node, ast.ImportFrom):
+            base = package.rsplit(".", node.level - 1)[0].split(".") if node.level else []
+            base += node.module.split(".") if node.module else []
+            paths = [[*base, alias.name] for alias in node.names]
+        else:
+            continue
+        yield from (".".join(path[: end + 1]) for path in paths for end in range(len(path)))
+
+
+def _serving_functions(trees: list[ast.Module], entry: str) -> set[str]:
+    """Names of the functions that a request can reach, going by names alone."""
+    mentions: dict[str, set[str]] = {}
+    for function in (node for tree in trees for node in ast.walk(tree)):
+        if isinstance(function, ast.FunctionDef | ast.AsyncFunctionDef):
+            names = (getattr(node, "id", None) or getattr(node, "attr", "") for node in ast.walk(function))
+            mentions.setdefault(function.name, set()).update(names)
+    reached: set[str] = set()
+    pending = {*_SERVING, "__call__", entry}
+    while pending:
+        reached |= pending
+        pending = {name for caller in pending for name in mentions.get(caller, ())} - reached - _LOADING
+    return reached
+
+
+def _uses(tree: ast.Module, file: str, serving: set[str]) -> list[Use]:
+    aliases = {name: name for name in ("open", "__import__")}
+    uses = []
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            for alias in node.names:
+                top = alias.name.partition(".")[0]
+                aliases[alias.asname or top] = alias.name if alias.asname else top
+        elif isinstance(node, ast.ImportFrom) and not node.level:
+            aliases |= {alias.asname or alias.name: f"{node.module}.{alias.name}" for alias in node.names}
+            if node.names[0].name == "*":
+                uses.append(Use(f"{node.module}.*", f"{file}:{node.lineno}", False, None, False))
+        elif isinstance(node, ast.Assign) and isinstance(other_name := node.targets[0], ast.Name):
+            name = _full_name(node.value, aliases)
+            if name:  # As in `env = os.environ`.
+                aliases.setdefault(other_name.id, name)
+
+    stack: list[tuple[ast.AST, ast.AST, bool]] = [(tree, tree, False)]
+    while stack:
+        node, parent, while_serving = stack.pop()
+        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
+            while_serving = while_serving or node.name in serving
+        if isinstance(node, ast.If) and _is_main_guard(node.test):
+            stack += [(child, node, while_serving) for child in node.orelse]
+        elif isinstance(node, ast.Name | ast.Attribute) and (name := _full_name(node, aliases)):
+            target = parent if isinstance(parent, ast.Subscript) and parent.value is node else node
+            # As in `except ImportError: torch = None`.
+            rebinding = isinstance(target, ast.Name) and not isinstance(parent, ast.AugAssign)
+            written = not rebinding and not isinstance(target.ctx, ast.Load)
+            call = parent if isinstance(parent, ast.Call) and parent.func is node else None
+            uses.append(Use(name, f"{file}:{node.lineno}", written, call, while_serving))
+        else:
+            stack += [(child, node, while_serving) for child in reversed(list(ast.iter_child_nodes(node)))]
+    return uses
+
+
+def _is_main_guard(test: ast.expr) -> bool:
+    """A server never runs what a script keeps for the command line."""
+    match test:
+        case ast.Compare(ast.Name("__name__"), [ast.Eq()], [ast.Constant("__main__")]):
+            return True
+    return False
+
+
+def _full_name(node: ast.expr, aliases: dict[str, str]) -> str:
+    attributes: list[str] = []
+    while isinstance(node, ast.Attribute):
+        attributes.insert(0, node.attr)
+        node = node.value
+    owner = aliases.get(node.id) if isinstance(node, ast.Name) else None
+    return ".".join([owner, *attributes]) if owner else ""

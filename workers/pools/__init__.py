@@ -1,0 +1,1 @@
+"""Runs on the event loop: how many workers a model has, and their health."""

@@ -1,0 +1,1 @@
+"""A handler in a thread or in a child, behind one interface."""

@@ -1,0 +1,197 @@
+"""Run a handler in a child. The worker's thread talks to it; a monitor thread logs it and sees it die."""
+
+import contextlib
+import os
+import signal
+import socket
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from multiprocessing import Pipe
+from multiprocessing.connection import Connection, wait
+from multiprocessing.process import BaseProcess
+
+from workers import host
+from workers.logs import Tags
+from workers.messages import Reply, Request
+from workers.runners.base import Calls, Channel, Fault, Outcome, Remedy
+from workers.runners.process import child, deaths, launch, wire
+from workers.runners.process.output import OutputLog
+
+GRACE_S = 0.5  # For a child to go by itself, before SIGKILL.
+MAX_DUMP_BYTES = 2**20
+
+
+class ProcessRunner:
+    def __init__(self, setup: child.Setup, method: str, tags: Tags, on_death: Callable[[], None]) -> None:
+        self.pid = 0
+        self.death: Fault | None = None
+        self._setup = setup
+        self._method = method
+        self._tags = tags
+        self._on_death = on_death
+        self._resources = contextlib.ExitStack()
+        self._monitor: threading.Thread | None = None
+        self._lock = threading.Lock()  # Between `interrupt` and the end of the monitor.
+        self._sending = threading.Lock()  # Between the worker's thread and an async handler's feeder.
+        self._report: Callable[[str, str], None] | None = None
+        self._dump = b""
+
+    def start(self) -> Fault | None:
+        self._socket, their_socket = socket.socketpair()
+        self._link = wire.Link(self._socket)
+        self._resources.callback(self._link.close)
+        with their_socket, contextlib.ExitStack() as theirs:
+            log, their_log = self._pipe(self._resources, theirs)
+            dumps, their_dumps = self._pipe(self._resources, theirs)
+            lifeline, _ = self._pipe(theirs, self._resources)
+            process = launch.start(self._method, self._setup, their_socket, their_log, their_dumps, lifeline)
+        self.pid = process.pid or 0
+        name = f"monitor-{self._tags.get('worker')}"
+        self._monitor = threading.Thread(
+            target=self._watch, args=(process, log, dumps), name=name, daemon=True
+        )
+        self._monitor.start()
+        try:
+            if self._report is None:  # Else we were interrupted before there was a child to signal.
+                self._link.receive()
+                return None
+        except (EOFError, OSError):
+            pass
+        return self._wait_for_death()
+
+    def load(self, threads: int) -> Outcome:
+        try:
+            self._link.send(wire.LOAD, threads)
+            return wire.unpack_outcome(self._link.receive()[1])
+        except (EOFError, OSError):
+            return Outcome(fault=self._wait_for_death())
+
+    def run(self, requests: list[Request], channel: Channel, threads: int) -> Outcome:
+        started = False
+        try:
+            self._link.send(wire.RUN, [wire.pack_request(request) for request in requests], threads)
+            while (message := self._link.receive())[0] != wire.OUTCOME:
+                started = True
+                self._relay(message, channel)
+            return wire.unpack_outcome(message[1])
+        except (EOFError, OSError) as error:
+            # A socket that is closed with data unread breaks or resets, and does not just end.
+            unseen = isinstance(error, ConnectionError) and not started
+            death = self._wait_for_death()
+            return Outcome(fault=replace(death, remedy=Remedy.REQUEUE) if unseen else death)
+
+    def overlap(self, calls: Calls, threads: int) -> Fault | None:
+        try:
+            self._link.send(wire.OVERLAP, threads)
+            threading.Thread(target=self._feed, args=[calls], name="feeder", daemon=True).start()
+            while (message := self._link.receive())[0] != wire.OUTCOME:
+                if message[0] == wire.FINISHED:
+                    calls.finish(message[1], wire.unpack_outcome(message[2]))
+                else:
+                    self._relay(message, calls)
+            return wire.unpack_outcome(message[1]).fault
+        except (EOFError, OSError):
+            return self._wait_for_death()
+
+    def interrupt(self, report: Callable[[str, str], None]) -> None:
+        with self._lock:
+            self._report = report
+            if self.death is not None or not self.pid:
+                self._send_report()
+                return
+            self._signal(child.DUMP_SIGNAL)
+        backstop = threading.Timer(GRACE_S, self.kill)
+        backstop.daemon = True
+        backstop.start()
+
+    def kill(self) -> None:
+        with self._lock:
+            if self.death is None and self.pid:
+                self._signal(signal.SIGKILL)
+
+    def close(self) -> None:
+        if self._monitor is not None:
+            self._hang_up()
+            self._wait_for_death()
+        self._resources.close()
+
+    def _relay(self, message: wire.Packed, channel: Channel) -> None:
+        if message[0] == wire.PIECES:
+            channel.send({index: Reply(*piece) for index, piece in message[1].items()})
+        else:
+            with self._sending:
+                self._link.send(wire.DEPARTED, channel.departed())
+
+    def _feed(self, calls: Calls) -> None:
+        with contextlib.suppress(OSError):  # The child has died, which `overlap` reports.
+            while call := calls.receive():
+                with self._sending:
+                    self._link.send(wire.CALL, call[0], wire.pack_request(call[1]))
+            with self._sending:
+                self._link.send(wire.END)
+
+    @staticmethod
+    def _pipe(reader: contextlib.ExitStack, writer: contextlib.ExitStack) -> tuple[Connection, Connection]:
+        ends = Pipe(duplex=False)
+        return reader.enter_context(ends[0]), writer.enter_context(ends[1])
+
+    def _wait_for_death(self) -> Fault:
+        assert self._monitor is not None
+        self._monitor.join(GRACE_S)
+        self.kill()
+        self._monitor.join()
+        assert self.death is not None
+        return self.death
+
+    def _watch(self, process: BaseProcess, log: Connection, dumps: Connection) -> None:
+        oom_kills = host.oom_kills()
+        output = OutputLog(self._tags)
+        sinks: dict[Connection, Callable[[bytes], None]] = {log: output.feed, dumps: self._keep_dump}
+        while process.sentinel not in wait([process.sentinel, *sinks]):
+            _read_ready(sinks)
+        process.join()
+        with contextlib.suppress(OSError):
+            os.killpg(self.pid, signal.SIGKILL)  # Whatever the handler started.
+        deadline = time.monotonic() + GRACE_S  # Something that left the group may write for ever.
+        while _read_ready(sinks) and time.monotonic() < deadline:
+            pass
+        output.flush()
+        oom_killed = None if oom_kills is None else host.oom_kills() != oom_kills
+        dump = self._dump.decode(errors="replace")
+        death = deaths.explain(process.exitcode or 0, dump, self._setup.spec.model_dir, oom_killed=oom_killed)
+        process.close()
+        with self._lock:
+            self.death = death
+            self._send_report()
+        self._hang_up()
+        self._on_death()
+
+    def _keep_dump(self, data: bytes) -> None:
+        self._dump = (self._dump + data)[:MAX_DUMP_BYTES]
+
+    def _send_report(self) -> None:
+        if self._report is not None:
+            failure = self.death and self.death.failure
+            self._report(*((failure.location, failure.traceback) if failure else ("", "")))
+            self._report = lambda location, stack: None
+
+    def _hang_up(self) -> None:
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+
+    def _signal(self, signum: int) -> None:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(self.pid, signum)
+
+
+def _read_ready(sinks: dict[Connection, Callable[[bytes], None]]) -> bool:
+    """Pass on what the pipes hold now, and drop those that have ended. False if there was nothing."""
+    ready = [pipe for pipe in sinks if pipe.poll()]
+    for pipe in ready:
+        if data := os.read(pipe.fileno(), 2**16):
+            sinks[pipe](data)
+        else:
+            del sinks[pipe]
+    return bool(ready)

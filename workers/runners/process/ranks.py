@@ -1,0 +1,167 @@
+"""A torchrun model's worker: a group of children that start, fail and are rebuilt together."""
+
+import functools
+import socket
+import threading
+import uuid
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed, wait
+from dataclasses import replace
+
+from workers import host
+from workers.logs import Tags
+from workers.messages import Reply, Request
+from workers.runners.base import ENDS_WORKER, Calls, Channel, Fault, Outcome, Remedy
+from workers.runners.process.child import Setup
+from workers.runners.process.parent import ProcessRunner
+
+# How long the other ranks have to return once one has failed. Past it they are waiting for that one.
+OUT_OF_STEP_S = 2.0
+
+
+class RankGroup:
+    """Rank 0 answers. Every rank is given each batch, except in a pipeline, where rank 0 passes it on."""
+
+    def __init__(self, setup: Setup, method: str, tags: Tags, on_death: Callable[[], None]) -> None:
+        self._pipeline = setup.spec.parallel_type == "pp"
+        self.death: Fault | None = None  # The first, since the others' follow from it.
+        self._on_death = on_death
+        self._ending = False
+        self._ranks = [
+            ProcessRunner(each, method, tags, functools.partial(self._rank_died, number))
+            for number, each in enumerate(_setups(setup))
+        ]
+        self._threads = ThreadPoolExecutor(len(self._ranks), f"ranks-{tags.get('worker')}")
+
+    @property
+    def pid(self) -> int:
+        return self._ranks[0].pid
+
+    def start(self) -> Fault | None:
+        return self._on_each(self._ranks, lambda number, rank: Outcome(fault=rank.start())).fault
+
+    def load(self, threads: int) -> Outcome:
+        return self._on_each(self._ranks, lambda number, rank: rank.load(self._share(threads)))
+
+    def run(self, requests: list[Request], channel: Channel, threads: int) -> Outcome:
+        ranks = self._ranks[:1] if self._pipeline else self._ranks
+        shared = _SameAnswers(channel)
+
+        def run_one(number: int, rank: ProcessRunner) -> Outcome:
+            outcome = rank.run(requests, _RankChannel(shared, number), self._share(threads))
+            failure = outcome.fault and outcome.fault.failure
+            # What the other ranks return is not used, so it need not be a result for each request.
+            return Outcome() if number and failure and failure.type == "WrongResults" else outcome
+
+        return self._on_each(ranks, run_one)
+
+    def overlap(self, calls: Calls, threads: int) -> Fault | None:
+        raise AssertionError("modes.check refuses an async handler with ranks")
+
+    def interrupt(self, report: Callable[[str, str], None]) -> None:
+        """Every rank's stack is reported: those that wait in a collective look as stuck as the cause."""
+        self._ending = True
+        stacks: dict[int, tuple[str, str]] = {}
+        lock = threading.Lock()
+
+        def gather(number: int, location: str, stack: str) -> None:
+            with lock:
+                stacks[number] = location, stack
+                if len(stacks) == len(self._ranks):
+                    stuck = [(n, *stacks[n]) for n in sorted(stacks) if stacks[n][1]]
+                    report(stuck[0][1] if stuck else "", "".join(f"Rank {n}:\n{s}" for n, _, s in stuck))
+
+        for number, rank in enumerate(self._ranks):
+            rank.interrupt(functools.partial(gather, number))
+
+    def close(self) -> None:
+        self._ending = True
+        list(self._threads.map(ProcessRunner.close, self._ranks))
+        self._threads.shutdown()
+
+    def _rank_died(self, number: int) -> None:
+        fault = self._ranks[number].death
+        assert fault is not None
+        self.death = self.death or _from_rank(number, fault)
+        if self._pipeline and not self._ending:  # We are waiting for rank 0 alone, and it for the dead one.
+            self._ranks[0].kill()
+        self._on_death()
+
+    def _share(self, threads: int) -> int:
+        return max(1, threads // len(self._ranks))
+
+    def _on_each(
+        self, ranks: Sequence[ProcessRunner], call: Callable[[int, ProcessRunner], Outcome]
+    ) -> Outcome:
+        """Rank 0's outcome, or else the first fault: the others' are usually its consequences."""
+        futures = [self._threads.submit(call, number, rank) for number, rank in enumerate(ranks)]
+        for future in as_completed(futures):
+            outcome = future.result()
+            if outcome.fault is None:
+                continue
+            fault = _from_rank(futures.index(future), outcome.fault)
+            in_step = fault.remedy not in ENDS_WORKER and not wait(futures, OUT_OF_STEP_S).not_done
+            if self.death is not None:  # Another rank's broken connection may be heard of first.
+                fault, in_step = self.death, False
+            if not in_step:
+                for rank in self._ranks:
+                    rank.kill()
+                wait(futures)
+                fault = replace(fault, remedy=Remedy.REPLACE)  # Never REQUEUE: some rank saw the batch.
+            return replace(outcome, fault=fault)
+        return futures[0].result()
+
+
+class _SameAnswers:
+    """The nth time that any rank asks who has left, it hears the same, so that all stop at one step."""
+
+    def __init__(self, channel: Channel) -> None:
+        self.channel = channel
+        self._answers: dict[int, list[int]] = {}
+
+    def departed(self, turn: int) -> list[int]:
+        return self._answers.setdefault(turn, self.channel.departed())
+
+
+class _RankChannel:
+    def __init__(self, shared: _SameAnswers, number: int) -> None:
+        self._shared = shared
+        self._number = number
+        self._asked = 0
+
+    def send(self, pieces: dict[int, Reply]) -> None:
+        if self._number == 0:
+            self._shared.channel.send(pieces)
+
+    def departed(self) -> list[int]:
+        self._asked += 1
+        return self._shared.departed(self._asked)
+
+
+def _from_rank(number: int, fault: Fault) -> Fault:
+    failure = fault.failure and replace(fault.failure, message=f"{fault.failure.message} [rank {number}]")
+    return replace(fault, failure=failure)
+
+
+def _setups(setup: Setup) -> list[Setup]:
+    """With the variables that torchrun sets. Each group has a port of its own, so none meets an old one."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    size = setup.spec.ranks
+    shared = {
+        "GLOO_SOCKET_IFNAME": host.loopback_interface(),
+        **setup.environment,
+        **dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE", "ROLE_WORLD_SIZE"), str(size)),
+        "GROUP_RANK": "0",
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(port),
+        "TORCHELASTIC_RUN_ID": uuid.uuid4().hex,
+    }
+    return [
+        replace(
+            setup,
+            device=f"cuda:{rank}" if size > 1 and setup.device.startswith("cuda") else setup.device,
+            environment=shared | dict.fromkeys(("RANK", "LOCAL_RANK", "ROLE_RANK"), str(rank)),
+        )
+        for rank in range(size)
+    ]

@@ -1,0 +1,1 @@
+"""Runs in a worker's thread: which jobs run, and when."""

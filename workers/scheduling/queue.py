@@ -1,0 +1,156 @@
+"""The bounded queue between the event loop, which puts jobs, and workers, which take batches."""
+
+import math
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from itertools import islice
+from typing import TYPE_CHECKING
+
+from workers.job import Job
+from workers.scheduling import policy as batching
+from workers.spec import ModelSpec
+
+if TYPE_CHECKING:
+    from workers.scheduling.worker import Worker
+
+
+class BatchQueue:
+    """A batch forms when a worker is free, from what is waiting then."""
+
+    def __init__(self, spec: ModelSpec) -> None:
+        self.unanswered: set[Job] = set()  # Waiting or running. Only the event loop changes it.
+        self._lock = threading.Lock()
+        self._changed = threading.Condition(self._lock)
+        self._waiting: deque[Job] = deque()
+        self._expired: list[Job] = []
+        self.configure(spec)
+
+    def __len__(self) -> int:
+        return len(self._waiting)
+
+    def configure(self, spec: ModelSpec) -> None:
+        self.limit = spec.queue_size
+        self._batch_size = spec.call_size
+        self._by_size = spec.batch_by_size and not spec.stateful
+        self._delay_s = spec.max_batch_delay_ms / 1000
+        self._max_wait_s = spec.client_timeout_ms / 1000 or math.inf
+        self._patience = batching.Patience(strict=spec.strict_batch_delay)
+
+    def put(self, job: Job) -> None:
+        """The caller has checked that there is room."""
+        with self._lock:
+            job.queued = True
+            self.unanswered.add(job)
+            self._waiting.append(job)
+            self._patience.arrived(len(self.unanswered))
+            # A worker is woken to start its clock and to leave, not for each job in between.
+            if len(self._waiting) == 1 or self._is_complete(self._waiting):
+                self._changed.notify()
+
+    def put_back(self, jobs: Sequence[Job]) -> None:
+        """Return jobs to the front. They were accepted once, so the limit does not apply."""
+        with self._lock:
+            for job in reversed(jobs):
+                if not job.done:
+                    job.queued = True
+                    self._waiting.appendleft(job)
+            self._changed.notify()
+
+    def forget(self, job: Job) -> None:
+        """The job is done; if it was still waiting, its place is free."""
+        self.unanswered.discard(job)
+        if job.queued:
+            with self._lock:
+                if job.queued:
+                    job.queued = False
+                    self._waiting.remove(job)
+
+    def waiting(self) -> list[Job]:
+        with self._lock:
+            return list(self._waiting)
+
+    def pop_expired(self, now: float) -> list[Job]:
+        """The jobs that have waited longer than their clients allow."""
+        with self._lock:
+            self._set_aside_expired(now)
+            expired, self._expired = self._expired, []
+        return expired
+
+    def sweep(self, now: float) -> None:
+        """Called whenever the pool reconciles, for a queue that keeps more than jobs."""
+
+    def wake_all(self) -> None:
+        """Make waiting workers look at their `should_stop` again."""
+        with self._lock:
+            self._changed.notify_all()
+
+    def take(self, should_stop: Callable[[], bool], taker: "Worker | None" = None) -> list[Job]:
+        """Block until there is a batch, or return none once `should_stop`. For worker threads."""
+        with self._lock:
+            jobs = self._next_batch(should_stop, taker)
+            if self._waiting:
+                self._changed.notify()  # What is left, or the wake-up that we used, is another's.
+            return jobs
+
+    def take_now(self, limit: int, taker: "Worker") -> list[Job]:
+        """Up to `limit` of the jobs that are waiting already, to join a batch that is running."""
+        with self._lock:
+            self._set_aside_expired(time.monotonic())
+            offered = self._offered_to(taker)
+            return self._pop_batch(offered, limit, taker) if offered and not offered[0].request.alone else []
+
+    def _offered_to(self, taker: "Worker | None") -> Sequence[Job]:
+        """The waiting jobs that this worker may take, oldest first."""
+        return self._waiting
+
+    def _next_batch(self, should_stop: Callable[[], bool], taker: "Worker | None") -> list[Job]:
+        # Its own, which is not the queue's while a reload brings in other settings.
+        limit = taker.call_size if taker else self._batch_size
+        held_back = False
+        while not should_stop():
+            now = time.monotonic()
+            self._set_aside_expired(now)
+            offered = self._offered_to(taker)
+            if not offered:
+                held_back = False
+                self._changed.wait()
+                continue
+            if limit == 1 or self._is_complete(offered):
+                return self._pop_batch(offered, limit, taker)
+            # Never hold a job back until it expires.
+            remaining_s = offered[0].arrived + min(self._delay_s, self._max_wait_s / 2) - now
+            if remaining_s <= 0:
+                if held_back:
+                    self._patience.waited_out(len(self.unanswered))
+                return self._pop_batch(offered, limit, taker)
+            held_back = True
+            self._changed.wait(remaining_s)
+        return []
+
+    def _is_complete(self, offered: Sequence[Job]) -> bool:
+        return (
+            len(offered) >= self._batch_size
+            or offered[0].request.alone
+            or not self._patience.expects_more(len(self.unanswered))
+        )
+
+    def _pop_batch(self, offered: Sequence[Job], limit: int, taker: "Worker | None") -> list[Job]:
+        if limit == 1 or offered[0].request.alone:
+            jobs = [offered[0]]
+        else:
+            jobs = [job for job in islice(offered, limit * batching.WINDOW_BATCHES) if not job.request.alone]
+            if self._by_size and len(jobs) > limit:
+                jobs = [jobs[index] for index in batching.choose_by_size([job.size for job in jobs], limit)]
+            del jobs[limit:]
+        for job in jobs:
+            job.queued = False
+            self._waiting.remove(job)
+        return jobs
+
+    def _set_aside_expired(self, now: float) -> None:
+        while self._waiting and now - self._waiting[0].arrived > self._max_wait_s:
+            job = self._waiting.popleft()
+            job.queued = False
+            self._expired.append(job)

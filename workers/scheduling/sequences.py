@@ -1,0 +1,206 @@
+"""Sequence batching: requests that share an id go to one worker, one at a time and in order."""
+
+import math
+import time
+import uuid
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from workers.errors import BadRequest, SequenceLost, Unavailable
+from workers.job import Job
+from workers.messages import Headers
+from workers.scheduling.queue import BatchQueue
+from workers.scheduling.worker import State, Worker
+from workers.spec import ModelSpec
+
+DEFAULT_MAX_IDLE_MS = 60_000
+MAX_ID_BYTES = 256
+MAX_LOST_IDS = 10_000  # Past it, the one that was asked for longest ago is forgotten.
+
+
+@dataclass(eq=False)
+class _Sequence:
+    id: bytes
+    opened: float
+    active: float
+    worker: Worker | None = None  # The one that holds its state.
+    jobs: list[Job] = field(default_factory=list)  # Unanswered, oldest first.
+    taken: int = 0
+    last_taken: str = ""  # The request's id.
+    invented: bool = False  # Its id is ours, and no reply has told the client yet.
+    closed: bool = False
+
+
+class SequenceQueue(BatchQueue):
+    """The event loop changes the tables under the lock, and workers read them under it."""
+
+    def __init__(self, spec: ModelSpec) -> None:
+        super().__init__(spec)
+        self._open: dict[bytes, _Sequence] = {}
+        self._sequence_of: dict[Job, _Sequence] = {}
+        self._lost: dict[bytes, None] = {}  # In the order in which they were last asked for.
+        self._takers: dict[Worker, float] = {}  # With the time by which each must leave.
+
+    def configure(self, spec: ModelSpec) -> None:
+        super().configure(spec)
+        self._spec = spec
+        self._id, self._start, self._end = (name.lower().encode() for name in spec.sequence_headers)
+        self._max_idle_s = (spec.sequence_max_idle_ms or DEFAULT_MAX_IDLE_MS) / 1000
+        self._lifetime_s = spec.sequence_timeout_ms / 1000 or math.inf
+
+    def put(self, job: Job) -> None:
+        request = job.request
+        sequence_id = _header(request.headers, self._id)
+        invented = not sequence_id and not request.alone  # To describe a model opens no sequence.
+        if invented:
+            sequence_id = f"ts-seq-{uuid.uuid4()}".encode()
+            others = [header for header in request.headers if header[0] not in (self._id, self._start)]
+            request.headers = [*others, (self._id, sequence_id), (self._start, b"true")]
+        if sequence_id:
+            self.sweep(job.arrived)
+            sequence = self._admit(sequence_id, job)
+            with self._lock:
+                self._open[sequence_id] = self._sequence_of[job] = sequence
+                sequence.jobs.append(job)
+                sequence.invented = invented
+        super().put(job)
+        self.wake_all()
+
+    def put_back(self, jobs: Sequence[Job]) -> None:
+        orphans = []
+        with self._lock:
+            for job in jobs:
+                if (sequence := self._sequence_of.get(job)) is None:
+                    continue
+                if self._open.get(sequence.id) is not sequence:  # A sweep has found it lost meanwhile.
+                    orphans.append(job)
+                elif sequence.taken == 1:
+                    sequence.worker, sequence.taken = None, 0  # It has no state yet to lose.
+        for job in orphans:
+            job.fail(self._lost_error())
+        super().put_back(jobs)
+        self.wake_all()
+
+    def forget(self, job: Job) -> None:
+        super().forget(job)
+        reply = job.unread_reply
+        with self._lock:
+            if sequence := self._sequence_of.pop(job, None):
+                sequence.jobs.remove(job)
+                sequence.active = time.monotonic()
+                sequence.closed |= reply is not None and _is_set(job.request.headers, self._end)
+                # Or it would hold one of maxNumSequence places, and nobody could name it to end it.
+                sequence.closed |= sequence.invented and reply is None and not job.streaming
+            for ended in _header(reply.headers if reply else [], self._end).split(b";"):
+                if closing := self._open.get(ended.strip()):
+                    closing.closed = True
+            self._changed.notify_all()  # The next of its sequence may go now.
+
+    def sweep(self, now: float) -> None:
+        orphans = []
+        with self._lock:
+            self._takers = {w: by for w, by in self._takers.items() if w.state is not State.STOPPED}
+            for sequence in list(self._open.values()):
+                if not sequence.jobs and self._has_ended(sequence, now):
+                    del self._open[sequence.id]
+                elif sequence.worker is not None and sequence.worker.state is State.STOPPED:
+                    del self._open[sequence.id]
+                    self._remember_lost(sequence.id)
+                    orphans += [job for job in sequence.jobs if job.queued]
+            if any(worker.state is State.DRAINING for worker in self._takers):
+                self._changed.notify_all()
+        for job in orphans:
+            job.fail(self._lost_error())
+
+    def take(self, should_stop: Callable[[], bool], taker: Worker | None = None) -> list[Job]:
+        assert taker is not None
+        with self._lock:
+            self._takers.setdefault(taker, math.inf)
+        return super().take(lambda: should_stop() and not self._stays(taker), taker)
+
+    def _admit(self, sequence_id: bytes, job: Job) -> _Sequence:
+        spec = self._spec
+        if len(sequence_id) > MAX_ID_BYTES:
+            raise BadRequest(f"A sequence id may have {MAX_ID_BYTES} bytes, not {len(sequence_id)}")
+        if sequence_id in self._lost and not _is_set(job.request.headers, self._start):
+            self._remember_lost(sequence_id)
+            raise self._lost_error()
+        sequence = self._open.get(sequence_id)
+        if sequence is None:
+            if len(self._open) >= spec.max_sequences:
+                raise Unavailable(
+                    f"Model {spec.label} has maxNumSequence ({spec.max_sequences}) open already"
+                )
+            self._lost.pop(sequence_id, None)
+            return _Sequence(sequence_id, job.arrived, job.arrived)
+        if job.arrived - sequence.opened > self._lifetime_s:
+            raise SequenceLost(
+                f"This sequence has outlived sequenceTimeoutMSec ({spec.sequence_timeout_ms:g})"
+            )
+        if sum(waiting.queued for waiting in sequence.jobs) >= spec.max_sequence_queue_size:
+            limit = f"maxSequenceJobQueueSize ({spec.max_sequence_queue_size})"
+            raise Unavailable(f"This sequence has {limit} requests waiting already")
+        return sequence
+
+    def _has_ended(self, sequence: _Sequence, now: float) -> bool:
+        idle, old = now - sequence.active > self._max_idle_s, now - sequence.opened > self._lifetime_s
+        return sequence.closed or idle or old
+
+    def _remember_lost(self, sequence_id: bytes) -> None:
+        self._lost.pop(sequence_id, None)
+        self._lost[sequence_id] = None
+        if len(self._lost) > MAX_LOST_IDS:
+            del self._lost[next(iter(self._lost))]
+
+    def _lost_error(self) -> SequenceLost:
+        return SequenceLost(
+            f"The worker of model {self._spec.label} that held this sequence's state is gone; "
+            f"start again with a new id, or with the header {self._start.decode()}: true"
+        )
+
+    # The rest runs in workers' threads, under the lock.
+
+    def _stays(self, worker: Worker) -> bool:
+        """A worker that is being retired keeps its sequences for up to one `responseTimeout`."""
+        if worker.state is not State.DRAINING or worker.runner.death is not None:
+            return False
+        now = time.monotonic()
+        self._takers[worker] = leave_by = min(self._takers[worker], now + self._spec.response_timeout_s)
+        own = [sequence for sequence in self._open.values() if sequence.worker is worker]
+        return now < leave_by and any(sequence.jobs or worker.owner.target for sequence in own)
+
+    def _offered_to(self, taker: Worker | None) -> Sequence[Job]:
+        # New sequences go to whichever workers have the fewest.
+        load = Counter(sequence.worker for sequence in self._open.values())
+        loads = {worker: load[worker] for worker in self._takers if not worker.should_stop()}
+        takes_new = taker in loads and loads[taker] == min(loads.values())
+        # An async call whose client has left is answered for, and still runs.
+        running = {job.request.id for job in held.jobs} if taker and (held := taker.batch) else set()
+        offered = []
+        for job in self._waiting:
+            sequence = self._sequence_of.get(job)
+            if sequence is None or (
+                sequence.jobs[0] is job
+                and sequence.last_taken not in running
+                and (sequence.worker is taker if sequence.worker else takes_new)
+            ):
+                offered.append(job)
+        return offered
+
+    def _pop_batch(self, offered: Sequence[Job], limit: int, taker: Worker | None) -> list[Job]:
+        jobs = super()._pop_batch(offered, limit, taker)
+        for job in jobs:
+            if sequence := self._sequence_of.get(job):
+                sequence.worker, sequence.last_taken = taker, job.request.id
+                sequence.taken += 1
+        self._changed.notify_all()  # Who has the fewest may have changed.
+        return jobs
+
+
+def _header(headers: Headers, name: bytes) -> bytes:
+    return next((value for key, value in headers if key == name), b"")
+
+
+def _is_set(headers: Headers, name: bytes) -> bool:
+    return _header(headers, name).lower() == b"true"
