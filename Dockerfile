@@ -16,6 +16,7 @@ ARG EXTRAS=vision,safetensors,explain,grpc
 WORKDIR /src
 COPY pyproject.toml README.md LICENSE ./
 COPY app app
+COPY relight relight
 COPY workers workers
 # hadolint ignore=DL3013
 RUN pip install ".[$EXTRAS]"

@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run install lint test test-slow test-macos-path test-all benchmark
+.PHONY: run install lint bytecode test test-slow test-macos-path test-processes test-all benchmark
 
 run: .venv/.installed-core
 	$(BIN)/uvicorn app.main:app
@@ -13,19 +13,27 @@ lint: .venv/.installed-test
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-test: .venv/.installed-test
+# The tests start hundreds of servers. Under PYTHONDONTWRITEBYTECODE, each would compile the source again.
+bytecode: .venv/.installed-test
+	$(BIN)/python -m compileall -q app relight workers
+
+test: bytecode
 	$(BIN)/pytest -n 2 --dist loadfile -m "not slow"
 
 # Needs the programs that .ci/install-tools installs.
-test-slow: .venv/.installed-dev
-	$(BIN)/pytest -m slow -rfEs
+test-slow: .venv/.installed-dev bytecode
+	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder -m slow -rfEs
 
 # The types and the fault tests as macOS has them: spawn, and no /proc, affinity or unshare.
-test-macos-path: .venv/.installed-test
+test-macos-path: bytecode
 	$(BIN)/mypy --platform darwin --cache-dir .mypy_cache/darwin
 	_RELIGHT_PLATFORM=darwin $(BIN)/pytest -n 2 --dist loadfile -m "not slow" tests/faults
 
-test-all: test test-macos-path test-slow
+# The conformance suite, against two server processes.
+test-processes: bytecode
+	SERVER_PROCESSES=2 $(BIN)/pytest -n 2 --dist loadfile -m "not slow" tests/conformance
+
+test-all: test test-macos-path test-processes test-slow
 
 # Needs wrk and Java, and a machine with nothing else to do.
 benchmark: .venv/.installed-dev

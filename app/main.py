@@ -4,44 +4,79 @@ import contextlib
 from collections.abc import AsyncIterator
 
 from starlette.applications import Starlette
+from starlette.types import ASGIApp
 
 from app.api.grpc import grpc_listeners
 from app.api.table import ROUTES
 from app.config.load import load_settings
-from app.config.settings import Settings
+from app.config.settings import Settings, SettingsError
 from app.hosting.listeners import extra_listeners
-from app.hosting.logs import configure_logging
-from app.hosting.process import raise_open_file_limit, require_one_process
+from app.hosting.logs import configure_logging, flushing_logs
+from app.hosting.process import (
+    configure_host,
+    notice_a_busy_loop,
+    pace_the_collector,
+    several_processes_refused,
+    witness_for,
+)
 from app.hosting.shutdown import draining_on_signals
+from app.hosting.sockets import raise_open_file_limit
 from app.http.gateway import Gateway
-from app.http.on_uvicorn.heads import limit_heads
-from app.http.on_uvicorn.upgrades import decline_upgrades
 from app.http.routing import no_route
+from app.processes.follower import Follower
+from app.processes.owner import Owner
 from app.server import Server
+from app.supervision.plan import Seat
+from workers.pools.witness import Witness
 
 
-def create_app(settings: Settings | None = None) -> Starlette:
-    """Without `settings`, they are read from the environment and its TOML file when the app starts."""
+class App(Starlette):
+    def __init__(self, settings: Settings | None, seat: Seat | None = None) -> None:
+        super().__init__(routes=ROUTES, lifespan=self.lifespan)
+        self.router.redirect_slashes = False
+        self.router.default = no_route
+        self._settings, self._seat = settings, seat
+
+    def build_middleware_stack(self) -> ASGIApp:
+        # The gateway renders errors, so Starlette's two layers for that would only cost time.
+        return Gateway(self.router, self.user_middleware)
 
     @contextlib.asynccontextmanager
-    async def lifespan(app: Starlette) -> AsyncIterator[None]:
-        chosen = settings or load_settings()
-        configure_logging(chosen)
-        require_one_process()
+    async def lifespan(self, _app: object = None) -> AsyncIterator[None]:
+        """Run the server. An app that mounts this one passes it as `lifespan=`, or enters it in its own."""
+        settings = self._settings or load_settings()
+        configure_logging(settings)
+        configure_host(settings)
         raise_open_file_limit()
-        decline_upgrades()
-        limit_heads(chosen.upload_timeout)
-        app.state.server = server = Server(chosen)
-        async with server.running(), grpc_listeners(server), extra_listeners(app, chosen):
-            with draining_on_signals(server):
-                yield
+        with flushing_logs(), witness_for(settings).watching() as witness:
+            self.state.server = server = self._new_server(settings, witness)
+            async with server.running(), self._other_ports(server):
+                server.spawn("collector", pace_the_collector)
+                server.spawn("bottleneck", notice_a_busy_loop, settings)
+                with draining_on_signals(server):
+                    yield
 
-    app = Starlette(routes=ROUTES, lifespan=lifespan)
-    app.router.redirect_slashes = False
-    app.router.default = no_route
-    # The gateway renders every error, so Starlette's two layers for that would only cost time.
-    app.middleware_stack = Gateway(app.router)
-    return app
+    def _new_server(self, settings: Settings, witness: Witness) -> Server:
+        if settings.processes == 1:
+            return Server(settings, witness)
+        if self._seat is None:
+            raise SettingsError(several_processes_refused(settings.processes, "the setting processes"))
+        server = (Follower if self._seat.index else Owner)(settings, witness, self._seat)
+        self.router.routes = [*server.adapt(ROUTES)]
+        return server
+
+    @contextlib.asynccontextmanager
+    async def _other_ports(self, server: Server) -> AsyncIterator[None]:
+        async with contextlib.AsyncExitStack() as stack:
+            if not isinstance(server, Follower):
+                await stack.enter_async_context(grpc_listeners(server))
+                await stack.enter_async_context(extra_listeners(self, server.settings))
+            yield
+
+
+def create_app(settings: Settings | None = None) -> App:
+    """Without `settings`, they are read from the environment and its TOML file when the app starts."""
+    return App(settings)
 
 
 app = create_app()

@@ -13,9 +13,9 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from app.api.table import ROUTES
+from app.config.listen import own_addresses
 from app.config.load import load_settings
 from app.config.settings import Settings, SettingsError
-from app.hosting.listeners import own_addresses
 from app.http.routing import Endpoint
 from app.main import create_app
 from app.server import Server
@@ -90,6 +90,10 @@ def build(arguments: Arguments) -> Any:
         raise SettingsError('Each replica would issue tokens of its own; use authorization = "keys"')
     if unused := [key for key in _LISTENERS if getattr(settings, key)]:
         log.warning("Ray has the only port, so nothing is served at %s", ", ".join(unused))
+    resources = arguments.model_dump(include={"num_cpus", "num_gpus"})
+    if not arguments.num_gpus:  # Ray shows such a replica every GPU, including those that it gave to others.
+        settings = settings.model_copy(update={"number_of_gpu": 0})
+        resources["runtime_env"] = {"env_vars": {"CUDA_VISIBLE_DEVICES": ""}}
     deployment = serve.deployment(
         serve.ingress()(Replica),
         name="relight",
@@ -97,7 +101,7 @@ def build(arguments: Arguments) -> Any:
             include={"min_replicas", "max_replicas", "target_ongoing_requests"}
         ),
         max_ongoing_requests=arguments.max_ongoing_requests,
-        ray_actor_options=arguments.model_dump(include={"num_cpus", "num_gpus"}),
+        ray_actor_options=resources,
         graceful_shutdown_timeout_s=settings.shutdown_timeout,
         logging_config={"enable_access_log": settings.access_log},
     )

@@ -1,46 +1,50 @@
 """One running server: its parts, and the order in which they start and stop."""
 
 import contextlib
-import functools
 import logging
-from collections.abc import AsyncIterator, Awaitable, Callable
-from typing import TypeVarTuple
+import os
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from typing import TypeVar, TypeVarTuple
 
 import anyio
 
+from app.config.listen import Surface, own_addresses
 from app.config.settings import Settings
-from app.config.state import state_dir
-from app.hosting.listeners import own_addresses
-from app.hosting.process import pace_the_collector
-from app.http.routing import Surface
+from app.deployment import Deployment
 from app.metrics.collector import Metrics
-from app.registry.model import Model
 from app.registry.registry import Registry
-from app.registry.reload.reloader import reload_on_change
-from app.registry.snapshots import Snapshots
-from app.service.access import Keys
+from app.service.access import Access, Keys
+from app.service.calls import Calls
 from app.service.health import Health
+from app.service.predictions import Predictions
+from app.tracing import open_tracer
 from app.workflows.registry import Workflows
-from workers.errors import ServingError
+from workers.pools.witness import Witness
 from workers.spec import SupervisorOptions
 from workers.supervisor import Supervisor
 
 log = logging.getLogger("relight")
 
+T = TypeVar("T")
 Args = TypeVarTuple("Args")
 
 
 class Server:
     """Create it on the event loop."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, witness: Witness | None = None) -> None:
         self.settings = settings
-        self.keys = Keys(settings)
+        self.keys = self._new_keys()
         self.metrics = Metrics(settings)
-        self.supervisor = Supervisor(supervisor_options(settings), self.metrics)
-        self.registry = Registry(settings, self.supervisor)
+        self.supervisor = self._new_supervisor(witness)
+        self.registry = self._new_registry()
+        self.tracer = open_tracer(os.environ)
+        self.metrics.on_batch = self.tracer.batch_finished if self.tracer else None
+        self.predictions = Predictions(self.registry, self.metrics, self.tracer)
+        self.calls = Calls(self.predictions, self.supervisor, settings.max_request_size)
+        self.supervisor.on_line = self.calls.accept
         self.workflows = Workflows(self.registry)
-        self.snapshots = Snapshots(settings)
+        self.deployment = Deployment(self.registry, self.workflows)
         self.health = Health(self.registry, self.supervisor)
         self._draining = anyio.Event()
         # What answers on the main listener.
@@ -51,8 +55,6 @@ class Server:
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         """Models load in the background, so that health checks answer meanwhile."""
-        restored = self.snapshots.restore()
-        load_workflows = functools.partial(self.workflows.load_at_startup, self.snapshots.workflows)
         self.registry.on_change = self._registry_changed
         async with (
             self.workflows.running(),
@@ -60,16 +62,19 @@ class Server:
             self.supervisor.running(),
             anyio.create_task_group() as self._tasks,
         ):
-            self.spawn("collector", pace_the_collector)
-            self.spawn("start-up", self.registry.load_at_startup, restored, load_workflows)
             self.spawn("shutdown", self._end_drain)
-            self.spawn("reload", reload_on_change, self)
-            try:
-                yield
-            finally:
-                self.health.draining = True
-                self._tasks.cancel_scope.cancel()
-                self.snapshots.close()
+            with self._deploying():
+                try:
+                    yield
+                finally:
+                    self.health.draining = True
+                    self._tasks.cancel_scope.cancel()
+                    if self.tracer:
+                        self.tracer.close()
+
+    def in_step(self, access: Access, call: Callable[[], Awaitable[T]]) -> Awaitable[T]:
+        """Run a client's call. With several processes, it sees them all, and what it changes reaches all."""
+        return call()
 
     def spawn(self, name: str, task: Callable[[*Args], Awaitable[object]], *args: *Args) -> None:
         """Run a task until shutdown. If it dies /livez fails, where uvicorn would carry on without a word."""
@@ -88,33 +93,44 @@ class Server:
         self.health.draining = True
         self._draining.set()
 
-    async def find_model(self, name: str, version: str | None = None) -> Model:
-        """Like `registry.get`, but a model that start-up has yet to list is waited for."""
-        try:
-            return self.registry.get(name, version)
-        except ServingError:
-            await self.registry.wait_started()
-            return self.registry.get(name, version)
-
     async def _end_drain(self) -> None:
         limit_s = self.settings.shutdown_timeout
         await self._draining.wait()
+        self.supervisor.drain()
         await anyio.sleep(limit_s)
         log.warning("Giving up on unfinished requests after shutdown_timeout (%g s)", limit_s)
         self.registry.abort()
         self.supervisor.abort(f"The server is shutting down, and shutdown_timeout ({limit_s:g} s) has passed")
 
-    def _registry_changed(self, registry: Registry) -> None:
-        self.snapshots.workflows = self.workflows.to_save()
-        self.snapshots.record(registry)
+    # With several processes, these differ from one to another.
+
+    def _new_keys(self) -> Keys:
+        return Keys(self.settings)
+
+    def _new_supervisor(self, witness: Witness | None) -> Supervisor:
+        return Supervisor(supervisor_options(self.settings), self.metrics, witness)
+
+    def _new_registry(self) -> Registry:
+        return Registry(self.settings, self.supervisor)
+
+    @contextlib.contextmanager
+    def _deploying(self) -> Iterator[None]:
+        self.spawn("start-up", self.deployment.load)
+        self.spawn("deployment", self.deployment.maintain)
+        with contextlib.closing(self.deployment):
+            yield
+
+    def _registry_changed(self) -> None:
+        self.deployment.record()
         self.metrics.keep_only(self.supervisor.pools)
 
 
 def supervisor_options(settings: Settings) -> SupervisorOptions:
     return SupervisorOptions(
-        crash_dir=state_dir(settings) / "crashes",
         max_gpus=settings.number_of_gpu,
         max_stuck_threads=settings.max_stuck_threads,
         start_method=settings.start_method,
         first_worker_id=settings.initial_worker_port,
+        model_memory=settings.model_memory,
+        gpu_memory=settings.gpu_memory,
     )

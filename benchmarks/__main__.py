@@ -2,11 +2,13 @@
 
 import argparse
 import json
+import os
 import shutil
 import sys
 
 from benchmarks import report
 from benchmarks.servers import CACHE, install_peers
+from benchmarks.turns import interleaved
 from benchmarks.workloads import WORKLOADS
 
 
@@ -16,21 +18,26 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--seconds", type=int, default=6, help="of one measurement")
     parser.add_argument("--only", default="", help="only the servers whose names start with this")
+    parser.add_argument("--resume", action="store_true", help="add these rounds to the last run's")
     options = parser.parse_args()
     if unknown := set(options.workloads) - set(WORKLOADS):
         parser.error(f"there is no workload {unknown.pop()}")
     if missing := [program for program in ("wrk", "java") if not shutil.which(program)]:
         parser.error(f"install {' and '.join(missing)} first")
+    os.environ |= {"TRANSFORMERS_VERBOSITY": "error", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
     install_peers()
-    results: report.Results = {}
+    saved = CACHE / "results.json"
+    results: report.Results = json.loads(saved.read_text()) if options.resume and saved.exists() else {}
     for workload in (WORKLOADS[name] for name in options.workloads or WORKLOADS):
         servers = [server for server in workload.servers if server.startswith(options.only)]
         # Servers take turns within each round, so that a slow minute of the machine falls on them all.
-        for server in servers * options.rounds:
-            for figure, value in workload.run(server, options.seconds):
+        groups = [servers] if workload.together else [[server] for server in servers]
+        for group in groups * options.rounds:
+            runs = {server: workload.run(server, options.seconds) for server in group}
+            for server, figure, value in interleaved(runs):
                 results.setdefault(figure, {}).setdefault(server, []).append(value)
                 print(f"{figure}: {value:.2f} for {server}", file=sys.stderr)
-            (CACHE / "results.json").write_text(json.dumps(results, indent=2))
+                saved.write_text(json.dumps(results, indent=2))
     print(*report.tables(results), sep="\n")
     (CACHE / "chart.svg").write_text(report.chart(results))
     print(f"\nThe chart is {CACHE / 'chart.svg'}")

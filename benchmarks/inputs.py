@@ -13,6 +13,7 @@ from PIL import Image, ImageFilter
 from benchmarks.load import Traffic
 from benchmarks.servers import CACHE, HERE
 from examples import archiver
+from workers import host
 
 _WORDS = "the film was a slow and moving story with fine acting but its dull ending let us down".split()  # noqa: SIM905
 
@@ -43,9 +44,30 @@ def texts() -> Traffic:
     )
 
 
-def photo() -> Traffic:
-    """Blurred noise at 640x480, which takes about as many bytes as a photograph."""
-    noise = Image.frombytes("RGB", (640, 480), random.Random(0).randbytes(640 * 480 * 3))
+@functools.cache
+def on_a_gpu() -> bool:
+    return host.count_gpus() > 0
+
+
+def passages() -> Traffic:
+    """Texts of log-normal length: a median of 28 tokens, and none that MiniLM would cut short."""
+    generator = random.Random(0)
+    lengths = [min(250, 1 + int(generator.lognormvariate(math.log(26), 0.8))) for _ in range(256)]
+    del lengths[256 if on_a_gpu() else 64 :]
+    return Traffic(
+        [" ".join(generator.choices(_WORDS, k=length)).encode() for length in lengths], "text/plain"
+    )
+
+
+def passage_lists(count: int) -> Traffic:
+    every = [body.decode() for body in passages().bodies]
+    starts = range(0, len(every), count)
+    return Traffic([json.dumps({"inputs": every[start : start + count]}).encode() for start in starts])
+
+
+def photo(width: int = 640, height: int = 480) -> Traffic:
+    """Blurred noise, which takes about as many bytes as a photograph."""
+    noise = Image.frombytes("RGB", (width, height), random.Random(0).randbytes(width * height * 3))
     noise.filter(ImageFilter.GaussianBlur(1)).save(file := io.BytesIO(), "JPEG", quality=90)
     return Traffic([file.getvalue()], "image/jpeg")
 
@@ -64,3 +86,46 @@ def archive(handler: str, **config: int) -> Path:
 @functools.cache
 def example(name: str) -> Path:
     return __import__(f"examples.{name}.build", fromlist=["build"]).build(CACHE)
+
+
+@functools.cache
+def resnet50(batch_size: int) -> Path:
+    """For the built-in image_classifier."""
+    import torch
+    from huggingface_hub import hf_hub_download
+    from safetensors.torch import load_file
+
+    with tempfile.TemporaryDirectory() as folder:
+        weights = Path(folder, "resnet50.pth")
+        torch.save(load_file(hf_hub_download("timm/resnet50.a1_in1k", "model.safetensors")), weights)
+        files = {"model_file": HERE / "handlers/resnet50.py", "serialized_file": weights}
+        config = _batching(folder, batch_size)
+        return archiver.archive(CACHE, "resnet50", handler="image_classifier", config_file=config, **files)
+
+
+@functools.cache
+def bert_classifier(repository: str, batch_size: int) -> Path:
+    """An encoder with an untrained head, behind the handler of examples/sentiment."""
+    import transformers
+
+    transformers.set_seed(0)
+    with tempfile.TemporaryDirectory() as folder:
+        transformers.AutoModelForSequenceClassification.from_pretrained(repository).save_pretrained(folder)
+        transformers.AutoTokenizer.from_pretrained(repository).save_pretrained(folder)
+        return archiver.archive(
+            CACHE,
+            "bert",
+            serialized_file=Path(folder, "model.safetensors"),
+            extra_files=list(Path(folder).glob("*.json")),
+            handler=HERE.parent / "examples/sentiment/handler.py",
+            config_file=_batching(folder, batch_size),
+        )
+
+
+def _batching(folder: str, batch_size: int) -> Path:
+    (file := Path(folder, "model-config.yaml")).write_text(f"batchSize: {batch_size}\nmaxBatchDelay: 5\n")
+    return file
+
+
+def batched_mlp() -> Path:
+    return archive("mlp", batchSize=32, maxBatchDelay=5)

@@ -1,12 +1,24 @@
 """Medians, ratios against the targets, and a chart of them."""
 
+import os
 import statistics
 from collections.abc import Iterator
 from typing import NamedTuple
 from xml.sax.saxutils import escape
 
-from benchmarks.servers import IN_PROCESS, LITSERVE, MOSEC, ONE_THREAD, RELIGHT, TORCHSERVE
-from benchmarks.workloads import BARE_LOOP
+from benchmarks.servers import (
+    BARE_LOOP,
+    BARE_MODEL,
+    FAST,
+    IN_PROCESS,
+    LIBRARY,
+    LITSERVE,
+    MOSEC,
+    ONE_THREAD,
+    RELIGHT,
+    SEVERAL,
+    TORCHSERVE,
+)
 
 Results = dict[str, dict[str, list[float]]]  # By figure, then by server: one value for each round.
 
@@ -14,7 +26,7 @@ Results = dict[str, dict[str, list[float]]]  # By figure, then by server: one va
 class Target(NamedTuple):
     figure: str
     peers: tuple[str, ...]  # The best of them counts.
-    ratio: float  # How many times better we mean to be.
+    ratio: float | None  # How many times better we mean to be, if we have said.
     server: str = RELIGHT
 
 
@@ -27,9 +39,24 @@ TARGETS = [
     Target("MLP, req/s", (TORCHSERVE,), 2, IN_PROCESS),
     Target("MLP for one client, median ms", (TORCHSERVE, MOSEC, LITSERVE), 5),
     Target("MLP for one client, median ms", (TORCHSERVE,), 2, IN_PROCESS),
+    # The targets of these are for 16 cores, and mean nothing on a few.
+    *(
+        Target(f"{model} on several cores, req/s", (peer,), ratio if os.cpu_count() >= 16 else None, SEVERAL)
+        for model in ("Echo", "MLP")
+        for peer, ratio in [(TORCHSERVE, 2), (MOSEC, 1), (RELIGHT, 4.5)]
+    ),
     Target("DistilBERT, req/s", (TORCHSERVE,), 1.5),
     Target("ResNet-18, req/s", (TORCHSERVE,), 3),
     Target("ResNet-18, req/s", (ONE_THREAD,), 1.15),
+    Target("ResNet-50, req/s", (TORCHSERVE,), None),
+    Target("ResNet-50, req/s", (BARE_MODEL,), None),
+    Target("BERT handler, req/s", (TORCHSERVE,), 1.3),
+    Target("BERT handler, req/s", (BARE_MODEL,), None),
+    Target("BERT embeddings, 32 texts a request, texts/s", (LIBRARY,), None),
+    Target("BERT embeddings, 32 texts a request, texts/s", (BARE_MODEL,), None),
+    Target("MiniLM embeddings, 32 texts a request, texts/s", (LIBRARY,), None),
+    Target("MiniLM embeddings, 32 texts a request, texts/s", (BARE_MODEL,), None),
+    Target("MiniLM embeddings, 32 texts a request, texts/s", (RELIGHT,), 1.5, FAST),
     Target("Short compute-bound calls, req/s", (BARE_LOOP,), 0.95),
     Target("Long compute-bound calls, req/s", (BARE_LOOP,), 0.95),
     Target("The same while refusing excess, req/s", (BARE_LOOP,), 0.95),
@@ -44,17 +71,27 @@ class Ratio(NamedTuple):
     label: str
     peer: str
     value: float
-    target: float
+    target: float | None
+
+    @property
+    def verdict(self) -> str:
+        if self.peer in (BARE_LOOP, BARE_MODEL) and self.value > 1:
+            return "broken"  # A server does all that these do, and more.
+        return "" if self.target is None else "met" if self.value >= self.target else "missed"
 
 
 def ratios(results: Results) -> Iterator[Ratio]:
     for figure, peers, target, server in TARGETS:
-        medians = {name: statistics.median(values) for name, values in results.get(figure, {}).items()}
-        if medians.keys() >= {server, *peers}:
+        if (found := results.get(figure, {})).keys() >= {server, *peers}:
             power = 1 if figure.endswith("/s") else -1  # Of anything but a rate, less is better.
-            value, peer = min(((medians[server] / medians[peer]) ** power, peer) for peer in peers)
-            label = figure.rpartition(",")[0] + (", process worker" if server == IN_PROCESS else "")
+            value, peer = min((_median_ratio(found[server], found[peer]) ** power, peer) for peer in peers)
+            label = figure.rpartition(",")[0] + server.removeprefix(RELIGHT)
             yield Ratio(label, peer, value, target)
+
+
+def _median_ratio(ours: list[float], theirs: list[float]) -> float:
+    """Of measurements that were next to each other in time."""
+    return statistics.median(one / other for one, other in zip(ours, theirs, strict=False))
 
 
 def tables(results: Results) -> Iterator[str]:
@@ -65,13 +102,13 @@ def tables(results: Results) -> Iterator[str]:
             median, low, high = map(_number, (statistics.median(values), min(values), max(values)))
             yield f"| {'' if index else figure} | {server} | {median} | {low}-{high} |"
     yield "\n| Figure | Against | Times better | Target | |\n|---|---|--:|--:|---|"
-    for label, peer, value, target in ratios(results):
-        yield f"| {label} | {peer} | {value:.2f} | {target:g} | {'met' if value >= target else 'missed'} |"
+    for each in ratios(results):
+        yield f"| {each.label} | {each.peer} | {each.value:.2f} | {each.target or ''} | {each.verdict} |"
 
 
 def chart(results: Results) -> str:
-    """An SVG with a bar for each ratio and a mark at its target."""
-    bars = list(ratios(results))
+    """An SVG with a bar for each ratio that has a target, and a mark at that."""
+    bars = [each for each in ratios(results) if each.target and each.verdict != "broken"]
     left, width, row = 400, 300, 24
     scale = width / max((max(bar.value, bar.target) for bar in bars), default=1)
     parts = [
@@ -92,4 +129,4 @@ def chart(results: Results) -> str:
 
 
 def _number(value: float) -> str:
-    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+    return f"{value:,.0f}" if value >= 100 else f"{value:.4f}" if 0.97 < value < 1 else f"{value:.3g}"

@@ -13,8 +13,10 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import psutil
+import tomli_w
 
 from benchmarks import load
 
@@ -23,11 +25,16 @@ CACHE = HERE.parent / ".benchmarks"
 PEERS = CACHE / "venv"
 
 RELIGHT, IN_PROCESS = "relight", "relight, process worker"
+FAST, LOGGING = "relight, fast", "relight, process worker and log files"
+SEVERAL = "relight, a server process for each worker"
 TORCHSERVE, ONE_THREAD = "TorchServe", "TorchServe, OMP_NUM_THREADS=1"
 MOSEC, LITSERVE = "mosec", "LitServe"
+BARE_LOOP, BARE_MODEL, LIBRARY = "a bare loop", "the bare model", "sentence-transformers"  # Not servers.
 
-Archives = Mapping[str, Path]  # By model name.
+Archives = Mapping[str, Path | dict[str, str]]  # By model name: an archive, or a table of config.toml.
 Launch = tuple[list[object], dict[str, object]]  # A command and its variables.
+
+_given_ports: set[int] = set()
 
 
 def install_peers() -> None:
@@ -77,11 +84,14 @@ class Running:
 @contextlib.contextmanager
 def serving(name: str, archives: Archives, *, workers: int = 1, queue: int = 100) -> Iterator[Running]:
     with tempfile.TemporaryDirectory() as scratch:
-        folder, port = Path(scratch), _free_port()
+        folder, port = Path(scratch), free_port()
         (folder / "store").mkdir()
-        for model, archive in archives.items():
+        files = {model: each for model, each in archives.items() if isinstance(each, Path)}
+        for model, archive in files.items():
             shutil.copyfile(archive, folder / f"store/{model}.mar")
-        command, variables = _LAUNCHERS[name](folder, port, list(archives), workers, queue)
+        if tables := [{"name": model, **each} for model, each in archives.items() if isinstance(each, dict)]:
+            (folder / "config.toml").write_text(tomli_w.dumps({"models": tables}))
+        command, variables = _LAUNCHERS[name](folder, port, list(files), workers, queue)
         variables |= {"TMPDIR": folder, "TEMP": folder, "XDG_STATE_HOME": folder}
         environment = os.environ | {key: str(value) for key, value in variables.items()}
         with (log := folder / "log").open("wb") as output:
@@ -96,7 +106,7 @@ def serving(name: str, archives: Archives, *, workers: int = 1, queue: int = 100
             print(f"{name} wrote:\n{log.read_text(errors='replace')[-4000:]}", file=sys.stderr)
             raise
         finally:
-            _kill(running)
+            kill(running)
 
 
 def _relight(folder: Path, port: int, models: list[str], workers: int, queue: int) -> Launch:
@@ -109,13 +119,18 @@ def _relight(folder: Path, port: int, models: list[str], workers: int, queue: in
     }
 
 
+def _several(folder: Path, port: int, models: list[str], workers: int, queue: int) -> Launch:
+    command = [Path(sys.executable).with_name("relight"), "serve", "--port", port, "--processes", workers]
+    return command, _relight(folder, port, models, workers, queue)[1]
+
+
 def _torchserve(folder: Path, port: int, models: list[str], workers: int, queue: int) -> Launch:
     properties = {
         "inference_address": f"http://127.0.0.1:{port}",
-        "management_address": f"http://127.0.0.1:{_free_port()}",
-        "metrics_address": f"http://127.0.0.1:{_free_port()}",
-        "grpc_inference_port": _free_port(),
-        "grpc_management_port": _free_port(),
+        "management_address": f"http://127.0.0.1:{free_port()}",
+        "metrics_address": f"http://127.0.0.1:{free_port()}",
+        "grpc_inference_port": free_port(),
+        "grpc_management_port": free_port(),
         "default_workers_per_model": workers,
         "job_queue_size": queue,
     }
@@ -125,9 +140,16 @@ def _torchserve(folder: Path, port: int, models: list[str], workers: int, queue:
     return [*command, "--ts-config", "config.properties", "--log-config", HERE / "peers/log4j2.xml"], {}
 
 
+def _our_torchserve(*args: Any) -> Launch:
+    """The same command line, without the option that turns the log files off."""
+    (_, *options, _, _), variables = _torchserve(*args)
+    return [Path(sys.executable).with_name("torchserve"), *options], variables
+
+
 def _mosec(folder: Path, port: int, models: list[str], workers: int, queue: int) -> Launch:
     command = [PEERS / "bin/python", HERE / "peers/mosec_app.py", "--address", "127.0.0.1", "--port", port]
-    return [*command, "--log-level", "warning"], {"MODEL": models[0], "PYTHONPATH": HERE / "handlers"}
+    variables = {"MODEL": models[0], "WORKERS": workers, "PYTHONPATH": HERE / "handlers"}
+    return [*command, "--log-level", "warning"], variables
 
 
 def _litserve(folder: Path, port: int, models: list[str], workers: int, queue: int) -> Launch:
@@ -146,6 +168,9 @@ def _with(launcher: Callable[..., Launch], **extra: object) -> Callable[..., Lau
 _LAUNCHERS: dict[str, Callable[..., Launch]] = {
     RELIGHT: _relight,
     IN_PROCESS: _with(_relight, RELIGHT_ISOLATION="process"),
+    FAST: _with(_relight, RELIGHT_OPTIMIZE="fast"),
+    SEVERAL: _several,
+    LOGGING: _our_torchserve,
     TORCHSERVE: _torchserve,
     ONE_THREAD: _with(_torchserve, OMP_NUM_THREADS=1),
     MOSEC: _mosec,
@@ -153,12 +178,16 @@ _LAUNCHERS: dict[str, Callable[..., Launch]] = {
 }
 
 
-def _free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as sock:
-        return sock.getsockname()[1]
+def free_port() -> int:
+    """Never the same one twice: TorchServe is given five before it binds any."""
+    while True:
+        with socket.create_server(("127.0.0.1", 0)) as sock:
+            if (port := sock.getsockname()[1]) not in _given_ports:
+                _given_ports.add(port)
+                return port
 
 
-def _kill(running: Running) -> None:
+def kill(running: Running) -> None:
     with contextlib.suppress(psutil.NoSuchProcess):
         for process in running.processes():
             with contextlib.suppress(psutil.NoSuchProcess):

@@ -1,64 +1,79 @@
 """What is measured. A workload runs one server once, and yields its figures."""
 
 import contextlib
-import importlib
-import math
-import subprocess
-import sys
 import time
 import urllib.error
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple
+from functools import partial
+from typing import NamedTuple
 
-from benchmarks import inputs, load
+from benchmarks import bare, inputs, large, load
+from benchmarks.answers import check, warm
+from benchmarks.cores import cores
 from benchmarks.servers import (
-    HERE,
+    BARE_LOOP,
+    BARE_MODEL,
+    FAST,
     IN_PROCESS,
+    LIBRARY,
     LITSERVE,
+    LOGGING,
     MOSEC,
     ONE_THREAD,
     RELIGHT,
+    SEVERAL,
     TORCHSERVE,
-    Running,
     serving,
 )
+from benchmarks.turns import READY, TURNS, Figures, in_turns
 
-BARE_LOOP = "a bare loop"
 ROWS = {"Short": 512, "Long": 4096}
-
-Figures = Iterator[tuple[str, float]]
-_answers: dict[str, Any] = {}
 
 
 class Workload(NamedTuple):
     run: Callable[[str, int], Figures]  # Given a server's name, and the seconds for one measurement.
     servers: tuple[str, ...]
+    together: bool = False  # Whether all its servers stay up, and take turns from one figure to the next.
 
 
 def echo(name: str, seconds: int) -> Figures:
     with serving(name, {"echo": inputs.archive("echo")}) as server:
-        _warm(server, "echo", inputs.ECHO, 64)
+        warm(server, "echo", inputs.ECHO, 64)
         yield "Echo, req/s", server.flood("echo", inputs.ECHO, 64, seconds).per_s
-        _check(server, "echo", inputs.ECHO)
+        check(server, "echo", inputs.ECHO)
+
+
+def typed(name: str, seconds: int) -> Figures:
+    """Echo with type hints and without, in one server. They take turns by the second, against drift."""
+    rates = dict.fromkeys(("echo", "typed_echo", "scalar_echo"), 0.0)
+    with serving(name, {model: inputs.archive(model) for model in rates}) as server:
+        for model in rates:
+            check(server, model, inputs.ECHO, same_as="echo")
+            server.flood(model, inputs.ECHO, 64, 1)
+        for model in [*rates] * seconds:
+            rates[model] += server.flood(model, inputs.ECHO, 64, 1).per_s / seconds
+    yield "Echo beside typed handlers, req/s", rates["echo"]
+    yield "Echo of a pydantic model, share of that", rates["typed_echo"] / rates["echo"]
+    yield "Echo of two typed parameters, share of that", rates["scalar_echo"] / rates["echo"]
 
 
 def mlp(name: str, seconds: int) -> Figures:
-    with serving(name, {"mlp": _mlp_archive()}) as server:
-        _check(server, "mlp", inputs.VECTOR)
+    with serving(name, {"mlp": inputs.batched_mlp()}) as server:
+        check(server, "mlp", inputs.VECTOR)
         yield "Start to first prediction, s", time.monotonic() - server.started
-        _warm(server, "mlp", inputs.VECTOR, 64)
+        warm(server, "mlp", inputs.VECTOR, 64)
         yield "MLP, req/s", server.flood("mlp", inputs.VECTOR, 64, seconds).per_s
         yield "MLP for one client, median ms", server.flood("mlp", inputs.VECTOR, 1, 2).median_ms
-        _check(server, "mlp", inputs.VECTOR)
+        check(server, "mlp", inputs.VECTOR)
         yield "Memory with one MLP, MB", server.memory_mb()
 
 
 def four_models(name: str, seconds: int) -> Figures:
-    models = {f"mlp{number}": _mlp_archive() for number in range(4)}
+    models = {f"mlp{number}": inputs.batched_mlp() for number in range(4)}
     with serving(name, models) as server:
         for model in models:
-            _check(server, model, inputs.VECTOR, same_as="mlp")
+            check(server, model, inputs.VECTOR, same_as="mlp")
         load.flood(server.port, list(map(server.path, models)), inputs.VECTOR, 64, 2)
         yield "Memory with four MLPs, MB", server.memory_mb()
 
@@ -66,57 +81,54 @@ def four_models(name: str, seconds: int) -> Figures:
 def text(name: str, seconds: int) -> Figures:
     traffic = inputs.texts()
     with serving(name, {"sentiment": inputs.example("sentiment")}) as server:
-        _check(server, "sentiment", traffic)
+        check(server, "sentiment", traffic)
         server.flood("sentiment", traffic, 8, 1)
-        result = server.flood("sentiment", traffic, 32, seconds * 3)
-        yield "DistilBERT, req/s", result.per_s
+        yield READY
+        for _ in range(TURNS):
+            yield "DistilBERT, req/s", (result := server.flood("sentiment", traffic, 32, seconds * 2)).per_s
         yield "DistilBERT, p99 ms", result.p99_ms
 
 
 def images(name: str, seconds: int) -> Figures:
     traffic = inputs.photo()
     with serving(name, {"resnet18": inputs.example("resnet18")}, workers=2) as server:
-        _check(server, "resnet18", traffic)
+        check(server, "resnet18", traffic)
         server.flood("resnet18", traffic, 4, 4)
         yield "ResNet-18, req/s", server.flood("resnet18", traffic, 8, seconds).per_s
 
 
 def compute(name: str, seconds: int) -> Figures:
+    figures = {f"{size} compute-bound calls, req/s": rows for size, rows in ROWS.items()}
+    refusing, seconds = "The same while refusing excess, req/s", max(seconds // 2, 1)
     if name == BARE_LOOP:
-        for size, rows in ROWS.items():
-            code = f"from benchmarks.workloads import bare_loop; bare_loop({rows}, {seconds})"
-            output = subprocess.check_output([sys.executable, "-c", code], cwd=HERE.parent)
-            yield f"{size} compute-bound calls, req/s", float(output)
-        yield "The same while refusing excess, req/s", float(output)
+        with bare.running(bare.deep, ROWS["Short"]) as short, bare.running(bare.deep, ROWS["Long"]) as long:
+            yield READY
+            for figure, per_s in zip([*figures, refusing], (short, long, long), strict=True):
+                yield from in_turns(figure, partial(per_s, seconds))
         return
     with serving(name, {"deep": inputs.archive("deep")}) as server:
-        for size, rows in ROWS.items():
-            _warm(server, "deep", traffic := inputs.rows(rows), 2)
-            yield f"{size} compute-bound calls, req/s", server.flood("deep", traffic, 4, seconds).per_s
-        result = load.flood(server.port, [server.path("deep")], traffic, 164, seconds, refusals=True)
-        if not result.refused_per_s:
-            raise RuntimeError("164 connections did not overflow a queue of 100")
-        yield "The same while refusing excess, req/s", result.per_s
+        for rows in ROWS.values():
+            warm(server, "deep", inputs.rows(rows), 2)
+        yield READY
+        for figure, rows in figures.items():
+            traffic = inputs.rows(rows)
+            yield from in_turns(figure, lambda: server.flood("deep", traffic, 4, seconds).per_s)  # noqa: B023
 
+        def while_refusing() -> float:
+            result = load.flood(server.port, [server.path("deep")], traffic, 164, seconds, refusals=True)
+            if not result.refused_per_s:
+                raise RuntimeError("164 connections did not overflow a queue of 100")
+            server.first_answer("deep", traffic)  # The last call must not run on into the next one's turn.
+            return result.per_s
 
-def bare_loop(rows: int, seconds: int) -> None:
-    """Print how often the compute-bound handler can be called with no server around it."""
-    sys.path.insert(0, str(HERE / "handlers"))
-    handler = importlib.import_module("deep").Handler()
-    handler.initialize(None)
-    for limit_s in (1, seconds):
-        started, calls = time.monotonic(), 0
-        while (elapsed_s := time.monotonic() - started) < limit_s:
-            handler.handle([{"body": {"x": inputs.X, "rows": rows}}], None)
-            calls += 1
-    print(calls / elapsed_s)
+        yield from in_turns(refusing, while_refusing)
 
 
 def neighbours(name: str, seconds: int) -> Figures:
     light = inputs.rows(1)
     with serving(name, {"deep": inputs.archive("deep"), "busy": inputs.archive("busy")}) as server:
-        _check(server, "busy", inputs.BUSY)
-        _warm(server, "deep", light, 1)
+        check(server, "busy", inputs.BUSY)
+        warm(server, "deep", light, 1)
         with ThreadPoolExecutor() as pool:
             busy = pool.submit(server.flood, "busy", inputs.BUSY, 2, seconds + 4)
             server.flood("deep", light, 1, 3)
@@ -129,7 +141,7 @@ def tenfold(name: str, seconds: int) -> Figures:
     models = {f"echo{number}": inputs.archive("echo") for number in range(50)}
     with serving(name, models | {"length": inputs.archive("length")}, queue=1000) as server:
         for model in models:
-            _check(server, model, inputs.ECHO, same_as="echo")
+            check(server, model, inputs.ECHO, same_as="echo")
         paths = list(map(server.path, models))
         for label, used, connections in [
             ("64 connections", 1, 64),
@@ -172,40 +184,21 @@ def recovery(name: str, seconds: int) -> Figures:
 
 
 _EVERY_SERVER = (RELIGHT, IN_PROCESS, TORCHSERVE, MOSEC, LITSERVE)
+_EMBEDDERS = (RELIGHT, FAST, LIBRARY, BARE_MODEL)
 WORKLOADS = {
-    "echo": Workload(echo, _EVERY_SERVER),
+    "echo": Workload(echo, (*_EVERY_SERVER, LOGGING)),
+    "typed": Workload(typed, (RELIGHT, IN_PROCESS)),
     "mlp": Workload(mlp, _EVERY_SERVER),
+    "cores": Workload(cores, (RELIGHT, SEVERAL, TORCHSERVE, MOSEC)),
     "memory": Workload(four_models, (RELIGHT, TORCHSERVE)),
-    "text": Workload(text, (RELIGHT, TORCHSERVE)),
+    "text": Workload(text, (RELIGHT, TORCHSERVE), True),
     "images": Workload(images, (RELIGHT, TORCHSERVE, ONE_THREAD)),
-    "compute": Workload(compute, (RELIGHT, BARE_LOOP)),
+    "resnet50": Workload(large.resnet50, (RELIGHT, FAST, TORCHSERVE, BARE_MODEL), True),
+    "bert": Workload(large.bert, (RELIGHT, FAST, TORCHSERVE, BARE_MODEL), True),
+    "embeddings": Workload(partial(large.embeddings, "BERT embeddings", large.BERT), _EMBEDDERS, True),
+    "minilm": Workload(partial(large.embeddings, "MiniLM embeddings", large.MINILM), _EMBEDDERS, True),
+    "compute": Workload(compute, (RELIGHT, BARE_LOOP), True),
     "neighbours": Workload(neighbours, (RELIGHT, TORCHSERVE)),
     "recovery": Workload(recovery, (RELIGHT, IN_PROCESS)),
     "tenfold": Workload(tenfold, (RELIGHT,)),
 }
-
-
-def _mlp_archive() -> Any:
-    return inputs.archive("mlp", batchSize=32, maxBatchDelay=5)
-
-
-def _warm(server: Running, model: str, traffic: load.Traffic, connections: int) -> None:
-    _check(server, model, traffic, same_as=f"{model} {traffic.bodies[0]!r}")
-    # The JVM compiles as it runs.
-    server.flood(model, traffic, connections, 8 if server.name == TORCHSERVE else 1)
-
-
-def _check(server: Running, model: str, traffic: load.Traffic, same_as: str = "") -> None:
-    """Every server must answer as the first one did."""
-    answer = server.first_answer(model, traffic)
-    expected = _answers.setdefault(same_as or model, answer)
-    if not _close(answer, expected):
-        raise RuntimeError(f"{server.name} answered {answer!r} for {model}, and another {expected!r}")
-
-
-def _close(one: Any, other: Any) -> bool:
-    if isinstance(one, dict) and isinstance(other, dict):
-        return one.keys() == other.keys() and all(_close(one[key], other[key]) for key in one)
-    if isinstance(one, list) and isinstance(other, list):
-        return len(one) == len(other) and all(map(_close, one, other))
-    return math.isclose(one, other, abs_tol=1e-4) if isinstance(one, float) else one == other

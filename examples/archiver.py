@@ -23,11 +23,20 @@ def archive_workflow(store: Path, name: str, spec: Path, functions: Path) -> Pat
     return store / f"{name}.war"
 
 
+def download(repository: str) -> Path:
+    """The folder with a Hugging Face model's weights, settings and vocabulary."""
+    from huggingface_hub import hf_hub_download, list_repo_files
+
+    # snapshot_download lists files by commit, which a mirror of one branch may not answer.
+    for name in list_repo_files(repository):
+        if name.endswith((".json", ".txt")):
+            hf_hub_download(repository, name)
+    return Path(hf_hub_download(repository, "model.safetensors")).parent
+
+
 def archive_hub_model(store: Path, name: str, repository: str, folder: Path) -> Path:
     """A Hugging Face model, with the `handler.py` and `model-config.yaml` in `folder`."""
-    from huggingface_hub import snapshot_download
-
-    files = Path(snapshot_download(repository, allow_patterns=["*.json", "*.txt", "model.safetensors"]))
+    files = download(repository)
     return archive(
         store,
         name,

@@ -1,5 +1,11 @@
 """Errors that a client can be told about. Each knows its status and TorchServe's name for it."""
 
+import re
+from collections.abc import Sequence
+from http.client import responses
+
+Header = tuple[bytes, bytes]
+
 
 class ServingError(Exception):
     """The message goes to the caller as it is, so for a prediction it holds no traceback or path."""
@@ -7,11 +13,19 @@ class ServingError(Exception):
     status = 500
     wire_type = "InternalServerException"  # TorchServe clients match on these strings.
 
-    def __init__(self, message: str, *, status: int | None = None) -> None:
+    def __init__(self, message: str, *, status: int | None = None, headers: Sequence[Header] = ()) -> None:
         super().__init__(message)
         self.message = message
+        self.headers = headers  # For the response, where the protocol has headers.
         if status is not None:
             self.status = status
+        if 400 <= self.status < 500 and self.wire_type == ServingError.wire_type:
+            self.wire_type = client_error_type(self.status)
+
+
+def client_error_type(status: int) -> str:
+    """The name of a 4xx that has no class of its own, such as TooManyRequestsException."""
+    return re.sub(r"\W", "", responses.get(status, "Bad Request").title()) + "Exception"
 
 
 class BadRequest(ServingError):

@@ -14,8 +14,10 @@ Kind = Literal["load", "handler", "timeout", "death", "stall"]
 MAX_TEXT_CHARS = 20_000  # Of a message or a traceback.
 _HANDLING = Path(__file__).with_name("handling")
 _CALLERS = {str(_HANDLING / file) for file in ("handler.py", "async_handler.py")}
-_LOADERS = (str(_HANDLING / file) for file in ("entry.py", "modules.py", "plain.py"))
+_LOADERS = (str(_HANDLING / file) for file in ("discovery.py", "entry.py", "modules.py", "plain.py", "typed"))
 _IMPORTERS = ("<frozen importlib", importlib.__file__, *_LOADERS)
+
+NO_ROOM = "NoRoom"  # The type of a load that the memory budgets forbid. Clients may read its message.
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,15 +1,26 @@
 """Every call that only Linux has, each with the path that macOS takes instead."""
 
+import contextlib
 import ctypes
 import fcntl
+import itertools
+import mmap
 import os
+import re
 import resource
 import signal
+import struct
 import subprocess
 import sys
 import threading
 import time
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any, NamedTuple
+
+import psutil
+
+from workers.logs import log
 
 # The variable lets tests take the macOS path on Linux.
 LINUX = os.environ.get("_RELIGHT_PLATFORM", sys.platform) == "linux"
@@ -17,7 +28,23 @@ LINUX = os.environ.get("_RELIGHT_PLATFORM", sys.platform) == "linux"
 _CGROUP = Path("/sys/fs/cgroup")
 _CLONE_FS = 0x200
 _F_SETSIG = 10
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_SIGNAL_STACK_BYTES = 256 * 2**10
+# One entry of /proc/PID/smaps, for a file of weights.
+_MAPPED_WEIGHTS = re.compile(rb"\.(?:safetensors|weights)(?: \(deleted\))?\n(.*?)VmFlags", re.DOTALL)
 _GPU_DRIVERS = ("/dev/nvidiactl", "/dev/dxg", "/dev/kfd")  # NVIDIA, WSL, ROCm.
+# The count alone comes from the driver, which also counts GPUs that are too old or too new for this torch.
+_GPU_PROBE = """
+import sys, torch
+if count := torch.cuda.device_count():
+    torch.cuda.init()
+    try:
+        torch.ones(1, device="cuda").add(1).item()
+    except RuntimeError as error:
+        if "no kernel image" in str(error):  # Any other, such as a full GPU, may pass.
+            sys.exit(str(error).splitlines()[0])
+print(count)
+"""
 
 
 def cpu_quota(cgroup: Path = _CGROUP) -> int:
@@ -39,12 +66,62 @@ def oom_kills() -> int | None:
     return int(words[words.index("oom_kill") + 1]) if "oom_kill" in words else None
 
 
+class ProcessMemory(NamedTuple):
+    own: int  # The bytes that would be free if it ended, apart from `weights`.
+    weights: int  # Mapped from files, so that other processes may have the same pages.
+
+
+def process_memory(pid: int, *, with_forks: bool) -> ProcessMemory:
+    """`with_forks` counts its share of the pages that it has in common with others. Raises psutil.Error."""
+    process = psutil.Process(pid)
+    if not LINUX:
+        return ProcessMemory(process.memory_info().rss, 0)
+    memory: Any = process.memory_full_info()
+    try:
+        entries = _MAPPED_WEIGHTS.findall(Path(f"/proc/{pid}/smaps").read_bytes())
+    except OSError:
+        raise psutil.NoSuchProcess(pid) from None
+
+    def total(field: bytes) -> int:
+        return 1024 * sum(int(kb) for each in entries for kb in re.findall(rb"\n%s: +(\d+)" % field, each))
+
+    written = total(b"Anonymous")  # A page that it has written to is its own copy.
+    own = memory.pss - total(b"Pss") if with_forks else memory.uss - total(b"Private_(?:Clean|Dirty)")
+    return ProcessMemory(max(0, own + written), total(b"Rss") - written)
+
+
+def mapped_files() -> list[range]:
+    """The addresses at which this process has mapped files privately, where the system says."""
+    maps = Path("/proc/self/maps").read_bytes() if LINUX else b""
+    found = re.findall(rb"(?m)^(\w+)-(\w+) rw-p .* /.*$", maps)
+    return [range(int(start, 16), int(end, 16)) for start, end in found]
+
+
+def memory_given_back(pid: int) -> int:
+    """How far a process is below its peak, in bytes, where the system says."""
+    fields = dict(itertools.pairwise(_read(Path(f"/proc/{pid}/status")) if LINUX else []))
+    return 1024 * (int(fields.get("VmHWM:", 0)) - int(fields.get("VmRSS:", 0)))
+
+
+def trim_heap() -> None:
+    """Give freed memory back to the system. Only glibc keeps it until it is asked."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
+
+
 def count_gpus() -> int:
     """Ask a throwaway process, so that the server never initialises CUDA."""
     if not LINUX or not any(os.path.exists(driver) for driver in _GPU_DRIVERS):
         return 0
-    probe = [sys.executable, "-P", "-c", "import torch; print(torch.cuda.device_count())"]
-    return int(subprocess.run(probe, capture_output=True, check=True, timeout=300).stdout.split()[-1])
+    probe = subprocess.run(
+        [sys.executable, "-P", "-c", _GPU_PROBE], capture_output=True, text=True, timeout=300
+    )
+    if probe.returncode:
+        cause = probe.stderr.strip().rpartition("\n")[2] or f"the probe ended with status {probe.returncode}"
+        log.warning(
+            "This machine has a GPU driver, but torch cannot use it, so models get the CPU: %s", cause
+        )
+    return 0 if probe.returncode else int(probe.stdout.split()[-1])
 
 
 def has_mps() -> bool:
@@ -58,6 +135,14 @@ def loopback_interface() -> str:
 def detach_working_directory() -> bool:
     """Give the calling thread a working directory of its own. A container may refuse."""
     return LINUX and ctypes.CDLL(None).unshare(_CLONE_FS) == 0
+
+
+def keep_freed_memory() -> None:
+    """Keep up to 128 MB for the next batch. glibc would return it, and fault every page in again."""
+    tuned = any(name.startswith(("MALLOC_TRIM", "MALLOC_MMAP", "GLIBC_TUNABLES")) for name in os.environ)
+    if LINUX and not tuned and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):  # musl has none.
+        mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)  # The most that glibc allows.
+        mallopt(_M_TRIM_THRESHOLD, 128 * 2**20)
 
 
 def thread_cpu_clock() -> int | None:
@@ -74,16 +159,53 @@ def times_blocked() -> int | None:
     return resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw
 
 
-def die_when_closed(pipe: int) -> None:
+class Activity(NamedTuple):
+    running: bool  # It is on a core, or waits for one.
+    times_blocked: int
+
+
+def thread_activity(native_id: int) -> Activity | None:
+    """What a thread of any process is doing, where the system says."""
+    words = _read(Path(f"/proc/{native_id}/status")) if LINUX else []
+    fields = dict(itertools.pairwise(words))
+    blocked = int(fields.get("voluntary_ctxt_switches:", 0))
+    return Activity(fields["State:"] == "R", blocked) if blocked else None
+
+
+def die_when_closed(pipe: int, *, with_group: bool = True) -> None:
     """End this process when the far end of `pipe` closes. Needs no thread, and so not the GIL."""
     if LINUX:
         fcntl.fcntl(pipe, _F_SETSIG, signal.SIGKILL)
-        fcntl.fcntl(pipe, fcntl.F_SETOWN, -os.getpgrp())  # With whatever the handler has started.
+        # A child's group holds whatever its handler has started.
+        fcntl.fcntl(pipe, fcntl.F_SETOWN, -os.getpgrp() if with_group else os.getpid())
     else:
-        libc = ctypes.CDLL(None)
-        libc.signal(signal.SIGIO, libc._exit)
+        exit_on(signal.SIGIO)
         fcntl.fcntl(pipe, fcntl.F_SETOWN, os.getpid())
     fcntl.fcntl(pipe, fcntl.F_SETFL, fcntl.fcntl(pipe, fcntl.F_GETFL) | os.O_ASYNC)
+
+
+def exit_on(signum: int) -> None:
+    """Make a signal end this process, with its number as the status. It needs no GIL."""
+    libc = ctypes.CDLL(None)
+    libc.signal(signum, libc._exit)
+
+
+@contextlib.contextmanager
+def signal_stack() -> Iterator[None]:
+    """Give the calling thread a spare stack, without which `faulthandler` cannot report an overflow."""
+    libc, size = ctypes.CDLL(None), _SIGNAL_STACK_BYTES
+    with mmap.mmap(-1, size) as memory:  # Its pages cost nothing until they are used.
+        address = ctypes.addressof(ctypes.c_char.from_buffer(memory))
+        # Linux's `stack_t` has its flags before its size, and macOS's after. Each has its own SS_DISABLE.
+        if sys.platform == "linux":
+            on, off = struct.pack("PiN", address, 0, size), struct.pack("PiN", 0, 2, size)
+        else:
+            on, off = struct.pack("PNi", address, size, 0), struct.pack("PNi", 0, size, 4)
+        libc.sigaltstack(on, None)
+        try:
+            yield
+        finally:
+            libc.sigaltstack(off, None)
 
 
 def _own_cgroups(root: Path) -> list[Path]:

@@ -5,7 +5,6 @@ import threading
 import time
 from collections import deque
 from collections.abc import Awaitable, Callable
-from dataclasses import replace
 
 import anyio
 
@@ -25,14 +24,22 @@ class Job:
         self.request = request
         self.arrived = time.monotonic()
         self.size = sum([len(field.data) for field in request.fields])
-        self.queued = False  # The queue's, under its lock.
+        self.queued = False  # Guarded by the queue's lock.
+        self.requeues = 0
+        self.group: object = None  # After a worker's death, it is batched only with the jobs that share this.
         self.queue_s = 0.0
         self.handler_s = 0.0
         self.done = False
+        self.on_cancel: Callable[[], object] | None = None  # Tells a child that the job has ended early.
+        self.error: ServingError | None = None
+        # These are for a job that crosses from one of the server's processes to another.
+        self.passed_by = 0  # A bit for each process that has had it.
+        self.refused = False  # The other process did not let it into the queue.
+        self.on_change: Callable[[Job], None] | None = None
+        self.on_read: Callable[[], None] | None = None
         self._on_done = on_done
         self._replies: deque[Reply] = deque()
         self._status = 0  # Of the first piece.
-        self._error: ServingError | None = None
         self._waiter: asyncio.Future[None] | None = None
         self._watch: anyio.CancelScope | None = None
         # Each count has one writer, so neither needs a lock.
@@ -50,6 +57,11 @@ class Job:
         """The newest reply or piece that the client has yet to take."""
         return self._replies[-1] if self._replies else None
 
+    @property
+    def status(self) -> int:
+        """That of its first piece, or 0 before it has one."""
+        return self._status
+
     def deliver(self, reply: Reply) -> None:
         """Ignored once the job is done: an overdue worker may still finish."""
         if self.done:
@@ -64,8 +76,10 @@ class Job:
 
     def fail(self, error: ServingError) -> None:
         if not self.done:
-            self._error = error
+            self.error = error
             self._changed(done=True)
+            if self.on_cancel is not None:
+                self.on_cancel()
 
     def abandon(self) -> None:
         """Nobody waits any longer. A queued job gives up its place; a handler can ask."""
@@ -75,8 +89,8 @@ class Job:
     async def next_reply(self, client_left: Watch | None = None) -> Reply:
         """The reply, or its next piece. Abandons the job on cancellation, or if `client_left` returns."""
         while not self._replies:
-            if self._error is not None:
-                raise self._error
+            if self.error is not None:
+                raise self.error
             try:
                 if client_left is None:
                     self._waiter = asyncio.get_running_loop().create_future()
@@ -91,20 +105,17 @@ class Job:
                 raise
             finally:
                 self._waiter = self._watch = None
+        return self.take_reply()
+
+    def take_reply(self) -> Reply:
+        """The oldest piece that has not been read. There must be one."""
         reply = self._replies.popleft()
+        if self.on_read is not None:
+            self.on_read()
         if self._room is not None:
             self._bytes_read += len(reply.body) + _PIECE_OVERHEAD
             self._room.set()
         return reply
-
-    async def result(self, client_left: Watch | None = None) -> Reply:
-        """The whole reply, with the pieces of a stream joined."""
-        pieces = [await self.next_reply(client_left)]
-        while pieces[-1].more:
-            pieces.append(await self.next_reply(client_left))
-        if len(pieces) == 1:
-            return pieces[0]
-        return replace(pieces[0], body=b"".join(piece.body for piece in pieces), more=False)
 
     def wait_for_room(self, piece: Reply, timeout_s: float) -> bool:
         """Block until the client is ready for `piece`; false if it reads nothing in time. Worker only."""
@@ -126,3 +137,5 @@ class Job:
             self._waiter.set_result(None)
         if self._watch is not None:
             self._watch.cancel()
+        if self.on_change is not None:
+            self.on_change(self)

@@ -1,5 +1,6 @@
 """Tags for log records, and a handler's printed text as log records."""
 
+import abc
 import logging
 import threading
 from typing import TypedDict
@@ -16,12 +17,10 @@ class Tags(TypedDict, total=False):
     request: str  # The first of its batch.
 
 
-class LineLog:
+class Lines(abc.ABC):
     """Gathers text and logs each line as it is completed."""
 
-    def __init__(self, level: int) -> None:
-        self._level = level
-        self._partial = ""
+    _partial = ""
 
     def write(self, text: str) -> None:
         *lines, self._partial = (self._partial + text).split("\n")
@@ -33,6 +32,14 @@ class LineLog:
     def flush(self) -> None:
         line, self._partial = self._partial, ""
         self._log(line)
+
+    @abc.abstractmethod
+    def _log(self, line: str) -> None: ...
+
+
+class LineLog(Lines):
+    def __init__(self, level: int) -> None:
+        self._level = level
 
     def _log(self, line: str) -> None:
         if shown := visible(line):

@@ -1,9 +1,11 @@
 """What goes to a handler and what comes back. Plain data, so it crosses to a child as it is."""
 
+import math
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 Headers = list[tuple[bytes, bytes]]  # As in ASGI: lower-case names, Latin-1.
+Operation = Literal["predict", "explain", "describe"]
 
 
 class Field(NamedTuple):
@@ -12,15 +14,34 @@ class Field(NamedTuple):
     name: str
     data: bytes
     content_type: str = ""  # A media type without parameters.
+    filename: str = ""  # Of an upload, as the client gave it.
+
+
+class InSequence(NamedTuple):
+    """A request's place in a sequence."""
+
+    id: bytes = b""
+    start: bool = False
+    end: bool = False
 
 
 @dataclass(slots=True)
 class Request:
     id: str
     fields: list[Field]
-    headers: Headers = field(default_factory=list)
+    headers: Headers = field(default_factory=list)  # The client's own. None of them steers the server.
     envelope: str | None = None  # Set by a route that has a format of its own, over the model's.
-    alone: bool = False  # Never batched: handlers decide to explain or describe from a batch's first request.
+    operation: Operation = "predict"
+    path: str = ""  # What follows the model's version in the URL.
+    sequence: InSequence | None = None
+    query: bytes = b""  # The URL's query string, still encoded.
+    callers: tuple[str, ...] = ()  # The models whose handlers wait for this request, outermost first.
+    deadline: float = math.inf  # By `time.monotonic`, when a calling model stops waiting.
+
+    @property
+    def alone(self) -> bool:
+        """Handlers decide to explain or describe from a batch's first request, so these are never batched."""
+        return self.operation != "predict"
 
 
 @dataclass(slots=True)

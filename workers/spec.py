@@ -1,11 +1,35 @@
 """What a pool needs to know: about its model, and about the server around it."""
 
+# ruff: noqa: RUF009
+
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
+T = TypeVar("T")
+
+Envelope = Literal["json", "body", "kserve", "kservev2"]
 Isolation = Literal["auto", "thread", "process"]
+Optimize = Literal["off", "exact", "fast"]
 StartMethod = Literal["auto", "forkserver", "spawn"]
+
+
+def option(
+    default: T, name: str = "", *, yaml: str = "", toml: bool = True, server: str = "", **limits: int
+) -> T:
+    """Declare a field that users set for each model. The settings' schemas are made from these.
+
+    `name` is its key in a `[[models]]` table, if that is not the field's own. `yaml` is its key in
+    model-config.yaml, if that is not the name in camelCase. `server` is the setting that gives every
+    model's default, if there is one. `limits` are pydantic's, such as `gt=0`.
+    """
+    about = {"name": name, "yaml": yaml, "toml": toml, "server": server, "limits": limits}
+    return field(default=default, metadata=about)
+
+
+def setting(default: T, server: str) -> T:
+    """Declare a field that takes its value from one of the server's settings."""
+    return field(default=default, metadata={"server": server})
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,79 +42,93 @@ class ModelSpec:
     handler: str  # A built-in's name, or `module[.py][:name]` inside `model_dir`.
     manifest: dict[str, Any] | None = None  # As the handler sees it.
     yaml_config: dict[str, Any] = field(default_factory=dict)  # The whole model-config.yaml.
+    task: str | None = option(None)  # What the handler does, such as text-generation.
 
-    batch_size: int = 1
-    max_batch_delay_ms: float = 100
-    strict_batch_delay: bool = False  # Always wait for a full batch, even when that has proved useless.
-    batch_by_size: bool = True  # With a backlog, batch requests of similar size together.
-    split_failed_batches: bool = True
-    queue_size: int = 100
-    refuse_when_busy: bool = False  # useJobTicket
+    batch_size: int = option(1, gt=0)
+    max_batch_delay_ms: float = option(100, yaml="maxBatchDelay", ge=0)
+    strict_batch_delay: bool = option(False)  # Wait for a full batch even when that has proved useless.
+    batch_by_size: bool = option(True)  # With a backlog, batch requests of similar size together.
+    split_failed_batches: bool = option(True)
+    queue_size: int = option(100, "job_queue_size", server="job_queue_size", gt=0)
+    refuse_when_busy: bool = option(False, "use_job_ticket", toml=False)
 
-    response_timeout_s: float = 120
-    startup_timeout_s: float = 120
-    client_timeout_ms: float = 0  # How long a request may wait in the queue; 0 is no limit.
-    max_retry_timeout_s: float = 300
+    response_timeout_s: float = option(120, "response_timeout", server="default_response_timeout", gt=0)
+    startup_timeout_s: float = option(120, "startup_timeout", server="default_startup_timeout", gt=0)
+    # How long a request may wait in the queue; 0 is no limit.
+    client_timeout_ms: float = option(0, yaml="clientTimeoutInMills", ge=0)
+    max_retry_timeout_s: float = option(300, yaml="maxRetryTimeoutInSec", toml=False, gt=0)
 
-    isolation: Isolation = "auto"
-    device: str = "auto"  # auto, cpu, cuda, cuda:N or mps.
-    device_ids: tuple[int, ...] = ()
-    torch_threads: int | None = None  # None is a share of the CPU quota.
+    isolation: Isolation = option("auto", server="isolation")
+    device: str = option("auto", yaml="deviceType", server="device")  # auto, cpu, cuda, cuda:N or mps.
+    device_ids: tuple[int, ...] = option((), ge=0)
+    torch_threads: int | None = option(None, gt=0)  # None is a share of the CPU quota.
+    optimize: Optimize = option("exact", server="optimize")
+    preprocess_workers: int | None = option(None, ge=0)  # None leaves the number to the worker.
+    share_weights: bool = option(True)
+    weights_dir: Path | None = None  # Where its workers keep the weights that they share. It may not exist.
     site_dirs: tuple[Path, ...] = ()  # Where the model's own requirements are installed.
-    hidden_env: str = ""  # A regex of the environment variables that the handler must not see.
+    hidden_env: str = setting("", "blacklist_env_vars")  # Matches the variables that a handler must not see.
 
-    warmup: tuple[Path, ...] = ()  # Sample request bodies, run before a worker counts as ready.
-    recycle_after_requests: int = 0  # 0 is never.
-    recycle_above_mb: int = 0
+    warmup: tuple[Path, ...] = option(())  # Sample request bodies, run before a worker counts as ready.
+    recycle_after_requests: int = option(0, ge=0)  # 0 is never.
+    recycle_above_mb: int = option(0, ge=0)
 
-    envelope: str | None = None  # json, body, kserve or kservev2.
-    decode_input: bool = True
-    max_response_size: int = 6_553_500
-    limit_max_image_pixels: bool = True
-    trust_pickle: bool = False  # Let checkpoints hold any pickled object, not just weights.
-    metrics_config: Path | None = None  # Declares metrics that the handler may look up.
+    lazy: bool = option(False, server="lazy")  # It is not opened or loaded until its first request.
+    idle_timeout_s: float = option(0, "idle_timeout", server="idle_timeout", ge=0)  # 0 is never.
+    autoscale: bool = option(False, server="autoscale")
+    scale_down_after_s: float = option(60, "scale_down_after", server="scale_down_after", gt=0)
 
-    continuous_batching: bool = False
-    async_handler: bool = False
-    sequence_batching: bool = False
-    sequence_max_idle_ms: float = 0
-    sequence_timeout_ms: float = 0
-    max_sequences: int = 1
-    max_sequence_queue_size: int = 1
+    envelope: Envelope | None = option(None, server="service_envelope")
+    decode_input: bool = setting(True, "decode_input_request")
+    max_response_size: int = setting(256 * 2**20, "max_response_size")
+    limit_max_image_pixels: bool = setting(True, "limit_max_image_pixels")
+    exif_orientation: bool = option(True)  # Turn a picture as its EXIF tag says, as a viewer does.
+    trust_pickle: bool = option(False)  # Let checkpoints hold any pickled object, not just weights.
+    metrics_config: Path | None = setting(None, "metrics_config")  # Declares the handler's metrics.
+
+    continuous_batching: bool = option(False, toml=False)
+    async_handler: bool = option(False, "async_communication", toml=False)
+    async_batching: bool = option(False, toml=False)  # An async handler has `batch_size` calls at once.
+    sequence_batching: bool = option(False, toml=False)
+    sequence_max_idle_ms: float = option(0, yaml="sequenceMaxIdleMSec", toml=False, ge=0)
+    sequence_timeout_ms: float = option(0, yaml="sequenceTimeoutMSec", toml=False, ge=0)
+    max_sequences: int = option(1, "max_num_sequence", toml=False, gt=0)
+    max_sequence_queue_size: int = option(1, "max_sequence_job_queue_size", toml=False, gt=0)
     sequence_headers: tuple[str, str, str] = (
         "ts_request_sequence_id",
         "ts_request_sequence_start",
         "ts_request_sequence_end",
     )
-    parallel_type: str = ""  # pp, tp, pptp or custom.
-    parallel_level: int = 0  # Ranks, and GPUs, in one worker; 0 without a parallel type.
+    parallel_type: Literal["", "pp", "tp", "pptp", "custom"] = option("", toml=False)
+    # Ranks, and GPUs, in one worker; 0 without a parallel type.
+    parallel_level: int = option(0, toml=False, ge=0)
 
     @property
     def label(self) -> str:
         return f"{self.name}/{self.version}"
 
     @property
+    def may_sleep(self) -> bool:
+        return self.lazy or self.idle_timeout_s > 0
+
+    @property
+    def elastic(self) -> bool:
+        """Whether the server changes its number of workers unasked."""
+        return self.may_sleep or self.autoscale
+
+    @property
     def ranks(self) -> int:
         """The processes that we start for one worker of a torchrun model. A custom one starts its own."""
         return 0 if self.parallel_type == "custom" else self.parallel_level
-
-    @property
-    def call_size(self) -> int:
-        """The most requests in one call of the handler."""
-        return 1 if self.async_handler else self.batch_size
-
-    @property
-    def stateful(self) -> bool:
-        """Whether one call builds on the last, so that none may be repeated."""
-        return self.sequence_batching or self.continuous_batching
 
 
 @dataclass(frozen=True, kw_only=True)
 class SupervisorOptions:
     """Settings shared by all pools."""
 
-    crash_dir: Path | None = None  # Where a crash of the server leaves its evidence; None keeps none.
     max_gpus: int | None = None
     max_stuck_threads: int = 3
     start_method: StartMethod = "auto"
     first_worker_id: int = 9000
+    model_memory: int = 0  # In bytes; 0 is no limit.
+    gpu_memory: int = 0  # For each device.

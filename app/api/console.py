@@ -3,26 +3,32 @@
 import time
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 from starlette.requests import Request
-from starlette.responses import FileResponse, RedirectResponse, Response
+from starlette.responses import FileResponse, PlainTextResponse, RedirectResponse, Response
 
 from app.api import inference
+from app.config.address import Address
+from app.config.listen import Surface
 from app.http.parameters import may_see_secrets
 from app.http.responses import json_response
-from app.http.routing import Endpoint, RouteNotFound, Surface, server_of
-from app.metrics.model import ModelMetrics
+from app.http.routing import Endpoint, MethodNotAllowed, RouteNotFound, server_of, surfaces_of
+from app.metrics.catalog import FINE_SECONDS
+from app.registry.model import Model
 from app.service.access import Access
 from workers import __version__
 from workers.pools.pool import Pool
-from workers.scheduling.worker import Worker
+from workers.scaling.usage import usage_of
+from workers.scheduling.worker import WorkerView
 
 FILES = Path(__file__).resolve().parent.parent / "console"
 # Not left to `mimetypes`: it reads the host's tables, and browsers refuse a script with the wrong type.
 MEDIA_TYPES = {".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
 POLICY = (
-    "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self' blob:; connect-src 'self'; "
-    "base-uri 'none'; form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'"
+    "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self' blob:; media-src blob:; "
+    "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
+    "require-trusted-types-for 'script'"
 )
 HEADERS = {"content-security-policy": POLICY, "x-content-type-options": "nosniff"}
 
@@ -32,6 +38,26 @@ async def page(request: Request) -> Response:
     if request.scope.get("raw_path", b"").endswith(b"/"):
         return RedirectResponse("../console")  # Its links are relative, for proxies that add a prefix.
     return FileResponse(FILES / "index.html", media_type="text/html", headers=HEADERS)
+
+
+def way_in(request: Request) -> Response | None:
+    """For a browser that opens the server's bare address."""
+    if "text/html" not in request.headers.get("accept", ""):
+        return None
+    if Surface.MANAGEMENT in surfaces_of(request.scope):
+        return RedirectResponse(f"{quote(request.scope.get('root_path', '').rstrip('/'))}/console")
+    port = Address.parse(server_of(request).settings.management_address or "").port
+    where = f", port {port}" if port else ""
+    return PlainTextResponse(
+        f"This is relight. Its console is at /console on the management listener{where}.\n"
+    )
+
+
+async def root(request: Request) -> Response:
+    """Sends a browser to the console."""
+    if response := way_in(request):
+        return response
+    raise MethodNotAllowed("This path takes OPTIONS; a browser is sent to /console", ["OPTIONS"])
 
 
 async def asset(request: Request) -> Response:
@@ -45,22 +71,25 @@ async def asset(request: Request) -> Response:
 async def state(request: Request) -> Response:
     """Models, workers, totals and failures, as the console shows them.
 
-    Failures can be long, so they are given only for the version that `model` names, as `name/version`.
+    Failures and schemas can be long, so they come only for the `name/version` that `model` gives.
     """
     server = server_of(request)
     registry = server.registry
     detailed = may_see_secrets(request)
     selected = request.query_params.get("model")
+    listed = sorted(registry.models(), key=lambda model: model.name)
+    details = {model: await _details(model, detailed) for model in listed if model.spec.label == selected}
+    totals = server.metrics.totals()
     models = [
         {
             "name": model.name,
             "version": model.version,
             "default": registry.is_default(model),
-            "totals": _totals(server.metrics.of(model.spec)),
-            **({"failures": _failures(model.pool, detailed)} if model.spec.label == selected else {}),
+            "totals": totals[model.name, model.version],
+            **details.get(model, {}),
             **_pool(model.pool),
         }
-        for model in sorted(registry.models(), key=lambda model: model.name)
+        for model in listed
     ]
     return json_response(
         {
@@ -69,9 +98,23 @@ async def state(request: Request) -> Response:
             "draining": server.health.draining,
             "tracebacks": detailed,
             "startup_errors": registry.startup_errors,
+            "warnings": list(registry.warnings.values()),
+            "latency_bounds": FINE_SECONDS,
+            "traffic": [{"name": name, **split.model_dump()} for name, split in registry.traffic.items()],
             "models": models,
         }
     )
+
+
+async def _details(model: Model, detailed: bool) -> dict[str, Any]:
+    from app.api.openapi import models  # That package imports this module, for the files of /docs.
+
+    schemas: dict[str, Any] = {}
+    about = await models.about_of(model.pool)
+    operation = models.operation_for("model", about, {"responses": {}}, schemas) if "input" in about else {}
+    takes = operation.get("requestBody", {}).get("content", {})
+    schema = {"takes": takes, "components": {"schemas": schemas}}
+    return {"failures": _failures(model.pool, detailed), "schema": schema}
 
 
 def _pool(pool: Pool) -> dict[str, Any]:
@@ -81,12 +124,19 @@ def _pool(pool: Pool) -> dict[str, Any]:
         "max_batch_delay_ms": pool.spec.max_batch_delay_ms,
         "response_timeout": pool.spec.response_timeout_s,
         "restarts": pool.restarts,
-        "queue": {"depth": len(pool.queue), "limit": pool.queue.limit},
-        "workers": [_worker(worker) for worker in pool.workers],
+        "lazy": pool.spec.lazy,
+        "idle_timeout": pool.spec.idle_timeout_s,
+        "autoscale": pool.spec.autoscale,
+        "target_workers": pool.target,
+        "min_workers": pool.min_workers,
+        "max_workers": pool.max_workers,
+        **usage_of(pool)._asdict(),
+        "queue": {"depth": pool.backlog, "limit": pool.queue.limit},
+        "workers": [_worker(worker) for worker in pool.all_workers],
     }
 
 
-def _worker(worker: Worker) -> dict[str, Any]:
+def _worker(worker: WorkerView) -> dict[str, Any]:
     return {
         "id": worker.id,
         "state": worker.state.name,
@@ -114,20 +164,10 @@ def _failures(pool: Pool, detailed: bool) -> list[dict[str, Any]]:
     ]
 
 
-def _totals(metrics: ModelMetrics) -> dict[str, Any]:
-    return {
-        "requests": sum(metrics.latency.counts),
-        "latency_s": metrics.latency.value,
-        "latency_bounds": metrics.latency.bounds,
-        "latency_counts": metrics.latency.counts,
-        "batches": sum(metrics.batch_size.counts),
-        "batched_requests": metrics.batch_size.value,
-    }
-
-
 routes = [
     Endpoint(path, handler, methods=[method], surface=Surface.MANAGEMENT, access=access)
     for method, path, handler, access in [
+        ("GET", "/", root, Access.OPEN),
         ("GET", "/console", page, Access.OPEN),
         ("GET", "/console/assets/{name}", asset, Access.OPEN),
         ("GET", "/console/state", state, Access.READ),

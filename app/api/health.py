@@ -3,8 +3,10 @@
 from starlette.requests import Request
 from starlette.responses import Response
 
+from app.api import console
+from app.config.listen import Surface
 from app.http.responses import json_response
-from app.http.routing import Endpoint, Surface, server_of
+from app.http.routing import Endpoint, server_of
 from app.service.access import Access
 
 
@@ -18,8 +20,15 @@ async def livez(request: Request) -> Response:
     return _verdict(server_of(request).health.why_not_live(), "Live", "Not live", 500)
 
 
+async def root(request: Request) -> Response:
+    """The verdict of /livez, where KServe's clients ask for it."""
+    if response := console.way_in(request):
+        return response
+    return _verdict(server_of(request).health.why_not_live(), "alive", "not alive", 500)
+
+
 async def readyz(request: Request) -> Response:
-    """Fails until the start-up models have loaded, while a model has failed, and during shutdown."""
+    """Fails until the start-up models have loaded, and while a model has failed."""
     return _verdict(server_of(request).health.why_not_ready(), "Ready", "Not ready", 503)
 
 
@@ -31,6 +40,7 @@ def _verdict(reasons: list[str], good: str, bad: str, status: int) -> Response:
 
 routes = [
     Endpoint("/ping", ping, methods=["GET", "POST"], surface=Surface.INFERENCE, access=Access.PING),
+    Endpoint("/", root, methods=["GET"], surface=Surface.INFERENCE, access=Access.OPEN),
     Endpoint("/livez", livez, methods=["GET"], surface=~Surface(0), access=Access.OPEN),
     Endpoint("/readyz", readyz, methods=["GET"], surface=~Surface(0), access=Access.OPEN),
 ]

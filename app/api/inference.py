@@ -3,13 +3,15 @@
 from starlette.requests import Request
 from starlette.responses import Response
 
+from app.config.listen import Surface
 from app.http.bodies import read_fields
 from app.http.replies import answer
-from app.http.routing import Endpoint, Surface, server_of
+from app.http.routing import Endpoint, server_of
+from app.http.transcoding import transcode
 from app.service.access import Access
-from workers.handling.envelopes import can_open
-from workers.messages import Field, Headers
-from workers.messages import Request as Work
+from workers import messages
+from workers.messages import Field, Operation
+from workers.pools.pool import Pool
 
 METHODS = ["GET", "POST", "PUT", "PATCH", "DELETE"]  # TorchServe predicts on any, and `curl -T` is a PUT.
 
@@ -21,28 +23,41 @@ async def predict(request: Request) -> Response:
 
 async def explain(request: Request) -> Response:
     """Ask a model to explain its prediction for the request's body."""
-    return await run_model(
-        request, await read_fields(request), request.path_params["model_name"], explain=True
-    )
+    fields = await read_fields(request)
+    return await run_model(request, fields, request.path_params["model_name"], explain=True)
 
 
 async def run_model(
     request: Request, fields: list[Field], name: str, *, explain: bool = False, envelope: str | None = None
 ) -> Response:
     version = request.path_params.get("model_version")
-    pool = (await server_of(request).find_model(name, version)).pool
-    envelope = envelope if envelope and can_open(pool.spec) else None
-    return await answer(request, pool, work_for(request, fields, explain=explain, envelope=envelope), version)
+    pool, fields = await find_pool(request, fields, name, version, envelope)
+    envelope = envelope if envelope and pool.takes_envelopes else None
+    work = prediction_request(request, fields, explain=explain, envelope=envelope)
+    return await answer(request, pool, work, version)
 
 
-def work_for(request: Request, fields: list[Field], *, explain: bool, envelope: str | None) -> Work:
-    headers: Headers = request.scope["headers"]
-    pseudo = [
-        (b"explain", b"True" if explain else b"False"),
-        (b"url_path", request.path_params.get("url_path", "").encode()),
-    ]
-    alone = explain or (b"describe", b"True") in headers
-    return Work(request.scope["relight.id"], fields, headers + pseudo, envelope, alone=alone)
+async def find_pool(
+    request: Request, fields: list[Field], name: str, version: str | None, envelope: str | None
+) -> tuple[Pool, list[Field]]:
+    """The model's pool, and the fields as that model is to get them."""
+    predictions = server_of(request).predictions
+    model = await predictions.find(name, version)
+    if "relight.encoded" in request.scope:
+        fields = [await transcode(request, fields[0], model.pool, envelope), *fields[1:]]
+        if predictions.registry.listed(name, model.version) is not model:  # It was replaced meanwhile.
+            model = await predictions.find(name, version)
+    return model.pool, fields
+
+
+def prediction_request(
+    request: Request, fields: list[Field], *, explain: bool, envelope: str | None
+) -> messages.Request:
+    scope, path = request.scope, request.path_params.get("url_path", "")
+    operation: Operation = "explain" if explain else "predict"
+    return messages.Request(
+        scope["relight.id"], fields, scope["headers"], envelope, operation, path, query=scope["query_string"]
+    )
 
 
 routes = [

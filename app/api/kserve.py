@@ -4,9 +4,10 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from app.api.inference import run_model
+from app.config.listen import Surface
 from app.http.bodies import read_fields
 from app.http.responses import json_response
-from app.http.routing import Endpoint, Surface, server_of
+from app.http.routing import Endpoint, server_of
 from app.service import oip as oip_service
 from app.service.access import Access
 from workers.handling import envelopes
@@ -27,14 +28,8 @@ async def explain(request: Request) -> Response:
 async def model_ready(request: Request) -> Response:
     """Whether a model has a worker that is ready. The status is 200 either way, as in TorchServe."""
     name = request.path_params["model_name"]
-    return json_response(
-        {"name": name, "ready": await oip_service.model_ready(server_of(request), name, None)}
-    )
-
-
-async def list_models(request: Request) -> Response:
-    """The names of the models, as KServe's v1 protocol lists them."""
-    return json_response({"models": sorted({model.name for model in server_of(request).registry.models()})})
+    ready = await oip_service.model_ready(server_of(request).predictions, name, None)
+    return json_response({"name": name, "ready": ready})
 
 
 _MODEL = "/v1/models/{model_name}"
@@ -47,6 +42,5 @@ routes = [
         # TorchServe counts it as management, and KServe's clients ask where they predict.
         (_MODEL, model_ready, ["GET"], Surface.MANAGEMENT, Access.READ),
         (_MODEL, model_ready, ["GET"], Surface.INFERENCE, Access.PREDICT),
-        ("/v1/models", list_models, ["GET"], Surface.MANAGEMENT, Access.READ),
     ]
 ]

@@ -1,26 +1,32 @@
 """TorchServe's management API over HTTP. The work is in `app.service.management`."""
 
+import logging
+from collections.abc import Mapping
+
 from starlette.requests import Request
 from starlette.responses import Response
 
+from app.config.listen import Surface
 from app.http.parameters import may_see_secrets, model_in, query_and_body
 from app.http.responses import json_response
-from app.http.routing import Endpoint, Surface, server_of
-from app.service import management as operations
+from app.http.routing import Endpoint, server_of
+from app.service import management
 from app.service.access import Access
-from app.service.management import Inquiry, Outcome, Page, Registration, Scaling
+from app.service.management import Arguments, Confirmation, Inquiry, Page, Registration, Scaling
+
+log = logging.getLogger("relight.registry")
 
 
 async def list_models(request: Request) -> Response:
     """List the models by name, each with its default version's URL."""
     page = Page.parse(request.query_params)
     registry = server_of(request).registry
-    return json_response(await operations.list_models(registry, page, secrets=may_see_secrets(request)))
+    return json_response(await management.list_models(registry, page, secrets=may_see_secrets(request)))
 
 
 async def describe_model(request: Request) -> Response:
     """Describe a model's settings, workers and last failures. The version `all` gives every version."""
-    documents = await operations.describe(
+    documents = await management.describe(
         server_of(request).registry,
         *model_in(request),
         customized=Inquiry.parse(request.query_params).customized,
@@ -32,30 +38,46 @@ async def describe_model(request: Request) -> Response:
 async def register_model(request: Request) -> Response:
     """Register an archive. The parameters come from the query or a JSON body."""
     registry = server_of(request).registry
-    operations.check_model_api(registry)
+    management.check_model_api(registry)
     asked = Registration.parse(await query_and_body(request))
-    return _respond(await operations.register(registry, asked))
+    return _respond(await management.register(registry, asked))
 
 
 async def scale_model(request: Request) -> Response:
     """Set a model's number of workers. This also retries a model that failed to load."""
-    asked = Scaling.parse(request.query_params)
-    return _respond(await operations.scale(server_of(request).registry, *model_in(request), asked))
+    asked = Scaling.parse(_query(request))
+    return _respond(await management.scale(server_of(request).registry, *model_in(request), asked))
 
 
 async def set_default_version(request: Request) -> Response:
     """Choose the version that answers requests which name none."""
+    Arguments.parse(_query(request))
     name, version = request.path_params["model_name"], request.path_params["model_version"]
-    return _respond(await operations.set_default(server_of(request).registry, name, version))
+    return _respond(await management.set_default(server_of(request).registry, name, version))
 
 
 async def unregister_model(request: Request) -> Response:
     """Unregister a model, and wait for the requests that it has accepted."""
-    return _respond(await operations.unregister(server_of(request).registry, *model_in(request)))
+    Arguments.parse(_query(request))
+    return _respond(await management.unregister(server_of(request).registry, *model_in(request)))
 
 
-def _respond(outcome: Outcome) -> Response:
-    return json_response({"status": outcome.sentence}, 200 if outcome.finished else 202)
+async def renew_token(request: Request) -> Response:
+    """Replace the inference or management key in key_file.json. Needs the API key."""
+    # On the event loop, so that two renewals cannot cross; the file is a few hundred bytes.
+    server_of(request).keys.renew(request.query_params.get("type", ""))
+    return Response()
+
+
+def _query(request: Request) -> Mapping[str, str]:
+    """The parameters of a call that, as in TorchServe, reads no body."""
+    if request.headers.get("content-length", "0") != "0" or "transfer-encoding" in request.headers:
+        log.warning("The body of a %s to the management API is ignored; use the query", request.method)
+    return request.query_params
+
+
+def _respond(confirmation: Confirmation) -> Response:
+    return json_response({"status": confirmation.sentence}, 200 if confirmation.finished else 202)
 
 
 _MODEL = "/models/{model_name}"
@@ -73,5 +95,6 @@ routes = [
         ("PUT", _VERSION, scale_model, Access.CHANGE),
         ("DELETE", _VERSION, unregister_model, Access.CHANGE),
         ("PUT", f"{_VERSION}/set-default", set_default_version, Access.CHANGE),
+        ("GET", "/token", renew_token, Access.TOKEN),
     ]
 ]

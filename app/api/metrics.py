@@ -3,7 +3,8 @@
 from starlette.requests import Request
 from starlette.responses import Response
 
-from app.http.routing import Endpoint, Surface, server_of
+from app.config.listen import Surface
+from app.http.routing import Endpoint, server_of
 from app.metrics.series import CONTENT_TYPE
 from app.service.access import Access
 

@@ -3,16 +3,18 @@
 from starlette.requests import Request
 from starlette.responses import Response
 
-from app.api.inference import work_for
+from app.api.inference import find_pool, prediction_request
+from app.config.listen import Surface
 from app.http import compression
 from app.http.bodies import read_body, read_fields
+from app.http.forms import media_type_of
 from app.http.parameters import model_in
 from app.http.replies import answer
 from app.http.responses import json_response
-from app.http.routing import Endpoint, Surface, server_of
+from app.http.routing import Endpoint, server_of
 from app.service import oip as oip_service
 from app.service.access import Access
-from workers.formats import oip as tensors
+from workers.formats import oip
 from workers.handling import envelopes
 from workers.messages import Field
 
@@ -37,13 +39,13 @@ async def server_ready(request: Request) -> Response:
 async def model_ready(request: Request) -> Response:
     """Whether a model has a worker that is ready."""
     name, version = model_in(request)
-    ready = await oip_service.model_ready(server_of(request), name, version)
+    ready = await oip_service.model_ready(server_of(request).predictions, name, version)
     return json_response({"name": name, "ready": ready}, 200 if ready else 503)
 
 
 async def model_metadata(request: Request) -> Response:
     """A model's versions, and the names, datatypes and shapes of its tensors where they are known."""
-    return json_response(await oip_service.model_metadata(server_of(request), *model_in(request)))
+    return json_response(await oip_service.model_metadata(server_of(request).predictions, *model_in(request)))
 
 
 async def infer(request: Request) -> Response:
@@ -57,31 +59,27 @@ async def explain(request: Request) -> Response:
 
 
 async def _run(request: Request, *, explain: bool) -> Response:
-    fields = await _read(request)
     name, version = model_in(request)
-    model = await server_of(request).find_model(name, version)  # Not sooner: it may have been replaced.
+    pool, fields = await find_pool(request, await _read(request), name, version, envelopes.V2)
     # Where no envelope can be opened JSON passes through, as in TorchServe, and the pool refuses raw tensors.
-    opened = envelopes.can_open(model.spec) or tensors.HEADER_LENGTH in request.headers
-    work = work_for(request, fields, explain=explain, envelope=envelopes.V2 if opened else None)
-    if model.spec.sequence_batching:  # Only then is the body worth reading here: the queue needs the id.
-        work.headers += oip_service.sequence_headers(model.spec, tensors.parameters_of(work))
-    response = await answer(request, model.pool, work, version)
+    opened = pool.takes_envelopes or oip.HEADER_LENGTH in request.headers
+    work = prediction_request(request, fields, explain=explain, envelope=envelopes.V2 if opened else None)
+    if pool.spec.sequence_batching:  # Only then is the body worth reading here: the queue needs the id.
+        work.sequence = oip_service.sequence_of(oip.parameters_of(work))
+    response = await answer(request, pool, work, version)
     # Only for a client that asks for one coding by name. Most list several whether or not they care.
     coding = request.headers.get("accept-encoding", "").strip().lower()
     if coding in compression.CODINGS and response.is_whole and "content-encoding" not in response.headers:
-        response.body = await compression.compress(bytes(response.body), coding)
+        response.body = await compression.compress(response.body, coding)
         response.headers.update({"content-encoding": coding, "content-length": str(len(response.body))})
     return response
 
 
 async def _read(request: Request) -> list[Field]:
-    coding = request.headers.get("content-encoding", "").strip().lower().removeprefix("identity")
-    if not coding and tensors.HEADER_LENGTH not in request.headers:
-        return await read_fields(request)
+    if oip.HEADER_LENGTH not in request.headers:
+        return await read_fields(request, always_decompress=True)
     body = await read_body(request)  # Whatever its content type says, this is no form.
-    if coding:
-        body = await compression.decompress(body, coding, server_of(request).settings.max_request_size)
-    return [Field("body", body, request.headers.get("content-type", "").partition(";")[0].strip())]
+    return [Field("body", body, media_type_of(request.headers.get("content-type", "")))]
 
 
 _UPLOAD = ["POST", "PUT"]  # `curl -T` is a PUT.

@@ -6,9 +6,10 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from app.api.inference import METHODS, predict, run_model
+from app.config.listen import Surface
 from app.http.bodies import read_fields
 from app.http.responses import json_response
-from app.http.routing import Endpoint, Surface, server_of
+from app.http.routing import Endpoint, server_of
 from app.service.access import Access
 from workers.errors import BadRequest
 
@@ -37,7 +38,10 @@ async def execution_parameters(request: Request) -> Response:
     """What SageMaker's batch transform asks before it starts: how much to send, and how many at once."""
     server = server_of(request)
     await server.registry.wait_started()
-    places = sum(model.pool.target * model.spec.batch_size for model in server.registry.models())
+    places = sum(
+        max(model.pool.target, model.pool.min_workers) * model.spec.batch_size
+        for model in server.registry.models()
+    )
     payload_mb = min(max(server.settings.max_request_size // 2**20, 1), _MAX_IN_FLIGHT_MB)
     return json_response(
         {

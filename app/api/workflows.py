@@ -4,12 +4,14 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from app.api.inference import METHODS
+from app.config.listen import Surface
 from app.config.settings import WorkflowSettings
 from app.http.bodies import read_fields
 from app.http.parameters import may_see_secrets, query_and_body
 from app.http.responses import json_response
-from app.http.routing import Endpoint, Surface, server_of
-from app.service import management as operations
+from app.http.routing import Endpoint, server_of
+from app.http.transcoding import transcode
+from app.service import management
 from app.service.access import Access
 from app.service.documents import Document
 from app.service.management import ArchiveArguments, Page
@@ -17,9 +19,7 @@ from app.sources.urls import public_url
 from app.workflows.registry import DEFAULT_BATCH_DELAY_MS
 from app.workflows.run import Run
 from app.workflows.workflow import Workflow
-from workers.messages import Request as Work
-
-_MODE_HEADERS = (b"explain", b"describe")  # From a client, these would switch the whole batch that it joins.
+from workers import messages
 
 
 class Registration(ArchiveArguments):
@@ -30,8 +30,14 @@ async def predict(request: Request) -> Response:
     """Run a workflow on the request's body."""
     server, fields = server_of(request), await read_fields(request)
     workflow = await server.workflows.find(request.path_params["workflow_name"])
-    headers = [header for header in request.scope["headers"] if header[0] not in _MODE_HEADERS]
-    run = Run(workflow, Work(request.scope["relight.id"], fields, headers), server.metrics)
+    scope = request.scope
+    if "relight.encoded" in scope:
+        with workflow.in_use():
+            fields[0] = await transcode(
+                request, fields[0], workflow.models[workflow.spec.start.name].pool, None
+            )
+    asked = messages.Request(scope["relight.id"], fields, scope["headers"], query=scope["query_string"])
+    run = Run(workflow, asked, server.predictions)
     reply = await run.result(request.receive)  # With the body read, it can only report a disconnect.
     timing = ", ".join(f"{node};dur={seconds * 1000:.2f}" for node, seconds in run.durations_s.items())
     response = Response(reply.body, headers={"server-timing": timing})
@@ -42,7 +48,7 @@ async def predict(request: Request) -> Response:
 async def list_workflows(request: Request) -> Response:
     """List the workflows by name."""
     page, server = Page.parse(request.query_params), server_of(request)
-    await operations.wait_briefly_for_startup(server.registry)
+    await management.wait_briefly_for_startup(server.registry)
     shown, more = page.of(sorted(server.workflows.listed.values(), key=lambda workflow: workflow.name))
     errors = server.workflows.startup_errors
     return json_response(
@@ -86,7 +92,7 @@ async def describe_workflow(request: Request) -> Response:
 async def register_workflow(request: Request) -> Response:
     """Register a workflow archive, and wait for its nodes. Parameters come from the query or a JSON body."""
     server = server_of(request)
-    operations.check_model_api(server.registry)
+    management.check_model_api(server.registry)
     asked = Registration.parse(await query_and_body(request))
     declared = WorkflowSettings(
         name=asked.workflow_name,
@@ -101,7 +107,8 @@ async def register_workflow(request: Request) -> Response:
 async def unregister_workflow(request: Request) -> Response:
     """Unregister a workflow and its nodes, and wait for the requests that it has accepted."""
     server, name = server_of(request), request.path_params["workflow_name"]
-    operations.check_model_api(server.registry)
+    management.check_model_api(server.registry)
+    management.Arguments.parse(request.query_params)
     await server.workflows.unregister(name)
     return json_response({"status": f'Workflow "{name}" unregistered'})
 

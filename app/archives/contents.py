@@ -4,17 +4,20 @@ import ast
 import glob
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from datetime import datetime
 from pathlib import Path, PurePosixPath
 
 import ts
-from app.archives.manifest import MANIFEST_PATH
+from app.archives import folders
+from app.archives.manifest import MANIFEST_FOLDER, MANIFEST_PATH, read_manifest
+from app.archives.needs import needs_of
 
 Entries = dict[PurePosixPath, Path | bytes]
 
 _BUILT_INS = Path(ts.__file__).parent / "torch_handler"
 _LEFT_OUT = {"__pycache__", "__MACOSX", ".git"}
+_SECRETS = {".env", "key_file.json"}  # A folder's are packed only if --extra-files names them.
 _ARCHIVER_VERSION = "0.12.0"  # The format that we write; TorchServe warns about a manifest without it.
 
 # TorchServe calls whatever follows the colon as a function, and otherwise wants a module with one class.
@@ -39,6 +42,52 @@ class Contents:
         self._keep_folders = keep_folders
         self._base = Path.cwd()  # What kept folders are relative to.
         self._entries: Entries = {}
+        self._scripts: list[Path] = []  # Their imports are followed.
+        self.warnings: list[str] = []
+
+    @property
+    def config_file(self) -> Path | None:
+        source = self._entries.get(PurePosixPath(self._model.get("configFile", "")))
+        return source if isinstance(source, Path) else None
+
+    def add_folder(self, folder: Path) -> None:
+        """All that `serve` would find there, but for what belongs to the author's tools or to a server."""
+        folder = Path(os.path.abspath(folder))
+        fields = (read_manifest(folder).document or {}).get("model") or folders.describe_folder(folder)
+        if not fields and "handler" not in self._model:
+            raise PackError(f"{folder} has no {folders.HANDLER}, and no other file with a `predict` function")
+        self._model = fields | self._model
+        self._base, self._keep_folders = folder, True
+        named = {path for script in folder.glob("*.py") for path in needs_of(script).named}
+        left_out = []
+
+        def is_wanted(path: Path) -> bool:
+            if path == folder / MANIFEST_FOLDER or self._is_output(path):
+                return False
+            is_private = path.name.startswith(".") or path == folder / "config.toml"
+            is_named = any(each.is_relative_to(path) for each in named)
+            if path.name in _SECRETS or (is_private and not is_named) or os.path.exists(path / "pyvenv.cfg"):
+                left_out.append(os.fspath(path.relative_to(folder)))
+                return False
+            return True
+
+        for name, file in self._walk(PurePosixPath(), folder, is_wanted):
+            if name not in self._entries:
+                self._add(name, file)
+        if left_out:
+            self.warnings.append(f"Left out {', '.join(left_out)}; --extra-files adds what the model needs")
+
+    def add_script(self, handler: str) -> None:
+        """A handler's file, with what `serve` would give it from its folder."""
+        self.add_handler(handler)
+        if not self._scripts:
+            return
+        self._keep_folders = True
+        if (config := self._base / folders.CONFIG).is_file() and "configFile" not in self._model:
+            self.add_named("configFile", config)
+        for path in needs_of(self._scripts[0]).named:
+            if path.name not in _SECRETS:
+                self._add_missing(path, self._base)
 
     def add_handler(self, handler: str) -> None:
         module, _, entry = handler.partition(":")
@@ -49,7 +98,8 @@ class Contents:
         if not script.is_file():
             raise PackError(f"The handler {handler!r} is not a built-in one, and {script} does not exist")
         self._add(script.name, script)
-        self._base = Path(os.path.abspath(script)).parent
+        self._scripts.insert(0, Path(os.path.abspath(script)))
+        self._base = self._scripts[0].parent
         if not entry:
             self._model["handler"] = Path(module).name
         elif not _is_class(script, entry):
@@ -65,6 +115,7 @@ class Contents:
         if path is not None:
             self._add(path.name, path)
             self._model[field] = path.name
+            self._scripts += [Path(os.path.abspath(path))] if field == "modelFile" else []
 
     def add_extra(self, pattern: str) -> None:
         if not pattern:
@@ -81,6 +132,8 @@ class Contents:
                     self._add(name, file)
 
     def finish(self, runtime: str) -> Entries:
+        for script in self._scripts:
+            self._add_needs(script)
         manifest = {
             "createdOn": datetime.now().strftime("%d/%m/%Y %H:%M:%S"),
             "runtime": runtime,
@@ -93,6 +146,32 @@ class Contents:
                 raise PackError(f"{_origin(source)} needs a folder {clash}, but that is a file's name")
         return self._entries
 
+    def _add_needs(self, script: Path) -> None:
+        """Its imports are added. A string that is a file's name may be chance, so that gets a warning."""
+        needs, folder = needs_of(script), script.parent
+        for module in needs.modules:
+            self._add_missing(module, folder)
+        config = [] if "configFile" in self._model else [folder / folders.CONFIG]
+        packed = {part for name in self._entries for part in name.parts}
+        for path in needs.named + config:
+            if path.name not in packed and path.is_file():
+                flag = "--config-file" if path.name == folders.CONFIG else "--extra-files"
+                self.warnings.append(f"{script.name} may need {path.name}, which is not packed; see {flag}")
+
+    def _add_missing(self, path: Path, folder: Path) -> None:
+        """A file that a flag has put under the same name stays."""
+        if not self._is_left_out(path):
+            for name, file in self._walk(PurePosixPath(path.relative_to(folder)), path):
+                if name not in self._entries:
+                    self._add(name, file)
+
+    def _is_output(self, path: Path) -> bool:
+        """Whether a tool made it: an earlier archive, or a cache."""
+        name = self._model["modelName"]
+        if path.suffix == ".mar" or path.name in (".pytest_cache", ".ruff_cache", ".mypy_cache", ".DS_Store"):
+            return True
+        return path.name == f"{name}.tar.gz" or (path.name == name and os.path.exists(path / MANIFEST_PATH))
+
     def _place_of(self, path: Path) -> PurePosixPath:
         if self._keep_folders:
             return PurePosixPath(
@@ -100,7 +179,9 @@ class Contents:
             )
         return PurePosixPath("" if path.is_dir() else path.name)  # A folder gives its contents.
 
-    def _walk(self, place: PurePosixPath, path: Path) -> Iterator[tuple[PurePosixPath, Path]]:
+    def _walk(
+        self, place: PurePosixPath, path: Path, is_wanted: Callable[[Path], bool] = bool
+    ) -> Iterator[tuple[PurePosixPath, Path]]:
         """Links are followed, since a Hugging Face cache holds nothing else."""
         if not path.is_dir():
             yield place, path
@@ -108,8 +189,8 @@ class Contents:
         if path.is_symlink() and any(path.samefile(parent) for parent in path.parents):
             raise PackError(f"{path} is a link to a folder that contains it")
         for child in sorted(path.iterdir()):
-            if not self._is_left_out(child):
-                yield from self._walk(place / child.name, child)
+            if not self._is_left_out(child) and is_wanted(child):
+                yield from self._walk(place / child.name, child, is_wanted)
 
     def _is_left_out(self, path: Path) -> bool:
         return path.name in _LEFT_OUT or Path(os.path.realpath(path)) == self._destination

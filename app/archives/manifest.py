@@ -1,6 +1,5 @@
 """Read the documents that describe a model: MAR-INF/MANIFEST.json and model-config.yaml."""
 
-import codecs
 import json
 import logging
 from dataclasses import dataclass
@@ -9,6 +8,7 @@ from typing import Any
 
 import yaml
 
+from app.config.files import UNICODE, decode_text, read_bytes
 from workers.errors import InvalidModel
 
 log = logging.getLogger("relight.registry")
@@ -19,11 +19,6 @@ MANIFEST_PATH = f"{MANIFEST_FOLDER}/MANIFEST.json"
 MAX_DOCUMENT_BYTES = 2**20
 MAX_YAML_VALUES = 200_000  # With every alias expanded.
 MAX_DEPTH = 64
-
-_BOMS = [  # UTF-32's little-endian mark begins with UTF-16's.
-    ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
-    ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
-]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,7 +57,7 @@ def read_manifest(model_dir: Path) -> Manifest:
     model = document.get("model")
     if isinstance(model, dict) and isinstance(model.get("modelVersion"), float):
         # Written without quotes, where 1.10 must not become 1.1.
-        model["modelVersion"] = json.loads(read_text(path), parse_float=str)["model"]["modelVersion"]
+        model["modelVersion"] = json.loads(_read_bytes(path), parse_float=str)["model"]["modelVersion"]
     return Manifest.from_document(document)
 
 
@@ -91,32 +86,25 @@ def file_inside(folder: Path, name: str) -> Path:
     return folder / name
 
 
-def read_text(path: Path) -> str:
-    """A small text file, as any editor saves it."""
+def _read_bytes(path: Path) -> bytes:
     try:
-        with path.open("rb") as file:
-            data = file.read(MAX_DOCUMENT_BYTES + 1)
+        return read_bytes(path, MAX_DOCUMENT_BYTES)
     except OSError as error:
         raise InvalidModel(f"Cannot read {path.name}: {error.strerror}") from None
-    if len(data) > MAX_DOCUMENT_BYTES:
-        raise InvalidModel(f"{path.name} is larger than the limit of {MAX_DOCUMENT_BYTES} bytes")
-    encoding = next((name for marks, name in _BOMS if data.startswith(marks)), "utf-8-sig")
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise InvalidModel(f"{path.name}, line {line}: this is not UTF-8; save the file as UTF-8") from None
-    if "\0" in text:
-        raise InvalidModel(f"{path.name} is not UTF-8 text; save the file as UTF-8")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_text(path: Path) -> str:
+    if (text := decode_text(data := _read_bytes(path), UNICODE)) is None:
+        line = data.decode(errors="replace").partition("\ufffd")[0].count("\n") + 1
+        raise InvalidModel(f"{path.name}, line {line}: this is not UTF-8; save the file as UTF-8")
+    return text
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    text = read_text(path)
-    if not text.strip():
+    if not (data := _read_bytes(path)).strip():
         raise InvalidModel(f"{path.name} is empty")
     try:
-        return _checked(path, json.loads(text))
+        return _checked(path, json.loads(data))
     except json.JSONDecodeError as error:
         raise InvalidModel(f"{path.name}, line {error.lineno}: not valid JSON: {error.msg}") from None
     except RecursionError:
@@ -129,7 +117,7 @@ def read_yaml(path: Path) -> dict[str, Any]:
     """A YAML mapping of plain data. An empty file is an empty mapping."""
     text = read_text(path)
     try:
-        document = yaml.load(text, _Loader)
+        document = yaml.load(text, _BoundedLoader)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         problem = ", ".join(filter(None, [error.context, error.problem])) + _blank_hint(text, line)
@@ -150,7 +138,7 @@ def _blank_hint(text: str, line: int) -> str:
     return ""
 
 
-class _Loader(yaml.SafeLoader):
+class _BoundedLoader(yaml.SafeLoader):
     def construct_document(self, node: yaml.Node) -> Any:
         # Counted before anything is built, since `<<` merges copy what their aliases stand for.
         pending, count = [node], 0
@@ -170,6 +158,8 @@ def _checked(path: Path, document: object) -> dict[str, Any]:
         raise InvalidModel(f"{path.name} must hold keys and values, not a {type(document).__name__}")
     level: list[Any] = [document]
     for _ in range(MAX_DEPTH):
+        if not level:
+            break
         groups = (item.values() if isinstance(item, dict) else item for item in level)
         level = [item for group in groups for item in group if isinstance(item, dict | list)]
     if level:

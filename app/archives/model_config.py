@@ -1,62 +1,41 @@
 """The keys of model-config.yaml that the server acts on. Any other key is the handler's."""
 
-import difflib
-import re
-from typing import Any, Literal
+from typing import Any
 
-from pydantic import (
-    AliasPath,
-    ConfigDict,
-    Field,
-    NonNegativeFloat,
-    NonNegativeInt,
-    PositiveFloat,
-    PositiveInt,
-    ValidationError,
-    field_validator,
-)
+from pydantic import AliasPath, ConfigDict, Field, PositiveInt, ValidationError, field_validator
 from pydantic.alias_generators import to_camel
 
+from app.config.options import OPTIONS, with_options
 from app.config.settings import DEVICES, ModelOptions
+from app.config.validate import nearest
 
-_SPELLINGS = {  # Where a key is not just its option's name in camelCase.
-    "max_batch_delay_ms": "maxBatchDelay",
-    "client_timeout_ms": "clientTimeoutInMills",
-    "device": "deviceType",
-    "max_retry_timeout_s": "maxRetryTimeoutInSec",
-    "sequence_max_idle_ms": "sequenceMaxIdleMSec",
-    "sequence_timeout_ms": "sequenceTimeoutMSec",
-}
+_AllOptions: Any = with_options(ModelOptions, toml=False)
 
 
-class ModelConfig(ModelOptions):
+def _yaml_key(name: str) -> str:
+    return (OPTIONS[name].metadata["yaml"] if name in OPTIONS else "") or to_camel(name)
+
+
+class ModelConfig(_AllOptions, ModelOptions):  # type: ignore[misc]
     """Every option of a `[[models]]` table, and those that only an archive sets."""
 
-    model_config = ConfigDict(
-        extra="ignore", allow_inf_nan=False, alias_generator=lambda name: _SPELLINGS.get(name, to_camel(name))
-    )
+    model_config = ConfigDict(extra="ignore", alias_generator=_yaml_key)
 
     min_workers: PositiveInt | None = None  # To TorchServe, 0 here means unset.
     max_workers: PositiveInt | None = None
     device: str | None = None
-    max_retry_timeout_s: PositiveFloat = 300
-    use_job_ticket: bool = False
     use_venv: bool = False  # Only reported: requirements always get an environment of their own.
-    continuous_batching: bool = False
-    async_communication: bool = False
-    sequence_batching: bool = False
-    sequence_max_idle_ms: NonNegativeFloat = 0
-    sequence_timeout_ms: NonNegativeFloat = 0
-    max_num_sequence: PositiveInt = 1
-    max_sequence_job_queue_size: PositiveInt = 1
-    parallel_type: Literal["", "pp", "tp", "pptp", "custom"] = ""
-    parallel_level: NonNegativeInt = 0
     processes: PositiveInt | None = Field(None, validation_alias=AliasPath("torchrun", "nproc-per-node"))
 
-    @field_validator("device", "parallel_type", "isolation", "envelope", mode="before")
+    @field_validator("device", "parallel_type", "isolation", "envelope", "optimize", mode="before")
     @classmethod
     def _any_case(cls, value: object) -> object:
         return value.strip().lower() if isinstance(value, str) else value
+
+    @field_validator("optimize", mode="before")
+    @classmethod
+    def _bare_off(cls, value: object) -> object:
+        return "off" if value is False else value  # YAML reads an unquoted `off` as false.
 
     @field_validator("device")
     @classmethod
@@ -88,7 +67,7 @@ def parse_model_config(document: dict[str, Any]) -> tuple[ModelConfig, list[str]
     warnings = [
         f"{key!r} has no effect on the server; did you mean {meant!r}?"
         for key in document
-        if key not in KEYS and (meant := _resembles(str(key)))
+        if key not in KEYS and (meant := nearest(key, KEYS, cutoff=0.85))
     ]
     try:
         config = ModelConfig.model_validate(values)
@@ -100,9 +79,3 @@ def parse_model_config(document: dict[str, Any]) -> tuple[ModelConfig, list[str]
     if config.min_workers and config.max_workers and config.max_workers < config.min_workers:
         warnings.append("maxWorkers is ignored: it is below minWorkers")
     return config, warnings
-
-
-def _resembles(key: str) -> str | None:
-    known = {name.lower(): name for name in KEYS}
-    close = difflib.get_close_matches(re.sub(r"[\W_]", "", key[:100]).lower(), known, n=1, cutoff=0.85)
-    return known[close[0]] if close else None

@@ -2,26 +2,23 @@
 
 import functools
 import gzip
-import io
 import lzma
 import os
 import stat
 import tarfile
 import zipfile
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
-from typing import IO, Self
+from typing import IO
 
+from app.archives.bounded import CHUNK_BYTES, Refused, ZipSource, index_limit, open_zip_member, tar_members
 from workers.errors import InvalidModel
 
 Checkpoint = Callable[[], None]  # Called often during slow work, which it ends by raising.
 
-CHUNK_BYTES = 2**20
-MAX_HEADER_BYTES = 2**20  # Of a tar's extended header, or a link's target: both are read into memory.
 MAX_PATH_DEPTH = 100
-INDEX_BYTES_PER_ENTRY = 256  # On average, in a zip's list of entries, which is also read into memory.
 
 _DAMAGE = (zipfile.BadZipFile, tarfile.TarError, gzip.BadGzipFile, zlib.error, lzma.LZMAError, EOFError)
 
@@ -32,23 +29,28 @@ class Limits:
     max_entries: int
 
 
-class _Refused(Exception):
-    """Completes the sentence "Cannot unpack NAME: "."""
-
-
 def keep_going() -> None:
     """The checkpoint of work that nobody interrupts."""
 
 
-def unpack(archive: Path, folder: Path, limits: Limits, checkpoint: Checkpoint = keep_going) -> None:
-    """Fill the empty `folder`, or raise InvalidModel. The contents decide the format, not the suffix."""
-    writer = _Writer(folder.resolve(), limits, checkpoint)
+def unpack(
+    archive: Path,
+    folder: Path,
+    limits: Limits,
+    checkpoint: Checkpoint = keep_going,
+    only: Collection[str] = (),
+) -> None:
+    """Fill the empty `folder`, or raise InvalidModel. The contents decide the format, not the suffix.
+
+    With `only`, it takes just the files that have one of these names.
+    """
+    writer = _Writer(folder.resolve(), limits, checkpoint, only)
     try:
         _reader_for(archive)(archive, writer)
         writer.make_links()
     except _DAMAGE as error:
         raise InvalidModel(f"Cannot unpack {archive.name}: it is damaged or cut short ({error})") from None
-    except (_Refused, NotImplementedError, ValueError) as error:
+    except (Refused, NotImplementedError, ValueError) as error:
         raise InvalidModel(f"Cannot unpack {archive.name}: {error}") from None
     except RecursionError:
         raise InvalidModel(f"Cannot unpack {archive.name}: a tar entry has too many headers") from None
@@ -67,13 +69,18 @@ def content_root(folder: Path, marker: str) -> Path:
 class _Writer:
     """Links are made last, so that nothing is ever written through one."""
 
-    def __init__(self, root: Path, limits: Limits, checkpoint: Checkpoint) -> None:
+    def __init__(self, root: Path, limits: Limits, checkpoint: Checkpoint, only: Collection[str]) -> None:
         self._root = root
+        self._only = only
         self.limits = limits
         self._checkpoint = checkpoint
         self._bytes = 0
         self._entries = 0
+        self._link_bytes = 0
         self._links: dict[Path, str] = {}
+
+    def skips(self, name: str) -> bool:
+        return bool(self._only) and name.replace("\\", "/").rpartition("/")[2] not in self._only
 
     def add_folder(self, name: str) -> None:
         self._new_entry(name).mkdir(exist_ok=True)
@@ -91,32 +98,35 @@ class _Writer:
         os.link(self._inside(original), self._new_entry(name))
 
     def add_link(self, name: str, target: str) -> None:
+        self._link_bytes += len(name) + len(target)
+        if self._link_bytes > index_limit(most := self.limits.max_entries):
+            raise Refused(f"its links are too long for {most} entries (max_archive_entries)")
         self._links[self._new_entry(name)] = target
 
     def make_links(self) -> None:
         for path, target in self._links.items():
             if path.exists():
-                raise _Refused(f"{str(path.relative_to(self._root))!r} is a link and also a file or folder")
+                raise Refused(f"{str(path.relative_to(self._root))!r} is a link and also a file or folder")
             path.symlink_to(target)
         for path, target in self._links.items():  # Only now, since one link may lead through another.
             if not Path(os.path.realpath(path)).is_relative_to(self._root):
                 name = str(path.relative_to(self._root))
-                raise _Refused(f"the link {name!r} points outside the archive, to {target!r}")
+                raise Refused(f"the link {name!r} points outside the archive, to {target!r}")
 
-    def read(self, source: IO[bytes]) -> bytes:
+    def read(self, source: IO[bytes] | gzip.GzipFile) -> bytes:
         """The next chunk. What really comes out is counted, since headers can lie."""
         self._checkpoint()
         chunk = source.read(CHUNK_BYTES)
         self._bytes += len(chunk)
         if self._bytes > self.limits.max_bytes:
-            raise _Refused(f"it holds more than {self.limits.max_bytes} bytes (max_archive_size)")
+            raise Refused(f"it holds more than {self.limits.max_bytes} bytes (max_archive_size)")
         return chunk
 
     def _new_entry(self, name: str) -> Path:
         self._checkpoint()
         self._entries += 1
         if self._entries > self.limits.max_entries:
-            raise _Refused(f"it has more than {self.limits.max_entries} entries (max_archive_entries)")
+            raise Refused(f"it has more than {self.limits.max_entries} entries (max_archive_entries)")
         path = self._inside(name)
         path.parent.mkdir(parents=True, exist_ok=True)
         return path
@@ -124,9 +134,9 @@ class _Writer:
     def _inside(self, name: str) -> Path:
         relative = PurePosixPath(name.replace("\\", "/"))  # Some Windows tools write backslashes.
         if relative.is_absolute() or ".." in relative.parts:
-            raise _Refused(f"the path {name!r} leads outside the archive")
+            raise Refused(f"the path {name!r} leads outside the archive")
         if len(relative.parts) > MAX_PATH_DEPTH:
-            raise _Refused(f"a path is more than {MAX_PATH_DEPTH} folders deep")
+            raise Refused(f"a path is more than {MAX_PATH_DEPTH} folders deep")
         return self._root / relative
 
 
@@ -140,35 +150,24 @@ def _reader_for(archive: Path) -> Callable[[Path, _Writer], None]:
     if head[257:262] == b"ustar":
         return functools.partial(_read_tar, gzipped=False)
     if head.startswith(b"version https://git-lfs"):
-        raise _Refused("it is a Git LFS pointer; run `git lfs pull` to get the archive")
-    raise _Refused("it is neither a zip nor a tar file" if head else "the file is empty")
-
-
-class _ZipSource(io.BufferedReader):
-    """`zipfile` takes the whole list of entries in one read, before we could count them."""
-
-    def __init__(self, archive: Path, max_entries: int) -> None:
-        super().__init__(io.FileIO(archive))
-        self._max_entries = max_entries
-
-    def read(self, size: int | None = -1, /) -> bytes:
-        if size is not None and size > CHUNK_BYTES + self._max_entries * INDEX_BYTES_PER_ENTRY:
-            raise _Refused(f"its index is too large for {self._max_entries} entries (max_archive_entries)")
-        return super().read(size)
+        raise Refused("it is a Git LFS pointer; run `git lfs pull` to get the archive")
+    raise Refused("it is neither a zip nor a tar file" if head else "the file is empty")
 
 
 def _read_zip(archive: Path, writer: _Writer) -> None:
-    with _ZipSource(archive, writer.limits.max_entries) as file, zipfile.ZipFile(file) as reader:
+    with ZipSource(archive, writer.limits.max_entries) as file, zipfile.ZipFile(file) as reader:
         for member in reader.infolist():
             name, mode = _zip_name(member), member.external_attr >> 16
+            if writer.skips(name):
+                continue
             if name.endswith(("/", "\\")):
                 writer.add_folder(name)
                 continue
             if member.flag_bits & 1:
-                raise _Refused(f"{name!r} is encrypted")
-            with reader.open(member) as source:
+                raise Refused(f"{name!r} is encrypted")
+            with open_zip_member(reader, member) as source:
                 if stat.S_ISLNK(mode):
-                    writer.add_link(name, os.fsdecode(source.read(MAX_HEADER_BYTES)))
+                    writer.add_link(name, os.fsdecode(source.read(CHUNK_BYTES)))
                 else:
                     writer.add_file(name, source, mode)
 
@@ -181,28 +180,22 @@ def _zip_name(member: zipfile.ZipInfo) -> str:
         return member.filename
 
 
-class _BoundedHeader(tarfile.TarInfo):
-    @classmethod
-    def frombuf(cls, buf: bytes | bytearray, encoding: str, errors: str) -> Self:
-        header = super().frombuf(buf, encoding, errors)
-        if header.size < 0 or (not header.isfile() and header.size > MAX_HEADER_BYTES):
-            raise _Refused(f"a tar header claims {header.size} bytes; the limit is {MAX_HEADER_BYTES}")
-        return header
-
-
 def _read_tar(archive: Path, writer: _Writer, *, gzipped: bool) -> None:
-    with tarfile.open(archive, "r:gz" if gzipped else "r:", tarinfo=_BoundedHeader) as reader:
-        for member in reader:
-            if member.isdir():
+    with gzip.open(archive) if gzipped else archive.open("rb") as file:
+        for member, source in tar_members(file):
+            if writer.skips(member.name):
+                while source is not None and writer.read(source):  # It still counts against the limit.
+                    pass
+            elif member.isdir():
                 writer.add_folder(member.name)
             elif member.issym():
                 writer.add_link(member.name, member.linkname)
             elif member.islnk():
                 writer.add_hard_link(member.name, member.linkname)
-            elif member.isfile() and (source := reader.extractfile(member)):
+            elif source is not None:
                 writer.add_file(member.name, source, member.mode)
             else:
-                raise _Refused(f"{member.name!r} is a device or a pipe")
+                raise Refused(f"{member.name!r} is a device or a pipe")
         # gzip's checksum comes after the tar's end, and is all that would reveal damaged weights.
-        while writer.read(reader.fileobj):  # type: ignore[arg-type]
+        while writer.read(file):
             pass

@@ -1,12 +1,12 @@
-"""Read a running server's management API. It goes through no proxy and follows no redirect."""
+"""Call a running server's management API. It goes through no proxy and follows no redirect."""
 
 import contextlib
-import http.client
 import json
-import socket
 import ssl
 from typing import Any
 from urllib.parse import quote
+
+import httpx
 
 from app.cli.output.terminal import fail
 from app.config.address import Address
@@ -21,17 +21,26 @@ MAX_REPLY_BYTES = 64 * 2**20
 class Client:
     """Exits with a message when a call fails."""
 
-    def __init__(self, settings: Settings, url: str | None, key: str | None) -> None:
+    def __init__(
+        self, settings: Settings, url: str | None, key: str | None, address_as: str = "relight models URL"
+    ) -> None:
+        self._address_as = address_as
         own = Address.parse(settings.management_address or settings.inference_address)
         try:
             self._address = Address.parse(f"127.0.0.1:{url}" if url.isdecimal() else url) if url else own
         except ValueError as error:
             fail(f"{url}: {error}", 2)
         # A key that we only found is not sent to just any address.
-        self._key = (key or (_own_key(settings) if self._address == own else "")).strip()
-        if not (self._key.isascii() and self._key.isprintable()):
+        key = (key or (_own_key(settings) if self._address == own else "")).strip()
+        if not (key.isascii() and key.isprintable()):
             fail("A key is one line of ASCII", 2)
-        self._certificate = settings.certificate_file
+        trust = ssl.create_default_context()
+        if settings.certificate_file and self._address.scheme == "https":
+            with contextlib.suppress(OSError):  # The handshake then says that the server is not trusted.
+                trust.load_verify_locations(settings.certificate_file)
+        transport = httpx.HTTPTransport(verify=trust, uds=self._address.path or None)
+        headers = {"Authorization": f"Bearer {key}"} if key else {}
+        self._http = httpx.Client(transport=transport, headers=headers, timeout=TIMEOUT_S)
 
     def models(self) -> dict[str, Any]:
         described: list[Any] = []
@@ -44,45 +53,34 @@ class Client:
             for entry in page["models"]:
                 described += self._get(f"/models/{quote(entry['modelName'], safe='')}/all") or []
             if (token := page.get("nextPageToken", "0")) in pages:
-                return {"models": described, "startupErrors": page.get("startupErrors", {})}
+                found = {"models": described, "startupErrors": page.get("startupErrors", {})}
+                return found | ({"warnings": page["warnings"]} if "warnings" in page else {})
             pages.add(token)
 
     def _get(self, path: str) -> Any:
-        """None for what is not there, such as a model that was unregistered just now."""
-        headers = {"Authorization": f"Bearer {self._key}"} if self._key else {}
+        return self.call("GET", path, may_be_missing=True)
+
+    def call(self, method: str, path: str, asked: Any = None, *, may_be_missing: bool = False) -> Any:
+        """None for what may be missing and is, such as a model that was unregistered just now."""
+        base = "http://localhost" if self._address.path else self._address
+        # A change may download and load a model, for which the server has limits of its own.
+        timeout = httpx.Timeout(TIMEOUT_S, read=TIMEOUT_S if method == "GET" else None)
         try:
-            with contextlib.closing(self._connect()) as connection:
-                connection.request("GET", path, headers=headers)
-                response = connection.getresponse()
-                body = response.read(MAX_REPLY_BYTES)
-        except (OSError, UnicodeError, http.client.HTTPException) as error:
-            fail(f"No server answers at {self._address} ({error}). Give its address: relight models URL")
-        if response.status == 404:
+            with self._http.stream(method, f"{base}{path}", json=asked, timeout=timeout) as response:
+                body = next(response.iter_bytes(chunk_size=MAX_REPLY_BYTES), b"")
+        except (ValueError, httpx.HTTPError, httpx.InvalidURL) as error:
+            fail(f"No server answers at {self._address} ({error}). Give its address: {self._address_as}")
+        if (status := response.status_code) == 404 and may_be_missing:
             return None
         try:
             document = json.loads(body)
         except (ValueError, RecursionError):
-            fail(f"{self._address} answered {response.status}, and not with JSON: is it a relight server?")
-        if response.status != 200:
+            fail(f"{self._address} answered {status}, and not with JSON: is it a relight server?")
+        if status not in (200, 202):
             error_fields = document if isinstance(document, dict) else {}
             remedy = "; pass it with --key" if error_fields.get("type") == "InvalidKeyException" else ""
-            fail(f"{self._address} answered {response.status}: {error_fields.get('message', '')}{remedy}")
+            fail(f"{self._address} answered {status}: {error_fields.get('message', '')}{remedy}")
         return document
-
-    def _connect(self) -> http.client.HTTPConnection:
-        address = self._address
-        if address.scheme == "https":
-            context = ssl.create_default_context()
-            if self._certificate:
-                context.load_verify_locations(self._certificate)
-            return http.client.HTTPSConnection(address.host, address.port, timeout=TIMEOUT_S, context=context)
-        if address.scheme == "http":
-            return http.client.HTTPConnection(address.host, address.port, timeout=TIMEOUT_S)
-        connection = http.client.HTTPConnection("localhost")
-        connection.sock = socket.socket(socket.AF_UNIX)
-        connection.sock.settimeout(TIMEOUT_S)
-        connection.sock.connect(address.path)
-        return connection
 
 
 def _own_key(settings: Settings) -> str:

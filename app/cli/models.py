@@ -2,6 +2,7 @@
 
 import json
 from collections import Counter
+from datetime import UTC, datetime
 from typing import Annotated, Any
 
 import typer
@@ -10,9 +11,11 @@ from rich.text import Text
 from typer import Argument, Option
 
 from app.cli import targets as shared
-from app.cli.output.terminal import console, plain
+from app.cli.output.terminal import console, plain, warn
+from workers.policies.sizes import in_words
 
-_COLOURS = {"READY": "green", "LOADING": "yellow", "FAILED": "red"}
+_COLOURS = {"READY": "green", "LOADING": "yellow", "FAILED": "red", "SLEEPING": "blue"}
+_UNITS = (("d", 86400), ("h", 3600), ("min", 60))
 _PIPE_WIDTH = 1000
 
 
@@ -31,6 +34,8 @@ def models(
     if as_json:
         typer.echo(json.dumps(found, indent=2))
         return
+    for warning in found.get("warnings", []):
+        warn(warning)
     out = console()
     if not (found["models"] or found["startupErrors"]):
         out.print("The server has no models.")
@@ -47,7 +52,18 @@ def models(
 
 def _table(described: list[dict[str, Any]], unopened: dict[str, str]) -> Table:
     table = Table(box=None, pad_edge=False)
-    for title in ("MODEL", "VERSION", "STATUS", "WORKERS", "RUNS IN", "BATCH", "QUEUED", "RESTARTS"):
+    for title in (
+        "MODEL",
+        "VERSION",
+        "STATUS",
+        "WORKERS",
+        "RUNS IN",
+        "BATCH",
+        "QUEUED",
+        "RESTARTS",
+        "MEMORY",
+        "LAST USED",
+    ):
         table.add_column(title, overflow="fold")
     versions = Counter(model["modelName"] for model in described)
     for model in described:
@@ -59,15 +75,28 @@ def _table(described: list[dict[str, Any]], unopened: dict[str, str]) -> Table:
             plain(model["modelName"], "bold"),
             plain(model["modelVersion"] + (" (default)" if marked else "")),
             plain(status, _COLOURS.get(status, "")),
-            plain(f"{ready}/{model['minWorkers']}"),
+            plain(f"{ready}/{max(model['minWorkers'], model.get('targetWorkers', 0))}"),
             plain(", ".join(sorted(places))),
             plain(model["batchSize"]),
             plain(model.get("jobQueueStatus", {}).get("pendingRequests", "")),
             plain(model.get("restarts", "")),
+            plain(_memory(model)),
+            plain(_ago(model["lastUsed"]) if model.get("lastUsed") else ""),
         )
     for name in unopened:
         table.add_row(plain(name, "bold"), "", plain("FAILED", "red"))
     return table
+
+
+def _memory(model: dict[str, Any]) -> str:
+    sizes = {"": model.get("memoryBytes"), " GPU": model.get("gpuMemoryBytes")}
+    return ", ".join(in_words(count) + where for where, count in sizes.items() if count)
+
+
+def _ago(timestamp: str) -> str:
+    seconds = max(0, (datetime.now(UTC) - datetime.fromisoformat(timestamp)).total_seconds())
+    unit, length = next((each for each in _UNITS if seconds >= 2 * each[1]), ("s", 1))
+    return f"{seconds // length:.0f} {unit} ago"
 
 
 def _last_error(model: dict[str, Any]) -> str:

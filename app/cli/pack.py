@@ -1,17 +1,21 @@
-"""`relight pack`: torch-model-archiver's flags, and archives that TorchServe loads too."""
+"""`relight pack`: an archive from a folder, a handler's file, or torch-model-archiver's flags."""
 
 import enum
+import os
 from pathlib import Path
 from typing import Annotated
 
 import typer
-from typer import Option
+from typer import Argument, Option
 
 from app.archives.contents import Contents, PackError
-from app.archives.manifest import check_runtime, read_yaml
+from app.archives.manifest import Manifest, check_runtime, read_manifest, read_yaml
 from app.archives.model_config import parse_model_config
 from app.archives.write import Format, destination_for, write_archive
+from app.cli.output.terminal import fail
+from app.config.settings import ModelSettings
 from app.registry.limits import check_name, check_version
+from app.sources.opener import fallback_name, legal_name
 from workers.errors import ServingError
 
 
@@ -22,9 +26,18 @@ class Runtime(enum.StrEnum):
 
 
 def pack(
-    model_name: Annotated[str, Option(help="The model's name, and the archive's.")],
-    handler: Annotated[str, Option(help="A built-in's name, FILE.py, FILE.py:function or FILE.py:Class.")],
-    version: Annotated[str, Option("--version", "-v", help="The model's version.")],
+    target: Annotated[
+        str | None, Argument(help="A model's folder, or a handler's file.", metavar="[TARGET]")
+    ] = None,
+    model_name: Annotated[
+        str | None, Option(help="The model's name, and the archive's. By default, the target's.")
+    ] = None,
+    handler: Annotated[
+        str | None, Option(help="A built-in's name, FILE.py, FILE.py:function or FILE.py:Class.")
+    ] = None,
+    version: Annotated[
+        str | None, Option("--version", "-v", help="The model's version. With a target, 1.0 by default.")
+    ] = None,
     serialized_file: Annotated[Path | None, Option(help="Weights: a state dict, or a whole model.")] = None,
     model_file: Annotated[Path | None, Option(help="The Python file that defines an eager model.")] = None,
     extra_files: Annotated[
@@ -45,23 +58,45 @@ def pack(
     force: Annotated[bool, Option("--force", "-f", help="Replace an archive of the same name.")] = False,
 ) -> None:
     """Pack a model into an archive."""
+    if target is None and not (model_name and handler and version):
+        fail("Give a folder or a handler's file, or else --model-name, --handler and --version", 2)
+    is_folder = target is not None and os.path.isdir(target)
+    if target is not None and not is_folder and handler:
+        fail(f"{target} is not a folder, so it is the handler, and takes no --handler", 2)
     try:
+        own = read_manifest(Path(target)) if target and is_folder else Manifest()
+        model_name = model_name or own.name or _name_of(target or "", is_folder)
+        version = version or own.version or "1.0"
         check_name(model_name)
         check_version(version)
         check_runtime(runtime)
-        for warning in parse_model_config(read_yaml(config_file))[1] if config_file else []:
-            typer.echo(f"Warning: {config_file}: {warning}", err=True)
         destination = destination_for(model_name, export_path, archive_format, force=force)
         contents = Contents(model_name, version, destination, keep_folders=keep_folders)
-        contents.add_handler(handler)
+        if handler:
+            contents.add_handler(handler)
         contents.add_named("serializedFile", serialized_file)
         contents.add_named("modelFile", model_file)
         contents.add_named("requirementsFile", requirements_file)
         contents.add_named("configFile", config_file)
+        if target and is_folder:
+            contents.add_folder(Path(target))
+        elif target:
+            contents.add_script(target)
         for pattern in ",".join(extra_files or []).split(","):
             contents.add_extra(pattern.strip())
-        write_archive(contents.finish(runtime), destination, archive_format)
+        entries = contents.finish(runtime)
+        if config := contents.config_file:
+            contents.warnings += [f"{config}: {each}" for each in parse_model_config(read_yaml(config))[1]]
+        for warning in contents.warnings:
+            typer.echo(f"Warning: {warning}", err=True)
+        write_archive(entries, destination, archive_format)
     except (PackError, ServingError, OSError) as error:
         typer.echo(f"Error: {error}", err=True)
         raise typer.Exit(1) from None
     typer.echo(destination)
+
+
+def _name_of(target: str, is_folder: bool) -> str:
+    """The name that `serve` gives it."""
+    path = os.path.abspath(target)
+    return legal_name(fallback_name(ModelSettings(url=path) if is_folder else ModelSettings(handler=path)))

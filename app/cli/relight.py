@@ -4,9 +4,11 @@ from typing import Annotated
 
 import typer
 
+from app.cli.bench.command import bench
 from app.cli.check.command import check
 from app.cli.models import models
 from app.cli.pack import pack
+from app.cli.rollout import register, rollback, scale, split
 from app.cli.serve import serve
 from workers import __version__
 
@@ -18,7 +20,7 @@ cli = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (serve, check, models, pack):
+for command in (serve, check, bench, models, pack, register, scale, split, rollback):
     cli.command()(command)
 
 

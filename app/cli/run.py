@@ -1,48 +1,68 @@
-"""Running the server in this process, for the commands that have built its settings."""
+"""Running a server under the supervisor, for the commands that have built its settings."""
 
+import contextlib
+import functools
+import os
+import pickle
 import signal
 import sys
-from collections.abc import Callable
-from types import FrameType
-
-from starlette.types import ASGIApp
+import tempfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TypeVar
 
 from app.config.address import Address
+from app.config.listen import own_addresses
 from app.config.settings import Settings, SettingsError
-from app.hosting.listeners import Listener, bind, own_addresses
+from app.hosting.logs import voice_for
+from app.hosting.sockets import bind, raise_open_file_limit
 from app.hosting.tls import server_context
+from app.supervision.plan import STOP_SIGNALS, TALLY_BYTES, Plan, Seat
 
-_SIGNALS = (signal.SIGTERM, signal.SIGINT)
-
-
-def run(settings: Settings, on_open: Callable[[], None] = lambda: None, *, app: ASGIApp | None = None) -> int:
-    """Serve until SIGTERM or SIGINT, and return the exit status. `on_open` runs once every port is open."""
-    for signum in _SIGNALS:  # Until there is a server to stop. A container's first process has no default.
-        signal.signal(signum, lambda *_: sys.exit(0))
-    try:
-        return _serve(settings, on_open, app)
-    except SettingsError as error:
-        print(error, file=sys.stderr)
-        return 1
+S = TypeVar("S", bound=Settings)
 
 
-def _serve(settings: Settings, on_open: Callable[[], None], app: ASGIApp | None) -> int:
-    from app.main import create_app
+def supervise(
+    settings: S,
+    serve: Callable[[S, Seat], int],
+    *,
+    files: Sequence[Path] = (),
+    started_line: str = "",
+    ready_fd: int | None = None,
+) -> int:
+    """Open the ports and become the supervisor, or return 1 after saying why not.
 
-    address = Address.parse(settings.inference_address)
-    with bind(address) as sock:
-        # The lifespan opens these for good. A mistake found there would come with a traceback.
-        for other in own_addresses(settings):
-            with bind(other):
-                if other.scheme == "https":
-                    server_context(settings)
-        listener = Listener(app or create_app(settings), address, settings, lifespan=True, on_open=on_open)
-
-        def stop(signum: int, _frame: FrameType | None) -> None:
-            listener.force_exit = listener.should_exit and signum == signal.SIGINT  # A second Ctrl+C.
-            listener.should_exit = True
-
-        for signum in _SIGNALS:
-            signal.signal(signum, stop)
-        listener.run([sock])
-    return 0 if listener.started else 1
+    Each server's process calls `serve`, which must pickle, with the settings and its seat. The other
+    arguments are the plan's.
+    """
+    addresses = [Address.parse(settings.inference_address), *own_addresses(settings)]
+    with contextlib.ExitStack() as stack:
+        try:
+            sockets = {str(address): stack.enter_context(bind(address)).fileno() for address in addresses}
+            if any(address.scheme == "https" for address in addresses):
+                server_context(settings)  # A mistake that the server found would come with a traceback.
+        except SettingsError as error:
+            print(error, file=sys.stderr)
+            return 1
+        file, tally = (stack.enter_context(tempfile.TemporaryFile(buffering=0)) for _ in range(2))
+        tally.write(bytes(TALLY_BYTES * settings.processes))
+        plan = Plan(
+            server=pickle.dumps(functools.partial(serve, settings)),
+            sockets=sockets,
+            processes=settings.processes,
+            tally_fd=tally.fileno(),
+            voice=voice_for(settings),
+            shutdown_timeout_s=settings.shutdown_timeout,
+            files=(*files, *(Path(address.path) for address in addresses if address.scheme == "unix")),
+            started_line=started_line,
+            ready_fd=ready_fd,
+        )
+        pickle.dump(plan, file)
+        for descriptor in file.fileno(), tally.fileno(), *sockets.values():
+            os.set_inheritable(descriptor, True)
+        raise_open_file_limit()  # The supervisor holds two sockets for each pair of processes.
+        sys.stdout.flush()
+        signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+        # The process keeps its id and its locks, and sheds all that it has imported.
+        command = [sys.executable, "-P", "-m", "app.supervision", str(file.fileno()), *sys.argv]
+        return os.execv(sys.executable, command)

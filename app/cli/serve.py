@@ -1,7 +1,8 @@
 """`relight serve`."""
 
+import functools
 import signal
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import typer
 from typer import Argument, Option
@@ -9,9 +10,11 @@ from typer import Argument, Option
 from app.cli import targets as shared
 from app.cli.output.terminal import fail
 from app.config.address import Address, join_host_port
-from app.config.settings import Settings
+from app.config.settings import MAX_PROCESSES, Settings
+from app.supervision.plan import Seat
 
 
+@shared.with_model_flags
 def serve(
     targets: Annotated[list[str] | None, Argument(help=shared.TARGET_HELP, metavar="TARGET")] = None,
     host: Annotated[str | None, Option(help="Listen here instead of on 127.0.0.1.")] = None,
@@ -21,38 +24,30 @@ def serve(
     reload: Annotated[bool, Option("--reload", help="Reload a model when its files change.")] = False,
     config: shared.Config = None,
     log_level: Annotated[Literal["debug", "info", "warning", "error"] | None, Option()] = None,
-    handler: shared.Handler = None,
-    model_file: shared.ModelFile = None,
-    workers: shared.Workers = None,
-    batch_size: shared.BatchSize = None,
-    device: shared.Device = None,
-    isolation: shared.Isolation = None,
-    task: shared.Task = None,
-    trust_remote_code: shared.TrustRemoteCode = False,
-    trust_pickle: shared.TrustPickle = False,
+    workers: Annotated[int | None, Option(help="Copies of each model.", min=1, metavar="N")] = None,
+    processes: Annotated[
+        int | None, Option(help="Server processes, to use more cores.", min=1, max=MAX_PROCESSES, metavar="N")
+    ] = None,
+    **options: Any,
 ) -> None:
     """Serve models. With no target: those in config.toml, or else a bundled example."""
-    options = {
-        "handler": handler,
-        "model_file": model_file,
-        "workers": workers,
-        "batch_size": batch_size,
-        "device": device,
-        "isolation": isolation,
-        "task": task,
-        "trust_remote_code": trust_remote_code,
-        "trust_pickle": trust_pickle,
-    }
-    settings = shared.settings_for(targets or [], config, options, reload=reload, log_level=log_level)
-    raise typer.Exit(_run(_listening_on(host, port, settings), needs_a_model=bool(targets)))
+    options["workers"] = workers
+    settings = shared.settings_for(
+        targets or [], config, options, reload=reload, log_level=log_level, processes=processes
+    )
+    from app.cli.run import supervise
+
+    run = functools.partial(_run, needs_a_model=bool(targets))
+    raise typer.Exit(supervise(_listening_on(host, port, settings), run))
 
 
-def _run(settings: Settings, *, needs_a_model: bool) -> int:
+def _run(settings: Settings, seat: Seat, *, needs_a_model: bool) -> int:
+    """This runs in the server's process."""
     from app.cli.output.announce import announce
-    from app.cli.run import run
-    from app.main import create_app
+    from app.hosting.listeners import serve_until_stopped
+    from app.main import App
 
-    app, gave_up = create_app(settings), False
+    app, gave_up = App(settings, seat), False
 
     async def report() -> None:
         nonlocal gave_up
@@ -60,7 +55,8 @@ def _run(settings: Settings, *, needs_a_model: bool) -> int:
             gave_up = True
             signal.raise_signal(signal.SIGTERM)
 
-    return run(settings, lambda: app.state.server.spawn("announce", report), app=app) or int(gave_up)
+    status = serve_until_stopped(app, settings, seat, lambda: app.state.server.spawn("announce", report))
+    return status or int(gave_up)
 
 
 def _listening_on(host: str | None, port: int | None, settings: Settings) -> Settings:

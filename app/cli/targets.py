@@ -1,9 +1,10 @@
 """From the targets and options that `serve` and `check` share, to settings."""
 
+import inspect
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 from typer import Option
 
@@ -12,34 +13,51 @@ from app.config.load import load_settings
 from app.config.settings import ModelSettings, Settings, SettingsError
 from app.registry import limits
 from app.sources import urls
+from workers.spec import Isolation, Optimize
 
 TARGET_HELP = (
-    "An archive, a folder of them, a handler's .py, a .pt, .pt2 or .onnx file, a URL, or hf:ORG/NAME. "
-    "NAME=TARGET names it."
+    "A model's folder, a handler's .py, an archive, a folder of archives, a .pt, .pt2 or .onnx file, "
+    "a URL, or hf:ORG/NAME. NAME=TARGET names it."
 )
 
 
 Config = Annotated[
     Path | None, Option("--config", "-c", help="A TOML file of settings, if not ./config.toml.")
 ]
-Handler = Annotated[
-    str | None, Option(metavar="FILE|NAME", help="What runs a weights file: FILE.py, or a built-in's name.")
-]
-ModelFile = Annotated[Path | None, Option(help="The Python file that defines the model of a state dict.")]
-BatchSize = Annotated[int | None, Option(help="The most requests in one batch.", min=1, metavar="N")]
-Device = Annotated[str | None, Option(help="auto, cpu, cuda, cuda:N or mps.")]
-Isolation = Annotated[Literal["auto", "thread", "process"] | None, Option(help="Where workers run.")]
-Task = Annotated[str | None, Option(help="A hub model's task, if not the one that it names.")]
-TrustRemoteCode = Annotated[
-    bool, Option("--trust-remote-code", help="Run the code in a hub model's repository.")
-]
-TrustPickle = Annotated[
-    bool, Option("--trust-pickle", help="Load a checkpoint that holds more than weights.")
-]
-Workers = Annotated[int | None, Option(help="Copies of each model.", min=1, metavar="N")]
-
-_FOR_THE_SERVER_TOO = ("device", "isolation")
+_FOR_THE_SERVER_TOO = ("device", "isolation", "optimize")
+_INSTALL = "install_requirements"
 _FOR_THE_HUB = ("task", "trust_remote_code")
+
+
+def _model_flags(
+    handler: Annotated[
+        str | None, Option(metavar="FILE|NAME", help="What runs the weights: FILE.py or a built-in.")
+    ] = None,
+    model_file: Annotated[Path | None, Option(help="The file that defines a state dict's model.")] = None,
+    batch_size: Annotated[int | None, Option(help="The largest batch.", min=1, metavar="N")] = None,
+    device: Annotated[str | None, Option(help="auto, cpu, cuda, cuda:N or mps.")] = None,
+    isolation: Annotated[Isolation | None, Option(help="Where workers run.")] = None,
+    optimize: Annotated[Optimize | None, Option(help="How far to go for speed.")] = None,
+    task: Annotated[str | None, Option(help="A handler's task, or another for a hub model.")] = None,
+    trust_remote_code: Annotated[
+        bool, Option("--trust-remote-code", help="Run the code in a hub model's repository.")
+    ] = False,
+    trust_pickle: Annotated[
+        bool, Option("--trust-pickle", help="Load a checkpoint that holds more than weights.")
+    ] = False,
+    install_requirements: Annotated[
+        bool, Option("--install-requirements", help="Install each model's requirements.txt, apart from ours.")
+    ] = False,
+) -> None:
+    """Only the signature is used."""
+
+
+def with_model_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Show Typer the flags above in place of the command's `**options`, which then receives them."""
+    *own, _ = (taken := inspect.signature(command).parameters).values()
+    flags = [flag for name, flag in inspect.signature(_model_flags).parameters.items() if name not in taken]
+    vars(command)["__signature__"] = inspect.Signature([*own, *flags])
+    return command
 
 
 def settings_for(
@@ -49,6 +67,7 @@ def settings_for(
     options = {name: value for name, value in model_options.items() if value}
     flags = {name: value for name, value in server_options.items() if value}
     if targets:
+        flags |= {"install_py_dep_per_model": True} if options.pop(_INSTALL, False) else {}
         flags |= {"models": [_declare(target, options) for target in targets]}
         flags |= {"load_models": [], "snapshots": False}
     else:
@@ -62,21 +81,27 @@ def settings_for(
             if found_unasked
             else error
         )
-    for declared in settings.models if targets else []:
+    if not targets:
+        return settings
+    for declared in settings.models:
         _require_target(declared, settings)
-    return settings
+
+    from app.workflows.archive import with_workflow_targets
+
+    return with_workflow_targets(settings)
 
 
 def for_the_server(model_options: dict[str, Any]) -> dict[str, Any]:
     """With no target, the options that can stand as defaults for every model. Exits on any other."""
     options = {name: value for name, value in model_options.items() if value}
+    install = {"install_py_dep_per_model": True} if options.pop(_INSTALL, False) else {}
     if strays := [name for name in options if name not in _FOR_THE_SERVER_TOO]:
         fail(f"--{strays[0].replace('_', '-')} is for a model on the command line, and there is none", 2)
-    return options
+    return options | install
 
 
 def _declare(target: str, options: dict[str, Any]) -> dict[str, Any]:
-    table = {name: value for name, value in options.items() if name not in _FOR_THE_HUB}
+    table = {name: value for name, value in options.items() if name != "trust_remote_code"}
     if hub := {name: options[name] for name in _FOR_THE_HUB if name in options}:
         table["config"] = {"hub": hub}
     if "workers" in table:

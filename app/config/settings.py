@@ -7,6 +7,8 @@ from typing import Annotated, Any, Literal
 from pydantic import (
     AfterValidator,
     BaseModel,
+    BeforeValidator,
+    ByteSize,
     ConfigDict,
     Field,
     NonNegativeFloat,
@@ -14,10 +16,13 @@ from pydantic import (
     PositiveFloat,
     PositiveInt,
     SecretStr,
+    TypeAdapter,
 )
 
 from app.config.address import Address
-from workers.spec import Isolation, StartMethod
+from app.config.options import with_options
+from app.config.traffic import Split, TrafficChoice
+from workers.spec import Envelope, Isolation, Optimize, StartMethod
 
 SECRETS = ("inference_key", "management_key", "api_key")  # Never shown or written down.
 DEVICES = re.compile(r"auto|cpu|mps|cuda(:\d+)?")
@@ -54,12 +59,25 @@ def _host_and_port(text: str) -> str:
     return text
 
 
+def _budget(size: object) -> int:
+    try:
+        count = int(TypeAdapter(ByteSize).validate_python(size))
+    except (ValueError, OverflowError):
+        count = -1
+    if count and count < 10**6:  # Such as 8, from someone who meant gigabytes.
+        raise ValueError('expected a size of at least 1MB with its unit, such as "8GB" or "512MiB", or 0')
+    return count
+
+
+Budget = Annotated[int, BeforeValidator(_budget)]  # In bytes; 0 is no limit.
 Device = Annotated[str, AfterValidator(_device)]
 Regex = Annotated[str, AfterValidator(_regex)]
 HeaderValue = Annotated[str, AfterValidator(_header_value)]
 HttpAddress = Annotated[str, AfterValidator(lambda text: str(Address.parse(text)))]
 GrpcAddress = Annotated[str, AfterValidator(_host_and_port)]
-Envelope = Literal["json", "body", "kserve", "kservev2"]
+
+
+MAX_PROCESSES = 64
 
 
 class _Section(BaseModel):
@@ -68,29 +86,15 @@ class _Section(BaseModel):
     )
 
 
-class ModelOptions(_Section):
+_SpecOptions: Any = with_options(_Section, toml=True)
+
+
+class ModelOptions(_SpecOptions, _Section):  # type: ignore[misc]
     """How one model is served. None leaves the choice to its model-config.yaml, then to the server."""
 
     min_workers: NonNegativeInt | None = None
     max_workers: NonNegativeInt | None = None
-    batch_size: PositiveInt | None = None
-    max_batch_delay_ms: NonNegativeFloat | None = None
-    strict_batch_delay: bool | None = None
-    batch_by_size: bool | None = None
-    split_failed_batches: bool | None = None
-    job_queue_size: PositiveInt | None = None
-    response_timeout: PositiveFloat | None = None
-    startup_timeout: PositiveFloat | None = None
-    client_timeout_ms: NonNegativeFloat | None = None
-    isolation: Isolation | None = None
     device: Device | None = None
-    device_ids: list[NonNegativeInt] | None = None
-    torch_threads: PositiveInt | None = None
-    warmup: list[Path] | None = None
-    recycle_after_requests: NonNegativeInt | None = None
-    recycle_above_mb: NonNegativeInt | None = None
-    envelope: Envelope | None = None
-    trust_pickle: bool | None = None
 
 
 class ModelSettings(ModelOptions):
@@ -114,6 +118,7 @@ class Settings(_Section):
     load_models: list[str] | None = None  # `[name=]url` or `all`. None is all, unless `models` has any.
     models: list[ModelSettings] = []
     model_overrides: dict[str, dict[str, ModelOptions]] = {}  # By name and version; loads nothing.
+    traffic: dict[str, Split] = {}  # By name.
     serve_example: bool = True  # When no store and no model is configured.
     workflow_store: Path | None = None
     load_workflows: list[str] = []
@@ -127,6 +132,7 @@ class Settings(_Section):
     job_queue_size: PositiveInt = 100
     isolation: Isolation = "auto"
     device: Device = "auto"
+    optimize: Optimize = "exact"
     service_envelope: Envelope | None = None
     decode_input_request: bool = True
     limit_max_image_pixels: bool = True
@@ -135,8 +141,15 @@ class Settings(_Section):
     sequence_id_header: HeaderValue = "ts_request_sequence_id"
     sequence_start_header: HeaderValue = "ts_request_sequence_start"
     sequence_end_header: HeaderValue = "ts_request_sequence_end"
+    lazy: bool = False
+    idle_timeout: NonNegativeFloat = 0
+    autoscale: bool = False
+    scale_down_after: PositiveFloat = 60
 
     # Workers
+    model_memory: Budget = 0
+    gpu_memory: Budget = 0  # For each device.
+    processes: Annotated[int, Field(ge=1, le=MAX_PROCESSES)] = 1  # Server processes that act as one.
     number_of_gpu: NonNegativeInt | None = None
     max_stuck_threads: PositiveInt = 3
     start_method: StartMethod = "auto"
@@ -176,7 +189,7 @@ class Settings(_Section):
 
     # Limits
     max_request_size: PositiveInt = 6_553_500
-    max_response_size: PositiveInt = 6_553_500
+    max_response_size: PositiveInt = 256 * 2**20
     upload_timeout: PositiveFloat = 60  # For a whole request body.
     max_archive_size: PositiveInt = 64 * 2**30  # As downloaded, and as unpacked.
     max_archive_entries: PositiveInt = 100_000
@@ -206,13 +219,34 @@ class WorkflowSettings(_Section):
     startup_timeout: PositiveFloat | None = None
 
 
+class DefaultChoice(_Section):
+    """A default version that the API chose for a configured model."""
+
+    version: str
+    configuration: str  # A digest of what the configuration then said about the model.
+
+
+class SnapshotNotes(_Section):
+    """What a snapshot in TorchServe's format holds for relight alone."""
+
+    registered: list[str] | None = None  # The urls that came through the API. None where nobody noted them.
+    choices: dict[str, DefaultChoice] = {}
+    traffic: dict[str, TrafficChoice] = {}
+
+
 class TorchServeSettings(Settings):
-    """The settings of the `torchserve` command, with what its snapshots need."""
+    """The settings of the `torchserve` command, with what its log files and snapshots need."""
+
+    log_dir: Path | None = None  # For ts_log.log, model_log.log and access_log.log. None writes none.
+    metrics_log_dir: Path | None = None  # For ts_metrics.log and model_metrics.log.
+    metric_time_interval: Annotated[float, Field(ge=1, le=10**9)] = 60  # Between logged system metrics.
 
     snapshot_dir: Path
     # Written beside the models, so that a snapshot can start a server.
     snapshot_properties: dict[str, str] = {}
     snapshot_workflows: list[WorkflowSettings] = []
+    snapshot_notes: SnapshotNotes = SnapshotNotes()
+    left_over: list[str] = []  # The urls in the snapshot that only an earlier start asked for.
     restored_from: Path | None = None
     warnings: list[str] = []
     no_effect: list[str] = []  # Keys that were set, and only mean something to TorchServe's insides.

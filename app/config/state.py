@@ -1,8 +1,10 @@
 """Where a deployment keeps what outlives a restart."""
 
+import contextlib
 import hashlib
 import os
 import re
+import shutil
 import sys
 from pathlib import Path
 
@@ -14,6 +16,23 @@ _START_DIR = Path.cwd()  # Loading a model may move the process elsewhere for a 
 def state_dir(settings: Settings) -> Path:
     """This deployment's state folder. It may not exist, or be writable."""
     return settings.state_dir or default_state_dir(settings.model_store or _START_DIR)
+
+
+def run_dir() -> Path | None:
+    """The folder in which a supervised server leaves what its successor needs after a crash."""
+    return Path(folder) if (folder := os.environ.get("RELIGHT_RUN_DIR")) else None
+
+
+def surviving(file: Path) -> Path:
+    """`file`, or after a crash the copy of it that the first server left, since `file` may be gone."""
+    if (folder := run_dir()) is None:
+        return file
+    copy = folder / f"copy-{hashlib.sha256(bytes(file)).hexdigest()[:16]}"
+    if copy.exists():
+        return copy
+    with contextlib.suppress(OSError):  # The caller's own read says what is wrong with it.
+        shutil.copyfile(file, copy.with_suffix(".partial")).replace(copy)
+    return file
 
 
 def default_state_dir(deployment: Path, variant: str = "") -> Path:

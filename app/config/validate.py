@@ -9,6 +9,7 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from app.config.settings import SECRETS, ModelOptions, ModelSettings, Settings, SettingsError
+from app.config.traffic import Split
 
 S = TypeVar("S", bound=Settings)
 
@@ -36,10 +37,22 @@ def validate(kind: type[S], values: Mapping[str, Any], origins: Mapping[str, str
     )
 
 
-def nearest(key: str, known: Iterable[str]) -> str | None:
-    """The known key that `key` was most likely meant to be."""
-    spelled = re.sub(r"(?<=[a-z0-9])(?=[A-Z])|[-. ]", "_", key[:100]).lower()
-    return next(iter(difflib.get_close_matches(spelled, list(known), n=1, cutoff=0.4)), None)
+def nearest(key: object, known: Iterable[str], cutoff: float = 0.4) -> str | None:
+    """The known key that `key` was most likely meant to be, whatever its case and separators."""
+    wanted, *names = [str(key)[:100], *known]
+    bare = {name: re.sub(r"[\W_]", "", name).lower() for name in [wanted, *names]}
+    close = difflib.get_close_matches(bare[wanted], [bare[name] for name in names], n=1, cutoff=cutoff)
+    return next((name for name in names if bare[name] in close), None)
+
+
+def suggest_key(key: str, known: Iterable[str]) -> str:
+    return f"; the nearest valid key is {meant}" if (meant := nearest(key, known)) else ""
+
+
+def first_problem(error: Exception) -> str:
+    """One line about a document that failed validation."""
+    first = error.errors()[0] if isinstance(error, ValidationError) else None
+    return f"{'.'.join(map(str, first['loc']))}: {first['msg']}".lstrip(": ") if first else str(error)
 
 
 def _explain(details: ErrorDetails, origins: Mapping[str, str]) -> str:
@@ -56,13 +69,13 @@ def _explain(details: ErrorDetails, origins: Mapping[str, str]) -> str:
 
 def _suggestion(place: tuple[int | str, ...]) -> str:
     key = str(place[-1])
-    section = {"models": ModelSettings, "model_overrides": ModelOptions}.get(str(place[0]), Settings)
+    sections: dict[object, Any] = {"models": ModelSettings, "model_overrides": ModelOptions, "traffic": Split}
+    section = sections.get(place[0], Settings)
     if len(place) > 1 and key in Settings.model_fields:
         return f"; {key} is for the whole server, so it goes above the first table"
     if len(place) == 1 and key in ModelSettings.model_fields:
         return f"; {key} is for one model, so it goes in a [[models]] table"
-    match = nearest(key, section.model_fields)
-    return f"; the nearest valid key is {match}" if match else "; config.example.toml lists them all"
+    return suggest_key(key, section.model_fields) or "; config.example.toml lists them all"
 
 
 def _with_origin(key: str, problem: str, origins: Mapping[str, str]) -> str:

@@ -18,23 +18,26 @@ export class KeyRefused extends Error {}
 export async function fetchState(model) {
   const query = new URLSearchParams(model ? { model: `${model.name}/${model.version}` } : {});
   const signal = AbortSignal.timeout(STATE_TIMEOUT_MS);
-  const response = await call(`state?${query}`, keys.management || keys.inference, { signal });
+  const response = await call(`state?${query}`, keys.management ? "management" : "inference", { signal });
   if (!response.ok) throw new Error(`The server answered ${response.status}`);
   return response.json();
 }
 
+/** A form needs no `type`. */
 export function predict(model, body, type, signal) {
   const path = `predictions/${encodeURIComponent(model.name)}/${encodeURIComponent(model.version)}`;
-  const headers = { "Content-Type": type };
-  return call(path, keys.inference || keys.management, { method: "POST", body, headers, signal });
+  const headers = type ? { "Content-Type": type } : {};
+  return call(path, "inference", { method: "POST", body, headers, signal });
 }
 
-async function call(path, key, options) {
+async function call(path, wanted, options) {
+  const key = keys[wanted] || keys.management;
   const headers = { ...options.headers, ...(key && { Authorization: `Bearer ${key}` }) };
   const response = await fetch(new URL(path, BASE), { ...options, headers });
   if ([400, 401, 403].includes(response.status)) {
     const error = await response.clone().json().catch(() => null);
-    if (error?.type === "InvalidKeyException") throw new KeyRefused(key ? error.message : "");
+    const why = keys[wanted] ? `Wrong key. ${error?.message}` : key && error?.message;
+    if (error?.type === "InvalidKeyException") throw new KeyRefused(why);
   }
   return response;
 }

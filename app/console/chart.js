@@ -1,4 +1,4 @@
-// A small chart of the last minute, with its current value. Pointing at it reads an earlier one.
+// A small chart of the last minute, with its current value. A pointer, a finger or the arrow keys read an earlier one.
 
 import { el, figure, svg, update } from "./dom.js";
 import { WINDOW_S } from "./history.js";
@@ -10,36 +10,46 @@ export class Chart {
   /** `field` names the value in each point; `second` may add a dotted line, as {field, label}. */
   constructor(root, { title, unit, field, second }) {
     Object.assign(this, { root, title, unit, field, second });
-    root.addEventListener("pointermove", (event) => {
+    const point = (event) => {
       const box = root.querySelector("svg").getBoundingClientRect();
       this.#pointAt((WINDOW_S * (box.right - event.clientX)) / box.width);
+    };
+    root.tabIndex = 0;
+    root.addEventListener("pointermove", point);
+    root.addEventListener("pointerdown", point);
+    // A finger leaves as it lifts, which is before its owner can read the value.
+    root.addEventListener("pointerleave", (event) => event.pointerType === "touch" || this.#pointAt(null));
+    root.addEventListener("blur", () => this.#pointAt(null));
+    root.addEventListener("keydown", (event) => {
+      const step = { ArrowLeft: 1, ArrowRight: -1, Escape: -WINDOW_S }[event.key];
+      if (step) this.#pointAt(Math.min((this.#pointedAge ?? 0) + step, WINDOW_S));
     });
-    root.addEventListener("pointerleave", () => this.#pointAt(null));
   }
 
   /** `top` fixes the scale, for a value with a known limit. */
-  show(history, top) {
-    this.#data = { points: history.points(), recent: history.recent(), top };
+  show(history, now, top) {
+    this.#data = { points: history.points(now), recent: history.recent(now), top };
     this.#draw();
   }
 
   #pointAt(age) {
-    this.#pointedAge = age;
+    this.#pointedAge = age > 0 ? age : null;
     this.#draw();
   }
 
   #draw() {
     const { points, recent } = this.#data;
-    const pointed = this.#pointedAge === null ? null : points.find((point) => point.age <= this.#pointedAge + 0.5);
+    const age = this.#pointedAge;
+    const pointed = age && (points.find((point) => Math.abs(point.age - age) <= 0.75) ?? { age });
     const shown = pointed ?? recent;
     const values = points.flatMap((point) => [point[this.field] ?? 0, point[this.second?.field] ?? 0]);
     const top = this.#data.top ?? roundUp(Math.max(...values, 1));
     const aside = this.second && shown[this.second.field] != null &&
-      `${this.second.label} ${figure(shown[this.second.field])} ms`;
+      `${this.second.label} ${figure(shown[this.second.field])} ${this.second.unit}`;
     update(
       this.root,
       el("h2", {}, this.title),
-      el("p", { class: "reading" },
+      el("p", { class: "reading", "aria-live": pointed ? "polite" : "off" },
         el("span", { class: "value" }, figure(shown[this.field])),
         el("small", {}, this.unit),
         el("small", { class: "aside" }, aside)),

@@ -19,10 +19,21 @@ export function update(parent, ...children) {
     const old = parent.childNodes[index];
     if (!old) parent.append(child);
     else if (old.isEqualNode(child)) return;
-    else if (child instanceof Element && old.cloneNode().isEqualNode(child.cloneNode())) update(old, ...child.childNodes);
-    else old.replaceWith(child);
+    else if (child instanceof Element && old.tagName === child.tagName) {
+      for (const name of old.getAttributeNames()) if (!child.hasAttribute(name)) old.removeAttribute(name);
+      for (const { name, value } of child.attributes) old.setAttribute(name, value);
+      update(old, ...child.childNodes);
+    } else old.replaceWith(child);
   });
   while (parent.childNodes.length > children.length) parent.lastChild.remove();
+}
+
+/** Give `parent` these very nodes. Those that it has already are not moved, and so keep the focus. */
+export function place(parent, nodes) {
+  const wanted = new Set(nodes);
+  for (const old of [...parent.children]) if (!wanted.has(old)) old.remove();
+  let next = parent.firstElementChild;
+  for (const node of nodes) node === next ? (next = next.nextElementSibling) : parent.insertBefore(node, next);
 }
 
 /** About three digits; a dash for a value that is not known. */

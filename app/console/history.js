@@ -2,9 +2,15 @@
 
 export const WINDOW_S = 60;
 const RECENT_S = 5;
+const MAX_INTERVAL_S = 3; // Nothing is known of a longer one: the tab was hidden, or the server silent.
 
 export class History {
   #samples = [];
+
+  /** `bounds` are those of the latency's buckets. */
+  constructor(bounds) {
+    this.bounds = bounds;
+  }
 
   add(time, totals) {
     const last = this.#samples.at(-1);
@@ -16,31 +22,37 @@ export class History {
   }
 
   /** One point for each interval between two samples, oldest first. */
-  points() {
-    const now = this.#samples.at(-1)?.time;
-    return this.#samples.slice(1).map((sample, index) => ({
-      ...between(this.#samples[index], sample),
-      age: Math.min(now - sample.time, WINDOW_S),
-    }));
+  points(now) {
+    const point = (sample, index) => {
+      const before = this.#samples[index];
+      const known = sample.time - before.time <= MAX_INTERVAL_S;
+      return { ...(known && between(before, sample, this.bounds)), age: now - sample.time };
+    };
+    return this.#samples.slice(1).map(point).filter(({ age }) => age <= WINDOW_S);
   }
 
   /** The last few seconds as one point, which is steadier to read. */
-  recent() {
+  recent(now, seconds = RECENT_S) {
     const last = this.#samples.at(-1);
-    const first = this.#samples.find((sample) => sample.time >= last.time - RECENT_S);
-    return first === last ? {} : between(first, last);
+    const first = this.#samples.find((sample) => sample.time >= last.time - seconds);
+    return first === last || now - last.time > MAX_INTERVAL_S ? {} : between(first, last, this.bounds);
   }
 }
 
-function between(before, after) {
+function between(before, after, bounds) {
   const gain = (name) => after[name] - before[name];
-  const counts = after.latency_counts.map((count, index) => count - before.latency_counts[index]);
-  const requests = gain("requests");
+  const counts = after.latency_counts.map((count, index) => count - (before.latency_counts[index] ?? 0));
+  const timed = counts.reduce((sum, count) => sum + count, 0);
+  const [requests, batches, bad] = [gain("requests"), gain("batches"), gain("errors") + gain("rejected")];
+  const stage = ([name, seconds]) => [name, (1000 * (seconds - (before.stages[name] ?? 0))) / batches];
   return {
-    rate: requests / gain("time"),
-    meanMs: requests ? (1000 * gain("latency_s")) / requests : null,
-    p95Ms: requests ? 1000 * quantile(0.95 * requests, after.latency_bounds, counts) : null,
-    batchSize: gain("batches") ? gain("batched_requests") / gain("batches") : null,
+    rate: (requests - bad) / gain("time"),
+    errorPercent: requests ? (100 * bad) / requests : null,
+    serverErrorPercent: requests ? (100 * gain("errors")) / requests : null,
+    meanMs: timed ? (1000 * gain("latency_s")) / timed : null,
+    p95Ms: timed ? 1000 * quantile(0.95 * timed, bounds, counts) : null,
+    batchSize: batches ? gain("batched_requests") / batches : null,
+    stagesMs: batches ? Object.entries(after.stages).map(stage) : [],
   };
 }
 

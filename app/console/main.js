@@ -3,22 +3,32 @@
 import { askForKeys, fetchState, hasManagementKey, KeyRefused } from "./api.js";
 import { Chart } from "./chart.js";
 import { byId } from "./dom.js";
-import { History } from "./history.js";
+import { showFailures } from "./failures.js";
+import { History, WINDOW_S } from "./history.js";
 import { aimAt } from "./try.js";
 import * as views from "./views.js";
 
 const POLL_MS = 1000;
+const STALE_AFTER_S = 3;
 
-const throughput = new Chart(byId("throughput"), { title: "Throughput", unit: "req/s", field: "rate" });
+const throughput = new Chart(byId("throughput"), { title: "Throughput", unit: "answered/s", field: "rate" });
+const errors = new Chart(byId("errors"), {
+  title: "Errors",
+  unit: "%",
+  field: "errorPercent",
+  second: { field: "serverErrorPercent", label: "5xx", unit: "%" },
+});
 const latency = new Chart(byId("latency"), {
   title: "Latency",
   unit: "ms mean",
   field: "meanMs",
-  second: { field: "p95Ms", label: "p95 ≈" },
+  second: { field: "p95Ms", label: "p95 ≈", unit: "ms" },
 });
 const batchSize = new Chart(byId("batch-size"), { title: "Batch size", unit: "mean", field: "batchSize" });
 
 let state = null;
+let heardAt = 0;
+let lastPollFailed = false;
 let histories = new Map();
 let timer = 0;
 let latestPoll = 0;
@@ -31,11 +41,11 @@ async function poll() {
   if (mine !== latestPoll) return;
   if (result instanceof KeyRefused) return lock(result.message); // Asking again would not help.
   if (!document.hidden) timer = setTimeout(poll, POLL_MS);
-  if (result instanceof Error) return views.showConnection("Reconnecting", "bad");
-  views.showConnection(result.draining ? "Shutting down" : "Live", result.draining ? "warn" : "good");
+  if ((lastPollFailed = result instanceof Error)) return state ? render() : views.showConnection("Reconnecting", "bad");
   remember(result);
   render();
-  if (keysAreNew && hasManagementKey() && !state.tracebacks) changeKeys("That is not the management key.");
+  if (selected() && !selected().failures) return poll(); // It has only just been selected.
+  if (keysAreNew && hasManagementKey() && !state.tracebacks) changeKeys("Wrong key. That is not the management key.");
   keysAreNew = false;
 }
 
@@ -43,44 +53,60 @@ function lock(reason) {
   state = null;
   views.showConnection("Locked", "warn");
   views.showStartupErrors({});
+  views.showStale(0);
   views.showNotice("This server needs a key", "Choose Keys, at the top of the page, to give one.");
   changeKeys(reason);
 }
 
 function remember(fresh) {
-  state = fresh;
+  [state, heardAt] = [fresh, Date.now()];
+  state.models.sort(views.inOrder);
   histories = new Map(state.models.map((model) => {
-    const history = histories.get(views.anchorOf(model)) ?? new History();
+    const history = histories.get(views.anchorOf(model)) ?? new History(state.latency_bounds);
     history.add(state.time, model.totals);
     return [views.anchorOf(model), history];
   }));
 }
 
+/** The model that the address names, and never another in its place. With no version, the default. */
 function selected() {
-  return state?.models.find((model) => views.anchorOf(model) === location.hash) ?? state?.models[0];
+  const named = (model) => location.hash.replace(/\/$/, "") === `#${encodeURIComponent(model.name)}`;
+  const isIt = (model) => views.anchorOf(model) === location.hash || (model.default && (!location.hash || named(model)));
+  return state?.models.find(isIt);
 }
 
 function render() {
   if (!state) return;
+  const silentS = (Date.now() - heardAt) / 1000;
+  const stale = lastPollFailed || silentS > STALE_AFTER_S;
+  const now = state.time + (stale ? silentS : 0);
+  views.showConnection(...(stale ? ["Reconnecting", "bad"] : state.draining ? ["Shutting down", "warn"] : ["Live", "good"]));
+  views.showStale(stale ? Math.max(silentS, 1) : 0);
+  if (stale) for (const model of state.models) model.status = "UNKNOWN";
   const { models } = state;
   byId("server-version").textContent = state.version;
-  views.showStartupErrors(state.startup_errors);
+  views.showStartupErrors(state.startup_errors, state.warnings);
   if (!models.length) return views.showNotice("No models yet", "A model appears here as soon as it is registered.");
   views.showNotice();
 
   const model = selected();
-  // Pin the choice, so that a newly registered model does not take its place.
-  if (!location.hash) history.replaceState(null, "", views.anchorOf(model));
+  // Pin the choice, so that a newly registered model, or a new default, does not take its place.
+  if (model && location.hash !== views.anchorOf(model)) history.replaceState(null, "", views.anchorOf(model));
   const historyOf = (model) => histories.get(views.anchorOf(model));
-  views.showModels(models, model, (model) => historyOf(model).recent().rate);
-  views.showSummary(model, models.some((other) => other !== model && other.name === model.name));
-  views.showWorkers(model, state.time);
-  views.showFailures(model, state.time, state.tracebacks);
-  throughput.show(historyOf(model));
-  latency.show(historyOf(model));
-  batchSize.show(historyOf(model), model.batch_size);
+  views.showMissing(model ? "" : location.hash.slice(1));
+  views.showModels(models, model, (model) => historyOf(model).recent(now));
+  if (!model) return;
+  const [past, versions] = [historyOf(model), models.filter((other) => other.name === model.name)];
+  views.showSummary(model, versions.length > 1, past.recent(now));
+  views.showTraffic(state.traffic.find(({ name }) => name === model.name), versions);
+  views.showWorkers(model, now);
+  views.showStages(past.recent(now, WINDOW_S).stagesMs);
+  showFailures(model, views.anchorOf(model), now, state.tracebacks);
+  throughput.show(past, now);
+  errors.show(past, now, 100);
+  latency.show(past, now);
+  batchSize.show(past, now, model.batch_size);
   aimAt(model);
-  if (!model.failures) poll(); // It has only just been selected.
 }
 
 async function changeKeys(reason) {
@@ -99,5 +125,12 @@ byId("open-keys").addEventListener("click", () => changeKeys());
 byId("unlock").addEventListener("click", () => changeKeys());
 byId("theme").addEventListener("click", switchTheme);
 document.addEventListener("visibilitychange", () => document.hidden || poll());
-addEventListener("hashchange", render);
+byId("search").addEventListener("input", render);
+byId("search").addEventListener("keydown", (event) => event.key === "Enter" && byId("models").querySelector("a")?.click());
+addEventListener("hashchange", () => {
+  render();
+  if (state) poll();
+});
+// A frozen server takes the connection and says nothing, so no poll would end to tell of it.
+setInterval(() => !document.hidden && Date.now() - heardAt > 1000 * STALE_AFTER_S && render(), POLL_MS);
 poll();

@@ -2,26 +2,44 @@
 
 import { askForKeys, KeyRefused, predict } from "./api.js";
 import { byId, el, figure } from "./dom.js";
+import { bodyFields, follow, FORM, useDocument } from "./fields.js";
+import { clearBody, showBody } from "./reply.js";
 import { anchorOf } from "./views.js";
 
-const MAX_SHOWN_CHARS = 100_000;
-const MAX_REPLY_BYTES = 64 * 2 ** 20;
 const PLACEHOLDERS = { text: "Sent as text/plain", json: '{"inputs": [1, 2, 3]}' };
-// Not SVG, which can hold a script.
-const PICTURE = /^image\/(png|jpeg|gif|webp|avif|bmp)\b/;
 
 const form = byId("try");
 const fields = form.elements;
 let model = null;
 let running = null;
-let blobUrl = "";
+let builtFor = "";
+let properties = null; // Of the JSON object that the form stands for, unless it has files.
 
 export function aimAt(selected) {
   if (model && anchorOf(model) !== anchorOf(selected)) {
     running?.abort();
     clear();
+    form.reset();
+    build({ takes: {} });
   }
   model = selected;
+  if (model.schema) build(model.schema);
+}
+
+/** Offer what the model takes. What was typed stays until the schema changes. */
+function build(schema) {
+  if (builtFor === (builtFor = JSON.stringify(schema))) return;
+  const { takes } = useDocument(schema);
+  const json = takes["application/json"];
+  const named = [takes[FORM], json].find((each) => follow(each?.schema).properties);
+  properties = named && !takes[FORM] ? follow(named.schema).properties : null;
+  byId("fields").replaceChildren(...(named ? bodyFields(FORM, { ...takes, [FORM]: named }) : []));
+  // A model's fields belong to no form, since one of them may be called "text" or "send".
+  for (const input of byId("fields").querySelectorAll("input")) input.setAttribute("form", "none");
+  byId("form-tab").hidden = !named;
+  if (json?.example !== undefined) fields.text.value ||= JSON.stringify(json.example, null, 2);
+  if (named || json || fields.kind.value === "form") fields.kind.value = named ? "form" : json ? "json" : "text";
+  showInput();
 }
 
 async function send() {
@@ -29,17 +47,17 @@ async function send() {
   running = new AbortController();
   fields.send.disabled = true;
   fields.stop.hidden = false;
+  const [asked, started] = [anchorOf(model), performance.now()];
   let refusal = null;
+  let response = null;
   try {
-    const [body, type] = requestBody();
-    const started = performance.now();
-    const response = await predict(model, body, type, running.signal);
-    showStatus(response);
-    await showBody(response);
-    showStatus(response, performance.now() - started);
+    response = await predict(model, ...requestBody(), running.signal);
+    showStatus(response, ["Receiving", "busy"]);
+    await showBody(response, byId("reply-body"));
+    showStatus(response, [`${response.status} ${response.statusText}`, response.ok ? "good" : "bad"], started);
   } catch (error) {
     if (error instanceof KeyRefused) refusal = error.message || "Predictions need the inference key.";
-    else if (error.name !== "AbortError") byId("try-problem").textContent = error.message;
+    else if (asked === anchorOf(model)) showBreak(error, response, started);
   } finally {
     running.abort();
     fields.send.disabled = false;
@@ -48,7 +66,24 @@ async function send() {
   if (refusal && (await askForKeys("inference", refusal))) await send();
 }
 
+function showBreak(error, response, started) {
+  const stopped = error.name === "AbortError";
+  if (response || stopped) showStatus(response, stopped ? ["Stopped", "warn"] : ["Broke off", "bad"], started);
+  // A browser's TypeError says no more than "network error".
+  const lost = response ? "The reply broke off before its end. Recent failures may say why." : "The server did not answer.";
+  if (!stopped) byId("try-problem").textContent = error instanceof TypeError ? lost : error.message;
+}
+
 function requestBody() {
+  if (fields.kind.value === "form") {
+    const body = new FormData();
+    for (const input of byId("fields").querySelectorAll("input")) {
+      for (const value of input.files ?? (input.value ? [input.value] : [])) body.append(input.name, value);
+    }
+    if (!properties) return [body, ""];
+    const member = ([name, text]) => `${JSON.stringify(name)}: ${asJson(text, follow(properties[name]))}`;
+    return [`{${[...body].map(member).join(", ")}}`, "application/json"];
+  }
   const text = fields.text.value;
   if (fields.kind.value === "text") return [text, "text/plain; charset=utf-8"];
   if (fields.kind.value === "json") {
@@ -60,55 +95,35 @@ function requestBody() {
   return [file, file.type || "application/octet-stream"];
 }
 
-function showStatus(response, totalMs) {
-  const timings = [...(response.headers.get("Server-Timing") ?? "").matchAll(/(\w+);dur=([\d.]+)/g)];
-  const parts = [...timings.map(([, name, ms]) => [name, Number(ms)]), ["total", totalMs]];
+/** What is not JSON goes as a string, and the server says if that will not do. */
+function asJson(text, schema) {
+  const takesText = [schema, ...(schema.anyOf ?? [])].some((each) => follow(each).type === "string");
+  try {
+    if (typeof JSON.parse(text) === "object" || !takesText) return schema.type === "string" ? JSON.stringify(text) : text;
+  } catch {}
+  return JSON.stringify(text);
+}
+
+function showStatus(response, [word, tone], started) {
+  const timings = [...(response?.headers.get("Server-Timing") ?? "").matchAll(/(\w+);dur=([\d.]+)/g)];
+  const parts = [...timings.map(([, name, ms]) => [name, Number(ms)]), ["total", started && performance.now() - started]];
   byId("reply").hidden = false;
   byId("reply-status").replaceChildren(
-    el("span", { class: `pill ${response.ok ? "good" : "bad"}` }, `${response.status} ${response.statusText}`),
+    el("span", { class: `pill ${tone}` }, word),
     ...parts.filter(([, ms]) => ms != null).map(([name, ms]) => el("small", {}, `${name} ${figure(ms)} ms`)),
   );
 }
 
-/** Text appears as it streams. A picture is shown, and anything else is offered as a file. */
-async function showBody(response) {
-  const pre = el("pre", {});
-  const decoder = new TextDecoder();
-  const chunks = [];
-  let text = "";
-  let size = 0;
-  for await (const chunk of chunksOf(response)) {
-    if ((size += chunk.length) > MAX_REPLY_BYTES) throw new Error(`The reply is over ${MAX_REPLY_BYTES / 2 ** 20} MiB.`);
-    chunks.push(chunk);
-    if (text.length > MAX_SHOWN_CHARS) continue;
-    text += decoder.decode(chunk, { stream: true });
-    pre.textContent = text.slice(0, MAX_SHOWN_CHARS);
-    if (!pre.isConnected) byId("reply-body").replaceChildren(pre);
-  }
-  const type = response.headers.get("Content-Type")?.match(PICTURE)?.[0];
-  const binary = /[\0\uFFFD]/.test(text);
-  if (!type && !binary && text.length <= MAX_SHOWN_CHARS) return;
-  blobUrl = URL.createObjectURL(new Blob(chunks, { type: type ?? "application/octet-stream" }));
-  const link = el("a", { href: blobUrl, download: "reply" }, `Save all ${size.toLocaleString("en")} bytes`);
-  const preview = type ? el("img", { src: blobUrl, alt: "The reply" }) : !binary && pre;
-  byId("reply-body").replaceChildren(el("div", {}, preview, link));
-}
-
-async function* chunksOf(response) {
-  const reader = response.body?.getReader();
-  for (let next; reader && !(next = await reader.read()).done; ) yield next.value;
-}
-
 function clear() {
-  URL.revokeObjectURL(blobUrl);
+  clearBody(byId("reply-body"));
   byId("try-problem").textContent = "";
-  byId("reply-body").replaceChildren();
   byId("reply").hidden = true;
 }
 
 function showInput() {
   const kind = fields.kind.value;
-  fields.text.hidden = kind === "file";
+  fields.text.hidden = !(kind in PLACEHOLDERS);
+  byId("fields").hidden = kind !== "form";
   fields.file.hidden = kind !== "file";
   fields.text.placeholder = PLACEHOLDERS[kind] ?? "";
 }
@@ -118,7 +133,7 @@ form.addEventListener("submit", (event) => {
   send();
 });
 form.addEventListener("keydown", (event) => {
-  if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) fields.send.click();
+  if (event.key === "Enter" && (event.ctrlKey || event.metaKey || event.target.type === "text")) fields.send.click();
 });
 form.addEventListener("change", showInput);
 fields.stop.addEventListener("click", () => running.abort());

@@ -1,6 +1,6 @@
 // The parts of the page that show the server's state.
 
-import { byId, duration, el, figure, update } from "./dom.js";
+import { byId, duration, el, figure, place, update } from "./dom.js";
 
 const STATUS = {
   READY: ["Ready", "good"],
@@ -8,35 +8,60 @@ const STATUS = {
   DRAINING: ["Draining", "warn"],
   FAILED: ["Failed", "bad"],
   IDLE: ["No workers", ""],
+  SLEEPING: ["Sleeping", ""],
   STOPPED: ["Stopped", ""],
+  UNKNOWN: ["Unknown", ""],
 };
 
 export const anchorOf = (model) => `#${encodeURIComponent(model.name)}/${encodeURIComponent(model.version)}`;
 
-let scrolledTo = "";
+const WARN_AT_PERCENT = 5;
+const natural = new Intl.Collator("en", { numeric: true }).compare;
+export const inOrder = (a, b) => natural(a.name, b.name) || natural(a.version, b.version);
 
-export function showModels(models, selected, rateOf) {
-  const item = (model) => {
-    const [word, tone] = STATUS[model.status];
-    const rate = rateOf(model);
-    return el("li", {},
-      el("a", { href: anchorOf(model), "aria-current": model === selected, title: model.name },
-        el("span", { class: `state ${tone}`, role: "img", "aria-label": word }),
-        el("b", {}, model.name),
-        el("small", { class: "version" }, model.version),
-        el("small", { class: "rate" }, model.status !== "READY" ? word : rate ? `${figure(rate)} req/s` : "")));
-  };
-  update(byId("models"), ...models.map(item));
-  if (scrolledTo === anchorOf(selected)) return;
-  scrolledTo = anchorOf(selected);
-  byId("models").querySelector("[aria-current=true]").scrollIntoView({ block: "nearest", inline: "nearest" });
+let scrolledTo = null;
+let items = new Map();
+
+/** A model whose workers are ready is not well if its requests fail. */
+function healthOf(model, { errorPercent, serverErrorPercent }) {
+  if (model.status !== "READY" || !(errorPercent >= WARN_AT_PERCENT)) return STATUS[model.status] ?? [model.status, ""];
+  return [`${Math.round(errorPercent)}% errors`, serverErrorPercent >= 50 ? "bad" : "warn"];
 }
 
-export function showSummary(model, hasOtherVersions) {
-  const [word, tone] = STATUS[model.status];
+export function showModels(models, selected, recentOf) {
+  const link = (model) => {
+    const recent = recentOf(model);
+    const [word, tone] = healthOf(model, recent);
+    const note = tone !== "good" ? word : recent.rate ? `${figure(recent.rate)} req/s` : "";
+    return el("a", { href: anchorOf(model), "aria-current": model === selected, class: tone },
+      el("span", { class: "state", role: "img", "aria-label": word }),
+      el("b", {}, model.name),
+      el("small", { class: "version" }, model.version),
+      el("small", { class: "rate" }, note));
+  };
+  const wanted = byId("search").value.trim().toLowerCase();
+  const found = models.filter((model) => `${model.name}/${model.version}`.toLowerCase().includes(wanted));
+  items = new Map(found.map((model) => {
+    const item = items.get(anchorOf(model)) ?? el("li", {});
+    update(item, link(model));
+    return [anchorOf(model), item];
+  }));
+  place(byId("models"), found.length ? [...items.values()] : [el("li", { class: "empty" }, "No model matches.")]);
+  if (scrolledTo === location.hash) return;
+  byId("models").querySelector("[aria-current=true]")?.scrollIntoView({ block: "nearest" });
+  if (scrolledTo !== null) document.querySelector("main").scrollIntoView({ block: "start" });
+  scrolledTo = location.hash;
+}
+
+export function showSummary(model, hasOtherVersions, recent) {
+  const [word, tone] = healthOf(model, recent);
   const facts = {
     Requests: model.totals.requests.toLocaleString("en"),
+    Errors: (model.totals.errors + model.totals.rejected).toLocaleString("en"),
     Restarts: model.restarts,
+    ...(model.memory_bytes && { Memory: `${figure(model.memory_bytes / 1e6)} MB` }),
+    ...(model.idle_timeout && { "Sleeps after": duration(model.idle_timeout) }),
+    ...(model.autoscale && { Workers: `${model.min_workers} to ${model.max_workers}` }),
     "Max batch": model.batch_size,
     "Max delay": `${figure(model.max_batch_delay_ms)} ms`,
     Timeout: `${figure(model.response_timeout)} s`,
@@ -52,16 +77,21 @@ export function showSummary(model, hasOtherVersions) {
   );
 }
 
-export function showWorkers({ status, workers, queue, failures }, now) {
+export function showWorkers({ status, workers, queue, failures, last_used }, now) {
   Object.assign(byId("queue"), { max: queue.limit, value: queue.depth });
   byId("queue-text").textContent = `${queue.depth} of ${queue.limit}`;
+  if (status === "SLEEPING") {
+    const used = last_used ? `It was last used ${duration(now - last_used)} ago.` : "It has not been used yet.";
+    return update(byId("workers"), el("p", { class: "empty" }, `Asleep, until a request wakes it. ${used}`));
+  }
   if (!workers.length) {
     const cause = status === "FAILED" && failures?.[0] && el("span", { class: "problem" }, failures[0].summary);
     return update(byId("workers"), el("p", { class: "empty" }, "No worker is running.", cause));
   }
   const row = (tag, cells) => el("tr", {}, ...cells.map((cell) => el(tag, {}, cell)));
   const cells = (worker) => {
-    const [word, tone] = worker.busy && worker.state === "READY" ? ["Busy", "busy"] : STATUS[worker.state];
+    const known = status === "UNKNOWN" ? status : worker.state;
+    const [word, tone] = worker.busy && known === "READY" ? ["Busy", "busy"] : STATUS[known];
     const state = el("span", { class: `state ${tone}` }, word);
     return [worker.id, state, worker.isolation, worker.device, worker.pid || "–", duration(now - worker.started_at)];
   };
@@ -75,43 +105,42 @@ export function showWorkers({ status, workers, queue, failures }, now) {
   );
 }
 
-let failureRows = new Map();
+const share = (label, part, whole, text) =>
+  el("li", {}, label, el("meter", { max: whole || 1, value: part }), el("span", {}, text));
 
-export function showFailures({ failures }, now, detailed) {
-  if (!failures) return byId("failures").replaceChildren();
-  byId("unlock").hidden = detailed || !failures.length;
-  // A row is built once and kept, so that one which is open stays open as newer failures arrive.
-  failureRows = new Map(failures.map((failure) => {
-    const key = JSON.stringify(failure);
-    const row = failureRows.get(key) ?? failureRow(failure);
-    row.querySelector("time").textContent = `${duration(now - failure.time)} ago`;
-    return [key, row];
-  }));
-  const list = byId("failures");
-  const rows = failures.length ? [...failureRows.values()] : [el("p", { class: "empty" }, "Nothing has failed.")];
-  for (const old of [...list.children]) if (!rows.includes(old)) old.remove();
-  rows.forEach((row, index) => list.children[index] === row || list.insertBefore(row, list.children[index] ?? null));
+export function showStages(stagesMs = []) {
+  const whole = stagesMs.reduce((sum, [, ms]) => sum + ms, 0);
+  const rows = stagesMs.map(([name, ms]) => share(name, ms, whole, `${figure(ms)} ms`));
+  update(byId("stages"), ...(rows.length ? rows : [el("li", { class: "empty" }, "No batch in the last minute.")]));
 }
 
-function failureRow(failure) {
-  const moment = new Date(1000 * failure.time);
-  return el("details", {},
-    el("summary", {},
-      el("span", { class: "pill bad" }, failure.kind),
-      el("span", { class: "cause" }, el("b", {}, failure.type), failure.message),
-      el("time", { datetime: moment.toISOString(), title: moment.toLocaleString() })),
-    el("div", {}, el("pre", { class: failure.traceback && "traceback" }, fullText(failure))));
+export function showTraffic(split, versions) {
+  byId("traffic-card").hidden = !split;
+  if (!split) return;
+  const weighted = Object.keys(split.weights).length;
+  const weightOf = (model) => (weighted ? new Map(Object.entries(split.weights)).get(model.version) ?? 0 : +model.default);
+  const whole = versions.reduce((sum, model) => sum + weightOf(model), 0) || 1;
+  const row = (model) => {
+    const { skipped = 0, ...sent } = model.totals.copies;
+    const count = (least) => Object.entries(sent).reduce((sum, [status, n]) => sum + (status >= least ? n : 0), 0);
+    const label = el("a", { href: anchorOf(model) }, model.version);
+    if (model.version !== split.shadow) return share(label, weightOf(model), whole, `${figure((100 * weightOf(model)) / whole)}%`);
+    return el("li", {}, label, el("small", {}, `Shadow: ${count(0)} copies, ${count(400)} failed, ${skipped} skipped`));
+  };
+  update(byId("traffic"), ...versions.map(row));
 }
 
-function fullText({ kind, summary, traceback }) {
-  // Only an exception's traceback repeats what the summary says.
-  const complete = ["load", "handler"].includes(kind) && traceback.includes("Traceback (most recent call last)");
-  return (complete ? traceback : `${summary}\n\n${traceback}`).trim();
+/** In place of a model's details, when the address names one that is not there. */
+export function showMissing(label) {
+  byId("details").hidden = Boolean(label);
+  byId("missing").hidden = !label;
+  update(byId("missing"), el("h1", {}, "Not registered"), el("p", {}, `The server has no model ${label}. Choose one from the list.`));
 }
 
-export function showStartupErrors(errors) {
+export function showStartupErrors(errors, warnings = []) {
   const banner = ([name, cause]) => el("p", { class: "banner" }, el("b", {}, name), ` could not be opened: ${cause}`);
-  update(byId("startup-errors"), ...Object.entries(errors).map(banner));
+  const warning = (text) => el("p", { class: "banner" }, text);
+  update(byId("startup-errors"), ...Object.entries(errors).map(banner), ...warnings.map(warning));
 }
 
 /** Show a message in place of the models, or with no title, the models again. */
@@ -125,5 +154,11 @@ export function showConnection(word, tone) {
   const node = byId("connection");
   node.className = `state ${tone}`;
   update(node, new Text(word));
-  document.body.classList.toggle("offline", tone === "bad");
+}
+
+/** With no `seconds`, the page is up to date. */
+export function showStale(seconds) {
+  byId("stale").hidden = !seconds;
+  byId("stale").textContent = `The server has not answered for ${duration(seconds)}. What is shown is out of date.`;
+  document.body.classList.toggle("offline", Boolean(seconds));
 }

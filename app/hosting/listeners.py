@@ -1,27 +1,34 @@
-"""Sockets, and the listeners that management and metrics can have to themselves."""
+"""The listener on one address, and those that management and metrics can have to themselves."""
 
 import asyncio
 import contextlib
 import contextvars
 import logging
-import os
+import signal
 import socket
 from collections.abc import AsyncIterator, Callable, Iterator
-from pathlib import Path
+from functools import partial
+from types import FrameType
+from typing import Any
 
 import anyio
 import uvicorn
+from starlette.applications import Starlette
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from app.config.address import Address
-from app.config.settings import Settings, SettingsError
+from app.config.listen import Surface, own_addresses
+from app.config.settings import Settings
+from app.hosting.accepting import Acceptor
+from app.hosting.sockets import BACKLOG, bind
 from app.hosting.tls import server_context
-from app.http.routing import Surface
+from app.http.on_uvicorn.protocol import extend_protocol
+from app.processes.member import Member
+from app.supervision.plan import OPENED, Seat
 
 log = logging.getLogger("relight.config")
 
-KEEP_ALIVE_S = 620  # Longer than load balancers keep an idle connection, so that they close it first.
-_BACKLOG = 2048
+KEEP_ALIVE_S = 620  # Load balancers keep an idle connection for less, so they close it first.
 _TLS_GOODBYE_S = 2
 _in_extra_listener = contextvars.ContextVar("in_extra_listener", default=False)
 
@@ -44,7 +51,7 @@ class Listener(uvicorn.Server):
             lifespan="on" if lifespan else "off",
             ws="none",
             workers=1,
-            backlog=_BACKLOG,
+            backlog=BACKLOG,
             log_config=None,
             access_log=False,
             server_header=False,
@@ -54,6 +61,7 @@ class Listener(uvicorn.Server):
             timeout_graceful_shutdown=round(settings.shutdown_timeout) + 1 if lifespan else 1,
         )
         config.load()
+        extend_protocol(config, settings.upload_timeout)
         config.ssl = server_context(settings) if address.scheme == "https" else None
         super().__init__(config)
         self._on_open = on_open
@@ -76,17 +84,59 @@ class Listener(uvicorn.Server):
         yield
 
 
-def own_addresses(settings: Settings) -> dict[Address, Surface]:
-    """The addresses besides the inference address, and what answers on each."""
-    wanted = [(settings.management_address, Surface.MANAGEMENT)]
-    if settings.enable_metrics_api:
-        wanted.append((settings.metrics_address, Surface.METRICS))
-    found: dict[Address, Surface] = {}
-    for text, surface in wanted:
-        if text:
-            address = Address.parse(text)
-            found[address] = found.get(address, surface) | surface
-    return found
+class SharedListener(Listener):
+    """One of several processes' listeners on the same socket."""
+
+    seat: Seat
+    member: Callable[[], Member]  # It exists once the lifespan has begun.
+    _acceptor: Acceptor | None = None
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await uvicorn.Server.startup(self, [])
+        if self.started and sockets:
+            self.member().spawn("accepting", self._accept_when_ready, sockets[0])
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        if self._acceptor:
+            self._acceptor.close()
+        await super().shutdown(sockets)
+
+    async def _accept_when_ready(self, sock: socket.socket) -> None:
+        member, config, state = self.member(), self.config, self.server_state
+        await member.caught_up.wait()
+        if not self.should_exit:
+            protocol: Any = config.http_protocol_class
+            new_protocol = partial(protocol, config=config, server_state=state, app_state=self.lifespan.state)
+            others = member.mesh.links.keys()
+            self._acceptor = Acceptor(sock, self.seat, others, state.connections, new_protocol, config.ssl)
+            self._on_open()
+
+
+def serve_until_stopped(
+    app: Starlette, settings: Settings, seat: Seat, on_open: Callable[[], None] = lambda: None
+) -> int:
+    """Serve until SIGTERM or SIGINT, and return the exit status. Only the owner calls `on_open`."""
+
+    def opened() -> None:
+        if not seat.index:
+            on_open()
+        seat.tell(OPENED)
+
+    address = Address.parse(settings.inference_address)
+    with bind(address) as sock:
+        kind = SharedListener if settings.processes > 1 else Listener
+        listener = kind(app, address, settings, lifespan=True, on_open=opened)
+        if isinstance(listener, SharedListener):
+            listener.seat, listener.member = seat, lambda: app.state.server
+
+        def stop(signum: int, _frame: FrameType | None) -> None:
+            listener.force_exit = listener.should_exit and signum == signal.SIGINT  # A second Ctrl+C.
+            listener.should_exit = True
+
+        for signum in signal.SIGTERM, signal.SIGINT:
+            signal.signal(signum, stop)
+        listener.run([sock])
+    return 0 if listener.started else 1
 
 
 @contextlib.asynccontextmanager
@@ -116,7 +166,7 @@ async def extra_listeners(app: ASGIApp, settings: Settings) -> AsyncIterator[Non
 
 
 async def _serve_quietly(listener: Listener, sock: socket.socket) -> None:
-    """Or each listener would announce that the server starts and stops."""
+    """Serve without announcing, once more for each listener, that the server starts and stops."""
     _in_extra_listener.set(True)
     logging.getLogger("uvicorn.error").addFilter(_is_worth_logging)
     await listener.serve([sock])
@@ -132,58 +182,3 @@ def _limited(app: ASGIApp, surfaces: Surface) -> ASGIApp:
         await app(scope, receive, send)
 
     return limited
-
-
-@contextlib.contextmanager
-def bind(address: Address) -> Iterator[socket.socket]:
-    """Listen on an address, or raise a SettingsError that says why not."""
-    try:
-        sock = _listen_on_path(address.path) if address.scheme == "unix" else _listen_on_port(address)
-    except (OSError, UnicodeError) as error:
-        raise SettingsError(f"Cannot listen on {address}: {error}") from None
-    try:
-        yield sock
-    finally:
-        sock.close()
-        if address.scheme == "unix":
-            with contextlib.suppress(OSError):
-                _remove_if_stale(address.path)
-
-
-def _listen_on_port(address: Address) -> socket.socket:
-    found = socket.getaddrinfo(address.host, address.port, type=socket.SOCK_STREAM)
-    family, kind, protocol, _, where = min(found, key=lambda entry: entry[0] != socket.AF_INET)
-    # asyncio only turns off Nagle's algorithm for sockets that name their protocol.
-    with _closed_on_error(socket.socket(family, kind, protocol)) as sock:
-        sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        sock.bind(where)
-        sock.listen(_BACKLOG)
-    return sock
-
-
-def _listen_on_path(path: str) -> socket.socket:
-    _remove_if_stale(path)
-    with _closed_on_error(socket.socket(socket.AF_UNIX)) as sock:
-        sock.bind(path)
-        sock.listen(_BACKLOG)
-    return sock
-
-
-def _remove_if_stale(path: str) -> None:
-    """A killed server leaves its socket behind. A live server's, or any other file, stays."""
-    if Path(path).is_socket():
-        with socket.socket(socket.AF_UNIX) as probe:
-            probe.settimeout(1)
-            try:
-                probe.connect(path)
-            except ConnectionRefusedError:
-                os.unlink(path)
-
-
-@contextlib.contextmanager
-def _closed_on_error(sock: socket.socket) -> Iterator[socket.socket]:
-    try:
-        yield sock
-    except BaseException:
-        sock.close()
-        raise

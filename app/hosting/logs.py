@@ -1,17 +1,17 @@
-"""The log: one line for each event, as text or JSON, tagged with its model, worker and request."""
+"""Where this process's log goes, and what a worker's thread prints."""
 
-import json
+import contextlib
 import logging
-import re
 import sys
-import time
+from collections.abc import Iterator
 from typing import Any, TextIO
 
-from app.config.settings import Settings
+from app.config.settings import Settings, TorchServeSettings
+from app.logfiles import writer
+from app.logfiles.events import file_handlers
+from app.logfiles.standard_error import Lines, output
+from app.supervision.voice import Voice
 from workers import logs
-
-_TAGS = ("model", "worker", "request")
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029]")
 
 
 def configure_logging(settings: Settings) -> None:
@@ -19,14 +19,16 @@ def configure_logging(settings: Settings) -> None:
     if not isinstance(sys.stdout, _Printed):
         sys.stdout, sys.stderr = _Printed(sys.stdout, "stdout"), _Printed(sys.stderr, "stderr")
     level = logging.getLevelNamesMapping()[settings.log_level.upper()]
-    output = _Output(as_json=settings.log_format == "json", level=level if level > logging.INFO else 0)
+    output.setFormatter(Lines(as_json=settings.log_format == "json"))
+    output.setLevel(level if level > logging.INFO else 0)
+    handlers = [output, *file_handlers(settings)]
     for name in ("relight", "app", "workers", "uvicorn"):
         logger = logging.getLogger(name)
-        logger.handlers, logger.propagate = [output], False
+        logger.handlers, logger.propagate = list(handlers), False
         logger.setLevel(level)
     logs.handler_log.setLevel(logging.DEBUG)  # A child has already applied its handler's own levels.
     root = logging.getLogger()
-    root.handlers = [output]
+    root.handlers = handlers
     root.setLevel(min(level, logging.INFO))  # Handlers count on INFO, as in TorchServe.
     logging.getLogger("python_multipart").setLevel(logging.ERROR)  # The client hears of its bad form.
     # uvicorn's access log is slow, and shows signed URLs. The `access_log` setting gives ours.
@@ -34,43 +36,24 @@ def configure_logging(settings: Settings) -> None:
     access.handlers, access.propagate = [], False
 
 
-class _Output(logging.Handler):
-    def __init__(self, *, as_json: bool, level: int) -> None:
-        super().__init__(level)
-        self._as_json = as_json
-        self._stream: TextIO = getattr(sys.stderr, "original", sys.stderr)
+def voice_for(settings: Settings) -> Voice:
+    log_dir = settings.log_dir if isinstance(settings, TorchServeSettings) else None
+    return Voice(settings.log_format == "json", log_dir)
 
-    def handle(self, record: logging.LogRecord) -> bool:
-        # No lock: a thread that is interrupted while it holds one could silence, and stop, all the others.
-        try:
-            self._stream.write(self.format(record) + "\n")
-            self._stream.flush()
-        except (OSError, ValueError):
-            pass  # Whoever read the log has gone, which is no reason to fail a request.
-        except Exception:
-            self.handleError(record)
-        return True
 
-    def format(self, record: logging.LogRecord) -> str:
-        tags = {tag: getattr(record, tag) for tag in _TAGS if hasattr(record, tag)} or logs.current.tags
-        traceback = getattr(record, "traceback", "")
-        if record.exc_info:
-            traceback = logging.Formatter().formatException(record.exc_info)
-        moment = (
-            time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(record.created)) + f".{int(record.msecs):03d}Z"
-        )
-        if self._as_json:
-            event = {
-                "time": moment,
-                "level": record.levelname.lower(),
-                **tags,
-                "message": record.getMessage(),
-            }
-            return json.dumps(event | ({"traceback": traceback} if traceback else {}), default=str)
-        labels = "".join(f" {tag}={value}" for tag, value in tags.items())
-        text = f"{moment} {record.levelname:<7}{labels} {record.getMessage()}\n{traceback}".rstrip()
-        # Further lines are indented and controls escaped, so that nobody's text can pass for an event.
-        return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text).replace("\n", "\n    ")
+def flush_logs() -> None:
+    """Wait, within a limit, for the lines that are still on their way."""
+    writer.flush()
+    output.flush()
+
+
+@contextlib.contextmanager
+def flushing_logs() -> Iterator[None]:
+    """uvicorn ends by the signal that stopped it, and so runs no exit hooks."""
+    try:
+        yield
+    finally:
+        flush_logs()
 
 
 class _Printed:

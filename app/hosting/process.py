@@ -1,39 +1,64 @@
 """What a server needs of its own process, whichever host started it."""
 
-import contextlib
+import asyncio
 import gc
-import resource
-import signal
+import logging
+import time
+from typing import Any, cast
 
 import anyio
 import uvicorn
 
-from app.config.settings import SettingsError
+from app.config.settings import Settings, SettingsError
+from app.config.state import run_dir, state_dir
+from app.hosting.logs import voice_for
+from app.http.on_uvicorn.protocol import extend_protocol
+from app.supervision.link import WitnessLink
+from workers import host
 
-_DEFAULT_THRESHOLDS = (700, 2000)  # Up to Python 3.12, and since. Any other is the user's choice.
+log = logging.getLogger("relight")
+
+_DEFAULT_THRESHOLDS = (700, 2000)  # These are Python's, up to 3.12 and since. The user chose any other.
 _BACKSTOP = 200_000
 _COLLECT_EVERY_S = 0.5
+_BUSY_SHARE = 0.6  # Thread workers need the rest of the GIL, so a loop that is the limit never has it all.
+_BUSY_FOR_S = 5
 
 
-def require_one_process() -> None:
-    """`uvicorn --workers N` would make N servers behind one port, and a management call would reach one."""
-    host = getattr(signal.getsignal(signal.SIGTERM), "__self__", None)
-    if isinstance(host, uvicorn.Server) and host.config.workers > 1:
-        raise SettingsError(
-            f"uvicorn was asked for {host.config.workers} processes (by --workers or WEB_CONCURRENCY), and "
-            "each would have models and keys of its own. Pass --workers 1. To use more cores, raise "
-            "default_workers_per_model, with isolation = process"
-        )
+def configure_host(settings: Settings) -> None:
+    """Give the uvicorn server that is starting us, if there is one, our protocol and our limits."""
+    if (server := _hosting_uvicorn()) is None:
+        return
+    config = server.config
+    if config.workers > 1:  # A management call would reach only one of them.
+        raise SettingsError(several_processes_refused(config.workers, "--workers or WEB_CONCURRENCY"))
+    extend_protocol(config, settings.upload_timeout)
+    if config.timeout_graceful_shutdown is None:  # A client that never finishes would hold the server up.
+        config.timeout_graceful_shutdown = round(settings.shutdown_timeout) + 1
 
 
-def raise_open_file_limit() -> None:
-    """Each connection takes a descriptor, and each child several. A Mac starts us with 256."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    for wanted in (hard, 65_536, 10_240):  # macOS has a ceiling of its own, below an unlimited `hard`.
-        if 0 <= soft < wanted <= 65_536:
-            with contextlib.suppress(ValueError, OSError):
-                resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
-                return
+def several_processes_refused(count: int, by: str) -> str:
+    return (
+        f"uvicorn was asked for {count} processes (by {by}), and each would have models and keys of its own. "
+        f"Pass --workers 1, or run `relight serve --processes {count}`, which makes them act as one"
+    )
+
+
+def _hosting_uvicorn() -> uvicorn.Server | None:
+    """ASGI does not name the server, so find the task in which it waits for the lifespan to start."""
+    for task in asyncio.all_tasks():
+        coroutine: Any = task.get_coro()
+        while frame := getattr(coroutine, "cr_frame", None):
+            if frame.f_code is uvicorn.Server.startup.__code__:
+                return cast(uvicorn.Server, frame.f_locals["self"])
+            coroutine = coroutine.cr_await
+    return None
+
+
+def witness_for(settings: Settings) -> WitnessLink:
+    """The supervisor's folder stands in where the state folder cannot be written."""
+    folders = [folder / "crashes" for folder in (state_dir(settings), run_dir()) if folder]
+    return WitnessLink(voice_for(settings), folders)
 
 
 async def pace_the_collector() -> None:
@@ -54,3 +79,20 @@ async def pace_the_collector() -> None:
             await anyio.lowlevel.checkpoint()  # It allocates, which sets off any collection that is due.
     finally:
         gc.set_threshold(usual)
+
+
+async def notice_a_busy_loop(settings: Settings) -> None:
+    """Say so, once, if the event loop is what limits the server while a core is free for another."""
+    if settings.processes >= host.cpu_quota():
+        return
+    busy_for_s = 0
+    while busy_for_s < _BUSY_FOR_S:
+        started, cpu_s = time.monotonic(), time.thread_time()
+        await anyio.sleep(1)
+        share = (time.thread_time() - cpu_s) / (time.monotonic() - started)
+        busy_for_s = busy_for_s + 1 if share > _BUSY_SHARE else 0
+    log.warning(
+        "The event loop is the bottleneck: it has been busy with HTTP for %d s. To use more cores, raise the "
+        "setting processes (relight serve --processes N)",
+        _BUSY_FOR_S,
+    )

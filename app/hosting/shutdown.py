@@ -4,7 +4,6 @@ import asyncio
 import atexit
 import concurrent.futures.thread  # noqa: F401  # Its exit hook must be older than ours, to run after it.
 import contextlib
-import logging
 import os
 import signal
 import sys
@@ -14,8 +13,7 @@ from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
-import uvicorn
-
+from app.hosting.logs import flush_logs
 from app.server import Server
 
 _EXIT_TIMEOUT_S = 5
@@ -39,16 +37,8 @@ def draining_on_signals(server: Server) -> Iterator[None]:
         for signum in (signal.SIGTERM, signal.SIGINT):
             previous = signal.getsignal(signum)
             if callable(previous) and threading.current_thread() is threading.main_thread():
-                _limit_uvicorns_wait(previous, server.settings.shutdown_timeout)
                 stack.callback(signal.signal, signum, signal.signal(signum, chain(previous)))
         yield
-
-
-def _limit_uvicorns_wait(handler: Callable[..., Any], limit_s: float) -> None:
-    """Or a client that never finishes its upload, or its download, would hold the server up."""
-    host = getattr(handler, "__self__", None)
-    if isinstance(host, uvicorn.Server) and host.config.timeout_graceful_shutdown is None:
-        host.config.timeout_graceful_shutdown = round(limit_s) + 1
 
 
 def _exit_past_stuck_threads(server: Server) -> None:
@@ -72,7 +62,7 @@ def _limit_the_exit() -> None:
 
 def _exit_now() -> None:
     try:
-        logging.shutdown()
+        flush_logs()
         sys.stdout.flush()
     finally:
         os._exit(0)

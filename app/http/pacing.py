@@ -6,14 +6,15 @@ Refusing is cheap, but a client that retries in a tight loop would still take a 
 import time
 from collections.abc import Hashable
 
-FREE_REFUSALS = 3  # In a row on one connection, answered at once.
+FREE_REFUSALS = 3  # So many in a row on one connection are answered at once.
 RETRY_AFTER_S = 1
-MAX_CONNECTIONS = 10_000  # That are remembered.
+MAX_CONNECTIONS = 10_000  # Only so many are remembered.
 
 
 class Pacer:
     def __init__(self) -> None:
-        self._refused: dict[Hashable, tuple[int, float]] = {}  # How often in a row, and when it was told.
+        # This holds how often in a row each connection was refused, and when it was last told.
+        self._refused: dict[Hashable, tuple[int, float]] = {}
 
     def delay_s(self, connection: Hashable) -> float:
         """How long to hold back this refusal: 25 ms, then twice as long each time, up to Retry-After."""

@@ -1,14 +1,14 @@
 """What several protocols read from a request, besides a prediction's inputs."""
 
-import json
 from typing import Any
 
 from starlette.requests import Request
 
 from app.http.bodies import read_body
+from app.http.forms import warn_of_repeats
 from app.http.routing import server_of
 from app.service.access import Access
-from workers.errors import BadRequest
+from workers.formats import codec
 
 
 def model_in(request: Request) -> tuple[str, str | None]:
@@ -22,14 +22,10 @@ def may_see_secrets(request: Request) -> bool:
 
 async def query_and_body(request: Request) -> dict[str, Any]:
     """The query's parameters, under those of a JSON body."""
-    body = (await read_body(request)).strip()
+    body = await read_body(request)
+    warn_of_repeats([name for name, _ in request.query_params.multi_items()], request.scope["relight.id"])
+    start = codec.text(body, "replace").lstrip()[:1]
     is_json = request.headers.get("content-type", "").lower().startswith("application/json")
-    if not body or not (is_json or body.startswith(b"{")):  # `curl -d` calls everything a form.
+    if not start or not (is_json or start == "{"):  # `curl -d` calls everything a form.
         return dict(request.query_params)
-    try:
-        values = json.loads(body)
-    except (ValueError, RecursionError) as error:
-        raise BadRequest(f"The body is not valid JSON: {error}") from None
-    if not isinstance(values, dict):
-        raise BadRequest("The body must be a JSON object")
-    return {**request.query_params, **values}
+    return {**request.query_params, **codec.json_object(body, "The body is not valid JSON")}

@@ -2,19 +2,19 @@
 
 import asyncio
 import logging
-import time
 
 import orjson
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from app.http.on_uvicorn.shortcuts import MAX_JOINED_BYTES, abandon_on_disconnect
+from app.http.on_uvicorn.shortcuts import abandon_on_disconnect
 from app.http.routing import server_of
+from app.http.sender import Sender
+from workers import messages
 from workers.errors import ClientLeft, ServingError
 from workers.job import Job
 from workers.messages import Reply
-from workers.messages import Request as Work
 from workers.pools.pool import Pool
 from workers.spec import ModelSpec
 
@@ -24,21 +24,18 @@ _NO_BODY = (204, 304)
 
 
 async def answer(
-    request: Request, pool: Pool, work: Work, version_in_url: str | None = None
+    request: Request, pool: Pool, work: messages.Request, version_in_url: str | None = None
 ) -> "JobResponse":
     """Submit the work, and wait for enough of the reply to know its status. The body has been read."""
-    queue_s = None  # Unless the pool takes it.
-    try:
-        job = pool.submit(work)
-        try:
-            # With the body read, all that `receive` can still report is a disconnect.
-            watch = None if abandon_on_disconnect(request.receive, job) else request.receive
-            return JobResponse(job, await job.next_reply(watch), pool.spec)
-        finally:
-            queue_s = job.queue_s
-    finally:
-        total_s = time.monotonic() - request.scope["relight.arrived"]
-        server_of(request).metrics.prediction_finished(pool.spec, version_in_url, total_s, queue_s)
+    # With the body read, all that `receive` can still report is a disconnect.
+    job, first = await server_of(request).predictions.submit(
+        pool,
+        work,
+        version_in_url,
+        request.scope["relight.arrived"],
+        lambda job: None if abandon_on_disconnect(request.receive, job) else request.receive,
+    )
+    return JobResponse(job, first, pool.spec)
 
 
 class JobResponse(Response):
@@ -49,7 +46,9 @@ class JobResponse(Response):
         has_body = first.status not in _NO_BODY
         self._streamed = has_body and first.more
         self.is_whole = has_body and not first.more  # If so, `body` is all of it.
-        self.body = first.body if has_body else b""
+        # The worker has checked every other header.
+        self._is_plain = self.is_whole and first.content_type.isprintable()
+        self.body: bytes = first.body if has_body else b""
         timing = b"queue;dur=%.2f" % (job.queue_s * 1000)
         if self._streamed:
             framing = [(b"ts_stream_next", b"true")]
@@ -61,10 +60,12 @@ class JobResponse(Response):
             self.raw_headers.append((b"content-type", first.content_type.encode()))
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        status, headers = self.status_code, self.raw_headers
+        # A middleware that wraps `send` wants to see the messages.
+        if self._is_plain and isinstance(send, Sender) and send.whole(status, headers, self.body):
+            return
         try:
-            start = {"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers}
-            start["relight.small"] = self.is_whole and 0 < len(self.body) <= MAX_JOINED_BYTES
-            await send(start)
+            await send({"type": "http.response.start", "status": status, "headers": headers})
             if self._streamed:
                 await self._stream(receive, send)
             else:
@@ -80,7 +81,7 @@ class JobResponse(Response):
             async with asyncio.timeout(timeout_s):
                 await send({"type": "http.response.body", "body": body, "more_body": more})
 
-        piece = Reply(bytes(self.body), more=True)
+        piece = Reply(self.body, more=True)
         try:
             while piece.more:
                 await write(piece.body, more=True)

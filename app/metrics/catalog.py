@@ -3,6 +3,9 @@
 from app.metrics.series import Family, Kind
 
 SECONDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120)
+# No bound is more than a fifth above the one before, so neither is a percentile's error. 0.1 ms to 1000 s.
+_DECADE = (1, 1.2, 1.4, 1.67, 2, 2.2, 2.5, 3, 3.5, 4.2, 5, 6, 7, 8.4)
+FINE_SECONDS = (*(float(f"{step}e{power}") for power in range(-4, 3) for step in _DECADE), 1000.0)
 BATCH_SIZES = (1, 2, 4, 8, 16, 32, 64, 128, 256)
 
 # Dashboards and autoscalers depend on these names, letter for letter.
@@ -28,7 +31,24 @@ TORCHSERVE: dict[str, tuple[Kind, str]] = {
     "GPUMemoryUtilization": ("gauge", "Percent of the GPU's memory in use."),
 }
 
+UNITS = {  # As the lines of ts_metrics.log give them.
+    **dict.fromkeys(["Requests2XX", "Requests4XX", "Requests5XX", "ts_inference_requests_total"], "Count"),
+    **dict.fromkeys(["ts_inference_latency_microseconds", "ts_queue_latency_microseconds"], "Microseconds"),
+    **dict.fromkeys(["QueueTime", "WorkerThreadTime", "WorkerLoadTime"], "Milliseconds"),
+    **dict.fromkeys(["MemoryUsed", "MemoryAvailable", "GPUMemoryUsed"], "Megabytes"),
+    **dict.fromkeys(["DiskUsage", "DiskAvailable"], "Gigabytes"),
+    **{name: "Percent" for name in TORCHSERVE if name.endswith("Utilization")},
+}
+
 OURS: dict[str, tuple[Kind, str]] = {
+    "relight_requests_total": (
+        "counter",
+        "Predictions, refused ones too, by their final status.",
+    ),
+    "relight_shadow_requests_total": ("counter", "Copies for a shadow, by their status, or skipped."),
+    "relight_response_seconds": ("histogram", "Time from a prediction's arrival to the end of its reply."),
+    "relight_first_piece_seconds": ("histogram", "Time from a prediction's arrival to its stream's start."),
+    "relight_stage_seconds_total": ("counter", "Time that handlers spent in each stage of their batches."),
     "relight_request_duration_seconds": ("histogram", "Time to answer a prediction, queue included."),
     "relight_queue_wait_seconds": ("histogram", "Time that a prediction waited for a worker."),
     "relight_handler_duration_seconds": ("histogram", "Time that the handler took for a batch."),
@@ -37,15 +57,29 @@ OURS: dict[str, tuple[Kind, str]] = {
     "relight_queue_capacity": ("gauge", "Requests that may wait before more are refused."),
     "relight_ready_workers": ("gauge", "Workers that have loaded the model and take batches."),
     "relight_busy_workers": ("gauge", "Workers that are running a batch."),
+    "relight_target_workers": ("gauge", "Workers that the model should have now."),
+    "relight_model_sleeping": ("gauge", "1 if the model is asleep, and 0 if not."),
+    "relight_model_memory_bytes": ("gauge", "Memory that the model's workers held when last measured."),
+    "relight_model_gpu_memory_bytes": ("gauge", "The same on its GPUs."),
+    "relight_model_last_used_timestamp_seconds": ("gauge", "When the model's last request arrived."),
+    "relight_wakes_total": ("counter", "Times that the model began to wake."),
+    "relight_sleeps_total": ("counter", "Times that the model was put to sleep."),
     "relight_refused_total": ("counter", "Predictions that were not let into the queue."),
     "relight_timeouts_total": ("counter", "Batches that ran past the response timeout."),
     "relight_restarts_total": ("counter", "Workers that were rebuilt after a failure."),
     "relight_failures_total": ("counter", "Failures of loads, batches and workers, by kind."),
+    "relight_dropped_log_lines_total": ("counter", "Lines that were dropped because nothing read the log."),
 }
 
 BUILT_IN = TORCHSERVE | OURS
 
+_BUCKETS = {
+    "relight_batch_size": BATCH_SIZES,
+    "relight_response_seconds": FINE_SECONDS,
+    "relight_first_piece_seconds": FINE_SECONDS,
+}
+
 
 def new_family(name: str) -> Family:
     kind, help_text = BUILT_IN[name]
-    return Family(name, kind, help_text, BATCH_SIZES if name == "relight_batch_size" else SECONDS)
+    return Family(name, kind, help_text, _BUCKETS.get(name, SECONDS))

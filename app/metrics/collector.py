@@ -1,19 +1,31 @@
 """Counts what the server does. Everything here runs on the event loop, so nothing takes a lock."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 import anyio.to_thread
 
-from app.config.settings import Settings
-from app.metrics.declared import read_declared
+from app.config.settings import Settings, TorchServeSettings
+from app.config.state import surviving
+from app.logfiles.access import AccessLog
+from app.logfiles.events import worker_name
+from app.logfiles.standard_error import output
+from app.metrics import counts
+from app.metrics.counts import Counts
+from app.metrics.declared import Declared, read_declared
+from app.metrics.logged import MetricLog
 from app.metrics.model import ModelMetrics
 from app.metrics.series import exposition
 from app.metrics.store import Reading, Store
 from app.metrics.system import SystemMonitor
+from app.metrics.totals import TOTALLED, Totals, totals_of
 from workers.failures import Failure
+from workers.job import Job
 from workers.messages import Sample
+from workers.outcome import Stages
 from workers.pools.observer import Observer
-from workers.pools.pool import Pool
+from workers.pools.pool import Pool, Status
+from workers.scaling.usage import usage_of
 from workers.scheduling.worker import State
 from workers.spec import ModelSpec
 from workers.supervisor import Supervisor
@@ -21,18 +33,36 @@ from workers.supervisor import Supervisor
 
 class Metrics(Observer):
     def __init__(self, settings: Settings) -> None:
-        declared = read_declared(settings.metrics_config)
+        declared = read_declared(settings.metrics_config and surviving(settings.metrics_config))
         self._store = store = Store(declared, auto_detect=settings.model_metrics_auto_detect)
         self._models: dict[tuple[str, str], ModelMetrics] = {}
+        names = "Requests2XX", "Requests4XX", "Requests5XX", "QueueTime", "WorkerThreadTime"
+        self._of_host = [store.built_in(name, store.host_labels) for name in names]
         self._ok, self._client_errors, self._server_errors, self._queue_ms, self._overhead_ms = (
-            store.built_in(name, store.host_labels)[1]
-            for name in ("Requests2XX", "Requests4XX", "Requests5XX", "QueueTime", "WorkerThreadTime")
+            series for _, series in self._of_host
         )
+        self.on_batch: Callable[[ModelSpec, float, Sequence[Job], Stages], None] | None = None
         self._system = None
         if not settings.disable_system_metrics:
             self._system = SystemMonitor(store.host_labels, gpus=settings.number_of_gpu != 0)
         # Scrapes take turns in one thread, and never wait behind a download for it.
         self._limiter = anyio.CapacityLimiter(1)
+        self._access_log: AccessLog | None = None
+        self._log: MetricLog | None = None
+        if isinstance(settings, TorchServeSettings):
+            self._open_logs(settings, declared)
+
+    def _open_logs(self, settings: TorchServeSettings, declared: Declared) -> None:
+        if settings.log_dir:
+            self._access_log = AccessLog(settings.log_dir)
+        if folder := settings.metrics_log_dir:
+            self._log = MetricLog(folder, declared, auto_detect=settings.model_metrics_auto_detect)
+            if self._system:
+                self._log.follow(self._system.read, settings.metric_time_interval)
+
+    @property
+    def logs_access(self) -> bool:
+        return self._access_log is not None
 
     def of(self, spec: ModelSpec) -> ModelMetrics:
         model = self._models.get((spec.name, spec.version))
@@ -40,9 +70,13 @@ class Metrics(Observer):
             model = self._models[spec.name, spec.version] = ModelMetrics(self._store, spec)
         return model
 
-    def response_sent(self, status: int) -> None:
+    def response_sent(self, status: int, scope: Mapping[str, Any] | None = None) -> None:
         counter = self._ok if status < 400 else self._client_errors if status < 500 else self._server_errors
         counter.value += 1
+        if self._access_log and scope:
+            self._access_log.add(scope, status)
+        if self._log:
+            self._log.response_sent(status)
 
     def prediction_finished(
         self, spec: ModelSpec, version_in_url: str | None, total_s: float, queue_s: float | None
@@ -55,20 +89,50 @@ class Metrics(Observer):
         # Refusals are instant: in the histograms, an overload would look like a speed-up.
         if queue_s is None:
             model.refused.value += 1
+            if self._log:
+                self._log.prediction_finished(spec.name, version_in_url or "default")
             return
         queue_s = queue_s or total_s
         queue_us.value += queue_s * 1e6
         model.latency.observe(total_s)
         model.queue_wait.observe(queue_s)
-        overhead_s = total_s - queue_s - model.last_batch_s
-        self._overhead_ms.value = overhead_s * 1e3 if overhead_s > 0 else 0.0
+        overhead_s = max(total_s - queue_s - model.last_batch_s, 0.0)
+        self._overhead_ms.value = overhead_s * 1e3
         self._queue_ms.value = queue_s * 1e3
+        if self._log:
+            self._log.prediction_finished(
+                spec.name, version_in_url or "default", total_s, queue_s, overhead_s
+            )
+
+    def request_answered(
+        self, spec: ModelSpec | None, status: int, taken_s: float | None = None, first_piece_s: float = 0
+    ) -> None:
+        """A refusal has no time: it is instant, and would make an overload look like a speed-up."""
+        if spec is None:
+            return
+        model = self.of(spec)
+        model.requests(status).value += 1
+        if taken_s is not None:
+            model.response_time.observe(taken_s)
+        if first_piece_s:
+            model.first_piece_time.observe(first_piece_s)
+
+    def copy_ended(self, spec: ModelSpec, status: str) -> None:
+        self.of(spec).copies(status).value += 1
 
     def worker_loaded(self, spec: ModelSpec, worker_id: int, load_s: float) -> None:
         self.of(spec).loaded(worker_id, load_s)
+        if self._log:
+            self._log.worker_loaded(spec, worker_id, load_s)
 
     def worker_restarted(self, spec: ModelSpec) -> None:
         self.of(spec).restarts.value += 1
+
+    def woke(self, spec: ModelSpec) -> None:
+        self.of(spec).wakes.value += 1
+
+    def slept(self, spec: ModelSpec) -> None:
+        self.of(spec).sleeps.value += 1
 
     def failed(self, spec: ModelSpec, failure: Failure) -> None:
         model = self.of(spec)
@@ -76,22 +140,47 @@ class Metrics(Observer):
         if failure.kind == "timeout":
             model.timeouts.value += 1
 
-    def batch_finished(self, spec: ModelSpec, size: int, handler_s: float) -> None:
-        self.of(spec).batch_finished(size, handler_s)
+    def batch_finished(
+        self, spec: ModelSpec, size: int, handler_s: float, jobs: Sequence[Job] = (), stages: Stages = ()
+    ) -> None:
+        self.of(spec).batch_finished(size, handler_s, stages)
+        if self.on_batch:
+            self.on_batch(spec, handler_s, jobs, stages)
+        if self._log:
+            self._log.batch_finished(spec, handler_s, jobs)
 
-    def recorded(self, spec: ModelSpec, samples: Sequence[Sample]) -> None:
+    def recorded(self, spec: ModelSpec, samples: Sequence[Sample], jobs: Sequence[Job] = ()) -> None:
         model = self.of(spec)
         for sample in samples:
             model.record(sample)
+        if self._log:
+            self._log.recorded(samples, jobs)
+
+    def take_counts(self) -> Counts:
+        """Hand over what has been counted since the last call, for the owner's process to add up."""
+        taken = {key: model.take_counts() for key, model in self._models.items()}
+        return counts.take(self._of_host), {key: found for key, found in taken.items() if found}
+
+    def add_counts(self, taken: Counts, pools: Iterable[Pool]) -> None:
+        of_host, of_models = taken
+        ours = {family.name: series for family, series in self._of_host}
+        for count in of_host:
+            counts.add(count, ours[count.name])
+        for pool in pools if of_models else ():
+            if found := of_models.pop((pool.spec.name, pool.spec.version), None):
+                self.of(pool.spec).add_counts(found)
 
     def keep_only(self, pools: Iterable[Pool]) -> None:
         """Drop the series of every model that is no longer registered."""
         for key in self._models.keys() - {(pool.spec.name, pool.spec.version) for pool in pools}:
             self._models.pop(key).release()
 
+    def totals(self) -> Mapping[tuple[str, str], Totals]:
+        return totals_of(self._store.snapshot((), TOTALLED))
+
     async def scrape(self, supervisor: Supervisor, names: Iterable[str] = ()) -> bytes:
         """The exposition of the named metrics, or of all of them."""
-        readings: list[Reading] = []
+        readings = [Reading("relight_dropped_log_lines_total", (), output.dropped)]
         if self._system:
             readings += await anyio.to_thread.run_sync(self._system.read, limiter=self._limiter)
         self.keep_only(supervisor.pools)
@@ -102,12 +191,19 @@ class Metrics(Observer):
 
     def _read(self, pool: Pool) -> Iterator[Reading]:
         spec, model = pool.spec, self.of(pool.spec)
-        ready = [worker for worker in pool.workers if worker.state is State.READY]
-        yield Reading("relight_queue_depth", model.labels, len(pool.queue))
+        ready = [worker for worker in pool.all_workers if worker.state is State.READY]
+        yield Reading("relight_queue_depth", model.labels, pool.backlog)
         yield Reading("relight_queue_capacity", model.labels, pool.queue.limit)
         yield Reading("relight_ready_workers", model.labels, len(ready))
-        yield Reading("relight_busy_workers", model.labels, sum(worker.busy for worker in pool.workers))
+        yield Reading("relight_busy_workers", model.labels, sum(worker.busy for worker in pool.all_workers))
+        usage = usage_of(pool)
+        yield Reading("relight_target_workers", model.labels, pool.target)
+        yield Reading("relight_model_sleeping", model.labels, int(pool.status is Status.SLEEPING))
+        yield Reading("relight_model_memory_bytes", model.labels, usage.memory_bytes)
+        yield Reading("relight_model_gpu_memory_bytes", model.labels, usage.gpu_memory_bytes)
+        if usage.last_used:
+            yield Reading("relight_model_last_used_timestamp_seconds", model.labels, usage.last_used)
         for worker in ready:
             if worker.id in model.load_ms:
-                name = ("WorkerName", f"W-{worker.id}-{spec.name}_{spec.version}")
+                name = ("WorkerName", worker_name(worker.id, spec.label))
                 yield Reading("WorkerLoadTime", (name, *self._store.host_labels), model.load_ms[worker.id])

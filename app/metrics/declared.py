@@ -8,6 +8,7 @@ import yaml
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from app.config.settings import SettingsError
+from app.config.validate import first_problem
 from app.metrics.catalog import TORCHSERVE
 from app.metrics.series import Kind, Labels
 
@@ -61,9 +62,7 @@ def read_declared(path: Path | None) -> Declared:
     try:
         file = _File.model_validate(yaml.safe_load(path.read_bytes()) or {})
     except ValidationError as error:
-        problem = error.errors()[0]
-        place = ".".join(map(str, problem["loc"]))
-        cause = f"{place}: {problem['msg']}" if place else "expected ts_metrics and model_metrics sections"
+        cause = first_problem(error) if error.errors()[0]["loc"] else "expected ts_metrics and model_metrics"
         raise SettingsError(f"metrics_config {path}: {cause}") from None
     # PyYAML raises the last two for a value that does not fit its tag.
     except (OSError, ValueError, yaml.YAMLError, RecursionError, LookupError, AttributeError) as error:

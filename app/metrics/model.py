@@ -1,18 +1,24 @@
 """The series of one model version."""
 
+import contextlib
+import functools
 import logging
 import math
 from typing import get_args
 
+from app.metrics import counts
+from app.metrics.counts import Count
 from app.metrics.series import Family, Labels, Series
 from app.metrics.store import MAX_TEXT_CHARS, Refused, Store
 from workers import failures
 from workers.messages import Sample
+from workers.outcome import Stages
 from workers.spec import ModelSpec
 
 logger = logging.getLogger(__name__)
 
 MAX_CUSTOM_SERIES = 1000
+MAX_STAGES = 32  # A handler may name its own. Any more are counted as "other".
 MAX_WARNINGS = 20
 MAX_LOAD_TIMES = 1024
 
@@ -25,6 +31,7 @@ class ModelMetrics:
         self._spec = spec
         self._held: list[tuple[Family, Series]] = []
         self._custom: dict[tuple[str, str, Labels], tuple[Family, Series]] = {}
+        self._added: dict[tuple[str, Labels], Series] = {}  # What other processes count in.
         self._warned: set[str] = set()
 
         self.labels: Labels = (("model_name", spec.name), ("model_version", spec.version))
@@ -35,10 +42,18 @@ class ModelMetrics:
         self.refused = self._hold("relight_refused_total", self.labels)
         self.timeouts = self._hold("relight_timeouts_total", self.labels)
         self.restarts = self._hold("relight_restarts_total", self.labels)
+        self.wakes = self._hold("relight_wakes_total", self.labels)
+        self.sleeps = self._hold("relight_sleeps_total", self.labels)
         self.failures = {
             kind: self._hold("relight_failures_total", (*self.labels, ("kind", kind)))
             for kind in get_args(failures.Kind)
         }
+        # A series that began at 1 would hide the first failure from Prometheus's `increase`.
+        self._by_status: dict[int, Series] = {}
+        for status in 200, 500, 503, 504:
+            self.requests(status)
+        self._copies: dict[str, Series] = {}
+        self._by_stage: dict[str, Series] = {}
         # TorchServe tells requests apart by whether their URL named the version.
         self.by_default = self._request_counters("default")
         self.by_version = self._request_counters(spec.version)
@@ -46,12 +61,37 @@ class ModelMetrics:
         self._prediction_time = self._hold_prediction_time()
         self.load_ms: dict[int, float] = {}
 
+    # These two have a hundred buckets each, so they appear with their first value.
+
+    @functools.cached_property
+    def response_time(self) -> Series:
+        return self._hold("relight_response_seconds", self.labels)
+
+    @functools.cached_property
+    def first_piece_time(self) -> Series:
+        return self._hold("relight_first_piece_seconds", self.labels)
+
+    def requests(self, status: int) -> Series:
+        if (series := self._by_status.get(status)) is None:
+            labels = (*self.labels, ("status", str(status)))
+            series = self._by_status[status] = self._hold("relight_requests_total", labels)
+        return series
+
+    def copies(self, status: str) -> Series:
+        if status not in self._copies:
+            self._copies[status] = self._hold(
+                "relight_shadow_requests_total", (*self.labels, ("status", status))
+            )
+        return self._copies[status]
+
     def loaded(self, worker_id: int, load_s: float) -> None:
         self.load_ms[worker_id] = load_s * 1e3
         if len(self.load_ms) > MAX_LOAD_TIMES:
             del self.load_ms[next(iter(self.load_ms))]
 
-    def batch_finished(self, size: int, handler_s: float) -> None:
+    def batch_finished(self, size: int, handler_s: float, stages: Stages = ()) -> None:
+        for stage, seconds in stages:
+            (self._by_stage.get(stage) or self._new_stage(stage)).value += seconds
         self.batch_size.observe(size)
         self.handler_time.observe(handler_s)
         self.last_batch_s = handler_s
@@ -71,6 +111,19 @@ class ModelMetrics:
         except (TypeError, ValueError, AttributeError):
             self._warn(name, "its name, unit or dimensions are not text")
 
+    def take_counts(self) -> list[Count]:
+        return counts.take([*self._held, *self._custom.values()])
+
+    def add_counts(self, taken: list[Count]) -> None:
+        for count in taken:
+            key = count.name, count.labels
+            with contextlib.suppress(Refused):  # Here another model has that name, for another kind.
+                if key not in self._added and len(self._added) < 2 * MAX_CUSTOM_SERIES:
+                    self._held.append(self._store.same_as(count))
+                    self._added[key] = self._held[-1][1]
+                if series := self._added.get(key):
+                    counts.add(count, series)
+
     def release(self) -> None:
         for family, series in (*self._held, *self._custom.values()):
             self._store.release(family, series)
@@ -78,6 +131,14 @@ class ModelMetrics:
     def _hold(self, name: str, labels: Labels) -> Series:
         self._held.append(self._store.built_in(name, labels))
         return self._held[-1][1]
+
+    def _new_stage(self, stage: str) -> Series:
+        if len(self._by_stage) >= MAX_STAGES:
+            stage = "other"
+        if stage not in self._by_stage:
+            labels = (*self.labels, ("stage", stage.encode(errors="replace").decode()))
+            self._by_stage[stage] = self._hold("relight_stage_seconds_total", labels)
+        return self._by_stage[stage]
 
     def _request_counters(self, version: str) -> tuple[Series, Series, Series]:
         host = self._store.hostname

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import NamedTuple, get_args
 
 from app.metrics import catalog
+from app.metrics.counts import Count
 from app.metrics.declared import Declaration, Declared
 from app.metrics.series import Family, Kind, Labels, Series, legal_name
 
@@ -52,6 +53,15 @@ class Store:
             named["le_"] = named.pop("le")  # The buckets need that name.
         named.setdefault("Hostname", self.hostname)
         return family, family.hold(tuple(named.items()))
+
+    def same_as(self, count: Count) -> tuple[Family, Series]:
+        """Hold the series that another process counted this in. Raises Refused."""
+        if count.name in catalog.BUILT_IN:
+            family = self._families[count.name]
+        else:
+            family = self._custom_family(count.name, Declaration(count.kind, ""))
+            family.help = count.help
+        return family, family.hold(count.labels)
 
     def release(self, family: Family, series: Series) -> None:
         family.release(series)

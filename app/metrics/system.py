@@ -2,13 +2,12 @@
 
 import contextlib
 import logging
-import shutil
-import subprocess
 import threading
 import time
 from collections.abc import Iterator
 
 import psutil
+import pynvml
 
 from app.metrics.series import Labels
 from app.metrics.store import Reading
@@ -16,16 +15,16 @@ from app.metrics.store import Reading
 logger = logging.getLogger(__name__)
 
 MAX_AGE_S = 5  # However often the server is scraped, it measures no more often than this.
-NVIDIA_SMI_TIMEOUT_S = 3
-_GPU_QUERY = ["--query-gpu=index,utilization.gpu,memory.used,memory.total", "--format=csv,noheader,nounits"]
+NVML_TIMEOUT_S = 3
 
 
 class SystemMonitor:
-    """Asks nvidia-smi about GPUs, because a process that has touched CUDA can no longer fork."""
+    """Asks NVML about GPUs, which needs no CUDA context and so takes none of their memory."""
 
     def __init__(self, labels: Labels, *, gpus: bool) -> None:
         self._labels = labels
-        self._nvidia_smi = shutil.which("nvidia-smi") if gpus else None
+        self._has_nvml = gpus
+        self._asking = threading.Thread()
         self._lock = threading.Lock()
         self._cpu = _cpu_seconds()
         self._readings: list[Reading] = []
@@ -60,32 +59,43 @@ class SystemMonitor:
         return round(100 * min(max(1 - idle / total, 0), 1), 1) if total > 0 else 0.0
 
     def _gpus(self) -> list[Reading]:
-        if self._nvidia_smi is None:
-            return []
-        try:
-            report = subprocess.check_output(
-                [self._nvidia_smi, *_GPU_QUERY],
-                stdin=subprocess.DEVNULL,
-                stderr=subprocess.DEVNULL,
-                timeout=NVIDIA_SMI_TIMEOUT_S,
-            )
-        except (OSError, subprocess.SubprocessError) as error:
-            if not self._warned:
-                self._warned = True
-                logger.warning("GPU metrics are left out while nvidia-smi fails: %s", error)
-            return []
-        rows = (line.split(",") for line in report.decode(errors="replace").splitlines())
-        return [reading for row in rows if len(row) == 4 for reading in self._gpu(*row)]
+        readings: list[Reading] = []
+        if self._has_nvml and not self._asking.is_alive():  # A driver that hangs keeps one thread, no more.
+            self._asking = threading.Thread(target=self._ask_nvml, args=[readings], daemon=True)
+            self._asking.start()
+            self._asking.join(NVML_TIMEOUT_S)
+        if self._asking.is_alive():
+            self._warn("it does not answer")
+        return readings.copy()
 
-    def _gpu(self, index: str, busy: str, used: str, total: str) -> Iterator[Reading]:
+    def _ask_nvml(self, readings: list[Reading]) -> None:
+        try:
+            pynvml.nvmlInit()
+            try:
+                for index in range(pynvml.nvmlDeviceGetCount()):
+                    readings += self._gpu(index)
+            finally:
+                pynvml.nvmlShutdown()
+        except pynvml.NVMLError_LibraryNotFound:
+            self._has_nvml = False
+        except pynvml.NVMLError as error:
+            self._warn(error)
+
+    def _gpu(self, index: int) -> Iterator[Reading]:
         level, host = self._labels
-        labels = (level, ("DeviceId", index.strip()), host)
-        # What a card cannot measure reads "[N/A]", as utilisation does under MIG.
-        with contextlib.suppress(ValueError):
-            yield Reading("GPUUtilization", labels, float(busy))
-        with contextlib.suppress(ValueError, ZeroDivisionError):
-            yield Reading("GPUMemoryUsed", labels, float(used))
-            yield Reading("GPUMemoryUtilization", labels, 100 * float(used) / float(total))
+        labels = (level, ("DeviceId", str(index)), host)
+        card = pynvml.nvmlDeviceGetHandleByIndex(index)
+        with contextlib.suppress(pynvml.NVMLError):  # Under MIG, a card cannot measure this.
+            yield Reading("GPUUtilization", labels, pynvml.nvmlDeviceGetUtilizationRates(card).gpu)
+        with contextlib.suppress(pynvml.NVMLError, ZeroDivisionError):
+            memory = pynvml.nvmlDeviceGetMemoryInfo(card, version=pynvml.nvmlMemory_v2)
+            yield Reading("GPUMemoryUsed", labels, memory.used / 2**20)
+            yield Reading("GPUMemoryUtilization", labels, 100 * memory.used / memory.total)
+
+    def _warn(self, cause: object) -> None:
+        if not self._warned:
+            self._warned = True
+            logger.warning("GPU metrics are left out while NVML fails: %s", cause)
 
 
 def _cpu_seconds() -> tuple[float, float]:

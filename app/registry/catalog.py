@@ -3,19 +3,24 @@
 import contextlib
 from collections.abc import Iterator
 
+from app.config.traffic import Split
 from app.registry.errors import Conflict, DefaultVersionInUse, VersionNotFound
 from app.registry.model import Model
-from workers.errors import ModelNotFound
+from workers.errors import ModelNotFound, Unavailable
 
 
 class Catalog:
     def __init__(self) -> None:
+        self.traffic: dict[str, Split] = {}  # By name. `app/registry/traffic.py` changes it.
         self._versions: dict[str, dict[str, Model]] = {}
         self._defaults: dict[str, Model] = {}
         self._reserved: dict[tuple[str, str], str] = {}  # To the workflow that wants it, if one does.
+        self._undecided: set[str] = set()  # Start-up may still list the version that is to be the default.
 
     def get(self, name: str, version: str | None = None) -> Model:
         """The default version, unless one is named."""
+        if version is None and name in self._undecided:
+            raise Unavailable(f"The versions of model {name} are being opened")
         model = self._defaults.get(name) if version is None else self._versions.get(name, {}).get(version)
         if model is not None:
             return model
@@ -29,8 +34,17 @@ class Catalog:
 
     def models(self, *, hidden: bool = False) -> list[Model]:
         """Every version, oldest first within a name. `hidden` includes the hidden ones."""
-        every = (model for versions in self._versions.values() for model in versions.values())
-        return [model for model in every if hidden or not model.hidden]
+        every = [model for versions in self._versions.values() for model in versions.values()]
+        return every if hidden else [model for model in every if not model.hidden]
+
+    def listed(self, name: str, version: str) -> Model | None:
+        return self._versions.get(name, {}).get(version)
+
+    def listed_versions(self, name: str) -> list[Model]:
+        return list(self._versions.get(name, {}).values())
+
+    def is_shadow(self, name: str, version: str) -> bool:
+        return name in self.traffic and self.traffic[name].shadow == version
 
     def is_default(self, model: Model) -> bool:
         return self._defaults.get(model.name) is model
@@ -61,7 +75,7 @@ class Catalog:
             self._defaults[model.name] = model
 
     def _unlist(self, model: Model) -> None:
-        versions = self._versions[model.name]
+        versions, split = self._versions[model.name], self.traffic.get(model.name)
         if len(versions) == 1:
             del self._versions[model.name], self._defaults[model.name]
         elif self.is_default(model):
@@ -69,5 +83,11 @@ class Catalog:
                 f"{model.version} is the default version of {model.name}; "
                 "make another one the default, or unregister the others first"
             )
+        elif split and split.weights.get(model.version):
+            raise Conflict(f"{model.spec.label} takes traffic; first change or end /traffic/{model.name}")
         else:
             del versions[model.version]
+        if split and model.name in self._versions and (rest := split.without(model.version)):
+            self.traffic[model.name] = rest
+        else:
+            self.traffic.pop(model.name, None)

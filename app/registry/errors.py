@@ -1,6 +1,6 @@
 """What the registry refuses, under the names that TorchServe's clients know."""
 
-from workers.errors import BadRequest, ModelNotFound, ServingError
+from workers.errors import ModelNotFound, ServingError
 
 
 class VersionNotFound(ModelNotFound):
@@ -17,16 +17,12 @@ class DefaultVersionInUse(ServingError):
     wire_type = "InvalidModelVersionException"
 
 
-class DownloadFailed(BadRequest):
-    wire_type = "DownloadArchiveException"
-
-
 class ModelApiOff(ServingError):
     status = 405
     wire_type = "MethodNotAllowedException"
 
     def __init__(self) -> None:
         super().__init__(
-            "Registering and unregistering are switched off; "
+            "Model API disabled: to register and unregister, "  # Clients match on the first three words.
             "start the server with --enable-model-api, or set enable_model_api"
         )

@@ -43,6 +43,3 @@ def check_spec(spec: ModelSpec) -> None:
             raise InvalidModel(f"{spec.label}: {name} is above the limit of {MAX_NUMBER}")
     if spec.ranks > MAX_WORKERS:
         raise InvalidModel(f"{spec.label}: a worker can have at most {MAX_WORKERS} ranks")
-    for sample in spec.warmup:
-        if not sample.is_file():
-            raise InvalidModel(f"{spec.label}: the warm-up sample {sample} does not exist")

@@ -1,8 +1,11 @@
 """One registered version of a model."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
+from app.config.options import OPTIONS
 from app.config.settings import ModelSettings
 from app.registry.resolve import Resolved
 from app.sources.opener import Opener
@@ -25,11 +28,11 @@ class Model:
     def spec(self) -> ModelSpec:
         return self.pool.spec
 
-    @property
+    @cached_property
     def name(self) -> str:
         return self.spec.name
 
-    @property
+    @cached_property
     def version(self) -> str:
         return self.spec.version
 
@@ -37,13 +40,20 @@ class Model:
     def public_url(self) -> str:
         return public_url(self.url)
 
-    @property
+    @cached_property
     def from_api(self) -> bool:
         return self.opener.from_api
 
     def redeclare(self, **changes: Any) -> None:
         self.declared = self.declared.model_copy(update=changes)
 
-    def scale(self, min_workers: int, max_workers: int) -> None:
-        self.pool.scale(min_workers, max_workers)
+    def configure(self, options: Mapping[str, Any]) -> None:
+        """Change options that its workers do not read, such as `idle_timeout`. Call `scale` next."""
+        spec = replace(self.spec, **{OPTIONS[name].name: value for name, value in options.items()})
+        self.pool.configure(spec)
+        self.resolved = replace(self.resolved, spec=spec)
+        self.redeclare(**options)
+
+    def scale(self, min_workers: int, max_workers: int, *, wake: bool = True) -> None:
+        self.pool.scale(min_workers, max_workers, wake=wake)
         self.redeclare(min_workers=min_workers, max_workers=max_workers)

@@ -1,77 +1,26 @@
-"""The models that this server has, and every change to them. No HTTP here."""
+"""The models that this server has, from its start-up on. No HTTP here."""
 
-import contextlib
-import functools
+import hashlib
 import logging
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from concurrent.futures import Future
-from typing import TypeVar
+from collections.abc import Awaitable, Callable, Sequence
 
-import anyio
-from anyio import from_thread, to_thread
-from anyio.abc import TaskGroup
+from anyio import to_thread
 
-from app.config.settings import ModelSettings, Settings
-from app.registry import limits, startup
-from app.registry.catalog import Catalog
+from app.config.settings import ModelSettings, TorchServeSettings
+from app.registry import startup
+from app.registry.changes import Changes
 from app.registry.errors import Conflict
 from app.registry.model import Model
-from app.registry.resolve import Resolved, resolve, with_requirements
-from app.sources.opener import Opener, fallback_name, target_of
-from app.sources.scratch import Scratch
-from app.sources.store import sweep_copies
-from app.sources.urls import public_url
-from workers.errors import ServingError, Unavailable
-from workers.pools.pool import Status
-from workers.supervisor import Supervisor
+from app.registry.state import Entry, RegistryState
+from app.sources.opener import fallback_name, target_of
+from app.sources.urls import DownloadFailed, public_url
+from workers.errors import ModelNotFound, ServingError
 
 log = logging.getLogger("relight.registry")
 
-T = TypeVar("T")
 
-
-class Registry(Catalog):
-    """Event loop only. A change that has begun is finished or undone, even if its caller is cancelled."""
-
-    _scratch: Scratch
-    _changes: TaskGroup
-
-    def __init__(self, settings: Settings, supervisor: Supervisor) -> None:
-        super().__init__()
-        self.settings = settings
-        self.supervisor = supervisor
-        self.on_change: Callable[[Registry], None] = lambda registry: None
-        self.startup_errors: dict[str, str] = {}  # By name, until it is registered or unregistered.
-        self.unopened: dict[str, list[ModelSettings]] = {}  # Those of them that a snapshot held.
-        self.started = False  # Every start-up model is listed, though its workers may still be loading.
-        self._startup_ended = anyio.Event()
-        self._in_progress: set[anyio.CancelScope] = set()
-
-    @contextlib.asynccontextmanager
-    async def running(self) -> AsyncIterator[None]:
-        self._scratch = await to_thread.run_sync(Scratch)
-        try:
-            if self.settings.model_store:
-                await to_thread.run_sync(sweep_copies, self.settings.model_store)
-            async with anyio.create_task_group() as self._changes:
-                yield
-                self._changes.cancel_scope.cancel()
-        finally:
-            for model in self.models(hidden=True):
-                await close_opener(model.opener, for_good=False)
-            with anyio.CancelScope(shield=True):
-                await to_thread.run_sync(self._scratch.close)
-
-    async def wait_started(self) -> None:
-        await self._startup_ended.wait()
-        if not self.started:
-            raise _shutting_down()
-
-    def abort(self) -> None:
-        """Undo the changes in progress and answer those who wait, so that no download holds up a shutdown."""
-        self._startup_ended.set()
-        for scope in self._in_progress:
-            scope.cancel()
+class Registry(Changes):
+    """Lists the start-up models: from the configuration, a snapshot, or the server that this one replaces."""
 
     async def load_at_startup(
         self, restored: Sequence[ModelSettings] = (), then: Callable[[], Awaitable[None]] | None = None
@@ -81,220 +30,112 @@ class Registry(Catalog):
         The first to claim a name and version keeps it. A bad model raises nothing. `then` adds the
         workflows, before start-up counts as over.
         """
-        for declared in startup.declared_models(self.settings):
-            await self._load_at_startup(declared, from_api=False)
+        configured = startup.declared_models(self.settings)
+        self._hold_defaults([*configured, *restored])
+        for declared in configured:
+            if model := await self._load_at_startup(declared, from_api=False):
+                said = (
+                    self._configured.get(model.name, ""),
+                    model.version,
+                    declared.model_dump_json(exclude_defaults=True),
+                )
+                self._configured[model.name] = hashlib.sha256(repr(said).encode()).hexdigest()
         pinned = {model.name for model in self.models() if model.declared.default_version}
         for declared in restored:
             if declared.name in pinned:
                 declared = declared.model_copy(update={"default_version": False})
             await self._load_at_startup(declared, from_api=True)
         await self._load_rest_of_store()
+        self._apply_choices()
+        await self._end_startup(then)
+
+    async def resume(self, state: RegistryState, then: Callable[[], Awaitable[None]]) -> None:
+        """Start up as the server that left `state`, whatever the configuration and the snapshots say."""
+        self.startup_errors |= state.startup_errors
+        self.traffic = state.traffic
+        self.unopened, self.choices, self._configured = state.unopened, state.choices, state.configured
+        self._hold_defaults([entry.declared for entry in state.models])
+        for entry in state.models:
+            await self._load_at_startup(entry.declared, from_api=entry.from_api, keep=self._like_torchserve)
+        await self._end_startup(then)
+
+    def state(self) -> RegistryState:
+        models = [model for model in self.models() if not model.workflow]
+        return RegistryState(
+            models=[Entry(declared=model.declared, from_api=model.from_api) for model in models],
+            startup_errors=self.startup_errors,
+            unopened=self.unopened,
+            choices=self.choices,
+            configured=self._configured,
+            traffic=self.traffic,
+        )
+
+    def _hold_defaults(self, coming: Sequence[ModelSettings]) -> None:
+        """A request must not reach a version that was rolled back, just because that one is listed first."""
+        names = [declared.name for declared in coming]
+        pinned = {each.name for each in coming if each.default_version and names.count(each.name) > 1}
+        self._undecided = {name for name in [*self.choices, *pinned] if name}
+
+    def _apply_choices(self) -> None:
+        for name, choice in list(self.choices.items()):
+            chosen = self._versions.get(name, {}).get(choice.version)
+            if self._configured.get(name) == choice.configuration:
+                if chosen:
+                    self._list(chosen, as_default=True)
+            elif not self.startup_errors:  # A version that could not be opened is no change of mind.
+                del self.choices[name]
+                if chosen and not self.is_default(chosen):
+                    message = "The configuration of %s has changed, so %s is no longer its default version"
+                    log.warning(message, name, choice.version)
+
+    async def _end_startup(self, then: Callable[[], Awaitable[None]] | None) -> None:
+        self._undecided = set()
         if then is not None:
             await then()
         self.started = True
         self._startup_ended.set()
         self.changed()
 
-    async def register(
-        self,
-        declared: ModelSettings,
-        *,
-        initial_workers: int | None = None,
-        synchronous: bool = True,
-        from_api: bool = True,
-        hidden: bool = False,
-    ) -> Model:
-        """Add a model. If `synchronous`, nobody sees it until its workers are ready, or ever if they fail.
-
-        `initial_workers` counts where neither `declared` nor model-config.yaml has a number. `from_api`
-        limits the model to the store and `allowed_urls`, and has snapshots restore it.
-        """
-        await self.wait_started()
-        opener = self.opener(from_api=from_api, at_startup=False)
-        add = functools.partial(self.add, declared, opener, initial_workers, wait=synchronous, hidden=hidden)
-        return await self.to_the_end(add)
-
-    async def unregister(self, name: str, version: str | None = None) -> None:
-        """The name goes at once; this returns when the requests that it had accepted are answered."""
-        await self.wait_started()
-        if name not in self._versions and self._forget_startup_error(name):
-            self.changed()
-            return
-        model = self.get(name, version)
-        if model.workflow:
-            raise Conflict(
-                f"Model {name} is a node of the workflow {model.workflow}; unregister that instead"
-            )
-        self._unlist(model)
-        if name not in self._versions:
-            self._forget_startup_error(name)
-        self.changed()
-        await self.to_the_end(functools.partial(self._retire, model))
-
-    async def scale(
-        self, name: str, version: str | None, min_workers: int, max_workers: int, *, synchronous: bool = False
-    ) -> Model:
-        """Also retries a model that failed. If that fails again, it stays listed with the cause."""
-        await self.wait_started()
-        model = self.get(name, version)
-        limits.check_workers(min_workers, max_workers)
-        model.scale(min_workers, max_workers)
-        self.changed()
-        if synchronous:
-            await model.pool.wait_settled()
-        return model
-
-    async def set_default(self, name: str, version: str) -> Model:
-        """Traffic never moves to a version that is loading or has failed: this waits, or raises its cause."""
-        await self.wait_started()
-        model = self.get(name, version)
-        if model.pool.status is Status.LOADING and not self.is_default(model):
-            await model.pool.wait_settled()
-            model = self.get(name, version)  # It may have gone meanwhile.
-        failure = model.pool.load_failure
-        if model.pool.status is Status.FAILED and failure and not self.is_default(model):
-            raise Conflict(f"{model.spec.label} cannot be the default: it failed to load: {failure.summary}")
-        self._list(model, as_default=True)
-        self.changed()
-        return model
-
     async def _load_rest_of_store(self) -> None:
         try:
             rest = await to_thread.run_sync(startup.store_models, self.settings)
         except ServingError as error:
-            self.startup_errors["model_store"] = error.message
-            log.error("%s", error.message)
+            self.note_startup_error("model_store", error)
             return
         restored = {
             m.declared.url for m in self.models() if m.from_api and m.name == m.resolved.manifest.name
         }
         for declared in rest:
-            if declared.url not in restored:
-                await self._load_at_startup(declared, from_api=False)
+            if declared.url not in restored and (
+                model := await self._load_at_startup(declared, from_api=False)
+            ):
+                self._configured.setdefault(model.name, "")
         for model in self.models():  # A restored version was listed first, but that gives it no claim.
-            default = self.get(model.name)
+            default = self._defaults[model.name]
             if default.from_api and not (default.declared.default_version or model.from_api):
                 self._list(model, as_default=True)
 
-    async def _load_at_startup(self, declared: ModelSettings, *, from_api: bool) -> None:
-        target = public_url(target_of(declared))
+    async def _load_at_startup(
+        self, declared: ModelSettings, *, from_api: bool, keep: bool = False
+    ) -> Model | None:
+        """`keep` has snapshots hold the model even if it cannot be opened, as they do the API's."""
+        target, name = public_url(target_of(declared)), fallback_name(declared)
         try:
-            await self.add(declared, self.opener(from_api=from_api, at_startup=True), None)
+            return await self.add(declared, self.opener(from_api=from_api, at_startup=True), None)
         except Conflict as error:
             log.log(logging.INFO if from_api else logging.WARNING, "Skipping %r: %s", target, error.message)
         except Exception as error:
-            expected = isinstance(error, ServingError)
-            cause = str(error) if expected else f"{type(error).__name__}: {error}"
-            log.error("Cannot serve %r: %s", target, cause, exc_info=not expected)
-            name = declared.name or fallback_name(declared)
-            self.startup_errors[name] = cause
-            if from_api or declared in self.settings.models:
+            left_over = self.settings.left_over if isinstance(self.settings, TorchServeSettings) else []
+            if declared.url in left_over and isinstance(error, ModelNotFound | DownloadFailed):
+                message = "Skipping the snapshot's model %s, which this start did not ask for: %s"
+                log.warning(f"{message}. DELETE /models/%s forgets it", name, error, name)
+            else:
+                self.note_startup_error(name, error, target)
+            if keep or from_api or declared in self.settings.models:
                 self.unopened.setdefault(name, []).append(declared)
+        return None
 
-    async def add(
-        self,
-        declared: ModelSettings,
-        opener: Opener,
-        initial_workers: int | None,
-        *,
-        wait: bool = False,
-        hidden: bool = False,
-        workflow: str = "",
-    ) -> Model:
-        """The change itself, which a cancellation undoes. The model takes `opener` over."""
-        async with contextlib.AsyncExitStack() as undo:
-            undo.push_async_callback(close_opener, opener, for_good=not opener.at_startup)
-            resolved = await to_thread.run_sync(resolve, declared, opener)
-            with self._reserving(resolved.spec.name, resolved.spec.version, workflow):
-                resolved = await to_thread.run_sync(with_requirements, resolved, opener)
-                pool = await self.supervisor.add(resolved.spec, at_startup=opener.at_startup)
-                undo.push_async_callback(self.supervisor.remove, pool, 0)
-                model = Model(target_of(declared), pool, declared, resolved, opener, hidden, workflow)
-                model.redeclare(name=model.name, url=opener.copy.path.name if opener.copy else declared.url)
-                model.scale(*self._worker_counts(resolved, initial_workers, opener))
-                if wait:
-                    await pool.wait_settled()
-                self._list(model, as_default=declared.default_version)
-            undo.pop_all()
-        log.info("Registered %s from %r", model.spec.label, model.public_url)
-        if not opener.at_startup:
-            self._forget_startup_error(model.name)
-            self.changed()
-        return model
-
-    async def remove(self, model: Model) -> None:
-        """The reverse of `add`."""
-        self._unlist(model)
-        await self._retire(model)
-
-    def _worker_counts(self, resolved: Resolved, asked: int | None, opener: Opener) -> tuple[int, int]:
-        if asked is None and not opener.at_startup:
-            asked = self.settings.api_initial_workers
-        if asked is None:
-            asked = self.settings.default_workers_per_model
-        if asked is None and all(layer.min_workers is None for layer in resolved.layers):
-            asked = min(self.supervisor.default_workers(resolved.spec), limits.MAX_WORKERS)
-        return resolved.worker_counts(asked or 0)
-
-    async def _retire(self, model: Model) -> None:
-        try:
-            await self.supervisor.remove(model.pool, self.settings.unregister_model_timeout)
-        finally:
-            await close_opener(model.opener, for_good=True)
-        log.info("Unregistered %s", model.spec.label)
-        self.changed()  # Again, now that its pool has gone too.
-
-    async def to_the_end(self, change: Callable[[], Awaitable[T]]) -> T:
-        """Run `change` in a task of ours, out of reach of whatever cancels the caller."""
-        outcome: Future[T] = Future()
-        ended = anyio.Event()
-
-        async def run() -> None:
-            try:
-                with scope:
-                    outcome.set_result(await change())
-            except Exception as error:
-                outcome.set_exception(error)
-            finally:
-                self._in_progress.remove(scope)
-                ended.set()
-
-        self._in_progress.add(scope := anyio.CancelScope())
-        self._changes.start_soon(run)
-        await ended.wait()
-        if not outcome.done():
-            raise _shutting_down()
-        return outcome.result()
-
-    def opener(self, *, from_api: bool, at_startup: bool) -> Opener:
-        return Opener(
-            settings=self.settings,
-            scratch=self._scratch,
-            from_api=from_api,
-            at_startup=at_startup,
-            checkpoint=from_thread.check_cancelled,
-        )
-
-    def changed(self) -> None:
-        for model in self.models():
-            if model.declared.default_version != self.is_default(model):
-                model.redeclare(default_version=self.is_default(model))
-        self.on_change(self)
-
-    def _forget_startup_error(self, name: str) -> bool:
-        self.unopened.pop(name, None)
-        return self.startup_errors.pop(name, None) is not None
-
-    def _unknown(self, name: str) -> Exception:
-        if name in self.startup_errors:
-            return Unavailable(f"Model {name} could not be opened at start-up; GET /models has the cause")
-        return super()._unknown(name)
-
-
-def _shutting_down() -> Unavailable:
-    return Unavailable("The server is shutting down")
-
-
-async def close_opener(opener: Opener, *, for_good: bool) -> None:
-    with anyio.CancelScope(shield=True):
-        await to_thread.run_sync(functools.partial(opener.close, for_good=for_good))
+    def note_startup_error(self, name: str, error: Exception, target: str = "") -> None:
+        expected = isinstance(error, ServingError)
+        self.startup_errors[name] = cause = str(error) if expected else f"{type(error).__name__}: {error}"
+        log.error("Cannot serve %r: %s", target or name, cause, exc_info=not expected)

@@ -6,17 +6,20 @@ One order holds for every option: the declaration or request, then model-config.
 
 import contextlib
 import dataclasses
+import functools
 import logging
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from app.archives.manifest import MANIFEST_PATH, Manifest, file_inside, read_model_config
 from app.archives.model_config import ModelConfig, parse_model_config
+from app.config.options import OPTIONS
 from app.config.settings import ModelOptions, ModelSettings, Settings
 from app.config.state import state_dir
+from app.config.validate import nearest
 from app.registry import limits
 from app.sources import requirements
 from app.sources.opener import ModelFiles, Opener, fallback_name, legal_name
@@ -26,12 +29,6 @@ from workers.spec import ModelSpec
 
 log = logging.getLogger("relight.registry")
 
-_SPEC_NAMES = {  # Where a spec's field is not named like its option.
-    "job_queue_size": "queue_size",
-    "response_timeout": "response_timeout_s",
-    "startup_timeout": "startup_timeout_s",
-}
-
 
 @dataclass(frozen=True, kw_only=True)
 class Resolved:
@@ -40,8 +37,9 @@ class Resolved:
     config: ModelConfig
     layers: Sequence[ModelOptions]  # The weakest first.
     warnings: list[str]
+    partial: bool = False  # Only its documents were read, and `spec.model_dir` is gone.
 
-    def worker_counts(self, default: int) -> tuple[int, int]:
+    def worker_counts(self, default: int, autoscale_to: int = 0) -> tuple[int, int]:
         """The least and the most workers. A stronger layer's bound moves a weaker one's out of its way."""
         least, most = default, None
         for layer in self.layers:
@@ -49,20 +47,11 @@ class Resolved:
                 least, most = min(least, layer.max_workers), layer.max_workers
             if layer.min_workers is not None:
                 least = layer.min_workers
+        if most is None and least and self.spec.autoscale:
+            most = min(autoscale_to, limits.MAX_WORKERS)
         most = max(least, most or 0)
         limits.check_workers(least, most)
         return least, most
-
-
-@contextlib.contextmanager
-def resolved(declared: ModelSettings, settings: Settings) -> Iterator[Resolved]:
-    """A model ready to load, for as long as the block lasts. It blocks, and raises ServingError."""
-    with contextlib.closing(Scratch()) as scratch:
-        opener = Opener(settings=settings, scratch=scratch, at_startup=True)
-        try:
-            yield with_requirements(resolve(declared, opener), opener)
-        finally:
-            opener.close(for_good=False)
 
 
 def resolve(declared: ModelSettings, opener: Opener) -> Resolved:
@@ -82,6 +71,8 @@ def resolve(declared: ModelSettings, opener: Opener) -> Resolved:
     overrides = settings.model_overrides.get(name, {}).get(version, ModelOptions())
     if not opener.at_startup:  # As in TorchServe, where scripts register with 0 workers and scale later.
         overrides = overrides.model_copy(update={"min_workers": None, "max_workers": None})
+        if (named := settings.model_overrides.get(name)) and version not in named:
+            warnings.append(f"the settings for its version {', '.join(named)} do not apply to {version}")
     layers = [overrides, config, declared]
 
     spec = ModelSpec(
@@ -91,16 +82,43 @@ def resolve(declared: ModelSettings, opener: Opener) -> Resolved:
         handler=_handler(declared, files, settings),
         manifest=files.manifest.document,
         yaml_config=document,
-        **_server_fields(settings) | _option_fields(layers) | _archive_fields(config),
+        weights_dir=None if opener.partial else opener.scratch.new_name(opener.cleanup),
+        **_server_fields(settings) | _option_fields(layers),
     )
+    spec = _with_copies(spec, opener.scratch)
     limits.check_spec(spec)
     if files.manifest.requirements_file and not settings.install_py_dep_per_model:
         warnings.append(
             f"{files.manifest.requirements_file!r} is not installed: install_py_dep_per_model is off"
         )
-    for warning in warnings:
+    for warning in () if opener.partial else warnings:  # Opening it will give them.
         log.warning("%s: %s", spec.label, warning)
-    return Resolved(spec=spec, manifest=files.manifest, config=config, layers=layers, warnings=warnings)
+    return Resolved(
+        spec=spec,
+        manifest=files.manifest,
+        config=config,
+        layers=layers,
+        warnings=warnings,
+        partial=opener.partial,
+    )
+
+
+def unmatched_overrides(settings: Settings, served: Mapping[str, Collection[str]]) -> list[str]:
+    """A warning for each per-model setting that fits none of these names and versions."""
+    warnings = []
+    for name, versions in settings.model_overrides.items():
+        if name in served:
+            hint = f"{name} has version {', '.join(served[name])}"
+        elif meant := nearest(name, served, cutoff=0.7):
+            hint = f"did you mean {meant}?"
+        else:
+            hint = "they apply if it is registered later"
+        warnings += [
+            f"The settings for model {name!r} version {version!r} match no model; {hint}"
+            for version in versions
+            if version not in served.get(name, ())
+        ]
+    return warnings
 
 
 def with_requirements(model: Resolved, opener: Opener) -> Resolved:
@@ -112,15 +130,39 @@ def with_requirements(model: Resolved, opener: Opener) -> Resolved:
     with contextlib.suppress(OSError):
         cache.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         cache.mkdir(exist_ok=True)
-    site_dirs = requirements.install(
+    if not os.access(cache, os.W_OK):
+        cache = opener.scratch.path / "environments"
+    install = functools.partial(
+        requirements.install,
         file_inside(spec.model_dir, model.manifest.requirements_file),
         spec.model_dir,
-        cache if os.access(cache, os.W_OK) else opener.scratch.path / "environments",
+        cache,
         timeout_s=settings.install_timeout,
         hidden_env=spec.hidden_env,
-        checkpoint=opener.checkpoint,
     )
+
+    def restore(_thorough: bool) -> bool:
+        if vanished := not all(folder.exists() for folder in site_dirs):
+            if cache.is_relative_to(opener.scratch.path):
+                opener.scratch.ensure(cache)
+            install()
+        return vanished
+
+    site_dirs = install(checkpoint=opener.checkpoint)
+    opener.on_restore(restore)
     return dataclasses.replace(model, spec=dataclasses.replace(spec, site_dirs=site_dirs))
+
+
+def _with_copies(spec: ModelSpec, scratch: Scratch) -> ModelSpec:
+    """Each worker reads these files as it loads, which may be long after the originals have gone."""
+    try:
+        return dataclasses.replace(
+            spec,
+            metrics_config=spec.metrics_config and scratch.copy_of(spec.metrics_config),
+            warmup=tuple(f if f.is_relative_to(spec.model_dir) else scratch.copy_of(f) for f in spec.warmup),
+        )
+    except OSError as error:
+        raise InvalidModel(f"{spec.label}: cannot read {error.filename}: {error.strerror}") from None
 
 
 def _handler(declared: ModelSettings, files: ModelFiles, settings: Settings) -> str:
@@ -145,7 +187,7 @@ def _merged(base: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:
 def _in_server_terms(
     config: ModelConfig, folder: Path, settings: Settings, warnings: list[str]
 ) -> ModelConfig:
-    changes: dict[str, Any] = {}
+    changes: dict[str, Any] = {"parallel_level": config.parallelism}
     if config.device == "gpu":  # To TorchServe this is a wish: without a GPU it means the CPU.
         changes["device"] = "auto" if settings.device == "cpu" else settings.device
     if config.warmup:
@@ -157,47 +199,16 @@ def _in_server_terms(
 
 
 def _server_fields(settings: Settings) -> dict[str, Any]:
-    return {
-        "queue_size": settings.job_queue_size,
-        "response_timeout_s": settings.default_response_timeout,
-        "startup_timeout_s": settings.default_startup_timeout,
-        "isolation": settings.isolation,
-        "device": settings.device,
-        "hidden_env": settings.blacklist_env_vars,
-        "metrics_config": settings.metrics_config,
-        "envelope": settings.service_envelope,
-        "decode_input": settings.decode_input_request,
-        "max_response_size": settings.max_response_size,
-        "limit_max_image_pixels": settings.limit_max_image_pixels,
-        "sequence_headers": (
-            settings.sequence_id_header,
-            settings.sequence_start_header,
-            settings.sequence_end_header,
-        ),
-    }
+    headers = settings.sequence_id_header, settings.sequence_start_header, settings.sequence_end_header
+    fields = dataclasses.fields(ModelSpec)
+    given = {field.name: getattr(settings, key) for field in fields if (key := field.metadata.get("server"))}
+    return given | {"sequence_headers": headers}
 
 
 def _option_fields(layers: Sequence[ModelOptions]) -> dict[str, Any]:
-    names = ModelOptions.model_fields.keys() - {"min_workers", "max_workers"}
     return {
-        _SPEC_NAMES.get(name, name): tuple(value) if isinstance(value, list) else value
+        field.name: tuple(value) if isinstance(value, list) else value
         for layer in layers
-        for name in names
-        if (value := getattr(layer, name)) is not None
-    }
-
-
-def _archive_fields(config: ModelConfig) -> dict[str, Any]:
-    return {
-        "max_retry_timeout_s": config.max_retry_timeout_s,
-        "refuse_when_busy": config.use_job_ticket,
-        "continuous_batching": config.continuous_batching,
-        "async_handler": config.async_communication,
-        "sequence_batching": config.sequence_batching,
-        "sequence_max_idle_ms": config.sequence_max_idle_ms,
-        "sequence_timeout_ms": config.sequence_timeout_ms,
-        "max_sequences": config.max_num_sequence,
-        "max_sequence_queue_size": config.max_sequence_job_queue_size,
-        "parallel_type": config.parallel_type,
-        "parallel_level": config.parallelism,
+        for name, value in vars(layer).items()
+        if value is not None and (field := OPTIONS.get(name))
     }

@@ -9,14 +9,25 @@ from typing import Literal, NamedTuple
 from pydantic import BaseModel, ValidationError
 
 from app.config.files import read_text
-from app.config.settings import ModelSettings, Settings, SettingsError, TorchServeSettings, WorkflowSettings
+from app.config.settings import (
+    DefaultChoice,
+    ModelSettings,
+    Settings,
+    SettingsError,
+    SnapshotNotes,
+    TorchServeSettings,
+    WorkflowSettings,
+)
 from app.config.state import state_dir
-from app.config.torchserve.files import snapshots_in
+from app.config.torchserve.files import NOTES_KEY, snapshots_in
 from app.config.torchserve.model_json import write_snapshot
 from app.config.torchserve.properties import format_properties
+from app.config.traffic import TrafficChoice
+from app.config.validate import first_problem
+from app.registry import traffic
 from app.registry.model import Model
 from app.registry.registry import Registry
-from app.registry.startup import declared_models
+from app.registry.startup import parse_entries
 from app.sources.opener import fallback_name
 
 log = logging.getLogger("relight.config")
@@ -30,12 +41,15 @@ Versions = list[tuple[str, ModelSettings]]
 class Contents(NamedTuple):
     models: Versions
     workflows: list[WorkflowSettings]
+    notes: SnapshotNotes
 
 
-class _Document(BaseModel):
+class Document(BaseModel):
     format: Literal[1]
     models: list[ModelSettings]
     workflows: list[WorkflowSettings] = []
+    choices: dict[str, DefaultChoice] = {}
+    traffic: dict[str, TrafficChoice] = {}
 
 
 class OwnFormat:
@@ -45,28 +59,35 @@ class OwnFormat:
         self._settings = settings
         self._folder = state_dir(settings) / "snapshots"
 
-    def read(self) -> tuple[list[ModelSettings], list[WorkflowSettings]]:
+    def read(self) -> Document:
         for file in self._files() if self._settings.snapshots else []:
             try:
-                document = _Document.model_validate_json(read_text(file))
+                return Document.model_validate_json(read_text(file))
             except (SettingsError, ValidationError) as error:
-                log.warning("Skipped the damaged snapshot %s: %s", file, _brief(error))
-            else:
-                return document.models, document.workflows
-        return [], []
+                log.warning("Skipped the damaged snapshot %s: %s", file, first_problem(error))
+        return Document(format=1, models=[])
 
-    def versions(self, registry: Registry) -> Versions:
-        listed = [(model.version, _entry(model, registry)) for model in _listed(registry) if model.from_api]
-        return listed + [pair for pair in _unopened(registry) if pair[1] not in self._settings.models]
+    def contents(self, registry: Registry, workflows: list[WorkflowSettings]) -> Contents:
+        listed = [(model.version, model.declared) for model in _listed(registry) if model.from_api]
+        listed += [pair for pair in _unopened(registry) if pair[1] not in self._settings.models]
+        return Contents(listed, workflows, _notes(registry))
 
     def render(self, occasion: Occasion, contents: Contents) -> tuple[Path, str] | None:
         """None when a file would say nothing new."""
         files = self._files()
-        if occasion == "shutdown" or not (contents.models or contents.workflows or files):
+        if occasion == "shutdown" or not (
+            contents.models or contents.workflows or contents.notes != SnapshotNotes() or files
+        ):
             return None
         number = int(files[0].stem) + 1 if files else 1
-        models = [model for _, model in contents.models]
-        document = _Document(format=1, models=models, workflows=contents.workflows)
+        models, notes = [model for _, model in contents.models], contents.notes
+        document = Document(
+            format=1,
+            models=models,
+            workflows=contents.workflows,
+            choices=notes.choices,
+            traffic=notes.traffic,
+        )
         return self._folder / f"{number:010}.json", document.model_dump_json(indent=2, exclude_defaults=True)
 
     def replaced_by(self, file: Path) -> list[Path]:
@@ -89,17 +110,27 @@ class TorchServeFormat:
         self._properties = settings.snapshot_properties
         self._stamp = 0
 
-    def read(self) -> tuple[list[ModelSettings], list[WorkflowSettings]]:
-        return [], list(self._settings.snapshot_workflows)  # Its models are among the settings already.
+    def read(self) -> Document:
+        """Its models are among the settings already."""
+        workflows = self._settings.snapshot_workflows
+        notes = self._settings.snapshot_notes if self._settings.snapshots else SnapshotNotes()
+        return Document(
+            format=1, models=[], workflows=workflows, choices=notes.choices, traffic=notes.traffic
+        )
 
-    def versions(self, registry: Registry) -> Versions:
+    def contents(self, registry: Registry, workflows: list[WorkflowSettings]) -> Contents:
         self._properties = _without_failed(self._settings.snapshot_properties, registry)
-        listed = [(model.version, _full_entry(model, registry)) for model in _listed(registry)]
-        return listed + _unopened(registry)
+        listed = [(model.version, _full_entry(model)) for model in _listed(registry)]
+        listed += _unopened(registry)
+        registered = {model.declared.url for model in _listed(registry) if model.from_api}
+        registered |= set(self._settings.snapshot_notes.registered or ())
+        urls = sorted({model.url for _, model in listed if model.url and model.url in registered})
+        return Contents(listed, workflows, _notes(registry, urls))
 
     def render(self, occasion: Occasion, contents: Contents) -> tuple[Path, str]:
         file = self._settings.snapshot_dir / f"{self._next_stamp()}-{occasion}.cfg"
-        listed = {"model_snapshot": write_snapshot(file.name, *contents)}
+        listed = {"model_snapshot": write_snapshot(file.name, contents.models, contents.workflows)}
+        listed[NOTES_KEY] = contents.notes.model_dump_json()
         return file, format_properties(self._properties | listed)
 
     def replaced_by(self, file: Path) -> list[Path]:
@@ -114,6 +145,10 @@ class TorchServeFormat:
         return self._stamp
 
 
+def _notes(registry: Registry, registered: list[str] | None = None) -> SnapshotNotes:
+    return SnapshotNotes(registered=registered, choices=registry.choices, traffic=traffic.choices(registry))
+
+
 def _listed(registry: Registry) -> list[Model]:
     return [model for model in registry.models() if not model.workflow]
 
@@ -124,13 +159,7 @@ def _unopened(registry: Registry) -> Versions:
     return [(model.version or f"unopened-{index}", model) for index, model in enumerate(models)]
 
 
-def _entry(model: Model, registry: Registry) -> ModelSettings:
-    now = {"name": model.name, "default_version": registry.is_default(model)}
-    now |= {"min_workers": model.pool.min_workers, "max_workers": model.pool.max_workers}
-    return model.declared.model_copy(update=now)
-
-
-def _full_entry(model: Model, registry: Registry) -> ModelSettings:
+def _full_entry(model: Model) -> ModelSettings:
     """TorchServe needs every one of these to read the snapshot."""
     now = {
         "batch_size": model.spec.batch_size,
@@ -138,25 +167,13 @@ def _full_entry(model: Model, registry: Registry) -> ModelSettings:
         "response_timeout": model.spec.response_timeout_s,
         "startup_timeout": model.spec.startup_timeout_s,
     }
-    return _entry(model, registry).model_copy(update=now)
+    return model.declared.model_copy(update=now)
 
 
 def _without_failed(properties: dict[str, str], registry: Registry) -> dict[str, str]:
     """The next start loads the entries of load_models that the snapshot lacks, and so tries these again."""
     if not (registry.startup_errors and "load_models" in properties):
         return properties
-    entries = [entry.strip() for entry in properties["load_models"].split(",")]
-    loaded = [entry for entry in entries if _name_of(entry) not in registry.startup_errors]
-    return properties | {"load_models": ",".join(loaded)}
-
-
-def _name_of(entry: str) -> str:
-    (declared, *_) = declared_models(Settings(load_models=[entry])) or [ModelSettings(name=entry)]
-    return declared.name or fallback_name(declared)
-
-
-def _brief(error: Exception) -> str:
-    if not isinstance(error, ValidationError):
-        return str(error)
-    first = error.errors()[0]
-    return " ".join([*map(str, first["loc"]), first["msg"]])
+    entries = properties["load_models"].split(",")
+    failed = [e for e in entries for m in parse_entries([e]) if fallback_name(m) in registry.startup_errors]
+    return properties | {"load_models": ",".join(entry.strip() for entry in entries if entry not in failed)}

@@ -1,5 +1,6 @@
 """Who may make which call."""
 
+import contextlib
 import enum
 import hmac
 import json
@@ -13,7 +14,7 @@ from pathlib import Path
 
 from app.config.files import read_text, write_private
 from app.config.settings import Settings, SettingsError
-from app.config.state import state_dir
+from app.config.state import run_dir, state_dir
 from workers.errors import BadRequest, ServingError
 
 log = logging.getLogger("relight.config")
@@ -53,6 +54,7 @@ _MANAGEMENT_RULES: _Rules = dict.fromkeys([Access.CHANGE, Access.TRACEBACKS], ("
 _INFERENCE_RULES: _Rules = dict.fromkeys(
     [Access.PREDICT, Access.READ, Access.METRICS], ("inference", "management")
 )
+_KEPT_TOKENS = "tokens.json"
 _ROLES = ("management", "inference", "API")
 
 
@@ -103,7 +105,11 @@ class Keys:
             message = f"The {roles[0]} key has expired; GET /token?type={roles[0]} with the API key renews it"
         else:
             message = f"This call needs the {roles[0]} key, sent as the header Authorization: Bearer KEY"
-        raise InvalidKey(message, status=400 if self._tokens else 401)  # TorchServe's clients expect 400.
+        if not self._tokens:
+            raise InvalidKey(message)
+        # TorchServe's clients expect this status, and match on these first words.
+        failed = "Authentication" if access is Access.TOKEN else "Authorization"
+        raise InvalidKey(f"Token {failed} failed. {message}", status=400)
 
     def renew(self, role: str) -> None:
         """Replace one token. The old one stays valid if the new one cannot be written down."""
@@ -136,7 +142,8 @@ class Keys:
         if self._keys.keys() >= {"inference", "management"}:  # Nothing to renew, so nothing to write.
             self._keys.setdefault("API", self._new_token("API"))
             return
-        self._keys = {role: self._keys.get(role) or self._new_token(role) for role in _ROLES}
+        known = _tokens_before_restart() | self._keys
+        self._keys = {role: known.get(role) or self._new_token(role) for role in _ROLES}
         try:
             self._write_tokens(self._keys)
         except OSError as error:
@@ -149,6 +156,20 @@ class Keys:
     def _write_tokens(self, keys: dict[str, _Key]) -> None:
         entries = {role: _entry(key) for role, key in keys.items() if not key.fixed}
         write_private(self._token_file, json.dumps(entries, indent=2) + "\n")
+        if folder := run_dir():
+            kept = {role: [keys[role].secret, keys[role].expires_at] for role in entries}
+            with contextlib.suppress(OSError):  # The next server would issue new ones.
+                write_private(folder / _KEPT_TOKENS, json.dumps(kept))
+
+
+def _tokens_before_restart() -> dict[str, _Key]:
+    """Clients keep their tokens when the supervisor starts the server again."""
+    with contextlib.suppress(OSError):
+        if folder := run_dir():
+            return {
+                role: _Key(*kept) for role, kept in json.loads((folder / _KEPT_TOKENS).read_bytes()).items()
+            }
+    return {}
 
 
 def management_key_file(settings: Settings) -> Path:

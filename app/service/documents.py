@@ -7,7 +7,8 @@ import psutil
 
 from app.registry.model import Model
 from workers.failures import Failure
-from workers.scheduling.worker import State, Worker
+from workers.scaling.usage import usage_of
+from workers.scheduling.worker import State, WorkerView
 
 Document = dict[str, Any]
 
@@ -18,6 +19,7 @@ def describe_model(model: Model, *, is_default: bool, has_gpu: bool, secrets: bo
     """`secrets` adds tracebacks and the whole URL, for holders of the management key."""
     spec, pool, config = model.spec, model.pool, model.resolved.config
     on_gpu = spec.device != "cpu" and (has_gpu or spec.device == "mps")
+    usage = usage_of(pool)
     return {
         "modelName": spec.name,
         "modelVersion": spec.version,
@@ -44,19 +46,30 @@ def describe_model(model: Model, *, is_default: bool, has_gpu: bool, secrets: bo
         "maxNumSequence": spec.max_sequences if spec.sequence_batching else 0,
         "maxSequenceJobQueueSize": spec.max_sequence_queue_size if spec.sequence_batching else 0,
         "loadedAtStartup": pool.at_startup,
-        "workers": [_describe_worker(worker) for worker in pool.workers if worker.state in _WORKER_STATUS],
+        "workers": [
+            _describe_worker(worker) for worker in pool.all_workers if worker.state in _WORKER_STATUS
+        ],
         "jobQueueStatus": {
-            "remainingCapacity": max(0, pool.queue.limit - len(pool.queue)),
-            "pendingRequests": len(pool.queue),
+            "remainingCapacity": max(0, pool.queue.limit - pool.backlog),
+            "pendingRequests": pool.backlog,
         },
         "status": pool.status.name,
         "defaultVersion": is_default,
+        "lazy": spec.lazy,
+        "idleTimeout": _number(spec.idle_timeout_s),
+        "autoscale": spec.autoscale,
+        "targetWorkers": pool.target,
+        "memoryBytes": usage.memory_bytes,
+        "gpuMemoryBytes": usage.gpu_memory_bytes,
+        "awakeMemoryBytes": usage.awake_memory_bytes,
+        "lastUsed": usage.last_used and _timestamp(usage.last_used),
+        "handler": pool.about,
         "restarts": pool.restarts,
         "failures": [_describe_failure(failure, secrets) for failure in pool.failures],
     }
 
 
-def _describe_worker(worker: Worker) -> Document:
+def _describe_worker(worker: WorkerView) -> Document:
     return {
         "id": str(worker.id),
         "startTime": _timestamp(worker.started_at),

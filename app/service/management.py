@@ -3,26 +3,31 @@
 Scripts match on the sentences, so they are TorchServe's.
 """
 
-import json
-import uuid
+import logging
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any, NamedTuple, Self, TypeVar
+from typing import Annotated, Any, ClassVar, NamedTuple, Self, TypeVar
 
 import anyio
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
 from app.archives.manifest import check_runtime
+from app.config.options import ELASTIC_OPTIONS
 from app.config.settings import ModelSettings
+from app.config.validate import nearest
 from app.registry.errors import ModelApiOff
-from app.registry.limits import MAX_NUMBER, MAX_WORKERS
-from app.registry.model import Model
+from app.registry.limits import MAX_NUMBER, MAX_WORKERS, check_workers
 from app.registry.registry import Registry
+from app.service import predictions
 from app.service.documents import Document, describe_model
 from workers.errors import BadRequest, InvalidModel
-from workers.messages import Request
+from workers.pools.pool import Status
+
+log = logging.getLogger("relight.registry")
 
 MAX_PAGE_SIZE = 100
-STARTUP_PATIENCE_S = 10  # How long a reader waits for the start-up models to be listed.
+MAX_WARNINGS = 10  # Of ignored parameters, for one call.
+MAX_MENTIONED = 100
+STARTUP_WAIT_S = 10  # How long a reader waits for the start-up models to be listed.
 
 T = TypeVar("T")
 
@@ -31,12 +36,12 @@ Count = Annotated[int, Field(ge=0, le=MAX_NUMBER)]
 Workers = Annotated[int, Field(ge=0, le=MAX_WORKERS)]
 
 
-class Outcome(NamedTuple):
+class Confirmation(NamedTuple):
     sentence: str
     finished: bool = True  # False while workers are still starting or stopping.
 
 
-_IN_PROGRESS = Outcome("Processing worker updates...", finished=False)
+_IN_PROGRESS = Confirmation("Processing worker updates...", finished=False)
 
 
 class Arguments(BaseModel):
@@ -45,13 +50,34 @@ class Arguments(BaseModel):
     @classmethod
     def parse(cls, values: Mapping[str, Any]) -> Self:
         """An empty value is a missing one, as a script with an unset variable sends it."""
+        given = {key: value for key, value in values.items() if value not in ("", None)}
+        for key in [key for key in given if key not in cls.model_fields][:MAX_WARNINGS]:
+            cls._ignore(key[:100])
         try:
-            return cls.model_validate(
-                {key: value for key, value in values.items() if value not in ("", None)}
-            )
+            return cls.model_validate(given)
         except ValidationError as error:
             problems = [f"Parameter {found['loc'][0]}: {found['msg']}" for found in error.errors()]
             raise BadRequest("; ".join(problems)) from None
+
+    @classmethod
+    def _ignore(cls, key: str) -> None:
+        meant = nearest(key, cls.model_fields, cutoff=0.6)
+        hint = (
+            f"did you mean {meant}?" if meant else f"this call takes {', '.join(cls.model_fields) or 'none'}"
+        )
+        log.warning("The management parameter %r is ignored; %s", key, hint)
+
+
+class ReadArguments(Arguments):
+    """Reading may need no key, and is often polled, so each ignored parameter is mentioned once."""
+
+    _mentioned: ClassVar[set[str]] = set()
+
+    @classmethod
+    def _ignore(cls, key: str) -> None:
+        if key not in cls._mentioned and len(cls._mentioned) < MAX_MENTIONED:
+            cls._mentioned.add(key)
+            super()._ignore(key)
 
 
 class ArchiveArguments(Arguments):
@@ -70,24 +96,39 @@ class ArchiveArguments(Arguments):
         return wanted
 
 
-class Registration(ArchiveArguments):
+class Elasticity(Arguments):
+    """When a model sleeps and grows. What is left out stays as it is."""
+
+    lazy: bool | None = None
+    idle_timeout: Amount | None = None
+    autoscale: bool | None = None
+    scale_down_after: Annotated[float, Field(gt=0, le=MAX_NUMBER)] | None = None
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return self.model_dump(include=set(ELASTIC_OPTIONS), exclude_none=True)
+
+
+class Registration(Elasticity, ArchiveArguments):
     model_name: str | None = None
     handler: str | None = Field(None, max_length=1000)
     runtime: str = "python"
     batch_size: Count = 0  # 0 leaves the choice to the model.
     max_batch_delay: Amount | None = None
     initial_workers: Workers | None = None
+    max_worker: Workers | None = None
     synchronous: bool = True
 
 
-class Scaling(Arguments):
+class Scaling(Elasticity):
+    model_name: str | None = None  # gRPC names the model among the arguments.
     model_version: str | None = None
     min_worker: Workers = 1
     max_worker: Workers | None = None
     synchronous: bool = False
 
 
-class Page(Arguments):
+class Page(ReadArguments):
     limit: int = MAX_PAGE_SIZE
     next_page_token: Count = 0
 
@@ -97,54 +138,69 @@ class Page(Arguments):
         return items[self.next_page_token : end], {"nextPageToken": str(end)} if end < len(items) else {}
 
 
-class Inquiry(Arguments):
+class Inquiry(ReadArguments):
     customized: bool = False
 
 
-async def register(registry: Registry, asked: Registration) -> Outcome:
+async def register(registry: Registry, asked: Registration) -> Confirmation:
     check_model_api(registry)
     try:
         check_runtime(asked.runtime)
     except InvalidModel as error:
         raise BadRequest(error.message) from None
-    declared = ModelSettings(
-        url=asked.url,
-        name=asked.model_name,
-        handler=asked.handler,
-        batch_size=asked.batch_size or None,
-        max_batch_delay_ms=asked.max_batch_delay,
-        response_timeout=asked.response_timeout or None,
-        startup_timeout=asked.startup_timeout or None,
+    given = asked.model_dump(include={"url", "handler", "batch_size", "response_timeout", "startup_timeout"})
+    if asked.max_worker is not None:
+        check_workers(asked.initial_workers or 0, asked.max_worker)
+    declared = ModelSettings.model_validate(
+        {key: value for key, value in given.items() if value}
+        | {
+            "name": asked.model_name,
+            "max_batch_delay_ms": asked.max_batch_delay,
+            "max_workers": asked.max_worker,
+        }
+        | asked.options
     )
     model = await registry.register(
         declared, initial_workers=asked.initial_workers, synchronous=asked.synchronous
     )
     workers = model.pool.min_workers
+    if asked.initial_workers not in (None, workers):
+        message = "The management parameter 'initial_workers' is ignored; model-config.yaml asks for %d"
+        log.warning(message, workers, extra={"model": model.spec.label})
     sentence = f'Model "{model.name}" Version: {model.version} registered with {workers} initial workers'
-    if workers == 0:
-        return Outcome(f"{sentence}. Add some with PUT /models/{model.name}/{model.version}?min_worker=1")
-    return Outcome(sentence) if asked.synchronous else _IN_PROGRESS
+    if model.pool.status is Status.SLEEPING:
+        return Confirmation(f"{sentence}. It is asleep until its first request")
+    if not model.pool.enabled:
+        return Confirmation(f"{sentence}. Add some with PUT /models/{model.spec.label}?min_worker=1")
+    return Confirmation(sentence) if asked.synchronous else _IN_PROGRESS
 
 
-async def unregister(registry: Registry, name: str, version: str | None) -> Outcome:
+async def unregister(registry: Registry, name: str, version: str | None) -> Confirmation:
     check_model_api(registry)
     await registry.unregister(name, version)
-    return Outcome(f'Model "{name}" unregistered')
+    return Confirmation(f'Model "{name}" unregistered')
 
 
-async def scale(registry: Registry, name: str, version: str | None, asked: Scaling) -> Outcome:
+async def scale(registry: Registry, name: str, version: str | None, asked: Scaling) -> Confirmation:
     version = version or asked.model_version
-    most = asked.min_worker if asked.max_worker is None else asked.max_worker
-    await registry.scale(name, version, asked.min_worker, most, synchronous=asked.synchronous)
+    least = most = asked.min_worker
+    if asked.options and "min_worker" not in asked.model_fields_set:  # The call is not about the numbers.
+        await registry.wait_started()
+        pool = registry.get(name, version).pool
+        least, most = pool.min_workers, pool.max_workers
+    if asked.autoscale and 0 < least == most:
+        most = max(least, min(registry.supervisor.cpus, MAX_WORKERS))
+    most = most if asked.max_worker is None else asked.max_worker
+    await registry.scale(name, version, least, most, synchronous=asked.synchronous, options=asked.options)
     if not asked.synchronous:
         return _IN_PROGRESS
     which = f"{name}, version: {version}" if version else name
-    return Outcome(f"Workers scaled to {asked.min_worker} for model: {which}")
+    return Confirmation(f"Workers scaled to {least} for model: {which}")
 
 
-async def set_default(registry: Registry, name: str, version: str) -> Outcome:
+async def set_default(registry: Registry, name: str, version: str) -> Confirmation:
     await registry.set_default(name, version)
-    return Outcome(f'Default version successfully updated for model "{name}" to "{version}"')
+    return Confirmation(f'Default version successfully updated for model "{name}" to "{version}"')
 
 
 async def list_models(registry: Registry, page: Page, *, secrets: bool) -> Document:
@@ -158,6 +214,7 @@ async def list_models(registry: Registry, page: Page, *, secrets: bool) -> Docum
             for model in shown
         ],
         **({"startupErrors": dict(registry.startup_errors)} if registry.startup_errors else {}),
+        **({"warnings": warnings} if (warnings := list(registry.warnings.values())) else {}),
     }
 
 
@@ -174,7 +231,7 @@ async def describe(
     ]
     if customized:
         for model, document in zip(models, documents, strict=True):
-            document["customizedMetadata"] = await _ask_handler(model)
+            document["customizedMetadata"] = await predictions.describe(model.pool)
     return documents
 
 
@@ -184,15 +241,5 @@ def check_model_api(registry: Registry) -> None:
 
 
 async def wait_briefly_for_startup(registry: Registry) -> None:
-    with anyio.move_on_after(STARTUP_PATIENCE_S):
+    with anyio.move_on_after(STARTUP_WAIT_S):
         await registry.wait_started()
-
-
-async def _ask_handler(model: Model) -> Document:
-    request = Request(id=str(uuid.uuid4()), fields=[], headers=[(b"describe", b"True")], alone=True)
-    reply = await model.pool.submit(request).result()
-    try:
-        answer = json.loads(reply.body)
-    except (ValueError, RecursionError):
-        return {}
-    return answer if isinstance(answer, dict) else {}

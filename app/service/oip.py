@@ -1,20 +1,14 @@
 """What the Open Inference Protocol (v2) says about the server and its models, over REST and gRPC alike."""
 
-import uuid
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from app.service.predictions import Predictions, describe
 from workers import __version__
 from workers.errors import BadRequest
-from workers.formats import codec
 from workers.handling import envelopes
 from workers.handling.envelopes.signature import Signature
-from workers.messages import Headers, Request
-from workers.pools.pool import Pool, Status
-from workers.spec import ModelSpec
-
-if TYPE_CHECKING:
-    from app.server import Server
+from workers.messages import InSequence
 
 EXTENSIONS = ["binary_tensor_data", "parameters"]
 
@@ -23,36 +17,28 @@ def server_metadata() -> dict[str, Any]:
     return {"name": "relight", "version": __version__, "extensions": EXTENSIONS}
 
 
-async def model_ready(server: "Server", name: str, version: str | None) -> bool:
+async def model_ready(predictions: Predictions, name: str, version: str | None) -> bool:
     """Raises ModelNotFound."""
-    return (await server.find_model(name, version)).pool.status is Status.READY
+    return (await predictions.look_up(name, version)).pool.answers
 
 
-async def model_metadata(server: "Server", name: str, version: str | None) -> dict[str, Any]:
+async def model_metadata(predictions: Predictions, name: str, version: str | None) -> dict[str, Any]:
     """Raises ModelNotFound, or Unavailable if the model has no worker to ask."""
-    model = await server.find_model(name, version)
-    versions = [each.version for each in server.registry.versions(name)]
-    return {"name": model.name, "versions": versions, **await _signature_of(model.pool)}
+    model = await predictions.look_up(name, version)
+    versions = [each.version for each in predictions.registry.versions(name)]
+    if model.pool.takes_envelopes:  # Only a loaded model knows its tensors.
+        signature = await describe(model.pool, envelopes.METADATA)
+    else:
+        signature = Signature("python").document()
+    return {"name": model.name, "versions": versions, **signature}
 
 
-async def _signature_of(pool: Pool) -> Any:
-    """Only a loaded model knows its tensors, so the question takes its turn in the queue."""
-    if not envelopes.can_open(pool.spec):
-        return Signature("python").document()
-    question = Request(str(uuid.uuid4()), [], envelope=envelopes.METADATA, alone=True)
-    return codec.loads((await pool.submit(question).result()).body)
-
-
-def sequence_headers(spec: ModelSpec, parameters: Mapping[str, Any]) -> Headers:
-    """Triton's parameters for a sequence, as the headers that TorchServe has for one."""
+def sequence_of(parameters: Mapping[str, Any]) -> InSequence | None:
+    """What Triton's parameters say of a sequence."""
     if not parameters.get("sequence_id"):  # Clients send 0 or "" for none.
-        return []
+        return None
     sequence_id = str(parameters["sequence_id"])
     if not sequence_id.isprintable():
         raise BadRequest("The parameter sequence_id must be a number or printable text")
-    id_header, start_header, end_header = (name.lower().encode() for name in spec.sequence_headers)
-    flags = [(start_header, "sequence_start"), (end_header, "sequence_end")]
-    return [
-        (id_header, sequence_id.encode()),
-        *((name, b"true") for name, key in flags if parameters.get(key)),
-    ]
+    start, end = (bool(parameters.get(key)) for key in ("sequence_start", "sequence_end"))
+    return InSequence(sequence_id.encode(), start, end)

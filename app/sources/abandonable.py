@@ -9,6 +9,7 @@ from typing import TypeVar
 from app.archives.unpack import Checkpoint
 
 T = TypeVar("T")
+THREAD_NAME = "download"
 
 
 def run_abandonable(
@@ -27,7 +28,7 @@ def run_abandonable(
         except Exception as error:
             outcome.set_exception(error)
 
-    threading.Thread(target=run, name="download", daemon=True).start()
+    threading.Thread(target=run, name=THREAD_NAME, daemon=True).start()
     deadline = time.monotonic() + timeout_s
     try:
         while not wait([outcome], timeout=0.1).done:

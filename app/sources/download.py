@@ -1,28 +1,25 @@
 """Fetch an archive over HTTP, within limits of size and time."""
 
-import base64
-import http.client
-import string
+import logging
+import ssl
 import threading
-import urllib.error
-import urllib.request
 from collections.abc import Callable
 from pathlib import Path
 from typing import BinaryIO
-from urllib.parse import quote, unquote, urljoin, urlsplit
 
-from app.archives.unpack import CHUNK_BYTES, Checkpoint
-from app.registry.errors import DownloadFailed
-from app.sources.abandonable import run_abandonable
-from app.sources.urls import check_form, public_url, without_login
+import httpx
+
+from app.archives.unpack import Checkpoint
+from app.sources.abandonable import THREAD_NAME, run_abandonable
+from app.sources.urls import DownloadFailed, check_form, is_remote, public_url, without_login
 from workers import __version__
 
 MAX_REDIRECTS = 10
 MAX_SILENCE_S = 60
+_HEADERS = {"User-Agent": f"relight/{__version__}", "Accept-Encoding": "identity"}
 
-
-class _Failed(Exception):
-    """Completes the sentence "Cannot download URL: "."""
+for _name in "httpx", "httpcore.http11":  # These log whole URLs, signatures included.
+    logging.getLogger(_name).addFilter(lambda record: record.threadName != THREAD_NAME)
 
 
 def download(
@@ -38,65 +35,36 @@ def download(
     target = path.open("xb")
 
     def fetch(abandoned: threading.Event) -> None:
-        with target, _open(url, may_fetch, abandoned) as response:
-            _copy(response, target, max_bytes, abandoned)
+        hop, trust = url, ssl.create_default_context()  # The system's certificates include a company's own.
+        with target, httpx.Client(headers=_HEADERS, timeout=MAX_SILENCE_S, verify=trust) as client:
+            for _ in range(MAX_REDIRECTS + 1):
+                with client.stream("GET", hop) as response:
+                    if response.next_request is None or abandoned.is_set():
+                        return _copy(response, target, max_bytes, abandoned)
+                check_form(hop := without_login(str(response.next_request.url)))
+                if not is_remote(hop):
+                    raise OSError(f"it redirects to a {hop.partition(':')[0]}: address")
+                if not may_fetch(hop):
+                    raise OSError(f"it redirects to {public_url(hop)}, which allowed_urls does not list")
+        raise OSError(f"it redirects more than {MAX_REDIRECTS} times")
 
-    too_slow = _Failed(f"it took more than {timeout_s:g} s (download_timeout)")
+    too_slow = OSError(f"it took more than {timeout_s:g} s (download_timeout)")
     try:
         run_abandonable(fetch, timeout_s=timeout_s, too_slow=too_slow, checkpoint=checkpoint)
-    except (_Failed, OSError, ValueError, http.client.HTTPException) as error:
-        raise DownloadFailed(f"Cannot download {public_url(url)}: {_cause(error)}") from None
+    except (OSError, ImportError, httpx.NetworkError, httpx.TimeoutException, httpx.ProxyError) as error:
+        raise DownloadFailed(f"Cannot download {public_url(url)}: {error}") from None
+    except (ValueError, httpx.HTTPError, httpx.InvalidURL) as error:  # Their messages may quote the query.
+        raise DownloadFailed(f"Cannot download {public_url(url)}: {type(error).__name__}") from None
 
 
-def _open(url: str, may_fetch: Callable[[str], bool], abandoned: threading.Event) -> http.client.HTTPResponse:
-    opener = urllib.request.OpenerDirector()  # Without the handlers that follow redirects or open files.
-    for handler in urllib.request.ProxyHandler(), urllib.request.HTTPHandler(), urllib.request.HTTPSHandler():
-        opener.add_handler(handler)
-    for _ in range(MAX_REDIRECTS + 1):
-        response: http.client.HTTPResponse = opener.open(_request(url), timeout=MAX_SILENCE_S)
-        if response.status == 200:
-            return response
-        response.close()
-        location = response.headers.get("location")
-        if response.status not in (301, 302, 303, 307, 308) or not location or abandoned.is_set():
-            raise _Failed(
-                f"the server answered {response.status} {http.client.responses.get(response.status)}"
-            )
-        url = urljoin(url, quote(location, safe=string.punctuation, encoding="latin-1"))
-        check_form(url)
-        if urlsplit(url).scheme not in ("http", "https"):
-            raise _Failed(f"it redirects to a {urlsplit(url).scheme}: address")
-        if not may_fetch(url):
-            raise _Failed(f"it redirects to {public_url(url)}, which allowed_urls does not list")
-    raise _Failed(f"it redirects more than {MAX_REDIRECTS} times")
-
-
-def _request(url: str) -> urllib.request.Request:
-    parts = urlsplit(url)
-    headers = {"User-Agent": f"relight/{__version__}"}
-    if parts.username is not None:
-        login = unquote(f"{parts.username}:{parts.password or ''}")
-        headers["Authorization"] = f"Basic {base64.b64encode(login.encode()).decode()}"
-    # Only blanks and non-ASCII text are escaped: a signature covers the query exactly as it was written.
-    return urllib.request.Request(quote(without_login(url), safe=string.punctuation), headers=headers)
-
-
-def _copy(
-    response: http.client.HTTPResponse, target: BinaryIO, max_bytes: int, abandoned: threading.Event
-) -> None:
-    promised, size = response.length or 0, 0
-    while max(promised, size) <= max_bytes:
-        chunk = response.read1(CHUNK_BYTES)
-        if not chunk or abandoned.is_set():
-            if size < promised:
-                raise _Failed(f"the connection closed after {size} of {promised} bytes")
-            return
-        size += target.write(chunk)
-    raise _Failed(f"it is larger than {max_bytes} bytes (max_archive_size)")
-
-
-def _cause(error: Exception) -> str:
-    if isinstance(error, urllib.error.URLError):
-        return str(error.reason)
-    # The messages of other errors may quote the URL, query and all.
-    return str(error) if isinstance(error, _Failed | OSError) else type(error).__name__
+def _copy(response: httpx.Response, target: BinaryIO, max_bytes: int, abandoned: threading.Event) -> None:
+    if response.status_code != 200:
+        raise OSError(f"the server answered {response.status_code} {response.reason_phrase:.80}")
+    promised, chunks = int(response.headers.get("content-length", 0)), response.iter_raw()
+    try:
+        while max(promised, target.tell()) <= max_bytes:
+            if abandoned.is_set() or not target.write(next(chunks, b"")):
+                return
+    except httpx.RemoteProtocolError:
+        raise OSError(f"the connection closed after {target.tell()} of {promised or 'its'} bytes") from None
+    raise OSError(f"it is larger than {max_bytes} bytes (max_archive_size)")

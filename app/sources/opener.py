@@ -1,23 +1,26 @@
-"""Where a model's files come from. To serve a new kind of target, add a row to SOURCES."""
+"""Where a model's files come from. To serve a new kind of target, add it to `_way_to_open`."""
 
 import contextlib
+import functools
 import os
 import re
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
+from app.archives import folders
 from app.archives.manifest import MANIFEST_FOLDER, Manifest, read_manifest
 from app.archives.unpack import Checkpoint, Limits, content_root, keep_going, unpack
 from app.config.settings import ModelSettings, Settings
 from app.sources import urls
-from app.sources.download import download
 from app.sources.hub import describe as hub
 from app.sources.hub.tasks import is_saved_model
 from app.sources.progress import transferring
 from app.sources.scratch import Scratch
 from app.sources.store import StoreCopy, keep_copy, stem
+from app.sources.unpacked import Unpacked, fingerprint, require_same
 from workers.errors import BadRequest, InvalidModel, ModelNotFound
 
 MODEL_SUFFIXES = (".pt", ".pth", ".pt2", ".onnx", ".safetensors")
@@ -42,6 +45,16 @@ class Opener:
     checkpoint: Checkpoint = keep_going
     cleanup: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
     copy: StoreCopy | None = None  # The fetched archive in the store, if this model owns one.
+    part_of: "Opener | None" = None  # That of the workflow whose folder this model is served from.
+    partial: bool = False  # Its folders hold only a model's documents.
+    _download: Path | None = field(default=None, init=False)  # What `download_only` fetched.
+    _restorers: list[Callable[[bool], bool]] = field(default_factory=list, init=False)
+    _times_remade: int = field(default=0, init=False)
+    _mutex: threading.Lock = field(default_factory=threading.Lock, init=False)
+
+    @property
+    def limits(self) -> Limits:
+        return Limits(self.settings.max_archive_size, self.settings.max_archive_entries)
 
     def open(self, declared: ModelSettings) -> ModelFiles:
         urls.check_form(declared.url or "")
@@ -50,31 +63,101 @@ class Opener:
             declared = _as_loose(declared.model_copy(update={"url": in_store})) or declared
         if declared.url and (declared.weights or declared.model_file):
             raise InvalidModel("A model with a url has its own weights and model_file; give one or the other")
-        source = next(source for source in SOURCES if source.matches(declared))
         try:
-            return source.open(self, declared)
+            return _way_to_open(declared.url)(self, declared)
         except OSError as error:
             raise InvalidModel(f"Cannot open {urls.public_url(target_of(declared))}: {error}") from None
 
     def close(self, *, for_good: bool) -> None:
         """Remove the files. Unless `for_good`, a fetched archive stays in the store for the next start."""
-        self.cleanup.close()
+        with self._mutex:
+            self.cleanup.close()
         if self.copy and for_good:
             self.copy.delete()
         elif self.copy:
             self.copy.release()
         self.copy = None
 
-    def fetch(self, url: str, use: Callable[[Path], Path]) -> Path:
-        """Call `use` with the file at `url`, and return its result."""
+    @property
+    def times_remade(self) -> int:
+        """How often a whole folder had vanished and was made again, whoever found that. It does not block."""
+        return self._times_remade + (self.part_of.times_remade if self.part_of else 0)
+
+    def restore(self, thorough: bool) -> None:
+        """Put back the files that have vanished. A quick look may miss some."""
+        with self._mutex:
+            self.scratch.restore_copies()
+            for restorer in list(self._restorers):
+                self._times_remade += restorer(thorough)
+        if self.part_of:
+            self.part_of.restore(thorough)
+
+    def on_restore(self, restorer: Callable[[bool], bool]) -> None:
+        """`restorer` returns whether a whole folder had vanished."""
+        self._restorers.append(restorer)
+        self.cleanup.callback(self._restorers.remove, restorer)
+
+    def new_folder(
+        self, fill: Callable[[Path], object], again: Callable[[Path], object] | None = None
+    ) -> Path:
+        """A scratch folder with what `fill` puts there. If that vanishes, `again` or `fill` makes it anew."""
+        fill(folder := self.scratch.new_folder(self.cleanup))
+        self.on_restore(Unpacked(folder, self.scratch, again or fill).restore)
+        return folder
+
+    def unpack(self, archive: Path) -> Path:
+        original = fingerprint(archive)
+
+        def again(folder: Path) -> None:
+            require_same(archive, original)
+            self._unpack(archive, folder, keep_going)
+
+        return self.new_folder(lambda folder: self._unpack(archive, folder, self.checkpoint), again)
+
+    def fetch(self, url: str) -> Path:
+        """Download an archive and unpack it."""
         self.check_allowed(url)
+
+        def again(folder: Path) -> None:
+            kept = self.copy.path if self.copy and self.copy.is_ours() else None
+            with contextlib.nullcontext(kept) if kept else self._downloaded(url, keep_going) as archive:
+                require_same(archive, original)
+                self._unpack(archive, folder, keep_going)
+
+        with self._downloaded(url, self.checkpoint) as archive:
+            original = fingerprint(archive, by_content=True)
+            folder = self.new_folder(lambda folder: self._unpack(archive, folder, self.checkpoint), again)
+            self._keep(archive)
+        return folder
+
+    def download_only(self, url: str) -> Path:
+        """Download an archive now, while its URL's signature holds, for a later `fetch` to unpack."""
+        self.check_allowed(url)
+        with self._downloaded(url, self.checkpoint) as archive:
+            self._keep(archive)
+            if self.copy is None:
+                archive = archive.rename(self.scratch.new_folder(self.cleanup) / archive.name)
+        self._download = self.copy.path if self.copy else archive
+        return self._download
+
+    def _keep(self, archive: Path) -> None:
+        if self.from_api and self.settings.model_store and self.copy is None:
+            self.copy = keep_copy(archive, self.settings.model_store)
+
+    @contextlib.contextmanager
+    def _downloaded(self, url: str, checkpoint: Checkpoint) -> Iterator[Path]:
+        if self._download and self._download.exists():
+            yield self._download
+            return
+        from app.sources.download import download  # httpx would add a tenth of a second to every start.
+
         with contextlib.ExitStack() as temporary:
             path = self.scratch.new_folder(temporary) / urls.file_name(url)
             transfer = temporary.enter_context(transferring(path.name))
 
-            def checkpoint() -> None:
+            def report() -> None:
                 transfer.advance(path.stat().st_size - transfer.done)
-                self.checkpoint()
+                checkpoint()
 
             download(
                 url,
@@ -82,12 +165,9 @@ class Opener:
                 may_fetch=self._may_fetch,
                 max_bytes=self.settings.max_archive_size,
                 timeout_s=self.settings.download_timeout,
-                checkpoint=checkpoint,
+                checkpoint=report,
             )
-            result = use(path)
-            if self.from_api and self.settings.model_store:
-                self.copy = keep_copy(path, self.settings.model_store)
-        return result
+            yield path
 
     def check_allowed(self, url: str) -> None:
         if not self._may_fetch(url):
@@ -102,11 +182,8 @@ class Opener:
             self.copy = copy  # Fetched before the restart, and still to go when its owner does.
         return path
 
-    def unpack(self, archive: Path) -> Path:
-        folder = self.scratch.new_folder(self.cleanup)
-        limits = Limits(self.settings.max_archive_size, self.settings.max_archive_entries)
-        unpack(archive, folder, limits, self.checkpoint)
-        return folder
+    def _unpack(self, archive: Path, folder: Path, checkpoint: Checkpoint) -> None:
+        unpack(archive, folder, self.limits, checkpoint)
 
     def _allowed_path(self, target: str) -> Path:
         store = self.settings.model_store
@@ -139,7 +216,9 @@ def target_of(declared: ModelSettings) -> str:
 
 
 def fallback_name(declared: ModelSettings) -> str:
-    """What to call a model that neither its declaration nor a manifest names."""
+    """What to call a model when no manifest names it."""
+    if declared.name:
+        return declared.name
     if (url := declared.url or "").startswith(hub.PREFIX):
         return url.removeprefix(hub.PREFIX).partition("@")[0].rpartition("/")[2]
     declared = _as_loose(declared) or declared
@@ -184,17 +263,28 @@ def _packaged(folder: Path) -> ModelFiles:
 
 
 def _open_remote(opener: Opener, declared: ModelSettings) -> ModelFiles:
-    return _packaged(opener.fetch(target_of(declared), opener.unpack))
+    return _packaged(opener.fetch(target_of(declared)))
 
 
 def _open_local(opener: Opener, declared: ModelSettings) -> ModelFiles:
     """A folder is served in place, and an archive from the scratch folder."""
     path = opener.locate(target_of(declared))
     has_handler = declared.handler or opener.settings.default_service_handler
+    if not has_handler and (manifest := _as_own_folder(path, declared)):
+        return ModelFiles(path.resolve(), manifest)
     if not has_handler and is_saved_model(path) and not (path / MANIFEST_FOLDER).exists():
-        folder = opener.scratch.new_folder(opener.cleanup)
-        return ModelFiles(folder, hub.describe(path.name, path, None, hub.options_of(declared), folder))
+        return _described(
+            opener, functools.partial(hub.describe, path.name, path, None, hub.options_of(declared))
+        )
     return _packaged(path if path.is_dir() else opener.unpack(path))
+
+
+def _as_own_folder(path: Path, declared: ModelSettings) -> Manifest | None:
+    """The manifest for a folder that has a handler and was never packed."""
+    is_bare = path.is_dir() and not (path / MANIFEST_FOLDER).exists()
+    if not is_bare or (is_saved_model(path) and not folders.has_own_handler(path)):
+        return None
+    return folders.manifest_for(path, legal_name(fallback_name(declared)), declared.version or "1.0")
 
 
 def _open_hub(opener: Opener, declared: ModelSettings) -> ModelFiles:
@@ -203,8 +293,14 @@ def _open_hub(opener: Opener, declared: ModelSettings) -> ModelFiles:
         raise InvalidModel(f"{url} takes no handler; a handler of your own can load the model itself")
     options = hub.options_of(declared)
     saved, task = hub.fetch(url, options, opener.settings, opener.checkpoint)
-    folder = opener.scratch.new_folder(opener.cleanup)
-    return ModelFiles(folder, hub.describe(url, saved, task, options, folder))
+    return _described(opener, functools.partial(hub.describe, url, saved, task, options))
+
+
+def _described(opener: Opener, describe: Callable[[Path], Manifest]) -> ModelFiles:
+    """`describe` fills an empty folder and returns its manifest."""
+    manifests: list[Manifest] = []
+    folder = opener.new_folder(lambda folder: manifests.append(describe(folder)), describe)
+    return ModelFiles(folder, manifests[0])
 
 
 def _open_loose(opener: Opener, declared: ModelSettings) -> ModelFiles:
@@ -240,15 +336,7 @@ def _seen_from(folder: Path, path: Path) -> str:
     return path.name if path.parent.resolve() == folder else str(path)
 
 
-@dataclass(frozen=True)
-class Source:
-    matches: Callable[[ModelSettings], bool]
-    open: Callable[[Opener, ModelSettings], ModelFiles]
-
-
-SOURCES = [  # The first match wins.
-    Source(lambda declared: not declared.url, _open_loose),
-    Source(lambda declared: urls.is_remote(target_of(declared)), _open_remote),
-    Source(lambda declared: target_of(declared).startswith(hub.PREFIX), _open_hub),
-    Source(lambda declared: True, _open_local),
-]
+def _way_to_open(url: str | None) -> Callable[[Opener, ModelSettings], ModelFiles]:
+    if not url:
+        return _open_loose
+    return _open_remote if urls.is_remote(url) else _open_hub if url.startswith(hub.PREFIX) else _open_local

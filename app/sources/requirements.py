@@ -4,7 +4,6 @@ import contextlib
 import fcntl
 import hashlib
 import importlib.metadata
-import importlib.util
 import logging
 import os
 import re
@@ -24,6 +23,7 @@ from typing import IO
 from app.archives.manifest import read_text
 from app.archives.unpack import Checkpoint, keep_going
 from workers.errors import InvalidModel
+from workers.placement.scan import is_installed
 
 log = logging.getLogger("relight.registry")
 
@@ -157,7 +157,7 @@ def _building(environment: Path) -> Iterator[list[str]]:
 
 def _installer(python: Path, packages: Path) -> list[str]:
     """pip where there is one, since that is what TorchServe's users have configured."""
-    if importlib.util.find_spec("pip"):
+    if is_installed("pip"):
         # -P: an archive's own `queue.py` must not shadow what pip imports.
         return [str(python), "-P", "-m", "pip", "install", "--no-input", "--disable-pip-version-check"]
     uv = shutil.which("uv", path=sysconfig.get_path("scripts")) or shutil.which("uv")

@@ -24,13 +24,16 @@ def stem(name: str) -> str:
     return name[: len(name) - len(suffix)]
 
 
-def list_archives(store: Path, *, bare_folders: bool) -> list[str]:
-    """What `all` stands for. `bare_folders` includes folders that have no manifest."""
+def list_store(store: Path) -> list[Path]:
     try:
-        entries = sorted(path for path in store.iterdir() if not path.name.startswith("."))
+        return sorted(path for path in store.iterdir() if not path.name.startswith("."))
     except OSError as error:
         raise ModelNotFound(f"Cannot read the model store {store}: {error.strerror}") from None
-    return [path.name for path in entries if _is_model(path, bare_folders)]
+
+
+def list_archives(store: Path, *, bare_folders: bool) -> list[str]:
+    """What `all` stands for. `bare_folders` includes folders that have no manifest."""
+    return [path.name for path in list_store(store) if _is_model(path, bare_folders)]
 
 
 def _is_model(path: Path, bare_folders: bool) -> bool:

@@ -9,6 +9,10 @@ from workers.errors import BadRequest, ModelNotFound
 MAX_URL_CHARS = 8192
 
 
+class DownloadFailed(BadRequest):
+    wire_type = "DownloadArchiveException"
+
+
 def is_url(text: str) -> bool:
     return re.match(r"[a-z][a-z0-9+.-]*://", text, re.IGNORECASE) is not None
 
@@ -50,4 +54,8 @@ def is_allowed(url: str, allowed_urls: Sequence[str]) -> bool:
 
 
 def not_allowed(url: str) -> ModelNotFound:
-    return ModelNotFound(f"{public_url(url)} is outside the model store, and allowed_urls does not list it")
+    """It begins with the words that TorchServe's clients match on."""
+    return ModelNotFound(
+        f"Given URL {public_url(url)} does not match any allowed URL(s): "
+        "it is outside the model store, and allowed_urls does not list it"
+    )

@@ -2,14 +2,15 @@
 
 import os
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from app.archives.manifest import file_inside, read_json, read_yaml
 from app.archives.unpack import content_root
-from app.config.settings import Settings
+from app.config.settings import Settings, WorkflowSettings
+from app.registry import startup
 from app.sources import urls
 from app.sources.opener import Opener
-from app.sources.store import StoreCopy
+from app.sources.store import StoreCopy, list_store
 from app.workflows.spec import InvalidWorkflow, Spec, parse_spec
 from workers.errors import InvalidModel, ModelNotFound
 
@@ -27,10 +28,48 @@ class Archive:
     name: str
     handler: str  # The module that holds the functions.
     spec: Spec
+    spec_file: Path
 
 
 def store_of(settings: Settings) -> Path | None:
     return settings.workflow_store or settings.model_store
+
+
+def named_workflows(settings: Settings) -> list[WorkflowSettings]:
+    entries = startup.parse_entries(settings.load_workflows)
+    return [WorkflowSettings(name=entry.name or "", url=entry.url or "") for entry in entries]
+
+
+def configured_workflows(settings: Settings) -> list[WorkflowSettings]:
+    """Those that `load_workflows` names, and then the rest of the store if it asks for all."""
+    named = named_workflows(settings)
+    rest = list_workflows(store_of(settings)) if startup.asks_for_all(settings.load_workflows) else []
+    return named + [WorkflowSettings(url=url) for url in rest if all(url != each.url for each in named)]
+
+
+def fallback_workflow_name(declared: WorkflowSettings) -> str:
+    """What to call a workflow whose manifest could not be read."""
+    return declared.name or PurePosixPath(urls.public_url(declared.url)).stem
+
+
+def with_workflow_targets(settings: Settings) -> Settings:
+    """Move the workflows among a command's targets from `models` to `load_workflows`."""
+    workflows = [each for each in settings.models if each.url and _is_workflow(each.url, settings)]
+    if not workflows:
+        return settings
+    changes: dict[str, object] = {
+        "models": [each for each in settings.models if each not in workflows],
+        "load_workflows": [f"{each.name}={each.url}" if each.name else each.url for each in workflows],
+        "serve_example": False,
+    }
+    if settings.model_store is None and os.path.exists(url := str(workflows[0].url)):
+        changes["model_store"] = Path(url).parent  # Its models' archives are looked for beside it.
+    return settings.model_copy(update=changes)
+
+
+def _is_workflow(url: str, settings: Settings) -> bool:
+    is_folder = os.path.exists(Path(store_of(settings) or "", url, MANIFEST_PATH))
+    return is_folder or urls.public_url(url).lower().endswith(".war")
 
 
 def open_archive(url: str, opener: Opener) -> Archive:
@@ -46,17 +85,13 @@ def open_archive(url: str, opener: Opener) -> Archive:
         raise InvalidWorkflow(f"Cannot open {urls.public_url(url)}: {error}") from None
 
 
-def list_store(store: Path | None) -> list[str]:
+def list_workflows(store: Path | None) -> list[str]:
     """What `all` stands for. A fetched copy is left to the snapshot, which knows its name."""
     if store is None:
         raise WorkflowNotFound("Neither workflow_store nor model_store is configured")
-    try:
-        paths = sorted(path for path in store.iterdir() if not path.name.startswith("."))
-    except OSError as error:
-        raise WorkflowNotFound(f"Cannot read the workflow store {store}: {error.strerror}") from None
     return [
         path.name
-        for path in paths
+        for path in list_store(store)
         if os.path.exists(path / MANIFEST_PATH)
         or (path.suffix.lower() == ".war" and not StoreCopy(path).is_ours())
     ]
@@ -64,7 +99,7 @@ def list_store(store: Path | None) -> list[str]:
 
 def _folder(url: str, opener: Opener) -> Path:
     if urls.is_remote(url):
-        return opener.fetch(url, opener.unpack)
+        return opener.fetch(url)
     path = opener.locate(url)
     return path.resolve() if path.is_dir() else opener.unpack(path)
 
@@ -85,4 +120,4 @@ def _read(folder: Path, shown: str) -> Archive:
     except InvalidWorkflow as error:
         raise InvalidWorkflow(f"{spec_file.name}: {error.message}") from None
     has_functions = any(node.url is None for node in spec.nodes.values())
-    return Archive(folder, name, text("handler").partition(":")[0] if has_functions else "", spec)
+    return Archive(folder, name, text("handler").partition(":")[0] if has_functions else "", spec, spec_file)

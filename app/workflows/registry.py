@@ -4,20 +4,28 @@ import contextlib
 import dataclasses
 import functools
 import logging
-from collections.abc import AsyncIterator, Iterator, Sequence
-from pathlib import PurePosixPath
+from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
 
 import anyio
 from anyio import to_thread
+from pydantic import BaseModel
 
-from app.config.settings import ModelSettings, Settings, WorkflowSettings
-from app.registry import limits, startup
+from app.config.settings import ModelSettings, WorkflowSettings
+from app.registry import limits
+from app.registry.changes import close_opener
 from app.registry.errors import Conflict
 from app.registry.model import Model
-from app.registry.registry import Registry, close_opener
+from app.registry.registry import Registry
 from app.sources.store import sweep_copies
 from app.sources.urls import public_url
-from app.workflows.archive import Archive, WorkflowNotFound, list_store, open_archive, store_of
+from app.workflows.archive import (
+    WorkflowNotFound,
+    configured_workflows,
+    fallback_workflow_name,
+    named_workflows,
+    open_archive,
+    store_of,
+)
 from app.workflows.spec import InvalidWorkflow, Node
 from app.workflows.workflow import Workflow
 from workers.errors import ServingError, Unavailable
@@ -25,7 +33,15 @@ from workers.errors import ServingError, Unavailable
 log = logging.getLogger("relight.workflows")
 
 DEFAULT_BATCH_DELAY_MS = 50
-_MARK = " (workflow)"
+MARK = " (workflow)"  # After a workflow's name, among the start-up errors.
+
+
+class WorkflowsState(BaseModel):
+    """The workflows as data, from which a server that has crashed is made again."""
+
+    listed: list[tuple[WorkflowSettings, bool]]  # With whether the API registered it.
+    unopened: dict[str, WorkflowSettings]
+    workers: dict[str, tuple[int, int]]  # The least and the most, by a node's model.
 
 
 class Workflows:
@@ -34,15 +50,16 @@ class Workflows:
     def __init__(self, registry: Registry) -> None:
         self.listed: dict[str, Workflow] = {}
         self._registry = registry
-        self._store = store_of(registry.settings)
+        self.store = store_of(registry.settings)
         self._unopened: dict[str, WorkflowSettings] = {}  # What a snapshot held, and start-up could not open.
+        self.failed: dict[str, WorkflowSettings] = {}  # What the configuration names, and start-up could not.
         self._changing: set[str] = set()
 
     @property
     def startup_errors(self) -> dict[str, str]:
         """By name. They are kept with the models', where health checks and the console look."""
         errors = self._registry.startup_errors
-        return {key.removesuffix(_MARK): cause for key, cause in errors.items() if key.endswith(_MARK)}
+        return {key.removesuffix(MARK): cause for key, cause in errors.items() if key.endswith(MARK)}
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -72,26 +89,68 @@ class Workflows:
 
     async def load_at_startup(self, restored: Sequence[WorkflowSettings]) -> None:
         """List what `load_workflows` names, then what the API had registered. A bad one raises nothing."""
-        entries = self._registry.settings.load_workflows
-        # load_workflows has the syntax of load_models.
-        named = startup.declared_models(Settings(load_models=entries, serve_example=False))
-        configured = [WorkflowSettings(name=each.name or "", url=each.url or "") for each in named]
-        if any(entry.strip().lower() == "all" for entry in entries):
-            try:
-                rest = await to_thread.run_sync(list_store, self._store)
-            except ServingError as error:
-                self._note_startup_error("all", error)
-            else:
-                configured += [WorkflowSettings(url=url) for url in rest if all(url != e.url for e in named)]
-        for declared in configured:
+        for declared in await self._configured():
             await self._load_at_startup(declared, from_api=False)
         for declared in restored:
             await self._load_at_startup(declared, from_api=True)
 
+    async def _configured(self) -> list[WorkflowSettings]:
+        try:
+            return await to_thread.run_sync(configured_workflows, self._registry.settings)
+        except ServingError as error:
+            self._registry.note_startup_error(f"all{MARK}", error)
+            return named_workflows(self._registry.settings)
+
+    async def resume(self, state: WorkflowsState) -> None:
+        self._unopened = state.unopened
+        for declared, from_api in state.listed:
+            await self._load_at_startup(declared, from_api=from_api)
+        for model in self._nodes():
+            if model.name in state.workers:
+                model.scale(*state.workers[model.name])
+
+    def state(self) -> WorkflowsState:
+        return WorkflowsState(
+            listed=[(workflow.declared, workflow.opener.from_api) for workflow in self.listed.values()],
+            unopened=self._unopened,
+            workers={model.name: (model.pool.min_workers, model.pool.max_workers) for model in self._nodes()},
+        )
+
+    async def reload(self, name: str) -> None:
+        """Serve the workflow as its files are now. Until every node has loaded, the old graph answers."""
+        old = self.listed[name]
+        previous = old.opener.cleanup.pop_all()  # The old functions' files stay until they have gone.
+        old.opener.cleanup.callback(previous.close)
+        archive = await to_thread.run_sync(open_archive, old.declared.url, old.opener)
+        for warning in archive.spec.warnings:
+            log.warning("Workflow %s: %s", name, warning)
+        new = Workflow(url=old.url, declared=old.declared, archive=archive, opener=old.opener)
+        async with contextlib.AsyncExitStack() as undo:
+            # New nodes go first, since adding one can be undone.
+            for node in sorted(archive.spec.nodes.values(), key=lambda node: node.name in old.models):
+                if model := old.models.get(node.name):
+                    await self._reload_node(new, node, model, old.spec.nodes[node.name])
+                else:
+                    model = await self._add_node(new, node, at_startup=False)
+                    undo.push_async_callback(self._remove_node, model)
+                new.models[node.name] = model
+            if self.listed.get(name) is not old:
+                raise WorkflowNotFound(f"Workflow {name} was unregistered meanwhile")
+            self.listed[name] = new
+            undo.pop_all()
+        with anyio.CancelScope(shield=True):
+            await self._remove_nodes(old, old.models.keys() - new.models.keys())
+            await to_thread.run_sync(previous.close)
+
+    async def retry(self, name: str) -> None:
+        """Open a configured workflow that start-up could not."""
+        await self.add(self.failed[name], from_api=False, at_startup=False)
+        self._forget_startup_error(name)
+
     async def register(self, declared: WorkflowSettings) -> Workflow:
         """Returns once every node is ready. If one fails, the others are removed again."""
         await self._registry.wait_started()
-        add = functools.partial(self._add, declared, from_api=True, at_startup=False)
+        add = functools.partial(self.add, declared, from_api=True, at_startup=False)
         return await self._registry.to_the_end(add)
 
     async def unregister(self, name: str) -> None:
@@ -105,24 +164,23 @@ class Workflows:
         del self.listed[name]
         with self._reserving(name):
             self._registry.changed()
-            await self._registry.to_the_end(functools.partial(self._retire, workflow))
+            await self._registry.to_the_end(functools.partial(self.retire, workflow))
 
     async def _load_at_startup(self, declared: WorkflowSettings, *, from_api: bool) -> None:
         if from_api and declared.name in self.listed:
             log.info("Skipping the snapshot's workflow %s: the configuration has one", declared.name)
             return
         try:
-            await self._add(declared, from_api=from_api, at_startup=True)
+            await self.add(declared, from_api=from_api, at_startup=True)
         except Exception as error:
-            name = declared.name or PurePosixPath(public_url(declared.url)).stem
-            self._note_startup_error(name, error)
-            if from_api:
-                self._unopened[name] = declared
+            name = fallback_workflow_name(declared)
+            self._registry.note_startup_error(name + MARK, error)
+            (self._unopened if from_api else self.failed)[name] = declared
 
-    async def _add(self, declared: WorkflowSettings, *, from_api: bool, at_startup: bool) -> Workflow:
+    async def add(self, declared: WorkflowSettings, *, from_api: bool, at_startup: bool) -> Workflow:
         opener = self._registry.opener(from_api=from_api, at_startup=at_startup)
         opener = dataclasses.replace(
-            opener, settings=opener.settings.model_copy(update={"model_store": self._store})
+            opener, settings=opener.settings.model_copy(update={"model_store": self.store})
         )
         async with contextlib.AsyncExitStack() as undo:
             undo.push_async_callback(close_opener, opener, for_good=not at_startup)
@@ -135,11 +193,11 @@ class Workflows:
             for warning in archive.spec.warnings:
                 log.warning("Workflow %s: %s", name, warning)
             settled = declared.model_copy(update={"name": name, "url": url})
-            workflow = Workflow(url=declared.url, declared=settled, spec=archive.spec, opener=opener)
+            workflow = Workflow(url=declared.url, declared=settled, archive=archive, opener=opener)
             with self._reserving(name):
                 # One by one: loads in threads take turns, and one kept waiting would be sent to a process.
                 for node in archive.spec.nodes.values():
-                    workflow.models[node.name] = model = await self._add_node(workflow, archive, node)
+                    workflow.models[node.name] = model = await self._add_node(workflow, node, at_startup)
                     undo.push_async_callback(self._registry.remove, model)
                 self.listed[name] = workflow
             undo.pop_all()
@@ -149,48 +207,53 @@ class Workflows:
             self._registry.changed()
         return workflow
 
-    async def _add_node(self, workflow: Workflow, archive: Archive, node: Node) -> Model:
-        options, at_startup = node.options, workflow.opener.at_startup
-        declared = ModelSettings(
-            name=f"{workflow.name}__{node.name}",
-            response_timeout=workflow.declared.response_timeout,
-            startup_timeout=workflow.declared.startup_timeout,
-        )
-        if node.url is None:
-            own: dict[str, object] = {"url": str(archive.folder), "handler": f"{archive.handler}:{node.name}"}
-            workers = 1
-        else:
-            delay_ms = options.max_batch_delay
-            if delay_ms is None and options.batch_size:
-                delay_ms = DEFAULT_BATCH_DELAY_MS
-            own = {"url": node.url, "batch_size": options.batch_size, "max_batch_delay_ms": delay_ms}
-            workers = max(options.min_workers, options.max_workers)
-        # A model's url is held to the rules for whoever registered the workflow. Its own folder has passed.
-        from_api = workflow.opener.from_api and node.url is not None
+    async def retire(self, workflow: Workflow) -> None:
         try:
+            await self._remove_nodes(workflow, workflow.models)
+        finally:
+            await close_opener(workflow.opener, for_good=True)
+        log.info("Unregistered the workflow %s", workflow.name)
+
+    def _nodes(self) -> list[Model]:
+        return [model for workflow in self.listed.values() for model in workflow.models.values()]
+
+    async def _add_node(self, workflow: Workflow, node: Node, at_startup: bool) -> Model:
+        # A model's url is held to the rules for whoever registered the workflow. Its own folder has passed.
+        opener = self._registry.opener(
+            from_api=workflow.opener.from_api and bool(node.url), at_startup=at_startup
+        )
+        opener.part_of = workflow.opener
+        with _naming(workflow, node):
             return await self._registry.add(
-                declared.model_copy(update=own),
-                self._registry.opener(from_api=from_api, at_startup=at_startup),
-                workers,
+                _declared(workflow, node),
+                opener,
+                _workers(node),
                 wait=not at_startup,
                 hidden=node.url is None,
                 workflow=workflow.name,
             )
-        except ServingError as error:
-            what = f"model {node.name}" if node.url else f"function {node.name} (no model has that name)"
-            error.message = f"Workflow {workflow.name} cannot load its {what}: {error.message}"
-            raise
 
-    async def _retire(self, workflow: Workflow) -> None:
-        try:
-            with anyio.move_on_after(self._registry.settings.unregister_model_timeout):
-                await workflow.wait_idle()
-            async with anyio.create_task_group() as tasks:
-                for model in workflow.models.values():
-                    tasks.start_soon(self._registry.remove, model)
-        finally:
-            await close_opener(workflow.opener, for_good=True)
-        log.info("Unregistered the workflow %s", workflow.name)
+    async def _reload_node(self, workflow: Workflow, node: Node, model: Model, before: Node) -> None:
+        """A model that the spec describes as before keeps its workers."""
+        declared = _declared(workflow, node)
+        if node.url is None or declared != _declared(workflow, before):
+            model.opener.from_api = workflow.opener.from_api and bool(node.url)
+            with _naming(workflow, node):
+                await self._registry.reload(model, declared)
+            model.hidden, model.url = node.url is None, str(declared.url)
+        if _workers(node) != _workers(before):
+            model.scale(_workers(node), _workers(node))
+
+    async def _remove_node(self, model: Model) -> None:
+        with anyio.CancelScope(shield=True):
+            await self._registry.remove(model)
+
+    async def _remove_nodes(self, workflow: Workflow, names: Iterable[str]) -> None:
+        with anyio.move_on_after(self._registry.settings.unregister_model_timeout):
+            await workflow.wait_idle()
+        async with anyio.create_task_group() as tasks:
+            for name in names:
+                tasks.start_soon(self._registry.remove, workflow.models[name])
 
     @contextlib.contextmanager
     def _reserving(self, name: str) -> Iterator[None]:
@@ -204,13 +267,35 @@ class Workflows:
         finally:
             self._changing.remove(name)
 
-    def _note_startup_error(self, name: str, error: Exception) -> None:
-        cause = error.message if isinstance(error, ServingError) else f"{type(error).__name__}: {error}"
-        log.error(
-            "Cannot serve the workflow %s: %s", name, cause, exc_info=not isinstance(error, ServingError)
-        )
-        self._registry.startup_errors[name + _MARK] = cause
-
     def _forget_startup_error(self, name: str) -> bool:
         self._unopened.pop(name, None)
-        return self._registry.startup_errors.pop(name + _MARK, None) is not None
+        self.failed.pop(name, None)
+        return self._registry.startup_errors.pop(name + MARK, None) is not None
+
+
+def _declared(workflow: Workflow, node: Node) -> ModelSettings:
+    values = workflow.declared.model_dump(include={"response_timeout", "startup_timeout"})
+    archive, options = workflow.archive, node.options
+    if node.url is None:
+        values |= {"url": str(archive.folder), "handler": f"{archive.handler}:{node.name}"}
+    else:
+        delay_ms = options.max_batch_delay
+        if delay_ms is None and options.batch_size:
+            delay_ms = DEFAULT_BATCH_DELAY_MS
+        values |= {"url": node.url, "batch_size": options.batch_size, "max_batch_delay_ms": delay_ms}
+    return ModelSettings(name=f"{workflow.name}__{node.name}", **values)
+
+
+def _workers(node: Node) -> int:
+    return max(node.options.min_workers, node.options.max_workers) if node.url else 1
+
+
+@contextlib.contextmanager
+def _naming(workflow: Workflow, node: Node) -> Iterator[None]:
+    """Have an error say which node it is about."""
+    try:
+        yield
+    except ServingError as error:
+        what = f"model {node.name}" if node.url else f"function {node.name} (no model has that name)"
+        error.message = f"Workflow {workflow.name} cannot load its {what}: {error.message}"
+        raise

@@ -10,12 +10,12 @@ import anyio
 from anyio import to_thread
 from anyio.abc import TaskGroup
 
-from app.metrics.collector import Metrics
+from app.service.predictions import Predictions
+from app.tracing.visits import Visit, current_visit
 from app.workflows.spec import Node
 from app.workflows.workflow import Workflow
-from workers.errors import ClientLeft, QueueFull, ServingError, TimedOut, Unavailable
+from workers.errors import ClientLeft, QueueFull, ServingError, TimedOut, TooLarge, Unavailable
 from workers.formats import codec
-from workers.job import Job
 from workers.messages import Field, Reply, Request
 from workers.pools.pool import Pool, Status
 
@@ -24,12 +24,12 @@ _JOIN_INLINE_BYTES = 2**16  # Larger outputs are joined off the event loop.
 
 
 class Run:
-    def __init__(self, workflow: Workflow, request: Request, metrics: Metrics) -> None:
+    def __init__(self, workflow: Workflow, request: Request, predictions: Predictions) -> None:
         self.durations_s: dict[str, float] = {}  # By node, over all its attempts.
         self._workflow = workflow
         self._nodes = workflow.spec.nodes
         self._request = request
-        self._metrics = metrics
+        self._predictions = predictions
         self._outputs: dict[str, Reply] = {}
         self._error: ServingError | None = None
 
@@ -71,8 +71,11 @@ class Run:
         allowed = 1 if pool.spec.sequence_batching else 1 + node.options.retry_attempts
         attempts = 1
         while True:
+            visit = Visit("node", node.name, [], request.id)
+            visit.parent = current_visit.get()
             try:
-                return await self._attempt(pool, request, node.options.timeout_ms)
+                with self._predictions.visiting(visit):
+                    return await self._attempt(pool, request, node.options.timeout_ms)
             except ServingError as error:
                 # Asking again at once would not change a deliberate refusal, or empty a full queue.
                 if attempts == allowed or error.status < 500 or isinstance(error, Unavailable):
@@ -89,17 +92,12 @@ class Run:
         return replace(self._request, fields=[Field(*pair) for pair in zip(names, outputs, strict=True)])
 
     async def _attempt(self, pool: Pool, request: Request, timeout_ms: int) -> Reply:
-        try:
-            job = pool.submit(request)
-        except ServingError:
-            self._metrics.prediction_finished(pool.spec, None, 0.0, None)
-            raise
-        try:
-            with anyio.move_on_after(timeout_ms / 1000):
-                return await _whole_reply(job, pool.spec.max_response_size)
-        finally:
-            job.abandon()
-            self._metrics.prediction_finished(pool.spec, None, time.monotonic() - job.arrived, job.queue_s)
+        with anyio.move_on_after(timeout_ms / 1000):
+            try:
+                return _as_input(await self._predictions.whole(pool, request))
+            except TooLarge:
+                limit = pool.spec.max_response_size
+                raise ServingError(f"Its stream is longer than max_response_size ({limit} bytes)") from None
         why = "; its model is still loading" if pool.status is Status.LOADING else ""
         raise TimedOut(f"No answer within timeout-ms ({timeout_ms}){why} (request {request.id})")
 
@@ -117,19 +115,11 @@ def _node_failed(node: str, cause: ServingError, attempts: int) -> ServingError:
     return error
 
 
-async def _whole_reply(job: Job, max_size: int) -> Reply:
-    first = piece = await job.next_reply()
-    pieces, size = [first.body], len(first.body)
-    while piece.more:
-        piece = await job.next_reply()
-        pieces.append(piece.body)
-        if (size := size + len(piece.body)) > max_size:
-            raise ServingError(f"Its stream is longer than max_response_size ({max_size} bytes)")
-    body = b"".join(pieces)
-    if first.status >= 400:  # The body describes the error, and is no input for the next node.
-        text = body[:MAX_QUOTED_BYTES].decode(errors="replace")
-        raise ServingError(f"It answered {first.status}: {text}", status=first.status)
-    return Reply(body, first.content_type)
+def _as_input(reply: Reply) -> Reply:
+    if reply.status >= 400:  # The body describes the error, and is no input for the next node.
+        text = reply.body[:MAX_QUOTED_BYTES].decode(errors="replace")
+        raise ServingError(f"It answered {reply.status}: {text}", status=reply.status)
+    return reply
 
 
 def _joined(leaves: dict[str, Reply]) -> Reply:

@@ -1,6 +1,5 @@
 """A workflow's YAML spec: its models, their options, and the graph."""
 
-import difflib
 import graphlib
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -8,6 +7,7 @@ from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
+from app.config.validate import nearest
 from app.registry.limits import MAX_NUMBER, MAX_WORKERS, NAME
 from workers.errors import BadRequest
 
@@ -163,5 +163,4 @@ def _unknown_keys(section: dict[str, Any], known: list[str], where: str) -> list
 
 
 def _suggestion(key: object, known: Iterable[str]) -> str:
-    close = difflib.get_close_matches(str(key)[:100].lower(), list(known), n=1, cutoff=0.75)
-    return f" Did you mean {close[0]}?" if close else ""
+    return f" Did you mean {meant}?" if (meant := nearest(key, known, cutoff=0.75)) else ""

@@ -9,6 +9,7 @@ import anyio
 from app.config.settings import WorkflowSettings
 from app.registry.model import Model
 from app.sources.opener import Opener
+from app.workflows.archive import Archive
 from app.workflows.spec import Spec
 
 
@@ -16,7 +17,7 @@ from app.workflows.spec import Spec
 class Workflow:
     url: str  # As it was given, so it may hold a signature.
     declared: WorkflowSettings  # Enough to register it again.
-    spec: Spec
+    archive: Archive
     opener: Opener
     models: dict[str, Model] = field(default_factory=dict)  # By node.
     _requests: int = 0
@@ -25,6 +26,10 @@ class Workflow:
     @property
     def name(self) -> str:
         return self.declared.name
+
+    @property
+    def spec(self) -> Spec:
+        return self.archive.spec
 
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:

@@ -22,9 +22,9 @@ class Mlp(mosec.Worker):
 
 
 if __name__ == "__main__":
-    server = mosec.Server()
+    server, workers = mosec.Server(), int(os.environ["WORKERS"])
     if os.environ["MODEL"] == "echo":
-        server.append_worker(Echo)
+        server.append_worker(Echo, num=workers)
     else:
-        server.append_worker(Mlp, max_batch_size=32, max_wait_time=5)
+        server.append_worker(Mlp, num=workers, max_batch_size=32, max_wait_time=5)
     server.run()

@@ -1,6 +1,7 @@
 """Start a TorchServe-compatible server and build archives for it.
 
 The environment variable SERVER_CMD names the executable (default: the torchserve beside this Python).
+SERVER_PROCESSES gives it that many server processes.
 
     with Server({"job_queue_size": 2}) as server:
         server.deploy("echo", "def handle(data, context): return data and ['hi']")
@@ -57,7 +58,7 @@ def wait_for(condition, what: str = "a condition", timeout: float = TIMEOUT):
     while not (result := condition()):
         if time.monotonic() > deadline:
             raise TimeoutError(f"waited {timeout:g}s for {what}")
-        time.sleep(0.05)
+        time.sleep(0.02)
     return result
 
 
@@ -158,6 +159,7 @@ class Server:
             "grpc_management_port": self.ports["grpc_management"],
             "default_workers_per_model": 1,
             "disable_system_metrics": True,
+            **({"processes": count} if (count := os.environ.get("SERVER_PROCESSES")) else {}),
             **(properties or {}),
         }
         self.args = [str(arg) for arg in args]

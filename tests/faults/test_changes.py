@@ -152,7 +152,7 @@ def test_a_second_ctrl_c_exits_without_waiting_and_takes_the_children(gate):
     ("target", "reason"),
     [
         ("app.registry.registry.Registry.load_at_startup", "start-up has died"),
-        ("workers.pools.watchdog.Watchdog._expire_queued", "the watchdog failed"),
+        ("workers.pools.watchdog.Watchdog._check_threads", "the watchdog failed"),
     ],
 )
 def test_a_background_task_that_dies_fails_livez(target, reason):

@@ -16,7 +16,7 @@ from typing import NamedTuple
 import psutil
 import pytest
 
-from tests.support.faulty import FAULTY
+from tests.support.heavy import HEAVY
 from tests.support.server import Server, wait_for, write_mar
 from tests.support.wire import connect, head, read_response
 
@@ -27,9 +27,15 @@ MODELS = {
     "thread-batched": {"isolation": "thread", "batchSize": 8},
     "process": {"isolation": "process", "recycleAfterRequests": 400},
     "process-batched": {"isolation": "process", "batchSize": 8},
+    "process-napping": {"idleTimeout": 0.05},
 }
+# The budget has room for one of these beside the rest, so each evicts the other. They are seldom asked for.
+RIVAL = {"lazy": True, "idleTimeout": 2, "handler": {"mb": 300}}
+RIVALS = {"process-rival": RIVAL, "process-rival-batched": RIVAL | {"batchSize": 8}}
+BUDGET = "599MB"
 # What each fault is answered with, and how often it is asked for in a thousand requests.
 FAULTS = {"fail": (503, 20), "refuse": (422, 20), "sys_exit": (500, 3), "loop": (504, 1), "sleep": (504, 1)}
+FAULTS["log_for_ever"] = (504, 1)
 DEATHS = {"os_exit": (500, 2), "sigkill": (500, 2), "segfault": (500, 2), "swallow": (504, 1)}
 LEAVES = 10
 
@@ -42,7 +48,8 @@ class Usage(NamedTuple):
 
 
 class Chaos:
-    def __init__(self, server, seed, intensity):
+    def __init__(self, server, seed, intensity, models=MODELS | RIVALS):
+        self.models = models
         self.server, self.seed, self.intensity = server, seed, intensity
         self.request_ids = []
         self.outcomes = collections.Counter()
@@ -61,9 +68,9 @@ class Chaos:
             client.result()
 
     def settle(self):
-        for name in MODELS:
+        for name, config in self.models.items():
             self._scale(name, 1)
-            description = self.server.wait_ready(name)
+            description = self.server.wait_ready(name, 0 if "idleTimeout" in config else 1)
             assert description["jobQueueStatus"]["pendingRequests"] == 0
 
     def usage(self):
@@ -75,10 +82,10 @@ class Chaos:
         return Usage(ours, process.num_fds(), len(process.children(recursive=True)), files)
 
     def _client(self, seed, count):
-        rng = random.Random(seed)
+        rng, names = random.Random(seed), list(self.models)
         with connect(self.server) as sock:  # Kept open, so that a second answer would be read as the next.
             for number in range(count):
-                name = rng.choice(list(MODELS))
+                (name,) = rng.choices(names, [self.intensity if each in RIVALS else 20 for each in names])
                 faults = FAULTS | (DEATHS if name.startswith("process") else {})
                 weights = [weight * self.intensity for _, weight in faults.values()]
                 (do,) = rng.choices([*faults, "nothing"], [*weights, 1000 - sum(weights)])
@@ -110,18 +117,18 @@ class Chaos:
             self.outcomes[response.status, outcome] += 1
 
     def _manage(self, rng):
-        admin, name = self.server.admin, rng.choice(list(MODELS))
+        admin, (name, config) = self.server.admin, rng.choice(list(self.models.items()))
         change = rng.choice(["scale", "new version", "broken version", "look"])
         if change == "scale":
-            self._scale(name, rng.randint(1, 3))
+            self._scale(name, 1 if name in RIVALS else rng.randint(1, 3))
         elif change == "new version":
             old, new = self.server.describe(name)["modelVersion"], str(self.changes.total() + 2)
-            self.server.deploy(name, FAULTY, version=new, config=SETTINGS | MODELS[name])
+            self.server.deploy(name, HEAVY, version=new, config=SETTINGS | config)
             assert admin.put(f"/models/{name}/{new}/set-default").status_code == 200
             assert admin.delete(f"/models/{name}/{old}").status_code == 200
         elif change == "broken version":
-            write_mar(self.server.store / "bad.mar", "1 / 0", name=name, version="bad", config=MODELS[name])
-            assert self.server.register("bad.mar", initial_workers=1).status_code == 500
+            write_mar(self.server.store / "bad.mar", "1 / 0", name=name, version="bad", config=config)
+            assert self.server.register("bad.mar", initial_workers=1, lazy=False).status_code == 500
         else:
             assert [admin.get(path).status_code for path in ("/metrics", "/ping", "/livez")] == [200] * 3
         self.changes[change] += 1
@@ -148,11 +155,14 @@ CENSUS = """
 )
 def test_every_request_gets_its_own_answer_and_nothing_is_left_over(seed, requests, intensity):
     # A thread that sleeps through its deadline is stuck for a moment, and these models may not move.
-    with Server({"max_stuck_threads": 100}, args=["--timeout-keep-alive", "600"]) as server:
+    with Server(
+        {"max_stuck_threads": 100, "model_memory": BUDGET}, args=["--timeout-keep-alive", "600"]
+    ) as server:
         server.deploy("census", CENSUS)
-        for name, config in MODELS.items():
-            server.deploy(name, FAULTY, config=SETTINGS | config)
+        for name, config in (MODELS | RIVALS).items():
+            server.deploy(name, HEAVY, config=SETTINGS | config)
         chaos, process = Chaos(server, seed, intensity), psutil.Process(server.process.pid)
+        chaos.settle()
         before = chaos.usage()
 
         chaos.run(requests // 4)
@@ -163,6 +173,7 @@ def test_every_request_gets_its_own_answer_and_nothing_is_left_over(seed, reques
         assert len(set(chaos.request_ids)) == len(chaos.request_ids) >= requests
         assert {status for status, _ in chaos.outcomes} == {200, 422, 500, 503, 504}
         assert chaos.outcomes[200, "as asked"] > 0.6 * requests
+        assert server.log.count("needs the room") > 1 and server.log.count("Waking, because a request") > 1
         with contextlib.suppress(TimeoutError):
             wait_for(lambda: all(map(operator.le, chaos.usage(), before)), timeout=30)
         after, end_mb = chaos.usage(), process.memory_info().rss / 2**20

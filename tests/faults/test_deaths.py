@@ -2,7 +2,6 @@ import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
-import httpx
 import psutil
 import pytest
 
@@ -44,8 +43,9 @@ class TestChildren:
         return servers[start_method]
 
     def test_a_child_is_started_as_configured(self, server, deploy, start_method):
-        parent = psutil.Process(deploy(isolation="process").answer()["pid"]).ppid()
-        assert (parent == server.process.pid) == (start_method == "spawn")
+        child = psutil.Process(deploy(isolation="process").answer()["pid"])
+        assert child.parent().ppid() == server.process.pid
+        assert (child.cmdline() == child.parent().cmdline()) == (start_method == "forkserver")
 
     def test_os_exit_is_explained_and_the_last_words_reach_the_log(self, server, deploy, gate):
         check_death(deploy(isolation="process"), gate, "os_exit", "exited with code 7")
@@ -119,19 +119,3 @@ def test_a_child_that_keeps_dying_unused_is_restarted_more_and_more_slowly(deplo
     model = deploy(source)
     wait_for(lambda: model.describe()["restarts"] >= 3)
     wait_for(lambda: model.describe()["workers"] == [], "a pause between restarts")
-
-
-def test_after_a_segfault_in_a_thread_the_next_start_names_the_model_and_gives_it_a_process():
-    with Server() as server:
-        culprit, innocent = Model(server), Model(server)
-        culprit.wait_placed("thread")
-        with pytest.raises(httpx.TransportError):
-            culprit.ask("segfault")
-        assert server.process.wait() == -signal.SIGSEGV
-        server.stop()
-
-        server.start()
-        assert "crashed" in culprit.wait_placed("process")
-        innocent.wait_placed("thread")
-        assert f"model={culprit.name}/1.0 The last server crashed (Segmentation fault)" in server.log
-        assert "SIGSEGV" in error_of(culprit.ask("segfault"), 500)

@@ -20,20 +20,19 @@ from app.config.load import load_settings
 from app.config.settings import Settings, SettingsError
 from app.config.torchserve.load import load_properties
 from app.config.torchserve.properties import format_properties, parse_properties
-from app.http.bodies import MAX_FIELDS, parse_form
+from app.http.forms import MAX_FIELDS, parse_form
 from app.metrics.declared import read_declared
 from app.sources import urls
 from app.workflows.spec import InvalidWorkflow, parse_spec
 from workers.errors import BadRequest, InvalidModel
-from workers.formats import codec
-from workers.formats import oip as tensors
+from workers.formats import codec, oip
+from workers.handling.deaths import read_dump
 from workers.handling.envelopes import arrays
 from workers.handling.envelopes.instances import Instances
 from workers.messages import Field
 from workers.placement.devices import Hardware
 from workers.placement.rules import place
 from workers.placement.scan import read_source
-from workers.runners.process.deaths import read_dump
 from workers.runners.process.output import OutputLog
 from workers.spec import ModelSpec
 
@@ -223,7 +222,7 @@ def json_body(data):
 def v2_tensors(data):
     header, _, raw = data.partition(b"\n")
     with contextlib.suppress(BadRequest):
-        message = tensors.parse(*tensors.split(header + raw, b"%d" % len(header)), "inputs")
+        message = oip.parse(*oip.split(header + raw, b"%d" % len(header)), "inputs")
         for tensor in message.tensors:
             assert list(arrays.to_numpy(tensor).shape) == tensor.shape
             arrays.to_nested(tensor)

@@ -19,6 +19,7 @@ import psutil
 import pytest
 import yaml
 
+from tests.app.cli.commands import write
 from tests.ship.tools import DIGIT, run, site_packages, tool
 from tests.support.faulty import FAULTY
 from tests.support.server import ROOT, wait_for, write_mar
@@ -187,8 +188,19 @@ def test_the_container_fails_when_its_detached_server_dies(image):
     with image.run('torchserve --start --ncs --dt; touch "$TMPDIR/done"') as container:
         wait_for((container.tmp / "done").exists, "the script to end")
         processes = container.first.children(recursive=True)
-        next(each for each in processes if "app.cli.torchserve" in each.cmdline()).kill()
+        next(each for each in processes if "app.supervision" in each.cmdline()).kill()
         assert container.process.wait(120) == 1
+
+
+def test_weights_baked_into_the_cache_are_found_on_a_read_only_root(image):
+    files = {"torch/hub/checkpoints/w.pth": "weights", "huggingface/hub/models--a--b/refs/main": "old"}
+    write(image.path(f"{HOME}/.cache"), files)
+    script = """
+        cd "$XDG_CACHE_HOME" && cp torch/hub/checkpoints/w.pth "$TMPDIR/read" && touch torch/hub/new &&
+        echo new > huggingface/hub/models--a--b/refs/main && cd && torchserve --start --ncs --dt
+    """
+    with image.run(script) as container:
+        assert (container.tmp / "read").read_text() == "weights"
 
 
 def run_pod(image, spec):

@@ -6,18 +6,16 @@ from concurrent.futures import ThreadPoolExecutor
 
 from tests.support.server import wait_for
 
-# Placement would give this handler a process if it saw what `hidden` fetches, and tests want it in a thread.
+# Placement would give this handler a process if it saw what `hidden` imports, and tests want it in a thread.
 FAULTY = """
-    import os, sys, threading, time, uuid
+    import logging, re, sys, threading, time, uuid
     from pathlib import Path
     from ts.utils.util import PredictionException
 
-    ctypes = __import__("ctypes")
+    hidden = __builtins__["__import__"]
+    ctypes, os = hidden("ctypes"), hidden("os")
     IMPORT = uuid.uuid4().hex
     hoard = []
-
-    def hidden(name):
-        return getattr(os, name)
 
     class Faulty:
         def initialize(self, context):
@@ -55,6 +53,10 @@ FAULTY = """
             while True:
                 pass
 
+        def log_for_ever(self, job):
+            while True:
+                logging.getLogger(__name__).debug("not converged yet")
+
         def lock(self, job):
             lock = threading.Lock()
             lock.acquire()
@@ -81,13 +83,22 @@ FAULTY = """
 
         def os_exit(self, job):
             print("last words", end="")
-            hidden("_exit")(7)
+            os._exit(7)
 
         def sigkill(self, job):
-            hidden("kill")(os.getpid(), 9)
+            os.kill(os.getpid(), 9)
 
         def segfault(self, job):
             ctypes.string_at(0)
+
+        def overflow(self, job):
+            tree = ()
+            for _ in range(1_000_000):
+                tree = (tree,)
+            hash(tree)  # It recurses in C.
+
+        def backtrack(self, job):
+            re.match("(a+)+$", "a" * 60 + "b")
 
         def leak(self, job):
             hoard.append(b"x" * job["mb"] * 2**20)

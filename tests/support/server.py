@@ -11,12 +11,14 @@ import sys
 import tempfile
 import textwrap
 import threading
-import time
 import zipfile
 from pathlib import Path
 
 import httpx
+import psutil
 import tomli_w
+
+from tests.conformance.harness import wait_for
 
 ROOT = Path(__file__).parents[2]
 KEY = "key-for-tests"
@@ -26,16 +28,6 @@ ECHO = """
     def handle(data, context):
         return data and [row["body"] for row in data]
 """
-
-
-def wait_for(condition, what="a condition", timeout=TIMEOUT_S):
-    """Return the first truthy result of `condition`."""
-    deadline = time.monotonic() + timeout
-    while not (result := condition()):
-        if time.monotonic() > deadline:
-            raise TimeoutError(f"waited {timeout:g} s for {what}")
-        time.sleep(0.02)
-    return result
 
 
 def free_port():
@@ -125,6 +117,11 @@ class Server:
         self._reader = threading.Thread(target=self._read_log, args=[self.process.stdout], daemon=True)
         self._reader.start()
         wait_for(self._has_started, "the server to start")
+
+    def server_processes(self):
+        """Under a supervisor, the processes that answer requests."""
+        children = psutil.Process(self.process.pid).children()
+        return [child for child in children if child.status() != psutil.STATUS_ZOMBIE]
 
     def stop(self, signum=signal.SIGTERM):
         """Return its exit status."""

@@ -1,5 +1,6 @@
 """TorchServe's decoding of inputs and encoding of results."""
 
+import contextlib
 import io
 import json
 import re
@@ -8,6 +9,7 @@ from typing import Any
 
 import orjson
 
+from workers.errors import BadRequest
 from workers.messages import Field
 
 _DIGITS_TO_ZERO = bytes.maketrans(b"123456789", b"000000000")
@@ -34,20 +36,30 @@ def decode(field: Field) -> Any:
 
 def encode(value: Any) -> tuple[bytes, str]:
     """The body for a handler's result, and its content type where that is certain."""
+    if type(value) in (dict, list):
+        return dumps(value), "application/json"
     if isinstance(value, str):
         return value.encode(), ""
     if isinstance(value, bytes | bytearray):
         return bytes(value), ""
-    torch: Any = sys.modules.get("torch")  # Without it there are no tensors.
-    if not isinstance(value, dict | list) and isinstance(value, getattr(torch, "Tensor", ())):
-        torch.save(value, buffer := io.BytesIO())
+    torch: Any = sys.modules.get("torch")  # There are no tensors unless torch has been imported.
+    if issubclass(type(value), getattr(torch, "Tensor", ())):
+        # A view is saved with all the memory behind it, which for a batch's row is other clients' results.
+        torch.save(value.clone(), buffer := io.BytesIO())
         return buffer.getvalue(), "application/octet-stream"
+    if to_json := getattr(type(value), "__json_bytes__", None):  # The value has a faster way to write itself.
+        return to_json(value), "application/json"
     return dumps(value), "application/json"
+
+
+def text(data: bytes | bytearray, errors: str = "strict") -> str:
+    """UTF-8, UTF-16 or UTF-32 without any byte-order mark, as a JSON parser would read it."""
+    return data.decode(json.detect_encoding(data), errors)
 
 
 def loads(data: bytes) -> Any:
     """What `json.loads` gives, by way of orjson where that is the same."""
-    if b"0" * 19 not in data.translate(_DIGITS_TO_ZERO):  # orjson rounds integers beyond 64 bits.
+    if data.translate(_DIGITS_TO_ZERO).find(b"0" * 19) < 0:  # orjson rounds integers beyond 64 bits.
         try:
             return orjson.loads(data)
         except orjson.JSONDecodeError:
@@ -55,25 +67,78 @@ def loads(data: bytes) -> Any:
     return json.loads(data)
 
 
+def json_object(value: Any, refusal: str = "The body is not JSON") -> dict[str, Any]:
+    """A body as a JSON object, whether or not it has been parsed yet. Raises BadRequest."""
+    if isinstance(value, str | bytes | bytearray):
+        try:
+            value = loads(value.encode() if isinstance(value, str) else bytes(value))
+        except (ValueError, RecursionError) as error:
+            raise BadRequest(f"{refusal}: {error}") from None
+    if not isinstance(value, dict):
+        raise BadRequest("The body must be a JSON object")
+    return value
+
+
 def dumps(value: Any) -> bytes:
     """The very bytes of `json.dumps(value, indent=2)`, which is slow, by way of orjson where it agrees."""
     try:
-        text = orjson.dumps(value, default=_plain, option=_PLAIN_TYPES_ONLY)
-        if not _may_differ(text):
-            return text
+        data = orjson.dumps(value, default=plain, option=_PLAIN_TYPES_ONLY)
     except orjson.JSONEncodeError:
-        pass
-    return json.dumps(value, indent=2, default=_plain).encode()
+        return _dumps_slowly(value, indent=2)
+    return _dumps_slowly(value, indent=2) if _may_differ(data) else data
 
 
-def _may_differ(text: bytes) -> bool:
+def compact(value: Any) -> bytes:
+    """JSON without white space. NaN and the infinities are kept, where orjson alone would write null."""
+    try:
+        data = orjson.dumps(value, default=plain, option=orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_NON_STR_KEYS)
+    except orjson.JSONEncodeError:
+        return _dumps_slowly(value, separators=(",", ":"))
+    if b"null" in data:
+        with contextlib.suppress(TypeError):  # Only orjson writes dates and dataclasses.
+            return _dumps_slowly(value, separators=(",", ":"))
+    return data
+
+
+def plain(value: Any) -> Any:
+    """A NumPy or torch value as lists, numbers and text. Raises TypeError for anything else."""
+    if not hasattr(value, "tolist"):
+        raise TypeError(f"a value of type {type(value).__name__} cannot be sent as JSON")
+    if getattr(value, "is_nested", False):
+        return [plain(part) for part in value.unbind()]
+    kind = getattr(getattr(value, "dtype", None), "kind", "")
+    if kind == "M":  # `tolist` gives dates or numbers, according to the unit.
+        value = value.astype(str)
+    elif kind == "f" and value.dtype.itemsize > 8:  # `tolist` leaves these as they are.
+        value = value.astype(float)
+    return dense(value).tolist()
+
+
+def dense(value: Any) -> Any:
+    """A sparse or quantized tensor as an ordinary one. Anything else is returned as it is."""
+    if getattr(value, "is_quantized", False):
+        return value.dequantize()
+    return value.to_dense() if hasattr(value, "is_sparse") else value
+
+
+def _may_differ(data: bytes) -> bool:
     """orjson writes NaN as null, 1e-05 as 0.00001 and 1e-07 as 1e-7, and escapes less."""
-    if not text.isascii() or b"\x7f" in text:
+    if not data.isascii() or 0x7F in data:
         return True
-    return b"null" in text or b"0.0000" in text or _EXPONENT.search(text) is not None
+    # `in` is slower than `find`, since it first tries bytes as a number.
+    return data.find(b"null") >= 0 or data.find(b"0.0000") >= 0 or _EXPONENT.search(data) is not None
 
 
-def _plain(value: Any) -> Any:
-    if hasattr(value, "tolist"):  # numpy arrays and scalars, and tensors inside a result.
-        return value.tolist()
-    raise TypeError(f"a value of type {type(value).__name__} cannot be sent as JSON")
+def _dumps_slowly(value: Any, **style: Any) -> bytes:
+    try:
+        return json.dumps(value, default=plain, **style).encode()
+    except TypeError:  # `default` is never asked about keys.
+        return json.dumps(_with_plain_keys(value), default=plain, **style).encode()
+
+
+def _with_plain_keys(value: Any) -> Any:
+    if hasattr(value, "tolist"):
+        value = plain(value)
+    if isinstance(value, dict):
+        return {plain(k) if hasattr(k, "tolist") else k: _with_plain_keys(v) for k, v in value.items()}
+    return list(map(_with_plain_keys, value)) if isinstance(value, list | tuple) else value

@@ -3,20 +3,17 @@
 REST and gRPC share this, and the server itself uses it, so it needs neither HTTP nor NumPy.
 """
 
-import contextlib
-import json
 import math
 import struct
 from dataclasses import dataclass, field
 from typing import Any
 
-import orjson
-
+from ts._rows import payload
 from workers.errors import BadRequest
 from workers.formats import codec
 from workers.messages import Request
 
-HEADER_LENGTH = "inference-header-content-length"  # Of the JSON, when raw tensors follow it.
+HEADER_LENGTH = "inference-header-content-length"  # It gives the JSON's length when raw tensors follow.
 MAX_TENSORS = 1000
 MAX_RANK = 32
 MAX_EMPTY_SIZE = 2**16  # An empty tensor takes no room in a request, however many empty rows it claims.
@@ -95,7 +92,7 @@ def as_bytes(value: Any) -> bytes:
     """An element of a BYTES tensor. Whatever is not text or bytes already is JSON."""
     if isinstance(value, str | bytes | bytearray):
         return value.encode() if isinstance(value, str) else bytes(value)
-    return orjson.dumps(value, option=orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_NON_STR_KEYS)
+    return codec.compact(value)
 
 
 def encode(message: Message, key: str) -> tuple[bytes, int | None]:
@@ -108,17 +105,9 @@ def encode(message: Message, key: str) -> tuple[bytes, int | None]:
     document[key] = [_describe(tensor) for tensor in message.tensors]
     if message.outputs:
         document["outputs"] = [{"name": name, "parameters": rest} for name, rest in message.outputs.items()]
-    header = _dumps(document)
+    header = codec.compact(document)
     raw = [tensor.data for tensor in message.tensors if isinstance(tensor.data, bytes)]
     return b"".join([header, *raw]), len(header) if raw else None
-
-
-def _dumps(document: dict[str, Any]) -> bytes:
-    """orjson writes NaN and the infinities as null, and refuses some text and numbers that JSON allows."""
-    with contextlib.suppress(orjson.JSONEncodeError):
-        if b"null" not in (text := orjson.dumps(document, option=orjson.OPT_NON_STR_KEYS)):
-            return text
-    return json.dumps(document, separators=(",", ":")).encode()
 
 
 def _describe(tensor: Tensor) -> dict[str, Any]:
@@ -129,8 +118,7 @@ def _describe(tensor: Tensor) -> dict[str, Any]:
 
 
 def body_of(request: Request) -> bytes:
-    fields = {each.name: each.data for each in request.fields}
-    return fields.get("data") or fields.get("body", b"")
+    return bytes(payload({each.name: each.data for each in request.fields}, b""))
 
 
 def header_length_of(request: Request) -> bytes | None:
@@ -149,13 +137,7 @@ def split(body: bytes, header_length: bytes | None) -> tuple[dict[str, Any], mem
         if not header_length.isdigit() or len(header_length) > 18 or int(header_length) > length:
             raise BadRequest(f"Inference-Header-Content-Length must be a number up to the body's {length}")
         length = int(header_length)
-    try:
-        document = codec.loads(body[:length])
-    except (ValueError, RecursionError) as error:
-        raise BadRequest(f"The body is not JSON: {error}") from None
-    if not isinstance(document, dict):
-        raise BadRequest("The body must be a JSON object")
-    return document, memoryview(body)[length:]
+    return codec.json_object(body[:length]), memoryview(body)[length:]
 
 
 def parse(document: dict[str, Any], raw: memoryview, key: str) -> Message:
@@ -212,7 +194,7 @@ def _tensor(entry: dict[str, Any], raw: memoryview) -> Tensor:
 
 
 def _flat(data: Any) -> list[Any]:
-    if isinstance(data, str):  # Not in the specification, but TorchServe takes it.
+    if isinstance(data, str):  # The specification has no such form, but TorchServe takes it.
         return [data]
     if not isinstance(data, list):
         raise ValueError('it needs "data", a list, or the parameter binary_data_size')

@@ -1,1 +1,1 @@
-"""From files to a callable handler: archives, entry points, private modules and placement."""
+"""Runs beside the handler, and is the same in a thread and in a child."""

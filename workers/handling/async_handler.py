@@ -2,18 +2,23 @@
 
 import asyncio
 import copy
+import functools
 import inspect
 import threading
 import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextvars import ContextVar
 from typing import Any
 
+from ts.context import Context
 from workers.errors import TimedOut
 from workers.failures import Failure, describe_stack
-from workers.handling.handler import Handler, Interrupted
+from workers.handling import plain
+from workers.handling.handler import Handler
 from workers.messages import Reply, Request
-from workers.runners.base import ENDS_WORKER, Calls, Fault, Outcome, Remedy
+from workers.outcome import ENDS_WORKER, MAX_ASYNC_CALLS, Call, Fault, Interrupted, Outcome, Remedy
 
 MAX_UNSTOPPED_CALLS = 32  # That timed out and ignored their cancellation. Then the worker is rebuilt.
 # Timeouts one after another, with no sign of life between. Its engine has died, or its executor is full.
@@ -21,27 +26,61 @@ MAX_SILENT_ROUNDS = 3
 CLEAN_UP_S = 1.0  # For cancelled tasks, when the worker ends.
 
 
+# The coroutines that a call's envelope has handed to the loop, so that they end with the call.
+_handed_over: ContextVar[list[Future[Any]]] = ContextVar("handed_over")
+
+
 class AsyncHandler(Handler):
-    loop: asyncio.AbstractEventLoop
+    """Awaits the handler if its settings or its load say that it is async, and otherwise just calls it."""
+
+    @functools.cached_property
+    def loop(self) -> asyncio.AbstractEventLoop:
+        loop = plain.event_loop()
+        loop.set_default_executor(ThreadPoolExecutor(MAX_ASYNC_CALLS))
+        return loop
 
     def load(self, threads: int) -> Outcome:
         # vLLM's handler keeps the loop that it finds in `initialize`, and expects requests to run on it.
-        self.loop = asyncio.new_event_loop()
-        asyncio.set_event_loop(self.loop)
+        loop = self.loop if self.spec.async_handler else None
         outcome = super().load(threads)
-        if outcome.fault is not None:
-            self.loop.close()
+        if loop is not None and outcome.fault is not None:
+            loop.close()
+        if outcome.fault is None and (loop is not None or (outcome.pace and outcome.pace.depth)):
+            self._begin_run, self.entry.run = self.entry.run, self._run_to_the_end
         return outcome
 
-    def call(self, requests: list[Request]) -> Any:
-        """For a warm-up sample or a check, which has the loop to itself."""
-        results = super().call(requests)
-        return self.loop.run_until_complete(results) if inspect.isawaitable(results) else results
+    def _run_to_the_end(self, items: Any, context: Context) -> Any:
+        """For the callers that cannot await."""
+        running = self._run_async(items, context)
+        if not self.loop.is_running():  # A warm-up sample or a check has the loop to itself.
+            return self.loop.run_until_complete(running)
+        future = asyncio.run_coroutine_threadsafe(running, self.loop)
+        _handed_over.get().append(future)
+        return future.result()
 
-    def overlap(self, calls: Calls, threads: int) -> Outcome:
+    async def _run_async(self, items: Any, context: Context) -> Any:
+        results = self._begin_run(items, context)
+        return await results if inspect.isawaitable(results) else results
+
+    async def call_async(self, requests: list[Request], context: Context) -> Any:
+        if not self.needs_envelopes(requests):
+            items = list(map(self.entry.decode, requests))
+            context.begin_stage("predict")
+            results = await self._run_async(items, context)
+            context.begin_stage("encode")
+            return results
+        # Envelopes are not async, so they wait in a thread while the loop runs the handler.
+        _handed_over.set(futures := list[Future[Any]]())
+        try:
+            return await asyncio.to_thread(self.call, requests, context)
+        finally:
+            for future in futures:
+                future.cancel()
+
+    def serve(self, calls: Iterable[Call], threads: int) -> Outcome:
         self._threads.apply(threads)
-        dispatcher = _Dispatcher(self, calls)
-        threading.Thread(target=dispatcher.feed, name="feeder", daemon=True).start()
+        dispatcher = _Dispatcher(self)
+        threading.Thread(target=dispatcher.feed, args=[calls], name="feeder", daemon=True).start()
         self.loop.run_forever()
         if tasks := asyncio.all_tasks(self.loop):
             for task in tasks:
@@ -52,20 +91,20 @@ class AsyncHandler(Handler):
 
 
 class _Dispatcher:
-    def __init__(self, handler: AsyncHandler, calls: Calls) -> None:
+    def __init__(self, handler: AsyncHandler) -> None:
         self.handler = handler
-        self.calls = calls
+        self._loop = handler.loop  # It belongs to this thread, so the feeder must not be the first to ask.
         self.fault: Fault | None = None
         self.stopped = False
-        self.running: set[_Call] = set()
+        self.running: set[_Running] = set()
         self.silent_rounds = 0
         self._round_ended = 0.0
 
-    def feed(self) -> None:
-        loop = self.handler.loop
+    def feed(self, calls: Iterable[Call]) -> None:
+        loop = self._loop
         try:
-            while call := self.calls.receive():
-                loop.call_soon_threadsafe(self._start, *call, time.perf_counter())
+            for call in calls:
+                loop.call_soon_threadsafe(self._start, call, time.perf_counter())
             loop.call_soon_threadsafe(self.stop, None)
         except RuntimeError:  # A fault has closed the loop, and the pool answers for every call.
             pass
@@ -83,40 +122,40 @@ class _Dispatcher:
         spoilt = unstopped >= MAX_UNSTOPPED_CALLS or self.silent_rounds >= MAX_SILENT_ROUNDS
         return Remedy.REPLACE if spoilt else Remedy.NONE
 
-    def _start(self, key: int, request: Request, received: float) -> None:
+    def _start(self, call: Call, received: float) -> None:
         if not self.stopped:
-            self.running.add(_Call(self, key, request, received))
+            self.running.add(_Running(self, call, received))
 
 
-class _Call:
-    """One request. It is also its own channel, in which it is number 0."""
+class _Running:
+    """One call, as a task on the loop. It is also that call's channel."""
 
-    def __init__(self, dispatcher: _Dispatcher, key: int, request: Request, received: float) -> None:
+    def __init__(self, dispatcher: _Dispatcher, call: Call, received: float) -> None:
         self.answered = False
         self._dispatcher = dispatcher
         self._handler = handler = dispatcher.handler
-        self._key = key
+        self._call = call
         self._context = copy.copy(handler.context)
         self._started = time.perf_counter()
         # The server's clock ran while the loop was busy, and it takes a late timeout for a blocked loop.
         self._received = self._last_piece = received
         self._timer = handler.loop.call_later(self._remaining_s(), self._check_time)
-        self._task = handler.loop.create_task(self._run(request))
+        self._task = handler.loop.create_task(self._run(call.requests))
 
-    def send(self, pieces: dict[int, Reply]) -> None:
-        self._dispatcher.calls.send({self._key: pieces[0]})
-        self._last_piece = time.perf_counter()
+    def send(self, pieces: Mapping[int, Reply | Fault]) -> None:
+        self._call.send(pieces)
         self._dispatcher.silent_rounds = 0
+        if set(pieces or range(len(self._call.requests))).difference(self.departed()):
+            self._last_piece = time.perf_counter()
 
     def departed(self) -> list[int]:
-        return [0] if self.answered or self._key in self._dispatcher.calls.departed() else []
+        return list(range(len(self._call.requests))) if self.answered else self._call.departed()
 
-    async def _run(self, request: Request) -> None:
+    async def _run(self, requests: list[Request]) -> None:
         handler = self._handler
-        exchanges = handler.begin(self._context, [request], self)
+        exchanges = handler.begin(self._context, requests, self)
         try:
-            results = handler.entry.call([handler.row(request)], self._context)
-            outcome = handler.outcome(exchanges, await results if inspect.isawaitable(results) else results)
+            outcome = handler.outcome(exchanges, await handler.call_async(requests, self._context))
         except Interrupted:
             self._dispatcher.stop(None)
             return
@@ -139,7 +178,7 @@ class _Call:
         if outcome.fault is not None and outcome.fault.remedy in ENDS_WORKER:
             self._dispatcher.stop(outcome.fault)
         else:
-            self._dispatcher.calls.finish(self._key, self._handler.end(self._context, outcome, self._started))
+            self._call.finish(self._handler.end(self._context, outcome, self._started))
 
     def _remaining_s(self) -> float:
         return self._last_piece + self._handler.spec.response_timeout_s - time.perf_counter()

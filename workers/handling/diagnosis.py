@@ -1,43 +1,96 @@
 """From what a handler raised or returned to a fault: what to do, and who is told what."""
 
 import inspect
+import itertools
 import re
+import sys
+import traceback
+from collections.abc import Iterator
 from typing import Any
 
 from ts.utils.util import PredictionException
+from workers.errors import ServingError
 from workers.failures import Failure, clip
-from workers.runners.base import Fault, Remedy
+from workers.handling.typed.refusals import refusal_of
+from workers.outcome import Fault, Remedy
 from workers.spec import ModelSpec
 
 # TorchServe answers 503 when a handler raises, and clients' retry rules are written to match.
 _HANDLER_FAILED = 503
 _OUT_OF_MEMORY = 507
 
-_NO_MEMORY = re.compile(r"out of memory|can't allocate memory|_STATUS_ALLOC_FAILED", re.IGNORECASE)
+_NO_MEMORY = re.compile(
+    r"out of memory|(can't|cannot|failed to) allocate memory"
+    r"|_STATUS_ALLOC_FAILED|bad_alloc|ErrorMemoryAllocation",
+    re.IGNORECASE,
+)
 # After one of these, every later CUDA call in the process may fail too.
-_SPOILED_CUDA = re.compile(r"(CUDA|HIP) (driver )?error|CUDNN_STATUS_EXECUTION_FAILED|device-side assert")
+_SPOILED_CUDA = re.compile(
+    r"(CUDA|HIP) (driver |runtime |kernel )?(error|failure)|Error \[CUDA\]|cudaError|_STATUS_EXECUTION_FAILED"
+    r"|device-side assert|illegal (memory access|instruction)|misaligned address|unspecified launch failure",
+    re.IGNORECASE,
+)
+# Their errors are not RuntimeErrors. Any other exception's text may be a client's.
+_RUNTIMES = ("onnxruntime", "tensorrt", "cupy", "triton", "pycuda")
+_MAX_CAUSES = 20
 
 
 def from_exception(error: BaseException, spec: ModelSpec, device: str) -> Fault:
     name = type(error).__name__
+    causes = list(itertools.islice(_causes(error), _MAX_CAUSES))
+    said = "\n".join(filter(None, map(_runtime_message, causes)))
+    no_memory = _NO_MEMORY.search(said) or any(
+        isinstance(cause, MemoryError) or type(cause).__name__ == "OutOfMemoryError" for cause in causes
+    )
+    if device.startswith("cuda") and ((_SPOILED_CUDA.search(said) and not no_memory) or _cuda_is_spoiled()):
+        failure = Failure.from_exception("handler", error, spec.model_dir)
+        return Fault(Remedy.REPLACE, "Worker died: a CUDA error spoiled its context", failure)
     if isinstance(error, PredictionException):
-        code = error.error_code
-        status = int(code) if isinstance(code, int) and 400 <= code <= 599 else 500
-        # TorchServe's quirk: clients take 413 to mean that the server refused the body unread.
-        return Fault(
-            Remedy.SPLIT, clip(str(error.message)), status=_OUT_OF_MEMORY if status == 413 else status
-        )
+        return _refusal(error)
+    if refusal := refusal_of(error, Remedy.SPLIT):
+        return refusal
     if not isinstance(error, Exception):
         how = "called sys.exit" if isinstance(error, SystemExit) else f"raised {name}"
         failure = Failure.from_exception("death", error, spec.model_dir)
         return Fault(Remedy.REPLACE, f"Worker died: the handler {how}", failure)
     failure = Failure.from_exception("handler", error, spec.model_dir)
-    from_torch = failure.message if isinstance(error, RuntimeError) else ""
-    if isinstance(error, MemoryError) or name == "OutOfMemoryError" or _NO_MEMORY.search(from_torch):
+    if no_memory:
         return Fault(Remedy.HALVE, "Prediction failed: out of memory", failure, _OUT_OF_MEMORY)
-    if device.startswith("cuda") and _SPOILED_CUDA.search(from_torch):
-        return Fault(Remedy.REPLACE, "Worker died: a CUDA error spoiled its context", failure)
     return Fault(Remedy.SPLIT, f"Prediction failed: the handler raised {name}", failure, _HANDLER_FAILED)
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error is not None:
+        yield error
+        error = error.__cause__ or error.__context__
+
+
+def _runtime_message(error: BaseException) -> str:
+    from_runtime = isinstance(error, RuntimeError) or type(error).__module__.startswith(_RUNTIMES)
+    return "".join(traceback.format_exception_only(error)) if from_runtime else ""
+
+
+def _cuda_is_spoiled() -> bool:
+    """Ask the context itself, since a library may word the error in any way, or swallow it."""
+    cuda = getattr(sys.modules.get("torch"), "cuda", None)
+    try:
+        if cuda is not None and cuda.is_initialized():
+            cuda.synchronize()
+    except RuntimeError:
+        return True
+    return False
+
+
+def _refusal(error: PredictionException) -> Fault:
+    code = error.error_code
+    status = int(code) if isinstance(code, int) and 400 <= code <= 599 else 500
+    if status == 413:  # TorchServe's quirk: clients take 413 to mean that the server refused the body unread.
+        status = _OUT_OF_MEMORY
+    # Another quirk: whatever its status, a handler's own refusal is typed as the server's error.
+    modules = [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)]
+    ours = bool(modules) and modules[-1].startswith(("ts.", "workers.", "relight."))
+    wire_type = "" if ours else ServingError.wire_type
+    return Fault(Remedy.SPLIT, clip(str(error.message)), status=status, wire_type=wire_type)
 
 
 def from_wrong_results(results: Any, expected: int, spec: ModelSpec) -> Fault:

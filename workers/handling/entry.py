@@ -1,33 +1,83 @@
-"""Find what to call in a handler's module, and initialise it."""
+"""Load a handler, in whichever form it has, into the one form that a worker calls."""
 
-import asyncio
-import importlib
+import importlib.util
 import inspect
 from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path, PurePath
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any, get_args
 
 import ts
+from relight.models import current_caller
+from relight.tasks import TASK_ATTRIBUTE
 from ts.context import Context
-from workers.handling import plain
+from workers.formats import codec
+from workers.handling import discovery, plain
+from workers.handling.envelopes.readers import reader_of
+from workers.handling.exchange import Exchange
 from workers.handling.modules import own_module_file
+from workers.handling.typed import forms
+from workers.handling.typed.calls import Caller, Line
+from workers.handling.typed.forms import EntryPointError, Shape
+from workers.handling.typed.refusals import refusal_of
 from workers.logs import log
+from workers.messages import Reply, Request
+from workers.outcome import Fault, OpenLine, Pace
 from workers.spec import ModelSpec
 
 Call = Callable[[Any, Context], Any]
 
 _BUILT_INS = Path(ts.__file__).parent / "torch_handler"
+_RELOADS = "%s.initialize never sets self.initialized = True, so the model is loaded again for every request"
 
 
-class EntryPointError(Exception):
-    """The handler's module does not say clearly what to call."""
+@dataclass
+class Entry:
+    """Each request is decoded alone, a batch is run in one call, and each result is encoded alone."""
+
+    spec: ModelSpec
+    run: Call
+    about: dict[str, Any]  # What the load reports. Its "entry" is such as "class Handler in handler.py".
+    target: Any  # The handler's instance, or its function as written.
+    from_row: Callable[[Any], Any] | None = None  # From TorchServe's row to an item, if they differ.
+    pace: Pace | None = None  # With a depth, `run` returns an awaitable, and calls overlap on one loop.
+    opens_envelopes = False
+
+    def decode(self, request: Request) -> Any:
+        return self.from_row(self.row(request)) if self.from_row else self.row(request)
+
+    def encode(self, exchange: Exchange, value: Any, more: bool = False) -> Reply | Fault:
+        if isinstance(value, Exception) and (refusal := refusal_of(value)):
+            return refusal
+        return exchange.reply(value, max_size=self.spec.max_response_size, more=more)
+
+    def row(self, request: Request) -> dict[str, Any]:
+        if self.spec.decode_input:
+            return {field.name: codec.decode(field) for field in request.fields}
+        return {field.name: bytearray(field.data) for field in request.fields}
+
+    def call(self, rows: list[Any], context: Context) -> Any:
+        """Run a batch that is in TorchServe's form, as envelopes make it."""
+        return self.run(list(map(self.from_row, rows)) if self.from_row else rows, context)
 
 
-class Entry(NamedTuple):
-    call: Call
-    description: str  # Such as "class Handler in handler.py".
-    target: Any = None  # The handler's instance, or its function as written.
+class _PlainEntry(Entry):
+    """`predict(batch)` is answered as TorchServe's form is, and may also give what a typed handler may."""
+
+    def encode(self, exchange: Exchange, value: Any, more: bool = False) -> Reply | Fault:
+        try:
+            reply = super().encode(exchange, value, more)
+        except TypeError:
+            from workers.handling.typed import results
+
+            body, content_type = results.encode(value)
+            exchange.add_response_property("content-type", content_type)
+            return super().encode(exchange, body, more)
+        if isinstance(value, str) and isinstance(reply, Reply):
+            reply.content_type = reply.content_type or "text/plain; charset=utf-8"
+        return reply
 
 
 def handler_module(spec: ModelSpec) -> str:
@@ -38,70 +88,79 @@ def handler_module(spec: ModelSpec) -> str:
     return name
 
 
-def load_entry(spec: ModelSpec, context: Context) -> Entry:
-    module = _import(handler_module(spec), spec)
-    file = Path(module.__file__ or module.__name__).name
-    target = _find_target(module, file, spec.handler.partition(":")[2])
-    if plain.is_plain(target):
-        call = plain.adapt(module, target, context)
-        return Entry(call, f"plain function {target.__name__} in {file}", target)
+def load_entry(spec: ModelSpec, context: Context, open_line: OpenLine) -> Entry:
+    current_caller.set(Caller(line := Line(open_line), context))
+    if importlib.util.find_spec(name := handler_module(spec)) is None:
+        raise EntryPointError(f"the handler {spec.handler!r} is not in the archive, and is not a built-in")
+    module = importlib.import_module(name)
+    file, wanted = Path(module.__file__ or module.__name__).name, spec.handler.partition(":")[2]
+    target = discovery.find_target(module, file, wanted)
+    is_torchserves = discovery.is_torchserves(module, target, wanted)
+    kind = "class" if inspect.isclass(target) else "function" if is_torchserves else "plain function"
+    about = {"entry": f"{kind} {getattr(target, '__name__', 'handle')} in {file}", **_task_of(target)}
+    entry = (_load_torchserves if is_torchserves else _load_plain)(spec, module, target, about, context)
+    about.setdefault("reader", reader_of(entry.target))
+    if spec.async_handler or (entry.pace and entry.pace.depth):
+        entry.run = partial(_run_for_own_requests, entry.run, line)
+    return entry
+
+
+def _load_torchserves(
+    spec: ModelSpec, module: ModuleType, target: Any, about: dict[str, Any], context: Context
+) -> Entry:
     if inspect.isclass(target):
         instance: Any = target()
         if hasattr(instance, "initialize"):
             instance.initialize(context)
-        return Entry(instance.handle, f"class {target.__name__} in {file}", instance)
+        if type(instance).__module__.startswith(
+            "workers."
+        ):  # A user's attribute of that name could be anything.
+            about |= getattr(instance, "about", {})
+        return Entry(spec, instance.handle, about, instance)
     if inspect.iscoroutine(loading := target(None, context)):
-        asyncio.get_event_loop().run_until_complete(loading)
-    name = getattr(target, "__name__", "handle")
-    return Entry(_warn_if_reloading(module, target), f"function {name} in {file}", target)
+        plain.event_loop().run_until_complete(loading)
+    return Entry(spec, _warn_if_reloading(module, target), about, target)
 
 
-def _import(name: str, spec: ModelSpec) -> ModuleType:
-    try:
-        return importlib.import_module(name)
-    except ModuleNotFoundError as error:
-        if error.name != name:
-            raise
-    raise EntryPointError(
-        f"the handler {spec.handler!r} is not in the archive, and is not a built-in handler"
-    )
-
-
-def _find_target(module: ModuleType, file: str, wanted: str) -> Any:
-    if wanted:
-        if not callable(getattr(module, wanted, None)):
-            defined = [name for name, value in vars(module).items() if _is_defined_in(module, value)]
-            raise EntryPointError(f"{file} has no class or function {wanted!r}; it has {', '.join(defined)}")
-        return getattr(module, wanted)
-    if callable(getattr(module, "handle", None)):
-        return module.handle
-    classes = list(dict.fromkeys(value for value in vars(module).values() if inspect.isclass(value)))
-    handlers = [cls for cls in classes if hasattr(cls, "handle")]
-    # Last come a class that sets `handle` on its instances, and one that the file only imports.
-    candidates = [cls for cls in handlers if _is_defined_in(module, cls)]
-    if not candidates and plain.is_plain(getattr(module, "predict", None)):
-        return module.predict
-    candidates = (
-        candidates
-        or [cls for cls in classes if _is_defined_in(module, cls) and hasattr(cls, "initialize")]
-        or [cls for cls in handlers if hasattr(cls, "initialize")]
-    )
-    leaves = [cls for cls in candidates if not any(cls in other.__mro__[1:] for other in candidates)]
-    if len(leaves) == 1:
-        return leaves[0]
-    if leaves:
-        names = [cls.__name__ for cls in leaves]
-        raise EntryPointError(
-            f"{file} has several handler classes ({', '.join(names)}); choose one, as in {file}:{names[0]}"
+def _load_plain(
+    spec: ModelSpec, module: ModuleType, target: Any, about: dict[str, Any], context: Context
+) -> Entry:
+    """The signature is read first, so that a mistake in it does not wait for the weights."""
+    owner = plain.call_with_offered(target, context) if inspect.isclass(target) else None
+    predict = target if owner is None else owner.predict
+    about |= _task_of(predict)
+    form = forms.read_form(predict, declares_task="task" in about, has_task=bool(spec.task))
+    needs_loop = form.is_async and not spec.async_handler  # That setting has its own way of awaiting.
+    if form.shape is Shape.PLAIN and not (form.streams or form.request or needs_loop):
+        entry: Entry = _PlainEntry(
+            spec, lambda batch, _: plain.run(predict, batch), about, predict, plain.payload
         )
-    raise EntryPointError(
-        f"{file} needs a class with a `handle` method, a function `handle(data, context)` "
-        "or a function `predict(batch)`"
-    )
+    else:
+        from workers.handling.typed.entry import TypedEntry  # It brings pydantic, and builds on this module.
+
+        entry = TypedEntry(spec, predict, form, about)
+    if owner is None:
+        plain.load_module(module, context)
+    elif hasattr(owner, "load"):
+        plain.call_with_offered(owner.load, context)
+    return entry
 
 
-def _is_defined_in(module: ModuleType, value: Any) -> bool:
-    return (inspect.isclass(value) or inspect.isfunction(value)) and value.__module__ == module.__name__
+def _task_of(target: Any) -> dict[str, Any]:
+    """What `relight.task` has declared."""
+    if not isinstance(task := getattr(target, TASK_ATTRIBUTE, None), str):
+        return {}
+    from workers.hub.options import TaskName
+
+    if task not in get_args(TaskName):
+        raise EntryPointError(f"relight.task takes one of {', '.join(get_args(TaskName))}, not {task!r}")
+    return {"task": task}
+
+
+def _run_for_own_requests(run: Call, line: Line, items: Any, context: Context) -> Any:
+    """Where calls overlap each has a task and a context of its own, for which it calls other models."""
+    current_caller.set(Caller(line, context))
+    return run(items, context)
 
 
 def _warn_if_reloading(module: ModuleType, function: Call) -> Call:
@@ -115,11 +174,7 @@ def _warn_if_reloading(module: ModuleType, function: Call) -> Call:
         results = function(data, context)
         while singletons:
             if not (singleton := singletons.pop()).initialized:
-                log.warning(
-                    "%s.initialize never sets self.initialized = True, so the model is loaded again "
-                    "for every request",
-                    type(singleton).__name__,
-                )
+                log.warning(_RELOADS, type(singleton).__name__)
         return results
 
     return call

@@ -10,7 +10,6 @@ from workers.messages import Headers, Reply, Request
 _HEADER_NAME = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
 _CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f]")
 _FRAMING = {"content-length", "transfer-encoding", "connection"}  # These are the server's to set.
-_PSEUDO = {"explain", "url_path", "describe"}  # TorchServe's own, which handlers know in lower case.
 
 
 class RequestHeaders(dict[str, Any]):
@@ -34,21 +33,39 @@ class RequestHeaders(dict[str, Any]):
 
 
 class Exchange(RequestProcessor):
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: Request, sequence_headers: tuple[str, str, str]) -> None:
         super().__init__({})
-        self._request = request
+        self.request = request
+        self._sequence_headers = sequence_headers
         self._headers: RequestHeaders | None = None
 
     def get_request_properties(self) -> RequestHeaders:
         # Built on first use: most handlers never look.
         if self._headers is None:
             self._headers = headers = RequestHeaders()
-            for raw_name, value in self._request.headers:
-                name = raw_name.decode("latin-1").lower()
-                headers[name if name in _PSEUDO or "_" in name else name.title()] = value.decode("latin-1")
-            for field in self._request.fields:
+            ours = self._made_up_headers()
+            for raw_name, value in self.request.headers:
+                if (name := raw_name.decode("latin-1").lower()) not in ours:
+                    headers[name if "_" in name else name.title()] = value.decode("latin-1")
+            headers.update({name: value for name, value in ours.items() if value is not None})
+            for field in self.request.fields:
                 headers.setdefault(field.name, {"content-type": field.content_type})
         return self._headers
+
+    def _made_up_headers(self) -> dict[str, str | None]:
+        """TorchServe's handlers read these as headers. A client's own header of such a name is dropped."""
+        request = self.request
+        ours = {
+            "explain": str(request.operation == "explain"),
+            "describe": "True" if request.operation == "describe" else None,
+            "url_path": request.path,
+        }
+        if sequence := request.sequence:
+            values = sequence.id.decode("latin-1"), sequence.start and "true", sequence.end and "true"
+            ours |= {
+                n.lower(): value for n, value in zip(self._sequence_headers, values, strict=True) if value
+            }
+        return ours
 
     def reply(self, result: Any, *, max_size: int, more: bool = False) -> Reply:
         """Raises if the result, or the status or a header that the handler set, cannot be sent."""

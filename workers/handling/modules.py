@@ -86,6 +86,10 @@ class PrivateModules:
         self._lock = threading.Lock()
         self._path_before: list[str] | None = None  # Not None while shown.
 
+    @property
+    def modules(self) -> list[ModuleType]:
+        return list(self._modules.values())
+
     def show(self) -> None:
         with self._lock:
             self._path_before = list(sys.path)

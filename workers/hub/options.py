@@ -5,7 +5,19 @@ from typing import Literal
 from pydantic import BaseModel, ConfigDict, PositiveInt
 
 TaskName = Literal[
-    "text-classification", "embeddings", "reranking", "text-generation", "image-classification"
+    "embeddings",
+    "reranking",
+    "text-generation",
+    "text-classification",
+    "zero-shot-classification",
+    "token-classification",
+    "question-answering",
+    "summarization",
+    "translation",
+    "automatic-speech-recognition",
+    "image-classification",
+    "object-detection",
+    "image-feature-extraction",
 ]
 
 
@@ -17,3 +29,5 @@ class HubOptions(BaseModel):
     dtype: Literal["auto", "float32", "float16", "bfloat16"] | None = None  # None is float32 on the CPU.
     top_k: PositiveInt = 5  # Labels in a classifier's answer.
     max_new_tokens: PositiveInt = 1024  # The most that one request may ask for.
+    cache_tokens: PositiveInt | None = None  # In a generation model's KV cache. None suits the device.
+    max_audio_seconds: PositiveInt = 1800  # The longest recording that one request may send.

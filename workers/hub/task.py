@@ -1,115 +1,64 @@
-"""What the tasks share: loading a model, and running many texts through it."""
+"""What every task is: prepare each request, run the batch, and answer each request."""
 
 import abc
-import itertools
-from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Generic, TypeVar
 
-import torch
-import transformers
-
 from ts.context import Context
-from workers.hub.options import HubOptions
+from workers.hub.loading import Loader
 
 Input = TypeVar("Input")
-
-MAX_PASS_TOKENS = 8192  # In one forward pass, padding included; this bounds its memory.
-_SHORT_TOKENS = 32  # Padding up to this length costs less than a further pass.
-_NO_LIMIT = 1_000_000  # Tokenizers give a huge length for "unknown".
+Output = TypeVar("Output")
 
 
-class Task(abc.ABC, Generic[Input]):
+class Task(abc.ABC, Generic[Input, Output]):
     """Creating one loads the model."""
 
-    def __init__(self, folder: Path, device: str, options: HubOptions) -> None:
-        self.folder = folder
-        self.device = device
-        self.options = options
-        self.load()
+    @abc.abstractmethod
+    def __init__(self, loader: Loader) -> None: ...
 
     @abc.abstractmethod
-    def load(self) -> None: ...
+    def prepare(self, row: Any) -> Input:
+        """Check and decode one request, or raise its refusal.
+
+        This may run in another process, so it uses no device and its result can be pickled.
+        """
 
     @abc.abstractmethod
-    def read(self, row: Any, url_path: str | None) -> Input:
-        """Check one request, or raise its refusal."""
+    def run(self, inputs: list[Input], context: Context) -> Sequence[Output]:
+        """Run the model on a batch, and return each request's output on the CPU."""
 
     @abc.abstractmethod
-    def run(self, inputs: list[Input], context: Context) -> list[Any]: ...
+    def answer(self, prepared: Input, output: Output) -> Any:
+        """One request's answer: a value that JSON can hold, or a float32 array."""
 
-    def example(self) -> Any:
-        """A request body that works, where JSON can show one."""
-        return None
+    def about(self) -> dict[str, Any]:
+        """What the model's description says of it, beyond its task and its schemas."""
+        return {}
 
-    def pretrained(self, loader: Any, **arguments: Any) -> Any:
-        trusted = self.options.trust_remote_code
-        try:
-            return loader.from_pretrained(self.folder, trust_remote_code=trusted, **arguments)
-        except ValueError as error:
-            if trusted or "trust_remote_code" not in str(error):
-                raise
-        raise PermissionError(
-            "this model needs Python code from its repository, which is not run unless you ask for it. If "
-            "you trust it, pass --trust-remote-code, or set config.hub.trust_remote_code = true in TOML"
-        )
+    def headers(self, prepared: Input) -> dict[str, str]:
+        """What the reply says about how much was read."""
+        return {}
 
-    def load_model(self, loader: Any) -> Any:
-        dtype = self.options.dtype or ("float32" if self.device == "cpu" else "auto")
-        model, report = self.pretrained(loader, dtype=dtype, output_loading_info=True)
-        # The library makes up what is missing, and the answers would be noise. No task uses a lone pooler.
-        if missing := sorted(key for key in report["missing_keys"] if not key.startswith("pooler.")):
-            raise ValueError(f"the model has no weights for {self.options.task}: it lacks {missing[:4]}")
-        return model.to(self.device).eval()
+    def most_reply_bytes(self, prepared: Input, number_bytes: int) -> int:
+        """An upper bound, for a task whose answers can be large. A vector's number takes `number_bytes`."""
+        return 0
 
 
-class TextTask(Task[Input]):
-    """A task with one forward pass for each text. A text that is too long is cut to fit."""
-
-    def load_text_model(self, loader: Any) -> None:
-        self.model = self.load_model(loader)
-        self.tokenizer = self.pretrained(transformers.AutoTokenizer)
-        self.max_tokens = token_limit(self.model, self.tokenizer)
-        if self.tokenizer.pad_token is None:
-            self.tokenizer.pad_token = self.tokenizer.eos_token
-
-    def encode(self, texts: list[str], pairs: list[str] | None = None) -> list[dict[str, list[int]]]:
-        columns = self.tokenizer(texts, pairs, truncation=True, max_length=self.max_tokens)
-        return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
-
-    def forward(
-        self, requests: list[list[dict[str, list[int]]]], step: Callable[[Any], torch.Tensor]
-    ) -> list[torch.Tensor]:
-        """Run `step` on the encoded texts of all requests, and give each request its rows."""
-        encoded = list(itertools.chain.from_iterable(requests))
-        passes = list(similar_lengths([len(text["input_ids"]) for text in encoded]))
-        outputs = [
-            step(self.tokenizer.pad([encoded[i] for i in indices], return_tensors="pt").to(self.device))
-            for indices in passes
-        ]
-        order = torch.tensor(list(itertools.chain.from_iterable(passes))).argsort()
-        rows = torch.cat(outputs).float().cpu()[order]
-        return list(torch.split(rows, [len(texts) for texts in requests]))
+def report_progress(context: Context) -> None:
+    """Start `response_timeout` again, as a streamed piece does, so that only a real hang runs out of time."""
+    if context.cl_socket is not None:
+        context.cl_socket.send({})
 
 
-def token_limit(model: Any, tokenizer: Any) -> int:
-    positions = getattr(model.config.get_text_config(), "max_position_embeddings", None) or _NO_LIMIT
-    # RoBERTa and its kin count positions from just past the padding token.
-    skipped = getattr(getattr(model.base_model, "embeddings", None), "padding_idx", None)
-    positions -= 0 if skipped is None else skipped + 1
-    limit: int = min(tokenizer.model_max_length, positions if positions > 0 else _NO_LIMIT)
-    return limit if limit < _NO_LIMIT else MAX_PASS_TOKENS
-
-
-def similar_lengths(lengths: Sequence[int]) -> Iterator[list[int]]:
-    """Group positions into passes, so that short texts are not padded to the length of a long one."""
-    group: list[int] = []
-    for index in sorted(range(len(lengths)), key=lengths.__getitem__):
-        if group and (
-            lengths[index] * (len(group) + 1) > MAX_PASS_TOKENS
-            or lengths[index] > max(2 * lengths[group[0]], _SHORT_TOKENS)
-        ):
-            yield group
-            group = []
-        group.append(index)
-    yield group
+def in_groups(
+    items: Sequence[Input], key: Callable[[Input], Hashable], run: Callable[[list[Input]], Sequence[Output]]
+) -> list[Output]:
+    """Run the items that share a key together, and return their outputs in the items' order."""
+    groups: dict[Hashable, list[int]] = {}
+    for index, item in enumerate(items):
+        groups.setdefault(key(item), []).append(index)
+    outputs: dict[int, Output] = {}
+    for indices in groups.values():
+        outputs.update(zip(indices, run([items[index] for index in indices]), strict=True))
+    return [outputs[index] for index in range(len(items))]

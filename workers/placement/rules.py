@@ -1,4 +1,4 @@
-"""Thread or process: every reason for a process is on this page. With none, a worker is a thread.
+"""Thread or process. A thread is for code that keeps to `allowed.py` and breaks no rule here.
 
 When in doubt we choose the process, since a wrong answer is worse than extra memory.
 Each reason completes the sentence "It runs in a process because ...".
@@ -12,8 +12,9 @@ from collections.abc import Callable, Iterator
 from typing import Literal, NamedTuple
 
 from workers.errors import InvalidModel
+from workers.placement import allowed
 from workers.placement.devices import Hardware
-from workers.placement.scan import Source, Use
+from workers.placement.scan import IMPORTERS, ScannedCode, Use
 from workers.spec import ModelSpec
 
 
@@ -21,8 +22,14 @@ class Placement(NamedTuple):
     isolation: Literal["thread", "process"]
     reason: str
 
+    @property
+    def in_server(self) -> bool:
+        return self.isolation == "thread"
 
-def place(spec: ModelSpec, source: Source, device: str, hardware: Hardware, *, own_cwd: bool) -> Placement:
+
+def place(
+    spec: ModelSpec, source: ScannedCode, device: str, hardware: Hardware, *, own_cwd: bool
+) -> Placement:
     """Where a model starts. `own_cwd` says whether a thread can have its own working directory here."""
     needed = next(_settings_reasons(spec, device), "")
     if spec.isolation == "thread" and needed:
@@ -50,8 +57,13 @@ def _settings_reasons(spec: ModelSpec, device: str) -> Iterator[str]:
         yield "it is a group of torchrun ranks"
     if spec.parallel_type == "custom":
         yield "it starts ranks of its own"
+    if spec.preprocess_workers:
+        yield "it forks helpers for preprocess"
     if spec.recycle_above_mb:
         yield "it is recycled by its memory, which only a process has to itself"
+
+
+SLEEPS = "it may sleep, and only a process is sure to give all its memory back"
 
 
 # 2. Its source wants the process to itself.
@@ -136,7 +148,7 @@ _SOURCE_RULES: list[tuple[str, Callable[[Use], bool]]] = [
 ]
 
 
-def _source_reasons(spec: ModelSpec, source: Source, own_cwd: bool) -> Iterator[str]:
+def _source_reasons(spec: ModelSpec, source: ScannedCode, own_cwd: bool) -> Iterator[str]:
     if not source.own_handler:
         yield "its handler is not in its archive, so threads would share it"
     for name in source.shadowing:
@@ -155,9 +167,18 @@ def _source_reasons(spec: ModelSpec, source: Source, own_cwd: bool) -> Iterator[
             yield f"it changes a shared module ({use.name} at {use.where})"
         if not own_cwd and use.while_serving and _needs_working_directory(use, source):
             yield f"{RELATIVE_PATH} ({use.name} at {use.where})"
+    # Last, since the rules above can say more exactly what is wrong.
+    for use in source.uses:
+        if use.name.partition(".")[0] not in source.names and not allowed.may_use(use.name):
+            yield f"it uses {use.name} (at {use.where}), which is not known to be safe in a thread"
+        if use.name in IMPORTERS and not use.imported:
+            yield f"it imports a module whose name is not in its source ({use.name} at {use.where})"
+    for module, where in source.libraries.items():
+        if not allowed.may_import(module):
+            yield f"it imports {module} (at {where}), which is not known to be safe in a thread"
 
 
-def _needs_working_directory(use: Use, source: Source) -> bool:
+def _needs_working_directory(use: Use, source: ScannedCode) -> bool:
     first = use.call.args[0] if use.call and use.call.args else None
     if isinstance(first, ast.Constant) and isinstance(first.value, str):
         return first.value == "." or os.path.normpath(first.value).partition("/")[0] in source.top_level_files
@@ -170,11 +191,9 @@ AFTER_HUNG_LOAD = "an earlier load hung in a thread, and may hold import locks"
 NO_TURN = "another model was taking long to load, and loads in threads take turns"
 DISTURBS_OTHERS = "its loader changes torch's default dtype for every thread, and others were serving"
 
-_DISTURBING_LOADERS = {"transformers", "diffusers", "sentence_transformers"}
 
-
-def load_disturbs_others(source: Source) -> bool:
-    return bool(source.imports & _DISTURBING_LOADERS) or any(
+def load_disturbs_others(source: ScannedCode) -> bool:
+    return "transformers" in source.imports or any(
         use.name.endswith(".from_pretrained") for use in source.uses
     )
 
@@ -182,6 +201,7 @@ def load_disturbs_others(source: Source) -> bool:
 # 4. It failed in a way that only a thread causes.
 
 RELATIVE_PATH = "it uses a relative path while serving, and threads here share one working directory"
+FAILED_AGAIN = "its code had loaded in a thread before, and then failed to"
 LATE_IMPORT = "it imported one of its modules late, while another model was loading"
 
 
@@ -189,7 +209,7 @@ class NeedsProcess(BaseException):
     """Stops a thread before it gets a wrong result. Not an Exception, so that handlers let it pass."""
 
 
-def thread_only_reason(error: BaseException | None, spec: ModelSpec, source: Source) -> str:
+def thread_only_reason(error: BaseException | None, spec: ModelSpec, source: ScannedCode) -> str:
     """Why a process would not have met this error or one behind it; empty if it would have."""
     seen = set()
     while error is not None and id(error) not in seen:

@@ -2,6 +2,7 @@
 
 import ast
 import hashlib
+import importlib.util
 import os
 import pkgutil
 import sys
@@ -10,7 +11,6 @@ from dataclasses import dataclass, field
 from importlib.machinery import PathFinder
 from pathlib import Path
 
-from workers import hub
 from workers.handling.entry import handler_module
 from workers.handling.modules import is_private, own_module_file
 from workers.spec import ModelSpec
@@ -20,6 +20,8 @@ MAX_SOURCE_BYTES = 8 * 2**20  # Past this much code we stop reading, and the mod
 _BRINGS_TORCH = ("torch", "transformers", "timm", "diffusers", "sentence_transformers", "ts.torch_handler")
 _SERVING = {"handle", "predict", "preprocess", "inference", "postprocess", "get_insights", "forward"}
 _LOADING = {"initialize", "__init__"}
+_BUILT_INS = ("open", "__import__", "eval", "exec", "input", "breakpoint")
+IMPORTERS = ("__import__", "importlib.import_module")
 
 
 @dataclass(frozen=True)
@@ -32,13 +34,20 @@ class Use:
     call: ast.Call | None
     while_serving: bool  # In a function that a request can reach, not only a load.
 
+    @property
+    def imported(self) -> str:
+        """The module that this call imports, if it is one of IMPORTERS and spells the name out."""
+        first = self.call.args[0] if self.call and self.call.args and self.name in IMPORTERS else None
+        return first.value if isinstance(first, ast.Constant) and isinstance(first.value, str) else ""
+
 
 @dataclass
-class Source:
+class ScannedCode:
     names: frozenset[str] = frozenset()  # The archive's top-level modules that can be made private.
     shadowing: list[str] = field(default_factory=list)  # Those it imports that are named like the server's.
     unreadable: list[str] = field(default_factory=list)  # Native, or past the limit.
     imports: set[str] = field(default_factory=set)
+    libraries: dict[str, str] = field(default_factory=dict)  # Installed ones that it imports, and where.
     uses: list[Use] = field(default_factory=list)
     top_level_files: frozenset[str] = frozenset()
     own_handler: bool = True  # The handler is the archive's or a built-in, not an installed module.
@@ -50,21 +59,22 @@ class Source:
         return any(name.startswith(_BRINGS_TORCH) for name in self.imports)
 
 
-def read_source(spec: ModelSpec) -> Source:
+def read_source(spec: ModelSpec) -> ScannedCode:
     """Follows imports from the handler and the model file, so stray scripts beside them do not count."""
     root, handler = spec.model_dir, handler_module(spec)
     entries = frozenset(os.listdir(root))
     modules = {module.name for module in pkgutil.iter_modules([os.fspath(root)])}
     folders = {entry for entry in entries if entry.isidentifier() and (root / entry).is_dir()}
     private = frozenset(name for name in modules | folders if not _is_taken(name))
-    source = Source(names=private, top_level_files=entries, imports={handler})
+    source = ScannedCode(names=private, top_level_files=entries, imports={handler})
     source.own_handler = handler.startswith("ts.") or handler.partition(".")[0] in modules | private
-    if handler == hub.HANDLER:  # Ours, like a built-in, and it keeps no state in its modules.
+    if handler.startswith("workers.hub."):  # Ours, like a built-in, and it keeps no state in its modules.
         source.own_handler, source.imports = True, {handler, "transformers"}
 
     model_file = ((spec.manifest or {}).get("model") or {}).get("modelFile") or ""
     pending = [handler, Path(model_file).stem]
     trees: dict[Path, ast.Module] = {}
+    places: dict[str, str] = {}
     digest, budget = hashlib.sha256(), MAX_SOURCE_BYTES
     while pending:
         name = pending.pop()
@@ -80,22 +90,27 @@ def read_source(spec: ModelSpec) -> Source:
             continue
         digest.update(text := file.read_bytes())
         trees[file] = tree = _parse(text)
-        imported = set(_imports(tree, name if file.name == "__init__.py" else name.rpartition(".")[0]))
-        source.imports |= imported
+        imported = dict(_imports(tree, name if file.name == "__init__.py" else name.rpartition(".")[0]))
+        source.imports |= imported.keys()
+        places |= {module: f"{file.relative_to(root)}:{line}" for module, line in imported.items()}
         # A string that names an own module is likely on its way to importlib.
         named = {node.value for node in ast.walk(tree) if isinstance(node, ast.Constant)} & private
-        pending += sorted(imported | {str(value) for value in named})
+        pending += sorted(imported.keys() | {str(value) for value in named})
 
     serving = _serving_functions(list(trees.values()), spec.handler.partition(":")[2])
     for file, tree in trees.items():
         source.uses += _uses(tree, os.fspath(file.relative_to(root)), serving)
+    places |= {use.imported.partition(".")[0]: use.where for use in source.uses if use.imported}
+    source.libraries = {  # An optional one that is absent does no harm.
+        module: where for module, where in places.items() if module not in private and is_installed(module)
+    }
     source.files, source.digest = list(trees), digest.hexdigest()
     return source
 
 
 def _is_taken(name: str) -> bool:
     """Whether the server or a library could mean something else by this name."""
-    if name in sys.stdlib_module_names or name in ("app", "workers", "ts"):
+    if name in sys.stdlib_module_names or name in ("app", "relight", "workers", "ts"):
         return True
     # Another model's modules are in `sys.modules` while it loads, and they are no clash.
     module = sys.modules.get(name)
@@ -106,6 +121,13 @@ def _is_taken(name: str) -> bool:
     return spec is not None and spec.origin is not None
 
 
+def is_installed(name: str) -> bool:
+    """Whether it is a top-level module that can be imported."""
+    # Asking setuptools' import hook for pip breaks setuptools, which torch.compile needs.
+    find_spec = PathFinder.find_spec if name == "pip" else importlib.util.find_spec
+    return name.isidentifier() and (name in sys.modules or find_spec(name) is not None)
+
+
 def _parse(text: bytes) -> ast.Module:
     try:
         return ast.parse(text)
@@ -113,9 +135,9 @@ def _parse(text: bytes) -> ast.Module:
         return ast.Module([], [])  # The load will report it, with its line.
 
 
-def _imports(tree: ast.Module, package: str) -> Iterator[str]:
-    """Every module that the import statements may run, parents included."""
-    for node in ast.walk(tree):
+def _imports(tree: ast.Module, package: str) -> Iterator[tuple[str, int]]:
+    """Every module that the import statements may run, parents included, with the line."""
+    for node in _walk(tree):
         if isinstance(node, ast.Import):
             paths = [alias.name.split(".") for alias in node.names]
         elif isinstance(node, ast.ImportFrom):
@@ -124,7 +146,17 @@ def _imports(tree: ast.Module, package: str) -> Iterator[str]:
             paths = [[*base, alias.name] for alias in node.names]
         else:
             continue
-        yield from (".".join(path[: end + 1]) for path in paths for end in range(len(path)))
+        yield from ((".".join(path[: end + 1]), node.lineno) for path in paths for end in range(len(path)))
+
+
+def _walk(tree: ast.AST) -> Iterator[ast.AST]:
+    """Every node that a server can run."""
+    pending = [tree]
+    while pending:
+        yield (node := pending.pop())
+        pending += (
+            node.orelse if isinstance(node, ast.If) and _never_runs(node.test) else ast.iter_child_nodes(node)
+        )
 
 
 def _serving_functions(trees: list[ast.Module], entry: str) -> set[str]:
@@ -143,8 +175,12 @@ def _serving_functions(trees: list[ast.Module], entry: str) -> set[str]:
 
 
 def _uses(tree: ast.Module, file: str, serving: set[str]) -> list[Use]:
-    aliases = {name: name for name in ("open", "__import__")}
+    aliases = {name: name for name in _BUILT_INS}
     uses = []
+    # A name that the file binds, such as an argument called `input`, is not the built-in.
+    for node in ast.walk(tree):
+        if isinstance(node, ast.arg) or (isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)):
+            aliases.pop(node.arg if isinstance(node, ast.arg) else node.id, None)
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):
             for alias in node.names:
@@ -164,13 +200,15 @@ def _uses(tree: ast.Module, file: str, serving: set[str]) -> list[Use]:
         node, parent, while_serving = stack.pop()
         if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
             while_serving = while_serving or node.name in serving
-        if isinstance(node, ast.If) and _is_main_guard(node.test):
+        if isinstance(node, ast.If) and _never_runs(node.test):
             stack += [(child, node, while_serving) for child in node.orelse]
         elif isinstance(node, ast.Name | ast.Attribute) and (name := _full_name(node, aliases)):
             target = parent if isinstance(parent, ast.Subscript) and parent.value is node else node
             # As in `except ImportError: torch = None`.
             rebinding = isinstance(target, ast.Name) and not isinstance(parent, ast.AugAssign)
             written = not rebinding and not isinstance(target.ctx, ast.Load)
+            if rebinding and not isinstance(target.ctx, ast.Load):
+                continue
             call = parent if isinstance(parent, ast.Call) and parent.func is node else None
             uses.append(Use(name, f"{file}:{node.lineno}", written, call, while_serving))
         else:
@@ -178,10 +216,12 @@ def _uses(tree: ast.Module, file: str, serving: set[str]) -> list[Use]:
     return uses
 
 
-def _is_main_guard(test: ast.expr) -> bool:
-    """A server never runs what a script keeps for the command line."""
+def _never_runs(test: ast.expr) -> bool:
+    """A server never runs what a script keeps for the command line, or for a type checker."""
     match test:
         case ast.Compare(ast.Name("__name__"), [ast.Eq()], [ast.Constant("__main__")]):
+            return True
+        case ast.Name("TYPE_CHECKING") | ast.Attribute(attr="TYPE_CHECKING"):
             return True
     return False
 

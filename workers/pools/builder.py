@@ -3,30 +3,32 @@
 import hashlib
 import itertools
 import os
+import socket
 import sys
 import threading
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 
-from workers.placement import devices
-from workers.placement import rules as placement
+from workers.placement import devices, rules
 from workers.placement.rules import Placement
-from workers.placement.scan import Source, read_source
-from workers.pools.crash_log import CrashLog
+from workers.placement.scan import ScannedCode, read_source
 from workers.pools.observer import Observer
+from workers.pools.witness import Occupant, Witness
 from workers.runners.base import Runner
 from workers.runners.process import child, launch
+from workers.runners.process.launch import Launcher
 from workers.runners.process.parent import ProcessRunner
 from workers.runners.process.ranks import RankGroup
 from workers.runners.thread import ThreadRunner
-from workers.scheduling import modes
 from workers.scheduling.inbox import Inbox
+from workers.scheduling.modes import choose_mode
 from workers.scheduling.worker import Owner, Worker
 from workers.spec import ModelSpec, SupervisorOptions
 
 
 @dataclass(frozen=True)
-class Site:
+class Shared:
     """What all pools share."""
 
     options: SupervisorOptions
@@ -34,80 +36,139 @@ class Site:
     own_cwd: bool  # Whether a thread can have a working directory of its own.
     inbox: Inbox
     observer: Observer
-    crashes: CrashLog
+    witness: Witness
     devices_in_use: Callable[[], list[str]]
     targets_changed: Callable[[], None]
+    on_line: Callable[[socket.socket, ModelSpec], None]
     worker_ids: Iterator[int] = field(default_factory=itertools.count)
     # As they were before any handler ran.
     environment: dict[str, str] = field(default_factory=lambda: dict(os.environ))
     path: list[str] = field(default_factory=lambda: list(sys.path))
+    loaded_in_threads: set[str] = field(default_factory=set)  # The digests of source that has.
+    launchers: dict[str, Launcher] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        for method in "forkserver", "fork", "spawn":
+            self.launchers[method] = Launcher(method, self.environment, self.path)
 
 
 class Builder:
-    """Creating one reads the model's source, so do that off the event loop."""
+    """Creating one reads the model's source, so do that off the event loop.
 
-    def __init__(self, spec: ModelSpec, site: Site) -> None:
-        modes.check(spec)
-        self.spec = spec
-        self._site = site
-        self._source: Source = read_source(spec)
-        self._devices = devices.usable_devices(spec, site.hardware)
-        self.placement = placement.place(
-            spec, self._source, self._devices[0], site.hardware, own_cwd=site.own_cwd
+    One that is not `opened` stands in for a lazy model whose files are not there yet, and builds nothing.
+    """
+
+    def __init__(self, spec: ModelSpec, shared: Shared, *, opened: bool = True) -> None:
+        self.opened = opened
+        self.planned: list[str] = []  # The devices on which the memory budget has room for its workers.
+        self.mode = choose_mode(spec)
+        self._shared = shared
+        self._source: ScannedCode = read_source(spec) if opened else ScannedCode()
+        self._uses_torch = self._source.uses_torch
+        self.devices = devices.usable_devices(spec, shared.hardware)
+        self.placement = rules.place(
+            spec, self._source, self.devices[0], shared.hardware, own_cwd=shared.own_cwd
         )
-        # A model's own requirements may include another torch or numpy than the fork server has imported.
-        shares_torch = self._source.uses_torch and not spec.site_dirs
-        self._start_method = launch.choose_method(site.options.start_method, shares_torch=shares_torch)
+        self.configure(spec)
         self._expects_move = False
         # New code gets a fresh chance in a thread.
         self._identity = hashlib.sha256(f"{spec.label} {self._source.digest}".encode()).hexdigest()[:32]
-        if site.crashes.suspects(self._identity):
-            self.move(placement.CRASHED)
+        if shared.witness.suspects(self._identity):
+            self.move(rules.CRASHED)
+
+    @property
+    def on_cpu(self) -> bool:
+        return self.devices[0] == "cpu"
 
     @property
     def takes_cores(self) -> bool:
         """A thread without torch is taken for glue, like a workflow's function, until it hogs the GIL."""
-        return self._source.uses_torch or self.placement.isolation == "process"
+        return self._uses_torch or not self.placement.in_server
+
+    def configure(self, spec: ModelSpec) -> None:
+        """Take a spec that differs only in when the model sleeps and grows."""
+        self.spec, options = spec, self._shared.options
+        # A model's own requirements may include another torch or numpy than the fork server has imported.
+        shares_torch = self._source.uses_torch and not spec.site_dirs
+        method = launch.choose_method(options.start_method, shares_torch=shares_torch, wakes=spec.may_sleep)
+        self._launcher = self._shared.launchers[method]
+        if spec.idle_timeout_s or (spec.lazy and options.model_memory):
+            self.move(rules.SLEEPS)
 
     def move(self, reason: str) -> bool:
         """Make processes from now on. False if it does already, or was told to use threads."""
-        if self.placement.isolation == "process" or self.spec.isolation == "thread":
+        if not self.placement.in_server or self.spec.isolation == "thread":
             return False
         self.placement = Placement("process", reason)
         return True
+
+    def note_loaded(self, worker: Worker) -> None:
+        if not worker.placement.in_server:
+            return
+        self._note_thread(worker, worker.spec.response_timeout_s)
+        if self._source.files:
+            self._shared.loaded_in_threads.add(self._source.digest)
+
+    def may_have_left_something(self, worker: Worker) -> bool:
+        """Whether an earlier load of this code in the server could be what made this worker's load fail."""
+        return worker.placement.in_server and self._source.digest in self._shared.loaded_in_threads
 
     def expect_move(self) -> None:
         """Get ready, so that a move will take no longer than a rebuild."""
         if self.spec.isolation == "auto" and not self._expects_move:
             self._expects_move = True
-            threading.Thread(target=launch.warm_up, args=[self._start_method], daemon=True).start()
+            threading.Thread(target=self._launcher.prepare, daemon=True).start()
 
-    def build(self, owner: Owner, *, at_startup: bool, detour: str = "") -> Worker:
-        """`detour` is a reason to put just this worker in a process."""
-        site, spec = self._site, self.spec
-        where = Placement("process", detour) if detour else self.placement
-        device = devices.choose_device(self._devices, site.devices_in_use())
+    def build(
+        self,
+        owner: Owner,
+        *,
+        at_startup: bool,
+        process_reason: str = "",
+        taken: Sequence[str] = (),
+        alone: bool = False,
+    ) -> Worker:
+        """`process_reason` is a reason to put just this worker in a process.
+
+        `taken` has the devices of the model's other workers. One that is `alone` shares no weights.
+        """
+        shared, spec = self._shared, replace(self.spec, weights_dir=None) if alone else self.spec
+        where = Placement("process", process_reason) if process_reason else self.placement
+        planned = list(Counter(self.planned) - Counter(taken))
+        device = devices.choose_device(planned or self.devices, shared.devices_in_use())
 
         def make_runner(worker: Worker) -> Runner:
-            if where.isolation == "thread":
-                return ThreadRunner(spec, self._source, at_startup=at_startup, on_start=self._note_thread)
+            if where.in_server:
+                return ThreadRunner(
+                    spec,
+                    self._source,
+                    at_startup=at_startup,
+                    on_start=lambda: self._note_thread(worker, spec.startup_timeout_s),
+                    open_line=self._open_line,
+                )
             return self._process_runner(worker, owner)
 
-        serve = modes.serving(spec)
-        return Worker(next(site.worker_ids), spec, where, device, make_runner, serve, owner, site.inbox)
+        return Worker(
+            next(shared.worker_ids), spec, self.mode, where, device, make_runner, owner, shared.inbox
+        )
 
-    def _note_thread(self) -> None:
-        self._site.crashes.note_thread(self._identity, self.spec.label)
+    def _open_line(self) -> socket.socket:
+        ours, theirs = socket.socketpair()
+        self._shared.inbox.post(self._shared.on_line, ours, self.spec)
+        return theirs
+
+    def _note_thread(self, worker: Worker, timeout_s: float) -> None:
+        self._shared.witness.note_thread(worker.thread, Occupant(self._identity, self.spec.label, timeout_s))
 
     def _process_runner(self, worker: Worker, owner: Owner) -> Runner:
-        site, spec, source = self._site, self.spec, self._source
+        shared, spec, source = self._shared, worker.spec, self._source
         setup = child.Setup(
             spec=spec,
             device=devices.as_seen_by_child(worker.device),
-            environment=launch.child_environment(site.environment, spec, worker.device),
-            path=site.path,
+            environment=launch.child_environment(shared.environment, spec, worker.device),
+            path=shared.path,
             own_modules=source.names | frozenset(source.shadowing),
             uses_torch=source.uses_torch,
         )
         kind = RankGroup if spec.ranks else ProcessRunner
-        return kind(setup, self._start_method, worker.tags, owner.queue.wake_all)
+        return kind(setup, self._launcher, worker.tags, owner.queue.wake_all, self._open_line)

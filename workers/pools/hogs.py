@@ -26,19 +26,19 @@ class HogDetector:
         suspects = [
             worker
             for worker in workers
-            if worker.placement.isolation == "thread"
+            if worker.runner.shares_gil
             and worker.spec.isolation == "auto"
             and not worker.outdated
             and worker.handled  # A first call may be importing or compiling.
         ]
         self._strikes = Counter({worker: self._strikes[worker] for worker in suspects})
-        running = {worker: batch for worker in suspects if (batch := worker.batch) and batch.jobs}
+        running = {worker: batches[0] for worker in suspects if (batches := worker.flight.batches)}
         if len(workers) < 2 or not running:
             return []
         hogging = _hogging(list(running))
         for worker, batch in running.items():
-            started, ended = worker.last_batch_times
-            caught = worker in hogging and (worker.batch is batch or ended - started > SHORT_CALL_S)
+            started, ended = worker.flight.last_batch_times
+            caught = worker in hogging and (batch in worker.flight.batches or ended - started > SHORT_CALL_S)
             self._strikes[worker] = max(0, self._strikes[worker] + (CAUGHT if caught else LET_GO))
         return [worker for worker in running if self._strikes[worker] >= STRIKES]
 

@@ -3,7 +3,9 @@
 from collections.abc import Sequence
 
 from workers.failures import Failure
+from workers.job import Job
 from workers.messages import Sample
+from workers.outcome import Stages
 from workers.spec import ModelSpec
 
 
@@ -14,8 +16,14 @@ class Observer:
 
     def worker_restarted(self, spec: ModelSpec) -> None: ...
 
+    def woke(self, spec: ModelSpec) -> None: ...
+
+    def slept(self, spec: ModelSpec) -> None: ...
+
     def failed(self, spec: ModelSpec, failure: Failure) -> None: ...
 
-    def batch_finished(self, spec: ModelSpec, size: int, handler_s: float) -> None: ...
+    def batch_finished(
+        self, spec: ModelSpec, size: int, handler_s: float, jobs: Sequence[Job] = (), stages: Stages = ()
+    ) -> None: ...
 
-    def recorded(self, spec: ModelSpec, samples: Sequence[Sample]) -> None: ...
+    def recorded(self, spec: ModelSpec, samples: Sequence[Sample], jobs: Sequence[Job] = ()) -> None: ...

@@ -1,101 +1,98 @@
-"""One model version's queue and workers. The pool has a target, and reconciles towards it."""
+"""One model version's queue and workers."""
 
-import enum
-import math
 import time
-from collections import deque
 from dataclasses import replace
 
-import anyio
-
-from workers.errors import InvalidModel, QueueFull, ServingError, TimedOut, Unavailable
-from workers.failures import Failure, LoadFailed
+from ts._optimize.optimizer import ALONE, SHARED_WEIGHTS
+from workers.errors import BadRequest, InvalidModel, QueueFull, ServingError, TimedOut
+from workers.failures import NO_ROOM, Failure
 from workers.job import Job
-from workers.logs import Tags, log
+from workers.logs import log
 from workers.messages import Reply, Request
+from workers.outcome import Fault, Outcome, Remedy
+from workers.placement import rules
+from workers.policies import sizes
 from workers.pools.backoff import Backoff
-from workers.pools.builder import Builder, Site
-from workers.runners.base import Fault, Outcome, Remedy
-from workers.scheduling import modes
+from workers.pools.builder import Builder
+from workers.pools.roster import REFUSING, Roster, Status
 from workers.scheduling.worker import State, Worker
+from workers.spec import ModelSpec
 
-KEPT_FAILURES = 10
-
-
-class Status(enum.Enum):
-    READY = enum.auto()
-    LOADING = enum.auto()  # For the first time, or in a rebuild. Requests wait.
-    FAILED = enum.auto()  # No worker, and the last load failed. Requests are refused.
-    IDLE = enum.auto()  # Scaled to zero.
+__all__ = ["Pool", "Status"]
 
 
-_REFUSING = (Status.IDLE, Status.FAILED)
-
-
-class Pool:
-    """Start-up, scaling, rebuilding, reloading and moving are all `reconcile`. Event loop only."""
-
-    def __init__(self, builder: Builder, site: Site, *, at_startup: bool) -> None:
-        self.builder, self.spec = builder, builder.spec
-        self.at_startup = at_startup
-        self.queue = modes.queue_for(builder.spec)
-        self.workers: list[Worker] = []
-        self.stopped: list[Worker] = []  # Whose threads have not ended yet. The watchdog prunes it.
-        self.min_workers = self.max_workers = self.target = 0
-        self.torch_threads = 1
-        self.has_loaded = False
-        self.restarts = 0
-        self.failures: deque[Failure] = deque(maxlen=KEPT_FAILURES)
-        self.load_failure: Failure | None = None  # Of the last load, if it failed.
-        self.awaited_reports = 0  # Of hung loads. No retry starts before we know where the last one hung.
-        self._site = site
-        self._proven = False  # Until one worker has loaded this code, no second one tries.
-        self._edited = False  # Its code was replaced, and has not loaded since.
-        self._backoff = Backoff()
-        self._detour = ""
-        self._changed = anyio.Event()
+class Pool(Roster):
+    """Takes requests, and acts on what its workers and the watchdog report. Event loop only."""
 
     @property
-    def status(self) -> Status:
-        if not self.target:
-            return Status.IDLE
-        for worker in self.workers:
-            if worker.state is State.READY:
-                return Status.READY
-        return Status.FAILED if self.load_failure else Status.LOADING
+    def takes_envelopes(self) -> bool:
+        return not self.builder.mode.no_envelopes
 
     @property
     def healthy(self) -> bool:
-        return self.status is not Status.FAILED or not (self.has_loaded or self.at_startup)
+        """A model that failed to wake is tried again by a request, so requests must keep coming."""
+        return self.status is not Status.FAILED or not (self.target and (self.has_loaded or self.at_startup))
+
+    @property
+    def starved(self) -> bool:
+        """Requests wait, and it has had no ready worker for as long as a load may take."""
+        return bool(self.queue) and time.monotonic() - self._unready_since > self.spec.startup_timeout_s
 
     # What the server asks of it.
 
     def submit(self, request: Request) -> Job:
+        if not self.target and self.load_failure and time.monotonic() >= self._backoff.next_try:
+            self.load_failure = None
         status = self.status
-        if status in _REFUSING or len(self.queue) >= self.queue.limit:
+        if status in REFUSING or len(self.queue) >= self.queue.limit:
             raise self._refusal(status)
-        if self.spec.refuse_when_busy and not self._has_free_worker():
+        if self.spec.refuse_when_busy and not self._has_free_worker(status):
             raise QueueFull(f"Model {self.spec.label} has no idle worker, and useJobTicket forbids queueing")
-        if request.envelope:
-            modes.check_envelope(self.spec)
+        if request.envelope and (setting := self.builder.mode.no_envelopes):
+            raise BadRequest(f"Model {self.spec.label} has {setting}, and so answers only at /predictions")
         job = Job(request, self.queue.forget)
         self.queue.put(job)
+        self.last_used, self.used_at = job.arrived, time.time()
+        if not self.target:
+            self.on_stir()
         return job
 
-    def scale(self, min_workers: int, max_workers: int) -> None:
-        """As in TorchServe: add workers up to the minimum, and remove those above the maximum."""
+    def scale(self, min_workers: int, max_workers: int, *, wake: bool = True) -> None:
+        """As in TorchServe: add workers up to the minimum, and remove those above the maximum.
+
+        A model that is asleep has to find room first, and without `wake` stays asleep.
+        """
         self.min_workers, self.max_workers = min_workers, max_workers
-        self.target = min(max(self.target, min_workers), max_workers) if min_workers else 0
-        self._site.targets_changed()
+        asleep = not self.target and (self.may_sleep or not self.builder.opened)
+        self.waking = self.enabled and asleep and wake
+        self.target = min(max(self.target, self.least), max_workers) if self.enabled and not asleep else 0
+        if max_workers > 1 and not self.spec.sequence_batching:
+            self._replace_private_weights()
+        self.on_stir()
+        self._shared.targets_changed()
         self._try_afresh()
+
+    def _replace_private_weights(self) -> None:
+        """A worker that loaded while it was the only one would keep a whole copy beside the shared one."""
+        if self.about.get("optimizations", {}).get("notInUse", {}).get(SHARED_WEIGHTS) == ALONE:
+            for worker in self.workers:
+                worker.outdated |= worker.spec.weights_dir is None
+
+    def configure(self, spec: ModelSpec) -> None:
+        """Change when it sleeps and grows, and keep its workers. Call `scale` next."""
+        self.builder.configure(spec)
+        self.spec = spec
 
     def replace(self, builder: Builder) -> None:
         """Change to new code or settings. The old workers serve until new ones are ready."""
-        if builder.spec.sequence_batching != self.spec.sequence_batching:
+        if builder.mode.queue is not self.builder.mode.queue:
             raise InvalidModel(f"Register {self.spec.label} again to turn sequenceBatching on or off")
+        if self.needs_process:
+            builder.move(self.needs_process)
         self.builder, self.spec = builder, builder.spec
-        self.queue.configure(builder.spec)
+        self.queue.configure(builder.spec, builder.mode.call_size)
         self._proven, self._edited = False, True
+        self.size = self.loaded_size = None
         for worker in self.workers:
             worker.outdated = True
         self._try_afresh()
@@ -105,109 +102,36 @@ class Pool:
         if not self.builder.move(reason):
             return False
         log.warning("Moving to a process because %s", reason, extra={"model": self.spec.label})
-        self._site.targets_changed()
+        self._shared.targets_changed()
         for worker in self.workers:
-            worker.outdated |= worker.placement.isolation == "thread"
+            worker.outdated |= worker.runner.shares_gil
         return True
-
-    async def wait_settled(self) -> None:
-        """Wait until the workers are as many as asked for, and ready. Raises LoadFailed."""
-        while True:
-            if self.load_failure is not None and self.target:
-                raise LoadFailed(self.spec.label, self.load_failure)
-            # A load cannot be stopped safely in a thread, so one that is no longer wanted is not waited for.
-            present = [worker for worker in self.workers if worker.loaded or worker.state is State.LOADING]
-            if len(present) == self.target and all(
-                w.state is State.READY and not w.outdated for w in present
-            ):
-                return
-            await self._changed.wait()
 
     def abort(self, error: ServingError) -> None:
         """Answer every request with `error`, and stop every worker now."""
         self.min_workers = self.max_workers = self.target = 0
+        self.waking = False
         for job in list(self.queue.unanswered):
             job.fail(error)
         for worker in list(self.workers):
             leaving = worker.state is State.DRAINING  # If it is stuck, the watchdog will no longer see it.
-            held = worker.stop(error.message)
-            self.discard(worker)
+            held = self._discard(worker, error.message)
             if held or leaving or not worker.loaded:
                 worker.runner.interrupt(lambda location, stack: None)
         self.reconcile()
 
-    # Reconciling.
-
-    def reconcile(self) -> None:
-        self.queue.sweep(time.monotonic())
-        self._retire_surplus()
-        current = [w for w in self.workers if w.state in (State.LOADING, State.READY) and not w.outdated]
-        missing = self._wanted() - len(current)
-        if missing > 0 and not self._proven:
-            missing = 0 if any(worker.state is State.LOADING for worker in current) else 1
-        if time.monotonic() >= self._backoff.next_try and not self.awaited_reports:
-            for _ in range(missing):
-                self._start_worker()
-        if self.queue and self.status in _REFUSING and not self._can_serve():
-            for job in self.queue.waiting():
-                job.fail(self._refusal(self.status))
-        if self._changed.statistics().tasks_waiting:
-            self._changed.set()
-            self._changed = anyio.Event()
-
-    def _wanted(self) -> int:
-        # Scaled to zero, a pool still owes answers to the requests that it accepted.
-        return self.target or (1 if self.queue and self.load_failure is None else 0)
-
-    def _retire_surplus(self) -> None:
-        keep = self._wanted()
-        ready = sorted((w for w in self.workers if w.state is State.READY), key=lambda w: w.outdated)
-        room = keep - sum(not worker.outdated for worker in ready)
-        loading = [worker for worker in self.workers if worker.state is State.LOADING]
-        surplus = [*ready[keep:], *[w for w in loading if not w.outdated][max(room, 0) :]]
-        # An outdated load is let finish: it may serve while its replacement starts.
-        for worker in surplus + [worker for worker in loading if worker.outdated and room <= 0]:
-            worker.become(State.DRAINING, "no longer needed")
-            if not worker.loaded and worker.placement.isolation == "process":
-                worker.runner.interrupt(lambda location, stack: None)
-
-    def _can_serve(self) -> bool:
-        return any(
-            worker.state is State.READY or (worker.state is State.LOADING and not self.load_failure)
-            for worker in self.workers
-        )
-
-    def _has_free_worker(self) -> bool:
+    def _has_free_worker(self, status: Status) -> bool:
+        if self.may_sleep and status is not Status.READY:  # Or no request could ever wake it.
+            return True
         free = sum(worker.state is State.READY and not worker.busy for worker in self.workers)
         return len(self.queue) < free * self.spec.batch_size
 
-    def _start_worker(self) -> None:
-        detour, self._detour = self._detour, ""
-        worker = self.builder.build(self, at_startup=self.at_startup and not self.has_loaded, detour=detour)
-        self.workers.append(worker)
-        try:
-            worker.thread.start()
-        except RuntimeError as error:  # The machine has no thread to spare.
-            worker.stop("could not start")
-            self.discard(worker)
-            self.load_failed(worker, Failure.from_exception("load", error, self.spec.model_dir))
-
-    def _try_afresh(self) -> None:
-        self.load_failure = None
-        self._backoff = Backoff()
-        self.reconcile()
-
-    def _refusal(self, status: Status) -> Unavailable:
-        label, limit = self.spec.label, self.queue.limit
-        if status is Status.IDLE:
-            return Unavailable(f"Model {label} has zero workers; add some with the management API")
-        if status is Status.FAILED and self.load_failure is not None:
-            cause = self.load_failure.type
-            return Unavailable(f"Model {label} failed to load ({cause}); its description has the cause")
-        if status is Status.LOADING:
-            return Unavailable(f"Model {label} is loading, and {limit} requests are already waiting for it")
-        return QueueFull(
-            f"The queue of model {label} is full at {limit}; add workers or raise job_queue_size"
+    def _build_worker(self) -> Worker:
+        reason, self._next_in_process = self._next_in_process, ""
+        at_startup = self.at_startup and not self.has_loaded
+        taken = [worker.device for worker in self.workers if not worker.outdated]
+        return self.builder.build(
+            self, at_startup=at_startup, process_reason=reason, taken=taken, alone=self.max_workers == 1
         )
 
     # What workers report.
@@ -215,16 +139,25 @@ class Pool:
     def on_loaded(self, worker: Worker, outcome: Outcome, load_s: float) -> None:
         if worker.state is not State.LOADING:
             return
+        if self.status is not Status.READY:
+            self.ready_since, self.load_s = time.monotonic(), load_s
+        self._note_size(worker)
         worker.loaded = self.has_loaded = True
-        worker.entry = outcome.entry
+        self.about = outcome.about
+        self.builder.note_loaded(worker)
         worker.become(State.READY, "loaded")
         if not worker.outdated:
             self._proven, self._edited, self.load_failure = True, False, None
         details = (load_s, worker.device, self.torch_threads, *worker.placement)
         log.info("Ready in %.2f s on %s, torch threads: %d, in a %s because %s", *details, extra=worker.tags)
-        self._site.observer.worker_loaded(self.spec, worker.id, load_s)
-        self._site.observer.recorded(self.spec, outcome.samples)
+        self._shared.observer.worker_loaded(self.spec, worker.id, load_s)
+        self._shared.observer.recorded(self.spec, outcome.samples)
         self.reconcile()
+
+    def _note_size(self, worker: Worker) -> None:
+        if worker.size and not worker.outdated:
+            self.loaded_size, self.size = worker.size, sizes.largest([worker.size, self.size or worker.size])
+            self.on_stir()
 
     def on_outcome(self, worker: Worker, jobs: list[Job], outcome: Outcome) -> None:
         if outcome.fault is not None:
@@ -238,48 +171,98 @@ class Pool:
         if not worker.handled and self.load_failure is None:
             # Only now, or a worker that loads and then dies would restart in a spin.
             self._backoff = Backoff()
-        worker.handled += sum([job.done for job in jobs])
-        self._site.observer.batch_finished(self.spec, len(jobs), outcome.handler_s)
+        worker.handled += (answered := sum([job.done for job in jobs]))
+        self.answered += answered
+        self.batches += 1
+        self._shared.observer.batch_finished(self.spec, len(jobs), outcome.handler_s, jobs, outcome.stages)
+        if outcome.about:
+            self.about |= outcome.about
         if outcome.samples:
-            self._site.observer.recorded(self.spec, outcome.samples)
+            self._shared.observer.recorded(self.spec, outcome.samples, jobs)
         if 0 < self.spec.recycle_after_requests <= worker.handled:
             self.recycle(worker, f"{worker.handled} requests")
 
-    def on_stopped(self, worker: Worker, jobs: list[Job], fault: Fault | None) -> None:
+    def on_stopped(self, worker: Worker, fault: Fault | None) -> None:
         if worker.state is State.STOPPED:  # The watchdog has answered for it.
             return
         unwanted_load = worker.state is State.DRAINING and not worker.loaded
-        worker.stop(fault.message if fault else "drained")
-        self.discard(worker)
+        jobs = self._discard(worker, fault.message if fault else "drained")
         if fault is not None and not unwanted_load:
             self._recover(worker, [job for job in jobs if not job.done], fault)
         self.reconcile()
 
     def _recover(self, worker: Worker, jobs: list[Job], fault: Fault) -> None:
-        if fault.remedy is Remedy.DETOUR:
-            self._detour = fault.message
+        if fault.remedy is Remedy.MOVE_ONCE:
+            self._next_in_process = fault.message
         elif fault.remedy is Remedy.MOVE:
             self.move(fault.message)
-            self.queue.put_back([job for job in jobs if not job.streaming])
-            for job in jobs:
-                if job.streaming:
-                    job.fail(ServingError("The model had to move to a process in the middle of this stream"))
+            for job in self._reruns.requeue(worker, jobs, fault):
+                job.fail(ServingError("The model had to move to a process in the middle of this request"))
+        elif fault.failure is not None and fault.failure.type == NO_ROOM and worker.size:
+            self._note_size(worker)
+            self._load_failed(worker, fault.failure)
         elif fault.failure is not None and not worker.loaded:
-            self.load_failed(worker, replace(fault.failure, kind="load"))
+            failure, again = replace(fault.failure, kind="load"), self.builder.may_have_left_something(worker)
+            if again and not worker.outdated and self.move(f"{rules.FAILED_AGAIN} ({failure.type})"):
+                self._record(failure, "Failed to load (trying in a process)", worker.tags)
+            else:
+                self._load_failed(worker, failure)
         else:
-            if fault.remedy is Remedy.REQUEUE:
-                self.queue.put_back([job for job in jobs if not job.streaming])
-                jobs = [job for job in jobs if job.streaming]
-            if not jobs and not worker.handled:
+            unseen = fault.remedy is Remedy.REQUEUE
+            if (unseen or not jobs) and not worker.handled:
                 self._backoff.failed(time.monotonic())
-            self._fail(worker, jobs, fault)
-            self.count_restart()
+            self._report(worker, [] if unseen else jobs, fault)
+            for job in self._reruns.requeue(worker, jobs, fault):
+                job.fail(fault.to_error(job.request.id))
+            self._count_restart()
 
-    # What the watchdog needs too.
+    # What the watchdog reports.
 
-    def discard(self, worker: Worker) -> None:
-        self.workers.remove(worker)
-        self.stopped.append(worker)
+    def on_expired(self, jobs: list[Job]) -> None:
+        limit = f"clientTimeoutInMills ({self.spec.client_timeout_ms:g} ms)"
+        _time_out(jobs, f"The request waited for model {self.spec.label} past its {limit}")
+
+    def on_overdue(self, worker: Worker) -> None:
+        """Its clients are answered now. The line that it hung on is recorded once the runner has found it."""
+        spec, tags, event = worker.spec, worker.tags.copy(), "Rebuilding the worker"
+        jobs = self._discard(worker, "out of time")
+        if jobs:
+            tags["request"] = jobs[0].request.id
+            limit = f"responseTimeout ({spec.response_timeout_s:g} s)"
+            _time_out(jobs, f"Model {spec.label} did not answer within its {limit}")
+            failure = Failure(kind="timeout", type="Timeout", message=f"no answer within {limit}")
+            self._count_restart()
+        elif worker.loaded:
+            failure = Failure(kind="timeout", type="Timeout", message="its event loop is blocked")
+            event = "Ending the worker by force"
+        else:
+            limit = f"startupTimeout ({spec.startup_timeout_s:g} s)"
+            failure = Failure(kind="load", type="Timeout", message=f"not loaded within {limit}")
+            self._awaited_reports += 1
+
+        def report(location: str, stack: str) -> None:
+            located = replace(failure, location=location, traceback=stack)
+            if failure.kind == "load":
+                self._awaited_reports -= 1
+                self._load_failed(worker, located)
+                self.reconcile()
+            else:
+                self._record(located, event, tags)
+
+        worker.runner.interrupt(lambda location, stack: self._shared.inbox.post(report, location, stack))
+
+    def on_stall(self, stalled_s: float, culprits: list[Worker]) -> None:
+        """The whole server stood still. That counts only against the deadlines of `culprits`."""
+        for worker in list(self.workers):
+            if worker not in culprits:
+                worker.extend_deadline(stalled_s)
+                continue
+            message = f"native code held the GIL, and the whole server stood still for {stalled_s:.1f} s"
+            self._record(Failure(kind="stall", type="Stall", message=message), "Stalled", worker.tags)
+            self.move(rules.STALLED)
+            # Requests wait for the child: serving them from the thread could stall the server again.
+            if not self.builder.placement.in_server and worker.state is State.READY:
+                worker.become(State.DRAINING, rules.STALLED)
 
     def recycle(self, worker: Worker, after: str) -> None:
         if worker.state is State.READY and not worker.outdated:
@@ -287,39 +270,22 @@ class Pool:
             worker.outdated = True
             self.reconcile()
 
-    def count_restart(self) -> None:
+    def _count_restart(self) -> None:
         self.restarts += 1
-        self._site.observer.worker_restarted(self.spec)
+        self._shared.observer.worker_restarted(self.spec)
 
-    def load_failed(self, worker: Worker, failure: Failure) -> None:
-        if worker.outdated:  # Its code or its placement has been replaced since.
-            return
-        self._proven, self.load_failure = False, failure
-        now = time.monotonic()
-        patience_s = None if self.has_loaded else self.spec.max_retry_timeout_s
-        if self._edited and self.status is Status.READY:  # The old code serves until the next edit.
-            patience_s = 0
-        self._backoff.failed(now, give_up_after_s=patience_s)
-        delay_s = self._backoff.next_try - now
-        then = "giving up" if math.isinf(delay_s) else f"trying again in {delay_s:.0f} s"
-        self.record(failure, f"Failed to load ({then})", worker.tags)
-
-    def record(self, failure: Failure, event: str, tags: Tags) -> None:
-        last = self.failures[-1] if self.failures else None
-        repeat = failure.kind == "load" and last is not None and last.traceback == failure.traceback
-        self.failures.append(failure)
-        self._site.observer.failed(self.spec, failure)
-        extra = {**tags, "traceback": "" if repeat else failure.traceback}
-        log.error("%s: %s", event, failure.summary, extra=extra)
-
-    def _fail(self, worker: Worker, jobs: list[Job], fault: Fault) -> None:
+    def _report(self, worker: Worker, jobs: list[Job], fault: Fault) -> None:
         if fault.failure is not None:
             event = "Worker died" if fault.remedy in (Remedy.REPLACE, Remedy.REQUEUE) else "Prediction failed"
-            self.record(
-                fault.failure, event, worker.tags | {"request": jobs[0].request.id} if jobs else worker.tags
-            )
+            tags = worker.tags | {"request": jobs[0].request.id} if jobs else worker.tags
+            self._record(fault.failure, event, tags)
+
+    def _fail(self, worker: Worker, jobs: list[Job], fault: Fault) -> None:
+        self._report(worker, jobs, fault)
         for job in jobs:
-            # A handler's own refusal goes out word for word; clients parse those.
-            suffix = f" (request {job.request.id})" if fault.failure else ""
-            kind = TimedOut if fault.failure and fault.failure.kind == "timeout" else ServingError
-            job.fail(kind(fault.message + suffix, status=fault.status))
+            job.fail(fault.to_error(job.request.id))
+
+
+def _time_out(jobs: list[Job], message: str) -> None:
+    for job in jobs:
+        job.fail(TimedOut(f"{message} (request {job.request.id})"))

@@ -2,42 +2,81 @@
 
 import contextlib
 import time
+from weakref import WeakSet
 
+from workers.logs import log
+from workers.pools.witness import Testimony, Witness
 from workers.scheduling.worker import Worker
 
 MIN_STALL_S = 1.0
+_ENOUGH_LOCKED_OUT_S = 5.0  # A witness stops testifying in a long stall.
+_PROBE_S = 0.002  # It is below the switch interval, so we keep the GIL throughout.
 
 
 class StallDetector:
     """`check` is called on every tick, so a tick that comes late is a stall."""
 
-    def __init__(self, tick_s: float) -> None:
+    def __init__(self, tick_s: float, witness: Witness) -> None:
         self._tick_s = tick_s
+        self._witness = witness
         self._last = time.monotonic()
         self._loop_cpu_s = time.thread_time()
         self._cpu_s: dict[Worker, float] = {}
+        self._doubted: WeakSet[Worker] = WeakSet()
 
     def check(self, workers: list[Worker]) -> tuple[float, list[Worker]]:
-        """How long the server has just stalled, or 0, and the workers that may have caused it."""
-        threads = [worker for worker in workers if worker.placement.isolation == "thread"]
+        """How long the server has just stalled, or 0, and the workers that caused it."""
+        threads = [worker for worker in workers if worker.runner.shares_gil]
         last, self._last = self._last, time.monotonic()
         loop_cpu_s, self._loop_cpu_s = self._loop_cpu_s, time.thread_time()
         cpu_s, self._cpu_s = self._cpu_s, cpu_times(threads)
+        seen = self._witness.beat(worker.thread for worker in threads if worker.busy or not worker.loaded)
         stalled_s = self._last - last - self._tick_s
         if stalled_s < MIN_STALL_S:
             return 0.0, []
         if self._loop_cpu_s - loop_cpu_s > stalled_s / 2:  # The event loop was busy, not locked out.
             return stalled_s, []
         running = [worker for worker in threads if _time_in_batch(worker, last, self._last) > stalled_s / 2]
-        burning = [w for w in running if w in cpu_s and self._cpu_s.get(w, 0) - cpu_s[w] > stalled_s / 4]
-        # Loading a native library holds the GIL too, but only once.
-        loading = any(not worker.loaded for worker in threads)
-        return stalled_s, burning or ([] if loading else running)
+        used_s = {w: self._cpu_s[w] - cpu_s[w] for w in running if w in cpu_s and w in self._cpu_s}
+        running = _not_acquitted(running, used_s, seen, stalled_s)
+        burning = [worker for worker in running if used_s.get(worker, 0) > stalled_s / 8]
+        # Loading a native library holds the GIL too, but only once. With no witness, it may be a pause.
+        explained = seen is None or any(not worker.loaded for worker in threads)
+        return stalled_s, self._convict(burning or ([] if explained else running), stalled_s)
+
+    def _convict(self, suspects: list[Worker], stalled_s: float) -> list[Worker]:
+        """A long call without the GIL looks like one with it. In doubt, wait for it to happen again."""
+        free = _running_without_gil(suspects)
+        likely = [worker for worker in suspects if worker not in free]
+        if len({worker.spec.label for worker in likely}) == 1:
+            return likely
+        again = [worker for worker in likely or suspects if worker in self._doubted]
+        self._doubted.update(likely or suspects)
+        if suspects and not again:
+            names = ", ".join(sorted({worker.spec.label for worker in suspects}))
+            log.warning("The server stood still for %.1f s, while these were running: %s", stalled_s, names)
+        return again
+
+
+def _not_acquitted(
+    running: list[Worker], used_s: dict[Worker, float], seen: Testimony | None, stalled_s: float
+) -> list[Worker]:
+    if seen is not None and seen.locked_out_s < min(stalled_s / 3, _ENOUGH_LOCKED_OUT_S):
+        return []  # The server was paused, or the event loop waited for something else.
+    waiting = seen.waiting if seen else ()
+    # One that has used no time at all is still in the sleep that it was in before.
+    return [w for w in running if w.thread.native_id not in waiting and used_s.get(w) != 0]
+
+
+def _running_without_gil(threads: list[Worker]) -> set[Worker]:
+    before, until = cpu_times(threads), time.perf_counter() + _PROBE_S
+    while before and time.perf_counter() < until:
+        pass
+    return {w for w, now in cpu_times(threads).items() if now - before.get(w, now) > _PROBE_S / 4}
 
 
 def _time_in_batch(worker: Worker, start: float, end: float) -> float:
-    batch = worker.batch
-    spans = [worker.last_batch_times, *([(batch.started, end)] if batch else [])]
+    spans = [worker.flight.last_batch_times, *((batch.started, end) for batch in worker.flight.batches)]
     return max(min(until, end) - max(since, start) for since, until in spans)
 
 

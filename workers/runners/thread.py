@@ -1,53 +1,65 @@
 """Run a handler in the worker's own thread, inside the server's process."""
 
 import contextlib
-import ctypes
 import functools
-import gc
 import importlib
 import logging
 import math
 import os
+import socket
 import sys
 import threading
+import time
 import traceback
-from collections.abc import Callable, Iterator
+import weakref
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from workers import host, logs
 from workers.failures import describe_stack
-from workers.handling.async_handler import AsyncHandler
-from workers.handling.handler import Handler, Interrupted
+from workers.handling.handler import Handler
+from workers.handling.kinds import handler_class
 from workers.handling.modules import PrivateModules
 from workers.messages import Request
-from workers.placement import rules as placement
-from workers.placement.scan import Source
-from workers.runners.base import Calls, Channel, Fault, Outcome, Remedy
+from workers.outcome import Call, Channel, Fault, Interrupted, OpenLine, Outcome, Remedy
+from workers.placement import rules
+from workers.placement.scan import ScannedCode
+from workers.runners import interrupts, leftovers
 from workers.runners.turns import turns
-from workers.scheduling import modes
 from workers.spec import ModelSpec
 
 # How long one other load may keep us waiting before we go to a process instead.
-STARTUP_PATIENCE_S = 20.0
-PATIENCE_S = 0.5
+STARTUP_TURN_WAIT_S = 20.0
+TURN_WAIT_S = 0.5
+SAFE_POINT_WAIT_S = 0.15  # How long to look for a point at which a thread can be interrupted cleanly.
 
 _serving = threading.local()  # `.runner`, in a thread that serves without a working directory of its own.
 
 
 class ThreadRunner:
+    killable, shares_gil, asked_to_leave = False, True, False
     death: Fault | None = None  # A thread cannot die between calls.
 
     def __init__(
-        self, spec: ModelSpec, source: Source, *, at_startup: bool, on_start: Callable[[], None]
+        self,
+        spec: ModelSpec,
+        source: ScannedCode,
+        *,
+        at_startup: bool,
+        on_start: Callable[[], None],
+        open_line: OpenLine,
     ) -> None:
         self.pid = os.getpid()
+        self.pids = [self.pid]
         self._spec = spec
         self._source = source
         self._on_start = on_start
         self._may_move = spec.isolation == "auto"
-        self._patience_s = STARTUP_PATIENCE_S if at_startup else PATIENCE_S
+        self._wait_s = STARTUP_TURN_WAIT_S if at_startup else TURN_WAIT_S
         self._modules: PrivateModules | None = PrivateModules(spec.model_dir, source.names, self._late_turn)
-        self._handler: Handler | None = modes.handler_class(spec)(spec, "cpu", self._thread_only)
+        self._handler: Handler | None = None
+        self._open_line = open_line
+        self._lines = contextlib.ExitStack()
         self._thread_id = 0
         self._own_cwd = False
         self._undo_load = contextlib.ExitStack()
@@ -59,13 +71,15 @@ class ThreadRunner:
     def start(self) -> Fault | None:
         self._thread_id = threading.get_ident()
         self._on_start()
+        self._handler = handler_class(self._spec)(self._spec, "cpu", self._thread_only)
+        self._handler.open_line = self._line
         if self._source.uses_torch:
             importlib.import_module("torch")  # Outside the turn: it is slow, and the same for everyone.
         self._own_cwd = host.detach_working_directory()
-        if not self._take_turn(self._patience_s):
-            return Fault(Remedy.DETOUR, placement.AFTER_HUNG_LOAD if turns.hung else placement.NO_TURN)
-        if self._may_move and turns.serving and placement.load_disturbs_others(self._source):
-            return Fault(Remedy.DETOUR, placement.DISTURBS_OTHERS)
+        if not self._take_turn(self._wait_s):
+            return Fault(Remedy.MOVE_ONCE, rules.AFTER_HUNG_LOAD if turns.hung else rules.NO_TURN)
+        if self._may_move and turns.serving and rules.load_disturbs_others(self._source):
+            return Fault(Remedy.MOVE_ONCE, rules.DISTURBS_OTHERS)
         return None
 
     def load(self, threads: int) -> Outcome:
@@ -77,6 +91,8 @@ class ThreadRunner:
                     undo.callback(os.chdir, os.getcwd())
             os.chdir(self._spec.model_dir)
             undo.enter_context(_root_logger_kept())
+            undo.callback(setattr, sys, "argv", sys.argv)
+            sys.argv = sys.argv[:1]  # The server's arguments would reach a handler's `parse_args`.
             undo.callback(self._modules.hide)
             importlib.invalidate_caches()
             self._modules.show()
@@ -94,19 +110,19 @@ class ThreadRunner:
         # Even if the handler caught what we raised and went on to some result.
         return Outcome(fault=Fault(Remedy.MOVE, self._needs_process)) if self._needs_process else outcome
 
-    def overlap(self, calls: Calls, threads: int) -> Fault | None:
-        assert isinstance(self._handler, AsyncHandler)
-        return self._guarded(self._handler.overlap, calls, threads).fault
+    def serve(self, calls: Iterable[Call], threads: int) -> Fault | None:
+        assert self._handler is not None
+        return self._guarded(self._handler.serve, calls, threads).fault
 
     def interrupt(self, report: Callable[[str, str], None]) -> None:
-        """This stops Python code at once. It waits out a sleep or a lock, and a bare `except` swallows it."""
+        """This stops Python code. It waits out a sleep or a lock, and a bare `except` swallows it."""
         frame = sys._current_frames().get(self._thread_id)
         stack = traceback.extract_stack(frame) if frame else traceback.StackSummary()
         with self._lock:
             self._interrupted = True
-            if self._in_handler:
-                _raise_in(self._thread_id, Interrupted)
-                turns.hung |= turns.holds(self)
+            turns.hung |= self._in_handler and turns.holds(self)
+        if not self._try_to_stop():
+            threading.Thread(target=self._keep_trying_to_stop, name="interrupter", daemon=True).start()
         if turns.holds(self) and self._modules is not None:
             self._modules.hide()
             self._modules.release_import_locks()
@@ -121,8 +137,36 @@ class ThreadRunner:
         _serving.runner = None
         logs.current.stdout.flush()
         logs.current.stderr.flush()
-        self._handler = self._modules = None
-        gc.collect()  # Modules are cycles, and the model's memory goes only with them.
+        self._lines.close()
+        modules, self._modules = self._modules, None
+        # The handler goes first, so that its `__del__` finds its module whole.
+        instances = weakref.WeakValueDictionary[int, Any]()
+        with contextlib.suppress(AttributeError, TypeError):  # It did not load, or cannot be referred to.
+            instances[0] = self._handler and self._handler.entry.target
+        self._handler = None
+        leftovers.take_apart(modules.modules if modules else [], *instances.values())
+        leftovers.collect_soon()
+
+    def _try_to_stop(self) -> bool:
+        with self._lock:
+            return not self._in_handler or interrupts.try_to_raise(self._thread_id, self._spec.model_dir)
+
+    def _keep_trying_to_stop(self) -> None:
+        patient_until = time.monotonic() + SAFE_POINT_WAIT_S
+        while time.monotonic() < patient_until:
+            time.sleep(0.0005)
+            if self._try_to_stop():
+                return
+        # It is hardly ever seen in its own code, so make that code stop by itself when it next runs.
+        if modules := self._modules:
+            leftovers.take_apart(modules.modules)
+        while not self._try_to_stop():
+            time.sleep(0.05)
+
+    def _line(self) -> socket.socket:
+        line = self._lines.enter_context(self._open_line())
+        self._lines.callback(_hang_up, line)
+        return line
 
     def _guarded(self, call: Callable[..., Outcome], *args: Any) -> Outcome:
         with self._lock:
@@ -135,17 +179,17 @@ class ThreadRunner:
             with self._lock:
                 self._in_handler = False
                 if self._interrupted:
-                    _raise_in(self._thread_id, None)
+                    interrupts.withdraw(self._thread_id)
 
-    def _take_turn(self, patience_s: float) -> bool:
+    def _take_turn(self, wait_s: float) -> bool:
         if self._may_move:
-            return turns.take(self, patience_s, lambda: self._interrupted or turns.hung)
+            return turns.take(self, wait_s, lambda: self._interrupted or turns.hung)
         return turns.take(self, math.inf, lambda: self._interrupted)
 
     @contextlib.contextmanager
     def _late_turn(self) -> Iterator[None]:
-        if not self._take_turn(PATIENCE_S):
-            self.leave(placement.LATE_IMPORT)
+        if not self._take_turn(TURN_WAIT_S):
+            self.leave(rules.LATE_IMPORT)
         try:
             yield
         finally:
@@ -153,19 +197,20 @@ class ThreadRunner:
 
     def check_path(self, path: object) -> None:
         if self._in_handler and isinstance(path, str | bytes) and not os.path.isabs(path):
-            self.leave(placement.RELATIVE_PATH)
+            self.leave(rules.RELATIVE_PATH)
 
     def leave(self, reason: str) -> None:
         self._needs_process = reason
-        raise placement.NeedsProcess(reason)
+        raise rules.NeedsProcess(reason)
 
     def _thread_only(self, error: BaseException) -> str:
-        return placement.thread_only_reason(error, self._spec, self._source) if self._may_move else ""
+        return rules.thread_only_reason(error, self._spec, self._source) if self._may_move else ""
 
 
-def _raise_in(thread_id: int, error: type[BaseException] | None) -> None:
-    """None withdraws an exception that has not been raised yet."""
-    ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread_id), error and ctypes.py_object(error))
+def _hang_up(line: socket.socket) -> None:
+    """Closing alone would not wake a thread that is reading from it."""
+    with contextlib.suppress(OSError):
+        line.shutdown(socket.SHUT_RDWR)
 
 
 @contextlib.contextmanager

@@ -13,12 +13,12 @@ class Turns:
         self._holder: object | None = None
         self._since = 0.0
 
-    def take(self, owner: object, patience_s: float, give_up: Callable[[], bool]) -> bool:
-        """Wait in line, for as long as it moves; false if one load has kept us waiting for `patience_s`."""
+    def take(self, owner: object, wait_s: float, give_up: Callable[[], bool]) -> bool:
+        """Wait in line, for as long as it moves; false if one load has kept us waiting for `wait_s`."""
         arrived = time.monotonic()
         with self._changed:
             while self._holder is not None and not give_up():
-                remaining_s = max(self._since, arrived) + patience_s - time.monotonic()
+                remaining_s = max(self._since, arrived) + wait_s - time.monotonic()
                 if remaining_s <= 0:
                     return False
                 self._changed.wait(min(remaining_s, threading.TIMEOUT_MAX))

@@ -7,7 +7,7 @@ SIMILAR_SIZE = 1.5  # Requests within this ratio count as the same size, and kee
 WINDOW_BATCHES = 8  # How far down the queue to look for similar sizes, in batches.
 
 
-class Patience:
+class ClientCount:
     """Learns how many clients there are, so that a batch waits only for those that can still come.
 
     With no history a batch waits out the delay. The requests then in the pool are taken to be all

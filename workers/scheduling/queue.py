@@ -6,37 +6,69 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from itertools import islice
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from workers.job import Job
-from workers.scheduling import policy as batching
+from workers.messages import Request
+from workers.scheduling import policy
 from workers.spec import ModelSpec
 
-if TYPE_CHECKING:
-    from workers.scheduling.worker import Worker
+
+class Taker(Protocol):
+    """A worker, as the queue sees it."""
+
+    @property
+    def call_size(self) -> int:
+        """It differs from the queue's if the handler's load chose it, or a reload has other settings."""
+
+    @property
+    def jobs(self) -> list[Job]: ...
+
+    @property
+    def stopped(self) -> bool: ...
+
+    @property
+    def retiring(self) -> bool:
+        """It is alive, and has been asked to leave."""
+
+    def should_stop(self) -> bool: ...
 
 
 class BatchQueue:
     """A batch forms when a worker is free, from what is waiting then."""
 
-    def __init__(self, spec: ModelSpec) -> None:
+    def __init__(self, spec: ModelSpec, call_size: int = 0) -> None:
         self.unanswered: set[Job] = set()  # Waiting or running. Only the event loop changes it.
+        self.open_elsewhere: frozenset[bytes] = frozenset()  # The sequences that another process runs.
         self._lock = threading.Lock()
         self._changed = threading.Condition(self._lock)
         self._waiting: deque[Job] = deque()
         self._expired: list[Job] = []
-        self.configure(spec)
+        self.configure(spec, call_size)
 
     def __len__(self) -> int:
         return len(self._waiting)
 
-    def configure(self, spec: ModelSpec) -> None:
+    @property
+    def in_use(self) -> bool:
+        """Whether a client would lose something if the workers went away."""
+        return bool(self.unanswered)
+
+    def configure(self, spec: ModelSpec, call_size: int = 0) -> None:
         self.limit = spec.queue_size
-        self._batch_size = spec.call_size
-        self._by_size = spec.batch_by_size and not spec.stateful
+        self._batch_size = call_size or spec.batch_size
+        self._by_size = spec.batch_by_size
         self._delay_s = spec.max_batch_delay_ms / 1000
         self._max_wait_s = spec.client_timeout_ms / 1000 or math.inf
-        self._patience = batching.Patience(strict=spec.strict_batch_delay)
+        self._clients = policy.ClientCount(strict=spec.strict_batch_delay)
+
+    @property
+    def open_sequences(self) -> frozenset[bytes]:
+        return frozenset()
+
+    def has_sequence_of(self, request: Request) -> bool:
+        """Whether the request goes on with a sequence that this queue has open, or knows to be lost."""
+        return False
 
     def put(self, job: Job) -> None:
         """The caller has checked that there is room."""
@@ -44,7 +76,7 @@ class BatchQueue:
             job.queued = True
             self.unanswered.add(job)
             self._waiting.append(job)
-            self._patience.arrived(len(self.unanswered))
+            self._clients.arrived(len(self.unanswered))
             # A worker is woken to start its clock and to leave, not for each job in between.
             if len(self._waiting) == 1 or self._is_complete(self._waiting):
                 self._changed.notify()
@@ -67,6 +99,16 @@ class BatchQueue:
                     job.queued = False
                     self._waiting.remove(job)
 
+    def withdraw(self, job: Job) -> bool:
+        """Take a job out for another process to run. False if a worker has just taken it."""
+        with self._lock:
+            if not job.queued:
+                return False
+            job.queued = False
+            self._waiting.remove(job)
+        self.unanswered.discard(job)
+        return True
+
     def waiting(self) -> list[Job]:
         with self._lock:
             return list(self._waiting)
@@ -78,7 +120,7 @@ class BatchQueue:
             expired, self._expired = self._expired, []
         return expired
 
-    def sweep(self, now: float) -> None:
+    def sweep(self, now: float, *, scaled_to_zero: bool = False) -> None:
         """Called whenever the pool reconciles, for a queue that keeps more than jobs."""
 
     def wake_all(self) -> None:
@@ -86,7 +128,7 @@ class BatchQueue:
         with self._lock:
             self._changed.notify_all()
 
-    def take(self, should_stop: Callable[[], bool], taker: "Worker | None" = None) -> list[Job]:
+    def take(self, should_stop: Callable[[], bool], taker: Taker | None = None) -> list[Job]:
         """Block until there is a batch, or return none once `should_stop`. For worker threads."""
         with self._lock:
             jobs = self._next_batch(should_stop, taker)
@@ -94,19 +136,18 @@ class BatchQueue:
                 self._changed.notify()  # What is left, or the wake-up that we used, is another's.
             return jobs
 
-    def take_now(self, limit: int, taker: "Worker") -> list[Job]:
+    def take_now(self, limit: int, taker: Taker) -> list[Job]:
         """Up to `limit` of the jobs that are waiting already, to join a batch that is running."""
         with self._lock:
             self._set_aside_expired(time.monotonic())
             offered = self._offered_to(taker)
             return self._pop_batch(offered, limit, taker) if offered and not offered[0].request.alone else []
 
-    def _offered_to(self, taker: "Worker | None") -> Sequence[Job]:
+    def _offered_to(self, taker: Taker | None) -> Sequence[Job]:
         """The waiting jobs that this worker may take, oldest first."""
         return self._waiting
 
-    def _next_batch(self, should_stop: Callable[[], bool], taker: "Worker | None") -> list[Job]:
-        # Its own, which is not the queue's while a reload brings in other settings.
+    def _next_batch(self, should_stop: Callable[[], bool], taker: Taker | None) -> list[Job]:
         limit = taker.call_size if taker else self._batch_size
         held_back = False
         while not should_stop():
@@ -123,7 +164,7 @@ class BatchQueue:
             remaining_s = offered[0].arrived + min(self._delay_s, self._max_wait_s / 2) - now
             if remaining_s <= 0:
                 if held_back:
-                    self._patience.waited_out(len(self.unanswered))
+                    self._clients.waited_out(len(self.unanswered))
                 return self._pop_batch(offered, limit, taker)
             held_back = True
             self._changed.wait(remaining_s)
@@ -133,16 +174,18 @@ class BatchQueue:
         return (
             len(offered) >= self._batch_size
             or offered[0].request.alone
-            or not self._patience.expects_more(len(self.unanswered))
+            or offered[0].group is not None
+            or not self._clients.expects_more(len(self.unanswered))
         )
 
-    def _pop_batch(self, offered: Sequence[Job], limit: int, taker: "Worker | None") -> list[Job]:
+    def _pop_batch(self, offered: Sequence[Job], limit: int, taker: Taker | None) -> list[Job]:
         if limit == 1 or offered[0].request.alone:
             jobs = [offered[0]]
         else:
-            jobs = [job for job in islice(offered, limit * batching.WINDOW_BATCHES) if not job.request.alone]
+            window, group = islice(offered, limit * policy.WINDOW_BATCHES), offered[0].group
+            jobs = [job for job in window if job.group is group and not job.request.alone]
             if self._by_size and len(jobs) > limit:
-                jobs = [jobs[index] for index in batching.choose_by_size([job.size for job in jobs], limit)]
+                jobs = [jobs[index] for index in policy.choose_by_size([job.size for job in jobs], limit)]
             del jobs[limit:]
         for job in jobs:
             job.queued = False

@@ -9,9 +9,8 @@ from dataclasses import dataclass, field
 
 from workers.errors import BadRequest, SequenceLost, Unavailable
 from workers.job import Job
-from workers.messages import Headers
-from workers.scheduling.queue import BatchQueue
-from workers.scheduling.worker import State, Worker
+from workers.messages import Headers, InSequence, Request
+from workers.scheduling.queue import BatchQueue, Taker
 from workers.spec import ModelSpec
 
 DEFAULT_MAX_IDLE_MS = 60_000
@@ -24,7 +23,7 @@ class _Sequence:
     id: bytes
     opened: float
     active: float
-    worker: Worker | None = None  # The one that holds its state.
+    worker: Taker | None = None  # The one that holds its state.
     jobs: list[Job] = field(default_factory=list)  # Unanswered, oldest first.
     taken: int = 0
     last_taken: str = ""  # The request's id.
@@ -35,33 +34,50 @@ class _Sequence:
 class SequenceQueue(BatchQueue):
     """The event loop changes the tables under the lock, and workers read them under it."""
 
-    def __init__(self, spec: ModelSpec) -> None:
-        super().__init__(spec)
+    def __init__(self, spec: ModelSpec, call_size: int = 0) -> None:
+        super().__init__(spec, call_size)
+        self._scaled_to_zero = False
         self._open: dict[bytes, _Sequence] = {}
         self._sequence_of: dict[Job, _Sequence] = {}
         self._lost: dict[bytes, None] = {}  # In the order in which they were last asked for.
-        self._takers: dict[Worker, float] = {}  # With the time by which each must leave.
+        self._takers: dict[Taker, float] = {}  # With the time by which each must leave.
 
-    def configure(self, spec: ModelSpec) -> None:
-        super().configure(spec)
+    @property
+    def in_use(self) -> bool:
+        return bool(self.unanswered or self._open)
+
+    def configure(self, spec: ModelSpec, call_size: int = 0) -> None:
+        super().configure(spec, call_size)
+        self._by_size = False
         self._spec = spec
         self._id, self._start, self._end = (name.lower().encode() for name in spec.sequence_headers)
         self._max_idle_s = (spec.sequence_max_idle_ms or DEFAULT_MAX_IDLE_MS) / 1000
         self._lifetime_s = spec.sequence_timeout_ms / 1000 or math.inf
 
+    @property
+    def open_sequences(self) -> frozenset[bytes]:
+        with self._lock:
+            return frozenset(self._open)
+
+    def has_sequence_of(self, request: Request) -> bool:
+        sequence_id = (request.sequence and request.sequence.id) or _header(request.headers, self._id)
+        return any(sequence_id in known for known in (self._open, self._lost, self.open_elsewhere))
+
     def put(self, job: Job) -> None:
-        request = job.request
-        sequence_id = _header(request.headers, self._id)
-        invented = not sequence_id and not request.alone  # To describe a model opens no sequence.
-        if invented:
-            sequence_id = f"ts-seq-{uuid.uuid4()}".encode()
-            others = [header for header in request.headers if header[0] not in (self._id, self._start)]
-            request.headers = [*others, (self._id, sequence_id), (self._start, b"true")]
-        if sequence_id:
-            self.sweep(job.arrived)
-            sequence = self._admit(sequence_id, job)
+        request, given = job.request, job.request.sequence or InSequence()
+        place = InSequence(  # What the protocol did not say, a client may have put in headers.
+            given.id or _header(request.headers, self._id),
+            given.start or _is_set(request.headers, self._start),
+            given.end or _is_set(request.headers, self._end),
+        )
+        if invented := not place.id and not request.alone:  # To describe a model opens no sequence.
+            place = InSequence(f"ts-seq-{uuid.uuid4()}".encode(), True, place.end)
+        if place.id:
+            request.sequence = place
+            self.sweep(job.arrived, scaled_to_zero=self._scaled_to_zero)
+            sequence = self._admit(place, job)
             with self._lock:
-                self._open[sequence_id] = self._sequence_of[job] = sequence
+                self._open[place.id] = self._sequence_of[job] = sequence
                 sequence.jobs.append(job)
                 sequence.invented = invented
         super().put(job)
@@ -89,41 +105,41 @@ class SequenceQueue(BatchQueue):
             if sequence := self._sequence_of.pop(job, None):
                 sequence.jobs.remove(job)
                 sequence.active = time.monotonic()
-                sequence.closed |= reply is not None and _is_set(job.request.headers, self._end)
-                # Or it would hold one of maxNumSequence places, and nobody could name it to end it.
+                sequence.closed |= reply is not None and (job.request.sequence or InSequence()).end
+                # Otherwise it would hold one of maxNumSequence places, and nobody could name it to end it.
                 sequence.closed |= sequence.invented and reply is None and not job.streaming
             for ended in _header(reply.headers if reply else [], self._end).split(b";"):
                 if closing := self._open.get(ended.strip()):
                     closing.closed = True
             self._changed.notify_all()  # The next of its sequence may go now.
 
-    def sweep(self, now: float) -> None:
-        orphans = []
+    def sweep(self, now: float, *, scaled_to_zero: bool = False) -> None:
+        orphans, self._scaled_to_zero = [], scaled_to_zero
         with self._lock:
-            self._takers = {w: by for w, by in self._takers.items() if w.state is not State.STOPPED}
+            self._takers = {w: by for w, by in self._takers.items() if not w.stopped}
             for sequence in list(self._open.values()):
                 if not sequence.jobs and self._has_ended(sequence, now):
                     del self._open[sequence.id]
-                elif sequence.worker is not None and sequence.worker.state is State.STOPPED:
+                elif sequence.worker is not None and sequence.worker.stopped:
                     del self._open[sequence.id]
                     self._remember_lost(sequence.id)
                     orphans += [job for job in sequence.jobs if job.queued]
-            if any(worker.state is State.DRAINING for worker in self._takers):
+            if any(worker.retiring for worker in self._takers):
                 self._changed.notify_all()
         for job in orphans:
             job.fail(self._lost_error())
 
-    def take(self, should_stop: Callable[[], bool], taker: Worker | None = None) -> list[Job]:
+    def take(self, should_stop: Callable[[], bool], taker: Taker | None = None) -> list[Job]:
         assert taker is not None
         with self._lock:
             self._takers.setdefault(taker, math.inf)
         return super().take(lambda: should_stop() and not self._stays(taker), taker)
 
-    def _admit(self, sequence_id: bytes, job: Job) -> _Sequence:
-        spec = self._spec
+    def _admit(self, place: InSequence, job: Job) -> _Sequence:
+        spec, sequence_id = self._spec, place.id
         if len(sequence_id) > MAX_ID_BYTES:
             raise BadRequest(f"A sequence id may have {MAX_ID_BYTES} bytes, not {len(sequence_id)}")
-        if sequence_id in self._lost and not _is_set(job.request.headers, self._start):
+        if sequence_id in self._lost and not place.start:
             self._remember_lost(sequence_id)
             raise self._lost_error()
         sequence = self._open.get(sequence_id)
@@ -161,34 +177,39 @@ class SequenceQueue(BatchQueue):
 
     # The rest runs in workers' threads, under the lock.
 
-    def _stays(self, worker: Worker) -> bool:
+    def _stays(self, worker: Taker) -> bool:
         """A worker that is being retired keeps its sequences for up to one `responseTimeout`."""
-        if worker.state is not State.DRAINING or worker.runner.death is not None:
+        if not worker.retiring:
             return False
         now = time.monotonic()
         self._takers[worker] = leave_by = min(self._takers[worker], now + self._spec.response_timeout_s)
         own = [sequence for sequence in self._open.values() if sequence.worker is worker]
-        return now < leave_by and any(sequence.jobs or worker.owner.target for sequence in own)
+        return now < leave_by and any(sequence.jobs or not self._scaled_to_zero for sequence in own)
 
-    def _offered_to(self, taker: Worker | None) -> Sequence[Job]:
+    def _offered_to(self, taker: Taker | None) -> Sequence[Job]:
         # New sequences go to whichever workers have the fewest.
         load = Counter(sequence.worker for sequence in self._open.values())
         loads = {worker: load[worker] for worker in self._takers if not worker.should_stop()}
         takes_new = taker in loads and loads[taker] == min(loads.values())
         # An async call whose client has left is answered for, and still runs.
-        running = {job.request.id for job in held.jobs} if taker and (held := taker.batch) else set()
+        running = {job.request.id for job in taker.jobs} if taker else set()
         offered = []
         for job in self._waiting:
             sequence = self._sequence_of.get(job)
             if sequence is None or (
-                sequence.jobs[0] is job
-                and sequence.last_taken not in running
+                self._is_next(job, sequence, running)
                 and (sequence.worker is taker if sequence.worker else takes_new)
             ):
                 offered.append(job)
         return offered
 
-    def _pop_batch(self, offered: Sequence[Job], limit: int, taker: Worker | None) -> list[Job]:
+    def _is_next(self, job: Job, sequence: _Sequence, running: set[str]) -> bool:
+        if self._spec.continuous_batching and not self._spec.async_handler:
+            # It joins its sequence's stream between two steps, which is how TorchServe's clients cancel one.
+            return all(earlier.streaming for earlier in sequence.jobs[: sequence.jobs.index(job)])
+        return sequence.jobs[0] is job and sequence.last_taken not in running
+
+    def _pop_batch(self, offered: Sequence[Job], limit: int, taker: Taker | None) -> list[Job]:
         jobs = super()._pop_batch(offered, limit, taker)
         for job in jobs:
             if sequence := self._sequence_of.get(job):

@@ -1,18 +1,21 @@
 """Run a model's sample requests before its worker counts as ready."""
 
 import mimetypes
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from workers.failures import Failure
 from workers.messages import Field, Reply, Request
-from workers.runners.base import Fault, Remedy, Runner
+from workers.outcome import Fault, Remedy
+from workers.runners.base import Runner
 
 
 class NoClients:
     """The channel for a call that nobody waits for."""
 
-    def send(self, pieces: dict[int, Reply]) -> None: ...
+    def send(self, pieces: Mapping[int, Reply | Fault]) -> None: ...
 
     def departed(self) -> list[int]:
         return []
@@ -24,9 +27,11 @@ def sample_request(file: Path) -> Request:
     return Request("sample", [Field("body", file.read_bytes(), content_type)])
 
 
-def warm_up(runner: Runner, samples: tuple[Path, ...], threads: int) -> Fault | None:
+def warm_up(runner: Runner, samples: tuple[Path, ...], threads: int, about: dict[str, Any]) -> Fault | None:
+    """What the calls report is added to `about`."""
     for file in samples:
         outcome = runner.run([sample_request(file)], NoClients(), threads)
+        about |= outcome.about
         result = outcome.fault or outcome.results[0]
         if isinstance(result, Reply):
             continue

@@ -5,16 +5,18 @@ import math
 import threading
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Protocol
 
 from workers import host, logs
-from workers.failures import Failure
-from workers.handling.handler import Interrupted
+from workers.failures import NO_ROOM, Failure
 from workers.job import Job
-from workers.messages import Request
+from workers.outcome import ENDS_WORKER, Fault, Interrupted, Outcome, Remedy
 from workers.placement.rules import Placement
-from workers.runners.base import ENDS_WORKER, Channel, Fault, Outcome, Remedy, Runner
-from workers.scheduling.batch import Batch, Held
+from workers.policies.sizes import Size
+from workers.runners.base import Runner
+from workers.runners.gauge import Gauge
+from workers.scheduling.flight import Mode
 from workers.scheduling.inbox import Inbox
 from workers.scheduling.queue import BatchQueue
 from workers.scheduling.warmup import warm_up
@@ -36,59 +38,79 @@ _NEXT = {
     State.DRAINING: {State.STOPPED},
     State.STOPPED: set(),  # A worker is replaced, never revived.
 }
+_LEAVING = (State.DRAINING, State.STOPPED)
+
+
+class WorkerView(Protocol):
+    """What is shown of a worker, whichever of the server's processes runs it."""
+
+    @property
+    def id(self) -> int: ...
+    @property
+    def pid(self) -> int: ...
+    @property
+    def state(self) -> State: ...
+    @property
+    def busy(self) -> bool: ...
+    @property
+    def loaded(self) -> bool: ...
+    @property
+    def placement(self) -> Placement: ...
+    @property
+    def device(self) -> str: ...
+    @property
+    def started_at(self) -> float: ...
+    @property
+    def size(self) -> Size | None: ...
 
 
 class Owner(Protocol):
     """The pool, as a worker sees it. Its methods are posted to the event loop, never called."""
 
     queue: BatchQueue
-    target: int
     torch_threads: int
+    before_load: Callable[[], None]  # These two are called.
+    too_large: Callable[["Worker"], str]
 
     def on_loaded(self, worker: "Worker", outcome: Outcome, load_s: float) -> None: ...
 
     def on_outcome(self, worker: "Worker", jobs: list[Job], outcome: Outcome) -> None: ...
 
-    def on_stopped(self, worker: "Worker", jobs: list[Job], fault: Fault | None) -> None:
-        """It will take no more batches. `jobs` are those that it still held."""
+    def on_stopped(self, worker: "Worker", fault: Fault | None) -> None: ...
 
 
 class Worker:
-    """The event loop owns `state`; the worker's thread owns `batch`. One lock covers their meeting."""
+    """The event loop owns `state`, and the worker's thread takes the batches of `flight`."""
+
+    gauge: Gauge  # Once it has a size.
 
     def __init__(
         self,
         worker_id: int,
         spec: ModelSpec,
+        mode: Mode,
         placement: Placement,
         device: str,
         make_runner: Callable[["Worker"], Runner],
-        serve: Callable[["Worker"], Fault | None],
         owner: Owner,
         inbox: Inbox,
     ) -> None:
-        """`serve` is the scheduling mode. It runs until the worker should stop, or returns what ended it."""
         self.id = worker_id
         self.spec = spec
-        self.call_size = spec.call_size
         self.placement = placement
         self.device = device
         self.tags: logs.Tags = {"model": spec.label, "worker": worker_id}
         self.state = State.LOADING
         self.started_at = time.time()
         self.loaded = False
-        self.entry = ""  # Such as "class Handler in handler.py", once loaded.
         self.outdated = False  # Serves only until its replacement is ready.
         self.handled = 0
-        self.batch: Held | None = None
-        self.last_batch_times = (0.0, 0.0)  # Its start and end, for finding who stalled the server.
+        self.size: Size | None = None  # Measured once it has loaded.
         self.cpu_clock: int | None = None
         self.runner = make_runner(self)
-        self.owner = owner
-        self.inbox = inbox
-        self._serve = serve
-        self._unfinished: list[Job] = []
-        self._lock = threading.Lock()
+        self.flight = mode.flight(spec, mode, owner.queue, self, inbox, partial(owner.on_outcome, self))
+        self._owner = owner
+        self._inbox = inbox
         self._load_deadline = math.inf
         # A daemon, so that a thread that never stops cannot keep the server from exiting.
         self.thread = threading.Thread(target=self._main, name=f"worker-{worker_id}", daemon=True)
@@ -98,101 +120,109 @@ class Worker:
         return self.runner.pid
 
     @property
+    def call_size(self) -> int:
+        return self.flight.mode.call_size
+
+    @property
+    def jobs(self) -> list[Job]:
+        return self.flight.jobs
+
+    @property
     def busy(self) -> bool:
-        return (batch := self.batch) is not None and bool(batch.jobs)
+        return bool(self.flight.batches)
+
+    @property
+    def stopped(self) -> bool:
+        return self.state is State.STOPPED
+
+    @property
+    def retiring(self) -> bool:
+        return self.state is State.DRAINING and self.runner.death is None
+
+    @property
+    def deadline(self) -> float:
+        return min(self._load_deadline, self.flight.deadline)
 
     def become(self, state: State, why: str) -> None:
         if state not in _NEXT[self.state]:
             raise RuntimeError(f"worker {self.id} cannot go from {self.state.name} to {state.name}")
         logs.log.debug("%s to %s: %s", self.state.name, state.name, why, extra=self.tags)
         self.state = state
-        self.owner.queue.wake_all()
+        self.outdated |= state is State.DRAINING
+        self._owner.queue.wake_all()
 
     def extend_deadline(self, seconds: float) -> None:
         self._load_deadline += seconds
-        if (batch := self.batch) is not None:
-            batch.extend(seconds)
-
-    def stop_if_overdue(self, now: float) -> list[Job] | None:
-        """The jobs that it held, if its load or batch is out of time; it is then stopped."""
-        with self._lock:
-            deadline = self._load_deadline if self.batch is None else self.batch.deadline
-            if now < deadline:
-                return None
-            self.become(State.STOPPED, "out of time")
-            return self.batch.jobs if self.batch else []
+        self.flight.extend(seconds)
 
     def stop(self, why: str) -> list[Job]:
-        """Return the jobs that it held. Whatever it does from now on is dropped."""
-        with self._lock:
-            self.become(State.STOPPED, why)
-            return self.batch.jobs if self.batch else []
+        """Return the jobs that it was running. Whatever it does from now on is dropped."""
+        self.become(State.STOPPED, why)
+        self.flight.close()
+        running = dict.fromkeys(job for batch in self.flight.running for job in batch.jobs)
+        self._owner.queue.put_back([job for job in self.jobs if job not in running])
+        return list(running)
 
     # The rest runs in the worker's thread.
 
     def should_stop(self) -> bool:
-        return self.state in (State.DRAINING, State.STOPPED) or self.runner.death is not None
-
-    def take(self) -> list[Job]:
-        """Block until there is a batch. There is none once the worker should stop."""
-        return self.owner.queue.take(self.should_stop, self)
-
-    def run(self, batch: Batch) -> Fault | None:
-        """Return a fault only if it ends this worker."""
-        self.hold(batch)
-        try:
-            for part, outcome in batch.run(self._call):
-                if outcome.fault is not None and outcome.fault.remedy in ENDS_WORKER:
-                    return outcome.fault
-                self.inbox.post(self.owner.on_outcome, self, part, outcome)
-            return None
-        finally:
-            self.let_go(batch)
-
-    def hold(self, batch: Held) -> None:
-        """From now on the watchdog keeps the batch's deadline."""
-        with self._lock:
-            if self.state is State.STOPPED:
-                self.inbox.post(self.owner.queue.put_back, batch.jobs)
-                raise Interrupted
-            self.batch = batch
-
-    def let_go(self, batch: Held) -> None:
-        self._unfinished = batch.jobs
-        self.last_batch_times = (batch.started, time.monotonic())
-        self.batch = None
-        logs.current.tags.pop("request", None)
+        return self.state in _LEAVING or self.runner.death is not None
 
     def _main(self) -> None:
         logs.current.tags = self.tags.copy()
         self.cpu_clock = host.thread_cpu_clock()
         fault = None
         try:
-            fault = self._load() or self._serve(self) or self.runner.death
+            with host.signal_stack():
+                fault = self._load() or self._serve() or self.runner.death
         except Interrupted:
             pass
         except BaseException as error:  # Our own bug, or the machine's refusal. Clients still get answers.
             failure = Failure.from_exception("death" if self.loaded else "load", error, self.spec.model_dir)
             fault = Fault(Remedy.REPLACE, f"Worker died: {failure.type}", failure)
         finally:
-            self.inbox.post(self.owner.on_stopped, self, self._unfinished, fault)
+            self.flight.close()
+            self._inbox.post(self._owner.on_stopped, self, fault)
             self.runner.close()
 
     def _load(self) -> Fault | None:
         timeout_s = self.spec.startup_timeout_s
-        if self.placement.isolation == "process":  # A thread waits only for others' loads, which are timed.
+        if self.runner.killable:  # A thread waits only for others' loads, which are timed.
             self._load_deadline = time.monotonic() + max(timeout_s, MIN_START_TIMEOUT_S)
+        self._owner.before_load()
         if (fault := self.runner.start()) or self.should_stop():
             return fault
+        self.gauge = Gauge(self.runner.pids, self.device, in_server=self.placement.in_server)
         started = time.monotonic()
         self._load_deadline = started + timeout_s
-        outcome = self.runner.load(self.owner.torch_threads)
-        fault = outcome.fault or warm_up(self.runner, self.spec.warmup, self.owner.torch_threads)
+        outcome = self.runner.load(self._owner.torch_threads)
+        fault = outcome.fault or warm_up(
+            self.runner, self.spec.warmup, self._owner.torch_threads, outcome.about
+        )
+        load_s = time.monotonic() - started
+        fault = fault or self._weigh()
         self._load_deadline = math.inf
+        if outcome.pace is not None:
+            self.flight.set_pace(outcome.pace)
         if fault is None:
-            self.inbox.post(self.owner.on_loaded, self, outcome, time.monotonic() - started)
+            self._inbox.post(self._owner.on_loaded, self, outcome, load_s)
         return fault
 
-    def _call(self, requests: list[Request], channel: Channel) -> Outcome:
-        logs.current.tags["request"] = requests[0].id
-        return self.runner.run(requests, channel, self.owner.torch_threads)
+    def _weigh(self) -> Fault | None:
+        self.size = self.gauge.after_load()
+        why = self._owner.too_large(self)
+        return Fault(Remedy.REPLACE, why, Failure(kind="load", type=NO_ROOM, message=why)) if why else None
+
+    def _serve(self) -> Fault | None:
+        """Run batches until the worker should stop, or return the fault that ends it."""
+        if self.flight.mode.depth and not self.should_stop():
+            return self.runner.serve(self.flight, self._owner.torch_threads)
+        tags = logs.current.tags
+        for batch in self.flight:
+            tags["request"] = batch.requests[0].id
+            outcome = self.runner.run(batch.requests, batch, self._owner.torch_threads)
+            del tags["request"]
+            if outcome.fault is not None and outcome.fault.remedy in ENDS_WORKER:
+                return outcome.fault
+            batch.finish(outcome)
+        return None

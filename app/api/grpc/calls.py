@@ -4,17 +4,19 @@ import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, NamedTuple
+from urllib.parse import unquote
 
 import anyio
 import grpc
 from google.protobuf.message import DecodeError
 
 from app.api.grpc import schema
-from app.api.grpc.errors import code_of, details_of
+from app.api.grpc.errors import code_of, details_of, trailers_of
 from app.api.grpc.schema import Fields, Message
-from app.http.gateway import new_request_id
+from app.registry.model import Model
 from app.server import Server
 from app.service.access import Access
+from app.tracing.visits import Visit, current_visit
 from workers.errors import BadRequest, ClientLeft, ServingError, TimedOut
 from workers.messages import Headers
 
@@ -35,7 +37,7 @@ class Service(NamedTuple):
     aliases: tuple[str, ...] = ()
 
 
-class Route:
+class BoundMethod:
     """One method on one server. `closing` is set when that server takes no more calls."""
 
     def __init__(self, server: Server, closing: anyio.Event, name: str, method: Method) -> None:
@@ -57,41 +59,53 @@ class Route:
         return grpc.stream_unary_rpc_method_handler(self._answer)
 
     async def _answer(self, _requests: object, context: Any) -> bytes | None:
-        call = Call(self, context)
+        call = Rpc(self, context)
+        current_visit.set(call.visit)  # Each call has a task of its own.
         status = ClientLeft.status  # Cancelling a call, or its deadline, cancels this task.
         try:
             self.server.keys.check(self.method.access, call.authorization)
             arguments = [] if self.client_streams else [await call.read_only_request()]
-            fields = await self.method.run(call, *arguments)
+            fields = await self.server.in_step(self.method.access, lambda: self.method.run(call, *arguments))
             response = None if fields is None else call.encode(fields)
-            context.set_trailing_metadata(call.trailers)
+            context.set_trailing_metadata(call.all_trailers())
             status = 200
             return response
         except Exception as raised:
             error = call.explain(raised, call.id)
             status = error.status
         finally:
-            call.count(status, call.id)
+            call.count(status, call.visit)
         await call.fail(error)
         return None
 
 
-class Call:
-    def __init__(self, route: Route, context: Any) -> None:
+class Rpc:
+    def __init__(self, route: BoundMethod, context: Any) -> None:
         self.server = route.server
         self.closing = route.closing
-        self.id = new_request_id()
-        self.trailers = [("x-request-id", self.id)]
+        self.trailers: list[tuple[str, str]] = []
         # Binary metadata, whose names end in -bin, has no form as a header.
         self.metadata = {key: value for key, value in context.invocation_metadata() if isinstance(value, str)}
         self.authorization = self.metadata.get("authorization")
+        self.headers: Headers = [
+            (key.encode(), value.encode(errors="replace")) for key, value in self.metadata.items()
+        ]
         self._route = route
+        self.visit = self.new_visit()
+        self.id = self.visit.id
         self._context = context
         self._writing = anyio.Lock(fast_acquire=True)  # gRPC takes one write at a time.
 
-    @property
-    def headers(self) -> Headers:
-        return [(key.encode(), value.encode(errors="replace")) for key, value in self.metadata.items()]
+    def new_visit(self) -> Visit:
+        return Visit("gRPC", self._route.name, self.headers)
+
+    def all_trailers(self) -> list[tuple[str, str]]:
+        return [(name.decode(), value.decode()) for name, value in self.visit.reply_headers()] + self.trailers
+
+    async def find_model(self, request: Message) -> Model:
+        if not request.model_name:
+            raise BadRequest("The request names no model")
+        return await self.server.predictions.find(request.model_name, request.model_version or None)
 
     async def read(self) -> bytes | None:
         """The next message, or None once the client has sent its last."""
@@ -130,8 +144,10 @@ class Call:
                 raise ClientLeft from None
 
     async def fail(self, error: ServingError) -> None:
+        # Several statuses share each of gRPC's codes.
+        trailers = (*self.all_trailers(), ("x-http-status", str(error.status)), *trailers_of(error))
         try:
-            await self._context.abort(code_of(error), details_of(error), tuple(self.trailers))
+            await self._context.abort(code_of(error), details_of(error), trailers)
         except grpc.aio.InternalError:
             raise asyncio.CancelledError from None  # The client has gone; gRPC would log anything else.
 
@@ -142,8 +158,17 @@ class Call:
         log.error("Failed to answer %s", self._route.name, exc_info=error, extra={"request": request_id})
         return ServingError(f"The server met an unexpected {type(error).__name__} (request {request_id})")
 
-    def count(self, status: int, request_id: str) -> None:
+    def count(self, status: int, visit: Visit) -> None:
         """`status` is what HTTP would have answered."""
-        self.server.metrics.response_sent(status)
-        if self.server.settings.access_log:
-            log.info("gRPC %s %d", self._route.name, status, extra={"request": request_id})
+        self.server.metrics.response_sent(status, self._scope() if self.server.metrics.logs_access else None)
+        if status == 200 and visit.job is not None:  # The call succeeds whatever status the handler set.
+            status = visit.job.status
+        visit.log(status, always=self.server.settings.access_log)
+        self.server.predictions.finish(visit, status)
+
+    def _scope(self) -> dict[str, Any]:
+        """What the access log reads of an ASGI scope."""
+        host, _, port = unquote(self._context.peer() or "").partition(":")[2].rpartition(":")
+        client = (host, port) if port.isdigit() else None
+        call = {"method": "gRPC", "path": "/".join(self._route.name.rsplit(".", 1)), "http_version": "2.0"}
+        return call | {"client": client, "relight.arrived": self.visit.arrived}

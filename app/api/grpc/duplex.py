@@ -5,9 +5,9 @@ from collections.abc import Awaitable, Callable
 
 import anyio
 
-from app.api.grpc.calls import Call
+from app.api.grpc.calls import Rpc
 from app.api.grpc.schema import Fields, Message
-from app.http.gateway import new_request_id
+from app.tracing.visits import current_visit
 from workers.errors import BadRequest, ClientLeft, ServingError, Unavailable
 
 MAX_UNANSWERED = 32  # Requests of one call. Past it nothing more is read, and the client waits.
@@ -22,10 +22,10 @@ class Duplex:
 
     def __init__(
         self,
-        call: Call,
+        call: Rpc,
         *,
         lane_of: Callable[[Message], str | None],
-        answer: Callable[[Call, Message, str], Awaitable[None]],
+        answer: Callable[[Rpc, Message, str], Awaitable[None]],
         refusal: Callable[[Message | None, ServingError], Fields],
     ) -> None:
         self._call = call
@@ -81,7 +81,8 @@ class Duplex:
         self._room.release()
 
     async def _serve(self, request: Message | BadRequest) -> None:
-        request_id, status = new_request_id(), ClientLeft.status
+        current_visit.set(visit := self._call.new_visit())  # Each request has a task of its own.
+        request_id, status = visit.id, ClientLeft.status
         try:
             if isinstance(request, BadRequest):
                 raise request
@@ -93,4 +94,4 @@ class Duplex:
             with contextlib.suppress(ClientLeft):
                 await self._call.send(self._refusal(None if request is raised else request, error))
         finally:
-            self._call.count(status, request_id)
+            self._call.count(status, visit)

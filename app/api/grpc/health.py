@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 import anyio
 
-from app.api.grpc.calls import Call, Method, Service
+from app.api.grpc.calls import Method, Rpc, Service
 from app.api.grpc.schema import Fields, Message
 from app.service.access import Access
 from workers.errors import ServingError, Unavailable
@@ -15,7 +15,7 @@ WATCH_INTERVAL_S = 0.25  # Health is worked out on demand from many parts, so th
 def service(served: Collection[str]) -> Service:
     """For a port that has the services named in `served`."""
 
-    def status_of(call: Call, name: str) -> str:
+    def status_of(call: Rpc, name: str) -> str:
         health = call.server.health
         if name == "liveness":
             return "NOT_SERVING" if health.why_not_live() else "SERVING"
@@ -23,13 +23,13 @@ def service(served: Collection[str]) -> Service:
             return "NOT_SERVING" if health.why_not_ready() else "SERVING"
         return "SERVICE_UNKNOWN"
 
-    async def check(call: Call, request: Message) -> Fields:
+    async def check(call: Rpc, request: Message) -> Fields:
         if (status := status_of(call, request.service)) == "SERVICE_UNKNOWN":
             known = ", ".join(["liveness", "readiness", *served])
             raise ServingError(f"This port has no service {request.service}; it has {known}", status=404)
         return {"status": status}
 
-    async def watch(call: Call, request: Message) -> None:
+    async def watch(call: Rpc, request: Message) -> None:
         sent = ""
         while True:
             if (status := status_of(call, request.service)) != sent:

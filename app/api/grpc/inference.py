@@ -1,73 +1,71 @@
 """TorchServe's inference service."""
 
-from app.api.grpc import jobs, schema
-from app.api.grpc.calls import Call, Method, Service
+from app.api.grpc import schema
+from app.api.grpc.calls import Method, Rpc, Service
 from app.api.grpc.duplex import Duplex
 from app.api.grpc.errors import code_of, details_of
 from app.api.grpc.schema import Fields, Message
-from app.http.bodies import MAX_FIELDS
+from app.http.forms import MAX_FIELDS
 from app.registry.model import Model
 from app.service.access import Access
 from workers.errors import BadRequest, ServingError
 from workers.formats import codec
-from workers.messages import Field, Reply, Request
+from workers.messages import Field, InSequence, Reply, Request
 
 _PACKAGE = "org.pytorch.serve.grpc.inference"
 _ErrorInfo = schema.message_class(f"{_PACKAGE}.ErrorInfo")
 
 
-async def ping(call: Call, request: Message) -> Fields:
+async def ping(call: Rpc, request: Message) -> Fields:
     reasons = call.server.health.failed_models()
     document = {"status": "Unhealthy", "reasons": reasons} if reasons else {"status": "Healthy"}
     return {"health": codec.dumps(document).decode() + "\n"}
 
 
-async def predict(call: Call, request: Message) -> Fields:
-    model = await jobs.find_model(call, request.model_name, request.model_version)
-    reply = await jobs.run_whole(call, model, _work(call, model, request, call.id), request.model_version)
+async def predict(call: Rpc, request: Message) -> Fields:
+    model = await call.find_model(request)
+    reply = await call.server.predictions.whole(
+        model.pool, _work(call, request, call.id), request.model_version
+    )
     if reply.status != 200:  # TorchServe's clients read the body of such a reply, so the call succeeds.
         call.trailers.append(("x-handler-status", str(reply.status)))
     return _response(model, request, reply)
 
 
-async def stream_replies(call: Call, request: Message) -> None:
-    model = await jobs.find_model(call, request.model_name, request.model_version)
+async def stream_replies(call: Rpc, request: Message) -> None:
+    model = await call.find_model(request)
     await _stream(call, model, request, call.id)
 
 
-async def stream_both_ways(call: Call) -> None:
+async def stream_both_ways(call: Rpc) -> None:
     await Duplex(call, lane_of=lambda request: request.sequence_id, answer=_answer, refusal=_refusal).run()
 
 
-async def _answer(call: Call, request: Message, request_id: str) -> None:
-    model = await jobs.find_model(call, request.model_name, request.model_version)
+async def _answer(call: Rpc, request: Message, request_id: str) -> None:
+    model = await call.find_model(request)
     if model.spec.sequence_batching and not request.sequence_id:
         raise BadRequest(f"Model {model.spec.label} batches by sequence, so each request needs a sequence_id")
     await _stream(call, model, request, request_id)
 
 
-async def _stream(call: Call, model: Model, request: Message, request_id: str) -> None:
-    work = _work(call, model, request, request_id)
-    await jobs.run_streaming(
-        call, model, work, request.model_version, lambda piece: call.send(_response(model, request, piece))
-    )
+async def _stream(call: Rpc, model: Model, request: Message, request_id: str) -> None:
+    work = _work(call, request, request_id)
+    async with call.server.predictions.stream(model.pool, work, request.model_version) as pieces:
+        async for piece in pieces:
+            await call.send(_response(model, request, piece))
 
 
-def _work(call: Call, model: Model, request: Message, request_id: str) -> Request:
+def _work(call: Rpc, request: Message, request_id: str) -> Request:
     if len(request.input) > MAX_FIELDS:
         raise BadRequest(f"A request may have at most {MAX_FIELDS} inputs")
     fields = [Field(name, request.input[name]) for name in sorted(request.input)]  # A map has no order.
-    sequence = [(_id_header(model), request.sequence_id.encode())] if request.sequence_id else []
-    return Request(request_id, fields, jobs.headers_for(call, sequence))
-
-
-def _id_header(model: Model) -> bytes:
-    return model.spec.sequence_headers[0].lower().encode()
+    sequence = InSequence(request.sequence_id.encode()) if request.sequence_id else None
+    return Request(request_id, fields, call.headers, sequence=sequence)
 
 
 def _response(model: Model, request: Message, reply: Reply) -> Fields:
     # A handler tells the client of an id that the server invented through this header.
-    invented = dict(reply.headers).get(_id_header(model), b"")
+    invented = dict(reply.headers).get(model.spec.sequence_headers[0].lower().encode(), b"")
     return {"prediction": reply.body, "sequence_id": request.sequence_id or invented.decode() or None}
 
 

@@ -10,10 +10,10 @@ import anyio
 import grpc
 
 from app.api.grpc import health, inference, management, oip, reflection
-from app.api.grpc.calls import Route, Service
+from app.api.grpc.calls import BoundMethod, Service
 from app.config.address import Address
 from app.config.settings import Settings, SettingsError
-from app.hosting.listeners import bind
+from app.hosting.sockets import bind
 from app.hosting.tls import pem_paths, server_context
 from app.server import Server
 
@@ -77,7 +77,7 @@ def _add_services(
     services = [*services, health.service(names)]
     for service in [*services, reflection.service([each.name for each in services])]:
         handlers = {
-            name: Route(server, closing, f"{service.name}.{name}", method).handler()
+            name: BoundMethod(server, closing, f"{service.name}.{name}", method).handler()
             for name, method in service.methods.items()
         }
         listener.add_generic_rpc_handlers(

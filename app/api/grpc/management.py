@@ -2,22 +2,22 @@
 
 from typing import Any
 
-from app.api.grpc.calls import Call, Method, Service
+from app.api.grpc.calls import Method, Rpc, Service
 from app.api.grpc.schema import Fields, Message
-from app.service import management as operations
+from app.service import management
 from app.service.access import Access
 from app.service.management import Page, Registration, Scaling
 from workers.errors import BadRequest
 from workers.formats import codec
 
 
-async def list_models(call: Call, request: Message) -> Fields:
+async def list_models(call: Rpc, request: Message) -> Fields:
     page = Page.parse(_given(request))
-    return _document(await operations.list_models(call.server.registry, page, secrets=_may_see_secrets(call)))
+    return _document(await management.list_models(call.server.registry, page, secrets=_may_see_secrets(call)))
 
 
-async def describe_model(call: Call, request: Message) -> Fields:
-    documents = await operations.describe(
+async def describe_model(call: Rpc, request: Message) -> Fields:
+    documents = await management.describe(
         call.server.registry,
         *_model_in(request),
         customized=request.customized,
@@ -26,28 +26,28 @@ async def describe_model(call: Call, request: Message) -> Fields:
     return _document(documents)
 
 
-async def register_model(call: Call, request: Message) -> Fields:
-    operations.check_model_api(call.server.registry)
+async def register_model(call: Rpc, request: Message) -> Fields:
+    management.check_model_api(call.server.registry)
     asked = Registration.parse({**_given(request), "synchronous": request.synchronous})
-    return {"msg": (await operations.register(call.server.registry, asked)).sentence}
+    return {"msg": (await management.register(call.server.registry, asked)).sentence}
 
 
-async def scale_model(call: Call, request: Message) -> Fields:
+async def scale_model(call: Rpc, request: Message) -> Fields:
     # Zero and unset look alike. A client that names only a maximum wants workers, as in TorchServe.
     asked = Scaling.parse({"min_worker": 1 if request.max_worker else 0, **_given(request)})
-    return {"msg": (await operations.scale(call.server.registry, *_model_in(request), asked)).sentence}
+    return {"msg": (await management.scale(call.server.registry, *_model_in(request), asked)).sentence}
 
 
-async def set_default_version(call: Call, request: Message) -> Fields:
+async def set_default_version(call: Rpc, request: Message) -> Fields:
     name, version = _model_in(request)
     if version is None:
         raise BadRequest("The request names no model_version")
-    return {"msg": (await operations.set_default(call.server.registry, name, version)).sentence}
+    return {"msg": (await management.set_default(call.server.registry, name, version)).sentence}
 
 
-async def unregister_model(call: Call, request: Message) -> Fields:
-    operations.check_model_api(call.server.registry)
-    return {"msg": (await operations.unregister(call.server.registry, *_model_in(request))).sentence}
+async def unregister_model(call: Rpc, request: Message) -> Fields:
+    management.check_model_api(call.server.registry)
+    return {"msg": (await management.unregister(call.server.registry, *_model_in(request))).sentence}
 
 
 def _given(request: Message) -> dict[str, Any]:
@@ -61,7 +61,7 @@ def _model_in(request: Message) -> tuple[str, str | None]:
     return request.model_name, request.model_version or None
 
 
-def _may_see_secrets(call: Call) -> bool:
+def _may_see_secrets(call: Rpc) -> bool:
     return call.server.keys.allows(Access.TRACEBACKS, call.authorization)
 
 

@@ -2,8 +2,7 @@
 
 from dataclasses import replace
 
-from app.api.grpc import jobs
-from app.api.grpc.calls import Call, Method, Service
+from app.api.grpc.calls import Method, Rpc, Service
 from app.api.grpc.duplex import Duplex
 from app.api.grpc.errors import details_of
 from app.api.grpc.schema import Fields, Message
@@ -11,75 +10,73 @@ from app.api.grpc.tensors import read_parameters, read_reply, read_request, resp
 from app.registry.model import Model
 from app.service import oip as oip_service
 from app.service.access import Access
+from app.tracing.visits import current_visit
 from workers.errors import BadRequest, ModelNotFound, ServingError
-from workers.formats import oip as tensors
+from workers.formats import oip
 from workers.handling import envelopes
 from workers.messages import Field, Reply, Request
 
 
-async def server_live(call: Call, request: Message) -> Fields:
+async def server_live(call: Rpc, request: Message) -> Fields:
     return {"live": not call.server.health.why_not_live()}
 
 
-async def server_ready(call: Call, request: Message) -> Fields:
+async def server_ready(call: Rpc, request: Message) -> Fields:
     return {"ready": not call.server.health.why_not_ready()}
 
 
-async def server_metadata(call: Call, request: Message) -> Fields:
+async def server_metadata(call: Rpc, request: Message) -> Fields:
     return oip_service.server_metadata()
 
 
-async def model_ready(call: Call, request: Message) -> Fields:
+async def model_ready(call: Rpc, request: Message) -> Fields:
+    version = request.version or None
     try:
-        return {"ready": await oip_service.model_ready(call.server, request.name, request.version or None)}
+        return {"ready": await oip_service.model_ready(call.server.predictions, request.name, version)}
     except ModelNotFound:
         return {"ready": False}  # Clients poll this until a model is there, and raise on any error.
 
 
-async def model_metadata(call: Call, request: Message) -> Fields:
-    return await oip_service.model_metadata(call.server, request.name, request.version or None)
+async def model_metadata(call: Rpc, request: Message) -> Fields:
+    return await oip_service.model_metadata(call.server.predictions, request.name, request.version or None)
 
 
-async def infer(call: Call, request: Message) -> Fields:
-    response: Fields = {}
-
-    async def keep(reply: Reply) -> None:
-        if reply.more:  # Pieces of tensors cannot be joined.
-            raise BadRequest(f"Model {model.spec.label} streams its reply; call it with ModelStreamInfer")
-        response.update(_response(model, request, reply, call.id))
-
-    model = await jobs.find_model(call, request.model_name, request.model_version)
-    await jobs.run_streaming(call, model, _work(call, model, request, call.id), request.model_version, keep)
-    return response
+async def infer(call: Rpc, request: Message) -> Fields:
+    model = await call.find_model(request)
+    work = _work(call, request, call.id)
+    job, reply = await call.server.predictions.submit(model.pool, work, request.model_version)
+    if reply.more:  # Pieces of tensors cannot be joined.
+        job.abandon()
+        raise BadRequest(f"Model {model.spec.label} streams its reply; call it with ModelStreamInfer")
+    return _response(model, request, reply, call.id)
 
 
-async def stream_infer(call: Call) -> None:
+async def stream_infer(call: Rpc) -> None:
     await Duplex(call, lane_of=_sequence_of, answer=_answer, refusal=_refusal).run()
 
 
-async def _answer(call: Call, request: Message, request_id: str) -> None:
-    async def send(piece: Reply) -> None:
-        response = _response(model, request, piece, request_id, triton_final_response=not piece.more)
-        await call.send({"infer_response": response})
-
-    model = await jobs.find_model(call, request.model_name, request.model_version)
-    await jobs.run_streaming(
-        call, model, _work(call, model, request, request_id), request.model_version, send
-    )
+async def _answer(call: Rpc, request: Message, request_id: str) -> None:
+    model = await call.find_model(request)
+    work = _work(call, request, request_id)
+    async with call.server.predictions.stream(model.pool, work, request.model_version) as pieces:
+        async for piece in pieces:
+            response = _response(model, request, piece, request_id, triton_final_response=not piece.more)
+            await call.send({"infer_response": response})
 
 
-def _work(call: Call, model: Model, request: Message, request_id: str) -> Request:
+def _work(call: Rpc, request: Message, request_id: str) -> Request:
     message = read_request(request)
-    body, header_length = tensors.encode(message, "inputs")
-    added = [(tensors.HEADER_LENGTH.encode(), str(header_length).encode())]
-    added += oip_service.sequence_headers(model.spec, message.parameters)
-    return Request(request_id, [Field("body", body)], jobs.headers_for(call, added), envelope=envelopes.V2)
+    body, header_length = oip.encode(message, "inputs")
+    headers = [*call.headers, (oip.HEADER_LENGTH.encode(), str(header_length).encode())]
+    sequence = oip_service.sequence_of(message.parameters)
+    return Request(request_id, [Field("body", body)], headers, envelopes.V2, sequence=sequence)
 
 
 def _response(model: Model, request: Message, reply: Reply, request_id: str, **parameters: bool) -> Fields:
     if reply.status >= 400:  # These clients know of a failure only by the call's status.
-        raise ServingError(reply.body.decode(errors="replace"), status=reply.status)
-    spec = model.spec
+        raise ServingError(reply.body.decode(errors="replace"), status=reply.status, headers=reply.headers)
+    visit = current_visit.get()
+    spec = (visit and visit.spec) or model.spec  # A sequence may have kept it with another version.
     message = replace(
         read_reply(reply), id=request.id or request_id, model_name=spec.name, model_version=spec.version
     )

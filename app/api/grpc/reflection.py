@@ -8,7 +8,7 @@ from collections.abc import Collection
 from typing import Any
 
 from app.api.grpc import schema
-from app.api.grpc.calls import Call, Method, Service
+from app.api.grpc.calls import Method, Rpc, Service
 from app.api.grpc.duplex import Duplex
 from app.api.grpc.errors import code_of, details_of
 from app.api.grpc.schema import Fields, Message
@@ -21,10 +21,10 @@ _NAME = "grpc.reflection.v1.ServerReflection"
 def service(served: Collection[str]) -> Service:
     """For a port that has the services named in `served`."""
 
-    async def answer(call: Call, request: Message, request_id: str) -> None:
+    async def answer(call: Rpc, request: Message, request_id: str) -> None:
         await call.send({"original_request": request, **_look_up(request, [*served, _NAME])})
 
-    async def converse(call: Call) -> None:
+    async def converse(call: Rpc) -> None:
         await Duplex(call, lane_of=lambda request: "", answer=answer, refusal=_refusal).run()
 
     methods = {"ServerReflectionInfo": Method(converse, Access.OPEN)}

@@ -10,8 +10,7 @@ from typing import Any
 from app.api.grpc import schema
 from app.api.grpc.schema import Fields, Message
 from workers.errors import BadRequest
-from workers.formats import codec
-from workers.formats import oip as tensors
+from workers.formats import codec, oip
 from workers.formats.oip import CODES, MAX_TENSORS, Tensor
 from workers.messages import Reply
 
@@ -30,7 +29,7 @@ _CONTENTS = {
 }
 
 
-def read_request(request: Message) -> tensors.Message:
+def read_request(request: Message) -> oip.Message:
     """Every input is raw, and every output is asked for raw. The worker checks shapes and sizes."""
     inputs, raw = request.inputs, request.raw_input_contents
     if not 0 < len(inputs) <= MAX_TENSORS or len(request.outputs) > MAX_TENSORS:
@@ -47,25 +46,25 @@ def read_request(request: Message) -> tensors.Message:
         each.name: read_parameters(each.parameters) | {"binary_data": True} for each in request.outputs
     }
     parameters = read_parameters(request.parameters) | {"binary_data_output": True}
-    return tensors.Message(found, request.id, parameters, outputs)
+    return oip.Message(found, request.id, parameters, outputs)
 
 
 def read_parameters(parameters: Mapping[str, Message]) -> dict[str, Any]:
     return {name: value for name in parameters for _, value in parameters[name].ListFields()}
 
 
-def read_reply(reply: Reply) -> tensors.Message:
+def read_reply(reply: Reply) -> oip.Message:
     """With raw tensors. What is not the protocol's, such as a piece of a stream, is one BYTES element."""
-    if header_length := dict(reply.headers).get(tensors.HEADER_LENGTH.encode()):
+    if header_length := dict(reply.headers).get(oip.HEADER_LENGTH.encode()):
         return _parsed(reply.body, header_length)
     if b'"outputs"' in reply.body:  # A handler may write the protocol's JSON itself.
         with contextlib.suppress(BadRequest, ValueError, TypeError):
             return _parsed(reply.body, None)
     whole = Tensor("output_0", "BYTES", [1], [reply.body])
-    return tensors.Message([replace(whole, data=whole.raw())])
+    return oip.Message([replace(whole, data=whole.raw())])
 
 
-def response_fields(message: tensors.Message, *, typed: bool) -> Fields:
+def response_fields(message: oip.Message, *, typed: bool) -> Fields:
     """`typed` asks for `contents`. It is all or none, so one FP16 or BF16 output makes every one raw."""
     typed = typed and all(tensor.datatype in _CONTENTS for tensor in message.tensors)
     outputs = [
@@ -88,8 +87,8 @@ def response_fields(message: tensors.Message, *, typed: bool) -> Fields:
     }
 
 
-def _parsed(body: bytes, header_length: bytes | None) -> tensors.Message:
-    message = tensors.parse(*tensors.split(body, header_length), "outputs")
+def _parsed(body: bytes, header_length: bytes | None) -> oip.Message:
+    message = oip.parse(*oip.split(body, header_length), "outputs")
     return replace(message, tensors=[replace(tensor, data=tensor.raw()) for tensor in message.tensors])
 
 

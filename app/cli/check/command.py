@@ -9,12 +9,14 @@ import typer
 from typer import Argument, Option
 
 from app.cli import targets as shared
-from app.cli.output.terminal import console, fail, plain
+from app.cli.output.terminal import console, fail, plain, warn
 from app.config.export import to_toml
+from app.config.exposure import exposure_warnings
 from app.config.settings import Settings, SettingsError, TorchServeSettings
 from app.config.validate import validate
 
 
+@shared.with_model_flags
 def check(
     targets: Annotated[
         list[str] | None,
@@ -32,39 +34,24 @@ def check(
     verbose: Annotated[
         bool, Option("--verbose", "-v", help="Show the log, and what handlers print.")
     ] = False,
-    handler: shared.Handler = None,
-    model_file: shared.ModelFile = None,
-    batch_size: shared.BatchSize = None,
-    device: shared.Device = None,
-    isolation: shared.Isolation = None,
-    task: shared.Task = None,
-    trust_remote_code: shared.TrustRemoteCode = False,
-    trust_pickle: shared.TrustPickle = False,
+    **options: Any,
 ) -> None:
     """Load and try models with no server. Exits with 1 if any fails."""
-    options = {
-        "handler": handler,
-        "model_file": model_file,
-        "batch_size": batch_size,
-        "device": device,
-        "isolation": isolation,
-        "task": task,
-        "trust_remote_code": trust_remote_code,
-        "trust_pickle": trust_pickle,
-    }
     settings = _settings(targets or [], config, model_store, options)
+    warnings = settings.warnings if isinstance(settings, TorchServeSettings) else []
+    for warning in warnings + exposure_warnings(settings):
+        warn(warning)
     if isinstance(settings, TorchServeSettings):
-        for warning in settings.warnings:
-            console(stderr=True).print(plain(f"Warning: {warning}", "yellow"))
+        settings = settings.model_copy(update={"log_dir": None, "metrics_log_dir": None})
         if settings.no_effect:
             console(stderr=True).print(plain(f"Not needed here: {', '.join(settings.no_effect)}", "dim"))
     if toml:
         typer.echo(to_toml(settings), nl=False)
         return
 
-    from app.cli.check.deployment import try_all
+    from app.cli.check.deployment import check_all
 
-    passed, stuck = try_all(settings, sample, verbose=verbose)
+    passed, stuck = check_all(settings, sample, verbose=verbose)
     if stuck:  # A thread that is still inside torch can abort the interpreter's exit, and its status with it.
         sys.stdout.flush()
         os._exit(0 if passed else 1)

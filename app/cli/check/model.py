@@ -5,7 +5,7 @@ import json
 import math
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +13,12 @@ import anyio
 import psutil
 from rich.text import Text
 
+from app.cli.check.speed import compare_with_exact
 from app.cli.output.hints import hint_for
-from app.cli.output.samples import Sample, find_sample
+from app.cli.output.samples import SampleInput, find_sample
 from app.cli.output.terminal import plain, row
 from app.registry.resolve import Resolved
+from app.service.predictions import join
 from workers.errors import ServingError, TimedOut
 from workers.failures import Failure, LoadFailed
 from workers.messages import Reply
@@ -27,6 +29,7 @@ from workers.supervisor import Supervisor
 
 MAX_SHOWN_CHARS = 400
 _HANG_REPORT_S = 30
+_STOP_S = 10
 _PAIR_DELAY_MS = 60_000  # The second request is there at once; this only keeps the first from leaving alone.
 
 
@@ -71,11 +74,11 @@ class Events(Observer):
         self.failure = failure
         self.has_failed.set()
 
-    def batch_finished(self, spec: ModelSpec, size: int, handler_s: float) -> None:
+    def batch_finished(self, spec: ModelSpec, size: int, *_: Any, **__: Any) -> None:
         self.largest_batch = max(self.largest_batch, size)
 
 
-class Trial:
+class ModelCheck:
     def __init__(self, model: Resolved, supervisor: Supervisor, events: Events, report: Report) -> None:
         # Splitting a failed batch would hide the very thing that we look for.
         self._spec = dataclasses.replace(
@@ -85,13 +88,20 @@ class Trial:
         self._events = events
         self._report = report
 
-    async def run(self, sample: Sample | None) -> None:
+    async def run(self, sample: SampleInput | None, before_load: Callable[[], None]) -> None:
         pool = await self._supervisor.add(self._spec, at_startup=True)
+        pool.before_load = before_load
         try:
             if await self._load(pool):
-                await self._try(pool, sample or await find_sample(pool))
+                answered = await self._try(pool, sample := sample or await find_sample(pool))
+                if self._report.passed:
+                    await check_rebuild([pool], self._report)
+                if self._report.passed and sample and answered:
+                    await self._try_again(pool, sample)
         finally:
             await self._supervisor.remove(pool, 0)
+        if self._report.passed and self._spec.optimize == "fast":
+            await compare_with_exact(self._supervisor, self._spec, sample, before_load, self._report)
 
     async def _load(self, pool: Pool) -> bool:
         started, before = time.monotonic(), _resident_mb(os.getpid())
@@ -104,7 +114,7 @@ class Trial:
         worker = pool.workers[-1]
         isolation, reason = worker.placement
         memory = _resident_mb(worker.pid)
-        self._report.add("entry", worker.entry)
+        self._report.add("entry", pool.about["entry"])
         self._report.add("runs", f"on {worker.device}, in a {isolation}, because {reason}")
         self._report.add("load", f"{time.monotonic() - started:.2f} s, imports included")
         if isolation == "thread":
@@ -113,26 +123,40 @@ class Trial:
             self._report.add("memory", f"{memory:.0f} MB, for its whole process")
         return True
 
-    async def _try(self, pool: Pool, sample: Sample | None) -> None:
+    async def _try(self, pool: Pool, sample: SampleInput | None) -> bool:
+        """Whether the sample alone was answered."""
         if sample is None:
             self._report.add("sample", "none sent; give one with --sample FILE", "dim")
-            return
+            return False
         self._report.add("sample", sample.label)
         placement, started = pool.builder.placement, time.monotonic()
         try:
             (alone,) = await self._send(pool, sample, 1)
         except ServingError as error:
-            self._report.fail("answer", *await self._cause(error), self._spec.model_dir)
-            return
-        self._report.add("answer", f"{_shown(alone)}  ({(time.monotonic() - started) * 1000:.0f} ms)")
+            if self._events.failure is None and (excuse := sample.excuse_for(error)):
+                self._report.add("answer", excuse, "yellow")
+            else:
+                self._report.fail("answer", *await self._cause(error), self._spec.model_dir)
+            return False
+        self._report.add("answer", f"{shown(alone)}  ({(time.monotonic() - started) * 1000:.0f} ms)")
         if pool.builder.placement != placement:
             self._report.add("moved", f"to a process, because {pool.builder.placement.reason}", "yellow")
-        if self._spec.sequence_batching or self._spec.continuous_batching or self._spec.async_handler:
+        if not (pool.builder.mode.repeatable and pool.takes_envelopes and pool.about.get("batches", True)):
             self._report.add("batch of 2", "not tried, since this model does not take plain batches", "dim")
         else:
             await self._try_pair(pool, sample, alone)
+        return True
 
-    async def _try_pair(self, pool: Pool, sample: Sample, alone: Reply) -> None:
+    async def _try_again(self, pool: Pool, sample: SampleInput) -> None:
+        """A second load can skip a step that the first one did, and fail only on a request."""
+        try:
+            await self._send(pool, sample, 1)
+        except ServingError as error:
+            cause, failure = await self._cause(error)
+            cause = f"{self._spec.name} fails on the sample after its second load: {cause}"
+            self._report.fail("rebuild", cause, failure, self._spec.model_dir)
+
+    async def _try_pair(self, pool: Pool, sample: SampleInput, alone: Reply) -> None:
         try:
             await self._allow_pairs(pool, sample)
             pair = await self._send(pool, sample, 2)
@@ -153,24 +177,24 @@ class Trial:
         else:
             self._report.add("batch of 2", "yes, but the answers differ from the one alone", "yellow")
 
-    async def _allow_pairs(self, pool: Pool, sample: Sample) -> None:
+    async def _allow_pairs(self, pool: Pool, sample: SampleInput) -> None:
         """A worker read its limit when it began to wait, so it sees a new one only after another request."""
         if self._spec.batch_size == 1:
             for worker in pool.workers:
-                worker.call_size = 2
+                worker.flight.mode = dataclasses.replace(worker.flight.mode, call_size=2)
             await self._send(pool, sample, 1)
 
-    async def _send(self, pool: Pool, sample: Sample, count: int) -> Sequence[Reply]:
+    async def _send(self, pool: Pool, sample: SampleInput, count: int) -> Sequence[Reply]:
         """As one batch, whatever the model's batch size."""
         self._events.reset()
         strict = dataclasses.replace(self._spec, max_batch_delay_ms=_PAIR_DELAY_MS, strict_batch_delay=True)
         pool.queue.configure(dataclasses.replace(strict, batch_size=count, queue_size=count))
         requests = [sample.request(f"sample-{number + 1}") for number in range(count)]
         jobs = [pool.submit(request) for request in requests]
-        replies = [await job.result() for job in jobs]
+        replies = [await join(job, await job.next_reply(), self._spec.max_response_size) for job in jobs]
         for reply in replies:
             if reply.status >= 400:
-                raise ServingError(_shown(reply), status=reply.status)
+                raise ServingError(shown(reply), status=reply.status)
         return replies
 
     async def _cause(self, error: ServingError) -> tuple[str, Failure | None]:
@@ -179,6 +203,28 @@ class Trial:
                 await self._events.has_failed.wait()
         failure = self._events.failure
         return failure.summary if failure else f"status {error.status}: {error.message}", failure
+
+
+async def check_rebuild(pools: Sequence[Pool], report: Report) -> None:
+    """Load again where the first load ran, as the server does after a timeout or a crash."""
+    started = time.monotonic()
+    for pool in pools:
+        placement, old = pool.builder.placement, list(pool.workers)
+        pool.scale(0, 0)
+        with anyio.move_on_after(_STOP_S):
+            await pool.wait_settled()
+        for worker in old:  # Until it has gone, it holds its memory and its ports.
+            await anyio.to_thread.run_sync(worker.thread.join, _STOP_S)
+        pool.scale(1, 1)
+        try:
+            await pool.wait_settled()
+        except LoadFailed as error:
+            cause = f"{pool.spec.name} loads only once, so a failed worker would not come back: "
+            report.fail("rebuild", cause + error.failure.summary, error.failure, pool.spec.model_dir)
+            return
+        if pool.builder.placement != placement:
+            report.add("moved", f"to a process, because {pool.builder.placement.reason}", "yellow")
+    report.add("rebuild", f"{time.monotonic() - started:.2f} s")
 
 
 def _resident_mb(pid: int) -> float:
@@ -195,7 +241,7 @@ def _value(reply: Reply) -> Any:
         return reply.body
 
 
-def _shown(reply: Reply) -> str:
+def shown(reply: Reply) -> str:
     value = _value(reply)
     try:
         text = value.decode() if isinstance(value, bytes) else json.dumps(value, ensure_ascii=False)

@@ -16,11 +16,12 @@ from app.config.address import Address, join_host_port
 from app.registry.model import Model
 from app.server import Server
 from app.service.access import Access
-from workers import hub
+from app.workflows.workflow import Workflow
 from workers.errors import ServingError
 from workers.failures import LoadFailed
 from workers.pools.pool import Status
 
+_MAX_ASLEEP_SHOWN = 5
 _LOOPBACK = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
@@ -37,12 +38,21 @@ async def announce(server: Server) -> bool:
         for model in registry.models():
             with contextlib.suppress(LoadFailed):
                 await model.pool.wait_settled()
-        lines = [line for model in registry.models() for line in await _describe(server, model)]
+        asleep = [model for model in registry.models() if model.pool.status is Status.SLEEPING]
+        counted = set(asleep if len(asleep) > _MAX_ASLEEP_SHOWN else ())
+        shown = [model for model in registry.models() if model not in counted]
+        lines = [line for model in shown for line in await _describe(server, model)]
+        if counted:
+            lines += [
+                Text(),
+                _heading(f"{len(counted)} models", "are asleep; `relight models` lists them", "green"),
+            ]
+        lines += [line for each in server.workflows.listed.values() for line in await _workflow(server, each)]
     if server.health.draining:
         return True
     for name, cause in registry.startup_errors.items():
         lines += [Text(), _heading(name, "could not be opened", "red"), row("cause", cause)]
-    failed = [model.pool.status is Status.FAILED for model in registry.models()]
+    failed = [model.pool.status is Status.FAILED for model in registry.models(hidden=True)]
     hopeless = all(failed) and bool(failed or registry.startup_errors)
     if server.settings.reload or not hopeless:
         lines += [Text(), *_footer(server)]
@@ -63,25 +73,41 @@ async def _describe(server: Server, model: Model) -> list[Text]:
     if pool.status is Status.FAILED and (failure := pool.load_failure):
         hint = [row("hint", text, "yellow")] if (text := hint_for(failure)) else []
         return [Text(), _heading(title, "failed to load", "red"), row("cause", failure.summary), *hint]
-    workers = [worker for worker in pool.workers if worker.loaded]
-    if not workers:
+    workers = [worker for worker in pool.all_workers if worker.loaded]
+    if not (workers or pool.enabled):
         return [Text(), _heading(title, "has no workers", "yellow")]
     address = Address.parse(server.settings.inference_address)
     url = f"{_base_url(address)}/predictions/{model.name}"
     url += "" if server.registry.is_default(model) else f"/{quote(model.version, safe='')}"
+    if not workers:
+        return [
+            Text(),
+            _heading(title, "is asleep until its first request", "green"),
+            row("url", url, "cyan"),
+        ]
     isolation, reason = workers[0].placement
     devices = ", ".join(sorted({worker.device for worker in workers}))
     count = f"a {isolation}" if len(workers) == 1 else f"{len(workers)} {isolation} workers"
     lines = [Text(), _heading(title, "is ready", "green"), row("url", url, "cyan")]
-    task = spec.yaml_config["hub"]["task"] if spec.handler == hub.HANDLER else ""
-    if task == "embeddings":
+    task = pool.about.get("task") or spec.task
+    if task in ("embeddings", "text-generation", "automatic-speech-recognition"):
         lines.append(row("openai", f'base_url="{_base_url(address)}/v1", model="{model.name}"'))
     command = ["curl", *(["-N"] if task == "text-generation" else []), *_curl_options(server, address), url]
     return [
         *lines,
         row("runs", f"on {devices}, in {count}, because {reason}"),
-        row("try", curl_line(command, spec, await find_sample(pool)), "bold"),
+        row("try", curl_line(command, spec, await find_sample(pool), pool.about), "bold"),
     ]
+
+
+async def _workflow(server: Server, workflow: Workflow) -> list[Text]:
+    for model in workflow.models.values():
+        try:
+            await model.pool.wait_settled()
+        except LoadFailed as error:
+            return [Text(), _heading(workflow.name, "failed to load", "red"), row("cause", error.message)]
+    url = f"{_base_url(Address.parse(server.settings.inference_address))}/wfpredict/{workflow.name}"
+    return [Text(), _heading(workflow.name, "is ready", "green"), row("url", url, "cyan")]
 
 
 def _footer(server: Server) -> list[Text]:

@@ -25,8 +25,8 @@ _BY_MESSAGE = {
         "or the weights were saved from a wrapper that prefixes their names, as DataParallel does."
     ),
     r"No such file or directory|is not in the archive|FileNotFoundError": (
-        "A file is missing from the model's folder. An archive holds only what was packed into it, without "
-        "its folders: add the file with --extra-files, and open it from the model's directory."
+        "A file is missing from the model's folder. An archive holds only what was packed into it: pack "
+        "the whole folder, or add the file with --extra-files. Open it from the model's directory."
     ),
 }
 
@@ -36,6 +36,7 @@ def hint_for(failure: Failure) -> str:
         pip = f"{shlex.quote(sys.executable)} -m pip"  # A bare `pip` may belong to another environment.
         return (
             f"Install the missing package: {pip} install {_DISTRIBUTIONS.get(module, module)}\n"
+            "If the model has a requirements.txt, --install-requirements installs that.\n"
             f"If {module} is your own code, put it beside the handler, or pack it with --extra-files."
         )
     text = f"{failure.type}: {failure.message}"

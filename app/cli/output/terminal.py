@@ -26,6 +26,10 @@ def row(label: str, text: object, style: str = "") -> Text:
     return Text.assemble((f"  {label:<10} ", "dim"), plain(str(text).replace("\n", "\n" + " " * 13), style))
 
 
+def warn(message: object) -> None:
+    console(stderr=True).print(plain(f"Warning: {message}", "yellow"))
+
+
 def fail(message: object, status: int = 1) -> NoReturn:
     console(stderr=True).print(Text.assemble(("Error: ", "bold red"), plain(message)))
     raise typer.Exit(status)

@@ -15,9 +15,11 @@ from app.cli.torchserve import pidfile
 
 if TYPE_CHECKING:
     from app.config.settings import TorchServeSettings
+    from app.supervision.plan import Seat
 
 log = logging.getLogger("relight.config")
 
+_STARTED = "Model server started."  # Launchers wait for these words.
 _STOP_TIMEOUT_S = 60
 _PROPERTY_FLAGS = ("model_store", "workflow_store", "plugins_path", "log_config", "cpp_log_config")
 
@@ -31,7 +33,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         elif args.stop:
             status = _stop()
         elif args.foreground or args.ready_fd or _container_wants_foreground():
-            status = _serve(args)
+            status = _start(args)
         else:
             status = _detach(argv)
     except (pidfile.AlreadyRunning, OSError) as error:
@@ -103,56 +105,49 @@ def _detach(argv: list[str]) -> int:
     """Start the server in a session of its own, and wait until it listens or fails."""
     if pidfile.running_pid():
         raise pidfile.AlreadyRunning
-    # -P: the user's own app.py or workers.py must not be imported.
-    python = [sys.executable, "-P", "-u", "-m"]
-    log = Path(os.environ.get("LOG_LOCATION") or "logs", "ts_log.log").absolute()
-    relay = subprocess.Popen(
-        [*python, "app.cli.torchserve.relay", log], stdin=subprocess.PIPE, start_new_session=True
-    )
-    assert relay.stdin
     reader, writer = os.pipe()
-    server = subprocess.Popen(
-        [*python, "app.cli.torchserve", pidfile.JAVA_MAIN, f"--ready-fd={writer}", *argv],
-        stdin=subprocess.DEVNULL,
-        stdout=relay.stdin,
-        stderr=relay.stdin,
-        pass_fds=[writer],
-        start_new_session=True,
+    # -P: the user's own app.py or workers.py must not be imported.
+    command = [sys.executable, "-P", "-m", "app.cli.torchserve", pidfile.JAVA_MAIN, f"--ready-fd={writer}"]
+    supervisor = subprocess.Popen(
+        [*command, *argv], stdin=subprocess.DEVNULL, pass_fds=[writer], start_new_session=True
     )
-    relay.stdin.close()
     os.close(writer)
     try:
         if os.read(reader, 1):
             return 0
     except KeyboardInterrupt:
-        server.terminate()
-    status = server.wait()
-    with contextlib.suppress(subprocess.TimeoutExpired):
-        relay.wait(5)  # Let the cause reach the terminal before the prompt does.
-    print(f"The server did not start; its log is {log}", file=sys.stderr)
+        supervisor.terminate()
+    status = supervisor.wait()
+    print("The server did not start.", file=sys.stderr)
     return status if status > 0 else 1
 
 
-def _serve(args: argparse.Namespace) -> int:
-    from app.cli.run import run
+def _start(args: argparse.Namespace) -> int:
+    for signum in signal.SIGTERM, signal.SIGINT:  # A container's first process has no default.
+        signal.signal(signum, lambda *_: sys.exit(0))
+    from app.cli.run import supervise
     from app.config.settings import SettingsError
 
-    def announce() -> None:
-        log.info("Serving inference on %s", settings.inference_address)
-        if args.ready_fd:
-            with contextlib.suppress(BrokenPipeError), open(args.ready_fd, "wb", buffering=0) as pipe:
-                pipe.write(b"!")
-
-    if args.ready_fd:
-        os.set_inheritable(args.ready_fd, False)
-    with pidfile.held():
+    with pidfile.held() as file:
         try:
             settings = _settings(args)
         except SettingsError as error:
             print(error, file=sys.stderr)
             return 1
+        return supervise(settings, _serve, files=[file], started_line=_STARTED, ready_fd=args.ready_fd)
+
+
+def _serve(settings: "TorchServeSettings", seat: "Seat") -> int:
+    """This runs in the server's process."""
+    from app.hosting.listeners import serve_until_stopped
+    from app.main import App
+
+    def opened() -> None:
+        log.info("Serving inference on %s", settings.inference_address)
+
+    if not seat.index:
         _report(settings)
-        return run(settings, announce)
+    return serve_until_stopped(App(settings, seat), settings, seat, opened)
 
 
 def _settings(args: argparse.Namespace) -> "TorchServeSettings":

@@ -22,7 +22,7 @@ def _path() -> Path:
 
 
 @contextlib.contextmanager
-def held() -> Iterator[None]:
+def held() -> Iterator[Path]:
     """Be the running server. The lock ends with the process, so a stale pid is never mistaken for it."""
     if running_pid():
         raise AlreadyRunning
@@ -35,7 +35,8 @@ def held() -> Iterator[None]:
         file.truncate()
         print(os.getpid(), file=file, flush=True)
         try:
-            yield
+            os.set_inheritable(file.fileno(), True)  # The lock has to outlast our becoming the supervisor.
+            yield path
         finally:
             path.unlink(missing_ok=True)
 

@@ -1,12 +1,15 @@
 """Which properties file a start reads, and the snapshots among them."""
 
+import contextlib
 import hashlib
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from pydantic import ValidationError
+
 from app.config.files import read_text
-from app.config.settings import SECRETS, SettingsError, TorchServeSettings
+from app.config.settings import SECRETS, SettingsError, SnapshotNotes, TorchServeSettings
 from app.config.torchserve import model_json
 from app.config.torchserve.properties import parse_properties
 from app.config.validate import validate
@@ -15,18 +18,21 @@ SNAPSHOT_NAME = re.compile(r"(\d{17})-(startup|snapshot|shutdown)\.cfg")
 FORMAT_KEY, FORMAT = "relight_snapshot_format", "1"
 # What ./config.properties held when the snapshot's server started. A later start can tell if it was edited.
 DIGEST_KEY = "relight_snapshot_config_digest"
+NOTES_KEY = "relight_snapshot_notes"
 # One start with a permissive flag must not open every later start.
 NEVER_RESTORED = ("disable_token_authorization", "enable_model_api", "authorization")
 
 
 @dataclass
-class Source:
+class StartProperties:
     """The properties that a start takes from files."""
 
     properties: dict[str, str] = field(default_factory=dict)
     origin: str = ""
     restored_from: Path | None = None  # A snapshot that nobody named.
     loaded_before: str = ""  # Its load_models.
+    local: dict[str, str] = field(default_factory=dict)  # ./config.properties, which that snapshot replaced.
+    notes: SnapshotNotes = field(default_factory=SnapshotNotes)
     withheld: list[str] = field(default_factory=list)  # Its switches that were on, and are not restored.
     warnings: list[str] = field(default_factory=list)
 
@@ -55,12 +61,15 @@ def snapshots_in(folder: Path) -> list[Path]:
     return sorted((path for path in folder.glob("*.cfg") if SNAPSHOT_NAME.fullmatch(path.name)), reverse=True)
 
 
-def choose_source(named: Path | None, cwd: Path, snapshot_dir: Path | None) -> Source:
+def choose_properties(named: Path | None, cwd: Path, snapshot_dir: Path | None) -> StartProperties:
     """The named file, else the newest sound snapshot, else ./config.properties, else nothing."""
     if named:
-        return Source(read_properties(named), str(named))
+        source = StartProperties(read_properties(named), str(named))
+        if snapshot_dir and not SNAPSHOT_NAME.fullmatch(named.name):  # Naming a snapshot means going back.
+            source.notes = _newest_notes(snapshot_dir).model_copy(update={"registered": None})
+        return source
     local = cwd / "config.properties"
-    source = Source(read_properties(local), str(local)) if local.exists() else Source()
+    source = StartProperties(read_properties(local), str(local)) if local.exists() else StartProperties()
     for snapshot in snapshots_in(snapshot_dir) if snapshot_dir else []:
         try:
             saved = _read_snapshot(snapshot)
@@ -69,6 +78,20 @@ def choose_source(named: Path | None, cwd: Path, snapshot_dir: Path | None) -> S
         else:
             return _restore(snapshot, saved, source, local)
     return source
+
+
+def _newest_notes(folder: Path) -> SnapshotNotes:
+    for snapshot in snapshots_in(folder):
+        with contextlib.suppress(SettingsError):
+            return _notes(_read_snapshot(snapshot))
+    return SnapshotNotes()
+
+
+def _notes(saved: dict[str, str]) -> SnapshotNotes:
+    try:
+        return SnapshotNotes.model_validate_json(saved.get(NOTES_KEY, "{}"))
+    except ValidationError:  # The models matter more than the notes.
+        return SnapshotNotes()
 
 
 def _read_snapshot(file: Path) -> dict[str, str]:
@@ -84,8 +107,9 @@ def _read_snapshot(file: Path) -> dict[str, str]:
     return properties
 
 
-def _restore(snapshot: Path, saved: dict[str, str], source: Source, local: Path) -> Source:
+def _restore(snapshot: Path, saved: dict[str, str], source: StartProperties, local: Path) -> StartProperties:
     source.restored_from, source.loaded_before = snapshot, saved.get("load_models", "")
+    source.local, source.notes = source.properties, _notes(saved)
     if local.exists() and _edited_since(local, snapshot, saved):
         source.warnings.append(
             f"{local} changed after the last snapshot, so its settings replace the snapshot's"

@@ -7,9 +7,10 @@ from pathlib import Path
 
 from app.config.environment import from_text, read_environment
 from app.config.paths import absolute, anchor
-from app.config.settings import SECRETS, SettingsError, TorchServeSettings
+from app.config.settings import SECRETS, SettingsError, SnapshotNotes, TorchServeSettings
 from app.config.torchserve import files
-from app.config.torchserve.translate import ANY_URL, DEFAULTS, KNOWN_KEYS, switch, translate
+from app.config.torchserve.model_json import Table, read_snapshot
+from app.config.torchserve.translate import ANY_URL, DEFAULTS, KNOWN_KEYS, log_folders, switch, translate
 from app.config.validate import validate
 
 _NO_VARIABLE = {
@@ -18,6 +19,7 @@ _NO_VARIABLE = {
     *("vmargs", "plugins_path", "use_native_io", "io_ratio", "version", "python", "tsConfigFile"),
 }
 _SECRETS = (*SECRETS, "keystore_pass")
+_NAME_MODELS = ("load_models", "model_snapshot")
 _REFERENCE = re.compile(r"\$\$([^$]+)\$\$")
 
 
@@ -37,10 +39,11 @@ def load_properties(
     environ = os.environ if environ is None else environ
     cwd = cwd or Path.cwd()
     snapshot_dir = absolute(environ.get("LOG_LOCATION") or "logs", cwd) / "config"
-    source = files.choose_source(
+    source = files.choose_properties(
         absolute(file, cwd) if file else None, cwd, snapshot_dir if restore else None
     )
-    source.properties.pop(files.DIGEST_KEY, None)
+    for key in files.DIGEST_KEY, files.NOTES_KEY:
+        source.properties.pop(key, None)
 
     in_file = {key: _expand(key, text, environ) for key, text in source.properties.items()}
     variables = _variables(in_file, environ, source.warnings)
@@ -55,9 +58,14 @@ def load_properties(
     origins = dict.fromkeys(in_file, source.origin) | our_origins
     origins |= dict.fromkeys(flags or {}, "the command line") | {key: _variable(key) for key in variables}
 
-    values = DEFAULTS | translate(properties, cwd)
+    values = DEFAULTS | translate(properties, cwd) | log_folders(properties, environ)
     values |= {key: value for key, value in ours.items() if key not in overrides}
     values["warnings"] = source.warnings + values["warnings"]
+    values["snapshot_notes"] = source.notes
+    if source.restored_from:
+        asked = {key: _expand(key, source.local.get(key, ""), environ) for key in _NAME_MODELS} | overrides
+        also = ours.get("load_models", [])
+        values["snapshot_notes"], values["left_over"] = _left_over(values["models"], source, asked, also)
     if properties.get("model_snapshot"):
         values["load_models"] = _besides_snapshot(values["load_models"], source, values["warnings"])
     if values["enable_model_api"] is True and values["allowed_urls"] == [ANY_URL]:
@@ -106,7 +114,7 @@ def _variables(in_file: Mapping[str, str], environ: Mapping[str, str], warnings:
     return found
 
 
-def _besides_snapshot(wanted: list[str], source: files.Source, warnings: list[str]) -> list[str]:
+def _besides_snapshot(wanted: list[str], source: files.StartProperties, warnings: list[str]) -> list[str]:
     """A snapshot replaces load_models; but what was added to that list since must not vanish unseen."""
     if source.restored_from:
         before = from_text("load_models", source.loaded_before, str(source.restored_from))
@@ -114,6 +122,27 @@ def _besides_snapshot(wanted: list[str], source: files.Source, warnings: list[st
     if wanted:
         warnings.append("load_models and --models are not used, since model_snapshot lists the models")
     return []
+
+
+def _left_over(
+    restored: list[Table], source: files.StartProperties, asked: Mapping[str, str], also_asked: list[str]
+) -> tuple[SnapshotNotes, list[str]]:
+    """The snapshot's notes, completed, and its urls that neither the API nor this start has asked for."""
+    urls = [model["url"] for model in restored if model["url"]]
+    registered = source.notes.registered
+    if registered is None:  # Then whatever its load_models did not name came through the API.
+        before = from_text("load_models", source.loaded_before, str(source.restored_from))
+        registered = [] if "all" in map(str.lower, before) else [u for u in urls if not _names(before, u)]
+    entries = [*from_text("load_models", asked["load_models"], "load_models"), *also_asked]
+    if text := asked["model_snapshot"]:
+        entries += [model["url"] or "" for model in read_snapshot(text, [])[0]]
+    left_over = [url for url in urls if url not in registered and not _names(entries, url)]
+    return source.notes.model_copy(update={"registered": registered}), left_over
+
+
+def _names(entries: list[str], url: str) -> bool:
+    """Whether one of these entries of load_models is `url` or `name=url`."""
+    return any(url in (entry, entry.partition("=")[2].strip()) for entry in entries)
 
 
 def _for_snapshot(properties: Mapping[str, str], cwd: Path) -> dict[str, str]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from app.config.environment import parse_json
 from app.config.settings import ModelSettings, SettingsError, WorkflowSettings
-from app.config.validate import nearest
+from app.config.validate import suggest_key
 
 _OPTIONS = {
     "minWorkers": "min_workers",
@@ -80,8 +80,7 @@ def _entries(models: Any, place: str, warnings: list[str]) -> Iterator[tuple[str
     for name, versions in _table(models, place).items():
         for version, entry in _table(versions, f"{place}.{name}").items():
             for key in sorted(_table(entry, f"{place}.{name}.{version}").keys() - _KNOWN):
-                match = nearest(key, _KNOWN - {_OURS})
-                hint = f"; the nearest valid key is {match}" if match else ""
+                hint = suggest_key(key, _KNOWN - {_OURS})
                 warnings.append(f"{place}.{name}.{version}.{key} is not used{hint}")
             yield name, version, entry
 

@@ -11,7 +11,7 @@ from app.config.environment import from_text, kinds_of
 from app.config.extras import install_command
 from app.config.settings import Settings, SettingsError
 from app.config.torchserve import model_json
-from app.config.validate import nearest
+from app.config.validate import suggest_key
 
 ANY_URL = "file://.*|http(s)?://.*"
 
@@ -26,6 +26,7 @@ DEFAULTS: dict[str, Any] = {
     "enable_model_api": False,
     "allowed_urls": [ANY_URL],
     "allow_absolute_paths": True,
+    "isolation": "process",  # Its handlers were written to own a process.
 }
 
 _RENAMED = {f"ts_header_key_sequence_{part}": f"sequence_{part}_header" for part in ("id", "start", "end")}
@@ -36,24 +37,40 @@ _INTEL = ("ipex_enable", "ipex_gpu_enable", "cpu_launcher_enable")
 _NO_EFFECT = {
     *("vmargs", "number_of_netty_threads", "netty_client_threads", "async_logging", "prefer_direct_buffer"),
     *("use_native_io", "io_ratio", "model_server_home", "log_config", "plugins_path", "cpu_launcher_args"),
-    *("keystore_pass", "keystore_type", "metric_time_interval", "system_metrics_cmd"),
+    *("keystore_pass", "keystore_type", "system_metrics_cmd"),
     "initial_distribution_port",
 }
 # What these ask for is always so; or TorchServe put them into its snapshot for itself.
 _SATISFIED = {"ts_open_inference_protocol", "python", "tsConfigFile", "version"}
 _SPECIAL = {
     *("models", "model_snapshot", "disable_token_authorization", "debug", "metrics_mode", "keystore"),
+    *("log_files", "metric_time_interval"),
     *("cpp_log_config", "enable_envvars_config", "use_env_allowed_urls", *_INTEL, *_GRPC),
 }
 KNOWN_KEYS = {*Settings.model_fields, *_RENAMED, *_NO_EFFECT, *_SATISFIED, *_SPECIAL}
+# Java reads every other word as false, and files that tools generate depend on it.
+_THEIR_SWITCHES = {
+    *("decode_input_request", "limit_max_image_pixels", "install_py_dep_per_model", "enable_grpc_ssl"),
+    *("enable_model_api", "enable_metrics_api", "model_metrics_auto_detect", "disable_system_metrics"),
+    *("disable_token_authorization", "debug", "enable_envvars_config", "use_env_allowed_urls", *_INTEL),
+}
 
 
-def switch(properties: Mapping[str, str], key: str) -> bool:
-    """Java reads `yes` as false, so anything but the two words is refused rather than guessed."""
-    text = properties.get(key) or "false"
-    if text.lower() not in ("true", "false"):
+def switch(properties: Mapping[str, str], key: str, default: str = "false") -> bool:
+    text = properties.get(key) or default
+    if text.lower() not in ("true", "false") and key not in _THEIR_SWITCHES:
         raise SettingsError(f"{key} = {text!r:.100}: expected true or false")
     return text.lower() == "true"
+
+
+def log_folders(properties: Mapping[str, str], environ: Mapping[str, str]) -> dict[str, Any]:
+    """Where the log files go. Metrics go to files unless `metrics_mode` asks for Prometheus alone."""
+    if not switch(properties, "log_files", "true"):
+        return {}
+    folders = {"log_dir": environ.get("LOG_LOCATION") or "logs"}
+    if properties.get("metrics_mode", "").lower() != "prometheus":
+        folders["metrics_log_dir"] = environ.get("METRICS_LOCATION") or "logs"
+    return folders
 
 
 def translate(properties: Mapping[str, str], cwd: Path) -> dict[str, Any]:
@@ -67,6 +84,8 @@ def translate(properties: Mapping[str, str], cwd: Path) -> dict[str, Any]:
         values["default_workers_per_model"] = 1
     if switch(given, "disable_token_authorization"):
         values["authorization"] = "off"
+    if "metric_time_interval" in given:
+        values["metric_time_interval"] = given["metric_time_interval"]
     if "models" in given:
         values["model_overrides"] = model_json.read_overrides(given["models"], warnings)
     if "model_snapshot" in given:
@@ -107,15 +126,17 @@ def _grpc(given: Mapping[str, str], warnings: list[str]) -> dict[str, Any]:
 
 
 def _warnings(given: Mapping[str, str]) -> list[str]:
-    warnings = []
-    for key in given:
-        if key not in KNOWN_KEYS:
-            match = nearest(key, KNOWN_KEYS - _SATISFIED)
-            warnings.append(
-                f"{key!r:.100} is not used" + (f"; the nearest valid key is {match}" if match else "")
-            )
-    if given.get("metrics_mode", "prometheus").lower() != "prometheus":
-        warnings.append("metrics_mode is not used: metrics are always served at /metrics, and never logged")
+    unknown = [key for key in given if key not in KNOWN_KEYS]
+    warnings = [f"{key!r:.100} is not used{suggest_key(key, KNOWN_KEYS - _SATISFIED)}" for key in unknown]
+    warnings += [
+        f"{key} = {text!r:.100} is read as false, as TorchServe reads anything but true"
+        for key, text in given.items()
+        if key in _THEIR_SWITCHES and text.lower() not in ("true", "false")
+    ]
+    if given.get("metrics_mode", "log").lower() not in ("log", "prometheus"):
+        warnings.append(
+            f"metrics_mode = {given['metrics_mode']!r:.100} is read as log; the other is prometheus"
+        )
     return warnings
 
 

@@ -4,75 +4,53 @@ Each says whether it applied. It does not on another host, with h11, or behind a
 `receive` or `send`, and the caller then goes the ordinary way.
 """
 
-import asyncio
-import functools
 import weakref
 from typing import Any
 
 from starlette.types import Receive, Send
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
+from uvicorn.protocols.http.httptools_impl import STATUS_LINE, RequestResponseCycle
 
+from app.http.on_uvicorn.protocol import HttpProtocol
 from workers.job import Job
-
-MAX_JOINED_BYTES = 2**16  # Past it, copying the body costs more than a second write.
-
-_CYCLE: Any = RequestResponseCycle  # Untyped, since we add to it.
+from workers.messages import Headers
 
 
-def body_has_arrived(receive: Receive) -> bool:
-    """Whether reading the body cannot block, and so needs no timer."""
+def take_whole_body(receive: Receive) -> bytes | None:
+    """The body, if all of it has arrived. Reading it then needs no timer."""
     cycle: Any = getattr(receive, "__self__", None)
-    return isinstance(cycle, _CYCLE) and not cycle.more_body
+    if not isinstance(cycle, RequestResponseCycle) or cycle.more_body or cycle.disconnected:
+        return None
+    body, cycle.body = bytes(cycle.body), bytearray()
+    cycle.waiting_for_100_continue = False
+    cycle.message_event.clear()
+    cycle.flow.resume_reading()  # A large body pauses it.
+    return body
 
 
 def abandon_on_disconnect(receive: Receive, job: Job) -> bool:
-    """For a request whose body has been read. It saves waiting on `receive`, and cancelling that wait."""
+    """Abandon the job if the client leaves, which saves waiting on `receive`. The body has been read."""
     cycle: Any = getattr(receive, "__self__", None)
-    if not isinstance(cycle, _CYCLE) or cycle.disconnected:
+    protocol = isinstance(cycle, RequestResponseCycle) and getattr(cycle.on_response, "__self__", None)
+    if not isinstance(protocol, HttpProtocol) or cycle.disconnected:
         return False
-    _report_disconnects()
-    cycle.job = weakref.ref(job)  # The cycle lasts until the next request, and the job's body should not.
-    cycle.flow.resume_reading()  # A large body pauses it.
+    protocol.job = weakref.ref(job)  # The connection may last for hours, and the job's body should not.
+    cycle.flow.resume_reading()
     return True
 
 
-def write_in_one(send: Send, header_lines: bytes) -> bool:
-    """Have the response's head, with these lines added unchecked, leave in one write with its whole body."""
+def ready_for_whole(send: Send) -> RequestResponseCycle | None:
+    """What to give `write_whole`, if the response needs none of the care that `send` would take."""
     cycle: Any = getattr(send, "__self__", None)
-    if not isinstance(cycle, _CYCLE) or cycle.scope["method"] == "HEAD":
-        return False
-    cycle.transport = _Joiner(cycle.transport, header_lines)
-    return True
+    if not isinstance(cycle, RequestResponseCycle) or not cycle.keep_alive or cycle.access_log:
+        return None
+    needs_care = cycle.disconnected or cycle.flow.write_paused or cycle.scope["method"] == "HEAD"
+    return None if needs_care else cycle
 
 
-@functools.cache
-def _report_disconnects() -> None:
-    protocol: Any = HttpToolsProtocol
-    lose = protocol.connection_lost
-
-    def connection_lost(self: Any, error: Exception | None) -> None:
-        if hasattr(self.cycle, "job") and (job := self.cycle.job()):
-            job.abandon()
-        lose(self, error)
-
-    protocol.connection_lost = connection_lost
-
-
-class _Joiner:
-    """Stands in for the transport during one response: a head, and a body that is not empty."""
-
-    __slots__ = ("_head", "_lines", "_transport")
-
-    def __init__(self, transport: asyncio.Transport, lines: bytes) -> None:
-        self._transport = transport
-        self._lines = lines
-        self._head = b""
-
-    def write(self, data: bytes) -> None:
-        if not self._head:
-            self._head, _, data = data.partition(b"\r\n\r\n")
-        if data:
-            self._transport.write(b"".join((self._head, b"\r\n", self._lines, b"\r\n", data)))
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._transport, name)
+def write_whole(cycle: RequestResponseCycle, status: int, headers: Headers, body: bytes) -> None:
+    """Send a response in one write. Its headers give its length, and are not checked again."""
+    head = b"\r\n".join(map(b": ".join, cycle.default_headers + headers))
+    cycle.transport.write(b"".join((STATUS_LINE[status], head, b"\r\n\r\n", body)))
+    cycle.response_started = cycle.response_complete = True
+    cycle.message_event.set()
+    cycle.on_response()

@@ -1,5 +1,6 @@
 """The files that a model is made of, and whether they have changed. All of it blocks."""
 
+import ast
 import contextlib
 import os
 import re
@@ -20,6 +21,7 @@ Stamp = tuple[int, int, int] | None  # Time of change, size and inode; None for 
 _DOCUMENTS = ("model-config.yaml", "index_to_name.json", MANIFEST_PATH)
 _MANIFEST_FILES = ("serializedFile", "modelFile", "configFile", "requirementsFile")
 _WEIGHTS_NAME = re.compile(r"""["']([^"'\n{}]{1,200}\.(?:pt|pth|pt2|onnx|safetensors|bin|ckpt))["']""")
+_IMPORTS_BY_NAME = re.compile(rb"import_module|__import__|import_class")
 _WRITES = re.compile(r"(save|dump|write|export)\w*\(")
 
 
@@ -50,11 +52,11 @@ class Files:
 
 
 def files_of(spec: ModelSpec, declared: ModelSettings, store: Path | None) -> Files:
-    origin = _origin(declared, store)
+    origin = origin_of(declared.url, store)
     if declared.url and not (origin and spec.model_dir.is_relative_to(_folder_served(origin))):
-        return Files(_stamps(_contents(origin) if origin else []), {})  # It is served from a copy.
+        return files_at(_contents(origin) if origin else [])  # It is served from a copy.
     root, model = spec.model_dir, (spec.manifest or {}).get("model", {})
-    modules = _modules(spec)
+    modules = modules_of(spec)
     named = [root / model[key] for key in _MANIFEST_FILES if model.get(key)]
     known = [*modules, *(root / name for name in _DOCUMENTS), *(f for path in named for f in _contents(path))]
     return Files(_stamps(known), _stamps({root / name for name in _weights_named(modules)} - set(known)))
@@ -62,15 +64,19 @@ def files_of(spec: ModelSpec, declared: ModelSettings, store: Path | None) -> Fi
 
 def files_of_unopened(declared: ModelSettings, store: Path | None) -> Files:
     handler = Path((declared.handler or "").partition(":")[0])
-    given = [_origin(declared, store), handler, declared.weights, declared.model_file]
+    given = [origin_of(declared.url, store), handler, declared.weights, declared.model_file]
     paths = [path for path in given if path and path.is_absolute()]
     folders = [path if path.is_dir() else path.parent for path in paths]
-    return Files(_stamps([*paths, *(folder / name for folder in folders for name in _DOCUMENTS)]), {})
+    return files_at([*paths, *(folder / name for folder in folders for name in _DOCUMENTS)])
 
 
-def _origin(declared: ModelSettings, store: Path | None) -> Path | None:
-    """None for a model that was downloaded."""
-    url = (declared.url or "").removeprefix("file://")
+def files_at(paths: Iterable[Path]) -> Files:
+    return Files(_stamps(paths), {})
+
+
+def origin_of(target: str | None, store: Path | None) -> Path | None:
+    """None for what was downloaded."""
+    url = (target or "").removeprefix("file://")
     path = Path(store or "", url)
     return path if url and path.is_absolute() and not (urls.is_url(url) or url.startswith("hf:")) else None
 
@@ -87,13 +93,37 @@ def _contents(path: Path) -> list[Path]:
     return [path]
 
 
-def _modules(spec: ModelSpec) -> list[Path]:
+def modules_of(spec: ModelSpec) -> list[Path]:
     """The handler and the modules that it imports from its folder, not whatever else lies there."""
-    handler = spec.model_dir / f"{handler_module(spec)}.py"
-    try:
-        return [handler, *read_source(spec).files]
-    except OSError:  # An editor is in the middle of replacing one.
-        return [handler]
+    root, handler = spec.model_dir, handler_module(spec)
+    model_file = Path((spec.manifest or {}).get("model", {}).get("modelFile") or "").stem
+    pending = {handler.partition(".")[0], model_file}
+    found = [root / f"{handler}.py"]
+    with contextlib.suppress(OSError):  # An editor is in the middle of replacing one.
+        # Placement reads whatever the handler might run. Only what it surely imports is watched.
+        unseen = read_source(spec).files
+        while reached := [file for file in unseen if _top_name(file.relative_to(root)) in pending]:
+            found += reached
+            unseen = [file for file in unseen if file not in reached]
+            pending = {name for file in reached for name in _imported(file.read_bytes())}
+    return found
+
+
+def _top_name(relative: Path) -> str:
+    return relative.parts[0].removesuffix(".py")
+
+
+def _imported(source: bytes) -> Iterator[str]:
+    """The top-level modules that this imports. A string counts only where modules are imported by name."""
+    by_name = _IMPORTS_BY_NAME.search(source)
+    with contextlib.suppress(SyntaxError, ValueError, RecursionError, MemoryError):
+        for node in ast.walk(ast.parse(source)):
+            if isinstance(node, ast.Import):
+                yield from (alias.name.partition(".")[0] for alias in node.names)
+            elif isinstance(node, ast.ImportFrom) and not node.level:
+                yield str(node.module).partition(".")[0]
+            elif by_name and isinstance(node, ast.Constant) and isinstance(node.value, str):
+                yield node.value.partition(".")[0]
 
 
 def _weights_named(modules: list[Path]) -> Iterator[str]:

@@ -1,28 +1,26 @@
-"""Give a model new workers when its files change, and keep the old if those fail."""
+"""Give a model or a workflow new workers when its files change, and keep the old if those fail."""
 
 import contextlib
 import logging
 import math
 import time
+from collections.abc import Awaitable, Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import anyio
 from anyio import to_thread
 from anyio.abc import TaskGroup
 
-from app.config.settings import ModelSettings
 from app.registry import startup
 from app.registry.model import Model
+from app.registry.registry import Registry
 from app.registry.reload.files import Files, files_of, files_of_unopened
-from app.registry.resolve import resolve, with_requirements
 from app.sources.opener import fallback_name
 from workers.errors import ServingError
 from workers.failures import LoadFailed
-
-if TYPE_CHECKING:
-    from app.server import Server
+from workers.scheduling.worker import WorkerView
 
 log = logging.getLogger("relight.reload")
 
@@ -30,28 +28,41 @@ QUIET_S = 0.15  # A file that has not changed for this long is taken to be whole
 _NEW_MODELS_MS = 500  # How soon a model that was just registered is watched.
 
 
+@dataclass(frozen=True)
+class Reloadable:
+    label: str
+    files: Callable[[], Files]  # It blocks.
+    reload: Callable[[], Awaitable[object]]
+    workers: Callable[[], Sequence[WorkerView]] = list  # There are none if it could not even be opened.
+
+
+Reloadables = Mapping[Hashable, Reloadable]
+
+
 @dataclass(eq=False)
 class _Watched:
-    subject: Model | ModelSettings  # The latter could not even be opened at start-up.
+    subject: Reloadable
     files: Files
     swap: anyio.CancelScope = field(default_factory=anyio.CancelScope)
 
 
-async def reload_on_change(server: "Server") -> None:
-    if server.settings.reload:
+async def reload_on_change(registry: Registry, others: Callable[[], Reloadables] = dict) -> None:
+    """`others` gives what there is to watch besides the registry's models."""
+    if registry.settings.reload:
         with contextlib.suppress(ServingError):  # A shutdown, before start-up has ended.
-            await server.registry.wait_started()
+            await registry.wait_started()
         async with anyio.create_task_group() as tasks:
-            await _Reloader(server, tasks).run()
+            await _Reloader(registry, others, tasks).run()
 
 
 class _Reloader:
     """Events only say when to look. What decides is whether the files that a model is made of differ."""
 
-    def __init__(self, server: "Server", tasks: TaskGroup) -> None:
-        self._registry = server.registry
+    def __init__(self, registry: Registry, others: Callable[[], Reloadables], tasks: TaskGroup) -> None:
+        self._others = others
+        self._registry = registry
         self._tasks = tasks
-        self._watched: dict[Model | str, _Watched] = {}
+        self._watched: dict[Hashable, _Watched] = {}
 
     async def run(self) -> None:
         import watchfiles
@@ -97,7 +108,8 @@ class _Reloader:
 
     async def _follow_registry(self) -> None:
         registry = self._registry
-        wanted: dict[Model | str, Model | ModelSettings] = {model: model for model in registry.models()}
+        wanted = dict(self._others())
+        wanted.update((model, self._listed(model)) for model in registry.models())
         if registry.startup_errors.keys() - self._watched.keys():
             wanted |= await to_thread.run_sync(self._unopened)
         for key in list(self._watched):
@@ -105,33 +117,41 @@ class _Reloader:
                 self._watched.pop(key).swap.cancel()
         for key, subject in wanted.items():
             if key not in self._watched:
-                self._watched[key] = watched = _Watched(subject, await self._files(subject))
-                workers = subject.pool.workers if isinstance(subject, Model) else []
-                loaded_at = min((worker.started_at for worker in workers), default=math.inf)
+                self._watched[key] = watched = _Watched(subject, await to_thread.run_sync(subject.files))
+                loaded_at = min((worker.started_at for worker in subject.workers()), default=math.inf)
                 if edited := watched.files.written_since(loaded_at):
                     self._start(watched, edited)
 
-    def _unopened(self) -> dict[Model | str, ModelSettings]:
-        settings = self._registry.settings
+    def _listed(self, model: Model) -> Reloadable:
+        return Reloadable(
+            model.spec.label,
+            lambda: files_of(model.spec, model.declared, self._registry.settings.model_store),
+            partial(self._registry.reload, model),
+            lambda: model.pool.all_workers,
+        )
+
+    def _unopened(self) -> dict[Hashable, Reloadable]:
+        registry, settings = self._registry, self._registry.settings
         declared = startup.declared_models(settings)
         with contextlib.suppress(ServingError):
             declared += startup.store_models(settings)
-        named = ((each.name or fallback_name(each), each) for each in declared)
-        return {name: each for name, each in named if name in self._registry.startup_errors}
-
-    async def _files(self, subject: Model | ModelSettings) -> Files:
-        store = self._registry.settings.model_store
-        if isinstance(subject, Model):
-            return await to_thread.run_sync(files_of, subject.spec, subject.declared, store)
-        return await to_thread.run_sync(files_of_unopened, subject, store)
+        return {
+            name: Reloadable(
+                name,
+                partial(files_of_unopened, each, settings.model_store),
+                partial(registry.register, each, from_api=False, synchronous=False),
+            )
+            for each in declared
+            if (name := fallback_name(each)) in registry.startup_errors
+        }
 
     async def _look(self, watched: _Watched) -> None:
-        files, loading = await self._files(watched.subject), watched.files.loading
+        files, loading = await to_thread.run_sync(watched.subject.files), watched.files.loading
         if not files.changed_from(watched.files, guesses=not loading):
             return
         while True:
             await anyio.sleep(QUIET_S)
-            earlier, files = files, await self._files(watched.subject)
+            earlier, files = files, await to_thread.run_sync(watched.subject.files)
             if not files.changed_from(earlier, guesses=True):
                 break
         changed, watched.files = files.changed_from(watched.files, guesses=True), files
@@ -146,33 +166,17 @@ class _Reloader:
 
     async def _reload(self, watched: _Watched, scope: anyio.CancelScope, names: str) -> None:
         subject, started = watched.subject, time.monotonic()
-        label = subject.spec.label if isinstance(subject, Model) else subject.name or fallback_name(subject)
-        tags = {"model": label}
+        tags = {"model": subject.label}
         log.info("Reloading, since %s changed", names, extra=tags)
         with scope:
             try:
-                await (self._swap(subject) if isinstance(subject, Model) else self._register(subject))
+                await subject.reload()
             except Exception as error:
                 if not isinstance(error, LoadFailed):  # The pool has logged that one, with its traceback.
                     log.error("%s", error, extra=tags, exc_info=not isinstance(error, ServingError))
-                serving = isinstance(subject, Model) and any(each.loaded for each in subject.pool.workers)
+                serving = any(worker.loaded for worker in subject.workers())
                 then = "the previous code keeps serving" if serving else "waiting for the next change"
                 log.warning("Not reloaded; %s", then, extra=tags)
             else:
                 log.info("Reloaded in %.2f s", time.monotonic() - started, extra=tags)
-            watched.files.adopt_guesses(await self._files(subject))
-
-    async def _register(self, declared: ModelSettings) -> None:
-        await self._registry.register(declared, from_api=False, synchronous=False)
-
-    async def _swap(self, model: Model) -> None:
-        opener = model.opener
-        # What was unpacked for the old workers stays until they have gone.
-        previous = opener.cleanup.pop_all()
-        opener.cleanup.callback(previous.close)
-        declared = model.declared.model_copy(update={"version": model.version})
-        resolved = await to_thread.run_sync(lambda: with_requirements(resolve(declared, opener), opener))
-        await self._registry.supervisor.replace(model.pool, resolved.spec)
-        model.resolved = resolved
-        await model.pool.wait_settled()
-        await to_thread.run_sync(previous.close)
+            watched.files.adopt_guesses(await to_thread.run_sync(subject.files))

@@ -11,25 +11,27 @@ from app.archives.manifest import Manifest
 from app.archives.unpack import Checkpoint
 from app.config.extras import install_command
 from app.config.settings import ModelSettings, Settings
-from app.registry.errors import DownloadFailed
-from app.sources.abandonable import run_abandonable
 from app.sources.hub.tasks import detect_task
 from workers.errors import InvalidModel
-from workers.hub import HANDLER
+from workers.hub import HANDLER, generation
 from workers.hub.options import HubOptions, TaskName
 
 PREFIX = "hf:"
 
-_BATCH_SIZES = {"text-generation": 8, "image-classification": 8, "reranking": 8}
-_DEFAULT_BATCH_SIZE = 32
+_LIBRARIES = ("transformers", "sentence_transformers")
+_BATCH_SIZES = {"embeddings": 32, "text-classification": 32, "token-classification": 32}
+_DEFAULT_BATCH_SIZE = 8  # In the other tasks, one request is already much work.
 _BATCH_DELAY_MS = 5
 
 
 def options_of(declared: ModelSettings) -> HubOptions:
-    if importlib.util.find_spec("transformers") is None:
+    if not all(map(importlib.util.find_spec, _LIBRARIES)):
         raise InvalidModel(f"Hub models need an extra: {install_command('hub')}")
+    table = declared.config.get("hub", {})
     try:
-        return HubOptions.model_validate(declared.config.get("hub", {}))
+        if declared.task and isinstance(table, dict):
+            table = {"task": declared.task} | table
+        return HubOptions.model_validate(table)
     except ValidationError as error:
         problem = error.errors()[0]
         name = ".".join(["config.hub", *map(str, problem["loc"])])
@@ -42,10 +44,7 @@ def fetch(url: str, options: HubOptions, settings: Settings, checkpoint: Checkpo
     """The model's folder in the cache, and its task."""
     from app.sources.hub.download import Download
 
-    download = Download(url.removeprefix(PREFIX), options, settings.max_archive_size)
-    timeout_s = settings.download_timeout
-    too_slow = DownloadFailed(f"{url} took more than {timeout_s:g} s (download_timeout)")
-    return run_abandonable(download.run, timeout_s=timeout_s, too_slow=too_slow, checkpoint=checkpoint)
+    return Download(url.removeprefix(PREFIX), options, settings).run(checkpoint)
 
 
 def describe(name: str, saved: Path, task: TaskName | None, options: HubOptions, folder: Path) -> Manifest:
@@ -54,10 +53,14 @@ def describe(name: str, saved: Path, task: TaskName | None, options: HubOptions,
     config: dict[str, Any] = {
         "batchSize": _BATCH_SIZES.get(task, _DEFAULT_BATCH_SIZE),
         "maxBatchDelay": _BATCH_DELAY_MS,
+        "task": task,
         "hub": {"task": task},
     }
+    handler = HANDLER
+    if task == "text-generation":
+        handler, config = generation.HANDLER, config | generation.MODEL_CONFIG
     if options.trust_remote_code:
         config["isolation"] = "process"  # Placement has not read that code.
     (folder / "model-config.yaml").write_text(json.dumps(config))
-    model = {"handler": HANDLER, "serializedFile": str(saved), "configFile": "model-config.yaml"}
+    model = {"handler": handler, "serializedFile": str(saved), "configFile": "model-config.yaml"}
     return Manifest.from_document({"runtime": "python", "model": model})

@@ -3,18 +3,22 @@
 import contextlib
 import io
 import logging
-import re
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub
 from huggingface_hub import errors
 
-from app.registry.errors import DownloadFailed
-from app.sources.hub.tasks import CARD, CONFIG, detect_task
+from app.archives.unpack import Checkpoint
+from app.config.settings import Settings
+from app.sources.abandonable import run_abandonable
+from app.sources.hub.cache import cached_copy, snapshots_of
+from app.sources.hub.files import CONFIG, MODULES, small_files, weight_files
+from app.sources.hub.tasks import detect_task
 from app.sources.progress import Transfer, transferring
+from app.sources.urls import DownloadFailed
 from workers.errors import InvalidModel, ModelNotFound
 from workers.hub.options import HubOptions, TaskName
 
@@ -22,99 +26,117 @@ log = logging.getLogger("relight.registry")
 
 LISTING_TIMEOUT_S = 15
 
-_FOLDER = r"(\d+_\w+/)?"  # The root, or a sentence-transformers module's.
-_SMALL = re.compile(rf"{_FOLDER}[\w.-]+\.(json|txt|model|jinja|tiktoken|spm|codes)")
-_WEIGHTS = [  # The first kind that a folder has.
-    re.compile(rf"{_FOLDER}model(-\d+-of-\d+)?\.safetensors"),
-    re.compile(rf"{_FOLDER}pytorch_model(-\d+-of-\d+)?\.bin"),
-]
-
 
 class Download:
-    """`run` blocks, and gives up soon after `abandoned` is set."""
+    """One model's way onto the disk. `repository` is ORG/NAME, with or without @REVISION."""
 
-    def __init__(self, repository: str, options: HubOptions, max_bytes: int) -> None:
+    def __init__(self, repository: str, options: HubOptions, settings: Settings) -> None:
         self._label = f"hf:{repository}"
         self._name, _, revision = repository.partition("@")
         self._revision = revision or None
         self._options = options
-        self._max_bytes = max_bytes
+        self._settings = settings
+        self._abandoned = threading.Event()
+        self._commit = ""  # The hub's, once it has answered.
+        try:
+            huggingface_hub.utils.validate_repo_id(self._name)
+        except errors.HFValidationError as error:
+            raise InvalidModel(f"{self._label} is not of the form hf:ORG/NAME[@REVISION]: {error}") from None
 
-    def run(self, abandoned: threading.Event) -> tuple[Path, TaskName]:
+    def run(self, checkpoint: Checkpoint) -> tuple[Path, TaskName]:
+        """The model's folder and its task. Whatever goes wrong with the hub, a whole cached copy will do."""
+        timeout_s = self._settings.download_timeout
+        too_slow = DownloadFailed(f"{self._label} took more than {timeout_s:g} s (download_timeout)")
+        try:
+            return run_abandonable(
+                self._explained, timeout_s=timeout_s, too_slow=too_slow, checkpoint=checkpoint
+            )
+        except (DownloadFailed, InvalidModel, ModelNotFound) as error:
+            folder = cached_copy(self._name, self._revision)
+            if folder is None or (isinstance(error, InvalidModel) and folder.name == self._commit):
+                raise
+            task = self._options.task or detect_task(self._label, folder)
+            level = logging.INFO if huggingface_hub.is_offline_mode() else logging.WARNING
+            log.log(level, "Using the cached copy of %s, commit %.8s (%s)", self._label, folder.name, error)
+            return folder, task
+
+    def _explained(self, abandoned: threading.Event) -> tuple[Path, TaskName]:
+        self._abandoned = abandoned
         try:
             with _requests_unlogged():
-                return self._online(abandoned)
+                return self._from_hub()
         except errors.GatedRepoError:
             raise DownloadFailed(f"{self._label} is gated: accept its terms, then set HF_TOKEN") from None
         except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError):
             raise ModelNotFound(f"{self._label} is not on the hub; if it is private, set HF_TOKEN") from None
-        except errors.HFValidationError as error:
-            raise InvalidModel(f"{self._label} is not of the form hf:ORG/NAME[@REVISION]: {error}") from None
         except (InvalidModel, DownloadFailed):
             raise
         except Exception as error:  # The library lets its HTTP client's errors through, and changes clients.
-            return self._offline(f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}")
+            cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+            raise DownloadFailed(f"Cannot download {self._label}: {cause}") from None
 
-    def _online(self, abandoned: threading.Event) -> tuple[Path, TaskName]:
+    def _from_hub(self) -> tuple[Path, TaskName]:
         info = huggingface_hub.model_info(
             self._name, revision=self._revision, files_metadata=True, timeout=LISTING_TIMEOUT_S
         )
         sizes = {file.rfilename: file.size or 0 for file in info.siblings or []}
-        if CONFIG not in sizes:
+        if not (first := [name for name in (CONFIG, MODULES) if name in sizes]):
             raise InvalidModel(f"{self._label} has no {CONFIG}, so it is not a model for transformers")
-        # Asked for by the revision's name, so that the cache can find it again without the hub.
-        folder = Path(huggingface_hub.hf_hub_download(self._name, CONFIG, revision=self._revision)).parent
-        task = self._options.task or detect_task(self._label, folder, info.pipeline_tag)
-        wanted = needed_files(list(sizes), with_code=self._options.trust_remote_code)
-        if not any(kind.fullmatch(name) for kind in _WEIGHTS for name in wanted):
-            raise InvalidModel(f"{self._label} has no PyTorch weights")
-        missing = [name for name in wanted if not (folder / name).exists()]
-        with transferring(self._label, sum(sizes[name] for name in missing)) as transfer:
-            for name in missing:
-                self._check(transfer, abandoned)
-                bar = _reporting_to(transfer, not sizes[name], lambda: self._check(transfer, abandoned))
-                huggingface_hub.hf_hub_download(self._name, name, revision=folder.name, tqdm_class=bar)
+        # Files are asked for by commit, which leaves the cache's branch on its last whole copy.
+        self._commit = info.sha
+        folder = snapshots_of(self._name) / self._commit
+        with transferring(self._label) as transfer:
+            self._fetch(first, sizes, folder, transfer)
+            task = self._options.task or detect_task(self._label, folder, info.pipeline_tag)
+            small = small_files(sizes, folder, with_code=self._options.trust_remote_code)
+            self._fetch(small, sizes, folder, transfer)
+            if not (weights := weight_files(sizes, folder)):
+                raise InvalidModel(f"{self._label} has no PyTorch weights")
+            if absent := set(weights) - sizes.keys():
+                raise InvalidModel(f"{self._label} lacks {min(absent)}, which the index of its weights names")
+            self._fetch(weights, sizes, folder, transfer)  # They come last, and so mark a finished download.
+        with contextlib.suppress(errors.LocalEntryNotFoundError):  # The hub has just gone away.
+            # Asking by the revision's name moves the branch. The file is there already.
+            huggingface_hub.hf_hub_download(self._name, first[0], revision=self._revision)
         return folder, task
 
-    def _offline(self, cause: str) -> tuple[Path, TaskName]:
-        config = huggingface_hub.try_to_load_from_cache(self._name, CONFIG, revision=self._revision)
-        folder = Path(config).parent if isinstance(config, str) else None
-        if not folder or not any(kind.fullmatch(f.name) for f in folder.iterdir() for kind in _WEIGHTS):
-            raise DownloadFailed(f"Cannot download {self._label}: {cause}")
-        level = logging.INFO if huggingface_hub.is_offline_mode() else logging.WARNING
-        log.log(level, "Using the cached copy of %s, without the hub (%s)", self._label, cause)
-        return folder, self._options.task or detect_task(self._label, folder)
+    def _fetch(self, names: list[str], sizes: dict[str, int], folder: Path, transfer: Transfer) -> None:
+        missing = [name for name in names if not (folder / name).exists()]
+        transfer.total += sum(sizes[name] for name in missing)
+        for name in missing:
+            self._check(transfer)
+            bar = _reporting_to(transfer, not sizes[name], lambda: self._check(transfer))
+            huggingface_hub.hf_hub_download(self._name, name, revision=folder.name, tqdm_class=bar)
 
-    def _check(self, transfer: Transfer, abandoned: threading.Event) -> None:
-        if max(transfer.total, transfer.done) > self._max_bytes:
-            raise DownloadFailed(f"{self._label} is larger than {self._max_bytes} bytes (max_archive_size)")
-        if abandoned.is_set():
+    def _check(self, transfer: Transfer) -> None:
+        if max(transfer.total, transfer.done) > (limit := self._settings.max_archive_size):
+            raise DownloadFailed(f"{self._label} is larger than {limit} bytes (max_archive_size)")
+        if self._abandoned.is_set():
             raise DownloadFailed(f"The download of {self._label} was given up")
-
-
-def needed_files(names: Sequence[str], *, with_code: bool) -> list[str]:
-    """One format of weights, of the several on offer. They go last, and so mark a finished download."""
-    small = [name for name in names if _SMALL.fullmatch(name) or name == CARD]
-    code = [name for name in names if with_code and name.endswith(".py")]
-    weights: dict[str, list[str]] = {}
-    for kind in reversed(_WEIGHTS):
-        found = [(match[1] or "", name) for name in names if (match := kind.fullmatch(name))]
-        weights |= {folder: [name for own, name in found if own == folder] for folder, _ in found}
-    return [*small, *code, *(name for folder in sorted(weights, reverse=True) for name in weights[folder])]
 
 
 def _reporting_to(transfer: Transfer, size_unknown: bool, check: Callable[[], None]) -> Any:
     """The library reports progress only to a tqdm."""
+    downloading = threading.get_ident()
 
     class Bar(huggingface_hub.utils.tqdm):  # type: ignore[misc]
         def __init__(self, *args: Any, total: int | None = None, initial: int = 0, **_: Any) -> None:
             super().__init__(total=total, file=io.StringIO(), disable=True)
             transfer.total += (total or 0) if size_unknown else 0
             transfer.advance(initial)
+            check()
 
         def update(self, n: float | None = 1) -> None:
             transfer.advance(int(n or 0))
-            check()
+            # Xet calls from a thread of its own and only prints what is raised, so it stops between files.
+            if threading.get_ident() == downloading:
+                check()
+
+        # Without these two, Xet makes a second bar for the network's bytes, and each would count twice.
+
+        def update_transfer(self, n: float | None = 1) -> None: ...
+
+        def set_transfer_postfix_str(self, postfix: str, refresh: bool = False) -> None: ...
 
     return Bar
 

@@ -1,15 +1,14 @@
 """Which task a model is for, going by its tag on the hub and its own files."""
 
-import re
 from pathlib import Path
 from typing import Any, get_args
 
+import yaml
+
 from app.archives.manifest import read_json
+from app.sources.hub.files import CARD, CONFIG, MODULES, WEIGHTS
 from workers.errors import InvalidModel
 from workers.hub.options import TaskName
-
-CONFIG = "config.json"
-CARD = "README.md"
 
 _OURS: dict[str, TaskName] = {name: name for name in get_args(TaskName)} | {
     "sentence-similarity": "embeddings",
@@ -17,13 +16,21 @@ _OURS: dict[str, TaskName] = {name: name for name in get_args(TaskName)} | {
     "text-ranking": "reranking",
     "text2text-generation": "text-generation",
 }
-_BY_CLASS_NAME = {
+_BY_CLASS_NAME = {  # The first ending that matches.
     "ForSequenceClassification": "text-classification",
     "ForImageClassification": "image-classification",
     "ForImageClassificationWithTeacher": "image-classification",
+    "ForObjectDetection": "object-detection",
     "ForCausalLM": "text-generation",
     "LMHeadModel": "text-generation",
     "T5ForConditionalGeneration": "text2text-generation",
+    "WhisperForConditionalGeneration": "automatic-speech-recognition",
+    "ForCTC": "automatic-speech-recognition",
+    "MarianMTModel": "translation",
+    "M2M100ForConditionalGeneration": "translation",
+    "MBartForConditionalGeneration": "translation",
+    "BartForConditionalGeneration": "summarization",
+    "PegasusForConditionalGeneration": "summarization",
     "ForMaskedLM": "fill-mask",
     "ForTokenClassification": "token-classification",
     "ForQuestionAnswering": "question-answering",
@@ -32,20 +39,24 @@ _BY_CLASS_NAME = {
 
 
 def is_saved_model(folder: Path) -> bool:
-    """Whether `save_pretrained` wrote it."""
-    weights = ("model*.safetensors", "pytorch_model*.bin")
-    return (folder / CONFIG).is_file() and any(any(folder.glob(pattern)) for pattern in weights)
+    """Whether transformers or sentence-transformers saved it."""
+    if (folder / MODULES).is_file() and (folder / "config_sentence_transformers.json").is_file():
+        return True
+    return (folder / CONFIG).is_file() and any((folder / name).is_file() for name in WEIGHTS)
 
 
 def detect_task(label: str, folder: Path, tag: str | None = None) -> TaskName:
     """Needs no weights. Raises InvalidModel, naming the task, for one that we do not serve."""
-    config = read_json(folder / CONFIG)
+    has_modules = (folder / MODULES).is_file()
+    config = read_json(folder / CONFIG) if (folder / CONFIG).is_file() or not has_modules else {}
     named = tag or _card_tag(folder / CARD) or _class_tag(config)
     task = _OURS.get(named)
-    if task in ("text-generation", None) and not tag and (folder / "modules.json").is_file():
+    if _saved_by(folder) == "CrossEncoder" and _class_tag(config) != "text-classification":
+        task = "reranking"  # Such as a language model that answers yes or no.
+    elif has_modules and not tag and task not in ("text-classification", "reranking"):
         task = "embeddings"
     if task == "embeddings" and ("image_size" in config or "vision_config" in config):
-        named, task = "image-feature-extraction", None
+        task = "image-feature-extraction"
     if task is None:
         raise InvalidModel(
             f"{label} is a model for {named}, which needs a handler of your own. "
@@ -57,10 +68,12 @@ def detect_task(label: str, folder: Path, tag: str | None = None) -> TaskName:
 def _card_tag(card: Path) -> str:
     if not card.is_file():
         return ""
-    with card.open(encoding="utf-8-sig", errors="replace") as file:
-        header = file.read(2**22).partition("\n---")[0]
-    found = re.search(r"^pipeline_tag:\s*['\"]?([\w-]+)", header, re.MULTILINE)
-    return found[1] if found and header.startswith("---") else ""
+    from huggingface_hub import metadata_load
+
+    try:
+        return str((metadata_load(card) or {}).get("pipeline_tag") or "")
+    except (ValueError, yaml.YAMLError):  # The model's class still tells its task.
+        return ""
 
 
 def _class_tag(config: dict[str, Any]) -> str:
@@ -69,6 +82,11 @@ def _class_tag(config: dict[str, Any]) -> str:
     name = str((config.get("architectures") or [""])[0])
     unknown = f"the task of {name}" if name else f"a task that its {CONFIG} does not name"
     return next((tag for ending, tag in _BY_CLASS_NAME.items() if name.endswith(ending)), unknown)
+
+
+def _saved_by(folder: Path) -> Any:
+    settings = folder / "config_sentence_transformers.json"
+    return settings.is_file() and read_json(settings).get("model_type")
 
 
 def _is_cross_encoder(config: dict[str, Any]) -> bool:

@@ -72,7 +72,7 @@ def test_sagemaker_is_told_how_much_fits(server):
 
 
 def test_kserve_lists_models_and_calls_one_ready_only_with_a_worker(server):
-    assert server.client.get("/v1/models").json() == {"models": ["m", "other"]}
+    assert server.client.get("/v1/models").json()["models"] == ["m", "other"]
     server.deploy("idle", WHO, {"initial_workers": 0})
     try:
         assert server.client.get("/v1/models/idle").json() == {"name": "idle", "ready": False}

@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 
 from app.cli.pack import pack
 from app.config.settings import ModelSettings, Settings
-from app.registry.resolve import resolved
+from tests.app.registry.support import resolved
 
 ARCHIVER = Path(sys.executable).with_name("torch-model-archiver")
 FILES = {

@@ -2,7 +2,9 @@ import io
 import os
 import stat
 import tarfile
+import tracemalloc
 import zipfile
+import zlib
 
 import pytest
 
@@ -137,3 +139,48 @@ def test_a_utf8_name_without_its_flag_reads_as_utf8(tmp_path, out):
     archive.write_bytes(archive.read_bytes().replace(b"cafXX", "café".encode()))
     unpack(archive, out, ROOMY)
     assert (out / "café").exists()
+
+
+def peak_while_refused(archive, out, told, limits=ROOMY):
+    tracemalloc.start()
+    try:
+        with pytest.raises(InvalidModel, match=told):
+            unpack(archive, out, limits)
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize("method", [zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA])
+def test_every_compression_is_expanded_a_piece_at_a_time_and_checked(tmp_path, out, method):
+    def write(content):
+        with zipfile.ZipFile(tmp_path / "a.mar", "w", method) as archive:
+            archive.writestr("empty", b"")
+            archive.writestr("weights", content)
+        return tmp_path / "a.mar"
+
+    content = bytes(range(256)) * 5000
+    unpack(archive := write(content), out, ROOMY)
+    assert (out / "weights").read_bytes() == content
+    checksum = zlib.crc32(content).to_bytes(4, "little")
+    archive.write_bytes(archive.read_bytes().replace(checksum, b"oops"))
+    peak_while_refused(archive, out, "damaged")
+    assert peak_while_refused(write(bytes(2**25)), out, "max_archive_size") < 2**24
+
+
+def test_a_tars_headers_are_not_kept(tmp_path, out):
+    entries = [member(f"f{n}", pax_headers={"comment": "x" * 500_000}) for n in range(101)]
+    assert peak_while_refused(write_tar(tmp_path / "a.tar.gz", {}, *entries), out, "entries") < 2**24
+
+
+def test_a_tars_map_of_holes_is_limited(tmp_path, out):
+    holes = b"10000000\n" + b"1\n" * 10**7
+    entry = member("a", size=len(holes), pax_headers={"GNU.sparse.major": "1", "GNU.sparse.minor": "0"})
+    (tmp_path / "a.tar").write_bytes(entry.tobuf() + holes)
+    with pytest.raises(InvalidModel, match="headers of a tar entry"):
+        unpack(tmp_path / "a.tar", out, ROOMY)
+
+
+def test_the_targets_of_links_are_limited_together(pack, out):
+    archive = pack({f"link{n}": Link("x" * 500_000) for n in range(50)})
+    assert peak_while_refused(archive, out, "links are too long") < 2**24

@@ -2,11 +2,13 @@
 
 import shlex
 import sys
+import textwrap
 import tomllib
 
 import pytest
 
 from tests.app.cli.commands import SHOUT, relight, sections, write
+from tests.app.workflows.support import CHAIN, NODES, write_war
 from tests.support.server import ECHO, write_mar
 
 PIP = f"{shlex.quote(sys.executable)} -m pip"
@@ -114,3 +116,61 @@ def test_the_printed_toml_gives_the_same_deployment(deployment):
     write(deployment, {"moved.toml": toml})
     done = relight("check", "moved.toml", "-s", "sample.json", cwd=deployment)
     assert done.stdout.endswith("1 of 2 passed. Failed: first 1.0\n")
+
+
+def test_a_model_that_loads_only_once_fails_but_one_that_eats_its_own_files_gets_them_back(tmp_path):
+    write_mar(tmp_path / "once.mar", "import os; os.mkdir('cache')\npredict = lambda batch: batch")
+    eats = {"handler.py": "import os; os.remove('w.zip')\npredict = lambda batch: batch", "w.zip": ""}
+    write_mar(tmp_path / "eats.mar", eats)
+    reports = sections(relight("check", "once.mar", "eats.mar", cwd=tmp_path).stdout)
+    assert "FAILED" in reports["once"] and "loads only once" in reports["once"]
+    assert "FileExistsError" in reports["once"]
+    assert "passed" in reports["eats"] and "rebuild" in reports["eats"]
+
+
+def test_a_model_that_loads_twice_but_answers_only_after_the_first_load_fails(tmp_path):
+    handler = """
+        import os
+        if not os.path.exists("cache"):
+            os.mkdir("cache")
+            table = {}
+        predict = lambda batch: [table for _ in batch]
+    """
+    write_mar(tmp_path / "skips.mar", handler)
+    write(tmp_path, {"sample.json": "{}"})
+    done = relight("check", "skips.mar", "-s", "sample.json", cwd=tmp_path)
+    assert done.returncode == 1
+    assert "after its second load: NameError" in " ".join(done.stdout.split())
+
+
+def test_workflows_are_loaded_and_tried(tmp_path):
+    write_mar(tmp_path / "model.mar", NODES)
+    write_war(tmp_path / "good.war", CHAIN)
+    write_war(
+        tmp_path / "raises.war", CHAIN, textwrap.dedent(NODES) + "last = lambda data, _: data and 1 / 0"
+    )
+    write_war(tmp_path / "nameless.war", CHAIN.replace("last", "absent"))
+    write_war(tmp_path / "modelless.war", CHAIN.replace("model.mar", "absent.mar"))
+    write(tmp_path, {"sample.json": "{}"})
+    wars = [f"{name}.war" for name in ("good", "raises", "nameless", "modelless")]
+    done = relight("check", *wars, "-s", "sample.json", cwd=tmp_path)
+    reports = sections(done.stdout)
+    assert done.returncode == 1 and "1 of 4 passed" in done.stdout
+    assert '["first", "model", "last"]' in reports["good"] and "rebuild" in reports["good"]
+    assert "Error executing last" in reports["raises"] and "ZeroDivisionError" in reports["raises"]
+    assert "its function absent" in reports["nameless"]
+    assert "absent.mar is not in the model store" in reports["modelless"]
+
+
+def test_a_deployment_is_warned_of_open_management_and_of_settings_for_no_model(deployment):
+    properties = """
+        management_address=http://0.0.0.0:8081
+        disable_token_authorization=true
+        workflow_store=store
+        models={"echo": {"9.0": {"batchSize": 4}}}
+    """
+    write(deployment, {"config.properties": properties})
+    write_war(deployment / "store/flow.war", "{dag: {first: [last]}}")
+    done = relight("check", "config.properties", "--model-store", "store", cwd=deployment)
+    assert done.stdout.endswith("3 of 3 passed.\n")
+    assert "with no key" in done.stderr and "'echo' version '9.0' match no model" in done.stderr

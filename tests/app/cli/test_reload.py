@@ -1,8 +1,11 @@
 """`relight serve --reload`."""
 
+import json
+
 import pytest
 
 from tests.app.cli.commands import Serve, write
+from tests.app.workflows.support import write_war
 from tests.support.server import wait_for, write_mar
 
 
@@ -10,6 +13,11 @@ def says(text):
     return f"def predict(batch):\n    return [{text!r}] * len(batch)\n"
 
 
+STEPS = """
+def first(data, context): return data and ["old"]
+def second(data, context): return data and [bytes(data[0]["body"])]
+def third(data, context): return data and [bytes(data[0]["body"]).upper()]
+"""
 NAMES = ["edited", "broken", "bystander", "replaced", "deleted", "unloadable", "child", "imports", "weighted"]
 FILES = {f"{name}.py": says("old") for name in NAMES} | {
     "unloadable.py": "def predict(batch",
@@ -18,12 +26,20 @@ FILES = {f"{name}.py": says("old") for name in NAMES} | {
     "words.py": "WORD = 'old'",
     "weighted.py": "WORD = open('weights.bin').read()\ndef predict(batch):\n    return [WORD]",
     "weights.bin": "old",
+    "bystander.py": "NAMES = ['edited', 'words']\n" + says("old"),
+    "flow/WAR-INF/MANIFEST.json": json.dumps(
+        {"workflow": {"workflowName": "flow", "specFile": "spec.yaml", "handler": "steps.py"}}
+    ),
+    "flow/spec.yaml": "dag: {first: [second]}",
+    "flow/steps.py": STEPS,
 }
 
 
 @pytest.fixture(scope="module")
 def server():
-    server = Serve(*(f"{name}.py" for name in NAMES), "packed.mar", "corrupt.mar", "--reload", files=FILES)
+    archives = "packed.mar", "corrupt.mar", "flow", "mended.war"
+    server = Serve(*(f"{name}.py" for name in NAMES), *archives, "--reload", files=FILES)
+    (server.home / "mended.war").write_text("not a zip")
     write_mar(server.home / "packed.mar", says("old"))
     (server.home / "corrupt.mar").write_text("not a zip")
     with server:
@@ -91,3 +107,25 @@ def test_models_that_were_broken_from_the_start_serve_once_mended(server):
     write_mar(server.home / "corrupt.mar", says("mended"))
     for model in ("unloadable", "corrupt"):
         wait_for(lambda model=model: server.predict(model).text == "mended", model)
+
+
+def test_a_workflow_follows_its_functions_and_its_graph_and_survives_a_broken_edit(server):
+    def answers(text):
+        wait_for(lambda: server.client.post("/wfpredict/flow").text == text, f"the workflow to say {text}")
+
+    assert f"{server.url}/wfpredict/flow" in server.log
+    answers("old")
+    write(server.home, {"flow/steps.py": STEPS.replace("old", "new")})
+    answers("new")
+    write(server.home, {"flow/spec.yaml": "dag: {first: [absent]}"})
+    server.wait_log("flow Not reloaded; the previous code keeps serving")
+    assert server.client.post("/wfpredict/flow").text == "new"
+    write(server.home, {"flow/spec.yaml": "dag: {first: [third]}"})
+    answers("NEW")
+    wait_for(lambda: server.admin.get("/models/flow__second").status_code == 404, "the old node to go")
+
+
+def test_a_workflows_archive_is_served_once_mended_and_reloaded_when_repacked(server):
+    for text in "old", "new":
+        write_war(server.home / "mended.war", "dag: {first: [second]}", STEPS.replace("old", text))
+        wait_for(lambda text=text: server.client.post("/wfpredict/mended").text == text, text)

@@ -37,7 +37,7 @@ def test_the_example_file_shows_every_setting_and_comments_out_only_those_withou
     assert everything.keys() == Settings.model_fields.keys()
     assert everything["models"][0].keys() == ModelSettings.model_fields.keys()
     unset = {key for key, value in Settings() if value is None}
-    assert everything.keys() - active.keys() == unset | {"models", "model_overrides"}
+    assert everything.keys() - active.keys() == unset | {"models", "model_overrides", "traffic"}
 
 
 def test_variables_override_the_file_and_flags_override_both(load):

@@ -66,7 +66,11 @@ def test_grpc_is_off_without_its_extra(load, monkeypatch):
         ("ts_header_key_sequence_id=X-Id", "sequence_id_header", "X-Id"),
         ("load_models=standalone", "load_models", []),
         ("job_queue_size=", "job_queue_size", 100),
-        ("isolation=process", "isolation", "process"),
+        ("", "isolation", "process"),
+        ("isolation=auto", "isolation", "auto"),
+        ("metrics_mode=Prometheus", "metrics_log_dir", None),
+        ("log_files=false", "log_dir", None),
+        ("metric_time_interval=5", "metric_time_interval", 5),
         ("ipex_enable=false", "warnings", []),
         (
             'models={"m": {"1": {"batchSize": "4", "minWorkers": 0, "maxBatchDelay": -1, "marName": "x"}}}',
@@ -98,6 +102,16 @@ def test_variables_with_irregular_names_or_switches_of_their_own(load):
     assert load("enable_envvars_config=true\nuse_env_allowed_urls=true", **variables).allowed_urls == ["a"]
 
 
+@pytest.mark.parametrize("text", ["yes", "1", "truedefault_response_timeout=60"])
+def test_a_boolean_that_is_not_true_is_false_with_a_warning(load, text):
+    settings = load(f"enable_model_api={text}\ndisable_token_authorization={text}")
+    assert (settings.enable_model_api, settings.authorization) == (False, "tokens")
+    assert [warning.split()[0] for warning in settings.warnings] == [
+        "enable_model_api",
+        "disable_token_authorization",
+    ]
+
+
 def test_whatever_is_not_used_is_reported(load):
     text = 'vmargs=-Xmx1g\nio_ratio=5\njob_que_size=1\nmodels={"m": {"1": {"batch_size": 2}}}'
     settings = load(text, {"enable_model_api": "true"}, TS_JOB_QUEUE_SIZE="4")
@@ -114,7 +128,7 @@ def test_whatever_is_not_used_is_reported(load):
     ("text", "expected"),
     [
         ("job_queue_size=ten", "given.properties: job_queue_size = 'ten'"),
-        ("disable_token_authorization=yes", "expected true or false"),
+        ("snapshots=yes", "expected true or false"),
         ("model_store=$$UNSET$$", "model_store uses the environment variable UNSET, which is not set"),
         ("models={\n}", "models: not valid JSON"),
         ('models={"m": {"batchSize": 1}}', "models.m.batchSize must be a JSON object"),

@@ -2,73 +2,16 @@
 
 import io
 import re
-import shutil
 
 import httpx
 import pytest
 from PIL import Image
 
+from tests.support.browser import HANDLER, MARKUP, browser, expect, page, send, visit  # noqa: F401
 from tests.support.server import KEY, Server, free_port, write_mar
 
-playwright = pytest.importorskip("playwright.sync_api")
-expect = playwright.expect
-expect.set_options(timeout=30_000)
+# ruff: noqa: F811
 pytestmark = pytest.mark.slow
-
-MARKUP = "<img src=x onerror=alert(1)><b id=injected>#%\"'"
-QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
-
-HANDLER = """
-    import time
-    from pathlib import Path
-
-    from ts.handler_utils.utils import send_intermediate_predict_response
-
-    def handle(data, context):
-        if data is None:
-            return None
-        body = data[0]["body"]
-        if isinstance(body, dict):
-            return [f"keys {sorted(body)}, n={body['n']}"]
-        if not isinstance(body, str):
-            context.set_response_content_type(0, context.get_request_header(0, "Content-Type"))
-            return [body]
-        if body.startswith("raise "):
-            raise ValueError(body)
-        if body.startswith("stream "):
-            send_intermediate_predict_response(["first,"], context.request_ids, "", 200, context)
-            while not Path(body.removeprefix("stream ")).exists():
-                time.sleep(0.01)
-            return ["last"]
-        context.set_response_content_type(0, "text/html")
-        return [body]
-"""
-
-
-@pytest.fixture(scope="module")
-def browser():
-    program = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
-    assert program, "these tests need chromium on PATH"
-    with playwright.sync_playwright() as driver:
-        browser = driver.chromium.launch(executable_path=program, args=QUIET)
-        yield browser
-        browser.close()
-
-
-@pytest.fixture
-def page(browser):
-    """Fails its test on a script error, a breach of the policy, or a request to another origin."""
-    with browser.new_context() as context:
-        page = context.new_page()
-        problems, origins = [], set()
-        page.on("pageerror", lambda error: problems.append(str(error)))
-        page.on(
-            "console", lambda entry: "Content Security Policy" in entry.text and problems.append(entry.text)
-        )
-        page.on("request", lambda request: origins.add(request.url.split("/")[2]))
-        yield page
-        assert problems == []
-        assert len(origins) == 1
 
 
 @pytest.fixture(scope="module")
@@ -76,17 +19,6 @@ def server():
     with Server() as server:
         server.deploy("echo", HANDLER)
         yield server
-
-
-def visit(page, server, name="echo"):
-    page.goto(f"{server.url}/console")
-    page.get_by_role("link", name=name).click()
-    expect(page.get_by_role("heading", name=name, exact=True)).to_be_visible()
-
-
-def send(page, text):
-    page.get_by_label("Request body").fill(text)
-    page.get_by_role("button", name="Send").click()
 
 
 def give_key(page, label, key):
@@ -102,6 +34,8 @@ def test_models_and_workers_appear_and_go_without_a_reload(page, server):
     expect(page.locator("#workers tbody tr", has_text="Ready")).to_have_count(2)
     server.admin.delete("/models/later")
     expect(page.get_by_role("link", name="later")).to_have_count(0)
+    expect(page.locator("#missing")).to_contain_text("no model later/1.0")
+    expect(page.get_by_role("button", name="Send")).to_be_hidden()
 
 
 def test_charts_follow_the_traffic(page, server):
@@ -122,7 +56,7 @@ def test_markup_in_a_version_an_error_or_a_reply_stays_text(page, server):
     visit(page, server, "marked")
     expect(page.locator("#summary .version")).to_have_text(MARKUP)
     send(page, MARKUP)
-    expect(page.locator("#reply-body")).to_have_text(MARKUP)
+    expect(page.locator("#reply-body pre")).to_have_text(MARKUP)
     send(page, f"raise {MARKUP}")
     expect(page.locator("#failures summary")).to_contain_text(MARKUP)
     page.get_by_role("button", name="Show tracebacks").click()
@@ -157,7 +91,7 @@ def test_json_is_checked_then_sent_as_typed(page, server):
     send(page, "{broken")
     expect(page.locator("#try-problem")).to_contain_text("JSON")
     send(page, '{"n": 12345678901234567890}')
-    expect(page.locator("#reply-body")).to_have_text("keys ['n'], n=12345678901234567890")
+    expect(page.locator("#reply-body pre")).to_have_text("keys ['n'], n=12345678901234567890")
     expect(page.locator("#reply-status")).to_contain_text(re.compile("200.*queue.*handler"))
 
 
@@ -181,10 +115,10 @@ def test_a_streamed_reply_is_shown_as_it_comes(page, server, tmp_path):
     visit(page, server)
     try:
         send(page, f"stream {tmp_path / 'gate'}")
-        expect(page.locator("#reply-body")).to_have_text("first,")
+        expect(page.locator("#reply-body pre")).to_have_text("first,")
     finally:
         (tmp_path / "gate").touch()
-    expect(page.locator("#reply-body")).to_have_text("first,last")
+    expect(page.locator("#reply-body pre")).to_have_text("first,last")
 
 
 def test_it_fits_a_phone_and_follows_the_colour_scheme(page, server):
@@ -211,12 +145,14 @@ def test_on_its_own_listener_it_asks_for_each_key_when_needed(page):
         assert httpx.get(f"{server.url}/console", trust_env=False, timeout=60).status_code == 404
         page.goto(f"{management}/console")
         give_key(page, "Management key", "wrong")
-        expect(page.locator("#keys-reason")).to_contain_text("needs the management key")
+        expect(page.locator("#keys-reason")).to_contain_text(
+            re.compile("^Wrong key.*needs the management key")
+        )
         give_key(page, "Management key", KEY)
         send(page, "hello")
         expect(page.locator("#keys-reason")).to_contain_text("needs the inference key")
         give_key(page, "Inference key", "predict")
-        expect(page.locator("#reply-body")).to_have_text("hello")
+        expect(page.locator("#reply-body pre")).to_have_text("hello")
         assert page.evaluate("localStorage.length + sessionStorage.length + document.cookie.length") == 0
 
 
@@ -225,7 +161,7 @@ def test_it_names_a_broken_archive_and_outlasts_a_restart(page):
     (server.store / "broken.mar").write_text("not an archive")
     with server:
         page.goto(f"{server.url}/console")
-        expect(page.locator(".banner")).to_contain_text("broken could not be opened")
+        expect(page.locator("#startup-errors")).to_contain_text("broken could not be opened")
         expect(page.get_by_role("heading", name="No models yet")).to_be_visible()
         server.stop()
         expect(page.locator("#connection")).to_have_text("Reconnecting")

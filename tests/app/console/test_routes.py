@@ -3,7 +3,7 @@ import re
 import pytest
 
 from app.api.console import FILES
-from tests.support.server import Server
+from tests.support.server import Server, free_port
 
 FAILS = "def handle(data, context):\n    return data and 1 / 0"
 INFERENCE = {"Authorization": "Bearer for-predictions"}
@@ -42,9 +42,21 @@ def test_data_needs_the_keys_that_the_api_does(server):
 
     reader = server.client.get("/console/state?model=fails/1.0", headers=INFERENCE)
     [model] = reader.json()["models"]
-    assert (model["totals"]["requests"], model["failures"][0]["type"]) == (1, "ZeroDivisionError")
+    assert [model["totals"][name] for name in ("requests", "errors", "rejected")] == [2, 1, 1]
+    assert model["failures"][0]["type"] == "ZeroDivisionError"
     assert "1 / 0" not in reader.text
     [model] = server.admin.get("/console/state?model=fails/1.0").json()["models"]
     assert (
         'File "handler.py", line 2, in handle\n    return data and 1 / 0' in model["failures"][0]["traceback"]
     )
+
+
+def test_a_browser_at_the_bare_address_is_shown_the_way(server):
+    browser = {"Accept": "text/html,*/*"}
+    assert server.client.get("/", headers=browser, follow_redirects=True).url.path == "/console"
+    assert server.client.get("/").headers["content-type"] == "application/json"
+    port = free_port()
+    with Server({"management_address": f"http://127.0.0.1:{port}"}) as apart:
+        assert f"port {port}" in apart.client.get("/", headers=browser).text
+        assert apart.client.get(f"http://127.0.0.1:{port}", headers=browser).headers["location"] == "/console"
+        apart.wait_log(f"The console is at http://127.0.0.1:{port}/console")

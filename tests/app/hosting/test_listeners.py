@@ -7,7 +7,7 @@ import pytest
 
 from app.config.address import Address
 from app.config.settings import SettingsError
-from app.hosting.listeners import bind
+from app.hosting.sockets import bind
 from tests.support.server import Server, free_port
 
 

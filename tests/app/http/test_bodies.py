@@ -8,12 +8,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from app.http.bodies import parse_form
+from app.http.forms import parse_form
 from tests.support.faulty import error_of
 from tests.support.server import Server
 from tests.support.wire import connect, head, is_closed, read_response
 
 FORM = "application/x-www-form-urlencoded"
+MULTIPART = "multipart/form-data; boundary=b"
 PATH = "/predictions/show"
 H2C = ("Connection: Upgrade, HTTP2-Settings", "Upgrade: h2c", "HTTP2-Settings: AAMAAABkAAQCAAAAAAIAAAAA")
 SHOW = """
@@ -53,14 +54,44 @@ def row(server, **request):
         (FORM, b"[not JSON]", {"body": b"[not JSON]"}),
         (FORM, b"one plus one = two", {"body": b"one plus one = two"}),
         (FORM, b"\x89PNG\r\n\x1a\n=&", {"body": b"\x89PNG\r\n\x1a\n=&"}),
+        (FORM, b"GIF89a=\x01d\x00", {"body": b"GIF89a=\x01d\x00"}),
+        (FORM, b"<svg/><a=", {"body": b"<svg/><a="}),
+        (FORM, b"QUJD" * 10 + b"QQ==\n", {"body": b"QUJD" * 10 + b"QQ==\n"}),
+        (FORM, b"comment=", {"comment": b""}),
+        (FORM, b"text=caf\xe9 au\tlait", {"text": b"caf\xe9 au\tlait"}),
+        (FORM, b"\xef\xbb\xbf a=1&b=2\r\n", {"a": b"1", "b": b"2"}),
+        (FORM, "a=1".encode("utf-16"), {"a": b"1"}),
+        (FORM, b"a=" + b"%41b" * 10_000, {"a": b"Ab" * 10_000}),
+        (
+            MULTIPART,
+            b" preamble\r\n--b\r\nContent-Disposition: form-data; name=a\r\n\r\n1\r\n--b--",
+            {"a": b"1"},
+        ),
         (FORM, b"data=a+b%26%ff&n=", {"data": b"a b&\xff", "n": b""}),
         ("application/json; charset=utf-8", b'{"a": 1}', {"body": {"a": 1}}),
         ("application/json", b'\xef\xbb\xbf{"a": 18446744073709551617}', {"body": {"a": 2**64 + 1}}),
         ("text/plain", "\ufeffcaf\xe9".encode(), {"body": "\ufeffcaf\xe9"}),
     ],
+    ids=lambda value: repr(value)[:40],
 )
 def test_a_body_is_understood_as_curl_and_editors_really_send_it(server, content_type, body, expected):
     assert row(server, content=body, headers={"content-type": content_type}) == expected
+
+
+def test_a_repeated_field_keeps_its_last_value_with_a_warning():
+    with Server() as server:
+        server.deploy("show", SHOW)
+        assert row(server, files=[("a", b"1"), ("a", b"2")]) == {"a": b"2"}
+        assert row(server, data={"b": ["1", "2"]}) == {"b": b"2"}
+        assert row(server, params={"c": ["1", "2"]}) == {"body": b"", "c": b"2"}
+        assert row(server, data={"d": "2"}, params={"d": "1"}) == {"d": b"2"}
+        for name in "abcd":
+            server.wait_log(f"more than one value for '{name}'")
+
+
+def test_an_upload_keeps_its_files_name():
+    request = httpx.Request("POST", "http://test", files={"a": ("caf\xe9.png", b"1")})
+    assert parse_form(request.read(), request.headers["content-type"])[0].filename == "caf\xe9.png"
 
 
 def test_nan_goes_in_and_comes_out(deploy):

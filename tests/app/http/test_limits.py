@@ -10,7 +10,7 @@ import zlib
 import psutil
 import pytest
 
-from app.hosting.process import raise_open_file_limit
+from app.hosting.sockets import raise_open_file_limit
 from tests.support.faulty import error_of
 from tests.support.server import ECHO, Server, wait_for, write_mar
 from tests.support.wire import connect, head, is_closed, read_response
@@ -25,7 +25,7 @@ JSON = {"content-type": "application/json"}
 @pytest.fixture(scope="module")
 def server():
     settings = {"upload_timeout": 1, "max_archive_size": 2**24, "max_archive_entries": 100}
-    with Server(settings) as server:
+    with Server(settings | {"max_response_size": 6_553_500}) as server:
         if psutil.LINUX:
             psutil.Process(server.process.pid).rlimit(psutil.RLIMIT_DATA, (MEMORY_CAP, MEMORY_CAP))
         server.deploy("echo", ECHO)

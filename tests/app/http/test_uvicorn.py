@@ -54,6 +54,24 @@ def test_a_reply_of_any_size_has_every_header_once_and_ends_as_asked(either, tex
         assert wire.is_closed(client)
 
 
+def test_pipelined_requests_are_answered_in_order(either):
+    request = wire.head("/predictions/echo", "Content-Type: text/plain", "Content-Length: 3")
+    with wire.connect(either) as client:
+        client.sendall(request + b"one" + request + b"two" + wire.head("/ping", "Connection: close"))
+        responses = client.makefile("rb").read().split(b"HTTP/1.1 ")
+    assert [response.partition(b"\r\n\r\n")[2] for response in responses[1:3]] == [b"one", b"two"]
+
+
+def test_the_keep_alive_timeout_ends_an_idle_connection_but_no_slow_request():
+    source = "import time\ndef predict(seconds: float):\n    time.sleep(seconds)\n    return 'done'"
+    with Server(args=["--timeout-keep-alive", "1"]) as server, wire.connect(server) as client:
+        server.deploy("slow", source)
+        for seconds in 0, 1.5, 0:
+            client.sendall(wire.head(f"/predictions/slow?seconds={seconds}"))
+            assert wire.read_response(client).body == "done"
+        assert wire.is_closed(client)
+
+
 @pytest.mark.parametrize("padding", [0, 1_000_000])
 def test_a_client_that_leaves_the_queue_is_noticed_whatever_it_sent(either, gate, padding):
     model, body = Model(either), json.dumps({"padding": "x" * padding}).encode()

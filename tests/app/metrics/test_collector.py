@@ -34,7 +34,8 @@ def collector(**options):
 
 
 def scrape(metrics, specs=(M,), names=()):
-    pools = [SimpleNamespace(spec=spec, workers=[], queue=EmptyQueue()) for spec in specs]
+    idle = {"workers": [], "all_workers": [], "backlog": 0, "target": 0, "status": None, "used_at": 1}
+    pools = [SimpleNamespace(spec=spec, queue=EmptyQueue(), size=None, **idle) for spec in specs]
     return Scrape(anyio.run(metrics.scrape, SimpleNamespace(pools=pools), names))
 
 
@@ -199,6 +200,9 @@ def test_metrics_config_chooses_metrics_and_names_their_labels(tmp_path, encodin
     record(metrics, "Decode", 3, "gauge", (("ModelName", "m"), ("Level", "Model")))
     record(metrics, "Decode", 4, "gauge", (("Stage", "odd"),))
     record(metrics, "Undeclared", 1)
+    metrics.request_answered(M, 200, 0.2, 0.1)
+    metrics.copy_ended(M, "200")
+    metrics.batch_finished(M, 1, 0.1, stages=[("predict", 0.1)])
     found = scrape(metrics)
     assert found.types.keys() == {"Requests2XX", "Decode", *catalog.OURS}
     assert found.value("Requests2XX", Tier="Host", host_name=HOST) == 0

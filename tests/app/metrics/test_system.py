@@ -1,3 +1,7 @@
+import threading
+from types import SimpleNamespace
+
+import pynvml
 import pytest
 
 from app.metrics.system import SystemMonitor
@@ -6,16 +10,25 @@ LABELS = (("Level", "Host"), ("Hostname", "h"))
 
 
 @pytest.fixture
-def nvidia_smi(tmp_path, monkeypatch):
-    """Put a shell script on PATH in nvidia-smi's place."""
+def nvml(monkeypatch):
+    """Stand in for a driver with two cards, the second under MIG. Returns a list of its initialisations."""
 
-    def install(script):
-        program = tmp_path / "nvidia-smi"
-        program.write_text(f"#!/bin/sh\n{script}\n")
-        program.chmod(0o755)
-        monkeypatch.setenv("PATH", str(tmp_path))
+    def utilization(card):
+        if card == 1:
+            raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
+        return SimpleNamespace(gpu=37)
 
-    return install
+    started = []
+    for name, function in {
+        "nvmlInit": lambda: started.append(True),
+        "nvmlShutdown": lambda: None,
+        "nvmlDeviceGetCount": lambda: 2,
+        "nvmlDeviceGetHandleByIndex": lambda index: index,
+        "nvmlDeviceGetUtilizationRates": utilization,
+        "nvmlDeviceGetMemoryInfo": lambda card, version: SimpleNamespace(used=[2**30, 0][card], total=2**32),
+    }.items():
+        monkeypatch.setattr(pynvml, name, function)
+    return started
 
 
 def gpu_readings(monitor):
@@ -29,8 +42,7 @@ def test_the_host_is_measured_in_torchserves_units():
     assert values["DiskUsage"] + values["DiskAvailable"] < 2**24
 
 
-def test_each_gpu_reports_what_it_can_measure(nvidia_smi):
-    nvidia_smi("echo '0, 37, 1024, 4096'; echo 'A warning'; echo '1, [N/A], 0, 4096'")
+def test_each_gpu_reports_what_it_can_measure(nvml):
     assert gpu_readings(SystemMonitor(LABELS, gpus=True)) == {
         ("GPUUtilization", "0"): 37,
         ("GPUMemoryUsed", "0"): 1024,
@@ -41,22 +53,28 @@ def test_each_gpu_reports_what_it_can_measure(nvidia_smi):
     assert gpu_readings(SystemMonitor(LABELS, gpus=False)) == {}
 
 
-@pytest.mark.parametrize("script", ["exit 9", "exec /bin/sleep 60"])
-def test_a_broken_nvidia_smi_costs_only_the_gpu_metrics_and_one_warning(
-    nvidia_smi, script, monkeypatch, caplog
+@pytest.mark.parametrize(
+    ("fault", "warnings"), [("DRIVER_NOT_LOADED", 1), ("hang", 1), ("LIBRARY_NOT_FOUND", 0)]
+)
+def test_a_broken_driver_costs_only_the_gpu_metrics_and_one_warning(
+    nvml, fault, warnings, monkeypatch, caplog
 ):
+    def start():
+        if fault != "hang":
+            raise pynvml.NVMLError(getattr(pynvml, f"NVML_ERROR_{fault}"))
+        threading.Event().wait()
+
     monkeypatch.setattr("app.metrics.system.MAX_AGE_S", 0)
-    monkeypatch.setattr("app.metrics.system.NVIDIA_SMI_TIMEOUT_S", 0.2)
-    nvidia_smi(script)
+    monkeypatch.setattr("app.metrics.system.NVML_TIMEOUT_S", 0.2 if fault == "hang" else 30)
+    monkeypatch.setattr(pynvml, "nvmlInit", start)
     monitor = SystemMonitor(LABELS, gpus=True)
     assert gpu_readings(monitor) == {}
     assert "MemoryUsed" in {reading.name for reading in monitor.read()}
-    assert len(caplog.messages) == 1
+    assert len(caplog.messages) == warnings
 
 
-def test_frequent_scrapes_share_one_measurement(nvidia_smi, tmp_path, monkeypatch):
+def test_frequent_scrapes_share_one_measurement(nvml, monkeypatch):
     monkeypatch.setattr("app.metrics.system.MAX_AGE_S", 3600)
-    nvidia_smi(f"echo run >> '{tmp_path}/runs'")
     monitor = SystemMonitor(LABELS, gpus=True)
     assert monitor.read() == monitor.read()
-    assert (tmp_path / "runs").read_text() == "run\n"
+    assert len(nvml) == 1

@@ -24,7 +24,8 @@ HANDLER = """
             time.sleep(1)  # Ray checks health as soon as start-up ends.
             return None
         time.sleep(0.05)
-        return [{"echo": row["body"], "batch": len(data), "pid": os.getpid()} for row in data]
+        seen = {"batch": len(data), "pid": os.getpid(), "gpus": os.getenv("CUDA_VISIBLE_DEVICES")}
+        return [{"echo": row["body"], **seen} for row in data]
 """
 CONFIG = f"""
     management_key = "{KEY}"
@@ -100,6 +101,10 @@ def test_both_replicas_are_ready_and_form_batches_past_rays_default_limit_of_fiv
         return len(pids(full)) == 2
 
     wait_for(both_have_filled_a_batch, "full batches")
+
+
+def test_a_replica_that_asked_for_no_gpu_sees_none(client):
+    assert [ask(client, 0, model)["gpus"] for model in ("echo", "apart")] == ["", ""]
 
 
 def test_a_call_that_would_change_one_replica_is_refused(client):

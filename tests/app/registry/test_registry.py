@@ -8,7 +8,7 @@ import pytest
 from app.config.settings import ModelOptions, ModelSettings, Settings
 from app.registry.errors import ModelApiOff
 from app.registry.registry import Registry
-from app.service import management as operations
+from app.service import management
 from tests.support.server import write_mar
 from workers.errors import InvalidModel, ModelNotFound, Unavailable
 from workers.spec import SupervisorOptions
@@ -53,7 +53,7 @@ def idle(url, **options):
 
 
 async def listing(registry):
-    return await operations.list_models(registry, operations.Page(), secrets=False)
+    return await management.list_models(registry, management.Page(), secrets=False)
 
 
 async def test_an_archive_that_cannot_be_opened_is_reported_until_someone_deals_with_it(
@@ -89,7 +89,7 @@ async def test_the_configuration_wins_over_what_is_restored(started, pinned, def
 async def test_every_change_is_announced_with_enough_to_repeat_it(started):
     async with started(model_overrides={"m": {"1.0": ModelOptions(min_workers=5)}}) as registry:
         seen = []
-        registry.on_change = lambda _: seen.append(
+        registry.on_change = lambda: seen.append(
             [(m.declared.url, m.declared.max_workers, m.declared.default_version) for m in registry.models()]
         )
         await registry.register(ModelSettings(url="m.mar"), initial_workers=0)
@@ -108,7 +108,9 @@ async def test_every_change_is_announced_with_enough_to_repeat_it(started):
 
 async def test_a_hidden_model_is_served_but_not_listed(started):
     async with started() as registry:
-        model = await registry.register(idle("m.mar"), hidden=True)
+        model = await registry.add(
+            idle("m.mar"), registry.opener(from_api=True, at_startup=False), None, hidden=True
+        )
         assert registry.get("m") is model
         assert (registry.models(), await listing(registry)) == ([], {"models": []})
 
@@ -116,7 +118,7 @@ async def test_a_hidden_model_is_served_but_not_listed(started):
 async def test_a_cancelled_caller_does_not_stop_a_registration_halfway(started):
     async with started() as registry:
         changed = anyio.Event()
-        registry.on_change = lambda _: changed.set()
+        registry.on_change = changed.set
         async with anyio.create_task_group() as caller:
             caller.start_soon(registry.register, idle("m.mar"))
             await anyio.lowlevel.checkpoint()
@@ -140,11 +142,11 @@ async def test_a_failed_install_leaves_the_name_free(started, store):
 async def test_without_the_model_api_only_scaling_and_defaults_work(started):
     async with started(models=[idle("m.mar")], enable_model_api=False) as registry:
         with pytest.raises(ModelApiOff):
-            await operations.register(registry, operations.Registration(url="m2.mar"))
+            await management.register(registry, management.Registration(url="m2.mar"))
         with pytest.raises(ModelApiOff):
-            await operations.unregister(registry, "m", None)
-        assert not (await operations.scale(registry, "m", None, operations.Scaling(min_worker=0))).finished
-        assert (await operations.set_default(registry, "m", "1.0")).finished
+            await management.unregister(registry, "m", None)
+        assert not (await management.scale(registry, "m", None, management.Scaling(min_worker=0))).finished
+        assert (await management.set_default(registry, "m", "1.0")).finished
 
 
 @pytest.mark.parametrize(("was_default", "default"), [(False, "1.0"), (True, "2.0")])

@@ -4,8 +4,8 @@ import pytest
 
 from app.archives.model_config import parse_model_config
 from app.config.settings import ModelOptions, ModelSettings, Settings
-from app.registry.resolve import resolved
 from app.registry.startup import EXAMPLE, declared_models, store_models
+from tests.app.registry.support import resolved
 from tests.support.server import write_mar
 from workers.errors import ServingError
 from workers.spec import ModelSpec
@@ -36,7 +36,9 @@ def overriding(**options):
 
 def changed_fields(spec):
     plain = ModelSpec(name="m", model_dir=spec.model_dir, handler="handler.py")
-    plain = dataclasses.replace(plain, manifest=spec.manifest, yaml_config=spec.yaml_config)
+    plain = dataclasses.replace(
+        plain, manifest=spec.manifest, yaml_config=spec.yaml_config, weights_dir=spec.weights_dir
+    )
     return {key: value for key, value in vars(spec).items() if value != getattr(plain, key)}
 
 
@@ -67,6 +69,11 @@ def test_every_yaml_key_reaches_the_spec(resolve):
         "recycleAfterRequests": (15, "recycle_after_requests"),
         "recycleAboveMb": (16, "recycle_above_mb"),
         "envelope": ("json", "envelope"),
+        "optimize": ("fast", "optimize"),
+        "preprocessWorkers": (0, "preprocess_workers"),
+        "exifOrientation": (False, "exif_orientation"),
+        "task": ("text-generation", "task"),
+        "asyncBatching": (True, "async_batching"),
     }
     model = resolve({key: value for key, (value, _) in keys.items()})
     assert changed_fields(model.spec) == {field: value for value, field in keys.values()}
@@ -77,6 +84,7 @@ def test_every_yaml_key_reaches_the_spec(resolve):
     ("yaml", "expected"),
     [
         ({"deviceType": "GPU", "deviceIds": [1, 0]}, {"device_ids": (1, 0)}),
+        ({"optimize": False}, {"optimize": "off"}),  # As YAML reads `optimize: off`.
         ({"batchSize": "8", "responseTimeout": None}, {"batch_size": 8}),
         (
             {"parallelType": "tp", "torchrun": {"nproc-per-node": 2}},

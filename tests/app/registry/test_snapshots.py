@@ -1,5 +1,6 @@
 """What was registered survives a restart, at both front doors."""
 
+import contextlib
 import json
 import os
 import shutil
@@ -15,10 +16,12 @@ from app.config.torchserve.load import load_properties
 from app.registry.snapshot_formats import KEPT
 from app.registry.snapshots import Snapshots
 from app.service.access import Access, Keys
+from tests.app.workflows.support import write_war
 from tests.conformance import harness
 from tests.support.server import Server, wait_for, write_mar
 
 REAL_SNAPSHOT = Path(__file__).parents[1] / "config/fixtures/20261225072607844-shutdown.cfg"
+RELEASED = Path(__file__).with_name("fixtures")  # What the first release wrote.
 VERSION = "def handle(data, context): return [context.manifest['model']['modelVersion']]"
 
 
@@ -115,11 +118,106 @@ def test_a_snapshot_that_torchserve_wrote_is_served():
         server.close()
 
 
+def write_archives(store):
+    for version in "1.0", "2.0":
+        write_mar(store / f"m-{version}.mar", VERSION, name="m", version=version)
+    write_war(store / "flow.war", "dag: {first: [last]}")
+
+
+def assert_as_released(server, management):
+    restored = server.wait_ready("m")
+    assert (restored["batchSize"], restored["maxWorkers"], server.predict("m").text) == (3, 2, "2.0")
+    assert server.describe("m/1.0")["workers"] == [] and names(management) == {"m", "renamed"}
+    assert management.get("/workflows/flow").status_code == 200
+
+
+def test_the_first_releases_own_snapshot_is_served():
+    server = Server({"load_models": []})
+    write_archives(server.store)
+    (server.state / "snapshots").mkdir(parents=True)
+    shutil.copy(RELEASED / "0000000006.json", server.state / "snapshots")
+    with server:
+        assert_as_released(server, server.admin)
+
+
+def test_the_first_releases_snapshot_in_torchserves_format_is_served():
+    with contextlib.closing(harness.Server(snapshots=True)) as server:
+        write_archives(server.store)
+        (server.home / "logs/config").mkdir(parents=True)
+        snapshot = shutil.copy(RELEASED / "20261225194624431-shutdown.cfg", server.home / "logs/config")
+        with open(snapshot, "a") as file:
+            file.writelines(f"{key}={value}\n" for key, value in server.properties.items())
+        server.start(ts_config=False)
+        assert_as_released(server, server.management)
+
+
+def test_a_rollback_of_a_configured_model_outlives_a_kill_but_not_a_change_of_configuration():
+    models = [{"url": "m-1.0.mar"}, {"url": "m-2.0.mar", "default_version": True}]
+    server = Server({"models": models})
+    write_archives(server.store)
+    with server:
+        assert server.predict("m").text == "2.0"
+        server.admin.put("/models/m/1.0/set-default").raise_for_status()
+        server.stop(signal.SIGKILL)
+        server.start()
+        assert server.predict("m").text == "1.0"
+        server.stop()
+        write_mar(server.store / "m-3.0.mar", VERSION, name="m", version="3.0")
+        models[1]["url"] = "m-3.0.mar"
+        server.start()
+        assert server.predict("m").text == "3.0" and "1.0 is no longer its default" in server.log
+
+
+def test_a_rollback_outlives_a_start_that_names_the_same_properties():
+    server = harness.Server({"load_models": "m-2.0.mar,m-1.0.mar"}, snapshots=True)
+    write_archives(server.store)
+    with server:
+        assert server.predict("m").text == "2.0"
+        server.management.put("/models/m/1.0/set-default").raise_for_status()
+        server.stop()
+        server.start()
+        assert server.predict("m").text == "1.0"
+
+
+def test_a_missing_model_fails_the_health_check_only_while_somebody_asks_for_it():
+    server = harness.Server(snapshots=True, args=["--models", "old.mar"])
+    for name in "old", "new", "registered":
+        write_mar(server.store / f"{name}.mar", VERSION)
+    with server:
+        server.register("registered.mar").raise_for_status()
+        server.stop()
+        (server.store / "old.mar").unlink()
+        server.args[1] = "new.mar"
+        server.start(ts_config=False)
+        assert server.predict("new").is_success and server.inference.get("/ping").is_success
+        assert "Skipping the snapshot's model old" in server.log
+        server.stop()
+        (server.store / "registered.mar").unlink()
+        server.start(ts_config=False)
+        assert server.predict("new").is_success and server.inference.get("/ping").status_code == 500
+        assert list(server.management.get("/models").json()["startupErrors"]) == ["registered"]
+
+
+def test_a_snapshot_that_cannot_be_written_is_a_warning_until_it_is():
+    with Server({"load_models": []}) as server:
+        server.state.mkdir(exist_ok=True)
+        (blocker := server.state / "snapshots").write_text("")
+        server.deploy("m", VERSION)
+        assert "Cannot write a snapshot" in server.admin.get("/models").json()["warnings"][0]
+        assert "Cannot write a snapshot" in server.admin.get("/console/state").text
+        blocker.unlink()
+        wait_for(lambda: "warnings" not in server.admin.get("/models").json(), "the warning to go")
+        server.stop(signal.SIGKILL)
+        server.start()
+        assert names(server.admin) == {"m"}
+
+
 class EmptyRegistry:
     started = True
 
     def __init__(self):
-        self.unopened, self.startup_errors = {}, {}
+        self.unopened, self.startup_errors, self.choices = {}, {}, {}
+        self.traffic, self.settings = {}, Settings()
 
     def models(self):
         return []

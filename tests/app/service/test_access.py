@@ -113,3 +113,10 @@ def test_a_renewal_that_cannot_be_written_leaves_the_old_token_valid(make, tmp_p
 
 def test_with_authorization_off_everything_is_open(make):
     assert opened_by(make(authorization="off")) == ALWAYS | READING | MANAGING
+
+
+def test_a_refused_token_gets_torchserves_first_words_and_then_the_cause(make):
+    keys = make(authorization="tokens")
+    told = refusal(keys.check, Access.PREDICT, None).message
+    assert told.startswith("Token Authorization failed. ") and "inference key" in told
+    assert refusal(keys.check, Access.TOKEN, "Bearer wrong").message.startswith("Token Authentication failed")

@@ -224,3 +224,17 @@ def test_a_signature_is_shown_only_to_the_holder_of_the_key(server, tmp_path):
     assert not list(server.store.glob("*remote*"))
     server.wait_log("Unregistered m/1.0")
     assert "s3cret" not in server.log
+
+
+def test_a_parameter_that_is_ignored_gets_a_warning(server):
+    server.register(archive(server), batchsize=4, initial_workers=0).raise_for_status()
+    server.admin.put("/models/m", params={"min_workers": 0}).raise_for_status()
+    server.admin.put("/models/m/1.0/set-default", json={"force": True}).raise_for_status()
+    server.wait_log("The management parameter 'batchsize' is ignored; did you mean batch_size?")
+    server.wait_log("The management parameter 'min_workers' is ignored; did you mean min_worker?")
+    server.wait_log("The body of a PUT to the management API is ignored")
+
+
+def test_a_refused_url_gets_torchserves_first_words(server):
+    message = server.register("file:///elsewhere/m.mar").json()["message"]
+    assert message.startswith("Given URL file:///elsewhere/m.mar does not match any allowed URL(s)")

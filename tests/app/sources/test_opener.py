@@ -85,10 +85,12 @@ def api(web, store, scratch):
     return open_model
 
 
-def test_a_signed_query_goes_out_intact_on_every_hop_and_a_login_on_the_first(api, web):
+def test_a_signed_query_goes_out_intact_on_every_hop_and_a_login_on_the_first(api, web, caplog):
+    caplog.set_level("DEBUG")
     api(f"{web.url.replace('//', '//me:p%40ss@')}/ok/hop/ok/m.mar?{QUERY}")
     login = f"Basic {base64.b64encode(b'me:p@ss').decode()}"
     assert web.seen == [(f"/ok/hop/ok/m.mar?{QUERY}", login), (f"/ok/m.mar?{QUERY}", None)]
+    assert "s3cret" not in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from app.sources.requirements import install
+from tests.support.server import Server
 from workers.errors import InvalidModel
 
 WHEEL = "dep-1.0-py3-none-any.whl"
@@ -29,8 +30,7 @@ def installer(request, monkeypatch, tmp_path):
     for name, value in {"PIP_NO_INDEX": "1", "UV_OFFLINE": "1", "UV_CACHE_DIR": str(tmp_path / "uv")}.items():
         monkeypatch.setenv(name, value)
     if request.param == "uv":
-        real = importlib.util.find_spec
-        monkeypatch.setattr(importlib.util, "find_spec", lambda name: None if name == "pip" else real(name))
+        monkeypatch.setattr("app.sources.requirements.is_installed", lambda name: False)
 
     def run(folder, files, timeout_s=200, **options):
         model = tmp_path / folder
@@ -53,6 +53,19 @@ def test_one_install_serves_every_copy_and_reuses_the_servers_torch(installer, t
         first, second = pool.map(installer, "ab", [files, files])
     assert first == second and len(environments(tmp_path)) == 1
     assert {path.name for path in first[0].iterdir()} - {"__pycache__"} == {"dep.py", "dep-1.0.dist-info"}
+
+
+def test_looking_for_pip_leaves_setuptools_usable_for_the_servers_threads():
+    files = {
+        "handler.py": "predict = lambda batch: batch\ndef unused(): import pip",
+        "requirements.txt": f"./{WHEEL}",
+        WHEEL: wheel("dep", ""),
+    }
+    compiles = "import setuptools\npredict = lambda batch: [setuptools.__name__]"
+    with Server({"install_py_dep_per_model": True}, env={"PIP_NO_INDEX": "1"}) as server:
+        server.deploy("installs", files, requirementsFile="requirements.txt")
+        server.deploy("compiles", compiles, config={"isolation": "thread"})
+        assert server.predict("compiles", json={}).text == "setuptools"
 
 
 @pytest.mark.slow

@@ -1,7 +1,10 @@
 """Micro-batching and leftover threads, on a real server in a thread and in a child."""
 
+import io
 import json
 from concurrent.futures import ThreadPoolExecutor
+
+from PIL import ExifTags, Image
 
 from tests.support.server import wait_for
 
@@ -96,3 +99,25 @@ def test_a_piece_for_a_request_that_is_over_reaches_no_other_client(server, isol
     name = f"leftover-{isolation}"
     server.deploy(name, LEFTOVER, config={"isolation": isolation})
     assert [server.predict(name).text for _ in range(2)] == ["answer 1", "answer 2"]
+
+
+def test_a_built_in_handler_turns_a_photo_upright_unless_the_model_says_not_to(server):
+    source = """
+        import torch
+        from ts.torch_handler.image_classifier import ImageClassifier
+
+        class Handler(ImageClassifier):
+            def initialize(self, context):
+                pass
+
+            def handle(self, data, context):
+                self.context = context
+                self.image_processing = lambda image: torch.tensor(image.size)
+                return self.preprocess(data).tolist()
+    """
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = 6
+    Image.new("RGB", (40, 20)).save(photo := io.BytesIO(), "JPEG", exif=exif)
+    for name, upright, size in ("upright", True, [20, 40]), ("as_stored", False, [40, 20]):
+        server.deploy(name, source, config={"exifOrientation": upright})
+        assert server.predict(name, content=photo.getvalue()).json() == size

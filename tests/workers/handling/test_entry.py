@@ -38,6 +38,8 @@ CHOICES = {
     "named-class": (handler_class("A") + handler_class("B"), "handler.py:B", "B"),
     "named-base": (handler_class("A") + "class B(A): pass", "handler.py:A", "A"),
     "named-function": (handler_class("A") + FUNCTION, "handler.py:serve", "serve"),
+    "named-method": (HELPER + handler_class("A"), "handler.py:handle", "A"),
+    "inherited-method": ("from base import Base\nclass A(Base): pass", "handler:handle", "A"),
     "no-suffix": (handler_class("A") + FUNCTION, "handler:serve", "serve"),
     "path-when-packed": (handler_class("A"), "src/models/handler.py", "A"),
     "bom-and-crlf": ("\ufeff" + handler_class("A").replace("\n", "\r\n"), "handler.py", "A"),

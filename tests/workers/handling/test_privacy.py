@@ -175,7 +175,7 @@ def test_a_hung_import_does_not_block_another_models_module_of_that_name():
     [
         (handler("1", "__import__('signal').signal(15, print)"), "signals"),
         (late("import asyncio; asyncio.get_event_loop()", "1"), "event loop"),
-        (late("import pkgutil; pkgutil.resolve_name('model')", "1"), "its own module 'model'"),
+        (late("__builtins__['__import__']('pkgutil').resolve_name('model')", "1"), "its own module 'model'"),
         (late("import model, pickle; pickle.dumps(model.Net())", "1"), "own"),
     ],
     ids=["signal", "event loop", "import by name", "pickle"],

@@ -1,14 +1,21 @@
 """Each task on a real hub model, against the library called directly."""
 
+import base64
 import io
 import json
 from concurrent.futures import ThreadPoolExecutor
 from importlib import import_module
+from importlib.metadata import distribution
 
+import cohere
+import numpy as np
+import openai
 import pytest
-from PIL import Image
+from huggingface_hub import InferenceClient
+from PIL import ExifTags, Image
 
 from tests.app.cli.commands import Serve, relight
+from tests.workers.hub.sounds import recording, speech
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
@@ -16,9 +23,19 @@ MODELS = {
     "sentiment": "distilbert/distilbert-base-uncased-finetuned-sst-2-english",
     "embed": "sentence-transformers/all-MiniLM-L6-v2",
     "rerank": "cross-encoder/ms-marco-MiniLM-L6-v2",
-    "story": "distilbert/distilgpt2",
+    "entities": "dslim/bert-base-NER",
+    "questions": "distilbert/distilbert-base-cased-distilled-squad",
+    "translate": "google-t5/t5-small",
+    "summary": "google-t5/t5-small",
+    "speech": "openai/whisper-tiny",
+    "objects": "facebook/detr-resnet-50",
+    "features": "facebook/dinov2-small",
     "resnet": "timm/resnet18.a1_in1k",
+    "enveloped": "sentence-transformers/all-MiniLM-L6-v2",
 }
+OPTIONS = {"summary": {"task": "summarization"}, "enveloped": {"envelope": "kservev2"}}
+ADA = "Ada Lovelace lived in London."
+TOWER = "The tower is 330 metres tall. It was finished in 1889, and was the tallest in the world until 1930."
 TEXTS = [
     "A delight.",
     "Two hours that I will never get back.",
@@ -37,16 +54,12 @@ def transformers():
 def server():
     # A strict wait, so that concurrent requests do share a batch.
     options = {"isolation": "thread", "strict_batch_delay": True, "max_batch_delay_ms": 300}
-    models = [{"name": name, "url": f"hf:{repository}", **options} for name, repository in MODELS.items()]
+    models = [
+        {"name": name, "url": f"hf:{repository}", **options, **OPTIONS.get(name, {})}
+        for name, repository in MODELS.items()
+    ]
     with Serve(settings={"models": models}) as server:
         yield server
-
-
-@pytest.fixture(scope="module")
-def client(server):
-    openai = import_module("openai")
-    with openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused", max_retries=0) as client:
-        yield client
 
 
 def together(server, model, requests):
@@ -64,6 +77,22 @@ def together(server, model, requests):
 
 def scores(results):
     return pytest.approx({each["label"]: each["score"] for each in results}, abs=1e-4)
+
+
+def close(entity):
+    return entity | {"score": pytest.approx(entity["score"], abs=1e-4)}
+
+
+def photo():
+    """A public-domain portrait by the US Navy, which matplotlib ships."""
+    return Image.open(
+        distribution("matplotlib").locate_file("matplotlib/mpl-data/sample_data/grace_hopper.jpg")
+    )
+
+
+def png(image, **options):
+    image.save(file := io.BytesIO(), "PNG", **options)
+    return file.getvalue()
 
 
 def test_text_classification(server, transformers):
@@ -89,24 +118,16 @@ def test_embeddings(server, vectors):
     assert [response.json() for response in responses] == vectors
 
 
-@pytest.mark.parametrize(
-    "options", [{"model": "embed"}, {"model": MODELS["embed"], "encoding_format": "float"}]
-)
-def test_the_stock_openai_client_gets_the_same_vectors(client, vectors, options):
-    reply = client.embeddings.create(input=TEXTS, **options)
-    assert [each.embedding for each in reply.data] == vectors
-    assert [each.index for each in reply.data] == [0, 1, 2, 3]
-    assert 256 < reply.usage.total_tokens < 300
+def test_the_most_texts_that_a_request_may_hold_are_answered_or_refused_first(server):
+    assert len(server.predict("embed", json=["a"] * 700).json()) == 700
+    response = server.predict("embed", json=["a"] * 2048)
+    assert response.is_success or (response.status_code, "max_response_size" in response.text) == (400, True)
 
 
-def test_the_openai_client_can_shorten_vectors_and_understands_refusals(client):
-    openai = import_module("openai")
-    (short,) = client.embeddings.create(model="embed", input="a", dimensions=8).data
-    assert (len(short.embedding), sum(x * x for x in short.embedding)) == (8, pytest.approx(1))
-    with pytest.raises(openai.NotFoundError, match="Embedding models here: embed"):
-        client.embeddings.create(model="text-embedding-3-small", input="a")
-    with pytest.raises(openai.BadRequestError, match="send text"):
-        client.embeddings.create(model="embed", input=[[1, 2]])
+def test_vectors_are_plain_numbers_inside_an_envelope(server, vectors):
+    tensor = {"name": "text", "datatype": "BYTES", "shape": [1], "data": TEXTS[:1]}
+    (output,) = server.client.post("/v2/models/enveloped/infer", json={"inputs": [tensor]}).json()["outputs"]
+    assert (output["datatype"], output["shape"], output["data"]) == ("FP64", [384], vectors[0])
 
 
 def test_reranking(server, transformers):
@@ -120,33 +141,134 @@ def test_reranking(server, transformers):
         assert response.json() == [{"index": i, "score": pytest.approx(s, abs=1e-3)} for s, i in ranked]
 
 
-def test_text_generation(server, transformers):
-    direct = transformers.pipeline("text-generation", MODELS["story"], device="cpu")
-    asked = [("The lighthouse keeper opened the door and", 12), ("Hi", 5), ("東京は日本の", 9)]
-    responses = together(server, "story", [{"json": {"prompt": p, "max_new_tokens": n}} for p, n in asked])
-    for (prompt, count), response in zip(asked, responses, strict=True):
-        (result,) = direct(prompt, max_new_tokens=count, do_sample=False, clean_up_tokenization_spaces=False)
-        assert prompt + response.text == result["generated_text"]
+@pytest.mark.parametrize("strategy", ["simple", "none", "max"])
+def test_token_classification(server, transformers, strategy):
+    direct = transformers.pipeline("token-classification", MODELS["entities"], device="cpu")
+    texts, options = (
+        [ADA, "Nothing here.", "Café Müller is in Wuppertal."],
+        {"aggregation_strategy": strategy},
+    )
+    responses = together(server, "entities", [{"json": {"inputs": t, "parameters": options}} for t in texts])
+    expected = [[close(entity) for entity in direct(text, **options)] for text in texts]
+    assert [response.json() for response in responses] == expected
 
 
-def test_generated_text_arrives_in_pieces_unless_asked_for_whole(server):
-    request = {"prompt": "Once upon a time", "max_new_tokens": 10}
-    with server.client.stream("POST", "/predictions/story", json=request) as response:
-        pieces = list(response.iter_text())
-    whole = server.predict("story", json=request | {"stream": False})
-    assert len(pieces) > 1
-    assert "".join(pieces) == whole.text
-    assert "content-length" in whole.headers
+def test_entities_are_found_past_the_models_window(server):
+    text = "It rained all day. " * 110 + ADA
+    found = [text[each["start"] : each["end"]] for each in server.predict("entities", content=text).json()]
+    assert found == ["Ada Lovelace", "London"]
+
+
+def test_question_answering(server, transformers):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(MODELS["questions"])
+    model = transformers.AutoModelForQuestionAnswering.from_pretrained(MODELS["questions"])
+    asked = [
+        {"question": "Where did Ada live?", "context": ADA},
+        {"question": "How tall is it?", "context": TOWER},
+    ]
+    responses = together(server, "questions", [{"json": asked[0]}, {"json": {"inputs": asked[1]}}])
+    for each, response in zip(asked, responses, strict=True):
+        tokens = tokenizer(each["question"], each["context"], return_tensors="pt")
+        output = model(**tokens)
+        (first, start), (last, end) = (
+            row[0].softmax(0).max(0) for row in (output.start_logits, output.end_logits)
+        )
+        start, end = tokens.token_to_chars(int(start)).start, tokens.token_to_chars(int(end)).end
+        expected = {
+            "answer": each["context"][start:end],
+            "score": float(first * last),
+            "start": start,
+            "end": end,
+        }
+        assert response.json() == pytest.approx(expected, abs=1e-3)
+
+
+def test_an_answer_is_found_past_the_models_window(server):
+    request = {"question": "Where did Ada live?", "context": "It rained all day. " * 110 + ADA, "top_k": 3}
+    answers = server.predict("questions", json=request).json()
+    assert len(answers) == 3
+    assert answers[0]["answer"] == request["context"][answers[0]["start"] : answers[0]["end"]] == "London"
+
+
+@pytest.mark.parametrize(
+    ("model", "preset", "parameters", "key"),
+    [
+        ("summary", "summarization", {"max_new_tokens": 12, "min_length": 0}, "summary_text"),
+        ("translate", "translation_en_to_fr", {"max_new_tokens": 12, "tgt_lang": "fr"}, "translation_text"),
+    ],
+)
+def test_summarization_and_translation(server, transformers, model, preset, parameters, key):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(MODELS[model])
+    direct = transformers.AutoModelForSeq2SeqLM.from_pretrained(MODELS[model])
+    settings = direct.config.task_specific_params[preset] | parameters | {"max_length": None}
+    prefix, _ = settings.pop("prefix"), settings.pop("tgt_lang", None)
+    responses = together(
+        server, model, [{"json": {"inputs": t, "parameters": parameters}} for t in (TOWER, ADA)]
+    )
+    for text, response in zip((TOWER, ADA), responses, strict=True):
+        (tokens,) = direct.generate(**tokenizer(prefix + text, return_tensors="pt"), **settings)
+        expected = tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        assert response.json() == {key: expected}
+
+
+def test_speech_in_each_format_and_at_any_rate(server, transformers):
+    direct = transformers.pipeline("automatic-speech-recognition", MODELS["speech"], device="cpu")
+    expected = direct(speech())["text"].strip()
+    assert "going to the park" in expected
+    files = [
+        recording(speech(), "WAV", 44_100, channels=2),
+        recording(speech(), "FLAC"),
+        recording(speech(), "MP3", 24_000),
+    ]
+    responses = together(server, "speech", [{"content": file} for file in files])
+    # MP3 changes the sound, so the library hears that file's own samples.
+    samples, rate = import_module("soundfile").read(io.BytesIO(files[2]), dtype="float32")
+    lossy = direct(import_module("soxr").resample(samples, rate, 16_000))["text"].strip()
+    assert [response.json()["text"] for response in responses] == [expected, expected, lossy]
+    assert "going to the park" in lossy
+
+
+def test_speech_longer_than_whispers_window(server, transformers):
+    direct = transformers.pipeline("automatic-speech-recognition", MODELS["speech"], device="cpu")
+    samples = np.concatenate([speech(), np.zeros(27 * 16_000, np.float32), speech()])
+    expected = direct(samples, return_timestamps=True, generate_kwargs={"language": "en"})
+    parameters = json.dumps({"return_timestamps": True, "language": "en"})
+    answer = server.predict(
+        "speech", files={"data": recording(samples, "WAV")}, data={"parameters": parameters}
+    ).json()
+    assert answer["text"] == expected["text"].strip()
+    assert answer["text"].count("going to the park") == 2
+    assert answer["chunks"][-1]["timestamp"][1] > 31
 
 
 def test_image_classification(server, transformers):
     direct = transformers.pipeline("image-classification", MODELS["resnet"], device="cpu")
     images = [Image.effect_mandelbrot((300, 200), (-2, -1, 1, 1), 50), Image.new("RGBA", (64, 90), "orange")]
-    files = [io.BytesIO() for _ in images]
-    for image, file in zip(images, files, strict=True):
-        image.save(file, "PNG")
-    responses = together(server, "resnet", [{"content": file.getvalue()} for file in files])
+    responses = together(server, "resnet", [{"content": png(image)} for image in images])
     assert [response.json() for response in responses] == [scores(direct(image)) for image in images]
+    request = {"inputs": base64.b64encode(png(images[0])).decode(), "parameters": {"top_k": 2}}
+    assert server.predict("resnet", json=request).json() == scores(direct(images[0], top_k=2))
+
+
+def test_object_detection_sees_a_picture_as_a_viewer_shows_it(server, transformers):
+    direct = transformers.pipeline("object-detection", MODELS["objects"], device="cpu")
+    expected = sorted(direct(photo()), key=lambda each: -each["score"])
+    (exif := Image.Exif())[ExifTags.Base.Orientation] = 6
+    found = server.predict("objects", content=png(photo().rotate(90, expand=True), exif=exif)).json()
+    assert found == [
+        each | {"score": pytest.approx(each["score"], abs=1e-3), "box": pytest.approx(each["box"], abs=1)}
+        for each in expected
+    ]
+    assert "person" in [each["label"] for each in found]
+
+
+def test_image_features(server, transformers):
+    direct = transformers.pipeline("image-feature-extraction", MODELS["features"], device="cpu", pool=True)
+    images = [photo(), Image.new("RGB", (64, 90), "orange")]
+    responses = together(server, "features", [{"content": png(image)} for image in images])
+    assert [each.json() for each in responses] == [
+        pytest.approx(direct(image)[0], abs=1e-3) for image in images
+    ]
 
 
 @pytest.mark.parametrize(
@@ -158,15 +280,69 @@ def test_image_classification(server, transformers):
         ("sentiment", {"json": {"input_s": "a"}}, "input_s"),
         ("embed", {"json": {"inputs": ["a"] * 2049}}, "2048"),
         ("rerank", {"json": {"query": "a"}}, "documents"),
-        ("story", {"json": {"prompt": "a", "max_new_tokens": 5000}}, "at most 1023"),
-        ("story", {"json": {"prompt": "a " * 2000}}, "1 to 1023"),
-        ("story", {"json": {"messages": [{"role": "user", "content": "a"}]}}, "no chat template"),
+        ("entities", {"json": {"inputs": "a", "parameters": {"stride": 500}}}, "stride: at most 256"),
+        ("questions", {"json": {"question": "a " * 300, "context": "b"}}, "question: it takes 303 tokens"),
+        ("questions", {"json": {"question": "a", "context": " "}}, "context: it has no words"),
+        ("summary", {"json": {"inputs": "a", "parameters": {"max_new_tokens": 5000}}}, "at most 1024"),
+        ("translate", {"json": {"inputs": "a", "parameters": {"tgt_lang": "xx"}}}, "en to de, en to fr"),
+        ("translate", {"content": "word " * 600}, "this model takes 512"),
+        ("speech", {"content": b"not a recording"}, "not a WAV, FLAC, MP3 or Ogg"),
+        ("speech", {"json": {"inputs": "QQ==", "parameters": {"language": "xx"}}}, "language"),
+        ("objects", {"json": {"inputs": "QQ==", "parameters": {"threshold": 2}}}, "threshold"),
         ("resnet", {"content": b"not an image"}, "image"),
     ],
 )
 def test_bad_input_is_a_400_that_names_the_cause(server, model, request_, message):
     response = server.predict(model, **request_)
     assert (response.status_code, message in response.json()["message"]) == (400, True), response.text
+
+
+def test_inference_client_reads_each_tasks_answer(server):
+    def client(model):
+        return InferenceClient(f"{server.url}/hf/{model}")
+
+    assert [each.word for each in client("entities").token_classification(ADA)] == ["Ada Lovelace", "London"]
+    assert client(MODELS["questions"]).question_answering("Where did Ada live?", ADA).answer == "London"
+    assert [each.label for each in client("sentiment").text_classification("Good", top_k=1)] == ["POSITIVE"]
+    french = client("translate").translation("Thank you.", src_lang="en", tgt_lang="fr")
+    assert "merci" in french.translation_text.lower()
+    short = {"max_new_tokens": 8, "min_length": 0, "num_beams": 1}
+    summary = client("summary").summarization(TOWER, generate_parameters=short).summary_text
+    assert summary == server.predict("summary", json={"inputs": TOWER} | short).json()["summary_text"]
+    labels = client("resnet").image_classification(png(photo()), top_k=2)
+    assert [each.label for each in labels] == list(server.predict("resnet", content=png(photo())).json())[:2]
+
+
+def test_openais_client_gets_embeddings_and_a_timed_transcript(server, vectors):
+    with openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused", max_retries=0) as client:
+        embedded = client.embeddings.create(model="embed", input=TEXTS)
+        file = ("talk.flac", recording(speech(), "FLAC"))
+        heard = client.audio.transcriptions.create(
+            model=MODELS["speech"], file=file, language="en", response_format="verbose_json"
+        )
+    assert ([each.embedding for each in embedded.data], embedded.usage.total_tokens > 256) == (vectors, True)
+    assert "going to the park" in heard.text
+    assert 0 < heard.segments[-1].end <= heard.duration == pytest.approx(len(speech()) / 16_000, abs=1e-3)
+
+
+def test_rerank_routes_give_the_sigmoid_of_the_models_raw_scores(server):
+    asked = {"query": "Was it good?", "documents": TEXTS}
+    raw = server.predict("rerank", json=asked).json()
+    expected = [(each["index"], pytest.approx(1 / (1 + np.exp(-each["score"])), rel=1e-3)) for each in raw]
+    ranked = cohere.ClientV2(base_url=server.url, api_key="unused").rerank(model="rerank", **asked).results
+    assert [(each.index, each.relevance_score) for each in ranked] == expected
+    tei = server.client.post("/rerank", json={"query": asked["query"], "texts": TEXTS}).json()
+    assert [(each["index"], each["score"]) for each in tei] == expected
+
+
+def test_embed_refuses_to_truncate_and_leaves_out_normalising_when_asked(server):
+    refused = server.client.post("/embed?model=embed", json={"inputs": TEXTS, "truncate": False})
+    assert (refused.status_code, "this model takes 256" in refused.json()["error"]) == (400, True)
+    (unit,), (raw,) = (
+        server.client.post("/embed?model=embed", json={"inputs": ADA, "normalize": each}).json()
+        for each in (True, False)
+    )
+    assert (np.linalg.norm(raw) > 2, unit) == (True, pytest.approx(raw / np.linalg.norm(raw), abs=1e-5))
 
 
 def test_one_bad_request_spoils_no_other_in_its_batch(server):
@@ -179,39 +355,10 @@ def test_the_printed_curl_lines_work(server):
     assert json.loads(server.run_printed_curl("sentiment"))["POSITIVE"] > 0.9
     assert len(json.loads(server.run_printed_curl("embed"))) == 384
     assert json.loads(server.run_printed_curl("rerank"))[0]["index"] == 1
-    assert server.run_printed_curl("story").startswith(" of war")
+    assert json.loads(server.run_printed_curl("questions"))["answer"] == "London"
 
 
 def test_a_downloaded_model_loads_without_the_hub(server, tmp_path):
     done = relight("check", f"hf:{MODELS['embed']}", cwd=tmp_path, env={"HF_HUB_OFFLINE": "1"})
     assert done.returncode == 0, done.stdout
     assert "yes, with the same answers" in done.stdout
-
-
-def test_a_model_for_another_task_is_refused_before_its_weights_are_fetched(tmp_path):
-    done = relight("check", "hf:dslim/bert-base-NER", cwd=tmp_path, env={"HF_HUB_CACHE": str(tmp_path)})
-    assert done.returncode == 1
-    assert "is a model for token-classification" in done.stdout
-    assert not list(tmp_path.rglob("*.safetensors"))
-
-
-def test_a_models_own_code_runs_only_when_asked_for(transformers, tmp_path):
-    folder, mark = tmp_path / "custom", tmp_path / "ran"
-    sizes = {"hidden_size": 4, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 4}
-    transformers.BertModel(transformers.BertConfig(**sizes)).save_pretrained(folder)
-    transformers.AutoTokenizer.from_pretrained(MODELS["embed"]).save_pretrained(folder)
-    (folder / "own.py").write_text(
-        f"import transformers\nopen({str(mark)!r}, 'w').close()\n"
-        "class Config(transformers.BertConfig):\n    model_type = 'own'\n"
-        "class Model(transformers.BertModel):\n    config_class = Config\n"
-    )
-    own = {"model_type": "own", "auto_map": {"AutoConfig": "own.Config", "AutoModel": "own.Model"}}
-    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | own))
-    env = {"HF_MODULES_CACHE": str(tmp_path / "modules")}
-
-    refused = relight("check", "custom", cwd=tmp_path, env=env)
-    assert (refused.returncode, mark.exists()) == (1, False)
-    assert "--trust-remote-code" in refused.stdout
-    trusted = relight("check", "custom", "--trust-remote-code", cwd=tmp_path, env=env)
-    assert (trusted.returncode, mark.exists()) == (0, True), trusted.stdout
-    assert "in a process" in trusted.stdout

@@ -10,10 +10,10 @@ import pytest
 from tests.support.faulty import error_of
 from workers import host
 from workers.errors import InvalidModel
-from workers.handling import diagnosis as faults
+from workers.handling import diagnosis
+from workers.outcome import Remedy
 from workers.placement.devices import Hardware, as_seen_by_child, choose_device, thread_share, usable_devices
 from workers.pools.backoff import Backoff, restart_delay_s
-from workers.runners.base import Remedy
 from workers.runners.process.launch import child_environment
 from workers.spec import ModelSpec
 
@@ -114,7 +114,7 @@ def test_a_child_with_several_gpus_sees_only_those_and_counts_them_from_zero(vis
     ],
 )
 def test_a_device_error_gets_its_remedy(error, device, remedy):
-    assert faults.from_exception(error, spec(), device).remedy is remedy
+    assert diagnosis.from_exception(error, spec(), device).remedy is remedy
 
 
 @pytest.mark.parametrize(("cpus", "workers", "share"), [(8, 0, 8), (8, 1, 8), (8, 3, 2), (2, 20, 1)])

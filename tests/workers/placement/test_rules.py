@@ -45,7 +45,13 @@ def placed(tmp_path):
         "logging.basicConfig(level=logging.INFO)",
         "sys.path.append(os.path.dirname(os.path.abspath(__file__)))",
         "import multiprocessing\ncores = multiprocessing.cpu_count()",
-        "try:\n    import onnx\nexcept ImportError:\n    onnx = None",
+        "try:\n    import not_installed\nexcept ImportError:\n    not_installed = None",
+        "import numpy as np, PIL.Image, pydantic, relight, safetensors.torch, torchvision",
+        "from threading import Lock\nlock = Lock()",
+        "from contextlib import nullcontext\nwith nullcontext(): print('a', file=sys.stderr)",
+        "from typing import TYPE_CHECKING\nif TYPE_CHECKING:\n    import onnx",
+        "if __name__ == '__main__':\n    import argparse\n    argparse.ArgumentParser().parse_args()",
+        "def forward(self, input):\n    return self.model.eval()(input)",
         "torch.set_num_threads(1)\ntorch.set_grad_enabled(False)",
         "torch.utils.data.DataLoader([], num_workers=0)",
         "# os._exit(1)\nnote = 'os.fork()'",
@@ -63,7 +69,7 @@ def test_a_plain_handler_stays_in_a_thread(placed, code):
     assert placed(code, files) == ("thread", "nothing about it needs a process")
 
 
-@pytest.mark.parametrize("folder", ["app/example", "examples/digits", "examples/sentiment"])
+@pytest.mark.parametrize("folder", ["app/example", "examples/digits"])
 def test_the_example_handlers_stay_in_threads(folder):
     spec = ModelSpec(name="m", model_dir=ROOT / folder, handler="handler.py")
     assert place(spec, read_source(spec), "cpu", Hardware(2), own_cwd=False).isolation == "thread"
@@ -103,6 +109,28 @@ def test_the_example_handlers_stay_in_threads(folder):
         (serving("torch.load(data, weights_only=False)"), "unpickles while serving"),
         ("from transformers import AutoModel as M\n" + serving("M.from_pretrained('.')"), "loads a model"),
         (serving("random.seed(0)"), "seeds a shared generator"),
+        ("try:\n    import onnx\nexcept ImportError:\n    pass", "it imports onnx (at handler.py:3)"),
+        ("from prometheus_client import Counter", "it imports prometheus_client"),
+        (serving("import subprocess"), "it imports subprocess"),
+        ("import atexit", "it imports atexit"),
+        ("import argparse", "it imports argparse"),
+        ("from concurrent.futures import ThreadPoolExecutor", "it imports concurrent"),
+        (loading("importlib.import_module('onnx.checker')"), "it imports onnx"),
+        (loading("__import__(context.name)"), "whose name is not in its source"),
+        (serving("os.getpid()"), "it uses os.getpid (at handler.py:3)"),
+        (serving("os.system('ls')"), "it uses os.system"),
+        ("getattr(os, 'fork')", "it uses os "),
+        ("import threading\nclass Refresher(threading.Thread): pass", "it uses threading.Thread"),
+        ("from threading import Timer as T\nT(1, print)", "it uses threading.Timer"),
+        (
+            "from contextlib import redirect_stdout as quiet\nquiet(None)",
+            "it uses contextlib.redirect_stdout",
+        ),
+        ("sys.stdout.reconfigure(encoding='ascii')", "it uses sys.stdout.reconfigure"),
+        ("folder = sys.argv[1]", "it uses sys.argv"),
+        ("logging.getLogger().addHandler(logging.FileHandler('a'))", "it uses logging.FileHandler"),
+        ("exec('import onnx')", "it uses exec"),
+        ("import numpy as np\nnp.set_printoptions(precision=2)", "it uses numpy.set_printoptions"),
     ],
 )
 def test_source_that_wants_the_process_to_itself_gets_one(placed, code, reason):

@@ -11,8 +11,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 
 from workers.job import Job
 from workers.messages import Field, Reply, Request
-from workers.scheduling import policy as batching
-from workers.scheduling import queue
+from workers.scheduling import policy, queue
 from workers.scheduling.queue import BatchQueue
 from workers.spec import ModelSpec
 
@@ -24,7 +23,9 @@ def make_queue(**options):
 
 
 def make_job(line, size=0, alone=False):
-    return Job(Request("id", [Field("body", bytes(size))], alone=alone), line.forget)
+    return Job(
+        Request("id", [Field("body", bytes(size))], operation="explain" if alone else "predict"), line.forget
+    )
 
 
 class Clock:
@@ -119,20 +120,20 @@ TestQueue.settings = settings(max_examples=60, stateful_step_count=30)
 
 @given(st.lists(st.integers(0, 10**7), min_size=1), st.integers(1, 8))
 def test_a_batch_chosen_by_size_is_full_in_order_and_has_the_oldest(sizes, limit):
-    chosen = batching.choose_by_size(sizes, limit)
+    chosen = policy.choose_by_size(sizes, limit)
     assert chosen[0] == 0 and chosen == sorted(set(chosen)) and len(chosen) == min(limit, len(sizes))
 
 
 def test_similar_sizes_go_together():
-    assert batching.choose_by_size([10, 1000, 12, 900, 9, 11], 3) == [0, 2, 4]
+    assert policy.choose_by_size([10, 1000, 12, 900, 9, 11], 3) == [0, 2, 4]
 
 
 def test_a_lone_client_waits_once_and_waiting_returns_with_company():
-    patience, strict = batching.Patience(strict=False), batching.Patience(strict=True)
+    patience, strict = policy.ClientCount(strict=False), policy.ClientCount(strict=True)
     assert patience.expects_more(1)
-    for policy in patience, strict:
-        policy.waited_out(1)
-        policy.arrived(1)
+    for each in patience, strict:
+        each.waited_out(1)
+        each.arrived(1)
     assert not patience.expects_more(1) and strict.expects_more(1)
     patience.arrived(2)
     assert patience.expects_more(2)

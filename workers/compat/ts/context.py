@@ -1,8 +1,11 @@
 """What a handler knows of its model and of the requests in the current batch."""
 
 import os
+import time
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
+
+MAX_STAGES = 32  # In one call. The time of any more goes to the last.
 
 
 class Channel(Protocol):
@@ -86,9 +89,15 @@ class Context:
         self.request_processor: Sequence[RequestProcessor] | None = None
         self.stopping_criteria: Sequence[Callable[[Any], bool | None]] | None = None
         self.cl_socket: Channel | None = None
+        self.stage_marks: list[tuple[str, float]] = []  # When each stage of this call began.
         self.header_key_sequence_id = os.getenv("TS_REQUEST_SEQUENCE_ID", "ts_request_sequence_id")
         self.header_key_sequence_start = os.getenv("TS_REQUEST_SEQUENCE_START", "ts_request_sequence_start")
         self.header_key_sequence_end = os.getenv("TS_REQUEST_SEQUENCE_END", "ts_request_sequence_end")
+
+    def begin_stage(self, name: str) -> None:
+        """Count the time from here to the next stage under this name, in metrics and traces."""
+        if len(self.stage_marks) < MAX_STAGES:
+            self.stage_marks.append((name, time.perf_counter()))
 
     def _request(self, idx: int) -> RequestProcessor:
         if self.request_processor is None:

@@ -3,14 +3,7 @@
 The server imports this package at start-up, so NumPy is imported only by the functions that use it.
 """
 
-from workers.spec import ModelSpec
-
 # What a route may put in `Request.envelope`, besides the name of an envelope that is to replace the model's.
 V1 = "v1"  # A request of KServe's v1 protocol.
 V2 = "v2"  # An inference request of the Open Inference Protocol.
 METADATA = "v2-metadata"  # Asks for the model's inputs and outputs. The handler is not called.
-
-
-def can_open(spec: ModelSpec) -> bool:
-    """An envelope wraps the result of one plain call, which async and continuous handlers do not make."""
-    return not (spec.async_handler or spec.continuous_batching)

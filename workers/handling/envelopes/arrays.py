@@ -1,10 +1,16 @@
 """Between the protocol's tensors and what models take and give: NumPy arrays, torch tensors and lists."""
 
+import operator
 import sys
+from collections.abc import Collection
+from itertools import accumulate
 from typing import Any
 
 from workers.errors import BadRequest
+from workers.formats import codec
 from workers.formats.oip import CODES, Tensor, as_bytes
+
+SPARE_OBJECTS = 2**16  # A request may become so many Python objects, and one more for each of its bytes.
 
 _KINDS = {"b": "BOOL", "i": "INT", "u": "UINT", "f": "FP"}
 
@@ -33,6 +39,24 @@ def to_torch(array: Any, datatype: str, device: Any) -> Any:
     import torch
 
     return torch.from_numpy(array).to(device, torch.bfloat16 if datatype == "BF16" else None)
+
+
+def check_objects(tensors: Collection[Tensor], count: int) -> None:
+    """Refuse to make `count` objects of about 80 bytes each from tensors that are much smaller.
+
+    A shape such as [65536, 0] or [1000000, 1, 1, 1] costs a client next to nothing.
+    """
+    size = sum(len(each.data) * (1 if isinstance(each.data, bytes) else 2) for each in tensors)
+    if count > SPARE_OBJECTS + size:
+        raise BadRequest(
+            f"This model takes its inputs row by row, and their shapes make {count} objects of {size} bytes. "
+            f"The limit is {SPARE_OBJECTS} and one for each byte; send fewer rows or dimensions"
+        )
+
+
+def count_lists(tensor: Tensor) -> int:
+    """How many lists lie inside the one that `to_nested` returns."""
+    return sum(accumulate(tensor.shape[:-1], operator.mul))
 
 
 def to_nested(tensor: Tensor) -> Any:
@@ -95,18 +119,28 @@ def _typed(value: Any, floats: str) -> tuple[Any, str]:
     import numpy as np
 
     torch = sys.modules.get("torch")
+    if getattr(value, "is_nested", False):
+        value = value.unbind()
     if torch is not None and isinstance(value, torch.Tensor):
+        value = codec.dense(value)
+        if value.is_floating_point() and value.itemsize == 1:  # The protocol has no floats of 8 bits.
+            value = value.float()
         datatype = datatype_of(value.dtype)
         return (value.float() if datatype == "BF16" else value).numpy(force=True), datatype
     if is_array(value):
-        return np.asarray(value), datatype_of(value.dtype)
-    if isinstance(value, list | tuple) and value and all(is_array(item) for item in value):
-        parts = [_typed(item, floats) for item in value]
-        if len({(array.shape, datatype) for array, datatype in parts}) > 1:
-            raise ValueError("its rows differ in shape or datatype, so they make no tensor")
-        return np.stack([array for array, _ in parts]), parts[0][1]
+        if value.dtype.kind not in "MV" and value.dtype != np.longdouble:
+            return np.asarray(value), datatype_of(value.dtype)
+        value = codec.plain(value)
     shape, items = _unnest(value)
-    if not all(isinstance(item, int | float | np.number | np.bool_) for item in items):
+    if items and all(map(is_array, items)):
+        parts = [_typed(item, floats) for item in items]
+        if len({(array.shape, datatype) for array, datatype in parts}) == 1:
+            return np.stack([array for array, _ in parts]).reshape(*shape, *parts[0][0].shape), parts[0][1]
+    if any(hasattr(kind, "dtype") for kind in set(map(type, items))):
+        # They make no one tensor, so they go as their lists would.
+        lists = _objects([codec.plain(item) if is_array(item) else item for item in items])
+        return _typed(lists.reshape(shape).tolist(), floats)
+    if not all(isinstance(item, int | float) for item in items):
         return _objects(items).reshape(shape or [1]), "BYTES"
     array = np.array(items).reshape(shape or [1])
     if array.dtype == np.float64:

@@ -5,18 +5,19 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
+from ts._rows import payload
 from workers.errors import BadRequest
-from workers.formats import oip as tensors
+from workers.formats import codec, oip
 from workers.formats.oip import Message, body_of, header_length_of
 from workers.handling.envelopes import METADATA, V1, V2, signature, v2
 from workers.handling.envelopes.instances import Instances
-from workers.handling.envelopes.opened import Answered, Parcel, payload
+from workers.handling.envelopes.opened import Answered, OpenedRequest
 from workers.handling.envelopes.tensor_model import TensorCall, TensorModel
 from workers.messages import Field, Request
 from workers.spec import ModelSpec
 
 
-class Opener:
+class Chooser:
     """`target` is the handler's instance or function, and `decode` makes a request's ordinary row."""
 
     def __init__(self, spec: ModelSpec, target: Any, decode: Callable[[Request], dict[str, Any]]) -> None:
@@ -29,12 +30,12 @@ class Opener:
     def _model(self) -> TensorModel | None:
         return TensorModel.of(self._target, self._declared)
 
-    def open(self, request: Request) -> Parcel:
+    def open(self, request: Request) -> OpenedRequest:
         """Raises BadRequest."""
         if request.envelope == METADATA:
             return Answered((self._model.signature if self._model else self._declared).document())
-        if (b"describe", b"True") in request.headers:
-            return Parcel([self._decode(request)])  # It has no body, and its answer is for the server.
+        if request.operation == "describe":
+            return OpenedRequest([self._decode(request)])  # It has no body, and its answer is for the server.
         envelope = self._spec.envelope if request.envelope in (None, V1, V2) else request.envelope
         if envelope == "kservev2":
             return self._open_tensors(request, self._message(request))
@@ -44,20 +45,20 @@ class Opener:
             envelope = "kserve"
         return self._open_rows(request, envelope)
 
-    def _open_rows(self, request: Request, envelope: str | None) -> Parcel:
+    def _open_rows(self, request: Request, envelope: str | None) -> OpenedRequest:
         row = self._decode(request)
         if envelope == "json":
             return Instances(payload(row), decode_b64=True)
         if envelope == "kserve":
             key = "explanations" if _explains(request) else "predictions"
             return Instances(payload(row), decode_b64=False, answer_key=key)
-        return Parcel([payload(row) if envelope == "body" else row])
+        return OpenedRequest([payload(row) if envelope == "body" else row])
 
     def _wants_instances(self, request: Request) -> bool:
         """TorchServe passes the body through, which is of no use to a model with no code to read it."""
-        return self._model is not None and not self._model.takes_rows and b'"instances"' in body_of(request)
+        return self._model is not None and not self._model.takes_rows and _mentions(request, "instances")
 
-    def _open_v2_route(self, request: Request) -> Parcel:
+    def _open_v2_route(self, request: Request) -> OpenedRequest:
         """TorchServe passes any body through here, and whatever worked that way still does."""
         envelope, binary = self._spec.envelope, header_length_of(request) is not None
         if self._model is None:
@@ -66,11 +67,11 @@ class Opener:
                 request = replace(request, fields=[body])
             return self._open_rows(request, envelope)
         worked = self._model.takes_rows or envelope
-        if worked and not binary and b'"datatype"' not in body_of(request):
+        if worked and not binary and not _mentions(request, "datatype"):
             return self._open_rows(request, envelope)
         return self._open_tensors(request, self._message(request))
 
-    def _open_tensors(self, request: Request, message: Message) -> Parcel:
+    def _open_tensors(self, request: Request, message: Message) -> OpenedRequest:
         model, envelope = self._model, self._spec.envelope
         if model is None or (model.takes_rows and envelope == "kservev2"):
             return v2.TensorRows(message)
@@ -81,10 +82,14 @@ class Opener:
         return TensorCall(message, model, explain=_explains(request))
 
     def _message(self, request: Request) -> Message:
-        message = tensors.parse(*tensors.split(body_of(request), header_length_of(request)), "inputs")
+        message = oip.parse(*oip.split(body_of(request), header_length_of(request)), "inputs")
         spec = self._spec
         return replace(message, id=message.id or request.id, model_name=spec.name, model_version=spec.version)
 
 
+def _mentions(request: Request, key: str) -> bool:
+    return f'"{key}"' in codec.text(body_of(request), "replace")
+
+
 def _explains(request: Request) -> bool:
-    return dict(request.headers).get(b"explain") == b"True"  # The route's, which follows any of the client's.
+    return request.operation == "explain"

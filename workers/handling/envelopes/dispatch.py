@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 from ts.context import Channel, Context, RequestProcessor
 from workers.errors import BadRequest
 from workers.failures import clip
-from workers.handling import diagnosis as faults
+from workers.handling import diagnosis
 from workers.handling.entry import Entry
-from workers.handling.envelopes.choice import Opener
-from workers.handling.envelopes.opened import Parcel, WrongResults
+from workers.handling.envelopes.choice import Chooser
+from workers.handling.envelopes.opened import OpenedRequest, WrongResults
 from workers.messages import Request
-from workers.runners.base import Fault, Remedy
+from workers.outcome import Fault, Remedy
 from workers.spec import ModelSpec
 
 
@@ -19,7 +19,7 @@ class _Member(NamedTuple):
     position: int  # In the batch.
     id: str
     exchange: RequestProcessor
-    parcel: Parcel
+    opened: OpenedRequest
 
 
 class Envelopes:
@@ -28,7 +28,7 @@ class Envelopes:
     def __init__(self, spec: ModelSpec, entry: Entry, decode: Callable[[Request], dict[str, Any]]) -> None:
         self._spec = spec
         self._entry = entry
-        self._opener = Opener(spec, entry.target, decode)
+        self._chooser = Chooser(spec, entry.target, decode)
 
     def call(self, requests: list[Request], context: Context) -> list[Any]:
         """Return a value or a Fault for each request. What the handler raises passes through."""
@@ -36,43 +36,43 @@ class Envelopes:
         groups: dict[Hashable, list[_Member]] = {}
         for index, exchange in enumerate(context.request_processor or ()):
             try:
-                parcel = self.open(requests[index], exchange)
+                opened = self.open(requests[index], exchange)
             except BadRequest as error:
                 results[index] = _refusal(error)
                 continue
-            groups.setdefault(parcel.key, []).append(_Member(index, requests[index].id, exchange, parcel))
+            groups.setdefault(opened.key, []).append(_Member(index, requests[index].id, exchange, opened))
         for group in groups.values():
             for member, result in zip(group, self._run(group, context), strict=True):
                 results[member.position] = result
         return results
 
-    def open(self, request: Request, exchange: RequestProcessor) -> Parcel:
+    def open(self, request: Request, exchange: RequestProcessor) -> OpenedRequest:
         """Raises BadRequest."""
-        parcel = self._opener.open(request)
-        if self._spec.sequence_batching and parcel.takes_any_count():
-            parcel.key = object()  # A second try would advance its sequence twice.
-        if parcel.parameters is not None:
-            exchange.get_request_properties()["parameters"] = parcel.parameters
-        return parcel
+        opened = self._chooser.open(request)
+        if self._spec.sequence_batching and opened.takes_any_count():
+            opened.key = object()  # A second try would advance its sequence twice.
+        if opened.parameters is not None:
+            exchange.get_request_properties()["parameters"] = opened.parameters
+        return opened
 
     def _run(self, group: list[_Member], context: Context) -> list[Any]:
         """One call for the group, or one for each member if their results cannot be told apart."""
-        parcels = [member.parcel for member in group]
+        requests = [member.opened for member in group]
         view = _RowView(group, context)
         try:
             with view:
-                parts = parcels[0].run(parcels, self._entry.call, context)
+                parts = requests[0].run(requests, self._entry, context)
         except (BadRequest, WrongResults) as error:
             failure = error
         else:
             return [_wrapped(member, part) for member, part in zip(group, parts, strict=True)]
         may_repeat = self._spec.split_failed_batches and not view.streamed
-        if may_repeat and len(group) > 1 and all(parcel.takes_any_count() for parcel in parcels):
+        if may_repeat and len(group) > 1 and all(opened.takes_any_count() for opened in requests):
             return [self._run([member], context)[0] for member in group]
         if isinstance(cause := failure.__cause__ or failure, BadRequest):
             return [_refusal(cause)] * len(group)
         if isinstance(cause, WrongResults):
-            return [faults.from_wrong_results(cause.results, cause.expected, self._spec)] * len(group)
+            return [diagnosis.from_wrong_results(cause.results, cause.expected, self._spec)] * len(group)
         raise cause
 
 
@@ -81,7 +81,7 @@ class _RowView:
 
     def __init__(self, group: Sequence[_Member], context: Context) -> None:
         self.streamed = False
-        self._owners = [member for member in group for _ in member.parcel.rows]
+        self._owners = [member for member in group for _ in member.opened.rows]
         self._context = context
         self._channel: Channel | None = context.cl_socket
         self._saved = context.request_ids, context.request_processor
@@ -108,11 +108,11 @@ class _RowView:
 
 def _wrapped(member: _Member, results: Any) -> Any:
     try:
-        return member.parcel.wrap(results, member.exchange)
+        return member.opened.wrap(results, member.exchange)
     except BadRequest as error:
         return _refusal(error)
     except Exception as error:  # Converting a result runs the code of whatever the handler returned.
-        return faults.from_unsendable(error)
+        return diagnosis.from_unsendable(error)
 
 
 def _refusal(error: BadRequest) -> Fault:

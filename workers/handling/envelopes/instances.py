@@ -5,12 +5,13 @@ from typing import Any
 
 from ts.context import RequestProcessor
 from workers.errors import BadRequest
-from workers.handling.envelopes.opened import Parcel, json_object
+from workers.formats import codec
+from workers.handling.envelopes.opened import OpenedRequest
 
 
-class Instances(Parcel):
+class Instances(OpenedRequest):
     def __init__(self, payload: Any, *, decode_b64: bool, answer_key: str = "predictions") -> None:
-        document = json_object(payload)
+        document = codec.json_object(payload)
         instances, parameters = document.get("instances"), document.get("parameters")
         if not isinstance(instances, list) or not instances:
             raise BadRequest('The body needs "instances", a list of one or more inputs')
@@ -53,4 +54,4 @@ def _bytes(text: Any) -> bytes:
 def _encoded(result: Any) -> Any:
     if isinstance(result, bytes | bytearray):
         return {"b64": base64.b64encode(result).decode()}
-    return result.tolist() if hasattr(result, "tolist") else result
+    return result

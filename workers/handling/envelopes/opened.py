@@ -1,12 +1,11 @@
 """One request with its envelope opened."""
 
 from collections.abc import Hashable, Sequence
+from itertools import accumulate, pairwise
 from typing import Any
 
 from ts.context import Context, RequestProcessor
-from workers.errors import BadRequest
-from workers.formats import codec
-from workers.handling.entry import Call
+from workers.handling.entry import Entry
 
 
 class WrongResults(Exception):
@@ -17,25 +16,25 @@ class WrongResults(Exception):
         self.expected = expected
 
 
-class Parcel:
+class OpenedRequest:
     """As it stands, a request that is one row and takes its result as it is. Envelopes extend it."""
 
     def __init__(self, rows: list[Any]) -> None:
         self.rows = rows
-        self.key: Hashable = "rows"  # Parcels with equal keys go to the handler in one call.
+        self.key: Hashable = "rows"  # Requests with equal keys go to the handler in one call.
         self.parameters: dict[str, Any] | None = None
 
-    def run(self, group: Sequence[Any], call: Call, context: Context) -> list[Any]:
-        """Call the handler for `group`, which this parcel leads, and return each member's results."""
-        rows = [row for parcel in group for row in parcel.rows]
-        results = call(rows, context)
+    def run(self, group: Sequence[Any], entry: Entry, context: Context) -> list[Any]:
+        """Call the handler for `group`, which this request leads, and return each member's results."""
+        rows = [row for opened in group for row in opened.rows]
+        results = entry.call(rows, context)
         if not isinstance(results, list):
             raise WrongResults(results, len(rows))
         if len(results) != len(rows):
             if len(group) == 1 and self.takes_any_count():
                 return [results]
             raise WrongResults(results, len(rows))
-        return split(results, [len(parcel.rows) for parcel in group])
+        return split(results, [len(opened.rows) for opened in group])
 
     def takes_any_count(self) -> bool:
         """Whether a request that ran alone may have more or fewer results than rows."""
@@ -46,7 +45,7 @@ class Parcel:
         return results[0]
 
 
-class Answered(Parcel):
+class Answered(OpenedRequest):
     """A request whose answer is known without the handler."""
 
     def __init__(self, answer: Any) -> None:
@@ -54,30 +53,9 @@ class Answered(Parcel):
         self.key = "answered"
         self._answer = answer
 
-    def run(self, group: Sequence["Answered"], call: Call, context: Context) -> list[Any]:
-        return [[parcel._answer] for parcel in group]
+    def run(self, group: Sequence["Answered"], entry: Entry, context: Context) -> list[Any]:
+        return [[opened._answer] for opened in group]
 
 
 def split(values: Any, counts: Sequence[int]) -> list[Any]:
-    parts, start = [], 0
-    for count in counts:
-        parts.append(values[start : start + count])
-        start += count
-    return parts
-
-
-def payload(row: dict[str, Any]) -> Any:
-    """The input named `data`, else the body. A falsy one, such as 0, is still a payload."""
-    return row.get("data") or row.get("body", row.get("data"))
-
-
-def json_object(value: Any) -> dict[str, Any]:
-    """A payload as a JSON object, whatever content type it came with."""
-    if isinstance(value, str | bytes | bytearray):
-        try:
-            value = codec.loads(value.encode() if isinstance(value, str) else bytes(value))
-        except (ValueError, RecursionError) as error:
-            raise BadRequest(f"The body is not JSON: {error}") from None
-    if not isinstance(value, dict):
-        raise BadRequest("The body must be a JSON object")
-    return value
+    return [values[start:end] for start, end in pairwise(accumulate(counts, initial=0))]

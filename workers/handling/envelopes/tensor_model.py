@@ -12,11 +12,11 @@ from ts.context import Context
 from workers.errors import BadRequest
 from workers.formats.oip import Message
 from workers.handling import plain
-from workers.handling.entry import Call
+from workers.handling.entry import Entry
 from workers.handling.envelopes import arrays
 from workers.handling.envelopes.opened import WrongResults, split
 from workers.handling.envelopes.signature import Signature, discover
-from workers.handling.envelopes.v2 import V2Parcel
+from workers.handling.envelopes.v2 import V2Request
 
 # What torch says of an input with the wrong shape or type. Only that line is the client's to see.
 _MISFIT = re.compile(
@@ -106,7 +106,7 @@ class TensorModel:
         return {key or name: value for (key, value), name in zip(leaves, names, strict=False)}
 
 
-class TensorCall(V2Parcel):
+class TensorCall(V2Request):
     """Requests whose tensors differ only in their first size are joined along it."""
 
     def __init__(self, message: Message, model: TensorModel, *, explain: bool) -> None:
@@ -120,6 +120,12 @@ class TensorCall(V2Parcel):
         self._size = sizes.pop() if len(sizes) == 1 else None
         if model.is_plain and self._size is None:
             raise BadRequest("This model takes a batch, so every input needs the same first size")
+        if model.is_plain and len(given) > 1:  # Each row becomes a dict of arrays, which are large objects.
+            each_row = 2 + sum(1 + (len(tensor.shape) + 2) // 4 for tensor in given.values())
+            arrays.check_objects(given.values(), (self._size or 0) * each_row)
+        arrays.check_objects(
+            given.values(), sum(arrays.count_lists(t) for t in given.values() if t.datatype == "BYTES")
+        )
         if not model.is_plain and "BYTES" in self._datatypes:
             raise BadRequest("This model takes tensors of numbers, not BYTES")
         # A lone vector may be one example rather than a batch of numbers.
@@ -127,13 +133,13 @@ class TensorCall(V2Parcel):
         layout = [(name, tensor.datatype, *tensor.shape[1:]) for name, tensor in given.items()]
         self.key = tuple(layout) if is_batch and self._size else object()
 
-    def run(self, group: Sequence["TensorCall"], call: Call, context: Context) -> list[Any]:
+    def run(self, group: Sequence["TensorCall"], entry: Entry, context: Context) -> list[Any]:
         import numpy as np
 
         if len(group) == 1:
             return [self._call(self._inputs, context)]
-        sizes = [parcel._size or 0 for parcel in group]
-        joined = {name: np.concatenate([parcel._inputs[name] for parcel in group]) for name in self._inputs}
+        sizes = [opened._size or 0 for opened in group]
+        joined = {name: np.concatenate([opened._inputs[name] for opened in group]) for name in self._inputs}
         try:
             outputs = self._call(joined, context)
         except Exception as error:  # As from a model exported for one batch size. Each may work alone.

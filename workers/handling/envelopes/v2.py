@@ -6,14 +6,14 @@ from typing import Any
 
 from ts.context import RequestProcessor
 from workers.errors import BadRequest
-from workers.formats import oip as tensors
+from workers.formats import oip
 from workers.formats.oip import Message, Tensor
 from workers.handling.envelopes import arrays
-from workers.handling.envelopes.opened import Parcel
+from workers.handling.envelopes.opened import OpenedRequest
 from workers.handling.envelopes.signature import number_in
 
 
-class V2Parcel(Parcel):
+class V2Request(OpenedRequest):
     """`message` has the id, name and version that the reply will carry."""
 
     keep_json = False
@@ -32,14 +32,17 @@ class V2Parcel(Parcel):
     def wrap(self, results: Any, response: RequestProcessor) -> bytes:
         values = self.name_outputs(results)
         asked = self.message.outputs or {name: {} for name in values}
-        outputs = [self._output(name, _find(name, values), options) for name, options in asked.items()]
+        found = {name: _find(name, values) for name in asked}
+        if len(set(found.values())) < len(found):  # Each spelling of a number would cost another copy.
+            raise BadRequest('Two of "outputs" name the same output')
+        outputs = [self._output(name, values[found[name]], options) for name, options in asked.items()]
         reply = replace(self.message, tensors=outputs, parameters={}, outputs={})
-        body, header_length = tensors.encode(reply, "outputs")
+        body, header_length = oip.encode(reply, "outputs")
         if header_length is None:
             response.add_response_property("content-type", "application/json")
         else:
             response.add_response_property("content-type", "application/octet-stream")
-            response.add_response_property(tensors.HEADER_LENGTH, str(header_length))
+            response.add_response_property(oip.HEADER_LENGTH, str(header_length))
         return body
 
     def _output(self, name: str, value: Any, options: dict[str, Any]) -> Tensor:
@@ -52,12 +55,13 @@ class V2Parcel(Parcel):
         return arrays.to_tensor(name, value, raw=raw, floats=floats, keep_json=self.keep_json)
 
 
-class TensorRows(V2Parcel):
+class TensorRows(V2Request):
     """TorchServe's `kservev2`: a row for each input, and an output, named after it, for each result."""
 
     keep_json = True
 
     def __init__(self, message: Message) -> None:
+        arrays.check_objects(message.tensors, sum(map(arrays.count_lists, message.tensors)))
         super().__init__(message, [_row(tensor) for tensor in message.tensors])
         if len(self.rows) > 1:  # They may be one example's parts, which no handler could tell from another's.
             self.key = object()
@@ -71,7 +75,7 @@ class TensorRows(V2Parcel):
         return dict(zip(names, results, strict=False))
 
 
-class Uploads(V2Parcel):
+class Uploads(V2Request):
     """Each element of one BYTES input is the body of a request, such as an image file."""
 
     def __init__(self, message: Message, *, bare: bool) -> None:
@@ -91,7 +95,7 @@ def as_json(message: Message) -> bytes:
     ]
     if any(isinstance(item, bytes) for each in inputs if each.datatype == "BYTES" for item in each.data):
         raise BadRequest("This model's handler reads JSON, so its BYTES inputs must be UTF-8 text")
-    return tensors.encode(replace(message, tensors=inputs, model_name="", model_version=""), "inputs")[0]
+    return oip.encode(replace(message, tensors=inputs, model_name="", model_version=""), "inputs")[0]
 
 
 def _row(tensor: Tensor) -> dict[str, Any]:
@@ -103,9 +107,10 @@ def _row(tensor: Tensor) -> dict[str, Any]:
     return row | ({"parameters": tensor.parameters} if tensor.parameters else {})
 
 
-def _find(name: str, values: Mapping[str, Any]) -> Any:
+def _find(name: str, values: Mapping[str, Any]) -> str:
+    """The model's own name for an output."""
     if name in values:
-        return values[name]
+        return name
     if (number := number_in(name)) is not None and number < len(values):
-        return list(values.values())[number]
+        return list(values)[number]
     raise BadRequest(f"The model has no output {name!r:.80}; it has {', '.join(values)}")

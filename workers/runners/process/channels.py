@@ -1,52 +1,58 @@
 """A child's end of the channel to its clients."""
 
-import threading
-from queue import SimpleQueue
-from typing import Any
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
 
 from workers.messages import Reply, Request
-from workers.runners.base import Outcome
+from workers.outcome import Fault, Outcome
 from workers.runners.process import wire
 
 
 class ChildChannel:
+    """For the one batch of a plain call. It asks who has left, so that all ranks can hear the same."""
+
+    key = 0
+
     def __init__(self, link: wire.Link) -> None:
         self._link = link
-        self._lock = threading.RLock()  # A handler may stream from threads of its own.
 
-    def tell(self, *message: Any) -> None:
-        with self._lock:
-            self._link.send(*message)
-
-    def send(self, pieces: dict[int, Reply]) -> None:
-        self.tell(wire.PIECES, {index: wire.pack_reply(piece) for index, piece in pieces.items()})
+    def send(self, pieces: Mapping[int, Reply | Fault]) -> None:
+        self._link.send(wire.PIECES, self.key, {i: wire.pack_result(piece) for i, piece in pieces.items()})
 
     def departed(self) -> list[int]:
-        with self._lock:
-            self.tell(wire.DEPARTED)
-            return list(self._answer()[1])
-
-    def _answer(self) -> wire.Packed:
-        return self._link.receive()
+        self._link.send(wire.DEPARTED)
+        return list(self._link.receive()[1])
 
 
-class ChildCalls(ChildChannel):
-    """One thread stays in `receive`, so the answers to `departed` come by way of it."""
+class ChildCall(ChildChannel):
+    """One of several calls in flight. The server tells it who has left."""
 
-    def __init__(self, link: wire.Link) -> None:
+    def __init__(self, link: wire.Link, key: int, requests: list[Request], running: dict[int, "ChildCall"]):
         super().__init__(link)
-        self._answers: SimpleQueue[wire.Packed] = SimpleQueue()
+        self.key, self.requests = key, requests
+        self.left: list[int] = []
+        self.on_departure: Callable[[], object] = lambda: None
+        self._running = running
 
-    def receive(self) -> tuple[int, Request] | None:
-        try:
-            while (message := self._link.receive())[0] == wire.DEPARTED:
-                self._answers.put(message)
-        except (EOFError, OSError):
-            return None
-        return (message[1], wire.unpack_request(message[2])) if message[0] == wire.CALL else None
+    def departed(self) -> list[int]:
+        return self.left
 
-    def finish(self, key: int, outcome: Outcome) -> None:
-        self.tell(wire.FINISHED, key, wire.pack_outcome(outcome))
+    def finish(self, outcome: Outcome) -> None:
+        del self._running[self.key]
+        self._link.send(wire.FINISHED, self.key, wire.pack_outcome(outcome))
 
-    def _answer(self) -> wire.Packed:
-        return self._answers.get()
+    def watch(self, on_departure: Callable[[], object]) -> None:
+        self.on_departure = on_departure
+
+
+def receive_calls(link: wire.Link) -> Iterator[ChildCall]:
+    running: dict[int, ChildCall] = {}
+    with contextlib.suppress(EOFError, OSError):  # The server has closed the link.
+        while (message := link.receive())[0] != wire.END:
+            kind, key, content = message
+            if kind == wire.CALL:
+                running[key] = ChildCall(link, key, wire.unpack_requests(content), running)
+                yield running[key]
+            elif call := running.get(key):
+                call.left = content
+                call.on_departure()

@@ -1,28 +1,31 @@
 """What runs in a child: make the process the model's own, then serve the server's calls."""
 
+import atexit
 import contextlib
 import faulthandler
 import importlib
 import multiprocessing.util
 import os
+import pickle
 import signal
 import site
 import socket
 import sys
 import threading
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from multiprocessing.connection import Connection
 from pathlib import Path
 
 from workers import host, logs
-from workers.handling.async_handler import AsyncHandler
+from workers.handling.handler import Handler
+from workers.handling.kinds import handler_class
 from workers.handling.modules import OwnFinder
 from workers.runners.process import output, wire
-from workers.runners.process.channels import ChildCalls, ChildChannel
-from workers.scheduling import modes
+from workers.runners.process.channels import ChildChannel, receive_calls
 from workers.spec import ModelSpec
 
 DUMP_SIGNAL = signal.SIGUSR2  # Makes a child write its stack and die.
+ASKED_TO_LEAVE = b"\0"  # What a child writes among its dumps when it gets SIGTERM.
 
 
 @dataclass(frozen=True)
@@ -37,20 +40,39 @@ class Setup:
     uses_torch: bool
 
 
-def main(setup: Setup, sock: socket.socket, log: Connection, dumps: Connection, lifeline: Connection) -> None:
+def main(
+    link: Connection, line: Connection, log: Connection, dumps: Connection, lifeline: Connection
+) -> None:
     os.setsid()  # Out of reach of Ctrl+C, and one group with whatever the handler starts.
+    for end in link, line, log, dumps, lifeline:
+        os.set_inheritable(end.fileno(), False)
     _follow_the_server(lifeline)
+    _leave_sigterm_to_the_server(dumps.fileno())
     output.redirect(log.fileno())
     faulthandler.enable(dumps.fileno())
     faulthandler.register(DUMP_SIGNAL, dumps.fileno(), chain=True)
-    os.environ.clear()
-    os.environ.update(setup.environment)
-    sys.path[:] = setup.path
+    # A handler finds the process as a program of its own would.
+    sys.argv[:] = ["relight-worker"]
+    multiprocessing.set_start_method(None, force=True)
     with contextlib.suppress(EOFError, ConnectionError):  # The server has closed the link.
-        _serve(setup, wire.Link(sock))
-    # Or the resource tracker warns of leaked semaphores, such as tqdm's, when the server exits.
-    multiprocessing.util._run_finalizers(0)  # type: ignore[attr-defined]
+        _serve(wire.Link(_as_socket(link)), _as_socket(line))
+    # Without this the resource tracker warns of leaked semaphores, such as tqdm's, when the server exits.
+    multiprocessing.util._run_finalizers()  # type: ignore[attr-defined]
+    atexit.unregister(multiprocessing.util._exit_function)  # type: ignore[attr-defined]  # It waits for forks.
+    atexit._run_exitfuncs()
     os._exit(0)  # Without waiting for threads that the handler left running.
+
+
+def _as_socket(end: Connection) -> socket.socket:
+    with end:
+        return socket.socket(fileno=os.dup(end.fileno()))
+
+
+def _leave_sigterm_to_the_server(dumps: int) -> None:
+    """A service manager sends it to every process at once, and the server may still need this one."""
+    usual = {signal.SIGTERM: signal.SIG_DFL}
+    signal.signal(signal.SIGTERM, lambda *_: os.write(dumps, ASKED_TO_LEAVE))
+    os.register_at_fork(after_in_child=lambda: usual and signal.signal(*usual.popitem()))
 
 
 def _follow_the_server(lifeline: Connection) -> None:
@@ -63,11 +85,16 @@ def _follow_the_server(lifeline: Connection) -> None:
     threading.Thread(target=watch, name="lifeline", daemon=True).start()
 
 
-def _serve(setup: Setup, link: wire.Link) -> None:
+def _serve(link: wire.Link, line: socket.socket) -> None:
+    setup: Setup = pickle.loads(link.receive()[0])
+    os.environ.clear()
+    os.environ.update(setup.environment)
+    sys.path[:] = setup.path
     _add_search_paths(setup.spec, setup.spec.site_dirs)
     if setup.uses_torch:
         importlib.import_module("torch.multiprocessing")
-    handler = modes.handler_class(setup.spec)(setup.spec, setup.device)
+    handler = handler_class(setup.spec)(setup.spec, setup.device)
+    handler.open_line = lambda: line
     channel = ChildChannel(link)
     link.send(wire.STARTED)
     while True:
@@ -75,22 +102,35 @@ def _serve(setup: Setup, link: wire.Link) -> None:
             case (wire.LOAD, threads):
                 _enter_model(setup)
                 outcome = handler.load(threads)
+                host.trim_heap()
+                _follow_decoding_switch(handler)
             case (wire.RUN, packed, threads):
-                requests = [wire.unpack_request(request) for request in packed]
+                requests = wire.unpack_requests(packed)
                 logs.current.tags["request"] = requests[0].id
                 outcome = handler.run(requests, channel, threads)
-            case (wire.OVERLAP, threads) if isinstance(handler, AsyncHandler):
+                _follow_decoding_switch(handler)
+            case (wire.SERVE, threads):
                 logs.current.tags = {}
-                channel = ChildCalls(link)
-                outcome = handler.overlap(channel, threads)
-        channel.tell(wire.OUTCOME, wire.pack_outcome(outcome))
+                outcome = handler.serve(receive_calls(link), threads)
+        link.send(wire.OUTCOME, wire.pack_outcome(outcome))
+
+
+def _follow_decoding_switch(handler: Handler) -> None:
+    """TorchServe's worker reads this variable for each request, so its handlers can set it for themselves."""
+    decode = os.environ.get("TS_DECODE_INPUT_REQUEST", "true") == "true"
+    if decode != handler.spec.decode_input and hasattr(handler, "entry"):
+        handler.spec = handler.entry.spec = replace(handler.spec, decode_input=decode)
 
 
 def _enter_model(setup: Setup) -> None:
     spec = setup.spec
     os.chdir(spec.model_dir)
     handler_file = Path(spec.handler.partition(":")[0])
-    _add_search_paths(spec, (spec.model_dir, *([handler_file.parent] if handler_file.is_absolute() else [])))
+    folders = (spec.model_dir, *([handler_file.parent] if handler_file.is_absolute() else []))
+    _add_search_paths(spec, folders)
+    # The Python programs that the handler starts find the same modules.
+    search = (os.environ.get("PYTHONPATH"), *folders, *spec.site_dirs)
+    os.environ["PYTHONPATH"] = os.pathsep.join(os.fspath(entry) for entry in search if entry)
     sys.meta_path.insert(0, OwnFinder(spec.model_dir, setup.own_modules))
     for name in list(sys.modules):
         # TorchServe has no `workers`, so an archive is free to. Ours is fully imported by now.

@@ -1,34 +1,39 @@
-"""Start a child, by fork server or by spawn."""
+"""The server's side of starting a child: its environment, and the launcher that starts it."""
 
 import contextlib
-import multiprocessing  # Its contexts are those of torch.multiprocessing, which only children import.
-import multiprocessing.forkserver
-import multiprocessing.spawn
-import multiprocessing.util
-import os
+import json
 import re
+import socket
+import subprocess
 import sys
 import threading
-from collections.abc import Iterator
-from multiprocessing.process import BaseProcess
-from pathlib import Path
-from typing import Any
+from collections.abc import Sequence
+from multiprocessing import Pipe
+from multiprocessing.connection import Connection
 
-import workers
+import psutil
+
 from workers import host
-from workers.runners.process import child
+from workers.logs import log
 from workers.spec import ModelSpec, StartMethod
 
-_ROOT = os.fspath(Path(workers.__file__).parent.parent)
-_PRELOAD = ["workers.runners.process.preload"]
-_lock = threading.Lock()
+# With -c there is no `__main__` for a spawned child to run again.
+_BOOT = (
+    "import json, sys; sys.path[:] = json.loads(sys.argv[1]); "
+    "from workers.runners.process.launcher import main; main(int(sys.argv[2]), sys.argv[3])"
+)
 
 
-def choose_method(wanted: StartMethod, *, shares_torch: bool) -> str:
-    """A fork server saves each child seconds of importing torch. Without torch, spawning is as quick."""
+def choose_method(wanted: StartMethod, *, shares_torch: bool, wakes: bool = False) -> str:
+    """A fork server saves each child seconds of importing torch. Without torch, spawning is nearly as quick.
+
+    A client waits for a child that `wakes`, so that one is forked too, from a launcher without torch.
+    """
     if wanted != "auto":
         return wanted
-    return "forkserver" if host.LINUX and shares_torch else "spawn"
+    if host.LINUX and (shares_torch or wakes):
+        return "forkserver" if shares_torch else "fork"
+    return "spawn"
 
 
 def child_environment(base: dict[str, str], spec: ModelSpec, device: str) -> dict[str, str]:
@@ -47,61 +52,89 @@ def child_environment(base: dict[str, str], spec: ModelSpec, device: str) -> dic
     return environment
 
 
-def warm_up(method: str) -> None:
-    """Have the fork server import torch now, ahead of a child that is likely to be needed."""
-    if method == "forkserver":
-        multiprocessing.set_forkserver_preload(_PRELOAD)
-        with _lock, _nothing_of_the_users():
-            multiprocessing.forkserver.ensure_running()
+class Launcher:
+    """Starts the launcher's process when it is first needed, and again if it dies. For any thread."""
+
+    def __init__(self, method: str, environment: dict[str, str], path: list[str]) -> None:
+        self._method, self._environment, self._path = method, environment, path
+        self._lock = threading.Lock()
+        self._running: tuple[subprocess.Popen[bytes], socket.socket] | None = None
+
+    def prepare(self) -> None:
+        """Have it import torch now, ahead of a child that is likely to be needed."""
+        with self._lock:
+            self._connect()
+
+    def start(self, ends: Sequence[Connection | socket.socket]) -> "Child":
+        """Start a child with these as the arguments of its `main`."""
+        report, theirs = Pipe(duplex=False)
+        with contextlib.ExitStack() as on_error:
+            on_error.enter_context(report)
+            with theirs, self._lock:
+                socket.send_fds(self._connect(), [b"!"], [theirs.fileno(), *(end.fileno() for end in ends)])
+            try:
+                news = report.recv()
+            except EOFError:
+                raise ChildProcessError("the launcher died before it had started the child") from None
+            if isinstance(news, OSError):
+                raise news
+            on_error.pop_all()
+        return Child(news, report)
+
+    def close(self) -> None:
+        with self._lock:
+            self._end()
+
+    def _connect(self) -> socket.socket:
+        if self._running is not None and (code := self._running[0].poll()) is not None:
+            log.warning("The launcher (the fork server) ended with status %d, so another is started", code)
+            self._end()
+        if self._running is None:
+            ours, theirs = socket.socketpair()
+            with theirs:
+                process = subprocess.Popen(
+                    [
+                        sys.executable,
+                        "-P",
+                        "-c",
+                        _BOOT,
+                        json.dumps(self._path),
+                        str(theirs.fileno()),
+                        self._method,
+                    ],
+                    stdin=subprocess.DEVNULL,
+                    stdout=subprocess.DEVNULL,
+                    pass_fds=[theirs.fileno()],
+                    cwd="/",  # Ours may be a loading model's, or removed.
+                    env=self._environment,
+                    start_new_session=True,  # Ctrl+C is for the server alone.
+                )
+            self._running = process, ours
+        return self._running[1]
+
+    def _end(self) -> None:
+        if self._running is not None:
+            (process, control), self._running = self._running, None
+            control.close()
+            process.kill()
+            process.wait()
 
 
-def start(method: str, *args: Any) -> BaseProcess:
-    context: Any = multiprocessing.get_context(method)
-    context.set_forkserver_preload(_PRELOAD)
-    process: BaseProcess = context.Process(target=child.main, args=args)
-    with _lock, _nothing_of_the_users():
-        process.start()
-        # Or each later start, and exit, would poll it too, and race our monitor for its exit code.
-        multiprocessing.process._children.discard(process)  # type: ignore[attr-defined]
-    return process
+class Child:
+    """A process that the launcher started. It does not need the launcher to live."""
 
+    def __init__(self, pid: int, report: Connection) -> None:
+        self.pid = pid
+        self.exit_code: int | None = None  # It stays None if the launcher died first.
+        self.reports = [report]  # Readable when there is news. Without any, ask `has_ended` now and then.
 
-def dismiss_fork_server() -> None:
-    """Remove its folder. Python would at exit, but uvicorn ends by SIGTERM, and we may by `os._exit`."""
-    server: Any = multiprocessing.forkserver._forkserver
-    util: Any = multiprocessing.util
-    with server._lock:
-        if server._forkserver_pid is None:
-            return
-        os.close(server._forkserver_alive_fd)  # It ends with its last child, and a later start makes another.
-        server._forkserver_pid = server._forkserver_alive_fd = None
-        for finalizer in list(util._finalizer_registry.values()):
-            if finalizer._callback is util._remove_temp_dir:
-                with contextlib.suppress(OSError):
-                    finalizer()
-
-
-def _inheritance(name: str) -> dict[str, Any]:
-    """No `__main__`, and not our working directory, which may be a loading model's, or removed."""
-    key = multiprocessing.current_process().authkey
-    return {"name": name, "authkey": key, "sys_path": list(sys.path), "dir": "/"}
-
-
-@contextlib.contextmanager
-def _nothing_of_the_users() -> Iterator[None]:
-    """A new interpreter would run our `__main__` again, and import from the working directory first."""
-    spawn: Any = multiprocessing.spawn
-    usual, spawn.get_preparation_data = spawn.get_preparation_data, _inheritance
-    before = {name: os.environ.get(name) for name in ("PYTHONSAFEPATH", "PYTHONPATH")}
-    os.environ["PYTHONSAFEPATH"] = "1"
-    if Path(_ROOT).name != "site-packages":  # A checkout, which may be on no other path.
-        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [_ROOT, before["PYTHONPATH"]]))
-    try:
-        yield
-    finally:
-        spawn.get_preparation_data = usual
-        for name, value in before.items():
-            if value is None:
-                os.environ.pop(name, None)
-            else:
-                os.environ[name] = value
+    def has_ended(self) -> bool:
+        if self.reports and self.reports[0].poll():
+            with self.reports.pop() as report, contextlib.suppress(EOFError):
+                self.exit_code = report.recv()
+        if self.reports or self.exit_code is not None:
+            return self.exit_code is not None
+        try:
+            return psutil.Process(self.pid).status() == psutil.STATUS_ZOMBIE
+        except psutil.Error:
+            return True

@@ -4,6 +4,7 @@ Nothing is buffered in the child, so the log is whole even if it dies. A line th
 with a mark that holds its level and request; a line without one came from native code.
 """
 
+import codecs
 import io
 import logging
 import os
@@ -57,27 +58,19 @@ def redirect(pipe: int) -> None:
     logging.basicConfig(level=logging.INFO, format="%(message)s", handlers=[_Records()], force=True)
 
 
-class OutputLog:
+class OutputLog(logs.Lines):
     """In the server: log what comes out of that pipe."""
 
     def __init__(self, tags: logs.Tags) -> None:
         self._tags = tags
-        self._partial = b""
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
 
     def feed(self, data: bytes) -> None:
-        *lines, self._partial = (self._partial + data).split(b"\n")
-        for line in lines:
-            self._log(line)
-        if len(self._partial) > logs.MAX_LINE_CHARS:
-            self.flush()
+        self.write(self._decoder.decode(data))
 
-    def flush(self) -> None:
-        line, self._partial = self._partial, b""
-        self._log(line)
-
-    def _log(self, line: bytes) -> None:
+    def _log(self, line: str) -> None:
         # A mark also starts a new record when the text before it never ended its line.
-        parts = [str(logging.INFO), "", *_MARKED.split(line.decode(errors="replace"))]
+        parts = [str(logging.INFO), "", *_MARKED.split(line)]
         for level, request, text in zip(parts[::3], parts[1::3], parts[2::3], strict=True):
             if shown := logs.visible(text):
                 tags = self._tags | {"request": request} if request else self._tags

@@ -2,41 +2,60 @@
 
 import contextlib
 import os
+import pickle
 import signal
 import socket
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
+from functools import partial
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection, wait
-from multiprocessing.process import BaseProcess
+from queue import SimpleQueue
 
 from workers import host
+from workers.handling import deaths
 from workers.logs import Tags
-from workers.messages import Reply, Request
-from workers.runners.base import Calls, Channel, Fault, Outcome, Remedy
-from workers.runners.process import child, deaths, launch, wire
+from workers.messages import Request
+from workers.outcome import Call, Channel, Fault, OpenLine, Outcome, Remedy
+from workers.runners.process import child, wire
+from workers.runners.process.launch import Child, Launcher
 from workers.runners.process.output import OutputLog
 
 GRACE_S = 0.5  # For a child to go by itself, before SIGKILL.
+ORPHAN_CHECK_S = 0.05  # How often to look at a child whose launcher has died.
 MAX_DUMP_BYTES = 2**20
 
 
 class ProcessRunner:
-    def __init__(self, setup: child.Setup, method: str, tags: Tags, on_death: Callable[[], None]) -> None:
+    killable, shares_gil = True, False
+
+    def __init__(
+        self,
+        setup: child.Setup,
+        launcher: Launcher,
+        tags: Tags,
+        on_death: Callable[[], None],
+        open_line: OpenLine,
+    ) -> None:
+        self._open_line = open_line
         self.pid = 0
+        self.asked_to_leave = False
         self.death: Fault | None = None
         self._setup = setup
-        self._method = method
+        self._launcher = launcher
         self._tags = tags
         self._on_death = on_death
         self._resources = contextlib.ExitStack()
         self._monitor: threading.Thread | None = None
         self._lock = threading.Lock()  # Between `interrupt` and the end of the monitor.
-        self._sending = threading.Lock()  # Between the worker's thread and an async handler's feeder.
         self._report: Callable[[str, str], None] | None = None
         self._dump = b""
+
+    @property
+    def pids(self) -> list[int]:
+        return [self.pid]
 
     def start(self) -> Fault | None:
         self._socket, their_socket = socket.socketpair()
@@ -46,8 +65,9 @@ class ProcessRunner:
             log, their_log = self._pipe(self._resources, theirs)
             dumps, their_dumps = self._pipe(self._resources, theirs)
             lifeline, _ = self._pipe(theirs, self._resources)
-            process = launch.start(self._method, self._setup, their_socket, their_log, their_dumps, lifeline)
-        self.pid = process.pid or 0
+            line = theirs.enter_context(self._open_line())
+            process = self._launcher.start([their_socket, line, their_log, their_dumps, lifeline])
+        self.pid = process.pid
         name = f"monitor-{self._tags.get('worker')}"
         self._monitor = threading.Thread(
             target=self._watch, args=(process, log, dumps), name=name, daemon=True
@@ -55,6 +75,7 @@ class ProcessRunner:
         self._monitor.start()
         try:
             if self._report is None:  # Else we were interrupted before there was a child to signal.
+                self._link.send(pickle.dumps(self._setup))
                 self._link.receive()
                 return None
         except (EOFError, OSError):
@@ -71,7 +92,7 @@ class ProcessRunner:
     def run(self, requests: list[Request], channel: Channel, threads: int) -> Outcome:
         started = False
         try:
-            self._link.send(wire.RUN, [wire.pack_request(request) for request in requests], threads)
+            self._link.send(wire.RUN, wire.pack_requests(requests), threads)
             while (message := self._link.receive())[0] != wire.OUTCOME:
                 started = True
                 self._relay(message, channel)
@@ -82,18 +103,23 @@ class ProcessRunner:
             death = self._wait_for_death()
             return Outcome(fault=replace(death, remedy=Remedy.REQUEUE) if unseen else death)
 
-    def overlap(self, calls: Calls, threads: int) -> Fault | None:
+    def serve(self, calls: Iterable[Call], threads: int) -> Fault | None:
+        running: dict[int, Call] = {}
+        cancelled: SimpleQueue[int | None] = SimpleQueue()
         try:
-            self._link.send(wire.OVERLAP, threads)
-            threading.Thread(target=self._feed, args=[calls], name="feeder", daemon=True).start()
+            self._link.send(wire.SERVE, threads)
+            for job in partial(self._feed, calls), self._pass_on_cancellations:
+                threading.Thread(target=job, args=[running, cancelled], name="feeder", daemon=True).start()
             while (message := self._link.receive())[0] != wire.OUTCOME:
                 if message[0] == wire.FINISHED:
-                    calls.finish(message[1], wire.unpack_outcome(message[2]))
+                    running.pop(message[1]).finish(wire.unpack_outcome(message[2]))
                 else:
-                    self._relay(message, calls)
+                    self._relay(message, running[message[1]])
             return wire.unpack_outcome(message[1]).fault
         except (EOFError, OSError):
             return self._wait_for_death()
+        finally:
+            cancelled.put(None)
 
     def interrupt(self, report: Callable[[str, str], None]) -> None:
         with self._lock:
@@ -119,18 +145,28 @@ class ProcessRunner:
 
     def _relay(self, message: wire.Packed, channel: Channel) -> None:
         if message[0] == wire.PIECES:
-            channel.send({index: Reply(*piece) for index, piece in message[1].items()})
+            channel.send({index: wire.unpack_result(piece) for index, piece in message[2].items()})
         else:
-            with self._sending:
-                self._link.send(wire.DEPARTED, channel.departed())
+            self._link.send(wire.DEPARTED, channel.departed())
 
-    def _feed(self, calls: Calls) -> None:
-        with contextlib.suppress(OSError):  # The child has died, which `overlap` reports.
-            while call := calls.receive():
-                with self._sending:
-                    self._link.send(wire.CALL, call[0], wire.pack_request(call[1]))
-            with self._sending:
-                self._link.send(wire.END)
+    def _feed(
+        self, calls: Iterable[Call], running: dict[int, Call], cancelled: SimpleQueue[int | None]
+    ) -> None:
+        with contextlib.suppress(OSError):  # The child has died, which `serve` reports.
+            for call in calls:
+                running[call.key] = call
+                self._link.send(wire.CALL, call.key, wire.pack_requests(call.requests))
+                call.watch(partial(cancelled.put, call.key))
+                if call.departed():
+                    cancelled.put(call.key)
+            self._link.send(wire.END)
+
+    def _pass_on_cancellations(self, running: dict[int, Call], cancelled: SimpleQueue[int | None]) -> None:
+        """It has a thread of its own, since the event loop must not wait for room in the socket."""
+        with contextlib.suppress(OSError):
+            while (key := cancelled.get()) is not None:
+                if call := running.get(key):
+                    self._link.send(wire.CANCEL, key, call.departed())
 
     @staticmethod
     def _pipe(reader: contextlib.ExitStack, writer: contextlib.ExitStack) -> tuple[Connection, Connection]:
@@ -145,13 +181,13 @@ class ProcessRunner:
         assert self.death is not None
         return self.death
 
-    def _watch(self, process: BaseProcess, log: Connection, dumps: Connection) -> None:
+    def _watch(self, process: Child, log: Connection, dumps: Connection) -> None:
         oom_kills = host.oom_kills()
         output = OutputLog(self._tags)
         sinks: dict[Connection, Callable[[bytes], None]] = {log: output.feed, dumps: self._keep_dump}
-        while process.sentinel not in wait([process.sentinel, *sinks]):
+        while not process.has_ended():
+            wait([*process.reports, *sinks], None if process.reports else ORPHAN_CHECK_S)
             _read_ready(sinks)
-        process.join()
         with contextlib.suppress(OSError):
             os.killpg(self.pid, signal.SIGKILL)  # Whatever the handler started.
         deadline = time.monotonic() + GRACE_S  # Something that left the group may write for ever.
@@ -160,8 +196,7 @@ class ProcessRunner:
         output.flush()
         oom_killed = None if oom_kills is None else host.oom_kills() != oom_kills
         dump = self._dump.decode(errors="replace")
-        death = deaths.explain(process.exitcode or 0, dump, self._setup.spec.model_dir, oom_killed=oom_killed)
-        process.close()
+        death = deaths.explain(process.exit_code, dump, self._setup.spec.model_dir, oom_killed=oom_killed)
         with self._lock:
             self.death = death
             self._send_report()
@@ -169,7 +204,8 @@ class ProcessRunner:
         self._on_death()
 
     def _keep_dump(self, data: bytes) -> None:
-        self._dump = (self._dump + data)[:MAX_DUMP_BYTES]
+        self.asked_to_leave |= child.ASKED_TO_LEAVE in data
+        self._dump = (self._dump + data.replace(child.ASKED_TO_LEAVE, b""))[:MAX_DUMP_BYTES]
 
     def _send_report(self) -> None:
         if self._report is not None:

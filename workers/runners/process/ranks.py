@@ -4,15 +4,16 @@ import functools
 import socket
 import threading
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed, wait
 from dataclasses import replace
 
 from workers import host
 from workers.logs import Tags
 from workers.messages import Reply, Request
-from workers.runners.base import ENDS_WORKER, Calls, Channel, Fault, Outcome, Remedy
+from workers.outcome import ENDS_WORKER, Call, Channel, Fault, OpenLine, Outcome, Remedy
 from workers.runners.process.child import Setup
+from workers.runners.process.launch import Launcher
 from workers.runners.process.parent import ProcessRunner
 
 # How long the other ranks have to return once one has failed. Past it they are waiting for that one.
@@ -22,13 +23,17 @@ OUT_OF_STEP_S = 2.0
 class RankGroup:
     """Rank 0 answers. Every rank is given each batch, except in a pipeline, where rank 0 passes it on."""
 
-    def __init__(self, setup: Setup, method: str, tags: Tags, on_death: Callable[[], None]) -> None:
+    killable, shares_gil = True, False
+
+    def __init__(
+        self, setup: Setup, launcher: Launcher, tags: Tags, on_death: Callable[[], None], open_line: OpenLine
+    ) -> None:
         self._pipeline = setup.spec.parallel_type == "pp"
         self.death: Fault | None = None  # The first, since the others' follow from it.
         self._on_death = on_death
         self._ending = False
         self._ranks = [
-            ProcessRunner(each, method, tags, functools.partial(self._rank_died, number))
+            ProcessRunner(each, launcher, tags, functools.partial(self._rank_died, number), open_line)
             for number, each in enumerate(_setups(setup))
         ]
         self._threads = ThreadPoolExecutor(len(self._ranks), f"ranks-{tags.get('worker')}")
@@ -36,6 +41,14 @@ class RankGroup:
     @property
     def pid(self) -> int:
         return self._ranks[0].pid
+
+    @property
+    def pids(self) -> list[int]:
+        return [rank.pid for rank in self._ranks]
+
+    @property
+    def asked_to_leave(self) -> bool:
+        return any(rank.asked_to_leave for rank in self._ranks)
 
     def start(self) -> Fault | None:
         return self._on_each(self._ranks, lambda number, rank: Outcome(fault=rank.start())).fault
@@ -55,8 +68,8 @@ class RankGroup:
 
         return self._on_each(ranks, run_one)
 
-    def overlap(self, calls: Calls, threads: int) -> Fault | None:
-        raise AssertionError("modes.check refuses an async handler with ranks")
+    def serve(self, calls: Iterable[Call], threads: int) -> Fault | None:
+        raise AssertionError("choose_mode refuses an async handler with ranks")
 
     def interrupt(self, report: Callable[[str, str], None]) -> None:
         """Every rank's stack is reported: those that wait in a collective look as stuck as the cause."""
@@ -129,7 +142,7 @@ class _RankChannel:
         self._number = number
         self._asked = 0
 
-    def send(self, pieces: dict[int, Reply]) -> None:
+    def send(self, pieces: Mapping[int, Reply | Fault]) -> None:
         if self._number == 0:
             self._shared.channel.send(pieces)
 

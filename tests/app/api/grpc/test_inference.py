@@ -22,6 +22,15 @@ def test_ping_gives_the_http_document(server):
     assert server.inference.Ping(Empty()).health == server.client.get("/ping").text
 
 
+def test_a_split_holds_and_the_reply_names_its_version(server):
+    for version in "1", "2":
+        server.deploy("split", HANDLER, version=version)
+    server.admin.put("/traffic/split", json={"weights": {"2": 1}}).raise_for_status()
+    for asked, answering in ("", "2"), ("1", "1"):
+        _, call = server.inference.Predictions.with_call(prediction("split", version=asked))
+        assert dict(call.trailing_metadata())["x-model-version"] == answering
+
+
 def test_a_request_beyond_grpcs_own_default_limit_arrives_whole(server):
     blob = bytes(range(256)) * 4096
     assert server.ask(echo=blob, padding=bytes(3_500_000)) == blob

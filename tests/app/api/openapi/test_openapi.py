@@ -8,9 +8,10 @@ from starlette.testclient import TestClient
 
 from app.api import openapi
 from app.api.table import ROUTES
+from app.config.listen import Surface
 from app.config.settings import Settings
 from app.http.responses import json_response
-from app.http.routing import Endpoint, Surface
+from app.http.routing import Endpoint
 from app.main import create_app
 from app.service.access import Access
 from app.service.management import Inquiry, Page, Registration, Scaling

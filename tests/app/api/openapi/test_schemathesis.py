@@ -12,6 +12,7 @@ ACCEPTS_ANYTHING = "def handle(data, context):\n    return data and [{'rows': le
 EXAMPLES = 25
 # Generated values of these are replaced, so that nothing is fetched or imported and few workers start.
 SAFE = {"url": "spare.mar", "handler": "handler.py", "initial_workers": 1, "min_worker": 1, "max_worker": 2}
+SAFE["max_batch_delay"] = 1  # A model would wait out a generated delay of hours.
 
 
 def make_safe(case, real_model):

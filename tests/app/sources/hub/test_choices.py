@@ -5,7 +5,6 @@ import json
 import pytest
 
 from app.sources.hub.tasks import detect_task
-from tests.support.server import ECHO
 from workers.errors import InvalidModel
 
 
@@ -30,6 +29,18 @@ def named(architecture, **config):
         (named("LlamaForCausalLM"), None, "text-generation"),
         (named("ViTForImageClassification"), None, "image-classification"),
         ({"pretrained_cfg": {}, "num_classes": 1000}, None, "image-classification"),
+        ({"pretrained_cfg": {}, "num_classes": 0}, None, "image-feature-extraction"),
+        (named("Dinov2Model", image_size=518), None, "image-feature-extraction"),
+        (named("DetrForObjectDetection"), None, "object-detection"),
+        (named("BertForTokenClassification"), None, "token-classification"),
+        (named("DistilBertForQuestionAnswering"), None, "question-answering"),
+        (named("BartForSequenceClassification"), "zero-shot-classification", "zero-shot-classification"),
+        (named("BartForConditionalGeneration"), None, "summarization"),
+        (named("MarianMTModel"), None, "translation"),
+        (named("T5ForConditionalGeneration"), "translation", "translation"),
+        (named("T5ForConditionalGeneration"), None, "text-generation"),
+        (named("WhisperForConditionalGeneration"), None, "automatic-speech-recognition"),
+        (named("Wav2Vec2ForCTC"), None, "automatic-speech-recognition"),
     ],
 )
 def test_the_task_is_taken_from_the_model(tmp_path, config, tag, task):
@@ -44,10 +55,9 @@ def test_a_card_saved_on_windows_names_the_task(tmp_path):
 @pytest.mark.parametrize(
     ("config", "tag", "name"),
     [
-        (named("BertForTokenClassification"), None, "token-classification"),
-        (named("WhisperForConditionalGeneration"), "automatic-speech-recognition", "speech-recognition"),
-        (named("Dinov2Model", image_size=518), None, "image-feature-extraction"),
-        (named("DetrForObjectDetection"), None, "DetrForObjectDetection"),
+        (named("BertForMaskedLM"), None, "fill-mask"),
+        (named("VitsModel"), "text-to-speech", "text-to-speech"),
+        (named("SegformerForSemanticSegmentation"), None, "SegformerForSemanticSegmentation"),
     ],
 )
 def test_any_other_task_is_refused_by_name(tmp_path, config, tag, name):
@@ -59,24 +69,3 @@ def test_the_api_fetches_no_hub_model_that_allowed_urls_does_not_list(server):
     response = server.register("hf:org/name")
     assert response.is_client_error
     assert "allowed_urls" in response.text
-
-
-@pytest.mark.parametrize(
-    ("body", "status", "message"),
-    [
-        (b"{", 400, "not valid JSON"),
-        (b"[]", 400, '"model" and "input"'),
-        (b'{"model": "absent", "input": "a"}', 404, "Embedding models here: none"),
-    ],
-)
-def test_embeddings_errors_are_in_openais_format(server, body, status, message):
-    response = server.client.post("/v1/embeddings", content=body)
-    assert response.status_code == status
-    assert message in response.json()["error"]["message"]
-
-
-def test_only_embedding_models_answer_for_embeddings(server):
-    server.deploy("echo", ECHO)
-    response = server.client.post("/v1/embeddings", json={"model": "echo", "input": "a"})
-    assert response.status_code == 400
-    assert "not an embedding model" in response.json()["error"]["message"]

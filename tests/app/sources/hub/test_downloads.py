@@ -1,53 +1,198 @@
-"""A hub that misbehaves, played by a local server."""
+"""Downloads through the real huggingface_hub, from a local hub that misbehaves."""
 
-import contextlib
+import multiprocessing
+import random
 import signal
 import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+import uuid
+from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 
 from tests.app.cli.commands import relight, write
+from tests.app.sources.hub import local_hub
 from tests.support.server import TIMEOUT_S, Server
 
 pytestmark = pytest.mark.slow
 
+CONFIG = {"architectures": ["BertModel"], "vocab_size": 9}
+WHOLE = {"config.json": CONFIG, "vocab.txt": b"a", "model.safetensors": b"weights"}
+SHARDS = ["model.safetensors-00001-of-00002.safetensors", "model.safetensors-00002-of-00002.safetensors"]
+SHARDED = {
+    "config.json": CONFIG,
+    "vocab.txt": b"a",
+    "model.safetensors.index.json": {"weight_map": {"a": SHARDS[0], "b": SHARDS[1], "c": SHARDS[1]}},
+    SHARDS[0]: b"one",
+    SHARDS[1]: b"two",
+}
+MODULES = {"": "Transformer", "pool": "Pooling", "2_Dense": "Dense", "3_Normalize": "Normalize"}
+SENTENCES = WHOLE | {
+    "modules.json": [
+        {"path": path, "type": f"sentence_transformers.{kind}"} for path, kind in MODULES.items()
+    ],
+    "sentence_bert_config.json": {"max_seq_length": 8},
+    "pool/config.json": {"pooling_mode": "cls"},
+    "2_Dense/config.json": {"in_features": 1},
+    "2_Dense/pytorch_model.bin": b"dense",
+}
 
-@pytest.fixture
-def hub(tmp_path):
-    """Its `env` points the library at it. It has no models, and never answers about one named `stalls`."""
-    asked, ended = threading.Event(), threading.Event()
 
-    class Handler(BaseHTTPRequestHandler):
-        def do_GET(self):
-            if "stalls" in self.path:
-                asked.set()
-                ended.wait()
-            with contextlib.suppress(ConnectionError):
-                self.send_response(500 if "breaks" in self.path else 404)
-                if "absent" in self.path:
-                    self.send_header("X-Error-Code", "RepoNotFound")
-                self.end_headers()
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+@pytest.fixture(scope="module")
+def hub(tmp_path_factory):
+    with local_hub.Hub(tmp_path_factory.mktemp("hf")) as server:
         threading.Thread(target=server.serve_forever).start()
-        server.asked = asked
-        server.env = {
-            "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
-            "HF_HOME": str(tmp_path / "hf"),
-        }
         yield server
-        ended.set()
+        server.ended.set()
         server.shutdown()
 
 
-def test_each_way_that_a_download_fails_is_named(hub, tmp_path):
-    write(tmp_path, {"config.toml": "download_timeout = 10"})
+@pytest.fixture(scope="module")
+def client(hub):
+    spawn = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(1, spawn, local_hub.point_at, (hub.env,)) as process:
+        yield lambda function, *args, **kwargs: process.submit(function, *args, **kwargs).result(TIMEOUT_S)
+
+
+@pytest.fixture
+def download(client):
+    return lambda name, **settings: client(local_hub.download, name, **settings)
+
+
+@pytest.fixture
+def name():
+    return f"org/m{uuid.uuid4().hex}"
+
+
+@pytest.mark.parametrize("needed", [WHOLE, SHARDED, SENTENCES])
+def test_only_what_serving_needs_is_fetched(hub, download, name, needed):
+    spare = ["pytorch_model.bin", "model.fp16.safetensors", "tf_model.h5", "onnx/config.json", "own.py"]
+    commit = hub.publish(name, needed | dict.fromkeys(spare, b"spare"))
+    got = download(name)
+    assert (got.commit, got.task, got.warnings) == (commit, "embeddings", [])
+    assert got.files == {path: hub.commits[commit][path] for path in needed}
+
+
+def test_xet_delivers_the_weights_and_each_byte_counts_once(hub, client, download, name):
+    weights = random.Random(0).randbytes(3_000_000)
+    hub.xet_hashes[weights] = client(local_hub.store_with_xet, hub.xet_store, weights)
+    commit = hub.publish(name, WHOLE | {"model.safetensors": weights})
+    hub.fetched.clear()
+    size = sum(map(len, hub.commits[commit].values()))
+    got = download(name, max_archive_size=size)
+    assert got.files["model.safetensors"] == weights
+    assert "model.safetensors" not in hub.fetched
+    assert got.counted == [(size, size)]
+
+
+def test_a_model_over_the_size_limit_is_refused_before_its_weights(hub, download, name):
+    hub.publish(name, WHOLE | {"model.safetensors": bytes(2000)})
+    hub.fetched.clear()
+    assert "larger than 1000 bytes (max_archive_size)" in download(name, max_archive_size=1000).error
+    assert "model.safetensors" not in hub.fetched
+
+
+def test_a_model_for_another_task_is_refused_before_its_weights(hub, download, name):
+    hub.publish(name, WHOLE | {"config.json": {"architectures": ["BertForMaskedLM"]}})
+    hub.fetched.clear()
+    assert "is a model for fill-mask" in download(name).error
+    assert hub.fetched == ["config.json"]
+
+
+def test_a_shard_that_the_repository_lacks_is_named(hub, download, name):
+    hub.publish(name, {path: data for path, data in SHARDED.items() if path != SHARDS[1]})
+    assert f"lacks {SHARDS[1]}" in download(name).error
+
+
+@pytest.mark.parametrize(
+    ("error", "cause"),
+    [
+        ((500, ""), "Cannot download"),
+        ((401, "GatedRepo"), "is gated: accept its terms, then set HF_TOKEN"),
+        ((401, "RepoNotFound"), "is not on the hub; if it is private, set HF_TOKEN"),
+        ((404, "RevisionNotFound"), "is not on the hub"),
+    ],
+)
+def test_when_the_hub_refuses_a_cached_copy_is_used_and_otherwise_the_cause_is_named(
+    hub, download, name, error, cause
+):
+    commit = hub.publish(name, SHARDED)
+    hub.errors[name] = error
+    assert cause in download(name).error
+    del hub.errors[name]
+    download(name)
+    hub.errors[name] = error
+    got = download(name)
+    assert got.commit == commit
+    assert "Using the cached copy" in got.warnings[0] and cause in got.warnings[0]
+
+
+def test_a_hub_that_stalls_gives_way_to_the_cached_copy(hub, download, name):
+    commit = hub.publish(name, WHOLE)
+    download(name)
+    hub.stalling.add(name)
+    got = download(name, download_timeout=0.2)
+    assert got.commit == commit and "download_timeout" in got.warnings[0]
+
+
+def test_a_failed_download_of_a_newer_commit_leaves_the_older_copy_in_use(hub, download, name):
+    older = hub.publish(name, SHARDED)
+    download(name)
+    newer = hub.publish(name, SHARDED | {SHARDS[1]: b"newer"})
+    hub.errors[name, SHARDS[1]] = 403, ""
+    assert download(name).commit == older
+    hub.errors[name] = 500, ""
+    assert download(name).commit == older
+    assert download(f"{name}@{newer}").commit is None
+    del hub.errors[name], hub.errors[name, SHARDS[1]]
+    assert download(name).commit == newer
+    hub.errors[name] = 500, ""
+    assert download(name).commit == newer
+    assert download(f"{name}@{older}").commit == older
+    assert download(f"{name}@other").commit is None
+
+
+def test_a_branch_that_another_program_moved_does_not_hide_the_older_copy(hub, client, download, name):
+    older = hub.publish(name, WHOLE)
+    download(name)
+    hub.publish(name, WHOLE | {"model.safetensors": b"newer"})
+    client(local_hub.download_as_another_program, name, ["config.json"], listing=False)
+    hub.errors[name] = 500, ""
+    assert download(name).commit == older
+
+
+@pytest.mark.parametrize(
+    ("files", "lacking", "listing"),
+    [
+        (SENTENCES, None, False),
+        (SENTENCES, None, True),
+        (WHOLE, "model.safetensors", False),
+        (WHOLE, "vocab.txt", False),
+        (SHARDED, SHARDS[0], False),
+        (SHARDED, "model.safetensors.index.json", False),
+        (SENTENCES, "model.safetensors", False),
+        (SENTENCES, "2_Dense/pytorch_model.bin", False),
+        (SENTENCES, "pool/config.json", False),
+        (SENTENCES, "modules.json", True),
+        (SENTENCES, "sentence_bert_config.json", True),
+    ],
+)
+def test_another_programs_download_is_used_only_if_it_is_whole(
+    hub, client, download, name, files, lacking, listing
+):
+    commit = hub.publish(name, files)
+    client(local_hub.download_as_another_program, name, [path for path in files if path != lacking], listing)
+    hub.errors[name] = 500, ""
+    assert download(name).commit == (None if lacking else commit)
+
+
+def test_check_names_each_way_that_a_download_fails(hub, tmp_path):
+    hub.errors["org/breaks"] = 500, ""
+    write(tmp_path, {"config.toml": "download_timeout = 5"})
     done = relight("check", "hf:org/absent", "hf:org/breaks", "hf:org/stalls", cwd=tmp_path, env=hub.env)
     assert done.returncode == 1
     assert "hf:org/absent is not on the hub; if it is private, set HF_TOKEN" in done.stdout
     assert "Cannot download hf:org/breaks" in done.stdout
-    assert "hf:org/stalls took more than 10 s (download_timeout)" in done.stdout
+    assert "hf:org/stalls took more than 5 s (download_timeout)" in done.stdout
 
 
 def test_a_stalled_download_does_not_hold_up_a_shutdown(hub):
@@ -55,6 +200,7 @@ def test_a_stalled_download_does_not_hold_up_a_shutdown(hub):
         def _has_started(self):
             return hub.asked.wait(TIMEOUT_S)
 
+    hub.asked.clear()
     with Starting({"models": [{"url": "hf:org/stalls"}]}, env=hub.env) as server:
         assert server.client.get("/livez").status_code == 200
         server.stop(signal.SIGINT)

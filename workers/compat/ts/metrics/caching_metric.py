@@ -9,7 +9,7 @@ from ts.metrics.metric_type_enum import MetricTypes
 
 logger = logging.getLogger(__name__)
 
-Sample = tuple[str, str, str, tuple[tuple[str, str], ...], float]  # name, kind, unit, labels, value
+Measurement = tuple[str, str, str, tuple[tuple[str, str], ...], float]  # name, kind, unit, labels, value
 
 _UNIT_NAMES = {
     "": "unit",
@@ -33,9 +33,9 @@ class CachingMetric:
         unit: str,
         dimension_names: Sequence[str],
         metric_type: MetricTypes,
-        record: Callable[[Sample], None],
+        record: Callable[[Measurement], None],
     ) -> None:
-        self.metric_name = metric_name
+        self.metric_name = str.__str__(metric_name)  # The text of an enum's member, not its name.
         self.unit = _UNIT_NAMES.get(unit, unit)
         self.dimension_names = list(dimension_names)
         self.metric_type = metric_type

@@ -1,6 +1,6 @@
 from typing import Any
 
-from ts.metrics.caching_metric import Sample
+from ts.metrics.caching_metric import Measurement
 from ts.metrics.dimension import Dimension
 from ts.metrics.metric import Metric
 from ts.metrics.recorder import MetricsRecorder
@@ -14,6 +14,6 @@ class MetricsStore(MetricsRecorder):
         self.request_ids = request_ids
         self.store: list[Metric] = []
 
-    def _keep(self, sample: Sample) -> None:
-        name, _, unit, labels, value = sample
+    def _keep(self, measurement: Measurement) -> None:
+        name, _, unit, labels, value = measurement
         self.store.append(Metric(name, value, unit, [Dimension(*label) for label in labels]))

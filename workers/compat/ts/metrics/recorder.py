@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
-from ts.metrics.caching_metric import CachingMetric, Sample
+from ts.metrics.caching_metric import CachingMetric, Measurement
 from ts.metrics.dimension import Dimension
 from ts.metrics.metric_cache_errors import (
     MetricsCacheIOError,
@@ -26,7 +26,7 @@ class MetricsRecorder:
 
     def __init__(self, model_name: str, config_file_path: StrPath | None = None) -> None:
         self.model_name = model_name
-        self._samples: deque[Sample] = deque(maxlen=MAX_WAITING_SAMPLES)
+        self._measurements: deque[Measurement] = deque(maxlen=MAX_WAITING_SAMPLES)
         self._metrics: dict[tuple[str, MetricTypes], CachingMetric] = {}
         for name in "HandlerTime", "PredictionTime":
             self.add_metric_to_cache(name, "ms", ["ModelName", "Level"], MetricTypes.GAUGE)
@@ -44,13 +44,13 @@ class MetricsRecorder:
                 unit, names = entry.get("unit") or "", entry.get("dimensions") or ()
                 self.add_metric_to_cache(entry["name"], unit, names, kind)
 
-    def drain(self) -> list[Sample]:
+    def drain(self) -> list[Measurement]:
         """Take everything recorded since the last call."""
-        samples = self._samples
-        return [samples.popleft() for _ in range(len(samples))] if samples else []
+        measurements = self._measurements
+        return [measurements.popleft() for _ in range(len(measurements))] if measurements else []
 
-    def _keep(self, sample: Sample) -> None:
-        self._samples.append(sample)
+    def _keep(self, measurement: Measurement) -> None:
+        self._measurements.append(measurement)
 
     def add_metric_to_cache(
         self,

@@ -1,14 +1,20 @@
 """Reading the kinds of file that a model is saved as."""
 
+import inspect
+import logging
 import pickle
 import re
 import zipfile
+from collections.abc import Sequence
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import torch
 
 from ts._libraries import require
+
+logger = logging.getLogger(__name__)
 
 
 def _members(path: Path) -> list[str]:
@@ -22,15 +28,36 @@ def is_torchscript(path: Path) -> bool:
     return any(name.endswith("/constants.pkl") for name in _members(path))
 
 
-def load_checkpoint(path: Path, device: Any, *, trust_pickle: bool) -> Any:
-    """What `torch.save` or safetensors wrote."""
+def load_checkpoint(path: Path, device: Any, *, trust_pickle: bool, homes: Sequence[Any] = ()) -> Any:
+    """What `torch.save` or safetensors wrote. A trusted pickle's classes may be in the modules `homes`."""
     if path.suffix == ".safetensors":
         return require("safetensors.torch", path.name).load_file(path, device=str(device or "cpu"))
     try:
-        # None is torch's default, weights only, which its own environment variables can change.
-        return torch.load(path, map_location=device, weights_only=False if trust_pickle else None)
+        if trust_pickle:
+            return torch.load(path, device, _pickle_with(homes), weights_only=False)
+        return torch.load(path, device)  # Weights only, unless torch's environment variables say otherwise.
     except (pickle.UnpicklingError, RuntimeError, EOFError, KeyError, IndexError) as error:
         raise ValueError(_why_unreadable(path, error)) from error
+
+
+def _pickle_with(homes: Sequence[Any]) -> ModuleType:
+    """A pickle names the module that its class had in training, such as `__main__`, which is not here."""
+
+    class Unpickler(pickle.Unpickler):
+        def find_class(self, module: str, name: str) -> Any:
+            own = [getattr(home, name) for home in homes if hasattr(home, name)]
+            if own and module == "__main__":
+                return own[0]
+            try:
+                return super().find_class(module, name)
+            except (ModuleNotFoundError, AttributeError):
+                if not own:
+                    raise
+                return own[0]
+
+    changed = ModuleType(pickle.__name__)
+    vars(changed).update(vars(pickle), Unpickler=Unpickler)
+    return changed
 
 
 def _why_unreadable(path: Path, error: Exception) -> str:
@@ -67,7 +94,11 @@ def load_exported(path: Path, device: torch.device) -> Any:
     if any("/aotinductor/" in name for name in _members(path)):
         from torch._inductor import aoti_load_package
 
-        return aoti_load_package(str(path), device_index=-1 if device.index is None else device.index)
+        if device.index is not None and "device_index" in inspect.signature(aoti_load_package).parameters:
+            return aoti_load_package(str(path), device_index=device.index)
+        if device.type == "cuda" and device.index is not None:  # Before torch 2.8 it takes the current GPU.
+            torch.cuda.set_device(device)
+        return aoti_load_package(str(path))
     from torch.export.passes import move_to_device_pass
 
     return move_to_device_pass(torch.export.load(path), device).module()
@@ -82,7 +113,21 @@ def setup_ort_session(model_pt_path: str, map_location: Any) -> Any:
         providers.insert(0, ("CUDAExecutionProvider", {"device_id": device.index or 0}))
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
-    return onnxruntime.InferenceSession(model_pt_path, sess_options=options, providers=providers)
+    session = onnxruntime.InferenceSession(model_pt_path, sess_options=options, providers=providers)
+    if reason := why_on_the_cpu(session, device):
+        logger.warning("The ONNX model runs on the CPU, and not on %s: %s", device, reason)
+    return session
+
+
+def why_on_the_cpu(session: Any, device: torch.device) -> str:
+    """Empty if it runs where it was asked to. ONNX Runtime itself falls back with hardly a word."""
+    if device.type == "cpu" or "CUDAExecutionProvider" in session.get_providers():
+        return ""
+    if device.type != "cuda":
+        return f"ONNX Runtime has no provider for {device.type}"
+    if "CUDAExecutionProvider" in require("onnxruntime", "an ONNX model").get_available_providers():
+        return "ONNX Runtime could not start CUDA; it needs the CUDA and cuDNN versions that it was built for"
+    return "this build of ONNX Runtime has no CUDA; install onnxruntime-gpu in place of onnxruntime"
 
 
 def run_ort_session(session: Any, *inputs: Any, **named: Any) -> Any:

@@ -12,6 +12,8 @@ transforms = require("torchvision.transforms", "the built-in vision handlers")
 
 # Resizing sets the short side, so a thin strip of a few bytes would otherwise grow to gigabytes.
 MAX_ASPECT_RATIO = 200
+_SHORT_SIDE, _CROP = 256, 224
+_MEAN, _STD = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
 
 
 def _usable(image: Image.Image) -> Image.Image:
@@ -28,11 +30,19 @@ def imagenet() -> Any:
     return transforms.Compose(
         [
             _usable,
-            transforms.Resize(256),
-            transforms.CenterCrop(224),
+            transforms.Resize(_SHORT_SIDE),
+            transforms.CenterCrop(_CROP),
             transforms.ToTensor(),
-            transforms.Normalize(mean=[0.485, 0.456, 0.406], std=[0.229, 0.224, 0.225]),
+            transforms.Normalize(mean=_MEAN, std=_STD),
         ]
+    )
+
+
+def imagenet_of_pixels(pictures: Any) -> Any:
+    """The same for a batch of decoded pictures of one size, on whichever device they are."""
+    resized = transforms.functional.resize(pictures.float(), _SHORT_SIDE, antialias=True)
+    return transforms.functional.normalize(
+        transforms.functional.center_crop(resized, _CROP) / 255, _MEAN, _STD
     )
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from ts._rows import payload
 from ts.torch_handler._signature import Input, inputs_of
 from ts.torch_handler.base_handler import BaseHandler
 from ts.utils.util import PredictionException
@@ -13,6 +14,7 @@ from ts.utils.util import PredictionException
 Tensors = list[torch.Tensor]
 
 MAX_EXAMPLE_VALUES = 1_000_000
+MAX_ROWS_AT_ONCE = 4096  # Each instance becomes a tensor, which takes far more memory than its text.
 
 
 class ArrayHandler(BaseHandler):
@@ -31,6 +33,12 @@ class ArrayHandler(BaseHandler):
         self.context = context
         if self._is_describe() or self._is_explain():
             return super().handle(data, context)
+        starts = range(0, len(data), MAX_ROWS_AT_ONCE)
+        return [
+            result for start in starts for result in self._predict(data[start : start + MAX_ROWS_AT_ONCE])
+        ]
+
+    def _predict(self, data: list[Any]) -> list[Any]:
         requests = [self._read(row) for row in data]
         if len(requests) > 1 and (together := self._run_together(requests)) is not None:
             outputs = together
@@ -57,9 +65,10 @@ class ArrayHandler(BaseHandler):
     def _read(self, row: Any) -> Tensors:
         if not _is_request(row):
             return [tensor.unsqueeze(0) for tensor in self._tensors(row)]
-        value = row.get("data", row.get("body"))
+        value = payload(row)
         try:
-            return self._tensors(json.loads(value) if isinstance(value, str | bytes | bytearray) else value)
+            value = value.encode() if isinstance(value, str) else value  # As bytes it may have a BOM.
+            return self._tensors(json.loads(value) if isinstance(value, bytes | bytearray) else value)
         except (ValueError, RecursionError) as error:
             raise PredictionException(
                 f"The input must be a JSON array, such as [[1, 2]]: {error}", 400
@@ -68,15 +77,15 @@ class ArrayHandler(BaseHandler):
     def _tensors(self, value: Any) -> Tensors:
         names = [each.name for each in self.inputs]
         if not isinstance(value, dict) and len(names) <= 1:
-            return [_tensor(value, self.inputs[0].dtype if names else None).to(self.device)]
+            return [_tensor(value, self.inputs[0].dtype if names else None)]
         if not isinstance(value, dict) or (names and value.keys() != set(names)):
             raise PredictionException(f"The input must be a JSON object of arrays named {names}", 400)
         dtypes = {each.name: each.dtype for each in self.inputs} or dict.fromkeys(value)
-        return [_tensor(value[name], dtype).to(self.device) for name, dtype in dtypes.items()]
+        return [_tensor(value[name], dtype) for name, dtype in dtypes.items()]
 
     def _run(self, tensors: Tensors) -> Any:
         try:
-            return self.inference(*tensors)
+            return self.inference(*map(self._to_device, tensors))
         except Exception as error:  # Each runtime has errors of its own for a wrong shape.
             if isinstance(error, MemoryError) or any(sign in str(error) for sign in ("memory", "CUDA")):
                 raise
@@ -84,6 +93,9 @@ class ArrayHandler(BaseHandler):
             # TorchScript puts its source first.
             cause = " ".join(str(error).rpartition("Error: ")[2].split())
             raise PredictionException(f"The model refused the shape {shapes}: {cause}", 400) from error
+
+    def _to_device(self, tensor: torch.Tensor) -> torch.Tensor:
+        return self._fast_paths.to_device(tensor) if self._fast_paths.on_cuda else tensor.to(self.device)
 
     def _run_together(self, requests: list[Tensors]) -> list[Any] | None:
         """None where the requests, or the model's outputs, have no first dimension in common."""
@@ -94,6 +106,7 @@ class ArrayHandler(BaseHandler):
             return None
         try:
             output = self._run([torch.cat(column) for column in zip(*requests, strict=True)])
+            output = _map(torch.Tensor.cpu, output)  # One copy from the GPU, and not one for each request.
             return [_map(lambda tensor, i=i: tensor.split(sizes)[i], output) for i in range(len(sizes))]
         except (PredictionException, RuntimeError):
             return None

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import sys
 import time
 from importlib.util import find_spec
 from pathlib import Path
@@ -11,8 +12,13 @@ import torch
 from torch.profiler import record_function
 
 from ts._libraries import unsupported
+from ts._optimize.layout import adopt_channels_last
+from ts._optimize.optimizer import Optimizer, is_ours
+from ts._optimize.sharing import share_weights
+from ts._rows import payload
+from ts.context import Context
 from ts.handler_utils.timer import timed
-from ts.torch_handler import _checkpoints, _speed
+from ts.torch_handler import _checkpoints, _compile, _runtimes
 from ts.torch_handler._checkpoints import setup_ort_session
 from ts.torch_handler._model_file import choose_model_class, import_model_file
 from ts.torch_handler._profiler import profiling
@@ -24,6 +30,9 @@ logger = logging.getLogger(__name__)
 PROFILER_AVAILABLE = PT2_AVAILABLE = PT230_AVAILABLE = True
 XLA_AVAILABLE = IPEX_AVAILABLE = False
 ONNX_AVAILABLE = find_spec("onnxruntime") is not None
+
+_runtimes.allow_tf32()
+_runtimes.register_tensorrt()
 
 
 class BaseHandler:
@@ -43,6 +52,9 @@ class BaseHandler:
     target = 0
     _trust_pickle = False
     _try_channels_last = False
+    _fast_paths = Optimizer("off", "cpu")
+    _fast_model: Any = None
+    _fixed_shapes = True  # Whether the shapes of the model's inputs decide all its work, as a graph needs.
 
     def __init__(self) -> None:
         self.profiler_args: dict[str, Any] = {}
@@ -57,12 +69,19 @@ class BaseHandler:
         self._try_channels_last = config.get("channelsLast") is True
         self.device = _device(properties)
         self.map_location = self.device.type
+        self._fast_paths = optimizer = Optimizer.of(context)
 
         model_dir = str(properties["model_dir"])
         self.model = self._load_model(model_dir, (self.manifest or {}).get("model", {}))
-        options = _speed.compile_options(config.get("pt2"))
+        share_weights(self.model, context)
+        options = _compile.compile_options(config.get("pt2"))
         if options is not None and isinstance(self.model, torch.nn.Module):
-            self.model = _speed.compiled(self.model, options)
+            self.model = _compile.compiled(self.model, options)
+        elif is_ours(type(self)) and (optimizer.on_cuda or optimizer.level == "fast"):
+            channels_last = config.get("channelsLast") is not False
+            self._fast_model = optimizer.model(
+                self.model, channels_last=channels_last, graphs=self._fixed_shapes
+            )
         self.mapping = load_label_mapping(Path(model_dir, "index_to_name.json"))
         self.initialized = True
 
@@ -79,7 +98,10 @@ class BaseHandler:
             model = self._load_pickled_model(model_dir, model_file, self.model_pt_path)
             model.to(self.device)
         elif path.suffix == ".onnx":
-            return setup_ort_session(str(path), self.device)
+            session = setup_ort_session(str(path), self.device)
+            if reason := _checkpoints.why_on_the_cpu(session, self.get_device()):
+                self._fast_paths.drop("the GPU", reason)
+            return session
         elif path.suffix in (".pt2", ".so"):
             return self._load_torch_export_aot_compile(str(path))
         else:
@@ -90,7 +112,7 @@ class BaseHandler:
     def _load_pickled_model(self, model_dir: str, model_file: str, model_pt_path: str | None) -> Any:
         """The model file's class, with the weights if there are any."""
         module = import_model_file(str(model_dir), model_file)
-        saved = self._load_checkpoint(model_pt_path) if model_pt_path else None
+        saved = self._load_checkpoint(model_pt_path, module) if model_pt_path else None
         if isinstance(saved, torch.nn.Module):
             return saved
         model = choose_model_class(module, (self.model_yaml_config or {}).get("modelClass"))()
@@ -110,10 +132,13 @@ class BaseHandler:
     def _load_torch_export_aot_compile(self, model_so_path: str) -> Any:
         return _checkpoints.load_exported(Path(model_so_path), self.get_device())
 
-    def _load_checkpoint(self, path: str) -> Any:
+    def _load_checkpoint(self, path: str, model_module: Any = None) -> Any:
         if _checkpoints.is_torchscript(Path(path)):
             return torch.jit.load(path, map_location=self.device)  # type: ignore[no-untyped-call]
-        return _checkpoints.load_checkpoint(Path(path), self.device, trust_pickle=self._trust_pickle)
+        homes = [model_module, sys.modules.get(type(self).__module__)]
+        return _checkpoints.load_checkpoint(
+            Path(path), self.device, trust_pickle=self._trust_pickle, homes=homes
+        )
 
     def get_device(self) -> torch.device:
         return torch.device(self.device or "cpu")
@@ -135,9 +160,11 @@ class BaseHandler:
             return _checkpoints.run_ort_session(self.model, data, *args, **kwargs)
         if self._try_channels_last:  # Only a real batch shows what this model's input looks like.
             self._try_channels_last = False
-            _speed.adopt_channels_last(self.model, lambda: self.model(_copy(data), *args, **kwargs))
+            adopt_channels_last(
+                self._fast_paths, self.model, lambda: self.model(_copy(data), *args, **kwargs)
+            )
         with torch.inference_mode():
-            return self.model(data, *args, **kwargs)
+            return (self._fast_model or self.model)(data, *args, **kwargs)
 
     @timed
     def postprocess(self, data: Any) -> Any:
@@ -153,7 +180,11 @@ class BaseHandler:
         elif os.environ.get("ENABLE_TORCH_PROFILER", "").lower() not in ("", "0", "false"):
             output, _ = self._infer_with_profiler(data)
         else:
-            output = self.postprocess(self.inference(self.preprocess(data)))
+            output = data
+            for stage in "preprocess", "inference", "postprocess":
+                if isinstance(context, Context):  # A test may pass anything.
+                    context.begin_stage(stage)
+                output = getattr(self, stage)(output)
         if getattr(context, "metrics", None) is not None:
             context.metrics.add_time("HandlerTime", round((time.perf_counter() - started) * 1000, 2))
         return output
@@ -189,7 +220,7 @@ class BaseHandler:
             )
         row = raw_data[0] if isinstance(raw_data, list) and isinstance(raw_data[0], dict) else {}
         with torch.enable_grad():
-            return get_insights(data_preprocess, row.get("data") or row.get("body"), row.get("target") or 0)
+            return get_insights(data_preprocess, payload(row), row.get("target") or 0)
 
 
 def _device(properties: dict[str, Any]) -> torch.device:

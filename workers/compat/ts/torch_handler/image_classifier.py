@@ -2,8 +2,9 @@ from typing import Any
 
 import torch
 
+from ts._optimize.layout import adopt_channels_last
 from ts.handler_utils.timer import timed
-from ts.torch_handler import _speed, _transforms
+from ts.torch_handler import _transforms
 from ts.torch_handler.vision_handler import VisionHandler
 from ts.utils.util import map_class_to_label
 
@@ -13,17 +14,18 @@ class ImageClassifier(VisionHandler):
 
     topk = 5
     image_processing = _transforms.imagenet()
+    _takes_imagenet = True
 
     def initialize(self, context: Any) -> None:
         super().initialize(context)
         config = self.model_yaml_config
         # A subclass may feed the model other shapes or call its layers itself, so it has to opt in.
         plain = type(self) is ImageClassifier and self.device.type == "cpu" and not config.get("pt2")
-        if plain and config.get("channelsLast", True):
+        if plain and config.get("channelsLast", self._fast_paths.level != "off"):
             self._try_channels_last = False
             # Two images: some reshapes accept this layout only in a batch of one.
             sample = torch.randn(2, 3, 224, 224, generator=torch.Generator().manual_seed(0))
-            _speed.adopt_channels_last(self.model, lambda: self.model(sample.clone()))
+            adopt_channels_last(self._fast_paths, self.model, lambda: self.model(sample.clone()))
 
     def set_max_result_classes(self, topk: int) -> None:
         self.topk = topk

@@ -12,6 +12,7 @@ class ImageSegmenter(VisionHandler):
     """Answers rows of pixels, each pixel as `[class, probability]`."""
 
     image_processing = _transforms.imagenet()
+    _takes_imagenet = True
 
     @timed
     def postprocess(self, data: Any) -> Any:

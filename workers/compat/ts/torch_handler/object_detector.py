@@ -13,6 +13,7 @@ class ObjectDetector(VisionHandler):
 
     threshold = 0.5
     image_processing = _transforms.whole_image()
+    _fixed_shapes = False
 
     def _batch(self, images: list[torch.Tensor]) -> Any:
         # torchvision's detectors take a list when sizes differ, and once scripted take nothing else.

@@ -23,6 +23,7 @@ class TextClassifier(TextHandler):
     """Calls a bag-of-n-grams model as `model(ids, offsets)`, and answers `{label: probability}`."""
 
     ngrams = 2
+    _fixed_shapes = False
 
     @timed
     def preprocess(self, data: Any) -> Any:

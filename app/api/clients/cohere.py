@@ -1,0 +1,77 @@
+"""Cohere's reranking, in both versions of its API."""
+
+from typing import Any, ClassVar
+
+from pydantic import Field, PositiveInt
+from starlette.requests import Request
+from starlette.responses import Response
+
+from app.api.clients.endpoint import ClientEndpoint
+from app.api.clients.forms import BadParameter, ClientForm, parse, read_json
+from app.api.clients.replies import Json, reply
+from app.api.clients.tasks import models, retrieval
+from app.http.routing import Endpoint
+from app.registry.model import Model
+from workers.errors import ServingError
+from workers.hub.forms import MAX_TEXTS, Text
+
+
+class CohereRerankRequest(ClientForm):
+    IGNORED: ClassVar = {"priority"}
+    ONLY: ClassVar = {"max_chunks_per_doc": (1,)}
+
+    model: str | None = None
+    query: Text
+    documents: list[Any] = Field(min_length=1, max_length=MAX_TEXTS)
+    top_n: PositiveInt | None = None
+    rank_fields: list[str] = Field(["text"], min_length=1, max_length=32)
+    return_documents: bool = False
+    max_tokens_per_doc: PositiveInt | None = None
+
+
+async def rerank(request: Request) -> Response:
+    """Rank documents against a query, in the format of Cohere's API."""
+    form = parse(CohereRerankRequest, await read_json(request))
+    documents = [{"text": each} if isinstance(each, str) else each for each in form.documents]
+    texts = [_text(index, each, form.rank_fields) for index, each in enumerate(form.documents)]
+    model = await models.find(request, form.model, "reranking")
+    await models.wait_loaded(model)
+    _check_cut(model, form.max_tokens_per_doc, texts)
+    scores, tokens = await retrieval.rerank(request, model, form.query, texts, {})
+    results = [
+        {"index": each["index"], "relevance_score": each["score"]}
+        | ({"document": documents[each["index"]]} if form.return_documents else {})
+        for each in scores[: form.top_n]
+    ]
+    version = "2" if request.scope["path"].endswith("/v2/rerank") else "1"
+    meta = {"api_version": {"version": version}, "tokens": {"input_tokens": tokens}}
+    return reply({"id": request.scope["relight.id"], "results": results, "meta": meta})
+
+
+def _text(index: int, document: Any, fields: list[str]) -> str:
+    if isinstance(document, str):
+        return document
+    if not isinstance(document, dict) or not all(isinstance(document.get(name), str) for name in fields):
+        raise BadParameter(f"documents.{index}", f"send text, or an object with text under {fields!r:.200}")
+    return "\n".join(document[name] for name in dict.fromkeys(fields))
+
+
+def _check_cut(model: Model, most: int | None, texts: list[str]) -> None:
+    """A model cuts documents at its own length, so only a limit that would cut nothing more can be kept."""
+    own = model.pool.about.get("max_input_tokens")
+    if (
+        most is None
+        or (own and own <= most)
+        or all(len(text.encode(errors="replace")) <= most for text in texts)
+    ):
+        return
+    raise BadParameter("max_tokens_per_doc", "this server cuts documents only at the model's own length")
+
+
+def error_document(error: ServingError) -> Json:
+    return {"message": error.message}
+
+
+routes: list[Endpoint] = [
+    ClientEndpoint(path, rerank, error_document) for path in ("/v1/rerank", "/v2/rerank")
+]

@@ -1,0 +1,82 @@
+"""Read a client's request. A parameter that cannot be honoured is a 400 that names it."""
+
+from typing import Any, ClassVar, TypeVar
+
+from pydantic import BeforeValidator, ValidationError, model_validator
+from starlette.requests import Request
+
+from app.http.bodies import read_body
+from workers.errors import BadRequest
+from workers.formats import codec
+from workers.hub.forms import Form
+
+_NOT_SUPPORTED = "this server does not support it"
+
+
+class BadParameter(BadRequest):
+    def __init__(self, name: str, problem: str) -> None:
+        super().__init__(f"{name:.100}: {problem}")
+        self.parameter = name[:100]
+
+
+class ClientForm(Form):
+    """A parameter that is null counts as absent."""
+
+    IGNORED: ClassVar[set[str]] = set()  # These do not bear on the answer.
+    ONLY: ClassVar[dict[str, tuple[Any, ...]]] = {}  # Taken only with a value that asks for nothing.
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_what_asks_nothing(cls, values: Any) -> Any:
+        if not isinstance(values, dict):
+            return values
+        return {
+            name: value
+            for name, value in values.items()
+            if value is not None and name not in cls.IGNORED and not cls._asks_nothing(name, value)
+        }
+
+    @classmethod
+    def _asks_nothing(cls, name: str, value: Any) -> bool:
+        """To Python 0 equals false, but `logprobs=0` asks for something."""
+        alike = (each for each in cls.ONLY.get(name, ()) if isinstance(each, bool) is isinstance(value, bool))
+        return value in alike
+
+    def given(self, *names: str) -> dict[str, Any]:
+        """Those of these parameters that the client set."""
+        return self.model_dump(include=set(names), exclude_none=True)
+
+
+F = TypeVar("F", bound=ClientForm)
+
+
+def not_token_ids(hint: str = "") -> BeforeValidator:
+    def check(value: Any) -> Any:
+        if isinstance(value, list) and value and isinstance(value[0], int | list):
+            problem = "send text, since token ids from another tokenizer mean nothing to this model"
+            raise ValueError(f"{problem}. {hint}" if hint else problem)
+        return value
+
+    return BeforeValidator(check)
+
+
+async def read_json(request: Request) -> dict[str, Any]:
+    return codec.json_object(await read_body(request), "The body is not valid JSON")
+
+
+def parse(form: type[F], values: dict[str, Any]) -> F:
+    try:
+        return form.model_validate(values)
+    except ValidationError as error:
+        problems = error.errors(include_url=False)
+    found = next((each for each in problems if each["type"] == "extra_forbidden"), problems[0])
+    name, problem = ".".join(map(str, found["loc"])), found["msg"].removeprefix("Value error, ")
+    if found["type"] == "extra_forbidden":
+        problem = _NOT_SUPPORTED
+        if values_taken := [value for value in form.ONLY.get(name, ()) if value not in ([], {}, "")]:
+            problem = f"this server supports only {' or '.join(map(_spelt, values_taken))}"
+    raise BadParameter(name, problem) if name else BadRequest(problem)
+
+
+def _spelt(value: Any) -> str:
+    return " ".join(codec.dumps(value).decode().split())

@@ -1,0 +1,79 @@
+"""`InferenceClient.text_generation`, whose format is that of text-generation-inference."""
+
+import contextlib
+from collections.abc import AsyncGenerator
+from typing import ClassVar
+
+from starlette.requests import Request
+from starlette.responses import Response
+
+from app.api.clients.forms import ClientForm, parse, read_json
+from app.api.clients.replies import EventStream, Json, event, reply
+from app.api.clients.tasks import generation
+from app.api.clients.tasks.generation import GenerationForm, Piece
+from app.registry.model import Model
+from workers.hub.forms import Text
+
+
+class _Parameters(GenerationForm):
+    ONLY: ClassVar = {
+        "best_of": (1,),
+        "decoder_input_details": (False,),
+        "top_n_tokens": (0,),
+        "typical_p": (1,),
+        "watermark": (False,),
+        "stop": ([],),
+    }
+
+    details: bool = False
+    return_full_text: bool = False
+
+
+class _Form(ClientForm):
+    IGNORED: ClassVar = {"options"}
+
+    inputs: Text
+    parameters: _Parameters = _Parameters()
+    stream: bool = False
+
+
+async def generate(request: Request, model: Model) -> Response:
+    form = parse(_Form, await read_json(request))
+    asked = {"prompt": form.inputs, **form.parameters.settings()}
+    opening = form.inputs if form.parameters.return_full_text else ""
+    if form.stream:
+        events = _events(generation.pieces(request, model, asked), opening, form.parameters)
+        return EventStream(events, model.spec.response_timeout_s)
+    piece = await generation.whole(request, model, asked)
+    details: Json = _details(piece, form.parameters) | {"prefill": [], "tokens": []}
+    return reply(
+        [{"generated_text": opening + piece.text} | ({"details": details} if form.parameters.details else {})]
+    )
+
+
+async def _events(
+    pieces: AsyncGenerator[Piece, None], opening: str, parameters: _Parameters
+) -> AsyncGenerator[bytes, None]:
+    texts = [opening]
+    async with contextlib.aclosing(pieces):
+        async for piece in pieces:
+            texts.append(piece.text)
+            # A piece may hold several tokens, so it has no id or probability.
+            token = {"id": None, "text": piece.text, "logprob": None, "special": not piece.text}
+            document: Json = {
+                "index": len(texts) - 1,
+                "token": token,
+                "generated_text": None,
+                "details": None,
+            }
+            if piece.finish_reason:
+                document["generated_text"] = "".join(texts)
+                document["details"] = _details(piece, parameters) | {"input_length": piece.prompt_tokens}
+            yield event(document)
+
+
+def _details(last: Piece, parameters: _Parameters) -> Json:
+    reason = last.finish_reason
+    if reason == "stop":
+        reason = "stop_sequence" if last.stop_sequence else "eos_token"
+    return {"finish_reason": reason, "generated_tokens": last.completion_tokens, "seed": parameters.seed}

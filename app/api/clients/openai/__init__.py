@@ -1,0 +1,47 @@
+"""OpenAI's API."""
+
+from starlette.requests import Request
+from starlette.responses import Response
+
+from app.api.clients.endpoint import ClientEndpoint
+from app.api.clients.forms import BadParameter
+from app.api.clients.openai import audio, completions, embeddings
+from app.api.clients.replies import Json
+from app.api.clients.tasks.models import task_of
+from app.config.listen import Surface
+from app.http.responses import json_response
+from app.http.routing import Endpoint, server_of
+from app.service.access import Access
+from workers.errors import ModelNotFound, ServingError
+
+
+async def list_models(request: Request) -> Response:
+    """The models, as KServe's v1 protocol lists them and as OpenAI's API does."""
+    registry = server_of(request).registry
+    models = sorted(filter(registry.is_default, registry.models()), key=lambda model: model.name)
+    data = [
+        {"id": model.name, "object": "model", "created": 0, "owned_by": "relight", "task": task_of(model)}
+        for model in models
+    ]
+    return json_response({"models": [model.name for model in models], "object": "list", "data": data})
+
+
+def error_document(error: ServingError) -> Json:
+    code = "model_not_found" if isinstance(error, ModelNotFound) else None
+    if error.status == 401:
+        code = "invalid_api_key"
+    elif error.message.startswith("The prompt has"):
+        code = "context_length_exceeded"  # LangChain and others shorten the conversation on this.
+    kind = "invalid_request_error" if error.status < 500 else "server_error"
+    parameter = error.parameter if isinstance(error, BadParameter) else None
+    return {"error": {"message": error.message, "type": kind, "param": parameter, "code": code}}
+
+
+routes: list[Endpoint] = [
+    ClientEndpoint("/v1/chat/completions", completions.chat, error_document),
+    ClientEndpoint("/v1/completions", completions.complete, error_document),
+    ClientEndpoint("/v1/embeddings", embeddings.embed, error_document),
+    ClientEndpoint("/v1/audio/transcriptions", audio.transcribe, error_document),
+    Endpoint("/v1/models", list_models, methods=["GET"], surface=Surface.MANAGEMENT, access=Access.READ),
+    Endpoint("/v1/models", list_models, methods=["GET"], surface=Surface.INFERENCE, access=Access.PREDICT),
+]

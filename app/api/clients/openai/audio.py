@@ -1,0 +1,122 @@
+"""OpenAI's transcriptions."""
+
+import math
+from collections.abc import AsyncGenerator
+from typing import ClassVar, Literal
+
+from pydantic import BaseModel, Field, NonNegativeFloat
+from starlette.requests import Request
+from starlette.responses import Response
+
+from app.api.clients.forms import BadParameter, ClientForm, parse
+from app.api.clients.replies import EventStream, Json, event, reply
+from app.api.clients.tasks import calls, models
+from app.http.bodies import read_fields
+from workers import hub
+
+_TIMED = ("verbose_json", "srt", "vtt")
+
+
+class TranscriptionRequest(ClientForm):
+    ONLY: ClassVar = {
+        "timestamp_granularities": ("segment",),
+        "chunking_strategy": ("auto",),
+        "language": ("",),
+        "prompt": ("",),
+    }
+
+    model: str
+    language: str | None = None
+    prompt: str | None = None
+    temperature: float | None = Field(None, ge=0, le=1)
+    response_format: Literal["json", "text", "verbose_json", "srt", "vtt"] = "json"
+    stream: bool = False
+
+
+class _Phrase(BaseModel, allow_inf_nan=False):
+    text: str
+    timestamp: tuple[NonNegativeFloat, NonNegativeFloat]
+
+
+class _Transcript(BaseModel):
+    text: str
+    language: str | None = None
+    chunks: list[_Phrase] | None = None
+
+
+async def transcribe(request: Request) -> Response:
+    """Turn speech into text, in the format of OpenAI's API."""
+    file, form = await _read(request)
+    model = await models.find(request, form.model, "automatic-speech-recognition")
+    parameters = form.given("language", "prompt") | (
+        {"temperature": form.temperature} if form.temperature else {}
+    )
+    if timed := form.response_format in _TIMED:
+        parameters["return_timestamps"] = True
+    answer = await calls.ask(request, model, calls.file_fields(model, file, parameters))
+    value = calls.value_of(model, answer)
+    value = {"text": value} if isinstance(value, str) else value
+    transcript = calls.shaped(model, value, _Transcript, 'text, or with {"text", "chunks"}')
+    if timed and transcript.chunks is None:
+        raise BadParameter(
+            "response_format", "this model gives no timestamps, so it supports only json or text"
+        )
+    phrases = transcript.chunks or []
+    seconds = calls.number_in(answer, hub.SECONDS_HEADER) or (phrases[-1].timestamp[1] if phrases else 0)
+    if form.stream:
+        return EventStream(_events(transcript.text), model.spec.response_timeout_s)
+    document: Json = {"text": transcript.text, "usage": {"type": "duration", "seconds": math.ceil(seconds)}}
+    match form.response_format:
+        case "json":
+            return reply(document)
+        case "verbose_json":
+            language = transcript.language or form.language or ""
+            details = {"task": "transcribe", "language": language, "duration": seconds}
+            return reply(document | details | {"segments": _segments(phrases)})
+        case "text":
+            return Response(transcript.text + "\n", media_type="text/plain")
+        case "srt":
+            return Response(_subtitles(phrases, ","), media_type="text/plain")
+        case "vtt":
+            return Response("WEBVTT\n\n" + _subtitles(phrases, "."), media_type="text/vtt")
+
+
+async def _read(request: Request) -> tuple[bytes, TranscriptionRequest]:
+    file, values = None, {}
+    for field in await read_fields(request):
+        name = field.name.removesuffix("[]")
+        if name == "file":
+            file = field.data
+        elif (text := field.data.decode(errors="replace")) not in TranscriptionRequest.ONLY.get(name, ()):
+            values[name] = text  # A list repeats its name, and no later member may hide one that is refused.
+    if file is None:
+        raise BadParameter("file", "send the recording under this name, in a multipart form")
+    form = parse(TranscriptionRequest, values)
+    if form.stream and form.response_format in _TIMED:
+        raise BadParameter("stream", "it goes only with a response_format of json or text")
+    return file, form
+
+
+async def _events(text: str) -> AsyncGenerator[bytes, None]:
+    yield event({"type": "transcript.text.delta", "delta": text})
+    yield event({"type": "transcript.text.done", "text": text})
+
+
+def _segments(phrases: list[_Phrase]) -> list[Json]:
+    return [
+        {"id": index, "start": phrase.timestamp[0], "end": phrase.timestamp[1], "text": phrase.text}
+        for index, phrase in enumerate(phrases)
+    ]
+
+
+def _subtitles(phrases: list[_Phrase], decimal_mark: str) -> str:
+    def clock(seconds: float) -> str:
+        whole, millis = divmod(round(seconds * 1000), 1000)
+        return f"{whole // 3600:02}:{whole // 60 % 60:02}:{whole % 60:02}{decimal_mark}{millis:03}"
+
+    # A blank line or an arrow in the text would be read as the start of another cue.
+    texts = [" ".join(phrase.text.replace("-->", "→").split()) for phrase in phrases]
+    return "".join(
+        f"{number}\n{' --> '.join(map(clock, phrase.timestamp))}\n{text}\n\n"
+        for number, (phrase, text) in enumerate(zip(phrases, texts, strict=True), 1)
+    )

@@ -1,0 +1,35 @@
+"""OpenAI's embeddings."""
+
+from typing import Annotated, Literal
+
+from pydantic import ConfigDict, PositiveInt
+from starlette.requests import Request
+from starlette.responses import Response
+
+from app.api.clients.forms import ClientForm, not_token_ids, parse, read_json
+from app.api.clients.replies import encode_rows, reply
+from app.api.clients.tasks import models, retrieval
+from workers.hub.forms import Texts
+
+
+class EmbeddingRequest(ClientForm):
+    model_config = ConfigDict(extra="ignore")  # Clients send `user`, and more with each release.
+
+    model: str
+    input: Annotated[Texts, not_token_ids("In LangChain, pass check_embedding_ctx_length=False")]
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: PositiveInt | None = None
+    prompt_name: str | None = None
+
+
+async def embed(request: Request) -> Response:
+    """Embed texts, in the format of OpenAI's API."""
+    form = parse(EmbeddingRequest, await read_json(request))
+    model = await models.find(request, form.model, "embeddings")
+    vectors, tokens = await retrieval.embed(
+        request, model, form.input, form.given("dimensions", "prompt_name")
+    )
+    rows = await encode_rows(vectors, in_base64=form.encoding_format == "base64")
+    data = [{"object": "embedding", "index": index, "embedding": row} for index, row in enumerate(rows)]
+    usage = {"prompt_tokens": tokens, "total_tokens": tokens}
+    return reply({"object": "list", "data": data, "model": form.model, "usage": usage})

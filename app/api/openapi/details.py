@@ -1,0 +1,183 @@
+"""What the routes cannot say about themselves: their query parameters, bodies and replies."""
+
+import functools
+from typing import Any, Literal
+
+from pydantic import BaseModel, TypeAdapter, create_model
+from pydantic.json_schema import GenerateJsonSchema
+
+from app.api import workflows
+from app.api.clients import descriptions
+from app.api.openapi import documents
+from app.config.traffic import Split
+from app.service.management import Inquiry, Page, Registration, Scaling
+
+Json = dict[str, Any]
+
+BINARY = {"type": "string", "format": "binary"}
+ERROR = {"$ref": "#/components/responses/Error"}
+_ANYTHING: Json = {"*/*": {}}
+_TEXT = {"schema": {"type": "string"}}
+_ANY_BODY = {
+    "description": "What the model's handler expects.",
+    "content": {
+        "application/json": {"schema": {}},
+        "text/plain": _TEXT,
+        "application/octet-stream": {"schema": BINARY},
+        "multipart/form-data": {"schema": {"type": "object", "additionalProperties": BINARY}},
+        "application/x-www-form-urlencoded": {"schema": {"type": "object"}},
+    },
+}
+_NOTES = {
+    "url": "An archive in the store, or a URL that allowed_urls permits. Required, here or in the body.",
+    "limit": "From 1 to 100; any other number means 100.",
+    "max_batch_delay": "Milliseconds.",
+    "max_worker": "At least min_worker; by default the same.",
+    "synchronous": "Wait for the workers.",
+    "customized": "Ask the handler to describe itself.",
+    **dict.fromkeys(["response_timeout", "startup_timeout"], "Seconds; 0 leaves it to the model."),
+}
+
+
+class _NoNulls(GenerateJsonSchema):
+    """In our documents and queries, a field without a value is left out, and is never null."""
+
+    def nullable_schema(self, schema: Any) -> Json:
+        return self.generate_inner(schema["schema"])
+
+    def default_schema(self, schema: Any) -> Json:
+        return {key: value for key, value in super().default_schema(schema).items() if value is not None}
+
+    def field_title_should_be_set(self, schema: Any) -> bool:
+        return False
+
+
+def _object(title: str, /, **fields: Any) -> Any:
+    required: Json = {name: (kind, ...) for name, kind in fields.items()}
+    return create_model(title, **required)
+
+
+def _parameter(name: str, schema: Json, place: str = "query", *, required: bool = False) -> Json:
+    notes = {"description": _NOTES[name]} if name in _NOTES else {}
+    return {"name": name, "in": place, "required": required, "schema": schema, **notes}
+
+
+def _fields(arguments: type[BaseModel]) -> Json:
+    fields = arguments.model_json_schema(schema_generator=_NoNulls)["properties"]
+    return {name: field for name, field in fields.items() if name != "s3_sse_kms"}  # It is only refused.
+
+
+def _query(arguments: type[BaseModel]) -> list[Json]:
+    return [_parameter(name, schema) for name, schema in _fields(arguments).items()]
+
+
+def _query_or_body(arguments: type[BaseModel]) -> Json:
+    content = {"application/json": {"schema": {"type": "object", "properties": _fields(arguments)}}}
+    body = {"description": "The same parameters, which then beat those in the query.", "content": content}
+    return {"parameters": _query(arguments), "requestBody": body}
+
+
+def _gives(description: str, content: Json, others: dict[str, str] | None = None, **more: Any) -> Json:
+    """An operation that answers 200 with this content, and the same with the statuses in `others`."""
+    statuses = {"200": description, **(others or {})}
+    responses = {status: {"description": text, "content": content} for status, text in statuses.items()}
+    return {**more, "responses": responses | more.get("responses", {})}
+
+
+@functools.cache
+def load_details() -> Json:
+    """Paths are written without their parameters' names. `any` stands for every method not listed."""
+    schemas: Json = {}
+
+    def json(kind: Any) -> Json:
+        template = "#/components/schemas/{model}"
+        found, shared = TypeAdapter.json_schemas(
+            [("", "validation", TypeAdapter(kind))], ref_template=template, schema_generator=_NoNulls
+        )
+        schemas.update(shared.get("$defs", {}))
+        return {"application/json": {"schema": found["", "validation"]}}
+
+    status, readiness = json(_object("Status", status=str)), json(_object("Readiness", ready=bool))
+    pending = {"202": "Workers are starting or stopping."}
+    ready = _gives("Ready.", readiness, {"503": "Not ready."})
+    openapi = _gives("An OpenAPI document.", json(_object("OpenAPI", openapi=str, info=Json, paths=Json)))
+    chosen = {"default": "An error, or a status that the handler chose."}
+    failures = {"503": "The handler failed, the queue is full, or there is no worker.", "504": "Timed out."}
+    prediction = _gives("The result, in chunks if it streams.", _ANYTHING, failures | chosen)
+    prediction["requestBody"] = _ANY_BODY
+    raw = {"application/octet-stream": {"schema": BINARY}}
+    tensors, ports = list[documents.Tensor], list[documents.TensorMetadata]
+    inferred = _object("InferenceResponse", id=str, model_name=str, model_version=str, outputs=tensors)
+    infer = _gives(
+        "The outputs, or whatever a handler with a format of its own returned.",
+        json(inferred | Any) | _ANYTHING,
+        chosen,
+        parameters=[_parameter("Inference-Header-Content-Length", {"type": "integer"}, "header")],
+        requestBody={"content": json(documents.InferenceRequest) | raw},
+        responses={"400": ERROR},
+    )
+    metadata = _object(
+        "ModelMetadata", name=str, versions=list[str], platform=str, inputs=ports, outputs=ports
+    )
+    server = _object("ServerMetadata", name=str, version=str, extensions=list[str])
+    transform = _object(
+        "Transform", MaxConcurrentTransforms=int, BatchStrategy=Literal["MULTI_RECORD"], MaxPayloadInMB=int
+    )
+    kind = _parameter("type", {"type": "string", "enum": ["inference", "management"]}, required=True)
+    names = _parameter("name[]", {"type": "array", "items": {"type": "string"}})
+    selected = _parameter("model", {"type": "string", "description": "Whose failures, as name/version."})
+    model, versions = "/models/{} /models/{}/{}", json(list[documents.Model])
+    listed = json(_object("ModelNames", models=list[str], object=str, data=list[Json]))
+    table = {
+        **descriptions.operations(json),
+        "get /openapi.json /api-description": openapi,
+        "options / /predictions/{} /predictions/{}/{} /models/{}": openapi,
+        "any /ping /livez /readyz": _gives("All is well.", json(Json), {"5XX": "Something is not."}),
+        "any /predictions/{} /predictions/{}/{} /predictions/{}/{}/{} /wfpredict/{}": prediction,
+        "any /explanations/{} /explanations/{}/{} /v1/models/{}:predict /v1/models/{}:explain": prediction,
+        "any /models/{}/invoke /{}/predict /{}/{}/predict /console/predictions/{}/{}": prediction,
+        "any /invocations": {**prediction, "parameters": [_parameter("model_name", {"type": "string"})]},
+        "get /execution-parameters": _gives("Settings for a batch transform job.", json(transform)),
+        "get /v1/models": _gives("Every model's name.", listed),
+        "get /v1/models/{}": _gives("Whether it is ready.", readiness),
+        "get /": _gives("Alive.", json(Json), {"5XX": "Not alive."}),
+        "get /v2": _gives("The server's metadata.", json(server)),
+        "get /v2/health/live": _gives("Live.", json(_object("Liveness", live=bool)), {"503": "Not live."}),
+        "get /v2/health/ready /v2/models/{}/ready /v2/models/{}/versions/{}/ready": ready,
+        "get /v2/models/{} /v2/models/{}/versions/{}": _gives("The model's metadata.", json(metadata)),
+        "any /v2/models/{}/infer /v2/models/{}/versions/{}/infer": infer,
+        "any /v2/models/{}/explain /v2/models/{}/versions/{}/explain": infer,
+        "get /models": _gives("One page of models.", json(documents.ModelList), parameters=_query(Page)),
+        "post /models": _gives("Done.", status, pending, **_query_or_body(Registration)),
+        f"get {model}": _gives("One entry for each version.", versions, parameters=_query(Inquiry)),
+        f"put {model}": _gives("Done.", status, pending, parameters=_query(Scaling)),
+        f"delete {model} /workflows/{{}}": _gives("Unregistered.", status),
+        "put /models/{}/{}/set-default": _gives("Done.", status),
+        "any /traffic/{}": _gives("The split as it is now.", json(Split)),
+        "put /traffic/{}": _gives(
+            "The split as it is now.", json(Split), requestBody={"content": json(Split)}
+        ),
+        "get /workflows": _gives("One page.", json(documents.WorkflowList), parameters=_query(Page)),
+        "post /workflows": _gives("Every node is ready.", status, **_query_or_body(workflows.Registration)),
+        "get /workflows/{}": _gives("A list of one.", json(list[documents.Workflow])),
+        "get /console /docs": _gives("The page.", {"text/html": _TEXT}),
+        "get /console/assets/{} /docs/assets/{}": _gives("A script, a style sheet or an icon.", _ANYTHING),
+        "get /console/state": _gives("Its fields may change.", json(Json), parameters=[selected]),
+        "get /token": _gives("The new key is in the key file.", {}, parameters=[kind]),
+        "get /metrics": _gives("Prometheus's text format.", {"text/plain": _TEXT}, parameters=[names]),
+    }
+    paths: dict[str, Json] = {}
+    for key, operation in table.items():
+        method, *shapes = key.split()
+        for shape in shapes:
+            paths.setdefault(shape, {})[method] = operation
+    bearer = "The inference key or the management key; for /token, the API key."
+    return {
+        "paths": paths,
+        "generic": _gives("Success.", _ANYTHING, {"default": "An error."}, requestBody=_ANY_BODY),
+        "components": {
+            "securitySchemes": {"key": {"type": "http", "scheme": "bearer", "description": bearer}},
+            "responses": {"Error": {"description": "An error.", "content": json(documents.Error)}},
+            "schemas": schemas,
+        },
+    }

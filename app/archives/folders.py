@@ -1,0 +1,96 @@
+"""A plain folder as a model. `serve`, `check` and `pack` all read it here, so that they agree."""
+
+import ast
+import os
+import zipfile
+from pathlib import Path
+
+from app.archives.manifest import MANIFEST_PATH, Manifest
+from workers.errors import InvalidModel
+
+HANDLER = "handler.py"
+CONFIG = "model-config.yaml"
+REQUIREMENTS = "requirements.txt"
+MODEL_SUFFIXES = (".pt", ".pth", ".pt2", ".onnx", ".safetensors")
+
+
+def handlers_in(folder: Path) -> list[str]:
+    """`handler.py`, or else each file at the top that has a function to call."""
+    if os.path.isfile(folder / HANDLER):
+        return [HANDLER]
+    scripts = [file for file in sorted(folder.glob("[!.]*.py")) if not file.name.startswith("test_")]
+    return [file.name for file in scripts if _defines_handler(file)]
+
+
+def is_one_model(folder: Path) -> bool:
+    """A folder with a handler is still a store if it holds an archive that was not packed from it."""
+    archives = [
+        path.name
+        for path in folder.glob("[!.]*")
+        if path.name.endswith((".mar", ".tar.gz")) or os.path.exists(path / MANIFEST_PATH)
+    ]
+    own = {folder.resolve().name + suffix for suffix in ("", ".mar", ".tar.gz")}
+    return set(archives) <= own and bool(handlers_in(folder))
+
+
+def has_own_handler(folder: Path) -> bool:
+    """Whether `handler.py` is one of ours. A model from the hub may come with another program's."""
+    return _defines_handler(folder / HANDLER)
+
+
+def describe_folder(folder: Path) -> dict[str, str]:
+    """The manifest's fields that name files, or nothing if it holds no handler. Raises InvalidModel."""
+    handlers = handlers_in(folder)
+    if len(handlers) > 1:
+        names = ", ".join(handlers)
+        raise InvalidModel(
+            f"{folder.name} has several handlers ({names}); rename one to {HANDLER}, or name it"
+        )
+    if not handlers:
+        return {}
+    weights = [path.name for path in folder.glob("[!.]*") if path.name.lower().endswith(MODEL_SUFFIXES)]
+    named = {"handler": handlers[0], "configFile": CONFIG, "requirementsFile": REQUIREMENTS}
+    fields = {field: name for field, name in named.items() if os.path.isfile(folder / name)}
+    if len(weights) == 1:  # BaseHandler loads these two by itself, and only a state dict needs the second.
+        fields["serializedFile"] = weights[0]
+    if (
+        handlers[0] != "model.py"
+        and os.path.isfile(folder / "model.py")
+        and _may_be_state_dict(folder, weights)
+    ):
+        fields["modelFile"] = "model.py"
+    return fields
+
+
+def manifest_for(folder: Path, name: str, version: str) -> Manifest | None:
+    """The manifest that packing would give it, or None if it holds no handler."""
+    if not (fields := describe_folder(folder)):
+        return None
+    model = {"modelName": name, "modelVersion": version, **fields}
+    return Manifest.from_document({"runtime": "python", "model": model})
+
+
+def _may_be_state_dict(folder: Path, weights: list[str]) -> bool:
+    if len(weights) != 1 or weights[0].lower().endswith((".pt2", ".onnx")):
+        return False
+    try:
+        with zipfile.ZipFile(folder / weights[0]) as archive:
+            return not any(name.endswith("/constants.pkl") for name in archive.namelist())  # TorchScript's.
+    except (OSError, zipfile.BadZipFile):
+        return True
+
+
+def _defines_handler(file: Path) -> bool:
+    try:
+        tree = ast.parse(file.read_bytes())
+    except (OSError, SyntaxError, ValueError, RecursionError):
+        return False
+    for node in tree.body:
+        if isinstance(node, ast.ClassDef):
+            methods = {getattr(member, "name", "") for member in node.body}
+            bases = [ast.unparse(base) for base in node.bases]
+            if "handle" in methods or methods >= {"load", "predict"} or any("Handler" in b for b in bases):
+                return True
+        elif getattr(node, "name", "") in ("predict", "handle"):
+            return True
+    return False

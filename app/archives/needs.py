@@ -1,0 +1,69 @@
+"""The files beside a handler that it needs, found by reading its source. Nothing is imported."""
+
+import ast
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path, PurePath
+from typing import NamedTuple
+
+from workers.handling.modules import own_module_file
+
+MAX_PATH_CHARS = 255  # A longer string is not taken for a file's name.
+
+
+class Needs(NamedTuple):
+    modules: list[Path]  # The modules and whole packages that it imports.
+    named: list[Path]  # The other files and folders whose names it holds as strings.
+
+
+def needs_of(script: Path) -> Needs:
+    """Follows imports through the script's folder, wherever in a file they stand."""
+    folder = script.parent
+    modules, named = {script: None}, dict[Path, None]()
+    pending = [script]
+    while pending:
+        nodes = list(_nodes(pending.pop()))
+        for name in _imported(nodes):
+            found = own_module_file(folder, name)
+            module = found.parent if found and found.name == "__init__.py" else found
+            sources = (
+                [*module.rglob("*.py"), *module.glob("*.so")] if module and module.is_dir() else [module]
+            )
+            if module and sources and module not in modules:  # A folder of data may share a library's name.
+                modules[module] = None
+                pending += [file for file in sources if file and file.suffix == ".py"]
+        named |= dict.fromkeys(_files_named(nodes, folder))
+    return Needs(list(modules)[1:], [path for path in named if path not in modules])
+
+
+def _nodes(file: Path) -> Iterator[ast.AST]:
+    with contextlib.suppress(OSError, SyntaxError, ValueError, RecursionError):  # The load will report it.
+        yield from ast.walk(ast.parse(file.read_bytes()))
+
+
+def _imported(nodes: list[ast.AST]) -> Iterator[str]:
+    """Top-level names. A relative import stays inside a package, which is taken whole."""
+    is_dynamic = any(
+        getattr(node, "attr", getattr(node, "id", "")) in ("import_module", "__import__") for node in nodes
+    )
+    for node in nodes:
+        if isinstance(node, ast.Import):
+            yield from (alias.name.partition(".")[0] for alias in node.names)
+        elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
+            yield node.module.partition(".")[0]
+        elif is_dynamic and (name := _text_of(node).partition(".")[0]).isidentifier():
+            yield name
+
+
+def _files_named(nodes: list[ast.AST], folder: Path) -> Iterator[Path]:
+    for node in nodes:
+        # An f-string leaves a slash before the name, as in f"{model_dir}/labels.txt".
+        path = PurePath(_text_of(node).lstrip("/"))
+        if path.parts and ".." not in path.parts and os.path.exists(folder / path):
+            yield folder / path
+
+
+def _text_of(node: ast.AST) -> str:
+    is_text = isinstance(node, ast.Constant) and isinstance(node.value, str)
+    return text if is_text and len(text := getattr(node, "value", "")) <= MAX_PATH_CHARS else ""

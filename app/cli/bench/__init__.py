@@ -1,0 +1,1 @@
+"""`relight bench`: try batch sizes and worker counts on a real server."""

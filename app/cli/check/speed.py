@@ -1,0 +1,164 @@
+"""`relight check --optimize fast`: what `fast` gains over `exact`, and what it does to the answer."""
+
+import dataclasses
+import json
+import math
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import anyio
+
+from app.cli.output.samples import SampleInput
+from app.service.predictions import join
+from workers.errors import ServingError
+from workers.failures import LoadFailed
+from workers.pools.pool import Pool
+from workers.scheduling.modes import choose_mode
+from workers.spec import ModelSpec
+from workers.supervisor import Supervisor
+
+if TYPE_CHECKING:
+    from app.cli.check.model import Report
+
+WARM_UP_CALLS = 6  # The first calls choose the fast paths, record graphs, and run both ways to compare.
+MIN_CALLS = 3
+TIMING_S = 0.5
+BATCHES_IN_FLIGHT = 4  # So that the stages overlap, as they do under load.
+MIN_VECTOR_LENGTH = 16
+_STOP_S = 10
+
+
+class _Measured(NamedTuple):
+    answers: tuple[Any, Any]  # The last two.
+    alone_s: float
+    batched_s: float | None  # For each request.
+    optimizations: dict[str, Any]
+
+
+async def compare_with_exact(
+    supervisor: Supervisor,
+    spec: ModelSpec,
+    sample: SampleInput | None,
+    before_load: Callable[[], None],
+    report: "Report",
+) -> None:
+    """The two are loaded one after the other, so that each has all the cores and all the memory."""
+    if sample is None:
+        return report.add("speed-up", "not measured; give a request with --sample FILE", "dim")
+    if not choose_mode(spec).repeatable:
+        return report.add("speed-up", "not measured, since this model does not take plain batches", "dim")
+    try:
+        exact = await _measure(supervisor, dataclasses.replace(spec, optimize="exact"), sample, before_load)
+        fast = await _measure(supervisor, spec, sample, before_load)
+    except LoadFailed as error:
+        return report.fail("speed-up", error.failure.summary, error.failure, spec.model_dir)
+    except ServingError as error:
+        return report.fail("speed-up", f"a repeated request got status {error.status}: {error.message}")
+    report.add("in use", ", ".join(fast.optimizations["inUse"]) or "no fast path")
+    for path, reason in fast.optimizations["notInUse"].items():
+        report.add("not in use", f"{path}: {reason}", "dim")
+    report.add("speed-up", _speed_up(exact.alone_s, fast.alone_s, "for one client"))
+    if exact.batched_s and fast.batched_s:
+        report.add("", _speed_up(exact.batched_s, fast.batched_s, f"in batches of {spec.batch_size}"))
+    if difference(*exact.answers) != "none":
+        return report.add("difference", "not measured, since the answer changes with every call", "dim")
+    return report.add("difference", difference(exact.answers[1], fast.answers[1]))
+
+
+def difference(exact: Any, fast: Any) -> str:
+    """How far apart two answers are, in words."""
+    gaps, cosines, others = [0.0], [], []
+    for one, other in _pairs(exact, fast):
+        if _is_vector(one) and _is_vector(other) and len(one) == len(other):
+            if lengths := math.hypot(*one) * math.hypot(*other):
+                cosines.append(sum(a * b for a, b in zip(one, other, strict=True)) / lengths)
+            gaps += (abs(a - b) for a, b in zip(one, other, strict=True))
+        elif _is_finite(one) and _is_finite(other):
+            gaps.append(abs(one - other))
+        elif repr(one) != repr(other):  # NaN is the same as NaN.
+            others.append((one, other))
+    parts = [f"numbers differ by at most {max(gaps):.2g}"] if max(gaps) else []
+    if parts and cosines:
+        parts.append(f"the lowest cosine is {min(cosines):.4f}")
+    if others:
+        parts.append(f"{others[0][0]!r:.80} became {others[0][1]!r:.80}")
+    if len(others) > 1:
+        parts.append(f"{len(others) - 1} more values changed")
+    return "; ".join(parts) or "none"
+
+
+def _pairs(one: Any, other: Any) -> Iterator[tuple[Any, Any]]:
+    if isinstance(one, dict) and isinstance(other, dict):
+        yield list(one), list(other)  # A classifier's labels are in the order of their scores.
+        for key in filter(other.__contains__, one):
+            yield from _pairs(one[key], other[key])
+    elif isinstance(one, list) and isinstance(other, list) and len(one) == len(other) and not _is_vector(one):
+        for pair in zip(one, other, strict=True):
+            yield from _pairs(*pair)
+    else:
+        yield one, other
+
+
+def _is_finite(value: Any) -> bool:
+    return isinstance(value, float) and math.isfinite(value)
+
+
+def _is_vector(value: Any) -> bool:
+    return isinstance(value, list) and len(value) >= MIN_VECTOR_LENGTH and all(map(_is_finite, value))
+
+
+def _speed_up(exact_s: float, fast_s: float, how: str) -> str:
+    times = f"{fast_s * 1000:.3g} ms a request, and {exact_s * 1000:.3g} with exact"
+    return f"{exact_s / fast_s:.2f} times {how} ({times})"
+
+
+async def _measure(
+    supervisor: Supervisor, spec: ModelSpec, sample: SampleInput, before_load: Callable[[], None]
+) -> _Measured:
+    crowd = spec.batch_size * BATCHES_IN_FLIGHT
+    pool = await supervisor.add(dataclasses.replace(spec, queue_size=crowd), at_startup=True)
+    pool.before_load = before_load
+    try:
+        pool.scale(1, 1)
+        await pool.wait_settled()
+        pool.queue.configure(dataclasses.replace(pool.spec, max_batch_delay_ms=0))
+        alone_s = await _seconds_each(pool, sample, 1, WARM_UP_CALLS)
+        answers = _value(await _send(pool, sample, 1)), _value(await _send(pool, sample, 1))
+        pool.queue.configure(pool.spec)
+        batched_s = await _seconds_each(pool, sample, crowd, 1) if spec.batch_size > 1 else None
+        return _Measured(answers, alone_s, batched_s, pool.about["optimizations"])
+    finally:
+        workers = list(pool.workers)
+        await supervisor.remove(pool, 0)
+        for worker in workers:
+            await anyio.to_thread.run_sync(worker.thread.join, _STOP_S)
+
+
+async def _seconds_each(pool: Pool, sample: SampleInput, count: int, warm_ups: int) -> float:
+    for _ in range(warm_ups):
+        await _send(pool, sample, count)
+    times: list[float] = []
+    while len(times) < MIN_CALLS or sum(times) < TIMING_S:
+        started = time.perf_counter()
+        await _send(pool, sample, count)
+        times.append(time.perf_counter() - started)
+    return statistics.median(times) / count
+
+
+async def _send(pool: Pool, sample: SampleInput, count: int) -> bytes:
+    """Send that many at once, and return the last one's answer."""
+    requests = [sample.request(f"speed-{number + 1}") for number in range(count)]
+    for job in [pool.submit(request) for request in requests]:
+        reply = await join(job, await job.next_reply(), pool.spec.max_response_size)
+        if reply.status >= 400:
+            raise ServingError(reply.body[:200].decode(errors="replace"), status=reply.status)
+    return reply.body
+
+
+def _value(body: bytes) -> Any:
+    try:
+        return json.loads(body)
+    except (ValueError, RecursionError):
+        return body

@@ -1,0 +1,34 @@
+"""A server's process under the supervisor. Its arguments are the numbers that `main` takes."""
+
+import os
+import pickle
+import signal
+import socket
+import sys
+
+from app.hosting import sockets
+from app.supervision.plan import LEAVING, STOP_SIGNALS, Seat, read_plan
+from workers import host
+
+
+def main(index: int, plan_fd: int, line: int, lifeline: int) -> int:
+    plan = read_plan(plan_fd)
+    os.close(plan_fd)
+    for descriptor in line, lifeline, plan.tally_fd:
+        os.set_inheritable(descriptor, False)
+    host.die_when_closed(lifeline, with_group=False)
+    seat = Seat(index, socket.socket(fileno=line), plan.tally_fd)
+    seat.line.send(b" ")  # This raises if the supervisor went before that.
+    sockets.inherit(plan.sockets)
+    for signum in STOP_SIGNALS:  # Until there is a server to stop.
+        signal.signal(signum, lambda *_: sys.exit(0))
+    try:
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+        status: int = pickle.loads(plan.server)(seat)
+    finally:
+        seat.tell(LEAVING)
+    return status
+
+
+if __name__ == "__main__":
+    sys.exit(main(*map(int, sys.argv[1:])))

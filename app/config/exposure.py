@@ -1,0 +1,48 @@
+"""Settings that are each fine, and together let anyone on the network manage the server."""
+
+import argparse
+import ipaddress
+import os
+import sys
+from pathlib import Path
+
+from app.config.address import Address, join_host_port
+from app.config.settings import Settings
+
+
+def exposure_warnings(settings: Settings) -> list[str]:
+    if settings.authorization != "off":
+        return []
+    listeners = {"grpc_management_address": settings.grpc_management_address}
+    if settings.management_address:
+        listeners["management_address"] = settings.management_address
+    else:
+        listeners["the inference address"] = _bound_by_uvicorn() or settings.inference_address
+    harm = "run code here by registering a model" if settings.enable_model_api else "stop every model"
+    return [
+        f"Management is served with no key on {name} {address}, so anyone who can reach it can {harm}. "
+        "Turn authorization on, or give management an address on 127.0.0.1"
+        for name, address in listeners.items()
+        if address and not _is_local(address)
+    ]
+
+
+def _is_local(text: str) -> bool:
+    try:
+        address = Address.parse(text)
+        if address.scheme == "unix" or address.host == "localhost":
+            return True
+        return ipaddress.ip_address(address.host).is_loopback
+    except ValueError:  # A host's name.
+        return False
+
+
+def _bound_by_uvicorn() -> str | None:
+    """uvicorn binds its port after our start-up and never tells us where, so its arguments are read."""
+    if "uvicorn" not in Path(sys.argv[0]).parts[-2:]:
+        return None
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    for name, default in ("host", "127.0.0.1"), ("port", "8000"), ("uds", ""):
+        parser.add_argument(f"--{name}", default=os.environ.get(f"UVICORN_{name.upper()}", default))
+    given, _ = parser.parse_known_args()
+    return f"unix:{given.uds}" if given.uds else f"http://{join_host_port(given.host, given.port)}"

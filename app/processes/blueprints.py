@@ -1,0 +1,40 @@
+"""What the owner publishes, so that a follower can mirror its registry."""
+
+from typing import NamedTuple
+
+from app.config.settings import ModelSettings
+from app.config.traffic import Split
+from app.processes.parts import Orders
+from app.registry.resolve import Resolved
+from app.service.access import Keys
+from workers.spec import ModelSpec
+
+
+class Listing(NamedTuple):
+    """A model's entry in the catalog."""
+
+    url: str
+    declared: ModelSettings
+    resolved: Resolved
+    hidden: bool
+    workflow: str
+    is_default: bool
+
+
+class Blueprint(NamedTuple):
+    spec: ModelSpec
+    at_startup: bool
+    opened: bool
+    orders: Orders
+    listing: Listing | None  # It is None while the model is being registered.
+
+
+class Edition(NamedTuple):
+    """Everything, as of one moment."""
+
+    keys: list[str]  # Of the pools that there are, in the catalog's order.
+    changed: dict[str, Blueprint]  # Since the edition that this follower got last.
+    started: bool
+    startup_errors: dict[str, str]
+    traffic: dict[str, Split]
+    access: Keys

@@ -1,0 +1,171 @@
+"""A process that runs the workers that the owner gives it, and answers predictions for every model."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Iterator
+
+import anyio
+
+from app.config.settings import Settings
+from app.http.routing import Endpoint
+from app.processes import proxy
+from app.processes.blueprints import Blueprint, Edition
+from app.processes.link import Link
+from app.processes.member import Member, SpreadSupervisor
+from app.processes.pool import SpreadPool
+from app.processes.shares import OWNER
+from app.registry.model import Model
+from app.registry.registry import Registry
+from app.server import supervisor_options
+from app.service.access import Keys
+from app.supervision.plan import Seat
+from workers.errors import Unavailable
+from workers.pools.builder import Builder
+from workers.pools.pool import Pool
+from workers.pools.witness import Witness
+from workers.supervisor import Supervisor
+
+log = logging.getLogger("relight")
+
+COUNTS_EVERY_S = 1.0  # This much of its metrics is lost if the process dies.
+OWNER_WAIT_S = 60.0  # How long a call that only the owner can answer waits for it to come back.
+RETRY_S = 1.0
+
+
+class _FollowingSupervisor(SpreadSupervisor):
+    runs_policies = False  # Only the owner puts models to sleep and scales them.
+    next_key = ""  # Pools are made one at a time.
+
+    def _new_pool(self, builder: Builder, *, at_startup: bool) -> Pool:
+        mesh, key = self._mesh, self.next_key
+        pool = mesh.pools[key] = SpreadPool(builder, self._shared, at_startup, mesh, key, mesh.parts_of(key))
+        return pool
+
+
+class Mirror(Registry):
+    """The owner's catalog. Only the owner opens files or changes anything."""
+
+    def show(self, edition: Edition, pools: list[tuple[Pool, Blueprint]]) -> None:
+        self._versions, self._defaults = {}, {}
+        opener = self.opener(from_api=False, at_startup=False)
+        for pool, blueprint in pools:
+            if blueprint.listing:
+                url, declared, resolved, hidden, workflow, is_default = blueprint.listing
+                self._list(
+                    Model(url, pool, declared, resolved, opener, hidden, workflow), as_default=is_default
+                )
+        self.startup_errors, self.traffic = edition.startup_errors, edition.traffic
+        if edition.started:
+            self.started = True
+            self._startup_ended.set()
+
+
+class Follower(Member):
+    supervisor: _FollowingSupervisor
+    registry: Mirror
+
+    def __init__(self, settings: Settings, witness: Witness, seat: Seat) -> None:
+        owners_alone = {"disable_system_metrics": True, "model_memory": 0, "gpu_memory": 0}
+        super().__init__(settings.model_copy(update=owners_alone), witness, seat)
+        self._edition: Edition | None = None
+        self._blueprints: dict[str, Blueprint] = {}
+        self._pools: dict[str, SpreadPool] = {}
+        self._behind, self._in_step, self._has_owner = asyncio.Event(), asyncio.Event(), asyncio.Event()
+
+    def adapt(self, routes: list[Endpoint]) -> list[Endpoint]:
+        return [proxy.to_owner(route, number, self._owner) for number, route in enumerate(routes)]
+
+    def _new_keys(self) -> Keys:
+        return Keys(Settings(authorization="off"))  # It takes no connection before it has the owner's.
+
+    def _new_supervisor(self, witness: Witness | None) -> Supervisor:
+        return _FollowingSupervisor(supervisor_options(self.settings), self.metrics, witness, self.mesh)
+
+    def _new_registry(self) -> Registry:
+        return Mirror(self.settings, self.supervisor)
+
+    @contextlib.contextmanager
+    def _deploying(self) -> Iterator[None]:
+        self.spawn("mirror", self._follow)
+        self.spawn("counts", self._send_counts_regularly)
+        yield
+
+    def _on_link(self, link: Link) -> None:
+        super()._on_link(link)
+        if link.index == OWNER:
+            link.handlers |= {"edition": self._on_edition, "catch up": self._catch_up}
+            self._has_owner.set()
+
+    def _on_loss(self, link: Link) -> None:
+        super()._on_loss(link)
+        if link.index == OWNER:
+            self._has_owner.clear()
+
+    async def _owner(self) -> Link:
+        with anyio.move_on_after(OWNER_WAIT_S):
+            while OWNER not in self.mesh.links:
+                await self._has_owner.wait()
+            return self.mesh.links[OWNER]
+        raise Unavailable(f"The server process that manages the models has been away for {OWNER_WAIT_S:g} s")
+
+    def _on_edition(self, edition: Edition) -> None:
+        known = self._blueprints | edition.changed
+        self._edition, self._blueprints = edition, {key: known[key] for key in edition.keys}
+        self.keys = edition.access
+        self._in_step.clear()
+        self._behind.set()
+
+    async def _catch_up(self) -> None:
+        await self._in_step.wait()
+        self.mesh.report()
+        self._send_counts()
+
+    async def _follow(self) -> None:
+        while True:
+            await self._behind.wait()
+            self._behind.clear()
+            assert self._edition is not None
+            await self._apply(self._edition, self._blueprints)
+            self.caught_up.set()
+            if not self._behind.is_set():
+                self._in_step.set()
+
+    async def _apply(self, edition: Edition, blueprints: dict[str, Blueprint]) -> None:
+        for key, blueprint in blueprints.items():
+            try:
+                await self._obey(key, blueprint)
+            except Exception as error:  # The owner could do it, so its files have probably just gone.
+                log.warning("Cannot set it up here, and will try again: %s", error, extra={"model": key})
+                asyncio.get_running_loop().call_later(RETRY_S, self._behind.set)
+        if self.registry.started and not edition.started:
+            return  # A new owner is still opening the models, and we go on serving what the last one had.
+        pools = self._pools
+        self.registry.show(edition, [(pools[key], each) for key, each in blueprints.items() if key in pools])
+        for key in pools.keys() - blueprints.keys():
+            (pool := pools.pop(key)).leaving = True
+            self.spawn("removal", self.supervisor.remove, pool, self.settings.unregister_model_timeout)
+
+    async def _obey(self, key: str, blueprint: Blueprint) -> None:
+        if (pool := self._pools.get(key)) is None:
+            self.supervisor.next_key = key
+            await self.supervisor.add(
+                blueprint.spec, at_startup=blueprint.at_startup, opened=blueprint.opened
+            )
+            pool = self._pools[key] = self.mesh.pools[key]
+        elif pool.orders.code != blueprint.orders.code:
+            await self.supervisor.replace(pool, blueprint.spec)
+        if pool.orders != blueprint.orders:
+            pool.configure(blueprint.spec)
+            pool.follow(blueprint.orders)
+            pool.hear()
+
+    async def _send_counts_regularly(self) -> None:
+        while True:
+            await anyio.sleep(COUNTS_EVERY_S)
+            self._send_counts()
+
+    def _send_counts(self) -> None:
+        if OWNER in self.mesh.links:
+            self.mesh.tell_owner("counts", self.metrics.take_counts())
+            self.metrics.keep_only(self.mesh.pools.values())

@@ -1,0 +1,39 @@
+"""A lazy model is listed from its manifest, and opened by its first request. All of it blocks."""
+
+from app.config.settings import ModelSettings
+from app.registry.resolve import Resolved, resolve, with_requirements
+from app.sources.opener import Opener
+from app.sources.preview import previewing
+from workers.errors import InvalidModel, ServingError
+
+
+def resolve_for_listing(declared: ModelSettings, opener: Opener) -> Resolved:
+    """As `resolve`, except that a lazy model's archive stays packed."""
+    settings = opener.settings
+    if declared.lazy is not False and not settings.reload:  # Reloading watches the files from the start.
+        is_lazy = declared.lazy or settings.lazy
+        try:
+            with previewing(opener, is_lazy=is_lazy) as previewer:
+                if (listed := resolve(declared, previewer)).spec.lazy:
+                    return listed
+        except ServingError:
+            if is_lazy:  # Otherwise opening it says what is wrong.
+                raise
+    return resolve(declared, opener)
+
+
+def open_listed(listed: Resolved, declared: ModelSettings, opener: Opener) -> Resolved:
+    """Do what listing left undone. A failure leaves nothing more on the disk, however often it is tried."""
+    earlier = opener.cleanup.pop_all()
+    try:
+        resolved = resolve(declared, opener) if listed.partial else listed
+        if resolved.spec.version != listed.spec.version:
+            raise InvalidModel(
+                f"Its archive now holds version {resolved.spec.version}; register the model again"
+            )
+        return with_requirements(resolved, opener)
+    except BaseException:
+        opener.cleanup.close()
+        raise
+    finally:
+        opener.cleanup.callback(earlier.close)

@@ -1,0 +1,154 @@
+"""The one way to a model, under every protocol: find it, submit a request, count it, and read the reply."""
+
+import contextlib
+import json
+import time
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from app.metrics.collector import Metrics
+from app.registry.model import Model
+from app.registry.registry import Registry
+from app.service import traffic
+from app.tracing.visits import Visit, current_visit
+from app.tracing.visits import new_request_id as new_request_id
+from workers.errors import ClientLeft, ServingError, TooLarge
+from workers.job import Job, Watch
+from workers.messages import Reply, Request
+from workers.pools.pool import Pool
+
+if TYPE_CHECKING:
+    from app.tracing.spans import Tracer
+
+
+class Predictions:
+    """`version` is the one that the client named, if any, since the metrics tell those requests apart."""
+
+    def __init__(self, registry: Registry, metrics: Metrics, tracer: "Tracer | None" = None) -> None:
+        self.registry = registry
+        self.tracer = tracer
+        self._metrics = metrics
+        self._shadows = traffic.Shadows(registry, metrics)
+
+    async def look_up(self, name: str, version: str | None = None) -> Model:
+        """A model that start-up has yet to list is waited for."""
+        try:
+            return self.registry.get(name, version)
+        except ServingError:
+            await self.registry.wait_started()
+            return self.registry.get(name, version)
+
+    async def find(self, name: str, version: str | None = None) -> Model:
+        """The model that is to answer the current request."""
+        registry = self.registry
+        model = registry.get(name, version) if registry.started else await self.look_up(name, version)
+        if version is None and (split := registry.traffic.get(name)):
+            if not registry.started:  # The default version may have no weight, and be listed first.
+                await registry.wait_started()
+                model = registry.get(name)
+            model = traffic.choose(registry, model, split)
+        if visit := current_visit.get():
+            visit.spec = model.spec
+        return model
+
+    async def submit(
+        self,
+        pool: Pool,
+        request: Request,
+        version: str | None = None,
+        arrived: float = 0,
+        watch_client: Callable[[Job], Watch | None] | None = None,
+    ) -> tuple[Job, Reply]:
+        """Wait for the reply, or its first piece. A caller that leaves a stream must abandon the job."""
+        arrived, job = arrived or time.monotonic(), None
+        visit = current_visit.get() or Visit("", "", [])  # A test or a check has none.
+        is_split = not version and pool.spec.name in self.registry.traffic
+        if is_split or (pool.spec.sequence_batching and not version):
+            pool = traffic.keep_sequence(self.registry, pool, request)
+        visit.spec, visit.submitted = pool.spec, True
+        if self.tracer and visit.method:
+            request = self.tracer.carry(visit, request)
+        try:
+            visit.job = job = pool.submit(request)
+            if is_split:
+                self._shadows.copy(pool, request)
+            first = await job.next_reply(watch_client(job) if watch_client else None)
+            if first.more and not visit.first_piece_s:
+                visit.first_piece_s = time.monotonic() - visit.arrived
+            return job, first
+        finally:
+            queue_s = job.queue_s if job and not job.refused else None
+            self._metrics.prediction_finished(pool.spec, version, time.monotonic() - arrived, queue_s)
+
+    def finish(self, visit: Visit, status: int) -> None:
+        """Count a request under the status that its client got, once the whole reply has gone."""
+        if visit.method == "GET" and not (visit.submitted or visit.span):  # It only asked about a model.
+            return
+        if visit.job is not None:
+            taken_s = time.monotonic() - visit.arrived
+            self._metrics.request_answered(visit.spec, status, taken_s, visit.first_piece_s)
+        elif status >= 400:
+            self._metrics.request_answered(visit.spec, status)
+        if self.tracer:
+            self.tracer.finish(visit, status)
+        visit.job = None  # An idle connection keeps its last visit, and should not keep that body.
+
+    @contextlib.contextmanager
+    def visiting(self, visit: Visit) -> Iterator[None]:
+        """For a request that one model, or a workflow, makes of another."""
+        outer, status = current_visit.get(), ClientLeft.status
+        current_visit.set(visit)
+        try:
+            yield
+            status = visit.job.status if visit.job else 200
+        except ServingError as error:
+            status = error.status
+            raise
+        finally:
+            current_visit.set(outer)
+            self.finish(visit, status)
+
+    @contextlib.asynccontextmanager
+    async def stream(
+        self, pool: Pool, request: Request, version: str | None = None
+    ) -> AsyncIterator[AsyncIterator[Reply]]:
+        """Each piece of the reply. However the block ends, the job is not left running for nobody."""
+        job, first = await self.submit(pool, request, version)
+        try:
+            async with contextlib.aclosing(_pieces(job, first)) as pieces:
+                yield pieces
+        finally:
+            job.abandon()
+
+    async def whole(self, pool: Pool, request: Request, version: str | None = None) -> Reply:
+        return await join(*await self.submit(pool, request, version), pool.spec.max_response_size)
+
+
+async def join(job: Job, first: Reply, limit: int) -> Reply:
+    """The whole reply, with the pieces of a stream joined."""
+    if not first.more:
+        return first
+    body = bytearray()
+    async for piece in _pieces(job, first):
+        body += piece.body
+        if len(body) > limit:
+            job.abandon()
+            raise TooLarge(f"The reply is larger than max_response_size ({limit} bytes); stream it instead")
+    return replace(first, body=bytes(body), more=False)
+
+
+async def describe(pool: Pool, envelope: str | None = None) -> dict[str, Any]:
+    """What the handler says of itself, or nothing. The question takes its turn in the queue, uncounted."""
+    job = pool.submit(Request(new_request_id(), [], envelope=envelope, operation="describe"))
+    reply = await join(job, await job.next_reply(), pool.spec.max_response_size)
+    with contextlib.suppress(ValueError, RecursionError):
+        if isinstance(answer := json.loads(reply.body), dict):
+            return answer
+    return {}
+
+
+async def _pieces(job: Job, piece: Reply) -> AsyncGenerator[Reply, None]:
+    yield piece
+    while piece.more:
+        yield (piece := await job.next_reply())

@@ -1,0 +1,73 @@
+"""Following a model's split: which version answers a request, and the copy that its shadow gets."""
+
+import asyncio
+import random
+from dataclasses import replace
+
+from app.config.traffic import Split
+from app.metrics.collector import Metrics
+from app.registry.model import Model
+from app.registry.registry import Registry
+from workers.errors import ServingError, TimedOut
+from workers.job import Job
+from workers.messages import Request
+from workers.pools.pool import Pool, Status
+
+MAX_WAITING_COPIES = 16  # Or one batch, if that is larger; and never more than half of the queue.
+
+_random = random.Random()  # A handler's `random.seed` must not steer traffic.
+
+
+def choose(registry: Registry, default: Model, split: Split) -> Model:
+    """The share of a version that is missing, has failed to load or has no workers goes to the others."""
+    listed = (registry.listed(default.name, version) for version, weight in split.weights.items() if weight)
+    able = [model for model in listed if model and model.pool.status not in (Status.FAILED, Status.IDLE)]
+    return _random.choices(able, [split.weights[model.version] for model in able])[0] if able else default
+
+
+def keep_sequence(registry: Registry, chosen: Pool, request: Request) -> Pool:
+    """The pool that has the state of the request's sequence, whatever the weights have become since."""
+    pools = (model.pool for model in registry.listed_versions(chosen.spec.name))
+    return next((pool for pool in (chosen, *pools) if pool.queue.has_sequence_of(request)), chosen)
+
+
+class Shadows:
+    """Nothing here is waited for by a real request, and nothing here raises to one."""
+
+    def __init__(self, registry: Registry, metrics: Metrics) -> None:
+        self._registry = registry
+        self._metrics = metrics
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    def copy(self, answering: Pool, request: Request) -> None:
+        split = self._registry.traffic.get(answering.spec.name)
+        model = split and split.shadow and self._registry.listed(answering.spec.name, split.shadow)
+        if not model or (pool := model.pool) is answering:
+            return
+        placements = [pool.builder.placement, *(worker.placement for worker in pool.all_workers)]
+        room = min(max(MAX_WAITING_COPIES, pool.spec.batch_size), max(pool.queue.limit // 2, 1))
+        if pool.backlog >= room or any(placement.in_server for placement in placements):
+            self._metrics.copy_ended(pool.spec, "skipped")
+            return
+        # With ids of its own, the copy's state is never taken for that of the real request or sequence.
+        sequence = request.sequence and request.sequence._replace(id=b"shadow-" + request.sequence.id)
+        try:
+            job = pool.submit(replace(request, id=f"{request.id}-shadow", sequence=sequence))
+        except ServingError as error:
+            self._metrics.copy_ended(pool.spec, str(error.status))
+        else:
+            self._tasks.add(task := asyncio.create_task(self._drop_reply(pool, job), name="shadow"))
+            task.add_done_callback(self._tasks.discard)
+
+    async def _drop_reply(self, pool: Pool, job: Job) -> None:
+        try:
+            piece = await job.next_reply()
+            async with asyncio.timeout(pool.spec.response_timeout_s):  # No client will end an endless stream.
+                while piece.more:
+                    piece = await job.next_reply()
+            status = job.status
+        except ServingError as error:
+            status = error.status
+        except TimeoutError:
+            status = TimedOut.status
+        self._metrics.copy_ended(pool.spec, str(status))

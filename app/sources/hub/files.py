@@ -1,0 +1,108 @@
+"""Which of a repository's files serving needs, and whether a folder has them all."""
+
+import json
+import posixpath
+import re
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+from app.archives.manifest import read_json
+from workers.errors import InvalidModel
+
+CONFIG = "config.json"
+CARD = "README.md"
+MODULES = "modules.json"
+
+# One format is enough. This is the order in which transformers looks for them.
+WEIGHTS = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+_SMALL = re.compile(r"[\w.-]+\.(json|txt|model|jinja|tiktoken|spm|codes)")
+_VOCABULARY = re.compile(r"tokenizer\.json|.*vocab\.(json|txt)|.*\.(model|tiktoken|spm)")
+_PROCESSOR = re.compile(r"(preprocessor|processor|tokenizer)_config\.json")
+# Without one of these, a model loads with the library's defaults and gives other answers.
+_SETTINGS = re.compile(
+    r"(tokenizer_|preprocessor_|sentence_\w+_|router_)?config\.json|config_sentence_transformers\.json"
+    r"|modules\.json|chat_template\.jinja|merges\.txt"
+)
+_MODULES_WITH_WEIGHTS = ("Transformer", "Dense", "StaticEmbedding")
+
+
+def small_files(names: Collection[str], folder: Path, *, with_code: bool) -> list[str]:
+    """Everything but the weights. `folder` already has the repository's modules.json, if there is one."""
+    folders = _folders(names, folder)
+    return [
+        name
+        for name in names
+        if name == CARD
+        or (with_code and name.endswith(".py"))
+        or (posixpath.dirname(name) in folders and _SMALL.fullmatch(posixpath.basename(name)))
+    ]
+
+
+def weight_files(names: Collection[str], folder: Path) -> list[str]:
+    """The weights of each module, and the root's last. `folder` already has the small files."""
+    found = []
+    for parent in sorted(_folders(names, folder), reverse=True):
+        offered = (posixpath.join(parent, name) for name in WEIGHTS)
+        if (chosen := next((name for name in offered if name in names), None)) is None:
+            continue
+        if not chosen.endswith(".index.json"):
+            found.append(chosen)
+        elif shards := read_json(folder / chosen).get("weight_map"):
+            found += sorted({posixpath.join(parent, str(shard)) for shard in shards.values()})
+    return found
+
+
+def is_complete(folder: Path, listed: Collection[str] = ()) -> bool:
+    """Whether a folder in the cache holds a whole model. Any program may have been downloading it.
+
+    `listed` is the repository's files, where the cache knows them.
+    """
+    present = {path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()}
+    try:
+        modules, weights = _modules(folder), weight_files(present, folder)
+        small = small_files(listed, folder, with_code=False)
+        settings = [name for name in small if _SETTINGS.fullmatch(posixpath.basename(name))]
+        settings += [posixpath.join(path, CONFIG) for path, kind in modules if kind.endswith("Pooling")]
+        with_weights = {path for path, kind in modules if kind.endswith(_MODULES_WITH_WEIGHTS)}
+        return (
+            bool(weights)
+            and present >= {*weights, *settings}
+            and with_weights <= set(map(posixpath.dirname, weights))
+            and _reads_inputs(read_json(folder / CONFIG) if CONFIG in present or not modules else {}, present)
+        )
+    except InvalidModel:
+        return False
+
+
+def _reads_inputs(config: dict[str, Any], present: set[str]) -> bool:
+    """Whether the tokenizer or the processor is there. transformers would make up an empty vocabulary."""
+    names = set(map(posixpath.basename, present))
+    if "pretrained_cfg" in config or any(map(_VOCABULARY.fullmatch, names)):  # timm's need neither.
+        return True
+    needs_vocabulary = "vocab_size" in config and config.get("tokenizer_class") != "ByT5Tokenizer"
+    return not needs_vocabulary and any(map(_PROCESSOR.fullmatch, names))
+
+
+def _folders(names: Collection[str], folder: Path) -> set[str]:
+    """The root, and the folders of sentence-transformers' modules, which may hold further modules."""
+    modules = tuple(f"{path}/" for path, _ in _modules(folder) if path)
+    inside = {posixpath.dirname(name) for name in names if name.startswith(modules)}
+    return {"", *(path for path in inside if posixpath.basename(path) not in ("onnx", "openvino"))}
+
+
+def _modules(folder: Path) -> list[tuple[str, str]]:
+    """The folder and the class of each of sentence-transformers' modules."""
+    if not (folder / MODULES).is_file():
+        return []
+    try:
+        return [
+            (str(each["path"]), str(each["type"])) for each in json.loads((folder / MODULES).read_bytes())
+        ]
+    except (ValueError, TypeError, KeyError, RecursionError):
+        raise InvalidModel(f"{MODULES} must be a list of modules, each with a path and a type") from None

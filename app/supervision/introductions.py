@@ -1,0 +1,26 @@
+"""Joins each two server processes by a pair of sockets. Those have no name, so nobody else can connect."""
+
+import contextlib
+import socket
+
+
+class Introductions:
+    def __init__(self) -> None:
+        self._lines: dict[int, socket.socket] = {}
+        # They stay open here too, since macOS may close a socket that is only on its way to a process.
+        self._pairs: dict[tuple[int, int], tuple[socket.socket, socket.socket]] = {}
+
+    def arrive(self, index: int, line: socket.socket) -> None:
+        """Send this process one end of each new pair, with the index of the process that gets the other."""
+        for other, other_line in self._lines.items():
+            ours, theirs = self._pairs[index, other] = socket.socketpair()
+            with contextlib.suppress(OSError):  # One of them has just died.
+                socket.send_fds(line, [bytes([other])], [ours.fileno()])
+                socket.send_fds(other_line, [bytes([index])], [theirs.fileno()])
+        self._lines[index] = line
+
+    def depart(self, index: int) -> None:
+        self._lines.pop(index, None)
+        for pair in [pair for pair in self._pairs if index in pair]:
+            for end in self._pairs.pop(pair):
+                end.close()

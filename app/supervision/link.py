@@ -1,0 +1,132 @@
+"""The server's side of its witness. The process is started with the first thread worker."""
+
+import contextlib
+import faulthandler
+import logging
+import os
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from multiprocessing import Pipe
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+from app.supervision import evidence, witness
+from app.supervision.voice import Voice
+from workers import host
+from workers.pools.witness import Occupant, Testimony, Witness
+
+log = logging.getLogger("relight")
+
+_RETRY_S = 5.0  # The least time between two starts of the witness.
+
+
+class WitnessLink(Witness):
+    def __init__(self, voice: Voice, folders: Sequence[Path]) -> None:
+        self._case = witness.Case(os.getpid(), threading.get_native_id(), voice, folders)
+        self._threads: dict[int, witness.WorkerThread] = {}
+        self._untold: set[int] = set()  # Of `_threads`.
+        self._doubted: set[str] = set()
+        self._lock = threading.Lock()
+        self._running: tuple[subprocess.Popen[bytes], Connection, Connection] | None = None
+        self._next_start = 0.0
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[Witness]:
+        evidence.prepare(self._case.folders)
+        self._report_last_end()
+        faulthandler.enable(2)  # With no thread workers there is nobody to suspect, and the dump is enough.
+        if os.getpid() == 1:
+            host.exit_on(witness.END_SIGNAL)
+        try:
+            yield self
+        finally:
+            with self._lock:
+                self._next_start = float("inf")
+                self._dismiss()
+
+    def suspects(self, identity: str) -> bool:
+        return identity in self._doubted or evidence.is_suspect(identity, self._case.folders)
+
+    def note_thread(self, thread: threading.Thread, occupant: Occupant) -> None:
+        if thread.ident and thread.native_id:
+            with self._lock:
+                self._threads[thread.ident] = witness.WorkerThread(thread.ident, thread.native_id, *occupant)
+                self._untold.add(thread.ident)
+                self._send(None)
+
+    def beat(self, busy: Iterable[threading.Thread]) -> Testimony | None:
+        if not self._threads or not self._lock.acquire(blocking=False):
+            return None
+        try:
+            self._send([thread.ident for thread in busy])
+            return self._hear()
+        finally:
+            self._lock.release()
+
+    def _send(self, beat: list[int | None] | None) -> None:
+        try:
+            if self._running is None and time.monotonic() >= self._next_start:
+                self._start()
+            if self._running is not None:
+                line = self._running[1]
+                for ident in list(self._untold):
+                    line.send(self._threads[ident])
+                    self._untold.remove(ident)
+                if beat is not None:
+                    line.send(beat)
+        except BlockingIOError:
+            pass  # It is behind, and hears the rest with a later beat.
+        except OSError as error:
+            log.warning("The witness, which explains crashes and freezes, will be started again: %s", error)
+            self._dismiss()
+
+    def _hear(self) -> Testimony | None:
+        if self._running is None:
+            return None
+        sightings = []
+        with contextlib.suppress(OSError, EOFError):  # The line does not block, so this ends the loop.
+            while True:
+                sightings.append(self._running[1].recv())
+        return Testimony(len(sightings) * witness.LOOK_EVERY_S, frozenset().union(*sightings))
+
+    def _start(self) -> None:
+        self._next_start = time.monotonic() + _RETRY_S
+        (line, their_line), (their_dumps, dumps) = Pipe(), Pipe(duplex=False)
+        with their_line, their_dumps:
+            descriptors = their_line.fileno(), their_dumps.fileno()
+            process = subprocess.Popen(
+                [sys.executable, "-m", witness.__name__, *map(str, descriptors)],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                pass_fds=descriptors,
+                cwd=Path(__file__).parents[2],  # From here it finds us, installed or not.
+                start_new_session=True,  # Ctrl+C and Ctrl+Z are for the server alone.
+            )
+            line.send(self._case)
+        os.set_blocking(line.fileno(), False)
+        faulthandler.enable(dumps.fileno())
+        faulthandler.register(witness.DUMP_SIGNAL, dumps.fileno())
+        self._running, self._untold = (process, line, dumps), set(self._threads)
+
+    def _dismiss(self) -> None:
+        if self._running is not None:
+            (process, line, dumps), self._running = self._running, None
+            faulthandler.enable(2)
+            faulthandler.unregister(witness.DUMP_SIGNAL)
+            process.kill()
+            process.wait()
+            line.close()
+            dumps.close()
+
+    def _report_last_end(self) -> None:
+        if (end := evidence.take_last_end(self._case.folders)) is None:
+            return
+        for identity, label, stack in end.suspects:
+            self._doubted.add(identity)
+            message = "The last server %s while this model was running in a thread"
+            log.error(message, end.what, extra={"model": label, "traceback": stack})
+        if not end.suspects:
+            log.error("The last server %s outside any model", end.what, extra={"traceback": end.stacks})

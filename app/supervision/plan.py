@@ -1,0 +1,53 @@
+"""What a command hands to the supervisor, and the supervisor to each server that it starts."""
+
+import contextlib
+import os
+import pickle
+import signal
+import socket
+from dataclasses import dataclass
+from pathlib import Path
+
+from app.supervision.voice import Voice
+
+# Each process starts with these blocked, and unblocks them once it has handlers for them.
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+
+TALLY_BYTES = 4  # For each process, as a C int.
+
+# What a server tells the supervisor, one byte each.
+OPENED = b"o"  # It answers on every port.
+MEETING = b"m"  # It is ready to be given a socket to each of the others.
+LEAVING = b"x"  # It is about to exit by its own decision.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    server: bytes  # The pickled function that runs the server, which only the server's process can import.
+    sockets: dict[str, int]  # The descriptor that listens on each address.
+    processes: int
+    tally_fd: int  # A file in which the processes count their connections.
+    voice: Voice
+    shutdown_timeout_s: float
+    files: tuple[Path, ...]  # They are removed when the supervisor ends.
+    started_line: str = ""  # It is printed when the server first opens,
+    ready_fd: int | None = None  # and then this pipe gets a byte.
+
+
+@dataclass(frozen=True)
+class Seat:
+    """A server process's place under the supervisor."""
+
+    index: int  # The process with 0 is the owner, and the only one unless `processes` is set.
+    line: socket.socket  # To the supervisor.
+    tally_fd: int
+
+    def tell(self, news: bytes) -> None:
+        with contextlib.suppress(OSError):
+            self.line.send(news)
+
+
+def read_plan(descriptor: int) -> Plan:
+    """The file has no name, so nobody can change it, and it is read without moving its shared offset."""
+    plan: Plan = pickle.loads(os.pread(descriptor, os.fstat(descriptor).st_size, 0))
+    return plan

@@ -1,0 +1,131 @@
+"""Spans, made on the event loop from times that are measured anyway. Workers know nothing of them.
+
+A request carries its span to its pool in a `traceparent` header, which its handler can continue too.
+"""
+
+import threading
+import time
+import weakref
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from opentelemetry import propagate, trace
+from opentelemetry.context import Context
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.trace import Link, Span, SpanKind, StatusCode
+from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+from app.tracing.visits import Visit
+from workers import __version__
+from workers.job import Job
+from workers.messages import Headers, Request
+from workers.outcome import Stages
+from workers.spec import ModelSpec
+
+MAX_BATCHES = 8  # That are traced for one request. With continuous batching, each step is a batch.
+FLUSH_TIMEOUT_S = 2.0
+
+_W3C = TraceContextTextMapPropagator()
+_INNER = ("call", "node")
+
+
+class Tracer:
+    def __init__(self, provider: TracerProvider) -> None:
+        self._provider = provider
+        self._tracer = provider.get_tracer("relight", __version__)
+        self._batches: weakref.WeakKeyDictionary[Job, int] = weakref.WeakKeyDictionary()
+
+    def carry(self, visit: Visit, request: Request) -> Request:
+        """The request with the visit's span in its headers."""
+        ours: dict[str, str] = {}
+        _W3C.inject(ours, trace.set_span_in_context(self._span_of(visit)))
+        headers = [header for header in request.headers if header[0] not in (b"traceparent", b"tracestate")]
+        return replace(
+            request, headers=headers + [(name.encode(), text.encode()) for name, text in ours.items()]
+        )
+
+    def finish(self, visit: Visit, status: int) -> None:
+        """Only a request for a model is traced, so that probes and scrapes do not bury those."""
+        if visit.span is None and visit.spec is None:
+            return
+        span, job = self._span_of(visit), visit.job
+        if not span.is_recording():
+            return
+        span.set_attributes({"relight.request_id": visit.id, "relight.status": status, **_about(visit.spec)})
+        if visit.client_id:
+            span.set_attribute("relight.client_request_id", visit.client_id)
+        if visit.route:
+            span.update_name(f"{visit.method} {visit.route}")
+            http = {"http.request.method": visit.method, "http.response.status_code": status}
+            span.set_attributes({**http, "http.route": visit.route, "url.path": visit.path})
+        if visit.first_piece_s:
+            span.add_event("first piece", timestamp=_ns(visit.arrived + visit.first_piece_s))
+        if status >= 500:
+            span.set_status(StatusCode.ERROR, job.error.message if job and job.error else None)
+        if job is not None:
+            taken = job.arrived + job.queue_s if job.queue_s else time.monotonic()
+            self._add("queue", span, job.arrived, taken)
+        span.end(_ns(time.monotonic()))
+
+    def batch_finished(self, spec: ModelSpec, handler_s: float, jobs: Sequence[Job], stages: Stages) -> None:
+        """A span has one parent, so the batch is in its first request's trace, and the others link to it."""
+        requests = [span for job in jobs if (span := self._traced(job))]
+        if not requests:
+            return
+        ended = time.monotonic()
+        started = at = ended - handler_s
+        attributes = {**_about(spec), "relight.batch_size": len(jobs)}
+        links = [Link(span.get_span_context()) for span in requests]
+        batch = self._add("batch", requests[0], started, ended, attributes=attributes, links=links)
+        for stage, seconds in stages:
+            self._add(stage, batch, at, at := at + seconds)
+        to_batch = [Link(batch.get_span_context())]
+        for span in requests[1:]:
+            self._add("shared batch", span, started, ended, attributes=attributes, links=to_batch)
+
+    def close(self) -> None:
+        """Send what is left. The exporter would go on retrying a collector that is down."""
+        thread = threading.Thread(target=self._provider.shutdown, name="traces", daemon=True)
+        thread.start()
+        thread.join(FLUSH_TIMEOUT_S)
+
+    def _span_of(self, visit: Visit) -> Span:
+        if visit.span is None:
+            if visit.parent is not None:
+                context = trace.set_span_in_context(self._span_of(visit.parent))
+            elif visit.method in _INNER:
+                context = _W3C.extract(_carrier(visit.headers), Context())
+            else:
+                context = propagate.extract(_carrier(visit.headers), Context())
+            kind = SpanKind.INTERNAL if visit.method in _INNER else SpanKind.SERVER
+            name = f"{visit.method} {visit.path}"
+            visit.span = self._tracer.start_span(name, context, kind, start_time=_ns(visit.arrived))
+        span: Span = visit.span
+        return span
+
+    def _traced(self, job: Job) -> Span | None:
+        self._batches[job] = count = self._batches.get(job, 0) + 1
+        if count > MAX_BATCHES:
+            return None
+        span = trace.get_current_span(_W3C.extract(_carrier(job.request.headers), Context()))
+        return span if span.get_span_context().trace_flags.sampled else None
+
+    def _add(self, name: str, parent: Span, started: float, ended: float, **more: Any) -> Span:
+        span = self._tracer.start_span(
+            name, trace.set_span_in_context(parent), start_time=_ns(started), **more
+        )
+        span.end(_ns(ended))
+        return span
+
+
+def _carrier(headers: Headers) -> dict[str, str]:
+    return {name.decode("latin-1"): value.decode("latin-1") for name, value in headers}
+
+
+def _about(spec: ModelSpec | None) -> dict[str, str]:
+    return {"relight.model": spec.name, "relight.model_version": spec.version} if spec else {}
+
+
+def _ns(monotonic_s: float) -> int:
+    return time.time_ns() - time.monotonic_ns() + int(monotonic_s * 1e9)

@@ -1,0 +1,2 @@
+def predict(id: int, text: str) -> dict[str, int | str]:
+    return {"id": id, "text": text}

@@ -1,0 +1,20 @@
+"""Declaring what a handler does, so that the clients made for that task can call it."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+Handler = TypeVar("Handler", bound=Callable[..., Any])
+
+TASK_ATTRIBUTE = "__relight_task__"
+
+
+def task(name: str) -> Callable[[Handler], Handler]:
+    """Decorate `predict`, or its class, with a task such as "embeddings" or "text-generation"."""
+    if not isinstance(name, str):
+        raise TypeError('relight.task takes the name of a task, as in @relight.task("embeddings")')
+
+    def declare(handler: Handler) -> Handler:
+        setattr(handler, TASK_ATTRIBUTE, name)
+        return handler
+
+    return declare

@@ -1,0 +1,259 @@
+"""`preprocess_workers`, in a real server."""
+
+import os
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+
+from tests.support.faulty import error_of, line_of
+from tests.support.server import Server, wait_for
+from tests.workers.compat.vision_cases import MODELS, encoded, picture
+
+HELPERS = "preprocess helpers"
+
+# A job's "pre" and "run" say what to do in `preprocess` and in `inference`.
+STAGED = """
+    import ctypes, os, time
+    from pathlib import Path
+    import torch
+    from ts.torch_handler.base_handler import BaseHandler
+    from ts.utils.util import PredictionException
+
+    def act(deed, job):
+        if deed == "gate":
+            Path(job["gate"]).touch()
+            while Path(job["gate"]).exists():
+                time.sleep(0.01)
+        elif deed == "note":
+            Path(job["gate"] + str(job["n"])).touch()
+        elif deed == "hang":
+            time.sleep(3600)
+        elif deed == "nap":
+            time.sleep(job["seconds"])
+        elif deed == "segfault":
+            ctypes.string_at(0)
+        elif deed == "fail":
+            raise ValueError("bad input")
+        elif deed == "refuse":
+            raise PredictionException("not today", 422)
+
+    class Staged(BaseHandler):
+        def initialize(self, context):
+            self.device, self.model, self.pid = torch.device("cpu"), torch.nn.Identity(), os.getpid()
+
+        def preprocess(self, data):
+            jobs = [row["body"] for row in data]
+            for index, job in enumerate(jobs):
+                act(job.get("pre"), job)
+                self.context.set_response_header(index, "x-prepared-by", str(os.getpid()))
+            return torch.tensor([[job.get("n", 0)] * 2000 for job in jobs]).to(self.device), jobs
+
+        def inference(self, data):
+            for job in data[1]:
+                act(job.get("run"), job)
+            return self.model(data[0])
+
+        def postprocess(self, data):
+            return [{"n": n, "pid": os.getpid(), "batch": len(data)} for n in data.amax(dim=1).tolist()]
+"""
+
+
+def with_preprocess(body):
+    return f"""{STAGED}
+    class Other(Staged):
+        def preprocess(self, data):
+            {body}
+            return super().preprocess(data)
+"""
+
+
+@pytest.fixture
+def staged(deploy):
+    """A model whose helpers have passed their check."""
+
+    def staged(source=STAGED, **config):
+        model = deploy(source, **{"preprocessWorkers": 2, **config})
+        model.pid = model.answer()["pid"]
+        return model
+
+    return staged
+
+
+def optimizations(model):
+    return model.describe()["handler"]["optimizations"]
+
+
+def helper_pids(model):
+    (template,) = psutil.Process(model.pid).children()
+    return {each.pid for each in template.children() if each.status() != psutil.STATUS_ZOMBIE}
+
+
+def prepared_by(response):
+    assert response.status_code == 200, response.text
+    return int(response.headers["x-prepared-by"])
+
+
+def test_preprocess_runs_in_helpers_and_each_client_gets_its_own_answer(staged):
+    model = staged(batchSize=4, maxBatchDelay=5)
+    with ThreadPoolExecutor(12) as pool:
+        responses = list(pool.map(lambda n: model.ask(n=n), range(60)))
+    assert [response.json()["n"] for response in responses] == list(range(60))
+    assert {response.json()["pid"] for response in responses} == {model.pid}
+    # The worker prepares the few batches that it checks.
+    assert set(map(prepared_by, responses)) - {model.pid} == helper_pids(model)
+    assert model.describe()["handler"]["preprocessWorkers"] == 2
+    assert optimizations(model) == {"level": "exact", "inUse": [HELPERS], "notInUse": {}}
+    assert model.placements() == [("process", "READY")]
+
+
+def test_the_next_batches_are_prepared_while_the_model_runs(staged, gate):
+    model = staged()
+    with ThreadPoolExecutor() as pool:
+        first = pool.submit(model.answer, run="gate", gate=gate)
+        wait_for(gate.exists, "the model to be busy")
+        later = [pool.submit(model.answer, pre="note", gate=gate, n=n) for n in (1, 2)]
+        wait_for(lambda: all(gate.with_name(f"gate{n}").exists() for n in (1, 2)), "both to be prepared")
+        assert not any(future.done() for future in (first, *later))
+        gate.unlink()
+    assert [future.result()["n"] for future in later] == [1, 2]
+
+
+@pytest.mark.parametrize(("deed", "status"), [("fail", 503), ("refuse", 422), ("segfault", 500)])
+def test_a_bad_input_to_preprocess_fails_alone_and_the_model_stays(staged, deed, status):
+    model = staged(batchSize=4, maxBatchDelay=500, strictBatchDelay=True)
+    with ThreadPoolExecutor(4) as pool:
+        responses = list(pool.map(lambda n: model.ask(pre=deed if n == 2 else "", n=n), range(4)))
+    assert [response.status_code for response in responses] == [200, 200, status, 200]
+    assert {responses[n].json()["pid"] for n in (0, 1, 3)} == {model.pid}
+    assert len(helper_pids(model)) == 2
+    assert optimizations(model)["inUse"] == [HELPERS]
+    if deed != "refuse":
+        line = line_of(STAGED, "string_at" if deed == "segfault" else "raise ValueError")
+        assert model.last_failure()["line"] == line
+
+
+@pytest.mark.parametrize("stage", ["pre", "run"])
+def test_a_hang_gets_a_504_with_its_line_and_those_behind_it_are_served(staged, gate, stage):
+    model = staged(responseTimeout=2)
+    with ThreadPoolExecutor() as pool:
+        stuck = pool.submit(model.ask, gate=gate, **{stage: "gate"})
+        wait_for(gate.exists, "the hang")
+        behind = pool.submit(model.answer, n=7)
+    assert "responseTimeout" in error_of(stuck.result(), 504)
+    assert model.last_failure()["line"] - line_of(STAGED, "while Path") in (0, 1)
+    assert behind.result()["n"] == 7
+    assert (behind.result()["pid"] == model.pid) == (stage == "pre")
+
+
+def test_waiting_for_the_model_does_not_count_against_a_batch(staged):
+    model = staged(responseTimeout=2)
+    with ThreadPoolExecutor(4) as pool:
+        answers = list(pool.map(lambda n: model.answer(run="nap", seconds=0.9, n=n), range(4)))
+    assert {answer["pid"] for answer in answers} == {model.pid}
+
+
+def test_a_helper_that_is_killed_is_replaced_and_all_end_with_their_worker(staged):
+    model = staged()
+    before = helper_pids(model)
+    for pid in before:
+        os.kill(pid, signal.SIGKILL)
+    wait_for(lambda: len(helper_pids(model) - before) == 2, "new helpers")
+    assert "SIGKILL" in model.wait_logged("a preprocess helper died")
+    assert {prepared_by(model.ask()) for _ in range(4)} & helper_pids(model)
+
+    family = psutil.Process(model.pid).children(recursive=True)
+    assert "SIGSEGV" in error_of(model.ask(run="segfault"), 500)
+    assert model.answer()["pid"] != model.pid
+    wait_for(
+        lambda: all(not p.is_running() or p.status() == psutil.STATUS_ZOMBIE for p in family), "no orphan"
+    )
+
+
+def test_a_worker_that_can_fork_no_more_helpers_is_rebuilt_without_losing_a_request(staged):
+    model = staged()
+    family = psutil.Process(model.pid).children(recursive=True)
+    for process in family:
+        process.kill()
+    wait_for(
+        lambda: all(not p.is_running() or p.status() == psutil.STATUS_ZOMBIE for p in family), "their end"
+    )
+    assert model.answer()["pid"] != model.pid
+
+
+@pytest.mark.parametrize(
+    ("body", "reason"),
+    [
+        ("self.count = len(data)", "writes to self.count"),
+        ("self.profiler_args[time.time()] = 1", "writes to self.profiler_args"),
+        ("data[0]['body']['by'] = os.getpid()", "another result"),
+        ("data[0]['body']['call'] = lambda: 0", "pickle"),
+        ("assert os.getpid() == self.pid, 'CUDA does not survive a fork'", "CUDA does not survive"),
+        ("os.getpid() == self.pid or ctypes.string_at(0)", "SIGSEGV"),
+    ],
+)
+def test_a_preprocess_that_helpers_would_get_wrong_runs_in_the_worker(staged, body, reason):
+    model = staged(with_preprocess(body))
+    assert reason in model.wait_logged(f"Running without {HELPERS}")
+    assert reason in optimizations(model)["notInUse"][HELPERS]
+    assert prepared_by(model.ask()) == model.pid
+    assert psutil.Process(model.pid).children() == []
+
+
+def test_a_handler_with_no_preprocess_is_served_without_helpers_and_says_so(deploy):
+    model = deploy(preprocessWorkers=2)
+    assert model.answer(n=3)["n"] == 3
+    assert "preprocess method" in optimizations(model)["notInUse"][HELPERS]
+
+
+def test_a_handler_with_its_own_handle_and_an_envelope_is_staged(deploy, server):
+    source = """
+        import os
+
+        class Own:
+            def preprocess(self, rows):
+                self.context.set_response_header(0, "x-prepared-by", str(os.getpid()))
+                return [row * 2 for row in rows]
+
+            def handle(self, rows, context):
+                self.context = context
+                return [[row, os.getpid()] for row in self.preprocess(rows)]
+    """
+    server.deploy("own", source, config={"preprocessWorkers": 1, "envelope": "json"})
+    responses = [server.predict("own", json={"instances": [n, 5]}) for n in range(4)]
+    for n, response in enumerate(responses):
+        (first, pid), (second, _) = response.json()["predictions"]
+        assert (first, second) == (2 * n, 10)
+    assert prepared_by(responses[-1]) != pid
+
+
+def test_helpers_share_a_built_in_handlers_batch_and_change_no_answer(server):
+    for name, helpers in ("alone", 0), ("shared", 3):
+        config = {
+            "modelClass": "Classifier",
+            "batchSize": 6,
+            "maxBatchDelay": 20,
+            "preprocessWorkers": helpers,
+        }
+        files = {"model.py": MODELS.read_bytes()}
+        server.deploy(name, files, handler="image_classifier", modelFile="model.py", config=config)
+    bodies = [encoded(picture().rotate(30 * n)) for n in range(11)] + [b"not a picture"]
+    with ThreadPoolExecutor(12) as pool:
+        alone, shared = (
+            list(pool.map(lambda body, name=name: server.predict(name, content=body), bodies * 2))
+            for name in ("alone", "shared")
+        )
+    assert [each.status_code for each in shared] == ([200] * 11 + [400]) * 2
+    for one, other in zip(alone[:11] + alone[12:23], shared[:11] + shared[12:23], strict=True):
+        assert other.json() == pytest.approx(one.json(), abs=1e-5)
+    assert HELPERS in server.describe("shared")["handler"]["optimizations"]["inUse"]
+
+
+def test_it_works_the_way_that_macos_starts_children():
+    with Server(env={"_RELIGHT_PLATFORM": "darwin"}) as server:
+        server.deploy("m", STAGED, config={"preprocessWorkers": 1})
+        responses = [server.predict("m", json={"n": n}) for n in range(4)]
+        assert prepared_by(responses[-1]) != responses[-1].json()["pid"]
+        assert server.predict("m", json={"run": "segfault"}).status_code == 500
+        assert server.predict("m", json={"n": 5}).json()["n"] == 5

@@ -1,0 +1,214 @@
+"""The engine and the batches, on tiny models with random weights, against `generate`."""
+
+import logging
+import random
+from importlib import import_module
+
+import pytest
+import torch
+
+from workers.hub.generation.sampling import GREEDY, Sampling
+
+pytestmark = pytest.mark.slow
+
+SIZES = {
+    "vocab_size": 256,
+    "hidden_size": 32,
+    "intermediate_size": 32,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "initializer_range": 0.5,
+    "eos_token_id": None,
+}
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+
+
+def ours(name):
+    return import_module(f"workers.hub.generation.{name}")  # Late: these need the `hub` extra.
+
+
+@pytest.fixture(scope="module")
+def transformers():
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield import_module("transformers")
+    torch.set_num_threads(threads)
+
+
+@pytest.fixture(scope="module")
+def tokenizer(transformers):
+    """A token for each byte."""
+    tokenizers = import_module("tokenizers")
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE({char: i for i, char in enumerate(alphabet)}, []))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = tokenizers.decoders.ByteLevel()
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, pad_token="Ā")
+
+
+@pytest.fixture
+def build(transformers, tokenizer):
+    def build(kind="llama", device="cpu", cache_tokens=1024, rules=None, **options):
+        if device == "cuda" and not torch.cuda.is_available():
+            pytest.skip("needs a CUDA device")
+        torch.manual_seed(0)
+        config = transformers.AutoConfig.for_model(kind, **SIZES | options)
+        auto = transformers.AutoModelForSeq2SeqLM if kind == "t5" else transformers.AutoModelForCausalLM
+        model = auto.from_config(config).to(device).eval()
+        model.generation_config.update(**rules or {})
+        limits = ours("decoding").Limits(4, 512, cache_tokens)
+        return model, ours("backends").choose_backend(model, tokenizer, limits, optimize=True)
+
+    return build
+
+
+def prompts(*shapes, sampling=GREEDY):
+    chance, make = random.Random(0), ours("decoding").Prompt
+    return [make(chance.choices(range(1, 256), k=length), new, sampling) for length, new in shapes]
+
+
+def run(backend, waiting):
+    """Add a prompt after each step, as requests arrive, and return the tokens of each."""
+    found, waiting, running = {prompt: [] for prompt in waiting}, list(waiting), set()
+    while waiting or running:
+        if waiting:
+            backend.add(waiting[0])
+            running.add(waiting.pop(0))
+        for prompt, token in backend.step():
+            found[prompt].append(token)
+            if len(found[prompt]) == prompt.max_new_tokens:
+                backend.remove(prompt)
+                running.remove(prompt)
+    return list(found.values())
+
+
+def directly(model, prompt):
+    tokens = torch.tensor([prompt.tokens], device=model.device)
+    options = {"max_new_tokens": prompt.max_new_tokens, "attention_mask": torch.ones_like(tokens)}
+    return model.generate(tokens, **options)[0, -prompt.max_new_tokens :].tolist()
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    ("kind", "options"), [("llama", {}), ("gpt2", {}), ("mistral", {"sliding_window": 16, "head_dim": 8})]
+)
+def test_greedy_tokens_on_the_engine_are_those_of_generate(build, caplog, device, kind, options):
+    caplog.set_level(logging.INFO)
+    model, backend = build(kind, device, **options)
+    asked = prompts((5, 30), (300, 5), (1, 1), (32, 12), (64, 9), (7, 40))  # One takes two steps to read.
+    assert run(backend, asked) == [directly(model, prompt) for prompt in asked]
+    assert "Generating with continuous batching" in caplog.text
+    assert ("and CUDA graphs" in caplog.text) == (device == "cuda")
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_requests_that_overfill_the_cache_take_turns_and_get_the_same_tokens(build, device):
+    sampling = Sampling(top_k=0, seed=3, repetition_penalty=1.2, frequency_penalty=0.1)
+    _, backend = build(device=device, cache_tokens=128 if device == "cpu" else 512)
+    shapes = [(40, 60), (30, 70), (50, 40), (20, 90)]
+    alone = [run(backend, [prompt])[0] for prompt in prompts(*shapes, sampling=sampling)]
+    assert run(backend, prompts(*shapes, sampling=sampling)) == alone
+    assert run(backend, prompts(*shapes)) != alone
+
+
+def test_inputs_that_are_padded_as_for_a_cuda_graph_give_the_same_tokens(build):
+    _, backend = build()
+    shapes, sampling = [(5, 30), (300, 5), (1, 1), (32, 12), (7, 20)], Sampling(top_k=0, seed=3)
+    plain = [run(backend, prompts(*shapes, sampling=each)) for each in (GREEDY, sampling)]
+    backend._processor.model_runner.pad_inputs = True
+    assert [run(backend, prompts(*shapes, sampling=each)) for each in (GREEDY, sampling)] == plain
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_requests_that_come_and_go_at_random_in_a_small_cache_get_their_own_tokens(build, seed):
+    model, backend = build(cache_tokens=192)
+    chance = random.Random(seed)
+    shapes = [(chance.randint(1, 150), chance.randint(1, 40)) for _ in range(30)]
+    waiting, running, finished = prompts(*shapes), [], []
+    for prompt in waiting[::3]:  # These start alike, so the engine shares their pages.
+        prompt.tokens[:] = range(1, len(prompt.tokens) + 1)
+    while waiting or running:
+        while waiting and len(running) < 4 and (not running or chance.random() < 0.3):
+            running.append(waiting.pop())
+            backend.add(running[-1])
+        backend.step()
+        for prompt in list(running):
+            if (done := len(prompt.generated) == prompt.max_new_tokens) or chance.random() < 0.02:
+                running.remove(prompt)
+                backend.remove(prompt)
+                finished += [prompt] if done else []
+    assert len(finished) > 5
+    assert [each.generated for each in finished] == [directly(model, each) for each in finished]
+
+
+def test_a_request_may_fill_the_whole_cache_and_be_asked_again(build):
+    model, backend = build(cache_tokens=128)
+    for shape in [(backend.cache_tokens - 1, 1), (64, backend.cache_tokens - 64)] * 2:
+        (prompt,) = prompts(shape)
+        assert run(backend, [prompt]) == [directly(model, prompt)]
+
+
+def test_a_request_that_leaves_a_full_cache_makes_room_for_the_next(build):
+    _, backend = build(cache_tokens=128)
+    first, second = prompts((50, 70), (50, 70))
+    backend.add(first)
+    backend.add(second)
+    while len(first.generated) < 30:
+        backend.step()
+    assert (waited_at := len(second.generated)) < 30
+    backend.remove(first)
+    backend.step()
+    assert len(second.generated) == waited_at + 1
+
+
+def test_the_engine_goes_on_after_a_step_has_failed(build):
+    model, backend = build()
+    hook = model.model.layers[1].register_forward_hook(lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        run(backend, prompts((70, 5)))
+    hook.remove()
+    backend.clear()
+    (prompt,) = prompts((70, 5))
+    assert run(backend, [prompt]) == [directly(model, prompt)]
+
+
+def test_a_models_own_repetition_penalty_stays_on_the_engine(build):
+    model, backend = build(rules={"repetition_penalty": 1.5})
+    asked = prompts((9, 30), (40, 20), sampling=Sampling(repetition_penalty=1.5))
+    assert type(backend).__name__ == "Engine"
+    assert run(backend, asked) == [directly(model, prompt) for prompt in asked]
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "why"),
+    [
+        ("t5", {"decoder_start_token_id": 0, "num_decoder_layers": 2}, "it has an encoder"),
+        ("llama", {"rules": {"no_repeat_ngram_size": 2}}, "NoRepeatNGram"),
+        ("mamba", {}, "attention"),
+        ("bloom", {}, ""),
+    ],
+)
+def test_a_model_that_the_engine_cannot_run_keeps_batches_and_the_log_says_why(
+    build, caplog, kind, options, why
+):
+    model, backend = build(kind, **options)
+    asked = prompts((5, 8), (20, 3), (9, 6))
+    assert run(backend, asked) == [directly(model, prompt) for prompt in asked]
+    assert why in caplog.text.partition("Generating in whole batches")[2].partition("\n")[0] != ""
+
+
+@pytest.mark.parametrize(
+    ("text", "stops", "pieces", "stopped_at"),
+    [
+        ("aé東", [], ["a", "é", "東"], None),
+        ("one END two", ["END"], ["o", "n", "e", " "], "END"),
+        ("EEN!EN", ["END"], ["E", "EN!", "EN"], None),
+        ("xabc", ["bc", "abc"], ["x"], "abc"),
+        ("a東b", ["東"], ["a"], "東"),
+    ],
+)
+def test_text_is_given_out_once_it_is_certain(tokenizer, text, stops, pieces, stopped_at):
+    new = ours("text").NewText(tokenizer, tokenizer("before é")["input_ids"], stops)
+    found = [new.add(token) for token in tokenizer(text)["input_ids"] if not new.stopped_at] + [new.rest()]
+    assert (list(filter(None, found)), new.stopped_at) == (pieces, stopped_at)

@@ -1,0 +1,189 @@
+"""Generation on a server with a real chat model, against `generate`."""
+
+import itertools
+import json
+from concurrent.futures import ThreadPoolExecutor
+from importlib import import_module
+
+import openai
+import pytest
+import torch
+
+from tests.support.server import Server
+from workers.hub.generation import MODEL_CONFIG
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
+
+CHAT = "HuggingFaceTB/SmolLM2-135M-Instruct"
+QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
+COUNTING = "1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11,"  # The model goes on with it for as long as it may.
+# The real handler on a tiny model, whose every step is slow, and whose step hangs or fails on a word.
+FAULTY = """
+    import time
+    from workers.hub.generation import handler
+
+    class Faulty(handler.GenerationHandler):
+        def initialize(self, context):
+            context.manifest["model"]["serializedFile"] = context.model_yaml_config["folder"]
+            super().initialize(context)
+            hang, fail = (self._tokenizer(word)["input_ids"][0] for word in ("hang", "fail"))
+
+            def misbehave(module, tokens):
+                time.sleep(0.05)
+                while hang in tokens[0]:
+                    time.sleep(0.05)
+                if fail in tokens[0]:
+                    raise ValueError("a bad step")
+
+            self._prompts._model.get_input_embeddings().register_forward_pre_hook(misbehave)
+"""
+
+
+@pytest.fixture(scope="module")
+def transformers():
+    return import_module("transformers")
+
+
+@pytest.fixture(scope="module")
+def server():
+    hub = {"cache_tokens": 2048}
+    chat = {
+        "name": "chat",
+        "url": f"hf:{CHAT}",
+        "isolation": "thread",
+        "batch_size": 4,
+        "config": {"hub": hub},
+    }
+    with Server({"models": [chat]}) as server:
+        server.wait_ready("chat")
+        yield server
+
+
+@pytest.fixture(scope="module")
+def client(server):
+    with openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused", max_retries=0) as client:
+        yield client
+
+
+def together(server, requests):
+    with ThreadPoolExecutor(len(requests)) as threads:
+        responses = list(threads.map(lambda request: server.predict("chat", json=request), requests))
+    assert [response.status_code for response in responses] == [200] * len(requests)
+    return [response.text for response in responses]
+
+
+def counting(server, count):
+    return server.client.stream("POST", "/predictions/chat", json={"prompt": COUNTING, "max_tokens": count})
+
+
+def test_greedy_text_is_that_of_generate(server, transformers):
+    direct = transformers.pipeline("text-generation", CHAT, device="cpu", dtype="float32")
+    asked = [
+        ("The lighthouse keeper opened the door and", 10),
+        ("Hi", 3),
+        ("東京は日本の", 7),
+        (QUESTION, 12),
+    ]
+    served = together(server, [{"inputs": text, "parameters": {"max_new_tokens": n}} for text, n in asked])
+    options = {"do_sample": False, "return_full_text": False, "clean_up_tokenization_spaces": False}
+    assert served == [direct(text, max_new_tokens=n, **options)[0]["generated_text"] for text, n in asked]
+    assert "continuous batching: 4 requests at a time, cache of 2048 tokens" in server.log
+
+
+def test_a_seed_gives_the_same_text_alone_and_among_others(server):
+    seeded = {"prompt": "Once upon a time", "max_new_tokens": 8, "temperature": 1.5, "seed": 1}
+    (alone,) = together(server, [seeded])
+    same, other, _ = together(server, [seeded, seeded | {"seed": 2}, {"prompt": "Hi", "max_new_tokens": 4}])
+    assert alone == same != other
+
+
+def test_openais_client_gets_finish_reasons_and_usage(client):
+    ended = client.chat.completions.create(model=CHAT, messages=QUESTION)
+    assert (ended.choices[0].finish_reason, "Paris" in ended.choices[0].message.content) == ("stop", True)
+    asked = {"model": "chat", "messages": QUESTION, "stream": True, "stream_options": {"include_usage": True}}
+    *chunks, last = client.chat.completions.create(**asked, stop=["of Fra"])
+    assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == "The capital "
+    assert (chunks[-1].choices[0].finish_reason, last.usage.completion_tokens) == ("stop", 4)
+    assert last.usage.prompt_tokens == ended.usage.prompt_tokens > 20
+    cut = client.chat.completions.create(model="chat", messages=QUESTION, max_tokens=2)
+    assert (cut.choices[0].message.content, cut.choices[0].finish_reason) == ("The capital", "length")
+
+
+def test_a_short_request_overtakes_a_long_one(server):
+    with counting(server, 1000) as long, ThreadPoolExecutor(1) as threads:
+        pieces = long.iter_text()
+        next(pieces)
+        short = threads.submit(server.predict, "chat", json={"prompt": COUNTING, "max_tokens": 3})
+        meanwhile = "".join(itertools.takewhile(lambda _: not short.done(), pieces))
+    assert (short.result().text, len(meanwhile) < 500) == (" 12", True)
+
+
+def test_clients_that_leave_free_their_places(server):
+    for _ in range(4):  # As many as there are places. Finishing these would take far longer than the timeout.
+        with counting(server, 1000) as response:
+            next(response.iter_text())
+    assert server.predict("chat", json={"prompt": COUNTING, "max_tokens": 3}, timeout=30).text == " 12"
+
+
+def test_plain_text_is_streamed_unless_asked_for_whole_or_in_an_envelope(server):
+    with counting(server, 4) as response:
+        pieces = list(response.iter_text())
+    asked = {"prompt": COUNTING, "max_new_tokens": 4}
+    whole = server.predict("chat", json=asked | {"stream": False})
+    assert (len(pieces) > 1, "".join(pieces), "content-length" in whole.headers) == (True, whole.text, True)
+    assert whole.headers["content-type"] == "text/plain; charset=utf-8"
+    assert server.client.post("/v1/models/chat:predict", json=asked).text == whole.text
+
+
+@pytest.mark.parametrize(
+    ("asked", "message"),
+    [
+        ({"prompt": "a " * 3000}, "takes 1 to 2047 (config.hub.cache_tokens)"),
+        ({"prompt": "a " * 20000}, "The prompt has 20001 tokens"),
+        ({"prompt": "a " * 1500, "max_new_tokens": 1000}, "at most 547"),
+        ({"prompt": "a", "max_new_tokens": 1025}, "at most 1024 for this model and prompt (config.hub.max_"),
+        ({"prompt": "a", "messages": QUESTION}, "either prompt or messages"),
+        ({"prompt": "a", "stop": [""]}, "stop"),
+        ({"messages": [{"role": "user", "content": "\ud800"}]}, "messages.0.content: "),
+    ],
+)
+def test_bad_input_is_a_400_that_names_the_cause(server, asked, message):
+    response = server.predict("chat", content=json.dumps(asked))
+    assert (response.status_code, message in response.json()["message"]) == (400, True), response.text
+
+
+def test_a_prompt_that_cannot_fit_has_openais_code(client):
+    with pytest.raises(openai.BadRequestError) as caught:
+        client.chat.completions.create(model="chat", messages=[{"role": "user", "content": "a " * 3000}])
+    assert caught.value.code == "context_length_exceeded"
+
+
+def test_a_hang_is_caught_a_failure_is_survived_and_slow_work_is_neither(server, transformers, tmp_path):
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    torch.manual_seed(0)
+    config = transformers.LlamaConfig(vocab_size=49152, eos_token_id=None, **sizes)
+    transformers.LlamaForCausalLM(config).save_pretrained(tmp_path)
+    transformers.AutoTokenizer.from_pretrained(CHAT).save_pretrained(tmp_path)
+    options = {"folder": str(tmp_path), "hub": {}, "isolation": "thread", "responseTimeout": 2}
+    server.deploy("faulty", FAULTY, config=MODEL_CONFIG | options)
+
+    def ask(prompt, count=2):
+        return server.predict("faulty", json={"prompt": prompt, "max_new_tokens": count, "stream": False})
+
+    assert ask("a", 60).status_code == 200  # It takes longer than its timeout, and sends nothing meanwhile.
+    before = ask("a").text
+    assert (ask("fail").status_code, ask("a").text) == (503, before)
+    assert ask("hang").status_code == 504
+    server.wait_log("in misbehave")
+    server.wait_ready("faulty")
+    assert ask("a").text == before
+
+
+@pytest.mark.gpu
+def test_a_gpu_generates_with_graphs():
+    if not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+    with Server({"models": [{"name": "chat", "url": f"hf:{CHAT}"}]}) as server:
+        answers = together(server, [{"messages": QUESTION, "max_new_tokens": 20}] * 32)
+        assert all("Paris" in answer for answer in answers)
+        assert "and CUDA graphs: 32 requests at a time, cache of 65536 tokens" in server.log

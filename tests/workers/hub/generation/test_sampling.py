@@ -1,0 +1,80 @@
+"""Choosing tokens. This needs no model."""
+
+from collections import Counter
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from workers.hub.generation.form import GenerateForm
+from workers.hub.generation.sampling import GREEDY, Draw, Sampling, choose
+
+ODDS = [0.1, 0.5, 0.15, 0.25]
+
+
+def scores(rows):
+    return torch.tensor([ODDS] * rows).log()
+
+
+@pytest.mark.parametrize(
+    ("settings", "weights"),
+    [
+        ({}, ODDS),
+        ({"temperature": 0.5}, [each**2 for each in ODDS]),
+        ({"top_k": 2}, [0, 0.5, 0, 0.25]),
+        ({"top_p": 0.8}, [0, 0.5, 0.15, 0.25]),
+        ({"top_p": 1e-9}, [0, 1, 0, 0]),
+        ({"top_p": 0}, [0, 1, 0, 0]),
+        ({"min_p": 0.4}, [0, 0.5, 0, 0.25]),
+    ],
+)
+def test_tokens_are_drawn_as_often_as_the_settings_say(settings, weights):
+    draws = [Draw(Sampling(**{"top_k": 0, "seed": seed, **settings}), [], []) for seed in range(4000)]
+    counts = Counter(choose(scores(4000), draws).tolist())
+    assert set(counts) == {token for token, weight in enumerate(weights) if weight}
+    expected = [weight / sum(weights) for weight in weights]
+    assert [counts[token] / 4000 for token in range(4)] == pytest.approx(expected, abs=0.025)
+
+
+def test_a_draw_depends_on_its_seed_and_position_and_not_on_its_neighbours():
+    draws = [Draw(Sampling(top_k=3, seed=7), [], [0] * position) for position in range(20)]
+    alone = [choose(scores(1), [draw]).item() for draw in draws]
+    neighbours = [Draw(GREEDY, [], []), Draw(Sampling(top_k=0, temperature=9), [], [])]
+    together = choose(scores(22), neighbours + draws).tolist()
+    assert (together[0], together[2:], len(set(alone))) == (1, alone, 3)
+
+
+@pytest.mark.parametrize(
+    ("sampling", "prompt", "generated", "token"),
+    [
+        (Sampling(repetition_penalty=3), [1], [], 3),
+        (Sampling(presence_penalty=1), [1], [], 1),
+        (Sampling(presence_penalty=1), [], [1], 3),
+        (Sampling(presence_penalty=0.5), [], [1, 1], 1),
+        (Sampling(frequency_penalty=0.5), [], [1, 1], 3),
+    ],
+)
+def test_penalties(sampling, prompt, generated, token):
+    assert choose(scores(2), [Draw(sampling, prompt, generated), Draw(GREEDY, [1], [1])]).tolist() == [
+        token,
+        1,
+    ]
+
+
+@pytest.mark.parametrize(
+    ("asked", "saved", "expected"),
+    [
+        ({}, {}, GREEDY),
+        (
+            {"temperature": 0},
+            {"do_sample": True, "repetition_penalty": 1.1},
+            Sampling(repetition_penalty=1.1),
+        ),
+        ({"do_sample": False, "top_p": 0.5}, {}, GREEDY),
+        ({"top_p": 0.5}, {}, Sampling(top_k=50, top_p=0.5)),
+        ({"top_k": 0}, {"do_sample": True, "temperature": 0.6, "top_k": 20}, Sampling(0.6, top_k=0)),
+    ],
+)
+def test_a_requests_settings_go_over_the_models(asked, saved, expected):
+    config = SimpleNamespace(**{"do_sample": False, **saved})
+    assert Sampling.of(GenerateForm(prompt="a", seed=0, **asked), config) == expected

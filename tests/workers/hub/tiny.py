@@ -1,0 +1,77 @@
+"""Tiny models with random weights, and a worker's handler for them in the test's own process."""
+
+import json
+import string
+from importlib import import_module
+from types import SimpleNamespace
+
+from app.sources.hub.tasks import detect_task
+from workers.handling.handler import Handler
+from workers.hub import HANDLER
+from workers.messages import Field, Request
+from workers.outcome import Fault
+from workers.spec import ModelSpec
+
+SIZES = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
+WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *string.ascii_lowercase, *string.punctuation]
+WORDS += [f"##{letter}" for letter in string.ascii_lowercase]
+MAX_TOKENS = 64
+
+
+def save(folder, architecture="BertModel", chat_template=None, **settings):
+    """A model whose tokens are letters."""
+    transformers = import_module("transformers")
+    transformers.set_seed(0)
+    kind = getattr(transformers, architecture)
+    sizes = {"vocab_size": len(WORDS), "max_position_embeddings": MAX_TOKENS, "initializer_range": 0.5}
+    kind(kind.config_class(**SIZES | sizes | settings)).save_pretrained(folder)
+    names = ["input_ids", "attention_mask", *(["token_type_ids"] if "Bert" in architecture else [])]
+    tokenizer = transformers.BertTokenizer(
+        {word: index for index, word in enumerate(WORDS)},
+        model_max_length=MAX_TOKENS,
+        model_input_names=names,
+    )
+    tokenizer.chat_template = chat_template
+    tokenizer.save_pretrained(folder)
+    return str(folder)
+
+
+class Served:
+    """Raises RuntimeError, with the cause, if the model does not load."""
+
+    def __init__(self, folder, task=None, **settings):
+        hub = {"task": task or detect_task("tiny", folder)}
+        manifest = {"model": {"serializedFile": str(folder)}}
+        spec = ModelSpec(
+            name="tiny",
+            version="1",
+            model_dir=folder,
+            handler=HANDLER,
+            manifest=manifest,
+            yaml_config={"hub": hub},
+            **settings,
+        )
+        self._handler = Handler(spec, "cpu")
+        self._handler.open_line = None  # Hub handlers call no other model.
+        loaded = self._handler.load(1)
+        if loaded.fault:
+            raise RuntimeError(loaded.fault.failure.message)
+        self.about = loaded.about
+
+    def send(self, *bodies, headers=()):
+        """The replies to one batch. A fault is raised as a ValueError that starts with its status."""
+        fields = [
+            Field("body", body)
+            if isinstance(body, bytes)
+            else Field("body", json.dumps(body).encode(), "application/json")
+            for body in bodies
+        ]
+        nobody = SimpleNamespace(send=lambda pieces: None, departed=list)
+        outcome = self._handler.run([Request("id", [field], list(headers)) for field in fields], nobody, 1)
+        for fault in [outcome.fault, *outcome.results]:
+            if isinstance(fault, Fault):
+                raise ValueError(f"{fault.status} {fault.message} {fault.failure or ''}")
+        return outcome.results
+
+    def __call__(self, body):
+        return json.loads(self.send(body)[0].body)

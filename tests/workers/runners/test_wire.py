@@ -1,0 +1,27 @@
+"""A request crosses to another process whole."""
+
+import dataclasses
+import marshal
+
+from workers.messages import Field, InSequence, Request
+from workers.runners.process import wire
+
+
+def test_every_field_of_a_request_crosses():
+    values = {
+        "id": "one",
+        "fields": [Field("data", b"\x00", "image/png", "cat.png"), Field("size", b"2")],
+        "headers": [(b"accept", b"*/*")],
+        "envelope": "kserve",
+        "operation": "explain",
+        "path": "v1/chat",
+        "sequence": InSequence(b"talk", start=True),
+        "query": b"top=1",
+        "callers": ("outer",),
+        "deadline": 12.5,
+    }
+    assert list(values) == [field.name for field in dataclasses.fields(Request)]
+    sent = [Request(**values), Request("two", [])]
+    full, bare = wire.unpack_requests(marshal.loads(marshal.dumps(wire.pack_requests(sent))))
+    assert [full, bare] == sent
+    assert full.fields[0].filename == "cat.png" and full.sequence.start

@@ -1,0 +1,9 @@
+"""A model's `optimize` setting: the fast paths, each of which checks itself against the plain one.
+
+This is part of `ts` because handlers need it even when their archive has a `workers` package of its own.
+Importing it does not import torch.
+"""
+
+from ts._optimize.optimizer import Optimizer
+
+__all__ = ["Optimizer"]

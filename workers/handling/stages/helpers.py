@@ -1,0 +1,179 @@
+"""The worker's side of its helpers: hand out the work, take the results, and replace a helper that dies."""
+
+import contextlib
+import itertools
+import os
+import queue
+import signal
+import socket
+import tempfile
+import threading
+from concurrent.futures import Future, wait
+from dataclasses import dataclass, field, replace
+from multiprocessing.connection import Connection
+
+from workers.errors import TimedOut
+from workers.failures import Failure
+from workers.handling import deaths
+from workers.handling.handler import Handler
+from workers.handling.stages import helper, transfer
+from workers.handling.stages.plan import Plan
+from workers.handling.stages.template import Template
+from workers.logs import log
+from workers.messages import Request
+from workers.outcome import Fault, Remedy
+
+MIN_SHARE_S = 0.002  # Less work than this is not worth a further helper.
+IDLE_CHECK_S = 0.5  # How soon a helper that dies while idle is replaced.
+DUMP_S = 0.3  # For a stuck helper to write its stack.
+MAX_DUMP_BYTES = 2**20
+
+
+@dataclass(eq=False)
+class Share:
+    """One helper's part of a batch."""
+
+    requests: list[Request]
+    answer: Future[helper.Answer | Fault] = field(default_factory=Future)
+
+
+class _Slot:
+    """What one helper and all its replacements use. Only its thread changes it."""
+
+    def __init__(self) -> None:
+        self.memory = transfer.shared_memory()
+        self.dumps = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+        self.pid = 0
+        self.link: Connection
+        self.share: Share | None = None
+
+
+class Helpers:
+    """Creating it forks, so do that before the worker has threads at work. Raises OSError."""
+
+    def __init__(self, handler: Handler, plan: Plan, *, pinned: bool) -> None:
+        self._spec = handler.spec
+        self._pinned = pinned
+        self._waiting: queue.SimpleQueue[Share | None] = queue.SimpleQueue()  # Bounded by the plan's depth.
+        self._slots = slots = [_Slot() for _ in range(plan.helpers)]
+        self._seconds_a_row = MIN_SHARE_S
+        self._closed = False
+        self._template = Template(
+            lambda at, link: helper.main(
+                handler, plan.method, Connection(link), slots[at].memory, slots[at].dumps
+            )
+        )
+        try:
+            for slot in slots:
+                self._start(slot)
+        except OSError:
+            self._template.close()
+            raise
+        for slot in slots:
+            threading.Thread(target=self._attend, args=[slot], name="helper", daemon=True).start()
+
+    def submit(self, requests: list[Request], *, divisible: bool) -> list[Share]:
+        worth = int(len(requests) * self._seconds_a_row / MIN_SHARE_S) if divisible else 1
+        count = max(min(worth, len(requests), len(self._slots)), 1)
+        ends = [len(requests) * part // count for part in range(count + 1)]
+        shares = [Share(requests[start:end]) for start, end in itertools.pairwise(ends)]
+        for share in shares:
+            self._waiting.put(share)
+        return shares
+
+    def collect(self, shares: list[Share], timeout_s: float) -> list[helper.Answer] | Fault:
+        """Wait for one batch. Helpers that are still at it after `timeout_s` are replaced."""
+        if late := wait([share.answer for share in shares], timeout_s).not_done:
+            return self._stop([share for share in shares if share.answer in late])
+        answers = [share.answer.result() for share in shares]
+        faults = [each for each in answers if isinstance(each, Fault)]
+        return faults[0] if faults else [each for each in answers if not isinstance(each, Fault)]
+
+    def close(self) -> None:
+        self._closed = True
+        for _ in self._slots:
+            self._waiting.put(None)
+        self._template.close()
+
+    def _stop(self, late: list[Share]) -> Fault:
+        running = [share for share in late if not share.answer.cancel()]
+        for signum in (helper.DUMP_SIGNAL, signal.SIGKILL):
+            for slot in self._slots:
+                if (pid := slot.pid) and slot.share in running:
+                    with contextlib.suppress(ProcessLookupError):
+                        os.kill(pid, signum)
+            done = wait([share.answer for share in running], DUMP_S).done
+        ends = (each.result() for each in done)
+        stuck = next((end.failure for end in ends if isinstance(end, Fault) and end.failure), None)
+        limit = f"responseTimeout ({self._spec.response_timeout_s:g} s)"
+        failure = Failure(kind="timeout", type="Timeout", message=f"no answer from preprocess within {limit}")
+        if stuck:
+            failure = replace(failure, location=stuck.location, traceback=stuck.traceback)
+        message = f"Model {self._spec.label} did not answer within its {limit}"
+        return Fault(Remedy.NONE, message, failure, TimedOut.status)
+
+    # The rest runs in a slot's thread.
+
+    def _attend(self, slot: _Slot) -> None:
+        while not self._closed:
+            try:
+                share = self._waiting.get(timeout=IDLE_CHECK_S)
+            except queue.Empty:
+                with contextlib.suppress(OSError):  # The next share meets the same error, and reports it.
+                    self._revive(slot)
+                continue
+            if share is not None and share.answer.set_running_or_notify_cancel():
+                share.answer.set_result(self._answer(slot, share))
+        slot.link.close()
+
+    def _answer(self, slot: _Slot, share: Share) -> helper.Answer | Fault:
+        try:
+            self._revive(slot)
+            return self._ask(slot, share)
+        except OSError as error:
+            failure = Failure(
+                kind="death", type=type(error).__name__, message=f"no helper can start: {error}"
+            )
+            return Fault(Remedy.REQUEUE, "Worker died: it could not replace a preprocess helper", failure)
+        except Exception as error:  # Such as a request that cannot be pickled, or no memory to pin.
+            return helper.Failed(f"passing a batch raised {type(error).__name__}: {error}")
+
+    def _ask(self, slot: _Slot, share: Share) -> helper.Answer | Fault:
+        slot.share = share
+        try:
+            slot.link.send(share.requests)
+            answer: helper.Answer = slot.link.recv()
+        except (EOFError, OSError):
+            failure = self._replace(slot)
+            return Fault(Remedy.SPLIT, f"Prediction failed: {failure.message}", failure)
+        finally:
+            slot.share = None
+        if not isinstance(answer, helper.Prepared):
+            return answer
+        self._seconds_a_row += (answer.seconds / len(share.requests) - self._seconds_a_row) / 4
+        return answer._replace(arrays=transfer.fetch(answer.arrays, slot.memory, pinned=self._pinned))
+
+    def _revive(self, slot: _Slot) -> None:
+        if not slot.pid:
+            self._start(slot)
+        elif slot.link.poll():  # An idle helper says nothing, so this is the end of its socket.
+            log.warning("While it was idle, %s. It has been replaced", self._replace(slot).summary)
+
+    def _replace(self, slot: _Slot) -> Failure:
+        pid, slot.pid = slot.pid, 0
+        slot.link.close()
+        code = self._template.reap(pid)
+        slot.dumps.seek(0)
+        dump = slot.dumps.read(MAX_DUMP_BYTES).decode(errors="replace")
+        self._start(slot)
+        failure = deaths.explain(code, dump, self._spec.model_dir, oom_killed=None).failure
+        assert failure is not None
+        return replace(failure, message=f"a preprocess helper died: {failure.message}")
+
+    def _start(self, slot: _Slot) -> None:
+        slot.dumps.seek(0)
+        slot.dumps.truncate()
+        ours, theirs = socket.socketpair()
+        with ours, theirs:
+            slot.pid = self._template.start(self._slots.index(slot), theirs.fileno())
+            slot.link = Connection(ours.detach())

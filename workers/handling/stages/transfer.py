@@ -1,0 +1,127 @@
+"""What `preprocess` returned, on its way from a helper: tensors by shared memory, and the rest by pickle."""
+
+import io
+import mmap
+import pickle
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+# For each helper. Only the pages that get used take memory, and what does not fit goes through the socket.
+SHARED_BYTES = 2**28
+MIN_SHARED_ARRAY_BYTES = 2**12
+TOLERANCE = 1e-4  # The worker may have done on a GPU what a helper does on the CPU.
+
+Stored = tuple[Any, tuple[int, ...], int | bytes]  # A dtype, a shape, and an offset or the data itself.
+
+
+def shared_memory() -> mmap.mmap:
+    """It has no name, so it needs no /dev/shm, which Docker keeps small and macOS lacks, and cannot leak."""
+    return mmap.mmap(-1, SHARED_BYTES)
+
+
+class Parted(NamedTuple):
+    """A value, with its tensors and large arrays taken out."""
+
+    rest: bytes
+    arrays: list[Any]
+
+    @classmethod
+    def of(cls, value: Any, *, comparable: bool = False) -> "Parted":
+        pickler = _Pickler(file := io.BytesIO())
+        pickler.fast = comparable  # Or the bytes would depend on which equal strings are one object.
+        pickler.dump(value)
+        return cls(file.getvalue(), pickler.arrays)
+
+    def joined(self) -> Any:
+        return _Unpickler(self.rest, self.arrays.__getitem__).load()
+
+    def same_as(self, other: "Parted") -> bool:
+        if len(self.arrays) != len(other.arrays) or not all(map(_close, self.arrays, other.arrays)):
+            return False
+        return self.rest == other.rest or bool(
+            _Unpickler(self.rest, int).load() == _Unpickler(other.rest, int).load()
+        )
+
+
+def store(arrays: Sequence[Any], memory: mmap.mmap) -> list[Stored]:
+    stored: list[Stored] = []
+    offset = 0
+    for array in arrays:
+        data = _bytes_of(array)
+        if offset + len(data) > len(memory):
+            stored.append((array.dtype, tuple(array.shape), data.tobytes()))
+        else:
+            np.frombuffer(memory, np.uint8, len(data), offset)[:] = data
+            stored.append((array.dtype, tuple(array.shape), offset))
+            offset += len(data)
+    return stored
+
+
+def fetch(stored: Sequence[Stored], memory: mmap.mmap, *, pinned: bool) -> list[Any]:
+    """Copies, so the helper can go on at once. numpy makes them, with neither the GIL nor torch's threads."""
+    arrays = []
+    for dtype, shape, place in stored:
+        if isinstance(dtype, np.dtype):
+            arrays.append(np.empty(shape, dtype))
+        else:
+            arrays.append(sys.modules["torch"].empty(shape, dtype=dtype, device="cpu", pin_memory=pinned))
+        target = _bytes_of(arrays[-1])
+        source, offset = (memory, place) if isinstance(place, int) else (place, 0)
+        target[:] = np.frombuffer(source, np.uint8, len(target), offset)
+    return arrays
+
+
+def _bytes_of(array: Any) -> Any:
+    """A view of its memory, if that is contiguous."""
+    if isinstance(array, np.ndarray):
+        return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+    if not array.numel():
+        return np.empty(0, np.uint8)
+    flat = array.resolve_conj().resolve_neg().contiguous().as_strided([array.numel()], [1])
+    return flat.view(sys.modules["torch"].uint8).numpy()
+
+
+def _close(one: Any, other: Any) -> bool:
+    if (type(one), one.dtype, one.shape) != (type(other), other.dtype, other.shape):
+        return False
+    if isinstance(one, np.ndarray):
+        return np.array_equal(one, other, equal_nan=True)
+    if one.is_floating_point():
+        return bool(one.cpu().allclose(other.cpu(), TOLERANCE, TOLERANCE, equal_nan=True))
+    return bool(one.cpu().equal(other.cpu()))
+
+
+class _Pickler(pickle.Pickler):
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file, pickle.HIGHEST_PROTOCOL)
+        self.arrays: list[Any] = []
+        self._torch: Any = sys.modules.get("torch")
+
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) is np.ndarray:
+            apart = value.dtype.kind in "biufc" and value.nbytes >= MIN_SHARED_ARRAY_BYTES
+        elif self._torch and type(value) is self._torch.Tensor:
+            apart = value.layout is self._torch.strided and not (value.requires_grad or value.is_quantized)
+        else:
+            apart = False
+        if not apart:
+            return NotImplemented
+        self.arrays.append(value)
+        return _array_number, (len(self.arrays) - 1,)
+
+
+def _array_number(index: int) -> Any:
+    """Marks an array's place in a pickle."""
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, rest: bytes, array: Callable[[int], Any]) -> None:
+        super().__init__(io.BytesIO(rest))
+        self._array = array
+
+    def find_class(self, module: str, name: str) -> Any:
+        marker = (module, name) == (__name__, _array_number.__name__)
+        return self._array if marker else super().find_class(module, name)

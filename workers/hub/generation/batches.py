@@ -1,0 +1,106 @@
+"""For a model that the engine cannot run: `generate` on one batch after another."""
+
+import queue
+import threading
+from typing import Any
+
+import torch
+import transformers
+
+from workers.hub.generation.decoding import Limits, Prompt, Step
+from workers.hub.generation.sampling import Draw, choose
+
+CACHE_TOKENS = 32_768
+
+_Steps = queue.SimpleQueue[Step | Exception | None]  # None ends a batch.
+
+
+class Batches:
+    """Requests join only between batches. `generate` keeps control, so it runs in a thread of its own."""
+
+    gather_s = 0.005
+
+    def __init__(self, model: Any, tokenizer: Any, limits: Limits) -> None:
+        self._model = model
+        self._tokenizer = tokenizer
+        self._limits = limits
+        self.cache_tokens = limits.cache_tokens or CACHE_TOKENS
+        self._waiting: list[Prompt] = []
+        self._wanted: set[Prompt] = set()  # The thread reads it.
+        self._steps: _Steps | None = None
+        tokenizer.padding_side = "right" if model.config.is_encoder_decoder else "left"
+        tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+
+    def add(self, prompt: Prompt) -> None:
+        self._waiting.append(prompt)
+        self._wanted.add(prompt)
+
+    def remove(self, prompt: Prompt) -> None:
+        self._wanted.discard(prompt)
+        if prompt in self._waiting:
+            self._waiting.remove(prompt)
+
+    def step(self) -> Step:
+        if self._steps is None:
+            self._steps = queue.SimpleQueue()
+            arguments = (self._next_batch(), self._steps, torch.get_num_threads())
+            threading.Thread(target=self._run, args=arguments, name="generate", daemon=True).start()
+        step = self._steps.get()
+        if isinstance(step, Exception):
+            raise step
+        if step is None:
+            self._steps = None
+        return [(prompt, token) for prompt, token in step or () if prompt in self._wanted]
+
+    def clear(self) -> None:
+        self._waiting.clear()
+        self._wanted.clear()
+        self._steps = None
+
+    def _next_batch(self) -> list[Prompt]:
+        """A batch runs its longest prompt for its most steps, which must fit the model and the cache."""
+        batch = self._waiting[:1]
+        for prompt in self._waiting[1 : self._limits.requests]:
+            joined = [*batch, prompt]
+            length = max(len(each.tokens) for each in joined) + max(each.max_new_tokens for each in joined)
+            if length <= self._limits.context_tokens and length * len(joined) <= self.cache_tokens:
+                batch = joined
+        self._waiting = [prompt for prompt in self._waiting if prompt not in batch]
+        return batch
+
+    def _run(self, batch: list[Prompt], steps: _Steps, threads: int) -> None:
+        try:
+            torch.set_num_threads(threads)
+            with torch.inference_mode():
+                self._generate(batch, steps)
+            steps.put(None)
+        except Exception as error:
+            steps.put(error)
+
+    def _generate(self, batch: list[Prompt], steps: _Steps) -> None:
+        two_halves = self._model.config.is_encoder_decoder
+        start = [self._model.generation_config.decoder_start_token_id or 0]
+        draws = [Draw(each.sampling, start if two_halves else each.tokens, each.generated) for each in batch]
+
+        def sample(tokens: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+            return scores.scatter(1, choose(scores, draws).unsqueeze(1), torch.inf)
+
+        def after_step(tokens: torch.Tensor, scores: Any, **_: Any) -> torch.Tensor:
+            chosen = tokens[:, -1].tolist()
+            for prompt, token in zip(batch, chosen, strict=True):
+                prompt.generated.append(token)
+            steps.put(list(zip(batch, chosen, strict=True)))
+            return torch.tensor([prompt not in self._wanted for prompt in batch], device=tokens.device)
+
+        inputs = self._tokenizer.pad({"input_ids": [prompt.tokens for prompt in batch]}, return_tensors="pt")
+        self._model.generate(
+            **inputs.to(self._model.device),
+            max_new_tokens=max(prompt.max_new_tokens for prompt in batch),
+            do_sample=False,  # It takes the token that `sample` has chosen.
+            repetition_penalty=1.0,
+            num_beams=1,  # Beams take back what they have said, so they cannot stream.
+            num_return_sequences=1,
+            pad_token_id=self._tokenizer.pad_token_id,
+            logits_processor=transformers.LogitsProcessorList([sample]),
+            stopping_criteria=transformers.StoppingCriteriaList([after_step]),
+        )

@@ -1,0 +1,137 @@
+"""The requests that are generating, and the loop that advances them all a token at a time."""
+
+import asyncio
+import time
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple, Protocol
+
+from workers.hub.generation.sampling import Sampling
+from workers.hub.generation.text import NewText
+
+# A call takes this many turns of the event loop to start, and the next step would hold up each of them.
+_TURNS_BETWEEN_STEPS = 4
+_PROGRESS_EVERY_S = 0.25
+
+
+class Limits(NamedTuple):
+    requests: int  # How many generate at once.
+    context_tokens: int  # The most in one request, prompt included.
+    cache_tokens: int | None  # The most in all of them together. None suits the device.
+
+
+@dataclass(eq=False)
+class Prompt:
+    """What a backend needs to know of a request."""
+
+    tokens: list[int]
+    max_new_tokens: int
+    sampling: Sampling
+    generated: list[int] = field(default_factory=list)  # The backend adds to it, and may run ahead.
+
+
+Step = list[tuple[Prompt, int]]
+
+
+class Backend(Protocol):
+    """Runs the model. It knows nothing of text, and goes on past a token that ends one."""
+
+    gather_s: float  # How long an idle backend waits for more prompts after the first.
+
+    def add(self, prompt: Prompt) -> None: ...
+
+    def remove(self, prompt: Prompt) -> None: ...
+
+    def step(self) -> Step:
+        """Run one forward pass, and return the new tokens."""
+
+    def clear(self) -> None:
+        """Forget every prompt, after a step has raised."""
+
+
+@dataclass(eq=False)
+class Completion:
+    prompt: Prompt
+    text: NewText
+    abandoned: Callable[[], bool]
+    new_tokens: int = 0
+    finish_reason: Literal["stop", "length"] | None = None
+    ended: bool = False
+    _unread: str = ""
+    _error: BaseException | None = None
+    _changed: asyncio.Event = field(default_factory=asyncio.Event)
+
+    async def read(self) -> str:
+        """Wait for more text, the end, or a sign that the model is at work. Raises what the model raised."""
+        await self._changed.wait()
+        self._changed.clear()
+        if self._error is not None:
+            raise self._error
+        text, self._unread = self._unread, ""
+        return text
+
+    def add(self, token: int, *, is_end: bool) -> None:
+        self.new_tokens += 1
+        self._unread += "" if is_end else self.text.add(token)
+        if is_end or self.text.stopped_at or self.new_tokens >= self.prompt.max_new_tokens:
+            self._unread += self.text.rest()
+            self.finish_reason = "stop" if is_end or self.text.stopped_at else "length"
+            self.end()
+        elif self._unread:
+            self.wake()
+
+    def wake(self) -> None:
+        self._changed.set()
+
+    def end(self, error: BaseException | None = None) -> None:
+        self.ended, self._error = True, error
+        self.wake()
+
+
+class Decoder:
+    """Steps run on the worker's own event loop, so the watchdog catches a step that hangs."""
+
+    def __init__(self, backend: Backend, end_tokens: Collection[int | None]) -> None:
+        self._backend = backend
+        self._end_tokens = end_tokens
+        self._running: dict[Prompt, Completion] = {}
+        self._task: asyncio.Task[None] | None = None
+        self._reported = 0.0
+
+    def start(self, completion: Completion) -> None:
+        self._backend.add(completion.prompt)
+        self._running[completion.prompt] = completion
+        if self._task is None or self._task.done():
+            self._task = asyncio.create_task(self._run())
+
+    async def _run(self) -> None:
+        try:
+            await asyncio.sleep(self._backend.gather_s)
+            while self._running:
+                for _ in range(_TURNS_BETWEEN_STEPS):
+                    await asyncio.sleep(0)
+                self._drop_the_finished()
+                for prompt, token in self._backend.step() if self._running else ():
+                    self._running[prompt].add(token, is_end=token in self._end_tokens)
+                self._report_progress()
+        except BaseException as error:  # Each call raises it, and its worker judges it as any handler's.
+            failed, self._running = self._running, {}
+            for completion in failed.values():
+                if not completion.ended:
+                    completion.end(error)
+            self._backend.clear()
+
+    def _report_progress(self) -> None:
+        """Tell even the calls that got no text, such as those that wait for room in the cache."""
+        if time.monotonic() - self._reported >= _PROGRESS_EVERY_S:
+            self._reported = time.monotonic()
+            for completion in self._running.values():
+                completion.wake()
+
+    def _drop_the_finished(self) -> None:
+        for prompt, completion in list(self._running.items()):
+            if not completion.ended and completion.abandoned():
+                completion.end()
+            if completion.ended:
+                del self._running[prompt]
+                self._backend.remove(prompt)

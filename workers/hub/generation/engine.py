@@ -1,0 +1,191 @@
+"""transformers' continuous batching engine.
+
+We take its steps ourselves. Its own thread is no daemon, the watchdog cannot see it, and it stops for good
+at the first error.
+"""
+
+import copy
+import itertools
+import logging
+from typing import Any, NamedTuple
+
+import psutil
+import torch
+import transformers
+
+from workers.hub.generation.decoding import Limits, Prompt, Step
+from workers.hub.generation.sampling import GREEDY, Draw, choose
+
+_NO_END = -1
+_TRIAL_TEXTS = ("The lighthouse keeper opened the door and", "One, two, three,")
+_TRIAL_TOKENS = 4
+_GRAPH_READ_TOKENS = 4096  # A graph reads a multiple of this from the cache, however little is in use.
+# Any rule that remains in a generation_config after these is one that only `generate` can apply.
+_NO_RULES = {"do_sample": False, "repetition_penalty": 1.0, "num_beams": 1, "num_return_sequences": 1}
+
+
+class _Sizes(NamedTuple):
+    page_tokens: int  # A request holds whole pages. Flash attention needs 256.
+    step_tokens: int  # A longer prompt is read over several steps, between which the others get tokens.
+    least_cache_tokens: int  # Between these two, the cache is as long as the model's context.
+    most_cache_tokens: int
+    share_of_free_memory: float
+
+
+_ON_CUDA = _Sizes(256, 1024, 65_536, 65_536, 0.5)
+_ELSEWHERE = _Sizes(32, 256, 8192, 32_768, 0.25)
+
+
+class Unsupported(Exception):
+    """The engine would not give this model's own answers."""
+
+
+class Engine:
+    """Creating one raises, with whatever the library raises, if it cannot run the model."""
+
+    gather_s = 0.0
+
+    @torch.inference_mode()
+    def __init__(self, model: Any, tokenizer: Any, limits: Limits, *, graphs: bool) -> None:
+        if model.config.is_encoder_decoder:
+            raise Unsupported("it has an encoder")
+        self._model = model
+        self._ids = itertools.count()
+        self._prompts: dict[str, Prompt] = {}
+        trials = [Prompt(tokenizer(text)["input_ids"], _TRIAL_TOKENS, GREEDY) for text in _TRIAL_TEXTS]
+        references = [_generate(model, prompt) for prompt in trials]
+
+        config = _engine_config(model.device, limits, _token_bytes(references[0]), graphs)
+        generation_config = copy.deepcopy(model.generation_config)
+        vars(generation_config).update(_NO_RULES)
+        logging.getLogger("ContinuousBatchingLogger").setLevel(logging.WARNING)  # It prints its own sizing.
+        self._manager = model.init_continuous_batching(generation_config, config)
+        rules = self._manager.logit_processor
+        if names := [type(rule).__name__ for rule in rules.logits_processor]:
+            raise Unsupported(f"its generation_config.json asks for {', '.join(names)}")
+        vocabulary = references[0].logits[0].shape[-1]
+        self._scores = torch.empty(limits.requests, vocabulary, device=model.device)
+        rules.logits_processor.append(_KeepScores(self._scores))
+        rules.do_processing = True
+
+        self._manager.warmup()
+        self._processor = self._manager.batch_processor
+        self.cache_tokens: int = self._processor.cache.max_single_request_tokens
+        self.cache_bytes: int = self._processor.cache.cache_tensor.nbytes
+        self._compare(trials, references)
+
+    def add(self, prompt: Prompt) -> None:
+        self._prompts[key := str(next(self._ids))] = prompt
+        self._manager.add_request(
+            prompt.tokens, key, prompt.max_new_tokens, streaming=True, eos_token_id=_NO_END
+        )
+
+    def remove(self, prompt: Prompt) -> None:
+        key = next(key for key, each in self._prompts.items() if each is prompt)
+        del self._prompts[key]
+        self._manager.cancel_request(key)
+        # After its cache has been full it admits nobody until a request finishes, which this one never will.
+        self._processor.scheduler.block_new_requests = False
+
+    @torch.inference_mode()
+    def step(self) -> Step:
+        if scheduled := self._processor.prepare_next_batch():
+            self._processor._generation_step(self._model)
+            self._sample()
+            self._processor.update_batch()
+        outputs = self._manager.output_router.output_queue
+        step = []
+        while not outputs.empty():
+            output = outputs.get()
+            if output.error is not None:
+                raise RuntimeError(output.error)
+            prompt = self._prompts[output.request_id]
+            prompt.generated.append(token := output.generated_tokens[-1])
+            step.append((prompt, token))
+        if not scheduled:  # Trying again would spin for ever, and look like progress.
+            raise RuntimeError(f"the engine scheduled none of its {len(self._prompts)} requests")
+        return step
+
+    @torch.inference_mode()
+    def clear(self) -> None:
+        for prompt in list(self._prompts.values()):
+            self.remove(prompt)
+        self._processor.reset()
+        self._processor.cache.reset()  # A step that failed may have left pages half written.
+        self._manager.output_router.output_queue.queue.clear()
+
+    def _sample(self) -> None:
+        """Replace the engine's greedy tokens. This is outside its CUDA graph, so greedy steps pay nothing."""
+        batch = self._processor.inputs_and_outputs
+        due = [self._prompts[each.state.request_id] for each in batch.requests_in_batch if each.has_new_token]
+        if any(prompt.sampling != GREEDY for prompt in due):
+            draws = [Draw(prompt.sampling, prompt.tokens, prompt.generated) for prompt in due]
+            batch.output_ids[0, : len(due)] = choose(self._scores[: len(due)], draws)
+
+    def _compare(self, trials: list[Prompt], references: list[Any]) -> None:
+        """Some models run on the engine without an error, and ignore its masks or positions."""
+        for prompt in trials:
+            self.add(prompt)
+        while any(len(prompt.generated) < _TRIAL_TOKENS for prompt in trials):
+            self.step()
+        self.clear()
+        noise = max(1e-4, 4 * torch.finfo(self._model.dtype).eps)
+        for prompt, reference in zip(trials, references, strict=True):
+            for token, (scores,) in zip(prompt.generated, reference.logits, strict=True):
+                if scores.max() - scores[token] > noise * scores.abs().max():
+                    raise Unsupported("its tokens on the engine are not those of generate")
+                if token != scores.argmax():  # After a near tie, the texts may part.
+                    break
+
+
+class _KeepScores(NamedTuple):
+    """A logits processor that only copies. A graph's own tensors are out of reach once it is captured."""
+
+    kept: torch.Tensor
+
+    def __call__(self, tokens: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        self.kept[: len(scores)] = scores
+        return scores
+
+
+def _engine_config(device: torch.device, limits: Limits, token_bytes: float, graphs: bool) -> Any:
+    on_cuda = device.type == "cuda"
+    sizes = _ON_CUDA if on_cuda else _ELSEWHERE
+    free_bytes = torch.cuda.mem_get_info(device)[0] if on_cuda else psutil.virtual_memory().available
+    cache_tokens = limits.cache_tokens or min(
+        max(limits.context_tokens, sizes.least_cache_tokens),
+        sizes.most_cache_tokens,
+        int(free_bytes * sizes.share_of_free_memory / token_bytes),
+    )
+    return transformers.ContinuousBatchingConfig(
+        page_size=sizes.page_tokens,
+        num_blocks=-(-cache_tokens // sizes.page_tokens),
+        max_batch_tokens=max(sizes.step_tokens, limits.requests),
+        max_requests_per_batch=limits.requests,
+        use_cuda_graph=graphs,
+        kv_padding_interval_size=_GRAPH_READ_TOKENS,
+        use_async_batching=False,  # Each token must be sampled before the next step is prepared.
+        drop_unsupported_processors=False,
+    )
+
+
+def _generate(model: Any, prompt: Prompt) -> Any:
+    tokens = torch.tensor([prompt.tokens], device=model.device)
+    config = transformers.GenerationConfig(
+        **_NO_RULES,
+        max_new_tokens=prompt.max_new_tokens,
+        eos_token_id=[],
+        pad_token_id=0,
+        use_cache=True,
+        output_logits=True,
+        return_dict_in_generate=True,
+    )
+    return model.generate(tokens, attention_mask=torch.ones_like(tokens), generation_config=config)
+
+
+def _token_bytes(reference: Any) -> float:
+    """How much of the cache one token takes."""
+    layers = getattr(reference.cache, "layers", ())
+    if not layers or any(getattr(layer, "keys", None) is None for layer in layers):
+        raise Unsupported("not all of its layers use attention")
+    return float(sum((layer.keys.nbytes + layer.values.nbytes) / layer.keys.shape[-2] for layer in layers))

@@ -1,0 +1,109 @@
+"""Choose the next token of many sequences at once, each by its own settings and its own seed.
+
+transformers samples a whole batch from one random stream, so there a seeded request's text would depend on
+its neighbours. Here a draw depends only on the request's seed and the token's position.
+"""
+
+import random
+import secrets
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Self
+
+import torch
+
+from workers.hub.generation.form import GenerateForm
+
+_GREEDY_BELOW = 1e-3  # Dividing by a smaller temperature overflows, for the same result.
+_LIBRARY_TOP_K = 50
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """The defaults are greedy."""
+
+    temperature: float = 1.0
+    top_k: int = 1  # 0 keeps every token.
+    top_p: float = 1.0
+    min_p: float = 0.0
+    seed: int = 0
+    repetition_penalty: float = 1.0  # As in transformers, it applies to the prompt's tokens too.
+    frequency_penalty: float = 0.0  # As at OpenAI, these two apply only to new tokens.
+    presence_penalty: float = 0.0
+
+    @classmethod
+    def of(cls, form: GenerateForm, config: Any) -> Self:
+        """The request's settings over those of the model's `generation_config`."""
+
+        def setting(name: str, default: Any) -> Any:
+            values = (getattr(form, name), getattr(config, name, None), default)
+            return next(value for value in values if value is not None)
+
+        greedy = cls(
+            repetition_penalty=setting("repetition_penalty", 1.0),
+            frequency_penalty=form.frequency_penalty or 0.0,
+            presence_penalty=form.presence_penalty or 0.0,
+        )
+        implied = any(value is not None for value in (form.temperature, form.top_k, form.top_p, form.min_p))
+        samples = (implied or config.do_sample) if form.do_sample is None else form.do_sample
+        if not samples or setting("temperature", 1.0) < _GREEDY_BELOW:
+            return greedy
+        return replace(
+            greedy,
+            temperature=setting("temperature", 1.0),
+            top_k=setting("top_k", _LIBRARY_TOP_K),
+            top_p=setting("top_p", 1.0),
+            min_p=setting("min_p", 0.0),
+            seed=secrets.randbits(64) if form.seed is None else form.seed,
+        )
+
+
+GREEDY = Sampling()
+
+
+class Draw(NamedTuple):
+    sampling: Sampling
+    prompt: list[int]
+    generated: list[int]
+
+
+def choose(scores: torch.Tensor, draws: Sequence[Draw]) -> torch.Tensor:
+    """A token for each row of `scores`, which the penalties change in place."""
+    for row, draw in enumerate(draws):
+        _penalise(scores[row], draw)
+    tokens = scores.argmax(dim=1)
+    if rows := [row for row, draw in enumerate(draws) if draw.sampling.top_k != 1]:
+        tokens[rows] = _sample(scores[rows], [draws[row] for row in rows])
+    return tokens
+
+
+def _penalise(scores: torch.Tensor, draw: Draw) -> None:
+    sampling = draw.sampling
+    if (penalty := sampling.repetition_penalty) != 1:
+        seen = torch.tensor(list({*draw.prompt, *draw.generated}), device=scores.device)
+        found = scores[seen]
+        scores[seen] = torch.where(found < 0, found * penalty, found / penalty)
+    if draw.generated and (sampling.frequency_penalty or sampling.presence_penalty):
+        seen, counts = torch.unique(torch.tensor(draw.generated), return_counts=True)
+        costs = counts * sampling.frequency_penalty + sampling.presence_penalty
+        scores[seen.to(scores.device)] -= costs.to(scores)
+
+
+def _sample(scores: torch.Tensor, draws: list[Draw]) -> torch.Tensor:
+    vocabulary = scores.shape[1]
+    widths = [min(draw.sampling.top_k or vocabulary, vocabulary) for draw in draws]
+    settings = [
+        (width, draw.sampling.temperature, draw.sampling.top_p, draw.sampling.min_p, _chance(draw))
+        for width, draw in zip(widths, draws, strict=True)
+    ]
+    top_k, temperature, top_p, min_p, chance = torch.tensor(settings, device=scores.device).T.unsqueeze(2)
+    best, tokens = scores.topk(max(widths))
+    ranks = torch.arange(max(widths), device=scores.device)
+    odds = (best / temperature).masked_fill(ranks >= top_k, -torch.inf).softmax(dim=1)
+    kept = (odds.cumsum(dim=1) - odds < top_p) & (odds >= min_p * odds[:, :1])
+    totals = (odds * kept).cumsum(dim=1)
+    return tokens.gather(1, (totals < chance * totals[:, -1:]).sum(dim=1, keepdim=True))[:, 0]
+
+
+def _chance(draw: Draw) -> float:
+    return random.Random(f"{draw.sampling.seed} {len(draw.generated)}").random()

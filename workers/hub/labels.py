@@ -1,0 +1,37 @@
+"""From a classifier's logits to `{label: score}`, best first."""
+
+import json
+from typing import Any
+
+import torch
+
+from workers.hub.forms import Function, LabelsForm
+
+
+class Labels:
+    def __init__(self, config: Any, top_k: int) -> None:
+        self._names: dict[int, str] = config.id2label
+        self._top_k = top_k
+        self._function: Function = "softmax"
+        if config.problem_type == "regression":
+            self._function = "none"
+        elif config.problem_type == "multi_label_classification" or config.num_labels == 1:
+            self._function = "sigmoid"
+        # A score with its indentation takes under 40 bytes.
+        self._entry_bytes = max(len(json.dumps(name)) for name in self._names.values()) + 40
+
+    def __call__(self, logits: torch.Tensor, form: LabelsForm) -> list[dict[str, float]]:
+        function = form.function_to_apply or self._function
+        scores = {"softmax": logits.softmax(dim=1), "sigmoid": logits.sigmoid(), "none": logits}[function]
+        best, classes = scores.topk(self._count(form))
+        rows: list[dict[str, float]] = [{} for _ in logits]
+        for row, numbers, values in zip(rows, classes.tolist(), best.tolist(), strict=True):
+            for number, value in zip(numbers, values, strict=True):
+                row.setdefault(self._names[number], value)  # ImageNet has two classes called "crane".
+        return rows
+
+    def most_bytes(self, form: LabelsForm) -> int:
+        return self._count(form) * self._entry_bytes
+
+    def _count(self, form: LabelsForm) -> int:
+        return min(form.top_k or self._top_k, len(self._names))

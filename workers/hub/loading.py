@@ -1,0 +1,112 @@
+"""Load a saved model's parts, and refuse a model that was not trained for its task."""
+
+import contextlib
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import transformers
+
+from ts._optimize.sharing import share_weights
+from ts.context import Context
+from workers.hub.options import HubOptions
+
+_NO_LIMIT = 1_000_000  # Tokenizers give a huge length for "unknown".
+_DEFAULT_TOKEN_LIMIT = 8192
+# One of these can load as another head with no weight missing, since they share names or tie weights.
+_HEADS = ("SequenceClassification", "TokenClassification", "MultipleChoice", "QuestionAnswering", "MaskedLM")
+
+
+@dataclass(frozen=True)
+class Loader:
+    folder: Path
+    device: str
+    options: HubOptions
+    context: Context
+
+    @classmethod
+    def of(cls, context: Context) -> Self:
+        assert context.manifest is not None and context.model_yaml_config is not None
+        transformers.logging.disable_progress_bar()  # It would end up in the log.
+        folder = Path(context.manifest["model"]["serializedFile"])
+        options = HubOptions.model_validate(context.model_yaml_config["hub"])
+        return cls(folder, context.system_properties["device"], options, context)
+
+    @property
+    def dtype(self) -> str:
+        return self.options.dtype or ("float32" if self.device == "cpu" else "auto")
+
+    def pretrained(self, kind: Any, **arguments: Any) -> Any:
+        with self.explaining_remote_code():
+            trusted = self.options.trust_remote_code
+            return kind.from_pretrained(self.folder, trust_remote_code=trusted, **arguments)
+
+    def model(self, kind: Any) -> Any:
+        """The model on its device, ready to run."""
+        model, report = self.pretrained(kind, dtype=self.dtype, output_loading_info=True)
+        self._refuse_untrained(model, report)
+        share_weights(model, self.context)
+        return model.to(self.device).eval()
+
+    def check_trained(self, kind: Any, **arguments: Any) -> None:
+        """Check a model that another library loads. In their saved dtype, weights are mapped and not read."""
+        self._refuse_untrained(*self.pretrained(kind, dtype="auto", output_loading_info=True, **arguments))
+
+    def tokenizer(self, model: Any) -> Any:
+        return fit_tokenizer(self.pretrained(transformers.AutoTokenizer), model)
+
+    def read_json(self, name: str) -> Any:
+        """An empty object for a file that the model does not have."""
+        file = self.folder / name
+        return json.loads(file.read_bytes()) if file.is_file() else {}
+
+    @contextlib.contextmanager
+    def explaining_remote_code(self) -> Iterator[None]:
+        try:
+            yield
+        except ValueError as error:
+            if self.options.trust_remote_code or "trust_remote_code" not in str(error):
+                raise
+            raise PermissionError(
+                "this model needs Python code from its repository, which is not run unless you ask for it. "
+                "If you trust it, pass --trust-remote-code, or set config.hub.trust_remote_code = true"
+            ) from None
+
+    def _refuse_untrained(self, model: Any, report: dict[str, Any]) -> None:
+        """The library makes up whatever weights are missing, and the answers would be noise."""
+        task, saved_as = self.options.task, (model.config.architectures or [""])[0]
+        is_backbone = model is model.base_model
+        if not is_backbone and any(head in saved_as and head not in type(model).__name__ for head in _HEADS):
+            raise ValueError(f"the model has no weights for {task}: its head was trained as {saved_as}")
+        # Speech models use the mask's embedding only in training.
+        missing = sorted(key for key in report["missing_keys"] if not key.endswith("masked_spec_embed"))
+        if is_backbone and (pooler := [key for key in missing if key.startswith("pooler.")]):
+            # A backbone that was saved under a head has no pooler. Only a picture's features would use it.
+            missing = [key for key in missing if key not in pooler]
+            if model.main_input_name == "pixel_values":
+                model.pooler = None
+        if missing:
+            raise ValueError(f"the model has no weights for {task}: it lacks {missing[:4]}")
+
+
+def fit_tokenizer(tokenizer: Any, model: Any) -> Any:
+    """Give the tokenizer the model's real limit, and both a padding token, which decoders lack."""
+    if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:  # The library makes one up if it finds none.
+        raise ValueError("the model has no tokenizer: save one in its folder with save_pretrained")
+    tokenizer.model_max_length = token_limit(model, tokenizer)
+    if tokenizer.pad_token is None:
+        tokenizer.pad_token = tokenizer.eos_token
+    if getattr(config := model.config.get_text_config(), "pad_token_id", None) is None:
+        config.pad_token_id = tokenizer.pad_token_id
+    return tokenizer
+
+
+def token_limit(model: Any, tokenizer: Any) -> int:
+    positions = getattr(model.config.get_text_config(), "max_position_embeddings", None) or _NO_LIMIT
+    # RoBERTa and its kin count positions from just past the padding token.
+    skipped = getattr(getattr(model.base_model, "embeddings", None), "padding_idx", None)
+    positions -= 0 if skipped is None else skipped + 1
+    limit: int = min(tokenizer.model_max_length, positions if positions > 0 else _NO_LIMIT)
+    return limit if limit < _NO_LIMIT else _DEFAULT_TOKEN_LIMIT

@@ -1,0 +1,153 @@
+"""Speech to text, through the steps of transformers' pipeline."""
+
+from typing import Any, NamedTuple
+
+import torch
+import transformers
+from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
+
+from ts._optimize import Optimizer
+from ts.context import Context
+from workers.hub import SECONDS_HEADER
+from workers.hub.audio import read_audio
+from workers.hub.forms import SpeechForm
+from workers.hub.inputs import as_file, parse, refusal, spread
+from workers.hub.loading import Loader
+from workers.hub.task import Task, in_groups, report_progress
+
+WINDOW_SECONDS = 30
+MAX_WINDOWS = 8  # In one pass.
+MAX_PROMPT_TOKENS = 180  # Whisper holds 448 tokens, and the pipeline keeps 256 of them for the transcript.
+
+
+class _Piece(NamedTuple):
+    """What the model takes in one row: a window, or for Whisper the whole recording."""
+
+    inputs: dict[str, Any]
+    settings: tuple[tuple[str, Any], ...]
+
+    @property
+    def tensors(self) -> dict[str, torch.Tensor]:
+        return {name: value for name, value in self.inputs.items() if isinstance(value, torch.Tensor)}
+
+
+class _Recording(NamedTuple):
+    form: SpeechForm
+    pieces: list[_Piece]
+    seconds: float
+
+
+class SpeechRecognition(Task[_Recording, list[dict[str, Any]]]):
+    def __init__(self, loader: Loader) -> None:
+        Optimizer.of(loader.context).prepare_device()
+        generates = (
+            type(loader.pretrained(transformers.AutoConfig))
+            in transformers.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING
+        )
+        self._pipeline = transformers.AutomaticSpeechRecognitionPipeline(
+            loader.model(
+                transformers.AutoModelForSpeechSeq2Seq if generates else transformers.AutoModelForCTC
+            ),
+            loader.pretrained(transformers.AutoFeatureExtractor),
+            loader.pretrained(transformers.AutoTokenizer),
+            device=loader.device,
+        )
+        self._is_whisper = self._pipeline.type == "seq2seq_whisper"
+        self._generates = generates
+        self._rate: int = self._pipeline.feature_extractor.sampling_rate
+        self._max_seconds = loader.options.max_audio_seconds
+
+    def prepare(self, row: Any) -> _Recording:
+        file, values = as_file(row, SpeechForm)
+        nested = values.pop("generation_parameters", None)
+        form = parse(SpeechForm, spread(values, "generation_parameters", nested))
+        settings = self._whisper_settings(form) if self._is_whisper else self._other_settings(form)
+        samples = read_audio(file, self._rate, self._max_seconds)
+        seconds = len(samples) / self._rate
+        long = seconds > WINDOW_SECONDS
+        if self._is_whisper:
+            # Whisper moves through a long recording by the timestamps that it writes.
+            settings["return_timestamps"] = form.return_timestamps or long
+        windows = self._pipeline.preprocess(samples, WINDOW_SECONDS if long and not self._is_whisper else 0)
+        return _Recording(form, [_Piece(each, tuple(settings.items())) for each in windows], seconds)
+
+    def run(self, inputs: list[_Recording], context: Context) -> list[list[dict[str, Any]]]:
+        def run(pieces: list[_Piece]) -> list[dict[str, Any]]:
+            passes = (pieces[start : start + MAX_WINDOWS] for start in range(0, len(pieces), MAX_WINDOWS))
+            return [output for each in passes for output in self._forward(each, context)]
+
+        # Only pieces of one length run together, since padding changes what some models hear.
+        pieces = [piece for recording in inputs for piece in recording.pieces]
+        outputs = iter(in_groups(pieces, _kind, run))
+        return [[next(outputs) for _ in recording.pieces] for recording in inputs]
+
+    def answer(self, prepared: _Recording, output: list[dict[str, Any]]) -> dict[str, Any]:
+        timestamps = prepared.form.return_timestamps and (self._is_whisper or "word")
+        found = self._pipeline.postprocess(output, return_timestamps=timestamps)
+        answer: dict[str, Any] = {"text": found["text"].strip()}
+        if timestamps:
+            answer["chunks"] = [
+                {"text": chunk["text"], "timestamp": _within(chunk["timestamp"], prepared.seconds)}
+                for chunk in found["chunks"]
+            ]
+        return answer
+
+    def headers(self, prepared: _Recording) -> dict[str, str]:
+        return {SECONDS_HEADER: f"{prepared.seconds:.3f}"}
+
+    def _forward(self, pieces: list[_Piece], context: Context) -> list[dict[str, Any]]:
+        batch: dict[str, Any] = {
+            name: torch.cat([each.tensors[name] for each in pieces]) for name in pieces[0].tensors
+        }
+        if "stride" in pieces[0].inputs:
+            batch["stride"] = [each.inputs["stride"] for each in pieces]
+        settings = dict(pieces[0].settings)
+        if "prompt_ids" in settings:
+            settings["prompt_ids"] = torch.tensor(settings["prompt_ids"], device=self._pipeline.device)
+        if self._is_whisper:
+            settings["monitor_progress"] = lambda _: report_progress(context)
+        output = self._pipeline.forward(batch | {"is_last": True}, **settings)
+        report_progress(context)
+        strides = [{"stride": stride} for stride in output.get("stride") or ()] or [{}] * len(pieces)
+        return [
+            {"tokens": row[None], **stride} for row, stride in zip(output["tokens"], strides, strict=True)
+        ]
+
+    def _whisper_settings(self, form: SpeechForm) -> dict[str, Any]:
+        settings: dict[str, Any] = form.model_dump(include={"num_beams"}, exclude_none=True)
+        named = form.language and form.language.lower()
+        code = TO_LANGUAGE_CODE.get(named, named)
+        config = self._pipeline.model.generation_config
+        if getattr(config, "is_multilingual", False):
+            if code and f"<|{code}|>" not in config.lang_to_id:
+                raise refusal(f"language: this model does not know {form.language!r}; give a code such as en")
+            settings |= {"task": form.task, "language": (code and f"<|{code}|>") or None}
+        elif code not in (None, "en"):
+            raise refusal("language: this model knows only English")
+        if form.temperature >= 0.01:  # Dividing by less can overflow, and gives the greedy text anyway.
+            settings["temperature"] = form.temperature
+        if form.prompt:
+            try:
+                start, *tokens = self._pipeline.tokenizer.get_prompt_ids(form.prompt).tolist()
+            except ValueError as error:  # It spells one of the model's special tokens.
+                raise refusal(f"prompt: {error}") from None
+            settings["prompt_ids"] = (start, *tokens[-MAX_PROMPT_TOKENS:])
+        return settings
+
+    def _other_settings(self, form: SpeechForm) -> dict[str, Any]:
+        asked = form.model_dump(
+            exclude_defaults=True, exclude=set() if self._generates else {"return_timestamps"}
+        )
+        if asked:
+            raise refusal(f"{next(iter(asked))}: this model does not take it, though Whisper's do")
+        return {}
+
+
+def _kind(piece: _Piece) -> Any:
+    return piece.settings, "stride" in piece.inputs, tuple(each.shape for each in piece.tensors.values())
+
+
+def _within(timestamp: tuple[float | None, float | None], seconds: float) -> list[float]:
+    """Whisper gives no end to a phrase that is cut off, and may count the silence that pads a window."""
+    start, end = timestamp
+    return [min(start or 0.0, seconds), seconds if end is None else min(end, seconds)]

@@ -1,0 +1,1 @@
+"""The tasks that read text, other than open-ended generation."""

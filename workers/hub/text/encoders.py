@@ -1,0 +1,115 @@
+"""Turn texts into tokens, and tokens into a row of output for each text."""
+
+import abc
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from ts._optimize import Optimizer
+from workers.hub.forms import Truncation
+from workers.hub.loading import Loader
+from workers.hub.task import in_groups
+from workers.hub.text.tokens import Tokens
+
+Pair = tuple[str, str]
+Step = Callable[..., torch.Tensor]  # From a model, a padded batch and any constants, to a row for each text.
+
+MAX_WINDOW_TOKENS = 512
+
+
+class Encoder(abc.ABC):
+    model: Any
+    tokenizer: Any
+    max_tokens: int
+    prompt_names: Sequence[str] = ()
+    forward: Callable[..., torch.Tensor]  # From `Tokens.texts` and its constants, to float32 on the CPU.
+
+    @abc.abstractmethod
+    def tokenize(
+        self, texts: Sequence[str | Pair], form: Truncation, prompt_name: str | None = None
+    ) -> Tokens:
+        """Raises a refusal for a text that the model cannot take."""
+
+
+class OptimizedEncoder(Encoder):
+    """The optimizer pads the texts into passes, and runs them by the fastest path that it has checked."""
+
+    def __init__(
+        self,
+        loader: Loader,
+        model: Any,
+        tokenizer: Any,
+        step: Step,
+        *,
+        pairs: bool = False,
+        vectors: bool = False,
+    ) -> None:
+        self.model = model
+        self.tokenizer = tokenizer
+        self._cut_side: str = tokenizer.truncation_side
+
+        def encode(texts: list[str]) -> Tokens:
+            return self.tokenize([(texts[0], text) for text in texts] if pairs else texts, Truncation())
+
+        usual = dict(encode(["a"]).constants)  # The optimizer's own samples come without constants.
+        self.forward = Optimizer.of(loader.context).text_model(
+            model,
+            lambda model, batch, **constants: step(model, batch, **(constants or usual)),
+            pad={"input_ids": tokenizer.pad_token_id},
+            left=tokenizer.padding_side == "left",
+            max_tokens=self.max_tokens,
+            encode=lambda texts: list(encode(texts).texts),
+            vectors=vectors,
+        )
+
+    def tokenize(
+        self, texts: Sequence[str | Pair], form: Truncation, prompt_name: str | None = None
+    ) -> Tokens:
+        self.tokenizer.truncation_side = form.truncation_direction or self._cut_side
+        return Tokens.of(self.features(texts, form.truncate, prompt_name)).within(self.max_tokens)
+
+    def features(self, texts: Sequence[str | Pair], truncate: bool, prompt_name: str | None) -> Any:
+        return self.tokenizer(list(texts), truncation=truncate, return_attention_mask=True, verbose=False)
+
+
+class PlainEncoder(OptimizedEncoder):
+    """A model of transformers, which `kind` loads."""
+
+    def __init__(self, loader: Loader, kind: Any, step: Step, *, vectors: bool = False) -> None:
+        model = loader.model(kind)
+        tokenizer = loader.tokenizer(model)
+        self.max_tokens = tokenizer.model_max_length
+        super().__init__(loader, model, tokenizer, step, vectors=vectors)
+        if model.config.is_encoder_decoder:
+            self.forward = functools.partial(_by_count_of, model.config.eos_token_id, self.forward)
+
+
+class TokenEncoder(OptimizedEncoder):
+    """A model of transformers with an output for each token. A text's row is as long as a whole window."""
+
+    def __init__(self, loader: Loader, kind: Any, step: Step) -> None:
+        model = loader.model(kind)
+        tokenizer = loader.tokenizer(model)
+        if not tokenizer.is_fast:
+            raise ValueError("this task needs a tokenizer that says where each token stands in the text")
+        tokenizer.padding_side = "right"  # A text's outputs then start at the first position.
+        self.max_tokens = tokenizer.model_max_length = min(tokenizer.model_max_length, MAX_WINDOW_TOKENS)
+
+        def whole_window(model: Any, batch: dict[str, torch.Tensor]) -> torch.Tensor:
+            logits = step(model, batch) * batch["attention_mask"].unsqueeze(2)
+            return torch.nn.functional.pad(logits, (0, 0, 0, self.max_tokens - logits.shape[1]))
+
+        super().__init__(loader, model, tokenizer, whole_window)
+
+
+def _by_count_of(end: int, forward: Callable[..., torch.Tensor], texts: list[dict[str, Any]]) -> torch.Tensor:
+    """BART's and T5's classifiers need as many end tokens in every row, and a text can spell one."""
+    rows = in_groups(texts, lambda text: text["input_ids"].count(end), lambda group: list(forward(group)))
+    return torch.stack(rows)
+
+
+def logits_of(model: Any, batch: dict[str, torch.Tensor]) -> torch.Tensor:
+    logits: torch.Tensor = model(**batch).logits
+    return logits

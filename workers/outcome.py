@@ -1,0 +1,105 @@
+"""What comes of calling a handler, and how the handler reaches its clients meanwhile."""
+
+import enum
+import socket
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
+
+from workers.errors import Header, ServingError, TimedOut
+from workers.failures import Failure
+from workers.messages import Reply, Request, Sample
+
+MAX_ASYNC_CALLS = 256  # In one worker. More wait in the queue.
+# An async handler's event loop ends an overdue call by itself. If it has not this much later, it is blocked.
+BLOCKED_AFTER_S = 0.3
+
+# Gives a worker its end of a socket to the server, over which its handler calls other models. Call it once.
+OpenLine = Callable[[], socket.socket]
+# The parts of a call, such as "inference", in the order in which they ran and each with its seconds.
+Stages = Sequence[tuple[str, float]]
+
+
+class Interrupted(BaseException):
+    """Raised inside a thread whose time is up. Not an Exception, so that most handlers let it pass."""
+
+
+class Remedy(enum.Enum):
+    NONE = enum.auto()  # Answer with the error and carry on.
+    SPLIT = enum.auto()  # One request may be to blame: run the halves, if the model allows.
+    HALVE = enum.auto()  # The batch was too big for memory: run the halves.
+    REPLACE = enum.auto()  # The worker is dead or cannot be trusted.
+    REQUEUE = enum.auto()  # The worker had died before it saw the batch.
+    MOVE = enum.auto()  # Only a thread fails this way: run it again in a process, and stay there.
+    MOVE_ONCE = enum.auto()  # This one worker cannot load in a thread now.
+
+
+ENDS_WORKER = frozenset({Remedy.REPLACE, Remedy.REQUEUE, Remedy.MOVE})
+
+
+@dataclass(frozen=True)
+class Fault:
+    """A failure, with what to do about it and what a prediction client may hear of it."""
+
+    remedy: Remedy
+    message: str  # No traceback or path. For MOVE and MOVE_ONCE, the reason for the process.
+    failure: Failure | None = None  # None if the handler refused the request on purpose.
+    status: int = 500
+    headers: Sequence[Header] = ()
+    wire_type: str = ""  # Set where TorchServe's name for the error must be kept.
+
+    def to_error(self, request_id: str) -> ServingError:
+        # A handler's own refusal goes out word for word, since clients parse those.
+        message = f"{self.message} (request {request_id})" if self.failure else self.message
+        kind = TimedOut if self.failure and self.failure.kind == "timeout" else ServingError
+        error = kind(message, status=self.status, headers=self.headers)
+        error.wire_type = self.wire_type or error.wire_type
+        return error
+
+
+class Pace(NamedTuple):
+    """How a handler wants to be called, where only its load can tell."""
+
+    call_size: int  # The most requests in one call.
+    depth: int = 0  # The most calls in flight, which it takes through `serve`. With 0 it is called in turn.
+    grace_s: float = 0  # Added to a deadline that the handler's side keeps too.
+    in_order: bool = False  # Calls in flight reach the model one by one, so only the oldest is on the clock.
+
+
+@dataclass(slots=True)
+class Outcome:
+    """What came of one load or one call: a result for each request, or one fault for them all."""
+
+    results: list[Reply | Fault] = field(default_factory=list)
+    fault: Fault | None = None
+    samples: Sequence[Sample] = ()
+    handler_s: float = 0.0
+    # Plain data. A load reports its "entry", and any "task", "example" and "schema". A call may update it.
+    about: dict[str, Any] = field(default_factory=dict)
+    pace: Pace | None = None
+    stages: Stages = ()
+
+
+class Channel(Protocol):
+    """How a handler reaches the clients of its batch before it returns. Keys are indices into the batch."""
+
+    def send(self, pieces: Mapping[int, Reply | Fault]) -> None:
+        """A reply without `more`, or a fault, ends that request ahead of its batch.
+
+        No pieces at all say that the handler is making progress, and renew its deadline as a piece does.
+        """
+
+    def departed(self) -> list[int]: ...
+
+
+class Call(Channel, Protocol):
+    """One of several batches that a worker has in flight."""
+
+    key: int
+    requests: list[Request]
+
+    def finish(self, outcome: Outcome) -> None:
+        """Call it once, from any thread."""
+
+    def watch(self, on_departure: Callable[[], object]) -> None:
+        """Ask to be told, from another thread, whenever `departed` grows."""

@@ -1,0 +1,53 @@
+"""What becomes of the jobs in the hands of a worker that dies: which run again, with whom, and until when."""
+
+from workers.errors import ServingError
+from workers.job import Job
+from workers.outcome import Fault, Remedy
+from workers.scheduling.queue import BatchQueue
+from workers.scheduling.worker import Worker
+
+MAX_REQUEUES = 2  # Of a job that no handler saw. A child can die of merely reading one.
+
+
+class Reruns:
+    def __init__(self, queue: BatchQueue) -> None:
+        self._queue = queue
+        # When each job stops waiting, and what it hears then.
+        self._limits: dict[Job, tuple[float, ServingError]] = {}
+
+    def requeue(self, worker: Worker, jobs: list[Job], fault: Fault) -> list[Job]:
+        """Put back the jobs that may run again, and return those that must fail."""
+        if any(job.streaming for job in jobs) and fault.remedy is Remedy.REPLACE:
+            return jobs
+        fresh = [job for job in jobs if not job.streaming]
+        if fault.remedy is not Remedy.REPLACE and all(job.requeues < MAX_REQUEUES for job in fresh):
+            for job in fresh:
+                job.requeues += 1
+        elif len(fresh) > 1 and _may_split(worker):
+            self._halve(fresh, worker.flight.deadline, fault)
+        else:
+            return jobs
+        self._queue.put_back(fresh)
+        return [job for job in jobs if job.streaming]
+
+    def expire(self, now: float) -> None:
+        for job, (deadline, error) in list(self._limits.items()):
+            if now >= deadline:
+                job.fail(error)
+            if job.done:
+                del self._limits[job]
+
+    def _halve(self, jobs: list[Job], deadline: float, fault: Fault) -> None:
+        """One request may have killed the worker. Each death halves its company, until it is alone."""
+        middle = len(jobs) // 2
+        for half in jobs[:middle], jobs[middle:]:
+            group = object()
+            for job in half:
+                job.group = group
+                self._limits.setdefault(job, (deadline, fault.to_error(job.request.id)))
+
+
+def _may_split(worker: Worker) -> bool:
+    mode = worker.flight.mode
+    # Async calls are not one batch: their halves would be in the next worker together again.
+    return worker.spec.split_failed_batches and mode.repeatable and (mode.in_order or not mode.depth)
