@@ -39,9 +39,12 @@ async def check_workflow(
             served |= {model.name: [model.version] for model in workflow.models.values()}
             _describe(workflow, report)
             report.add("load", f"{time.monotonic() - started:.2f} s, imports included")
-            await _try(workflow, Predictions(registry, Metrics(settings)), events, sample, report)
+            predictions = Predictions(registry, Metrics(settings))
+            await _try(workflow, predictions, events, sample, report)
             if report.passed:
                 await check_rebuild([model.pool for model in workflow.models.values()], report)
+            if report.passed and sample:
+                await _try_again(workflow, predictions, events, sample, report)
         finally:
             await workflows.retire(workflow)
 
@@ -72,3 +75,15 @@ async def _try(
         report.fail("answer", error.message, events.failure)
     else:
         report.add("answer", f"{shown(reply)}  ({(time.monotonic() - started) * 1000:.0f} ms)")
+
+
+async def _try_again(
+    workflow: Workflow, predictions: Predictions, events: Events, sample: SampleInput, report: Report
+) -> None:
+    """A second load can skip a step that the first one did, and fail only on a request."""
+    events.reset()
+    try:
+        await Run(workflow, sample.request("sample-2"), predictions).result()
+    except ServingError as error:
+        cause = f"{workflow.name} fails on the sample after its second load: {error.message}"
+        report.fail("rebuild", cause, events.failure)

@@ -137,10 +137,15 @@ def test_a_model_that_loads_twice_but_answers_only_after_the_first_load_fails(tm
         predict = lambda batch: [table for _ in batch]
     """
     write_mar(tmp_path / "skips.mar", handler)
+    write_war(tmp_path / "flow.war", CHAIN.replace("model.mar", "node.mar"))
+    write_mar(tmp_path / "node.mar", handler)
     write(tmp_path, {"sample.json": "{}"})
-    done = relight("check", "skips.mar", "-s", "sample.json", cwd=tmp_path)
+    done = relight("check", "skips.mar", "flow.war", "-s", "sample.json", cwd=tmp_path)
+    reports = {name: " ".join(text.split()) for name, text in sections(done.stdout).items()}
     assert done.returncode == 1
-    assert "after its second load: NameError" in " ".join(done.stdout.split())
+    assert "after its second load: NameError" in reports["skips"]
+    assert "after its second load: Error executing model" in reports["flow"]
+    assert "NameError" in reports["flow"]
 
 
 def test_workflows_are_loaded_and_tried(tmp_path):
