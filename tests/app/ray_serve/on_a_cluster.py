@@ -27,6 +27,12 @@ HANDLER = """
         seen = {"batch": len(data), "pid": os.getpid(), "gpus": os.getenv("CUDA_VISIBLE_DEVICES")}
         return [{"echo": row["body"], **seen} for row in data]
 """
+TYPED = """
+    import relight
+
+    def predict(n: int) -> int:
+        return 2 * relight.model("apart").predict({"n": n})["echo"]["n"]
+"""
 CONFIG = f"""
     management_key = "{KEY}"
 
@@ -46,6 +52,10 @@ CONFIG = f"""
     name = "apart"
     handler = "handler.py"
     isolation = "process"
+
+    [[models]]
+    name = "typed"
+    handler = "typed.py"
 """
 
 
@@ -55,6 +65,7 @@ def client(tmp_path_factory):
     assert (Path.home() / "ray_bootstrap_config.yaml").exists()
     folder = tmp_path_factory.mktemp("deployment")
     (folder / "handler.py").write_text(textwrap.dedent(HANDLER))
+    (folder / "typed.py").write_text(textwrap.dedent(TYPED))
     (folder / "config.toml").write_text(textwrap.dedent(CONFIG))
     serve = [Path(sys.executable).with_name("serve"), "run", "app.ray_serve:build"]
     with (folder / "log").open("w") as log:
@@ -105,6 +116,12 @@ def test_both_replicas_are_ready_and_form_batches_past_rays_default_limit_of_fiv
 
 def test_a_replica_that_asked_for_no_gpu_sees_none(client):
     assert [ask(client, 0, model)["gpus"] for model in ("echo", "apart")] == ["", ""]
+
+
+def test_a_typed_handler_checks_its_input_and_calls_another_model(client):
+    assert client.post("/predictions/typed", json={"n": 21}).json() == 42
+    refusal = client.post("/predictions/typed", json={"n": "many"})
+    assert refusal.status_code == 422 and "integer" in refusal.text
 
 
 def test_a_call_that_would_change_one_replica_is_refused(client):
