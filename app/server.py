@@ -39,7 +39,7 @@ class Server:
         self.supervisor = self._new_supervisor(witness)
         self.registry = self._new_registry()
         self.tracer = open_tracer(os.environ)
-        self.metrics.on_batch = self.tracer.batch_finished if self.tracer else None
+        self.metrics.on_batch = self.tracer.batch_ended if self.tracer else None
         self.predictions = Predictions(self.registry, self.metrics, self.tracer)
         self.calls = Calls(self.predictions, self.supervisor, settings.max_request_size)
         self.supervisor.on_line = self.calls.accept

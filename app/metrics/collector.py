@@ -41,7 +41,7 @@ class Metrics(Observer):
         self._ok, self._client_errors, self._server_errors, self._queue_ms, self._overhead_ms = (
             series for _, series in self._of_host
         )
-        self.on_batch: Callable[[ModelSpec, float, Sequence[Job], Stages], None] | None = None
+        self.on_batch: Callable[[ModelSpec, float, Sequence[Job], Stages, str], None] | None = None
         self._system = None
         if not settings.disable_system_metrics:
             self._system = SystemMonitor(store.host_labels, gpus=settings.number_of_gpu != 0)
@@ -145,9 +145,13 @@ class Metrics(Observer):
     ) -> None:
         self.of(spec).batch_finished(size, handler_s, stages)
         if self.on_batch:
-            self.on_batch(spec, handler_s, jobs, stages)
+            self.on_batch(spec, handler_s, jobs, stages, "")
         if self._log:
             self._log.batch_finished(spec, handler_s, jobs)
+
+    def batch_lost(self, spec: ModelSpec, handler_s: float, jobs: Sequence[Job], why: str) -> None:
+        if self.on_batch:
+            self.on_batch(spec, handler_s, jobs, (), why)
 
     def recorded(self, spec: ModelSpec, samples: Sequence[Sample], jobs: Sequence[Job] = ()) -> None:
         model = self.of(spec)

@@ -68,7 +68,9 @@ class Tracer:
             self._add("queue", span, job.arrived, taken)
         span.end(_ns(time.monotonic()))
 
-    def batch_finished(self, spec: ModelSpec, handler_s: float, jobs: Sequence[Job], stages: Stages) -> None:
+    def batch_ended(
+        self, spec: ModelSpec, handler_s: float, jobs: Sequence[Job], stages: Stages, error: str
+    ) -> None:
         """A span has one parent, so the batch is in its first request's trace, and the others link to it."""
         requests = [span for job in jobs if (span := self._traced(job))]
         if not requests:
@@ -77,12 +79,12 @@ class Tracer:
         started = at = ended - handler_s
         attributes = {**_about(spec), "relight.batch_size": len(jobs)}
         links = [Link(span.get_span_context()) for span in requests]
-        batch = self._add("batch", requests[0], started, ended, attributes=attributes, links=links)
+        batch = self._add("batch", requests[0], started, ended, error, attributes=attributes, links=links)
         for stage, seconds in stages:
             self._add(stage, batch, at, at := at + seconds)
         to_batch = [Link(batch.get_span_context())]
         for span in requests[1:]:
-            self._add("shared batch", span, started, ended, attributes=attributes, links=to_batch)
+            self._add("shared batch", span, started, ended, error, attributes=attributes, links=to_batch)
 
     def close(self) -> None:
         """Send what is left. The exporter would go on retrying a collector that is down."""
@@ -111,10 +113,14 @@ class Tracer:
         span = trace.get_current_span(_W3C.extract(_carrier(job.request.headers), Context()))
         return span if span.get_span_context().trace_flags.sampled else None
 
-    def _add(self, name: str, parent: Span, started: float, ended: float, **more: Any) -> Span:
+    def _add(
+        self, name: str, parent: Span, started: float, ended: float, error: str = "", **more: Any
+    ) -> Span:
         span = self._tracer.start_span(
             name, trace.set_span_in_context(parent), start_time=_ns(started), **more
         )
+        if error:
+            span.set_status(StatusCode.ERROR, error)
         span.end(_ns(ended))
         return span
 

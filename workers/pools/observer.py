@@ -26,4 +26,7 @@ class Observer:
         self, spec: ModelSpec, size: int, handler_s: float, jobs: Sequence[Job] = (), stages: Stages = ()
     ) -> None: ...
 
+    def batch_lost(self, spec: ModelSpec, handler_s: float, jobs: Sequence[Job], why: str) -> None:
+        """Its worker hung, died or was stopped while it ran."""
+
     def recorded(self, spec: ModelSpec, samples: Sequence[Sample], jobs: Sequence[Job] = ()) -> None: ...

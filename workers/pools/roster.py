@@ -244,7 +244,10 @@ class Roster(abc.ABC):
         """Stop it, and return the jobs that it held."""
         self.workers.remove(worker)
         self.stopped.append(worker)
-        return worker.stop(why)
+        jobs = worker.stop(why)
+        for batch in worker.flight.running:
+            self._shared.observer.batch_lost(self.spec, time.monotonic() - batch.started, batch.jobs, why)
+        return jobs
 
     def _load_failed(self, worker: Worker, failure: Failure) -> None:
         if worker.outdated:  # Its code or its placement has been replaced since.

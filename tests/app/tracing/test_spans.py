@@ -162,6 +162,18 @@ def test_a_failure_is_marked_and_probes_and_unsampled_requests_leave_nothing(ser
     assert not {probe, unsampled} & {span.trace_id.hex() for span in receiver.spans}
 
 
+@pytest.mark.parametrize("isolation", ["thread", "process"])
+@pytest.mark.parametrize(("do", "status", "why"), [("loop", 504, "out of time"), ("sys_exit", 500, "died")])
+def test_a_batch_that_is_lost_with_its_worker_has_a_failed_span(server, receiver, isolation, do, status, why):
+    model = Model(server, isolation=isolation, responseTimeout=2)
+    trace_id, headers = new_trace()
+    assert server.predict(model.name, json={"do": do}, headers=headers).status_code == status
+    tree = receiver.tree(trace_id)
+    assert tree.keys() == {"request", "request > queue", "request > batch"}
+    failure = tree["request > batch"].status
+    assert failure.code == failure.STATUS_CODE_ERROR and why in failure.message
+
+
 def test_spans_go_over_grpc_too_and_the_last_are_sent_at_shutdown():
     receiver, listener = Receiver(), grpc.server(ThreadPoolExecutor(1))
     otlp_grpc.add_TraceServiceServicer_to_server(receiver, listener)
