@@ -1,7 +1,7 @@
 import hypothesis
 import pytest
 
-pytest.register_assert_rewrite("tests.support", "tests.conformance.harness")
+pytest.register_assert_rewrite("tests.support", "tests.conformance.harness", "tests.app.workflows.support")
 
 from tests.support.faulty import Model  # noqa: E402
 from tests.support.server import Server  # noqa: E402

@@ -1,9 +1,7 @@
 import pytest
 
-pytest.register_assert_rewrite("tests.app.workflows.support")
-
-from tests.app.workflows.support import CHAIN, NODES, deploy  # noqa: E402
-from tests.support.server import Server, write_mar  # noqa: E402
+from tests.app.workflows.support import CHAIN, NODES, deploy
+from tests.support.server import Server, write_mar
 
 
 @pytest.fixture(scope="module")
