@@ -10,7 +10,8 @@ from pathlib import Path
 import anyio
 from anyio import from_thread, to_thread
 
-from app.cli.check.model import Events, ModelCheck, Report
+from app.cli.check.model import Events, ModelCheck
+from app.cli.check.report import Report
 from app.cli.check.workflow import check_workflow
 from app.cli.output.progress import showing_progress
 from app.cli.output.samples import SampleInput
@@ -32,9 +33,8 @@ def check_all(settings: Settings, sample_file: Path | None, *, verbose: bool) ->
     try:
         models = startup.declared_models(settings) + startup.store_models(settings)
         workflows = configured_workflows(settings)
-        if not (
-            models or workflows
-        ):  # A deployment that loads nothing at first registers its archives later.
+        # A deployment that loads nothing at first registers its archives later.
+        if not (models or workflows):
             everything = settings.model_copy(update={"load_models": ["all"], "load_workflows": ["all"]})
             models = startup.store_models(everything)
             workflows = configured_workflows(everything) if store_of(settings) else []

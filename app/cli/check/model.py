@@ -1,22 +1,18 @@
 """Load one model in a real pool with no server around it, try it, and report."""
 
 import dataclasses
-import json
 import math
 import os
 import time
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
 import anyio
 import psutil
-from rich.text import Text
 
+from app.cli.check.report import Report, shown, value_of
 from app.cli.check.speed import compare_with_exact
-from app.cli.output.hints import hint_for
 from app.cli.output.samples import SampleInput, find_sample
-from app.cli.output.terminal import plain, row
 from app.registry.resolve import Resolved
 from app.service.predictions import join
 from workers.errors import ServingError, TimedOut
@@ -27,36 +23,9 @@ from workers.pools.pool import Pool
 from workers.spec import ModelSpec
 from workers.supervisor import Supervisor
 
-MAX_SHOWN_CHARS = 400
 _HANG_REPORT_S = 30
 _STOP_S = 10
 _PAIR_DELAY_MS = 60_000  # The second request is there at once; this only keeps the first from leaving alone.
-
-
-class Report:
-    def __init__(self, title: str) -> None:
-        self.title = title
-        self.passed = True
-        self._rows: list[Text] = []
-
-    def add(self, label: str, text: object, style: str = "") -> None:
-        self._rows.append(row(label, text, style))
-
-    def fail(
-        self, label: str, text: object, failure: Failure | None = None, folder: Path | None = None
-    ) -> None:
-        """`folder` is left out of paths, since it is usually temporary."""
-        self.passed = False
-        prefix = f"{folder}{os.sep}"
-        self.add(label, str(text).replace(prefix, ""), "red")
-        if failure and failure.traceback:
-            self.add("traceback", failure.traceback.rstrip().replace(prefix, ""))
-        if failure and (hint := hint_for(failure)):
-            self.add("hint", hint, "yellow")
-
-    def render(self) -> Text:
-        verdict = ("passed", "green") if self.passed else ("FAILED", "bold red")
-        return Text("\n").join([Text.assemble(plain(self.title, "bold"), " ", verdict), *self._rows])
 
 
 class Events(Observer):
@@ -172,7 +141,7 @@ class ModelCheck:
             return
         if self._events.largest_batch < 2:
             self._report.add("batch of 2", "not tried, since the requests ran apart", "dim")
-        elif all(_alike(_value(alone), _value(reply)) for reply in pair):
+        elif all(_alike(value_of(alone), value_of(reply)) for reply in pair):
             self._report.add("batch of 2", "yes, with the same answers")
         else:
             self._report.add("batch of 2", "yes, but the answers differ from the one alone", "yellow")
@@ -232,22 +201,6 @@ def _resident_mb(pid: int) -> float:
         return psutil.Process(pid).memory_info().rss / 1e6
     except psutil.Error:
         return 0
-
-
-def _value(reply: Reply) -> Any:
-    try:
-        return json.loads(reply.body)
-    except (ValueError, RecursionError):
-        return reply.body
-
-
-def shown(reply: Reply) -> str:
-    value = _value(reply)
-    try:
-        text = value.decode() if isinstance(value, bytes) else json.dumps(value, ensure_ascii=False)
-    except UnicodeDecodeError:
-        return f"{len(reply.body)} bytes of {reply.content_type or 'binary data'}"
-    return text if len(text) <= MAX_SHOWN_CHARS else f"{text[:MAX_SHOWN_CHARS]}... ({len(reply.body)} bytes)"
 
 
 def _alike(one: Any, other: Any) -> bool:

@@ -1,26 +1,24 @@
 """`relight check --optimize fast`: what `fast` gains over `exact`, and what it does to the answer."""
 
 import dataclasses
-import json
 import math
 import statistics
 import time
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import anyio
 
+from app.cli.check.report import Report, value_of
 from app.cli.output.samples import SampleInput
 from app.service.predictions import join
 from workers.errors import ServingError
 from workers.failures import LoadFailed
+from workers.messages import Reply
 from workers.pools.pool import Pool
 from workers.scheduling.modes import choose_mode
 from workers.spec import ModelSpec
 from workers.supervisor import Supervisor
-
-if TYPE_CHECKING:
-    from app.cli.check.model import Report
 
 WARM_UP_CALLS = 6  # The first calls choose the fast paths, record graphs, and run both ways to compare.
 MIN_CALLS = 3
@@ -42,7 +40,7 @@ async def compare_with_exact(
     spec: ModelSpec,
     sample: SampleInput | None,
     before_load: Callable[[], None],
-    report: "Report",
+    report: Report,
 ) -> None:
     """The two are loaded one after the other, so that each has all the cores and all the memory."""
     if sample is None:
@@ -125,7 +123,7 @@ async def _measure(
         await pool.wait_settled()
         pool.queue.configure(dataclasses.replace(pool.spec, max_batch_delay_ms=0))
         alone_s = await _seconds_each(pool, sample, 1, WARM_UP_CALLS)
-        answers = _value(await _send(pool, sample, 1)), _value(await _send(pool, sample, 1))
+        answers = value_of(await _send(pool, sample, 1)), value_of(await _send(pool, sample, 1))
         pool.queue.configure(pool.spec)
         batched_s = await _seconds_each(pool, sample, crowd, 1) if spec.batch_size > 1 else None
         return _Measured(answers, alone_s, batched_s, pool.about["optimizations"])
@@ -147,18 +145,11 @@ async def _seconds_each(pool: Pool, sample: SampleInput, count: int, warm_ups: i
     return statistics.median(times) / count
 
 
-async def _send(pool: Pool, sample: SampleInput, count: int) -> bytes:
+async def _send(pool: Pool, sample: SampleInput, count: int) -> Reply:
     """Send that many at once, and return the last one's answer."""
     requests = [sample.request(f"speed-{number + 1}") for number in range(count)]
     for job in [pool.submit(request) for request in requests]:
         reply = await join(job, await job.next_reply(), pool.spec.max_response_size)
         if reply.status >= 400:
             raise ServingError(reply.body[:200].decode(errors="replace"), status=reply.status)
-    return reply.body
-
-
-def _value(body: bytes) -> Any:
-    try:
-        return json.loads(body)
-    except (ValueError, RecursionError):
-        return body
+    return reply

@@ -2,7 +2,8 @@
 
 import time
 
-from app.cli.check.model import Events, Report, check_rebuild, shown
+from app.cli.check.model import Events, check_rebuild
+from app.cli.check.report import Report, shown
 from app.cli.output.samples import SampleInput
 from app.config.settings import Settings, WorkflowSettings
 from app.metrics.collector import Metrics
