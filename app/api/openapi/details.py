@@ -3,18 +3,17 @@
 import functools
 from typing import Any, Literal
 
-from pydantic import BaseModel, TypeAdapter, create_model
+from pydantic import BaseModel, TypeAdapter
 from pydantic.json_schema import GenerateJsonSchema
 
 from app.api import workflows
-from app.api.clients import descriptions
-from app.api.openapi import documents
+from app.api.openapi import clients, documents
+from app.api.openapi.documents import BINARY, object_of
 from app.config.traffic import Split
 from app.service.management import Inquiry, Page, Registration, Scaling
 
 Json = dict[str, Any]
 
-BINARY = {"type": "string", "format": "binary"}
 ERROR = {"$ref": "#/components/responses/Error"}
 _ANYTHING: Json = {"*/*": {}}
 _TEXT = {"schema": {"type": "string"}}
@@ -50,11 +49,6 @@ class _NoNulls(GenerateJsonSchema):
 
     def field_title_should_be_set(self, schema: Any) -> bool:
         return False
-
-
-def _object(title: str, /, **fields: Any) -> Any:
-    required: Json = {name: (kind, ...) for name, kind in fields.items()}
-    return create_model(title, **required)
 
 
 def _parameter(name: str, schema: Json, place: str = "query", *, required: bool = False) -> Json:
@@ -97,17 +91,17 @@ def load_details() -> Json:
         schemas.update(shared.get("$defs", {}))
         return {"application/json": {"schema": found["", "validation"]}}
 
-    status, readiness = json(_object("Status", status=str)), json(_object("Readiness", ready=bool))
+    status, readiness = json(object_of("Status", status=str)), json(object_of("Readiness", ready=bool))
     pending = {"202": "Workers are starting or stopping."}
     ready = _gives("Ready.", readiness, {"503": "Not ready."})
-    openapi = _gives("An OpenAPI document.", json(_object("OpenAPI", openapi=str, info=Json, paths=Json)))
+    openapi = _gives("An OpenAPI document.", json(object_of("OpenAPI", openapi=str, info=Json, paths=Json)))
     chosen = {"default": "An error, or a status that the handler chose."}
     failures = {"503": "The handler failed, the queue is full, or there is no worker.", "504": "Timed out."}
     prediction = _gives("The result, in chunks if it streams.", _ANYTHING, failures | chosen)
     prediction["requestBody"] = _ANY_BODY
     raw = {"application/octet-stream": {"schema": BINARY}}
     tensors, ports = list[documents.Tensor], list[documents.TensorMetadata]
-    inferred = _object("InferenceResponse", id=str, model_name=str, model_version=str, outputs=tensors)
+    inferred = object_of("InferenceResponse", id=str, model_name=str, model_version=str, outputs=tensors)
     infer = _gives(
         "The outputs, or whatever a handler with a format of its own returned.",
         json(inferred | Any) | _ANYTHING,
@@ -116,20 +110,20 @@ def load_details() -> Json:
         requestBody={"content": json(documents.InferenceRequest) | raw},
         responses={"400": ERROR},
     )
-    metadata = _object(
+    metadata = object_of(
         "ModelMetadata", name=str, versions=list[str], platform=str, inputs=ports, outputs=ports
     )
-    server = _object("ServerMetadata", name=str, version=str, extensions=list[str])
-    transform = _object(
+    server = object_of("ServerMetadata", name=str, version=str, extensions=list[str])
+    transform = object_of(
         "Transform", MaxConcurrentTransforms=int, BatchStrategy=Literal["MULTI_RECORD"], MaxPayloadInMB=int
     )
     kind = _parameter("type", {"type": "string", "enum": ["inference", "management"]}, required=True)
     names = _parameter("name[]", {"type": "array", "items": {"type": "string"}})
     selected = _parameter("model", {"type": "string", "description": "Whose failures, as name/version."})
     model, versions = "/models/{} /models/{}/{}", json(list[documents.Model])
-    listed = json(_object("ModelNames", models=list[str], object=str, data=list[Json]))
+    listed = json(object_of("ModelNames", models=list[str], object=str, data=list[Json]))
     table = {
-        **descriptions.operations(json),
+        **clients.operations(json),
         "get /openapi.json /api-description": openapi,
         "options / /predictions/{} /predictions/{}/{} /models/{}": openapi,
         "any /ping /livez /readyz": _gives("All is well.", json(Json), {"5XX": "Something is not."}),
@@ -142,7 +136,7 @@ def load_details() -> Json:
         "get /v1/models/{}": _gives("Whether it is ready.", readiness),
         "get /": _gives("Alive.", json(Json), {"5XX": "Not alive."}),
         "get /v2": _gives("The server's metadata.", json(server)),
-        "get /v2/health/live": _gives("Live.", json(_object("Liveness", live=bool)), {"503": "Not live."}),
+        "get /v2/health/live": _gives("Live.", json(object_of("Liveness", live=bool)), {"503": "Not live."}),
         "get /v2/health/ready /v2/models/{}/ready /v2/models/{}/versions/{}/ready": ready,
         "get /v2/models/{} /v2/models/{}/versions/{}": _gives("The model's metadata.", json(metadata)),
         "any /v2/models/{}/infer /v2/models/{}/versions/{}/infer": infer,

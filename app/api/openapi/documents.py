@@ -3,14 +3,22 @@
 from datetime import datetime
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, WithJsonSchema
+from pydantic import BaseModel, ConfigDict, Field, WithJsonSchema, create_model
 from pydantic.alias_generators import to_camel
 
 from workers.formats import oip
 
+BINARY = {"type": "string", "format": "binary"}
+
 # Any other field that has no value is left out.
 _CountOrNull = Annotated[int | None, WithJsonSchema({"type": ["integer", "null"]})]
 _TimeOrNull = Annotated[datetime | None, WithJsonSchema({"type": ["string", "null"], "format": "date-time"})]
+
+
+def object_of(title: str, /, **fields: Any) -> Any:
+    """A small document, all of whose fields are required."""
+    required: dict[str, Any] = {name: (kind, ...) for name, kind in fields.items()}
+    return create_model(title, **required)
 
 
 class _Camel(BaseModel):

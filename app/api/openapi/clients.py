@@ -1,25 +1,22 @@
-"""These routes' bodies and replies, for the OpenAPI description."""
+"""The bodies and replies of the routes in `app/api/clients/`."""
 
 from collections.abc import Callable
 from typing import Any
 
-from pydantic import create_model
-
 from app.api.clients import cohere, tei
 from app.api.clients.openai import audio, completions, embeddings
 from app.api.clients.replies import Json
+from app.api.openapi.documents import BINARY, object_of
 
 _EVENTS = {"text/event-stream": {"schema": {"type": "string"}}}
 _TEXT = {kind: {"schema": {"type": "string"}} for kind in ("text/plain", "text/vtt")}
-_FILE = {"type": "string", "format": "binary"}
 
 
 def operations(json: Callable[[Any], Json]) -> Json:
     """Each route's operation, under its method and path. `json` gives the content for a type."""
 
     def document(title: str, /, **fields: Any) -> Json:
-        required: Json = {name: (kind, ...) for name, kind in fields.items()}
-        return json(create_model(title, **required))
+        return json(object_of(title, **fields))
 
     def operation(errors: Json, takes: Json | None, description: str, gives: Json, **more: Any) -> Json:
         responses = {
@@ -34,7 +31,7 @@ def operations(json: Callable[[Any], Json]) -> Json:
     vectors = document("Embeddings", object=str, data=list[Json], model=str, usage=Json)
     info = document("ModelInfo", model_id=str, model_type=Json, version=str)
     recording = audio.TranscriptionRequest.model_json_schema()
-    recording["properties"]["file"] = _FILE
+    recording["properties"]["file"] = BINARY
     recording["required"].append("file")
     chat = (json(completions.ChatRequest), "The next message.", completion | _EVENTS)
     named = {"parameters": [{"name": "model", "in": "query", "schema": {"type": "string"}}]}
@@ -68,7 +65,7 @@ def operations(json: Callable[[Any], Json]) -> Json:
         "post /hf/{}/v1/chat/completions": operation(hugging_face, *chat),
         "post /hf/{}": operation(
             hugging_face,
-            json(Json) | {"application/octet-stream": {"schema": _FILE}},
+            json(Json) | {"application/octet-stream": {"schema": BINARY}},
             "The answer, in the shape that the model's task has at Hugging Face.",
             json(Any) | _EVENTS,
         ),
