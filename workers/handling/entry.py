@@ -112,9 +112,8 @@ def _load_torchserves(
         instance: Any = target()
         if hasattr(instance, "initialize"):
             instance.initialize(context)
-        if type(instance).__module__.startswith(
-            "workers."
-        ):  # A user's attribute of that name could be anything.
+        # On a user's class, an attribute named `about` could be anything.
+        if type(instance).__module__.startswith("workers."):
             about |= getattr(instance, "about", {})
         return Entry(spec, instance.handle, about, instance)
     if inspect.iscoroutine(loading := target(None, context)):

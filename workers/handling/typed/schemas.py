@@ -87,9 +87,8 @@ def _part(annotation: Any, schema: Json) -> Json:
 
 def _output(form: Form) -> Json:
     kind, schema = kind_of(form.returns), {}
-    with contextlib.suppress(
-        pydantic.PydanticUserError
-    ):  # A result is sent whether or not pydantic knows it.
+    # A result is sent whether or not pydantic knows it.
+    with contextlib.suppress(pydantic.PydanticUserError):
         config = pydantic.ConfigDict(arbitrary_types_allowed=True)
         # In a list, since pydantic refuses a configuration for a model, which has its own.
         adapter = pydantic.TypeAdapter(list[form.returns], config=config)  # type: ignore[name-defined]

@@ -91,9 +91,8 @@ async def rerank(
         raise wrong_answer(model, description)
     if not raw and not all(0 <= each["score"] <= 1 for each in scores):
         for each in scores:
-            each["score"] = (
-                1 + math.tanh(each["score"] / 2)
-            ) / 2  # The sigmoid, in a form that cannot overflow.
+            # This is the sigmoid, in a form that cannot overflow.
+            each["score"] = (1 + math.tanh(each["score"] / 2)) / 2
     return Ranking(scores, int(number_in(reply, hub.TOKENS_HEADER)))
 
 
