@@ -7,14 +7,13 @@ from starlette.responses import Response
 from app.config.listen import Surface
 from app.config.traffic import Split
 from app.config.validate import first_problem
-from app.http.bodies import read_body
+from app.http.bodies import read_json
 from app.http.responses import json_response
 from app.http.routing import Endpoint, server_of
 from app.registry.traffic import set_split
 from app.service.access import Access
 from app.service.management import wait_briefly_for_startup
 from workers.errors import BadRequest
-from workers.formats import codec
 
 
 async def describe_traffic(request: Request) -> Response:
@@ -30,9 +29,7 @@ async def describe_traffic(request: Request) -> Response:
 async def split_traffic(request: Request) -> Response:
     """Share the requests that name no version by weight, or copy them to a shadow, or both."""
     try:
-        split = Split.model_validate(
-            codec.json_object(await read_body(request), "The body is not valid JSON")
-        )
+        split = Split.model_validate(await read_json(request))
     except ValidationError as error:
         problem = first_problem(error).replace("Value error, ", "")[:500]
         raise BadRequest(f'{problem}. A split is like {{"weights": {{"1.0": 90, "2.0": 10}}}}') from None

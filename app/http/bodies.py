@@ -1,6 +1,7 @@
 """Read a request's body within the limits, and cut it into the inputs that TorchServe would."""
 
 import asyncio
+from typing import Any
 
 import anyio
 from starlette.requests import Request
@@ -10,6 +11,7 @@ from app.http.compression import decompress
 from app.http.on_uvicorn.shortcuts import take_whole_body
 from app.http.routing import server_of
 from workers.errors import ClientLeft, TimedOut, TooLarge, Unavailable
+from workers.formats import codec
 from workers.messages import Field
 
 MAX_UPLOADS = 256  # Unfinished bodies may together hold this many times max_request_size.
@@ -21,6 +23,10 @@ _uploading_bytes = 0
 async def read_body(request: Request) -> bytes:
     """The body without its Content-Encoding, for a route that makes sense of it itself."""
     return await decompress(request, await read_raw_body(request))
+
+
+async def read_json(request: Request) -> dict[str, Any]:
+    return codec.json_object(await read_body(request), "The body is not valid JSON")
 
 
 async def read_fields(request: Request, *, always_decompress: bool = False) -> list[Field]:

@@ -7,9 +7,10 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from app.api.clients.endpoint import ClientEndpoint
-from app.api.clients.forms import BadParameter, ClientForm, parse, read_json
+from app.api.clients.forms import BadParameter, ClientForm, parse
 from app.api.clients.replies import Json, reply
 from app.api.clients.tasks import models, retrieval
+from app.http.bodies import read_json
 from app.http.routing import Endpoint
 from app.registry.model import Model
 from workers.errors import ServingError

@@ -3,9 +3,7 @@
 from typing import Any, ClassVar, TypeVar
 
 from pydantic import BeforeValidator, ValidationError, model_validator
-from starlette.requests import Request
 
-from app.http.bodies import read_body
 from workers.errors import BadRequest
 from workers.formats import codec
 from workers.hub.forms import Form
@@ -58,10 +56,6 @@ def not_token_ids(hint: str = "") -> BeforeValidator:
         return value
 
     return BeforeValidator(check)
-
-
-async def read_json(request: Request) -> dict[str, Any]:
-    return codec.json_object(await read_body(request), "The body is not valid JSON")
 
 
 def parse(form: type[F], values: dict[str, Any]) -> F:

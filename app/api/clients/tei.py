@@ -7,9 +7,10 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from app.api.clients.endpoint import ClientEndpoint
-from app.api.clients.forms import ClientForm, parse, read_json
+from app.api.clients.forms import ClientForm, parse
 from app.api.clients.replies import Json, encode_rows, reply
 from app.api.clients.tasks import models, retrieval
+from app.http.bodies import read_json
 from app.http.routing import Endpoint, server_of
 from app.service.access import Access
 from workers import __version__

@@ -7,10 +7,11 @@ from typing import ClassVar
 from starlette.requests import Request
 from starlette.responses import Response
 
-from app.api.clients.forms import ClientForm, parse, read_json
+from app.api.clients.forms import ClientForm, parse
 from app.api.clients.replies import EventStream, Json, event, reply
 from app.api.clients.tasks import generation
 from app.api.clients.tasks.generation import GenerationForm, Piece
+from app.http.bodies import read_json
 from app.registry.model import Model
 from workers.hub.forms import Text
 

@@ -8,10 +8,10 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from app.api.clients import tei
-from app.api.clients.forms import BadParameter, parse, read_json
+from app.api.clients.forms import BadParameter, parse
 from app.api.clients.replies import Json, encode_rows, reply
 from app.api.clients.tasks import calls, retrieval
-from app.http.bodies import read_body
+from app.http.bodies import read_body, read_json
 from app.registry.model import Model
 from workers.hub.forms import Text
 from workers.messages import Field

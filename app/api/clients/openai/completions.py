@@ -10,10 +10,11 @@ from pydantic import AliasChoices, BeforeValidator, Field, PositiveInt
 from starlette.requests import Request
 from starlette.responses import Response
 
-from app.api.clients.forms import BadParameter, ClientForm, not_token_ids, parse, read_json
+from app.api.clients.forms import BadParameter, ClientForm, not_token_ids, parse
 from app.api.clients.replies import EventStream, Json, event, reply
 from app.api.clients.tasks import generation, models
 from app.api.clients.tasks.generation import GenerationForm, Piece
+from app.http.bodies import read_json
 from app.registry.model import Model
 from workers.errors import ServingError
 from workers.hub.forms import MAX_TEXTS, Texts

@@ -6,9 +6,10 @@ from pydantic import ConfigDict, PositiveInt
 from starlette.requests import Request
 from starlette.responses import Response
 
-from app.api.clients.forms import ClientForm, not_token_ids, parse, read_json
+from app.api.clients.forms import ClientForm, not_token_ids, parse
 from app.api.clients.replies import encode_rows, reply
 from app.api.clients.tasks import models, retrieval
+from app.http.bodies import read_json
 from workers.hub.forms import Texts
 
 

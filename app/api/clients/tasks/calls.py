@@ -8,6 +8,7 @@ from pydantic import TypeAdapter, ValidationError
 from starlette.requests import Request
 
 from app.api.clients.tasks.models import is_built_in, task_of
+from app.http.forms import media_type_of
 from app.http.routing import server_of
 from app.registry.model import Model
 from workers import messages
@@ -64,7 +65,7 @@ def checked(reply: Reply) -> Reply:
 
 
 def media_type(reply: Reply) -> str:
-    return reply.content_type.partition(";")[0].strip().lower()
+    return media_type_of(reply.content_type).lower()
 
 
 def value_of(model: Model, reply: Reply) -> Any:
