@@ -84,7 +84,11 @@ class SystemMonitor:
     def _gpu(self, index: int) -> Iterator[Reading]:
         level, host = self._labels
         labels = (level, ("DeviceId", str(index)), host)
-        card = pynvml.nvmlDeviceGetHandleByIndex(index)
+        try:
+            card = pynvml.nvmlDeviceGetHandleByIndex(index)
+        except pynvml.NVMLError as error:  # The other cards may be well.
+            self._warn(f"GPU {index}: {error}")
+            return
         with contextlib.suppress(pynvml.NVMLError):  # Under MIG, a card cannot measure this.
             yield Reading("GPUUtilization", labels, pynvml.nvmlDeviceGetUtilizationRates(card).gpu)
         with contextlib.suppress(pynvml.NVMLError, ZeroDivisionError):

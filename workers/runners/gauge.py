@@ -1,9 +1,8 @@
 """Measure a worker's memory. All of it blocks."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import psutil
 import pynvml
@@ -69,19 +68,13 @@ def _resident() -> tuple[int, int]:
 def _gpu_bytes(pids: Sequence[int]) -> tuple[int, int]:
     """What these processes have on all GPUs, and what is in use there altogether."""
     of_ours = in_all = 0
-    with contextlib.suppress(pynvml.NVMLError), _cards() as cards:
-        for card in cards:
-            with contextlib.suppress(pynvml.NVMLError):  # One card may refuse, as it does under MIG.
+    with contextlib.suppress(pynvml.NVMLError), contextlib.ExitStack() as stack:
+        pynvml.nvmlInit()
+        stack.callback(pynvml.nvmlShutdown)
+        for index in range(pynvml.nvmlDeviceGetCount()):
+            with contextlib.suppress(pynvml.NVMLError):  # One card may be lost, or refuse, as under MIG.
+                card = pynvml.nvmlDeviceGetHandleByIndex(index)
                 in_all += pynvml.nvmlDeviceGetMemoryInfo(card).used
                 running = pynvml.nvmlDeviceGetComputeRunningProcesses(card)
                 of_ours += sum(each.usedGpuMemory or 0 for each in running if each.pid in pids)
     return of_ours, in_all
-
-
-@contextlib.contextmanager
-def _cards() -> Iterator[list[Any]]:
-    pynvml.nvmlInit()
-    try:
-        yield [pynvml.nvmlDeviceGetHandleByIndex(index) for index in range(pynvml.nvmlDeviceGetCount())]
-    finally:
-        pynvml.nvmlShutdown()

@@ -53,6 +53,17 @@ def test_each_gpu_reports_what_it_can_measure(nvml):
     assert gpu_readings(SystemMonitor(LABELS, gpus=False)) == {}
 
 
+def test_a_card_that_is_lost_does_not_hide_the_others(nvml, monkeypatch, caplog):
+    def card(index):
+        if index == 0:
+            raise pynvml.NVMLError(pynvml.NVML_ERROR_GPU_IS_LOST)
+        return index
+
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetHandleByIndex", card)
+    assert {device for _, device in gpu_readings(SystemMonitor(LABELS, gpus=True))} == {"1"}
+    assert "GPU is lost" in caplog.text
+
+
 @pytest.mark.parametrize(
     ("fault", "warnings"), [("DRIVER_NOT_LOADED", 1), ("hang", 1), ("LIBRARY_NOT_FOUND", 0)]
 )

@@ -21,9 +21,13 @@ def running(card):
     hidden = pathlib.Path("in-a-container").exists()
     return [Record(pid=1 if hidden else int(f.name), usedGpuMemory=int(f.read_text())) for f in files]
 
+def card(index):  # The first has fallen off the bus, which must not hide the second.
+    if index == 0:
+        raise pynvml.NVMLError(pynvml.NVML_ERROR_GPU_IS_LOST)
+
 host.count_gpus = lambda: 2
 pynvml.nvmlInit = pynvml.nvmlShutdown = lambda: None
-pynvml.nvmlDeviceGetCount, pynvml.nvmlDeviceGetHandleByIndex = lambda: 1, lambda index: index
+pynvml.nvmlDeviceGetCount, pynvml.nvmlDeviceGetHandleByIndex = lambda: 2, card
 pynvml.nvmlDeviceGetComputeRunningProcesses = running
 pynvml.nvmlDeviceGetMemoryInfo = lambda card: Record(used=sum(p.usedGpuMemory for p in running(card)))
 """
