@@ -64,7 +64,7 @@ async def embed(
     vectors = np.concatenate(parts)
     if parameters.get("dimensions") not in (None, vectors.shape[1]):
         raise BadParameter("dimensions", f"this model's vectors have {vectors.shape[1]}")
-    if normalize:
+    if normalize and not is_built_in(model):  # A hub model's worker has done it.
         vectors /= np.linalg.norm(vectors, axis=1, keepdims=True).clip(min=1e-12)
     return Embedded(vectors, tokens)
 
