@@ -13,9 +13,6 @@ from workers.logs import log
 
 def choose_backend(model: Any, tokenizer: Any, limits: Limits, *, optimize: bool) -> Engine | Batches:
     on_cuda = model.device.type == "cuda"
-    if on_cuda:
-        # cuDNN's attention builds a plan for each new shape, and a decoder meets one with every token.
-        torch.backends.cuda.enable_cudnn_sdp(False)
     attention = model.config._attn_implementation
     for graphs in (True, False) if on_cuda and optimize else (False,):
         try:

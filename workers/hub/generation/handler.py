@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import orjson
 import transformers
 
+from ts._optimize import Optimizer
 from ts.context import Context
 from ts.utils.util import PredictionException
 from workers.hub.generation import EVENTS
@@ -37,7 +38,9 @@ class GenerationHandler:
         self._tokenizer = tokenizer = loader.pretrained(transformers.AutoTokenizer)
         self._max_new_tokens = loader.options.max_new_tokens
         limits = Limits(properties["batch_size"], token_limit(model, tokenizer), loader.options.cache_tokens)
-        backend = choose_backend(model, tokenizer, limits, optimize=properties.get("optimize") != "off")
+        optimizer = Optimizer.of(context)
+        optimizer.prepare_device()
+        backend = choose_backend(model, tokenizer, limits, optimize=optimizer.level != "off")
         ends = model.generation_config.eos_token_id
         self._decoder = Decoder(backend, set(ends) if isinstance(ends, list) else {ends})
         max_tokens = min(limits.context_tokens, backend.cache_tokens)
