@@ -29,7 +29,7 @@ _PARTS = {
     "contextlib": r"(?!redirect_std|chdir)\w+",
     "gc": r"collect",
     "http": r"HTTP\w+",
-    "importlib": r"import_module|invalidate_caches|util|metadata|resources",
+    "importlib": r"import_module|invalidate_caches|util\.find_spec|metadata|resources",
     "logging": r"getLogger|basicConfig|Logger|getLevelName"
     r"|debug|info|warn(ing)?|error|exception|critical|[A-Z]+",
     "mimetypes": r"guess_\w+",

@@ -14,7 +14,7 @@ from typing import Literal, NamedTuple
 from workers.errors import InvalidModel
 from workers.placement import allowed
 from workers.placement.devices import Hardware
-from workers.placement.scan import IMPORTERS, ScannedCode, Use
+from workers.placement.scan import IMPORT_CLASS, IMPORTERS, ScannedCode, Use
 from workers.spec import ModelSpec
 
 
@@ -138,6 +138,7 @@ _SOURCE_RULES: list[tuple[str, Callable[[Use], bool]]] = [
     ("uses torch.hub", _named(r"torch\.hub")),
     ("uses torch.compile", _named(r"torch\.compile")),
     ("imports dynamically while serving", _while_serving(r"importlib|__import__|sys\.(path|modules)")),
+    ("imports dynamically while serving", _while_serving(IMPORT_CLASS)),
     ("unpickles while serving", _while_serving(r"(pickle|cloudpickle|dill|joblib)\.loads?")),
     (
         "unpickles while serving",
@@ -172,7 +173,7 @@ def _source_reasons(spec: ModelSpec, source: ScannedCode, own_cwd: bool) -> Iter
         if use.name.partition(".")[0] not in source.names and not allowed.may_use(use.name):
             yield f"it uses {use.name} (at {use.where}), which is not known to be safe in a thread"
         if use.name in IMPORTERS and not use.imported:
-            yield f"it imports a module whose name is not in its source ({use.name} at {use.where})"
+            yield f"it imports a module whose full name is not in its source ({use.name} at {use.where})"
     for module, where in source.libraries.items():
         if not allowed.may_import(module):
             yield f"it imports {module} (at {where}), which is not known to be safe in a thread"

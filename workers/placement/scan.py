@@ -21,7 +21,8 @@ _BRINGS_TORCH = ("torch", "transformers", "timm", "diffusers", "sentence_transfo
 _SERVING = {"handle", "predict", "preprocess", "inference", "postprocess", "get_insights", "forward"}
 _LOADING = {"initialize", "__init__"}
 _BUILT_INS = ("open", "__import__", "eval", "exec", "input", "breakpoint")
-IMPORTERS = ("__import__", "importlib.import_module")
+IMPORT_CLASS = "ts.handler_utils.utils.import_class"
+IMPORTERS = ("__import__", "importlib.import_module", IMPORT_CLASS)
 
 
 @dataclass(frozen=True)
@@ -36,9 +37,11 @@ class Use:
 
     @property
     def imported(self) -> str:
-        """The module that this call imports, if it is one of IMPORTERS and spells the name out."""
-        first = self.call.args[0] if self.call and self.call.args and self.name in IMPORTERS else None
-        return first.value if isinstance(first, ast.Constant) and isinstance(first.value, str) else ""
+        """The module that this call imports, if it is one of IMPORTERS and one string names it in full."""
+        match self.call:
+            case ast.Call(args=[ast.Constant(str(name))], keywords=[]) if self.name in IMPORTERS:
+                return name.rpartition(".")[0] if self.name == IMPORT_CLASS else name
+        return ""
 
 
 @dataclass
@@ -63,7 +66,7 @@ def read_source(spec: ModelSpec) -> ScannedCode:
     """Follows imports from the handler and the model file, so stray scripts beside them do not count."""
     root, handler = spec.model_dir, handler_module(spec)
     entries = frozenset(os.listdir(root))
-    modules = {module.name for module in pkgutil.iter_modules([os.fspath(root)])}
+    modules = _modules_in(root)
     folders = {entry for entry in entries if entry.isidentifier() and (root / entry).is_dir()}
     private = frozenset(name for name in modules | folders if not _is_taken(name))
     source = ScannedCode(names=private, top_level_files=entries, imports={handler})
@@ -94,18 +97,24 @@ def read_source(spec: ModelSpec) -> ScannedCode:
         source.imports |= imported.keys()
         places |= {module: f"{file.relative_to(root)}:{line}" for module, line in imported.items()}
         # A string that names an own module is likely on its way to importlib.
-        named = {node.value for node in ast.walk(tree) if isinstance(node, ast.Constant)} & private
-        pending += sorted(imported.keys() | {str(value) for value in named})
+        strings = {node.value for node in ast.walk(tree) if isinstance(node, ast.Constant)}
+        named = {module for module in private if module in strings}
+        if file.name == "__init__.py":  # `import *` runs the submodules that `__all__` lists.
+            named |= {f"{name}.{module}" for module in _modules_in(file.parent) if module in strings}
+        pending += sorted(imported.keys() | named)
 
     serving = _serving_functions(list(trees.values()), spec.handler.partition(":")[2])
     for file, tree in trees.items():
         source.uses += _uses(tree, os.fspath(file.relative_to(root)), serving)
-    places |= {use.imported.partition(".")[0]: use.where for use in source.uses if use.imported}
     source.libraries = {  # An optional one that is absent does no harm.
         module: where for module, where in places.items() if module not in private and is_installed(module)
     }
     source.files, source.digest = list(trees), digest.hexdigest()
     return source
+
+
+def _modules_in(folder: Path) -> set[str]:
+    return {module.name for module in pkgutil.iter_modules([os.fspath(folder)])}
 
 
 def _is_taken(name: str) -> bool:
@@ -136,9 +145,12 @@ def _parse(text: bytes) -> ast.Module:
 
 
 def _imports(tree: ast.Module, package: str) -> Iterator[tuple[str, int]]:
-    """Every module that the import statements may run, parents included, with the line."""
+    """Every module that its statements and calls may import, parents included, with the line."""
+    by_name = {use.call: use.imported for use in _uses(tree, "", set()) if use.imported}
     for node in _walk(tree):
-        if isinstance(node, ast.Import):
+        if isinstance(node, ast.Call) and node in by_name:
+            paths = [by_name[node].split(".")]
+        elif isinstance(node, ast.Import):
             paths = [alias.name.split(".") for alias in node.names]
         elif isinstance(node, ast.ImportFrom):
             base = package.rsplit(".", node.level - 1)[0].split(".") if node.level else []

@@ -13,6 +13,8 @@ from workers.spec import ModelSpec
 
 ROOT = Path(__file__).parents[3]
 IMPORTS = "import importlib, json, logging, os, pickle, random, signal, sys, time, torch\n"
+IMPORT_CLASS = "from ts.handler_utils.utils import import_class\n"
+FORKS = "import os\nos.fork()"
 
 
 def serving(statement):
@@ -58,6 +60,8 @@ def placed(tmp_path):
         "def broken(:",
         loading("sys.path.insert(0, context.system_properties.get('model_dir'))"),
         loading("importlib.import_module('model'); pickle.loads(b''); torch.manual_seed(0)"),
+        IMPORT_CLASS + loading("import_class('model.Net'); import_class('torch.nn.Linear')"),
+        loading("open('train.csv'); importlib.util.find_spec('onnx')"),
         loading("self.model = torch.jit.load(os.path.join(self.folder, self.file))"),
         serving("time.sleep(1); sys.exit(1); print(json.dumps(open('labels.txt').read()))"),
         serving("import model; torch.load(data, weights_only=True)"),
@@ -65,7 +69,7 @@ def placed(tmp_path):
     ],
 )
 def test_a_plain_handler_stays_in_a_thread(placed, code):
-    files = {"labels.txt": "", "model.py": "", "train.py": "import os\nos.fork()"}
+    files = {"labels.txt": "", "model.py": "", "train.py": FORKS}
     assert placed(code, files) == ("thread", "nothing about it needs a process")
 
 
@@ -116,7 +120,14 @@ def test_the_example_handlers_stay_in_threads(folder):
         ("import argparse", "it imports argparse"),
         ("from concurrent.futures import ThreadPoolExecutor", "it imports concurrent"),
         (loading("importlib.import_module('onnx.checker')"), "it imports onnx"),
-        (loading("__import__(context.name)"), "whose name is not in its source"),
+        (loading("__import__(context.name)"), "whose full name is not in its source"),
+        (loading("importlib.import_module('.a', 'pkg')"), "whose full name is not in its source"),
+        (loading("__import__('pkg', fromlist=['a'])"), "whose full name is not in its source"),
+        (IMPORT_CLASS + loading("import_class(context.name)"), "whose full name is not in its source"),
+        (IMPORT_CLASS + loading("import_class('a.A', 'pkg')"), "whose full name is not in its source"),
+        (IMPORT_CLASS + loading("import_class('prometheus_client.Counter')"), "it imports prometheus_client"),
+        (IMPORT_CLASS + serving("import_class('model.Net')"), "imports dynamically while serving"),
+        (loading("importlib.util.spec_from_file_location('a', 'a.py')"), "it uses importlib.util.spec_from"),
         (serving("os.getpid()"), "it uses os.getpid (at handler.py:3)"),
         (serving("os.system('ls')"), "it uses os.system"),
         ("getattr(os, 'fork')", "it uses os "),
@@ -141,15 +152,19 @@ def test_source_that_wants_the_process_to_itself_gets_one(placed, code, reason):
 @pytest.mark.parametrize(
     ("code", "files", "reason"),
     [
-        ("import pkg.a", {"pkg/a.py": "from . import b", "pkg/b.py": "import os\nos.fork()"}, "pkg/b.py:2"),
-        ("name = 'plugin'", {"plugin.py": "import os\nos.fork()"}, "plugin.py:2"),
+        ("import pkg.a", {"pkg/a.py": "from . import b", "pkg/b.py": FORKS}, "pkg/b.py:2"),
+        ("name = 'plugin'", {"plugin.py": FORKS}, "plugin.py:2"),
+        ("importlib.import_module('pkg.a')", {"pkg/a.py": FORKS}, "pkg/a.py:2"),
+        ("__import__('pkg.a')", {"pkg/__init__.py": FORKS, "pkg/a.py": ""}, "pkg/__init__.py:2"),
+        (IMPORT_CLASS + "import_class('plugin.Net')", {"plugin.py": FORKS}, "plugin.py:2"),
+        ("from pkg import *", {"pkg/__init__.py": "__all__ = ['a']", "pkg/a.py": FORKS}, "pkg/a.py:2"),
         ("import queue", {"queue.py": ""}, "'queue' is named like one of the server's"),
         ("import app", {"app.py": ""}, "'app' is named like one of the server's"),
         ("import yaml", {"yaml/__init__.py": ""}, "'yaml' is named like one of the server's"),
         ("import fast", {"fast.so": ""}, "fast.so is native code"),
         ("import table", {"table.py": "#" * MAX_SOURCE_BYTES}, "too large to check"),
     ],
-    ids=range(7),
+    ids=range(11),
 )
 def test_the_modules_that_a_handler_imports_count_too(placed, code, files, reason):
     placement = placed(code, files)
