@@ -3,6 +3,7 @@
 import ast
 import contextlib
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path, PurePath
 from typing import NamedTuple
@@ -10,6 +11,7 @@ from typing import NamedTuple
 from workers.handling.modules import own_module_file
 
 MAX_PATH_CHARS = 255  # A longer string is not taken for a file's name.
+_IMPORTS_BY_NAME = re.compile(rb"import_module|__import__|import_class")
 
 
 class Needs(NamedTuple):
@@ -23,8 +25,10 @@ def needs_of(script: Path) -> Needs:
     modules, named = {script: None}, dict[Path, None]()
     pending = [script]
     while pending:
-        nodes = list(_nodes(pending.pop()))
-        for name in _imported(nodes):
+        source = b""
+        with contextlib.suppress(OSError):  # The load will report it.
+            source = pending.pop().read_bytes()
+        for name in imported_by(source):
             found = own_module_file(folder, name)
             module = found.parent if found and found.name == "__init__.py" else found
             sources = (
@@ -33,35 +37,33 @@ def needs_of(script: Path) -> Needs:
             if module and sources and module not in modules:  # A folder of data may share a library's name.
                 modules[module] = None
                 pending += [file for file in sources if file and file.suffix == ".py"]
-        named |= dict.fromkeys(_files_named(nodes, folder))
+        named |= dict.fromkeys(_files_named(source, folder))
     return Needs(list(modules)[1:], [path for path in named if path not in modules])
 
 
-def _nodes(file: Path) -> Iterator[ast.AST]:
-    with contextlib.suppress(OSError, SyntaxError, ValueError, RecursionError):  # The load will report it.
-        yield from ast.walk(ast.parse(file.read_bytes()))
-
-
-def _imported(nodes: list[ast.AST]) -> Iterator[str]:
-    """Top-level names. A relative import stays inside a package, which is taken whole."""
-    is_dynamic = any(
-        getattr(node, "attr", getattr(node, "id", "")) in ("import_module", "__import__") for node in nodes
-    )
-    for node in nodes:
+def imported_by(source: bytes) -> Iterator[str]:
+    """The top-level modules that this imports. A string counts only where modules are imported by name."""
+    by_name = _IMPORTS_BY_NAME.search(source)
+    for node in _nodes(source):
         if isinstance(node, ast.Import):
             yield from (alias.name.partition(".")[0] for alias in node.names)
         elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
             yield node.module.partition(".")[0]
-        elif is_dynamic and (name := _text_of(node).partition(".")[0]).isidentifier():
+        elif by_name and (name := _text_of(node).partition(".")[0]).isidentifier():
             yield name
 
 
-def _files_named(nodes: list[ast.AST], folder: Path) -> Iterator[Path]:
-    for node in nodes:
+def _files_named(source: bytes, folder: Path) -> Iterator[Path]:
+    for node in _nodes(source):
         # An f-string leaves a slash before the name, as in f"{model_dir}/labels.txt".
         path = PurePath(_text_of(node).lstrip("/"))
         if path.parts and ".." not in path.parts and os.path.exists(folder / path):
             yield folder / path
+
+
+def _nodes(source: bytes) -> Iterator[ast.AST]:
+    with contextlib.suppress(SyntaxError, ValueError, RecursionError, MemoryError):  # The load reports it.
+        yield from ast.walk(ast.parse(source))
 
 
 def _text_of(node: ast.AST) -> str:

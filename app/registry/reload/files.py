@@ -1,6 +1,5 @@
 """The files that a model is made of, and whether they have changed. All of it blocks."""
 
-import ast
 import contextlib
 import os
 import re
@@ -9,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from app.archives.manifest import MANIFEST_PATH
+from app.archives.needs import imported_by
 from app.config.settings import ModelSettings
 from app.sources import urls
 from app.sources.opener import MODEL_SUFFIXES
@@ -21,7 +21,6 @@ Stamp = tuple[int, int, int] | None  # Time of change, size and inode; None for 
 _DOCUMENTS = ("model-config.yaml", "index_to_name.json", MANIFEST_PATH)
 _MANIFEST_FILES = ("serializedFile", "modelFile", "configFile", "requirementsFile")
 _WEIGHTS_NAME = re.compile(r"""["']([^"'\n{}]{1,200}\.(?:pt|pth|pt2|onnx|safetensors|bin|ckpt))["']""")
-_IMPORTS_BY_NAME = re.compile(rb"import_module|__import__|import_class")
 _WRITES = re.compile(r"(save|dump|write|export)\w*\(")
 
 
@@ -105,25 +104,12 @@ def modules_of(spec: ModelSpec) -> list[Path]:
         while reached := [file for file in unseen if _top_name(file.relative_to(root)) in pending]:
             found += reached
             unseen = [file for file in unseen if file not in reached]
-            pending = {name for file in reached for name in _imported(file.read_bytes())}
+            pending = {name for file in reached for name in imported_by(file.read_bytes())}
     return found
 
 
 def _top_name(relative: Path) -> str:
     return relative.parts[0].removesuffix(".py")
-
-
-def _imported(source: bytes) -> Iterator[str]:
-    """The top-level modules that this imports. A string counts only where modules are imported by name."""
-    by_name = _IMPORTS_BY_NAME.search(source)
-    with contextlib.suppress(SyntaxError, ValueError, RecursionError, MemoryError):
-        for node in ast.walk(ast.parse(source)):
-            if isinstance(node, ast.Import):
-                yield from (alias.name.partition(".")[0] for alias in node.names)
-            elif isinstance(node, ast.ImportFrom) and not node.level:
-                yield str(node.module).partition(".")[0]
-            elif by_name and isinstance(node, ast.Constant) and isinstance(node.value, str):
-                yield node.value.partition(".")[0]
 
 
 def _weights_named(modules: list[Path]) -> Iterator[str]:

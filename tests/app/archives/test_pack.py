@@ -80,6 +80,20 @@ def test_a_chosen_class_is_the_only_class_of_the_manifests_handler():
     assert printed.strip() == str([(handler, "chosen")])
 
 
+@pytest.mark.parametrize(
+    ("code", "packed"),
+    [
+        ("from ts.handler_utils.utils import import_class\nimport_class('net.Net')", ["net.py"]),
+        ("from importlib import import_module as load\nload('b.util')", ["b/util.py"]),
+        ("NAMES = ['net.Net']", []),
+    ],
+)
+def test_a_module_that_is_imported_by_name_is_packed(code, packed):
+    Path("src/service.py").write_text(f"{code}\ndef run(data, context): pass")
+    assert run("--handler src/service.py:run").exit_code == 0
+    assert sorted(opened("m.mar")[0]) == [*packed, "service.py"]
+
+
 def test_folders_can_be_kept_relative_to_the_handler():
     assert run("--handler src/service.py:run --extra-files src/a,src/b/util.py --keep-folders").exit_code == 0
     files, manifest = opened("m.mar")

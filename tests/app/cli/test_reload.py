@@ -19,11 +19,15 @@ def second(data, context): return data and [bytes(data[0]["body"])]
 def third(data, context): return data and [bytes(data[0]["body"]).upper()]
 """
 NAMES = ["edited", "broken", "bystander", "replaced", "deleted", "unloadable", "child", "imports", "weighted"]
+NAMES += ["by_name"]
 FILES = {f"{name}.py": says("old") for name in NAMES} | {
     "unloadable.py": "def predict(batch",
     "child.py": "import os; os.environ['A'] = '1'\n" + says("old"),
     "imports.py": "import words\ndef predict(batch):\n    return [words.WORD]",
     "words.py": "WORD = 'old'",
+    "by_name.py": "from ts.handler_utils.utils import import_class\nPlugin = import_class('plugin.Plugin')\n"
+    "def predict(batch):\n    return [Plugin.word]",
+    "plugin.py": "class Plugin: word = 'old'",
     "weighted.py": "WORD = open('weights.bin').read()\ndef predict(batch):\n    return [WORD]",
     "weights.bin": "old",
     "bystander.py": "NAMES = ['edited', 'words']\n" + says("old"),
@@ -65,7 +69,8 @@ def test_an_edit_swaps_one_model_and_no_other(server):
 
 
 @pytest.mark.parametrize(
-    ("model", "file"), [("child", "child.py"), ("imports", "words.py"), ("weighted", "weights.bin")]
+    ("model", "file"),
+    [("child", "child.py"), ("imports", "words.py"), ("by_name", "plugin.py"), ("weighted", "weights.bin")],
 )
 def test_an_edit_of_the_same_size_to_any_of_its_files_counts(server, model, file):
     write(server.home, {file: FILES[file].replace("old", "new")})
