@@ -135,7 +135,7 @@ class Changes(Catalog):
         model.scale(min_workers, max_workers)
         self.changed()
         if synchronous:
-            await model.pool.wait_settled()
+            await model.pool.claim_workers()
         return model
 
     async def set_default(self, name: str, version: str) -> Model:
@@ -143,7 +143,7 @@ class Changes(Catalog):
         await self.wait_started()
         model = self.get(name, version)
         if model.pool.status is Status.LOADING and not self.is_default(model):
-            await model.pool.wait_settled()
+            await model.pool.claim_workers()
             model = self.get(name, version)  # It may have gone meanwhile.
         failure = model.pool.load_failure
         if model.pool.status is Status.FAILED and failure and not self.is_default(model):
@@ -197,7 +197,7 @@ class Changes(Catalog):
                 model.redeclare(name=model.name, url=opener.copy.path.name if opener.copy else declared.url)
                 model.scale(*self._worker_counts(resolved, initial_workers, opener), wake=loads)
                 if wait:
-                    await pool.wait_settled()
+                    await pool.claim_workers()
                 self._list(model, as_default=declared.default_version)
             undo.pop_all()
         log.info("Registered %s from %r", model.spec.label, model.public_url)

@@ -30,7 +30,7 @@ async def set_split(registry: "Changes", name: str, split: Split | None) -> None
         for model in _answering(registry, name, split):
             if model.pool.status is Status.LOADING:
                 try:
-                    await model.pool.wait_settled()
+                    await model.pool.claim_workers()
                 except LoadFailed:
                     break
         if problem := _problem(registry, name, split) or _cannot_answer(_answering(registry, name, split)):

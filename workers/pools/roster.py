@@ -48,6 +48,7 @@ class Roster(abc.ABC):
         self.too_large: Callable[[Worker], str] = lambda worker: ""  # And this last.
         self.on_stir: Callable[[], None] = lambda: None  # It has, or wants, other workers than before.
         self.waking = False  # It wants its workers, though no request may be waiting.
+        self.claims: list[float] = []  # When each management call that waits for its workers began to.
         self.last_used = self.ready_since = self.load_s = 0.0
         self.used_at: float | None = None  # `last_used`, in seconds since the epoch.
         self.answered = self.batches = 0
@@ -156,6 +157,25 @@ class Roster(abc.ABC):
             if self._is_settled() and not self.wants_workers:
                 return
             await self._changed.wait()
+
+    async def claim_workers(self) -> None:
+        """As `wait_settled`, but the caller waits for room as a request does, and may get `no_room`."""
+        self.claims.append(since := time.monotonic())
+        try:
+            while self.wants_workers:
+                await self._changed.wait()
+                if since not in self.claims:  # The scaler has turned it away.
+                    raise self.no_room()
+            await self.wait_settled()
+        finally:
+            if since in self.claims:
+                self.claims.remove(since)
+
+    def no_room(self) -> Unavailable:
+        limit = f"startupTimeout ({self.spec.startup_timeout_s:g} s)"
+        return Unavailable(
+            f"Model {self.spec.label} found no room within its {limit}: the models in memory stayed busy"
+        )
 
     def _failed_load(self) -> Failure | None:
         return self.load_failure

@@ -8,7 +8,7 @@ from collections.abc import Callable
 import anyio
 from anyio.abc import TaskGroup
 
-from workers.errors import ServingError, Unavailable
+from workers.errors import ServingError
 from workers.failures import NO_ROOM, Failure
 from workers.logs import log
 from workers.policies import growth, room, sizes
@@ -126,7 +126,7 @@ class Scaler:
         if admitted:
             tenant.woken_at, tenant.memory = now, None
             self._observer.woke(pool.spec)
-            why = "a request came" if since is not None else "workers were asked for"
+            why = "a request came" if pool.queue else "workers were asked for"
             log.info("Waking, because %s", why, extra={"model": pool.spec.label})
             pool.set_target(pool.least)
         elif admitted is None and since is None:
@@ -229,8 +229,9 @@ def _is_first_load(tenant: Tenant, now: float) -> bool:
 
 def _turn_away(pool: Pool, now: float) -> None:
     limit_s = pool.spec.startup_timeout_s
-    message = f"found no room within its startupTimeout ({limit_s:g} s): the models in memory stayed busy"
-    log.warning("A request %s", message, extra={"model": pool.spec.label})
+    log.warning("%s", pool.no_room().message, extra={"model": pool.spec.label})
+    pool.claims = [since for since in pool.claims if now - since <= limit_s]
     for job in pool.queue.waiting():
         if now - job.arrived > limit_s:
-            job.fail(Unavailable(f"Model {pool.spec.label} {message}"))
+            job.fail(pool.no_room())
+    pool.reconcile()

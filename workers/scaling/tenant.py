@@ -40,7 +40,8 @@ class Tenant:
 
     @property
     def oldest_request(self) -> float | None:
-        return min((job.arrived for job in self.pool.queue.unanswered), default=None)
+        """A management call that waits for its workers counts as one."""
+        return min([*(job.arrived for job in self.pool.queue.unanswered), *self.pool.claims], default=None)
 
     @property
     def on_cuda(self) -> bool:

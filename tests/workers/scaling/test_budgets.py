@@ -2,6 +2,7 @@
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 
@@ -78,6 +79,26 @@ def test_a_busy_model_is_not_put_to_sleep_and_the_wait_for_it_has_a_limit(heavy,
         finally:
             gate.unlink()
         assert running.result()["pid"] != waiting.result()["pid"]
+
+
+def test_a_synchronous_registration_never_succeeds_without_a_load(server, heavy, gate):
+    config = {"lazy": False, "idleTimeout": 60, "startupTimeout": 1.5}
+    write_mar(server.store / "broken.mar", {"handler.py": "1 / 0", "weights": bytes(10**8)}, config=config)
+    register = partial(server.register, "broken.mar", initial_workers=1)
+    with heavy(180).queued(gate, []):
+        assert "found no room within its startupTimeout (1.5 s)" in error_of(register(), 503)
+    assert server.admin.get("/models/broken").status_code == 404
+    assert "ZeroDivisionError" in error_of(register(), 500)
+
+
+def test_a_synchronous_scaling_says_when_it_found_no_room(server, heavy, gate):
+    busy, hasty = heavy(180), heavy(180, startupTimeout=1.5)
+    hasty.answer()
+    scale = partial(server.admin.put, f"/models/{hasty.name}?min_worker=1&synchronous=true")
+    with busy.queued(gate, []):
+        assert "found no room within its startupTimeout (1.5 s)" in error_of(scale(), 503)
+        hasty.wait_asleep()
+    assert (scale().status_code, hasty.status()) == (200, "READY")
 
 
 def test_a_model_that_is_never_idle_takes_turns_and_loses_no_request(heavy):
