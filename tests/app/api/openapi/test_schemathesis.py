@@ -1,5 +1,7 @@
 """Generated requests, valid and not, against a real server: its answers must fit its description."""
 
+import re
+
 import pytest
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
@@ -78,4 +80,5 @@ def test_every_answer_fits_the_description(server):
         "POST /v2/models/{model_name}/infer",
         "GET /v2/models/{model_name}",
     }
-    assert "Failed to answer" not in server.log
+    # Hypothesis draws strings from our source, so a warning may quote these words as a parameter's name.
+    assert not re.findall(r"^\S+ ERROR .*Failed to answer.*", server.log, re.MULTILINE)
