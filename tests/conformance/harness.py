@@ -35,6 +35,20 @@ TIMEOUT = float(os.environ.get("SERVER_TIMEOUT", "120"))
 LISTENERS = ("inference", "management", "metrics", "grpc_inference", "grpc_management")
 
 
+class OneShotTransport(httpx.BaseTransport):
+    """Gives each request a connection of its own, since a server may close an idle one just as it is reused.
+
+    Each also gets its own pool. In a shared one, a thread can close a connection that another has just taken.
+    """
+
+    def __init__(self, verify: bool = True):
+        self._tls = httpx.create_ssl_context(verify, trust_env=False)
+
+    def handle_request(self, request: httpx.Request) -> httpx.Response:
+        limits = httpx.Limits(max_keepalive_connections=0)
+        return httpx.HTTPTransport(self._tls, limits=limits).handle_request(request)
+
+
 def server_command() -> list[str]:
     default = shlex.quote(str(Path(sys.executable).with_name("torchserve")))
     program, *rest = shlex.split(os.environ.get("SERVER_CMD") or default)
@@ -172,7 +186,7 @@ class Server:
                 base_url=self.url(listener),
                 timeout=TIMEOUT,
                 trust_env=False,
-                limits=httpx.Limits(max_keepalive_connections=0),
+                transport=OneShotTransport(),
             )
             for listener in LISTENERS[:3]
         )

@@ -18,7 +18,7 @@ import httpx
 import psutil
 import tomli_w
 
-from tests.conformance.harness import wait_for
+from tests.conformance.harness import OneShotTransport, wait_for
 
 ROOT = Path(__file__).parents[2]
 KEY = "key-for-tests"
@@ -178,15 +178,12 @@ class Server:
         wait_for(lambda: self.log.count(text) >= count, f"{text!r} in the log")
 
     def _client(self, headers):
-        # No idle connections: uvicorn may close one just as it is reused.
-        limits = httpx.Limits(max_keepalive_connections=0, max_connections=None)
         return httpx.Client(
             base_url=self.url,
             headers=headers,
             timeout=TIMEOUT_S,
             trust_env=False,
-            limits=limits,
-            verify=False,
+            transport=OneShotTransport(verify=False),
         )
 
     def _read_log(self, pipe):

@@ -14,6 +14,7 @@ import httpx
 import psutil
 import pytest
 
+from tests.conformance.harness import OneShotTransport
 from tests.support.server import KEY, wait_for
 
 HANDLER = """
@@ -76,10 +77,10 @@ def client(tmp_path_factory):
         assert process.poll() is None, "serve run has ended"
         return "is ready at" in (folder / "log").read_text()
 
-    limits = httpx.Limits(max_keepalive_connections=0)
+    transport = OneShotTransport()
     try:
         wait_for(deployed, "the deployment", 280)
-        with httpx.Client(base_url="http://127.0.0.1:8000", timeout=120, limits=limits) as client:
+        with httpx.Client(base_url="http://127.0.0.1:8000", timeout=120, transport=transport) as client:
             yield client
     finally:
         process.send_signal(signal.SIGINT)
