@@ -17,8 +17,9 @@ lint: .venv/.installed-test
 bytecode: .venv/.installed-test
 	$(BIN)/python -m compileall -q app relight workers
 
+# The tests often wait on a server, so it takes three processes to keep two cores busy.
 test: bytecode
-	$(BIN)/pytest -n 2 --dist loadfile -m "not slow"
+	$(BIN)/pytest -n 3 --dist loadfile -m "not slow"
 
 # Needs the programs that .ci/install-tools installs.
 test-slow: .venv/.installed-dev bytecode

@@ -13,6 +13,7 @@ To load models at startup, fill `server.store` before entering the block.
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 import os
 import shlex
@@ -34,6 +35,8 @@ HOST = "127.0.0.1"
 TIMEOUT = float(os.environ.get("SERVER_TIMEOUT", "120"))
 LISTENERS = ("inference", "management", "metrics", "grpc_inference", "grpc_management")
 
+_tls_context = functools.cache(httpx.create_ssl_context)  # Each new one reads every root certificate.
+
 
 class OneShotTransport(httpx.BaseTransport):
     """Gives each request a connection of its own, since a server may close an idle one just as it is reused.
@@ -42,7 +45,7 @@ class OneShotTransport(httpx.BaseTransport):
     """
 
     def __init__(self, verify: bool = True):
-        self._tls = httpx.create_ssl_context(verify, trust_env=False)
+        self._tls = _tls_context(verify, trust_env=False)
 
     def handle_request(self, request: httpx.Request) -> httpx.Response:
         limits = httpx.Limits(max_keepalive_connections=0)
