@@ -9,9 +9,10 @@ from pathlib import Path, PurePath
 from typing import NamedTuple
 
 from workers.handling.modules import own_module_file
+from workers.placement.scan import IMPORTERS
 
 MAX_PATH_CHARS = 255  # A longer string is not taken for a file's name.
-_IMPORTS_BY_NAME = re.compile(rb"import_module|__import__|import_class")
+_IMPORTS_BY_NAME = re.compile("|".join(name.rpartition(".")[2] for name in IMPORTERS).encode())
 
 
 class Needs(NamedTuple):
