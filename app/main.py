@@ -14,6 +14,8 @@ from app.hosting.listeners import extra_listeners
 from app.hosting.logs import configure_logging, flushing_logs
 from app.hosting.process import (
     configure_host,
+    host_is_exposed,
+    keys_out_of_environment,
     notice_a_busy_loop,
     pace_the_collector,
     several_processes_refused,
@@ -48,8 +50,10 @@ class App(Starlette):
         configure_logging(settings)
         configure_host(settings)
         raise_open_file_limit()
-        with flushing_logs(), witness_for(settings).watching() as witness:
+        with flushing_logs(), keys_out_of_environment(settings), witness_for(settings).watching() as witness:
             self.state.server = server = self._new_server(settings, witness)
+            if host_is_exposed():
+                server.exposed |= server.surfaces
             async with server.running(), self._other_ports(server):
                 server.spawn("collector", pace_the_collector)
                 server.spawn("bottleneck", notice_a_busy_loop, settings)

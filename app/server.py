@@ -8,6 +8,7 @@ from typing import TypeVar, TypeVarTuple
 
 import anyio
 
+from app.config.exposure import is_local
 from app.config.listen import Surface, own_addresses
 from app.config.settings import Settings
 from app.deployment import Deployment
@@ -16,9 +17,11 @@ from app.registry.registry import Registry
 from app.service.access import Access, Keys
 from app.service.calls import Calls
 from app.service.health import Health
+from app.service.hosts import Hosts
 from app.service.predictions import Predictions
 from app.tracing import open_tracer
 from app.workflows.registry import Workflows
+from workers.messages import Headers
 from workers.pools.witness import Witness
 from workers.spec import SupervisorOptions
 from workers.supervisor import Supervisor
@@ -35,12 +38,13 @@ class Server:
     def __init__(self, settings: Settings, witness: Witness | None = None) -> None:
         self.settings = settings
         self.keys = self._new_keys()
+        self.hosts = Hosts(settings)
         self.metrics = Metrics(settings)
         self.supervisor = self._new_supervisor(witness)
         self.registry = self._new_registry()
         self.tracer = open_tracer(os.environ)
         self.metrics.on_batch = self.tracer.batch_ended if self.tracer else None
-        self.predictions = Predictions(self.registry, self.metrics, self.tracer)
+        self.predictions = Predictions(self.registry, self.metrics, self.tracer, self._without_keys)
         self.calls = Calls(self.predictions, self.supervisor, settings.max_request_size)
         self.supervisor.on_line = self.calls.accept
         self.workflows = Workflows(self.registry)
@@ -49,8 +53,11 @@ class Server:
         self._draining = anyio.Event()
         # What answers on the main listener.
         self.surfaces = ~Surface(0) if settings.enable_metrics_api else ~Surface.METRICS
-        for elsewhere in own_addresses(settings).values():
+        self.exposed = Surface(0)  # What is known to answer on a listener that the network can reach.
+        for address, elsewhere in own_addresses(settings).items():
             self.surfaces &= ~elsewhere
+            if not is_local(str(address)):
+                self.exposed |= elsewhere
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -92,6 +99,9 @@ class Server:
         """Turn unready, and give the requests in hand `shutdown_timeout` to finish."""
         self.health.draining = True
         self._draining.set()
+
+    def _without_keys(self, headers: Headers) -> Headers:
+        return self.keys.without_keys(headers)  # A follower's `keys` are replaced by the owner's.
 
     async def _end_drain(self) -> None:
         limit_s = self.settings.shutdown_timeout

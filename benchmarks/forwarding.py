@@ -79,7 +79,7 @@ def _connections(pid: int) -> tuple[list[socket.socket], list[socket.socket]]:
 
 def _round(connections: list[socket.socket]) -> None:
     body = inputs.ECHO.bodies[0]
-    head = b"POST /predictions/echo HTTP/1.1\r\nHost: a\r\nContent-Type: application/json\r\n"
+    head = b"POST /predictions/echo HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\n"
     for connection in connections:
         connection.sendall(b"%sContent-Length: %d\r\n\r\n%s" % (head, len(body), body))
     for connection in connections:

@@ -1,6 +1,8 @@
 import hypothesis
 import pytest
 
+import workers  # noqa: F401  It switches telemetry off, before a test's module imports ONNX Runtime.
+
 pytest.register_assert_rewrite("tests.support", "tests.conformance.harness", "tests.app.workflows.support")
 
 from tests.support.faulty import Model  # noqa: E402

@@ -1,6 +1,7 @@
 """The whole cause of a failure, for the log, the management API and the CLI."""
 
 import importlib
+import re
 import time
 import traceback
 from dataclasses import dataclass, field
@@ -16,6 +17,10 @@ _HANDLING = Path(__file__).with_name("handling")
 _CALLERS = {str(_HANDLING / file) for file in ("handler.py", "async_handler.py")}
 _LOADERS = (str(_HANDLING / file) for file in ("discovery.py", "entry.py", "modules.py", "plain.py", "typed"))
 _IMPORTERS = ("<frozen importlib", importlib.__file__, *_LOADERS)
+
+_URL = re.compile(r"(?<=://)[^\s'\"<>]+")
+# The second form is a password with an unescaped `/`, `?` or `#`, which looks like a bad port.
+_LOGIN = re.compile(r"^([^/?#]*@|[^/?#:\[]*:(?!\d*([/?#]|$)).*@)")
 
 NO_ROOM = "NoRoom"  # The type of a load that the memory budgets forbid. Clients may read its message.
 
@@ -41,9 +46,9 @@ class Failure:
         return cls(
             kind=kind,
             type=type(error).__name__,
-            message=clip(str(report)),
+            message=clip(hide_url_secrets(str(report))),
             location=location,
-            traceback=clip("".join(report.format())),
+            traceback=clip(hide_url_secrets("".join(report.format()))),
             missing_package=missing,
         )
 
@@ -86,6 +91,16 @@ def locate(stack: list[traceback.FrameSummary], model_dir: Path) -> str:
     """The innermost line of the model's own code, or failing that the innermost line."""
     own = [frame for frame in stack if Path(frame.filename).is_relative_to(model_dir)] or stack
     return f"{own[-1].filename}:{own[-1].lineno}" if own else ""
+
+
+def hide_url_secrets(text: str) -> str:
+    """The text without the login and the query of each URL in it: they hold passwords and signatures."""
+    return _URL.sub(lambda found: public_part(found[0]), text)
+
+
+def public_part(after_scheme: str) -> str:
+    """The host and the path of a URL."""
+    return re.split(r"[?#]", _LOGIN.sub("", after_scheme))[0]
 
 
 def clip(text: str) -> str:

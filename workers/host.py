@@ -60,6 +60,22 @@ def cpu_quota(cgroup: Path = _CGROUP) -> int:
     return max(cores, 1)
 
 
+def available_memory(cgroup: Path = _CGROUP) -> int:
+    """The bytes that we may still take. In a container that is often far less than the host has free."""
+    groups = [(folder, "memory.max", "memory.current", "inactive_file") for folder in _own_cgroups(cgroup)]
+    groups.append(
+        (cgroup / "memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file")
+    )
+    available: int = psutil.virtual_memory().available
+    for folder, limit_file, usage_file, idle_field in groups if LINUX else ():
+        limit, usage, stat = (_read(folder / name) for name in (limit_file, usage_file, "memory.stat"))
+        if limit and usage and limit[0].isdigit():  # Unlimited is "max".
+            # The usage counts cached files, which the kernel drops when it needs the room.
+            idle = int(stat[stat.index(idle_field) + 1]) if idle_field in stat else 0
+            available = min(available, int(limit[0]) - int(usage[0]) + idle)
+    return max(available, 0)
+
+
 def oom_kills() -> int | None:
     """How often the kernel has killed for memory in our control group, where it says."""
     words = _read(_own_cgroups(_CGROUP)[0] / "memory.events") if LINUX else []

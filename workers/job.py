@@ -12,6 +12,7 @@ from workers.errors import ClientLeft, ServingError
 from workers.messages import Reply, Request
 
 MAX_UNREAD_BYTES = 2**20  # Of a stream. Past it, the handler waits for the client.
+_MAX_QUOTED_BYTES = 1000  # Of a last piece that has an error's status.
 _PIECE_OVERHEAD = 256  # So that tiny pieces also fill the allowance.
 
 Watch = Callable[[], Awaitable[object]]
@@ -68,7 +69,8 @@ class Job:
             return
         self._status = self._status or reply.status
         if reply.status >= 400 > self._status:  # The client has been told that all is well.
-            message = f"The handler ended its stream with status {reply.status}"
+            said = reply.body[:_MAX_QUOTED_BYTES].decode(errors="replace")
+            message = f"The handler ended its stream with status {reply.status}: {said}".removesuffix(": ")
             self.fail(ServingError(message, status=reply.status))
         else:
             self._replies.append(reply)

@@ -34,7 +34,6 @@ class Request:
     operation: Operation = "predict"
     path: str = ""  # What follows the model's version in the URL.
     sequence: InSequence | None = None
-    query: bytes = b""  # The URL's query string, still encoded.
     callers: tuple[str, ...] = ()  # The models whose handlers wait for this request, outermost first.
     deadline: float = math.inf  # By `time.monotonic`, when a calling model stops waiting.
 

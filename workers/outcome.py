@@ -27,10 +27,10 @@ class Interrupted(BaseException):
 class Remedy(enum.Enum):
     NONE = enum.auto()  # Answer with the error and carry on.
     SPLIT = enum.auto()  # One request may be to blame: run the halves, if the model allows.
-    HALVE = enum.auto()  # The batch was too big for memory: run the halves.
+    HALVE = enum.auto()  # The batch was too big for memory: run the halves, if the model allows.
     REPLACE = enum.auto()  # The worker is dead or cannot be trusted.
     REQUEUE = enum.auto()  # The worker had died before it saw the batch.
-    MOVE = enum.auto()  # Only a thread fails this way: run it again in a process, and stay there.
+    MOVE = enum.auto()  # Only a thread fails this way: go to a process, and stay there.
     MOVE_ONCE = enum.auto()  # This one worker cannot load in a thread now.
 
 
@@ -47,10 +47,11 @@ class Fault:
     status: int = 500
     headers: Sequence[Header] = ()
     wire_type: str = ""  # Set where TorchServe's name for the error must be kept.
+    withheld: bool = False  # It stands for a refusal whose own words went only to the log.
 
     def to_error(self, request_id: str) -> ServingError:
         # A handler's own refusal goes out word for word, since clients parse those.
-        message = f"{self.message} (request {request_id})" if self.failure else self.message
+        message = f"{self.message} (request {request_id})" if self.failure or self.withheld else self.message
         kind = TimedOut if self.failure and self.failure.kind == "timeout" else ServingError
         error = kind(message, status=self.status, headers=self.headers)
         error.wire_type = self.wire_type or error.wire_type

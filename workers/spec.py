@@ -48,7 +48,8 @@ class ModelSpec:
     max_batch_delay_ms: float = option(100, yaml="maxBatchDelay", ge=0)
     strict_batch_delay: bool = option(False)  # Wait for a full batch even when that has proved useless.
     batch_by_size: bool = option(True)  # With a backlog, batch requests of similar size together.
-    split_failed_batches: bool = option(True)
+    # Whether the handler may be given a request twice. None allows that for our own handlers only.
+    split_failed_batches: bool | None = option(None)
     queue_size: int = option(100, "job_queue_size", server="job_queue_size", gt=0)
     refuse_when_busy: bool = option(False, "use_job_ticket", toml=False)
 

@@ -17,6 +17,7 @@ from app.http.routing import Endpoint, MethodNotAllowed, RouteNotFound, server_o
 from app.metrics.catalog import FINE_SECONDS
 from app.registry.model import Model
 from app.service.access import Access
+from app.service.documents import WITHHELD, describe_causes, describe_warnings
 from workers import __version__
 from workers.pools.pool import Pool
 from workers.scaling.usage import usage_of
@@ -97,8 +98,8 @@ async def state(request: Request) -> Response:
             "time": time.time(),
             "draining": server.health.draining,
             "tracebacks": detailed,
-            "startup_errors": registry.startup_errors,
-            "warnings": list(registry.warnings.values()),
+            "startup_errors": describe_causes(registry.startup_errors, detailed),
+            "warnings": describe_warnings(registry.warnings, detailed),
             "latency_bounds": FINE_SECONDS,
             "traffic": [{"name": name, **split.model_dump()} for name, split in registry.traffic.items()],
             "models": models,
@@ -156,8 +157,8 @@ def _failures(pool: Pool, detailed: bool) -> list[dict[str, Any]]:
             "time": failure.time,
             "kind": failure.kind,
             "type": failure.type,
-            "message": failure.message,
-            "summary": failure.summary.replace(folder, ""),
+            "message": failure.message if detailed else "",
+            "summary": failure.summary.replace(folder, "") if detailed else f"{failure.type}. {WITHHELD}",
             "traceback": failure.traceback.replace(folder, "") if detailed else "",
         }
         for failure in reversed(pool.failures)

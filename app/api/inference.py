@@ -5,9 +5,9 @@ from starlette.responses import Response
 
 from app.config.listen import Surface
 from app.http.bodies import read_fields
+from app.http.inputs import fit_fields
 from app.http.replies import answer
 from app.http.routing import Endpoint, server_of
-from app.http.transcoding import transcode
 from app.service.access import Access
 from workers import messages
 from workers.messages import Field, Operation
@@ -43,8 +43,8 @@ async def find_pool(
     """The model's pool, and the fields as that model is to get them."""
     predictions = server_of(request).predictions
     model = await predictions.find(name, version)
-    if "relight.encoded" in request.scope:
-        fields = [await transcode(request, fields[0], model.pool, envelope), *fields[1:]]
+    if len(fields) > 1 or "relight.encoded" in request.scope:
+        fields = await fit_fields(request, fields, model.pool, envelope)
         if predictions.registry.listed(name, model.version) is not model:  # It was replaced meanwhile.
             model = await predictions.find(name, version)
     return model.pool, fields
@@ -55,9 +55,7 @@ def prediction_request(
 ) -> messages.Request:
     scope, path = request.scope, request.path_params.get("url_path", "")
     operation: Operation = "explain" if explain else "predict"
-    return messages.Request(
-        scope["relight.id"], fields, scope["headers"], envelope, operation, path, query=scope["query_string"]
-    )
+    return messages.Request(scope["relight.id"], fields, scope["headers"], envelope, operation, path)
 
 
 routes = [

@@ -1,20 +1,24 @@
 """TorchServe's management API over HTTP. The work is in `app.service.management`."""
 
-import logging
-from collections.abc import Mapping
-
 from starlette.requests import Request
 from starlette.responses import Response
 
 from app.config.listen import Surface
-from app.http.parameters import may_see_secrets, model_in, query_and_body
+from app.http.parameters import may_see_secrets, model_in, query_and_body, query_only
 from app.http.responses import json_response
 from app.http.routing import Endpoint, server_of
 from app.service import management
 from app.service.access import Access
-from app.service.management import Arguments, Confirmation, Inquiry, Page, Registration, Scaling
-
-log = logging.getLogger("relight.registry")
+from app.service.management import (
+    Confirmation,
+    Inquiry,
+    Page,
+    Registration,
+    Removal,
+    Renewal,
+    Scaling,
+    Target,
+)
 
 
 async def list_models(request: Request) -> Response:
@@ -45,35 +49,30 @@ async def register_model(request: Request) -> Response:
 
 async def scale_model(request: Request) -> Response:
     """Set a model's number of workers. This also retries a model that failed to load."""
-    asked = Scaling.parse(_query(request))
+    asked = Scaling.parse(await query_only(request))
     return _respond(await management.scale(server_of(request).registry, *model_in(request), asked))
 
 
 async def set_default_version(request: Request) -> Response:
     """Choose the version that answers requests which name none."""
-    Arguments.parse(_query(request))
     name, version = request.path_params["model_name"], request.path_params["model_version"]
+    Target.parse(await query_only(request)).version_of(name, version)
     return _respond(await management.set_default(server_of(request).registry, name, version))
 
 
 async def unregister_model(request: Request) -> Response:
     """Unregister a model, and wait for the requests that it has accepted."""
-    Arguments.parse(_query(request))
-    return _respond(await management.unregister(server_of(request).registry, *model_in(request)))
+    name, version = model_in(request)
+    version = Removal.parse(await query_only(request)).version_of(name, version)
+    return _respond(await management.unregister(server_of(request).registry, name, version))
 
 
 async def renew_token(request: Request) -> Response:
     """Replace the inference or management key in key_file.json. Needs the API key."""
+    asked = Renewal.parse(await query_only(request))
     # On the event loop, so that two renewals cannot cross; the file is a few hundred bytes.
-    server_of(request).keys.renew(request.query_params.get("type", ""))
+    server_of(request).keys.renew(asked.type)
     return Response()
-
-
-def _query(request: Request) -> Mapping[str, str]:
-    """The parameters of a call that, as in TorchServe, reads no body."""
-    if request.headers.get("content-length", "0") != "0" or "transfer-encoding" in request.headers:
-        log.warning("The body of a %s to the management API is ignored; use the query", request.method)
-    return request.query_params
 
 
 def _respond(confirmation: Confirmation) -> Response:

@@ -7,12 +7,12 @@ from starlette.responses import Response
 from app.config.listen import Surface
 from app.config.traffic import Split
 from app.config.validate import first_problem
-from app.http.bodies import read_json
+from app.http.parameters import body_only, query_only
 from app.http.responses import json_response
 from app.http.routing import Endpoint, server_of
 from app.registry.traffic import set_split
 from app.service.access import Access
-from app.service.management import wait_briefly_for_startup
+from app.service.management import Arguments, wait_briefly_for_startup
 from workers.errors import BadRequest
 
 
@@ -29,7 +29,7 @@ async def describe_traffic(request: Request) -> Response:
 async def split_traffic(request: Request) -> Response:
     """Share the requests that name no version by weight, or copy them to a shadow, or both."""
     try:
-        split = Split.model_validate(await read_json(request))
+        split = Split.model_validate(await body_only(request))
     except ValidationError as error:
         problem = first_problem(error).replace("Value error, ", "")[:500]
         raise BadRequest(f'{problem}. A split is like {{"weights": {{"1.0": 90, "2.0": 10}}}}') from None
@@ -40,6 +40,7 @@ async def split_traffic(request: Request) -> Response:
 async def end_split(request: Request) -> Response:
     """Send every request that names no version to the default version again, with no copies."""
     registry, name = server_of(request).registry, request.path_params["model_name"]
+    Arguments.parse(await query_only(request))
     await set_split(registry, name, None)
     # A configured split may be of a model that is not there.
     return (

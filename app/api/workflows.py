@@ -7,15 +7,14 @@ from app.api.inference import METHODS
 from app.config.listen import Surface
 from app.config.settings import WorkflowSettings
 from app.http.bodies import read_fields
-from app.http.parameters import may_see_secrets, query_and_body
+from app.http.inputs import fit_fields
+from app.http.parameters import may_see_secrets, query_and_body, query_only
 from app.http.responses import json_response
 from app.http.routing import Endpoint, server_of
-from app.http.transcoding import transcode
 from app.service import management
 from app.service.access import Access
-from app.service.documents import Document
+from app.service.documents import Document, describe_causes, describe_url
 from app.service.management import ArchiveArguments, Page
-from app.sources.urls import public_url
 from app.workflows.registry import DEFAULT_BATCH_DELAY_MS
 from app.workflows.run import Run
 from app.workflows.workflow import Workflow
@@ -31,17 +30,16 @@ async def predict(request: Request) -> Response:
     server, fields = server_of(request), await read_fields(request)
     workflow = await server.workflows.find(request.path_params["workflow_name"])
     scope = request.scope
-    if "relight.encoded" in scope:
-        with workflow.in_use():
-            fields[0] = await transcode(
-                request, fields[0], workflow.models[workflow.spec.start.name].pool, None
-            )
-    asked = messages.Request(scope["relight.id"], fields, scope["headers"], query=scope["query_string"])
+    with workflow.in_use():
+        fields = await fit_fields(request, fields, workflow.models[workflow.spec.start.name].pool, None)
+    asked = messages.Request(scope["relight.id"], fields, scope["headers"])
     run = Run(workflow, asked, server.predictions)
     reply = await run.result(request.receive)  # With the body read, it can only report a disconnect.
     timing = ", ".join(f"{node};dur={seconds * 1000:.2f}" for node, seconds in run.durations_s.items())
     response = Response(reply.body, headers={"server-timing": timing})
-    response.raw_headers.append((b"content-type", reply.content_type.encode()))
+    if reply.content_type:
+        response.raw_headers.append((b"content-type", reply.content_type.encode()))
+    response.raw_headers += reply.headers
     return response
 
 
@@ -50,7 +48,7 @@ async def list_workflows(request: Request) -> Response:
     page, server = Page.parse(request.query_params), server_of(request)
     await management.wait_briefly_for_startup(server.registry)
     shown, more = page.of(sorted(server.workflows.listed.values(), key=lambda workflow: workflow.name))
-    errors = server.workflows.startup_errors
+    errors = describe_causes(server.workflows.startup_errors, may_see_secrets(request))
     return json_response(
         {
             **more,
@@ -108,13 +106,13 @@ async def unregister_workflow(request: Request) -> Response:
     """Unregister a workflow and its nodes, and wait for the requests that it has accepted."""
     server, name = server_of(request), request.path_params["workflow_name"]
     management.check_model_api(server.registry)
-    management.Arguments.parse(request.query_params)
+    management.Waiting.parse(await query_only(request))
     await server.workflows.unregister(name)
     return json_response({"status": f'Workflow "{name}" unregistered'})
 
 
 def _summary(workflow: Workflow, request: Request) -> Document:
-    url = workflow.url if may_see_secrets(request) else public_url(workflow.url)
+    url = describe_url(workflow.url, may_see_secrets(request))
     return {"workflowName": workflow.name, "workflowUrl": url}
 
 

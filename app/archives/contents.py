@@ -2,22 +2,32 @@
 
 import ast
 import glob
+import itertools
 import json
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from datetime import datetime
 from pathlib import Path, PurePosixPath
 
 import ts
 from app.archives import folders
-from app.archives.manifest import MANIFEST_FOLDER, MANIFEST_PATH, read_manifest
+from app.archives.manifest import (
+    FILE_FIELDS,
+    MANIFEST_FOLDER,
+    MANIFEST_PATH,
+    file_inside,
+    read_manifest,
+    read_yaml,
+)
+from app.archives.model_config import parse_model_config
 from app.archives.needs import needs_of
+from app.archives.private import PrivateFiles
 
 Entries = dict[PurePosixPath, Path | bytes]
 
 _BUILT_INS = Path(ts.__file__).parent / "torch_handler"
-_LEFT_OUT = {"__pycache__", "__MACOSX", ".git"}
-_SECRETS = {".env", "key_file.json"}  # A folder's are packed only if --extra-files names them.
+_CACHES = {"__pycache__", "__MACOSX", ".DS_Store", ".pytest_cache", ".ruff_cache", ".mypy_cache"}
+_NAME_IT = "to pack it, name it in --extra-files"
 _ARCHIVER_VERSION = "0.12.0"  # The format that we write; TorchServe warns about a manifest without it.
 
 # TorchServe calls whatever follows the colon as a function, and otherwise wants a module with one class.
@@ -43,39 +53,31 @@ class Contents:
         self._base = Path.cwd()  # What kept folders are relative to.
         self._entries: Entries = {}
         self._scripts: list[Path] = []  # Their imports are followed.
+        self._private = PrivateFiles(os.environ)
+        self._skipped: dict[Path, str] = {}  # With the reason.
         self.warnings: list[str] = []
 
     @property
-    def config_file(self) -> Path | None:
-        source = self._entries.get(PurePosixPath(self._model.get("configFile", "")))
-        return source if isinstance(source, Path) else None
+    def left_out(self) -> dict[Path, str]:
+        """What was found and not packed, with the reason."""
+        packed = {Path(os.path.abspath(each)) for each in self._entries.values() if isinstance(each, Path)}
+        return {path: reason for path, reason in self._skipped.items() if path not in packed}
 
     def add_folder(self, folder: Path) -> None:
         """All that `serve` would find there, but for what belongs to the author's tools or to a server."""
         folder = Path(os.path.abspath(folder))
-        fields = (read_manifest(folder).document or {}).get("model") or folders.describe_folder(folder)
+        fields = read_manifest(folder).fields or folders.describe_folder(folder)
         if not fields and "handler" not in self._model:
             raise PackError(f"{folder} has no {folders.HANDLER}, and no other file with a `predict` function")
         self._model = fields | self._model
         self._base, self._keep_folders = folder, True
         named = {path for script in folder.glob("*.py") for path in needs_of(script).named}
-        left_out = []
-
-        def is_wanted(path: Path) -> bool:
-            if path == folder / MANIFEST_FOLDER or self._is_output(path):
-                return False
-            is_private = path.name.startswith(".") or path == folder / "config.toml"
-            is_named = any(each.is_relative_to(path) for each in named)
-            if path.name in _SECRETS or (is_private and not is_named) or os.path.exists(path / "pyvenv.cfg"):
-                left_out.append(os.fspath(path.relative_to(folder)))
-                return False
-            return True
-
-        for name, file in self._walk(PurePosixPath(), folder, is_wanted):
-            if name not in self._entries:
-                self._add(name, file)
-        if left_out:
-            self.warnings.append(f"Left out {', '.join(left_out)}; --extra-files adds what the model needs")
+        if folder / "config.toml" not in named:  # If the code reads it, its contents say whose it is.
+            self._private.add(folder / "config.toml")
+        for path in sorted(folder.iterdir()):
+            if path.name != MANIFEST_FOLDER:
+                self._add_found(path, folder, skip_archives=True)
+        self._scripts += [each for each in folders.scripts_of(folder, fields) if each.parent == folder]
 
     def add_script(self, handler: str) -> None:
         """A handler's file, with what `serve` would give it from its folder."""
@@ -84,10 +86,10 @@ class Contents:
             return
         self._keep_folders = True
         if (config := self._base / folders.CONFIG).is_file() and "configFile" not in self._model:
-            self.add_named("configFile", config)
+            self._add_found(config, self._base)
+            self._model["configFile"] = config.name
         for path in needs_of(self._scripts[0]).named:
-            if path.name not in _SECRETS:
-                self._add_missing(path, self._base)
+            self._add_found(path, self._base)
 
     def add_handler(self, handler: str) -> None:
         module, _, entry = handler.partition(":")
@@ -118,22 +120,28 @@ class Contents:
             self._scripts += [Path(os.path.abspath(path))] if field == "modelFile" else []
 
     def add_extra(self, pattern: str) -> None:
+        """A path is packed whatever it is. What a folder holds, or a glob matches, is not named."""
         if not pattern:
             return
-        matches = (
-            [pattern] if os.path.lexists(pattern) else glob.glob(os.path.expanduser(pattern), recursive=True)
-        )
-        if not matches:
+        pattern = pattern if os.path.lexists(pattern) else os.path.expanduser(pattern)
+        is_named = os.path.lexists(pattern)
+        if not (matches := [pattern] if is_named else sorted(glob.glob(pattern, recursive=True))):
             raise PackError(f"--extra-files: nothing matches {pattern!r}")
-        for match in sorted(matches):
-            path = Path(os.path.abspath(match))
-            if not self._is_left_out(path):
+        fixed = itertools.takewhile(lambda part: is_named or glob.escape(part) == part, Path(pattern).parts)
+        top = Path(os.path.abspath(Path(*fixed)))
+        for path in (Path(os.path.abspath(match)) for match in matches):
+            if not self._is_noise(path) and self._is_wanted(path, top):
                 for name, file in self._walk(self._place_of(path), path):
                     self._add(name, file)
 
     def finish(self, runtime: str) -> Entries:
         for script in self._scripts:
             self._add_needs(script)
+        for field in FILE_FIELDS:
+            if file := self._model.get(field):
+                self._require(str(file), f"the manifest's {field}")
+        if isinstance(config := self._entries.get(PurePosixPath(self._model.get("configFile") or "")), Path):
+            self._add_config(config)
         manifest = {
             "createdOn": datetime.now().strftime("%d/%m/%Y %H:%M:%S"),
             "runtime": runtime,
@@ -150,27 +158,57 @@ class Contents:
         """Its imports are added. A string that is a file's name may be chance, so that gets a warning."""
         needs, folder = needs_of(script), script.parent
         for module in needs.modules:
-            self._add_missing(module, folder)
+            self._add_found(module, folder)
+        for path, reason in self.left_out.items():
+            if path == script or path in needs.modules:
+                raise PackError(f"The model needs {path.name}, which is {reason}; {_NAME_IT}")
         config = [] if "configFile" in self._model else [folder / folders.CONFIG]
         packed = {part for name in self._entries for part in name.parts}
         for path in needs.named + config:
-            if path.name not in packed and path.is_file():
+            if path.name not in packed and path.is_file() and self._is_wanted(path, folder):
                 flag = "--config-file" if path.name == folders.CONFIG else "--extra-files"
                 self.warnings.append(f"{script.name} may need {path.name}, which is not packed; see {flag}")
 
-    def _add_missing(self, path: Path, folder: Path) -> None:
-        """A file that a flag has put under the same name stays."""
-        if not self._is_left_out(path):
-            for name, file in self._walk(PurePosixPath(path.relative_to(folder)), path):
+    def _add_config(self, file: Path) -> None:
+        """Refuse what would fail to load, and bring the warm-up samples along."""
+        config, mistakes, warnings = parse_model_config(read_yaml(file), self._scripts)
+        if mistakes:
+            raise PackError(f"{file}: {'; '.join(mistake.text for mistake in mistakes)}")
+        self.warnings += [f"{file}: {warning}" for warning in warnings]
+        for name in config.warmup or ():
+            if (sample := file_inside(self._base, str(name))).is_file():
+                self._add_found(sample, self._base)
+            self._require(str(name), "a warmup sample")
+
+    def _require(self, name: str, role: str) -> None:
+        wanted = PurePosixPath(name)
+        if not (wanted.is_absolute() or any(entry.is_relative_to(wanted) for entry in self._entries)):
+            raise PackError(f"{name} is {role}, but would not be in the archive; {_NAME_IT}")
+
+    def _add_found(self, path: Path, folder: Path, *, skip_archives: bool = False) -> None:
+        """Something in `folder` that no flag names. A file that a flag has put under the same name stays."""
+        if self._is_wanted(path, folder, skip_archives):
+            for name, file in self._walk(PurePosixPath(path.relative_to(folder)), path, skip_archives):
                 if name not in self._entries:
                     self._add(name, file)
 
-    def _is_output(self, path: Path) -> bool:
-        """Whether a tool made it: an earlier archive, or a cache."""
-        name = self._model["modelName"]
-        if path.suffix == ".mar" or path.name in (".pytest_cache", ".ruff_cache", ".mypy_cache", ".DS_Store"):
-            return True
-        return path.name == f"{name}.tar.gz" or (path.name == name and os.path.exists(path / MANIFEST_PATH))
+    def _is_wanted(self, path: Path, top: Path, skip_archives: bool = False) -> bool:
+        """The one filter. It judges each step of the way down from `top`, and notes what it leaves out."""
+        for step in reversed([each for each in (path, *path.parents) if top in each.parents]):
+            if self._is_noise(step):
+                return False
+            is_archive = skip_archives and self._is_archive(step)
+            if reason := "an archive" if is_archive else self._private.why(step):
+                self._skipped[step] = reason
+                return False
+        return True
+
+    def _is_archive(self, path: Path) -> bool:
+        return path.suffix == ".mar" or folders.is_archive_of(path, self._model["modelName"])
+
+    def _is_noise(self, path: Path) -> bool:
+        """Not worth a mention: a tool's cache, or the archive that is being replaced."""
+        return path.name in _CACHES or Path(os.path.realpath(path)) == self._destination
 
     def _place_of(self, path: Path) -> PurePosixPath:
         if self._keep_folders:
@@ -180,7 +218,7 @@ class Contents:
         return PurePosixPath("" if path.is_dir() else path.name)  # A folder gives its contents.
 
     def _walk(
-        self, place: PurePosixPath, path: Path, is_wanted: Callable[[Path], bool] = bool
+        self, place: PurePosixPath, path: Path, skip_archives: bool = False
     ) -> Iterator[tuple[PurePosixPath, Path]]:
         """Links are followed, since a Hugging Face cache holds nothing else."""
         if not path.is_dir():
@@ -189,11 +227,8 @@ class Contents:
         if path.is_symlink() and any(path.samefile(parent) for parent in path.parents):
             raise PackError(f"{path} is a link to a folder that contains it")
         for child in sorted(path.iterdir()):
-            if not self._is_left_out(child) and is_wanted(child):
-                yield from self._walk(place / child.name, child, is_wanted)
-
-    def _is_left_out(self, path: Path) -> bool:
-        return path.name in _LEFT_OUT or Path(os.path.realpath(path)) == self._destination
+            if self._is_wanted(child, path, skip_archives):
+                yield from self._walk(place / child.name, child, skip_archives)
 
     def _add(self, name: str | PurePosixPath, source: Path | bytes) -> None:
         if isinstance(source, Path) and not source.is_file():

@@ -3,10 +3,13 @@
 import ast
 import os
 import zipfile
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
-from app.archives.manifest import MANIFEST_PATH, Manifest
+from app.archives.manifest import MANIFEST_PATH, Manifest, peek_manifest
 from workers.errors import InvalidModel
+from workers.handling.modules import own_module_file
 
 HANDLER = "handler.py"
 CONFIG = "model-config.yaml"
@@ -24,13 +27,24 @@ def handlers_in(folder: Path) -> list[str]:
 
 def is_one_model(folder: Path) -> bool:
     """A folder with a handler is still a store if it holds an archive that was not packed from it."""
-    archives = [
-        path.name
-        for path in folder.glob("[!.]*")
-        if path.name.endswith((".mar", ".tar.gz")) or os.path.exists(path / MANIFEST_PATH)
-    ]
-    own = {folder.resolve().name + suffix for suffix in ("", ".mar", ".tar.gz")}
-    return set(archives) <= own and bool(handlers_in(folder))
+    archives = [path for path in folder.glob("[!.]*") if _is_archive(path)]
+    name = folder.resolve().name
+    return bool(handlers_in(folder)) and all(is_archive_of(path, name) for path in archives)
+
+
+def is_archive_of(path: Path, name: str) -> bool:
+    """Whether `pack` wrote it for that model: under the model's name, or with a version after that."""
+    if not _is_archive(path):
+        return False
+    is_plain = path.name in (name, f"{name}.mar", f"{name}.tar.gz")
+    return is_plain or (path.name.startswith(f"{name}-") and peek_manifest(path).name == name)
+
+
+def scripts_of(folder: Path, fields: Mapping[str, Any]) -> list[Path]:
+    """The files in `folder` that a manifest's handler and model file stand for."""
+    names = [str(fields.get(field) or "").partition(":")[0] for field in ("handler", "modelFile")]
+    files = [own_module_file(folder, name.removesuffix(".py").replace("/", ".")) for name in names]
+    return [file for file in files if file and file.is_file()]
 
 
 def has_own_handler(folder: Path) -> bool:
@@ -68,6 +82,16 @@ def manifest_for(folder: Path, name: str, version: str) -> Manifest | None:
         return None
     model = {"modelName": name, "modelVersion": version, **fields}
     return Manifest.from_document({"runtime": "python", "model": model})
+
+
+def documents_in(folder: Path) -> Manifest:
+    """What a folder says about itself when its handler is named elsewhere."""
+    config, listing = (name if os.path.isfile(folder / name) else "" for name in (CONFIG, REQUIREMENTS))
+    return Manifest(config_file=config, requirements_file=listing)
+
+
+def _is_archive(path: Path) -> bool:
+    return path.name.endswith((".mar", ".tar.gz")) or os.path.exists(path / MANIFEST_PATH)
 
 
 def _may_be_state_dict(folder: Path, weights: list[str]) -> bool:

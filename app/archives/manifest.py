@@ -1,20 +1,22 @@
 """Read the documents that describe a model: MAR-INF/MANIFEST.json and model-config.yaml."""
 
 import json
-import logging
+import os
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import yaml
 
+from app.archives.unpack import Limits, content_root, unpack
 from app.config.files import UNICODE, decode_text, read_bytes
+from app.config.settings import Settings
 from workers.errors import InvalidModel
-
-log = logging.getLogger("relight.registry")
 
 MANIFEST_FOLDER = "MAR-INF"
 MANIFEST_PATH = f"{MANIFEST_FOLDER}/MANIFEST.json"
+FILE_FIELDS = ("serializedFile", "modelFile", "configFile", "requirementsFile")
 
 MAX_DOCUMENT_BYTES = 2**20
 MAX_YAML_VALUES = 200_000  # With every alias expanded.
@@ -48,6 +50,16 @@ class Manifest:
             requirements_file=_text(model, "requirementsFile"),
         )
 
+    @property
+    def fields(self) -> dict[str, Any]:
+        """Its "model" object."""
+        return dict(self.document["model"]) if self.document else {}
+
+    def missing_files(self, model_dir: Path) -> dict[str, str]:
+        """The files that it names and `model_dir` lacks, by field."""
+        named = {field: _text(self.fields, field) for field in FILE_FIELDS}
+        return {field: name for field, name in named.items() if not os.path.exists(model_dir / name)}
+
 
 def read_manifest(model_dir: Path) -> Manifest:
     path = model_dir / MANIFEST_PATH
@@ -61,14 +73,24 @@ def read_manifest(model_dir: Path) -> Manifest:
     return Manifest.from_document(document)
 
 
+def peek_manifest(archive: Path) -> Manifest:
+    """The manifest of an archive in any format. It is empty if the archive cannot be read."""
+    defaults = Settings()
+    limits = Limits(defaults.max_archive_size, defaults.max_archive_entries)
+    try:
+        if archive.is_dir():
+            return read_manifest(archive)
+        with tempfile.TemporaryDirectory() as folder:
+            unpack(archive, Path(folder), limits, only=["MANIFEST.json"])
+            return read_manifest(content_root(Path(folder), MANIFEST_FOLDER))
+    except InvalidModel:
+        return Manifest()
+
+
 def read_model_config(model_dir: Path, manifest: Manifest) -> dict[str, Any]:
-    if not manifest.config_file:
-        return {}
+    """Empty if there is none. `Manifest.missing_files` says whether there should have been."""
     path = file_inside(model_dir, manifest.config_file)
-    if not path.exists():  # TorchServe serves such archives.
-        log.warning("The manifest of %r names %r, which is not there", manifest.name, manifest.config_file)
-        return {}
-    return read_yaml(path)
+    return read_yaml(path) if manifest.config_file and os.path.exists(path) else {}
 
 
 def check_runtime(runtime: str) -> str:

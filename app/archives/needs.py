@@ -4,7 +4,7 @@ import ast
 import contextlib
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path, PurePath
 from typing import NamedTuple
 
@@ -40,6 +40,21 @@ def needs_of(script: Path) -> Needs:
                 pending += [file for file in sources if file and file.suffix == ".py"]
         named |= dict.fromkeys(_files_named(source, folder))
     return Needs(list(modules)[1:], [path for path in named if path not in modules])
+
+
+def words_in(scripts: Iterable[Path]) -> set[str]:
+    """The strings, attributes, parameters and fields in these and their imports: whatever may read a key."""
+    paths = {path for script in scripts for path in (script, *needs_of(script).modules)}
+    words = set()
+    for file in (file for path in paths for file in (path.rglob("*.py") if path.is_dir() else [path])):
+        with contextlib.suppress(OSError):
+            for node in _nodes(file.read_bytes()):
+                match node:
+                    case ast.Constant(str(word)) | ast.Attribute(attr=word) | ast.arg(word):
+                        words.add(word)
+                    case ast.AnnAssign(ast.Name(word)):
+                        words.add(word)
+    return words
 
 
 def imported_by(source: bytes) -> Iterator[str]:

@@ -2,6 +2,7 @@
 
 import enum
 import io
+import re
 import shutil
 import tarfile
 import tempfile
@@ -10,7 +11,7 @@ import zipfile
 from pathlib import Path
 
 from app.archives.contents import Entries, PackError
-from app.archives.manifest import MANIFEST_PATH
+from app.archives.manifest import MANIFEST_PATH, peek_manifest
 
 
 class Format(enum.StrEnum):
@@ -23,8 +24,17 @@ class Format(enum.StrEnum):
 _SUFFIXES = {Format.default: ".mar", Format.zip_store: ".mar", Format.tgz: ".tar.gz", Format.no_archive: ""}
 
 
-def destination_for(name: str, folder: Path, form: Format, *, force: bool) -> Path:
+def destination_for(name: str, version: str, folder: Path, form: Format, *, force: bool) -> Path:
+    """`NAME.mar`, or `NAME-VERSION.mar` where that keeps another version from being replaced."""
     path = folder / f"{name}{_SUFFIXES[form]}"
+    beside = folder / f"{name}-{re.sub(r'[^A-Za-z0-9_.+-]', '_', version)}{_SUFFIXES[form]}"
+    holds_another = path.exists() and peek_manifest(path).version not in ("", version)
+    if beside.exists() and (held := peek_manifest(beside)) and (held.name, held.version) == (name, version):
+        path = beside
+    elif holds_another and not force:
+        if beside.exists():
+            raise PackError(f"{path} and {beside} hold other models; choose another --export-path")
+        path = beside
     if path.exists() and not force:
         raise PackError(f"{path} already exists; use --force to replace it")
     if path.is_dir() and any(path.iterdir()) and not (path / MANIFEST_PATH).exists():

@@ -103,5 +103,6 @@ def _last_error(model: dict[str, Any]) -> str:
     if not model.get("failures"):
         return ""
     failure = model["failures"][-1]
+    message = failure.get("message", "its message needs the management key (--key)")
     where = f" (at {failure['file']}:{failure['line']})" if "file" in failure else ""
-    return f"{failure['time'][:19]}Z {failure['type']}: {failure['message']}{where}"
+    return f"{failure['time'][:19]}Z {failure['type']}: {message}{where}"

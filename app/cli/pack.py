@@ -9,8 +9,7 @@ import typer
 from typer import Argument, Option
 
 from app.archives.contents import Contents, PackError
-from app.archives.manifest import Manifest, check_runtime, read_manifest, read_yaml
-from app.archives.model_config import parse_model_config
+from app.archives.manifest import Manifest, check_runtime, read_manifest
 from app.archives.write import Format, destination_for, write_archive
 from app.cli.output.terminal import fail
 from app.config.settings import ModelSettings
@@ -55,7 +54,7 @@ def pack(
     keep_folders: Annotated[
         bool, Option("--keep-folders", help="Keep extra files where they are relative to the handler.")
     ] = False,
-    force: Annotated[bool, Option("--force", "-f", help="Replace an archive of the same name.")] = False,
+    force: Annotated[bool, Option("--force", "-f", help="Replace NAME.mar, whatever it holds.")] = False,
 ) -> None:
     """Pack a model into an archive."""
     if target is None and not (model_name and handler and version):
@@ -70,7 +69,7 @@ def pack(
         check_name(model_name)
         check_version(version)
         check_runtime(runtime)
-        destination = destination_for(model_name, export_path, archive_format, force=force)
+        destination = destination_for(model_name, version, export_path, archive_format, force=force)
         contents = Contents(model_name, version, destination, keep_folders=keep_folders)
         if handler:
             contents.add_handler(handler)
@@ -85,10 +84,12 @@ def pack(
         for pattern in ",".join(extra_files or []).split(","):
             contents.add_extra(pattern.strip())
         entries = contents.finish(runtime)
-        if config := contents.config_file:
-            contents.warnings += [f"{config}: {each}" for each in parse_model_config(read_yaml(config))[1]]
         for warning in contents.warnings:
             typer.echo(f"Warning: {warning}", err=True)
+        if left_out := contents.left_out:
+            typer.echo("Left out; to pack a file, name it in --extra-files:", err=True)
+            for path, reason in sorted(left_out.items()):
+                typer.echo(f"  {os.path.relpath(path)} ({reason})", err=True)
         write_archive(entries, destination, archive_format)
     except (PackError, ServingError, OSError) as error:
         typer.echo(f"Error: {error}", err=True)

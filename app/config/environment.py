@@ -7,10 +7,11 @@ import typing
 from collections.abc import Mapping
 from typing import Any
 
-from app.config.settings import Settings, SettingsError
+from app.config.settings import SECRETS, Settings, SettingsError, TorchServeSettings
 from app.config.validate import nearest
 
 PREFIX = "RELIGHT_"
+REFERENCE = re.compile(r"\$\$([^$]+)\$\$")  # To a variable, in config.properties.
 
 # The commands read the first three. The last has no effect, and users' own scripts set it.
 _NOT_SETTINGS = {"RELIGHT_CONFIG", "RELIGHT_FOREGROUND", "RELIGHT_RUN_DIR", "RELIGHT_URL"}
@@ -33,6 +34,15 @@ def read_environment(environ: Mapping[str, str]) -> tuple[dict[str, Any], dict[s
         if text.strip() or key.endswith("_key"):
             values[key], origins[key] = from_text(key, text, variable), variable
     return values, origins
+
+
+def key_variables(settings: Settings) -> set[str]:
+    """The variables through which the server's keys may have come."""
+    names = {f"{PREFIX}{key.upper()}" for key in SECRETS}
+    if isinstance(settings, TorchServeSettings):
+        for key in (key for key in SECRETS if getattr(settings, key)):
+            names |= {f"TS_{key.upper()}", *REFERENCE.findall(settings.snapshot_properties.get(key, ""))}
+    return names
 
 
 def from_text(key: str, text: str, origin: str) -> Any:

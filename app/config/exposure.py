@@ -11,30 +11,45 @@ from app.config.settings import Settings
 
 
 def exposure_warnings(settings: Settings) -> list[str]:
+    harm = "run code here by registering a model" if settings.enable_model_api else "stop every model"
+    return [
+        f"Management is served with no key on {name} {address}, so anyone who can reach it can {harm}. "
+        "Turn authorization on, or give management an address on 127.0.0.1"
+        for name, address in open_to_the_network(settings).items()
+    ]
+
+
+def open_to_the_network(settings: Settings) -> dict[str, str]:
+    """The addresses beyond loopback at which management needs no key, by their names."""
     if settings.authorization != "off":
-        return []
+        return {}
     listeners = {"grpc_management_address": settings.grpc_management_address}
     if settings.management_address:
         listeners["management_address"] = settings.management_address
     else:
         listeners["the inference address"] = _bound_by_uvicorn() or settings.inference_address
-    harm = "run code here by registering a model" if settings.enable_model_api else "stop every model"
-    return [
-        f"Management is served with no key on {name} {address}, so anyone who can reach it can {harm}. "
-        "Turn authorization on, or give management an address on 127.0.0.1"
-        for name, address in listeners.items()
-        if address and not _is_local(address)
-    ]
+    return {name: address for name, address in listeners.items() if address and not is_local(address)}
 
 
-def _is_local(text: str) -> bool:
+def is_local(text: str) -> bool:
+    """Whether only this machine can reach a listener at this address."""
     try:
         address = Address.parse(text)
-        if address.scheme == "unix" or address.host == "localhost":
-            return True
-        return ipaddress.ip_address(address.host).is_loopback
-    except ValueError:  # A host's name.
+    except ValueError:
         return False
+    return address.scheme == "unix" or is_loopback(address.host)
+
+
+def is_loopback(host: str) -> bool:
+    address = ip_address(host)
+    return address.is_loopback if address else host == "localhost"
+
+
+def ip_address(text: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+    try:
+        return ipaddress.ip_address(text.removeprefix("::ffff:"))  # That is IPv4 on an IPv6 socket.
+    except ValueError:
+        return None
 
 
 def _bound_by_uvicorn() -> str | None:

@@ -46,6 +46,17 @@ def _regex(text: str) -> str:
     return text
 
 
+def _names(text: str) -> str:
+    """No variable's name has a comma, so a list would hide nothing unless it became alternatives."""
+    return _regex(re.sub(r"\s*,\s*(?![^{\[]*[}\]])", "|", text))
+
+
+def _host(text: str) -> str:
+    if not re.fullmatch(r"(\*|(\*\.)?[\w.-]+|\[[\w:.]+\])(:\d+)?", text, re.ASCII):
+        raise ValueError("expected a name such as models.example.com, *.example.com or *")
+    return text
+
+
 def _header_value(text: str) -> str:
     if not (text.isascii() and text.isprintable()):
         raise ValueError("an HTTP header takes one line of ASCII")
@@ -137,7 +148,7 @@ class Settings(_Section):
     decode_input_request: bool = True
     limit_max_image_pixels: bool = True
     install_py_dep_per_model: bool = False
-    blacklist_env_vars: Regex = ""
+    blacklist_env_vars: Annotated[str, AfterValidator(_names)] = ""
     sequence_id_header: HeaderValue = "ts_request_sequence_id"
     sequence_start_header: HeaderValue = "ts_request_sequence_start"
     sequence_end_header: HeaderValue = "ts_request_sequence_end"
@@ -184,6 +195,7 @@ class Settings(_Section):
     token_expiration_min: Annotated[PositiveFloat, Field(le=100 * 365 * 24 * 60)] = 60
     enable_model_api: bool = True
     api_initial_workers: NonNegativeInt | None = None  # For a registration that names no number.
+    allowed_hosts: list[Annotated[str, AfterValidator(_host)]] = []  # Besides localhost and IP addresses.
     allowed_urls: list[Regex] = []
     allow_absolute_paths: bool = False  # The API may register a folder outside the store.
 

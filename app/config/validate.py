@@ -10,6 +10,7 @@ from pydantic_core import ErrorDetails
 
 from app.config.settings import SECRETS, ModelOptions, ModelSettings, Settings, SettingsError
 from app.config.traffic import Split
+from workers.failures import hide_url_secrets
 
 S = TypeVar("S", bound=Settings)
 
@@ -61,7 +62,7 @@ def _explain(details: ErrorDetails, origins: Mapping[str, str]) -> str:
     if details["type"] == "extra_forbidden":
         problem = f"unknown setting {name}{_suggestion(place)}"
     else:
-        shown = "" if name.endswith("_key") else f" = {details['input']!r:.100}"
+        shown = "" if name.endswith("_key") else f" = {hide_url_secrets(repr(details['input'])):.100}"
         reason = details["msg"].removeprefix("Value error, ").replace("Input should be", "expected")
         problem = f"{name}{shown}: {reason}"
     return _with_origin(str(place[0]), problem, origins)
@@ -91,5 +92,8 @@ def _contradictions(settings: Settings) -> Iterable[tuple[str, str]]:
     for key in SECRETS:
         if getattr(settings, key) is not None and getattr(settings, f"{key}_file"):
             yield key, f" and {key}_file are both set; keep one"
+    for key in "inference_key", "inference_key_file":
+        if getattr(settings, key) is not None and settings.authorization == "off":
+            yield key, " would never be asked for, since authorization is off; remove one of the two"
     if settings.private_key_file and not settings.certificate_file:
         yield "private_key_file", " needs certificate_file too"

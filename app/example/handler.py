@@ -57,6 +57,7 @@ def _bytes(shares: NDArray[Any]) -> NDArray[np.uint8]:
 
 class DigitHandler(VisionHandler):
     image_processing = staticmethod(like_mnist)
+    keep_image_mode = True  # White ink on a transparent ground would vanish on white.
 
     def postprocess(self, data: torch.Tensor) -> list[dict[str, float]]:
         confidences, digits = data.softmax(dim=1).max(dim=1)

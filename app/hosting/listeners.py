@@ -24,7 +24,7 @@ from app.hosting.sockets import BACKLOG, bind
 from app.hosting.tls import server_context
 from app.http.on_uvicorn.protocol import extend_protocol
 from app.processes.member import Member
-from app.supervision.plan import OPENED, Seat
+from app.supervision.plan import HURRY, OPENED, STOP_SIGNALS, Seat
 
 log = logging.getLogger("relight.config")
 
@@ -47,6 +47,7 @@ class Listener(uvicorn.Server):
     ) -> None:
         config = uvicorn.Config(
             app,
+            host=address.host,
             interface="asgi3",
             lifespan="on" if lifespan else "off",
             ws="none",
@@ -130,10 +131,10 @@ def serve_until_stopped(
             listener.seat, listener.member = seat, lambda: app.state.server
 
         def stop(signum: int, _frame: FrameType | None) -> None:
-            listener.force_exit = listener.should_exit and signum == signal.SIGINT  # A second Ctrl+C.
+            listener.force_exit |= signum == HURRY
             listener.should_exit = True
 
-        for signum in signal.SIGTERM, signal.SIGINT:
+        for signum in STOP_SIGNALS:
             signal.signal(signum, stop)
         listener.run([sock])
     return 0 if listener.started else 1

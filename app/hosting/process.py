@@ -1,14 +1,24 @@
 """What a server needs of its own process, whichever host started it."""
 
 import asyncio
+import atexit
+import contextlib
 import gc
 import logging
+import multiprocessing
+import os
+import signal
+import socket
 import time
-from typing import Any, cast
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import anyio
 import uvicorn
 
+from app.config.environment import key_variables
+from app.config.exposure import is_loopback
+from app.config.listen import own_addresses
 from app.config.settings import Settings, SettingsError
 from app.config.state import run_dir, state_dir
 from app.hosting.logs import voice_for
@@ -25,16 +35,64 @@ _BUSY_SHARE = 0.6  # Thread workers need the rest of the GIL, so a loop that is 
 _BUSY_FOR_S = 5
 
 
+class _Uvicorn(NamedTuple):
+    config: uvicorn.Config
+    sockets: list[socket.socket]  # Those that were bound for it.
+
+
 def configure_host(settings: Settings) -> None:
     """Give the uvicorn server that is starting us, if there is one, our protocol and our limits."""
-    if (server := _hosting_uvicorn()) is None:
+    if (hosting := _hosting_uvicorn()) is None:
         return
-    config = server.config
+    config = hosting.config
     if config.workers > 1:  # A management call would reach only one of them.
+        if hosting.sockets and (parent := multiprocessing.parent_process()):
+            atexit.register(_fail_uvicorn, parent.pid)
         raise SettingsError(several_processes_refused(config.workers, "--workers or WEB_CONCURRENCY"))
+    if _relies_on_tls(settings) and not config.ssl:
+        raise SettingsError(
+            "The settings ask for TLS, but uvicorn would serve plain HTTP on the port that it binds. "
+            "Give it --ssl-certfile and --ssl-keyfile, or give `relight serve` an https:// inference_address"
+        )
     extend_protocol(config, settings.upload_timeout)
     if config.timeout_graceful_shutdown is None:  # A client that never finishes would hold the server up.
         config.timeout_graceful_shutdown = round(settings.shutdown_timeout) + 1
+
+
+def _relies_on_tls(settings: Settings) -> bool:
+    """Whether the inference port is meant to have TLS: by its address, or by a certificate for no other."""
+    if "inference_address" in settings.model_fields_set:
+        return settings.inference_address.startswith("https:")
+    elsewhere = settings.enable_grpc_ssl or any(each.scheme == "https" for each in own_addresses(settings))
+    return settings.certificate_file is not None and not elsewhere
+
+
+def _fail_uvicorn(pid: int | None) -> None:
+    """uvicorn's parent process exits with 0 when a worker fails to start, and never imports the app.
+
+    A signal that it does not catch is the only way to give it a status that says it failed.
+    """
+    if pid == os.getppid():  # Otherwise another worker was first.
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGALRM)
+
+
+def host_is_exposed() -> bool:
+    """Whether the server that is starting us is known to listen beyond loopback."""
+    if (hosting := _hosting_uvicorn()) is None:
+        return False
+    bound = [sock.getsockname()[0] for sock in hosting.sockets if sock.family != socket.AF_UNIX]
+    return not all(map(is_loopback, [hosting.config.host, *bound]))
+
+
+@contextlib.contextmanager
+def keys_out_of_environment(settings: Settings) -> Iterator[None]:
+    """Handlers and what they start inherit the environment, and people print it to debug."""
+    hidden = {name: os.environ.pop(name) for name in key_variables(settings) if name in os.environ}
+    try:
+        yield
+    finally:
+        os.environ.update(hidden)  # The app may be started again.
 
 
 def several_processes_refused(count: int, by: str) -> str:
@@ -44,13 +102,13 @@ def several_processes_refused(count: int, by: str) -> str:
     )
 
 
-def _hosting_uvicorn() -> uvicorn.Server | None:
+def _hosting_uvicorn() -> _Uvicorn | None:
     """ASGI does not name the server, so find the task in which it waits for the lifespan to start."""
     for task in asyncio.all_tasks():
         coroutine: Any = task.get_coro()
         while frame := getattr(coroutine, "cr_frame", None):
             if frame.f_code is uvicorn.Server.startup.__code__:
-                return cast(uvicorn.Server, frame.f_locals["self"])
+                return _Uvicorn(frame.f_locals["self"].config, frame.f_locals["sockets"] or [])
             coroutine = coroutine.cr_await
     return None
 

@@ -30,7 +30,7 @@ async def read_json(request: Request) -> dict[str, Any]:
 
 
 async def read_fields(request: Request, *, always_decompress: bool = False) -> list[Field]:
-    """The body's inputs, and then the query's parameters, which never displace them.
+    """The body's inputs, and then the query's parameters. Some may share a name: see `inputs`.
 
     A body that is no form may be for the handler to read, so it is left compressed: see `transcoding`.
     """
@@ -49,12 +49,10 @@ async def read_fields(request: Request, *, always_decompress: bool = False) -> l
         fields = await anyio.to_thread.run_sync(forms.parse_form, body, content_type)
     else:
         fields = forms.parse_form(body, content_type)
-    if scope["query_string"] or len(fields) > 1:
-        query = forms.parse_pairs(scope["query_string"])
-        forms.warn_of_repeats([field.name for field in (fields if body else []) + query], scope["relight.id"])
-        # Handlers read `data` before `body`.
-        taken = {field.name for field in fields} | ({"data", "body"} if body else set())
-        fields += [field for field in query if field.name not in taken]
+    if scope["query_string"]:
+        if body and fields and fields[0].data is body:
+            scope["relight.whole_body"] = True
+        fields += forms.parse_pairs(scope["query_string"])
     return fields
 
 

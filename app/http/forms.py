@@ -1,10 +1,7 @@
 """Cut a form, or a URL's query, into named inputs."""
 
 import contextlib
-import logging
 import re
-import time
-from collections import Counter, deque
 from collections.abc import Iterable
 from typing import Any
 from urllib.parse import unquote_to_bytes
@@ -15,18 +12,13 @@ from workers.errors import BadRequest
 from workers.formats import codec
 from workers.messages import Field
 
-log = logging.getLogger("relight")
-
 MEDIA_TYPES = ("application/x-www-form-urlencoded", "multipart/form-data")
 MAX_FIELDS = 1000
-MAX_WARNINGS_A_MINUTE = 20
 
 _FIRST_NAME = re.compile(r"""[^\s="'<>{};,]+=""")
 _BINARY = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f]")
 _PADDED_BASE64 = re.compile(r"[A-Za-z0-9+/_\r\n-]{32,}+==?")  # A shorter one may be an empty field.
 _SOME_ESCAPES = re.compile(rb"%?[^%]*+(?:%[^%]*+){0,4096}+")
-
-_warned_at: deque[float] = deque(maxlen=MAX_WARNINGS_A_MINUTE)
 
 
 def parse_form(body: bytes, content_type: str) -> list[Field]:
@@ -58,17 +50,17 @@ def media_type_of(content_type: str) -> str:
     return content_type.partition(";")[0].strip()
 
 
-def warn_of_repeats(names: Iterable[str], request_id: str) -> None:
-    """Clients expect every value to arrive, and only one does."""
-    repeated = [name for name, count in Counter(names).items() if count > 1]
-    if repeated and (len(_warned_at) < MAX_WARNINGS_A_MINUTE or time.monotonic() - _warned_at[0] > 60):
-        _warned_at.append(time.monotonic())
-        log.warning(
-            "The request has more than one value for %.200s. Where one is taken it is the last, and the "
-            "body's wins over the query's",
-            ", ".join(map(repr, repeated)),
-            extra={"request": request_id},
-        )
+def refuse_repeats(fields: Iterable[Field]) -> None:
+    """For a reader that has one value for each name. The same text twice loses nothing. Raises BadRequest."""
+    seen: dict[str, Field] = {}
+    for field in fields:
+        if field.name == "body" and not field.data:  # It stands for a request without a body.
+            continue
+        if (first := seen.setdefault(field.name, field)) is not field and (field.filename or field != first):
+            raise BadRequest(
+                f"The request has more than one value for {field.name!r:.80}, and only one would be read. "
+                "Send each in a request of its own, or under a name of its own"
+            )
 
 
 def _unquote(text: bytes) -> bytes:

@@ -13,10 +13,10 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from app.config.settings import Settings, SettingsError
 from app.http.pacing import Pacer
 from app.http.responses import error_response
-from app.http.routing import path_of
+from app.http.routing import path_of, refuse_foreign_host
 from app.http.sender import Sender
 from app.server import Server
-from app.tracing.visits import Visit, current_visit
+from app.tracing.visits import current_visit
 from workers.errors import QueueFull, ServingError
 from workers.messages import Headers
 
@@ -61,7 +61,7 @@ class Gateway:
         if server is not self._server:
             self._server, self._common = server, _NO_CACHE + _cors_headers(server.settings)
         scope["path"] = scope["path"].rstrip("/") or "/"
-        visit = Visit(scope.get("method", ""), scope["path"], scope["headers"])
+        visit = server.predictions.new_visit(scope.get("method", ""), scope["path"], scope["headers"])
         scope["relight.id"], scope["relight.arrived"] = visit.id, visit.arrived
         sender = Sender(send, scope, visit, server, self._common)
         token = current_visit.set(visit)
@@ -83,6 +83,7 @@ class Gateway:
             if scope.get("method") == "OPTIONS" and _PREFLIGHT in dict(scope["headers"]):
                 await Response()(scope, receive, send)  # Browsers send no key with these.
             else:
+                refuse_foreign_host(scope, scope["relight.server"])
                 await self._router(scope, receive, send)
             return
         except Exception as error:

@@ -1,14 +1,15 @@
 """What several protocols read from a request, besides a prediction's inputs."""
 
+import json
+from collections.abc import Iterable
 from typing import Any
 
 from starlette.requests import Request
 
 from app.http.bodies import read_body
-from app.http.forms import warn_of_repeats
 from app.http.routing import server_of
 from app.service.access import Access
-from workers.formats import codec
+from workers.errors import BadRequest
 
 
 def model_in(request: Request) -> tuple[str, str | None]:
@@ -20,12 +21,48 @@ def may_see_secrets(request: Request) -> bool:
     return server_of(request).keys.allows(Access.TRACEBACKS, request.headers.get("authorization"))
 
 
+async def query_only(request: Request) -> dict[str, Any]:
+    """The parameters of a change that, as in TorchServe, takes no body."""
+    if (await read_body(request)).strip() not in (b"", b"{}"):
+        raise BadRequest("This call takes no body; put its parameters in the query")
+    return _agreeing(request.query_params.multi_items())
+
+
 async def query_and_body(request: Request) -> dict[str, Any]:
-    """The query's parameters, under those of a JSON body."""
-    body = await read_body(request)
-    warn_of_repeats([name for name, _ in request.query_params.multi_items()], request.scope["relight.id"])
-    start = codec.text(body, "replace").lstrip()[:1]
-    is_json = request.headers.get("content-type", "").lower().startswith("application/json")
-    if not start or not (is_json or start == "{"):  # `curl -d` calls everything a form.
-        return dict(request.query_params)
-    return {**request.query_params, **codec.json_object(body, "The body is not valid JSON")}
+    """The parameters of a change, from its query and its JSON body together."""
+    return _agreeing([*request.query_params.multi_items(), *_members(await read_body(request)).items()])
+
+
+async def body_only(request: Request) -> dict[str, Any]:
+    """The JSON body of a change that takes no query."""
+    for name in request.query_params:
+        raise BadRequest(f"Unknown parameter {name!r:.100}; this call takes only a JSON body")
+    return _members(await read_body(request))
+
+
+def _members(body: bytes) -> dict[str, Any]:
+    """The Content-Type says nothing, since `curl -d` calls everything a form."""
+    try:
+        document = json.loads(body, object_pairs_hook=_agreeing) if body.strip() else {}
+    except (ValueError, RecursionError) as error:
+        raise BadRequest(f"The body is not valid JSON: {error}") from None
+    if not isinstance(document, dict):
+        raise BadRequest("The body must be a JSON object")
+    return document
+
+
+def _agreeing(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    """A parameter may come twice only if it says the same, so that neither value is lost."""
+    values: dict[str, Any] = {}
+    for name, value in pairs:
+        if value is None:
+            values.setdefault(name, None)
+        elif values.get(name) is None:
+            values[name] = value
+        elif _as_in_a_query(values[name]) != _as_in_a_query(value):
+            raise BadRequest(f"Parameter {name!r:.100} is given more than once, with different values")
+    return values
+
+
+def _as_in_a_query(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value)

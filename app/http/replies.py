@@ -13,6 +13,7 @@ from app.http.routing import server_of
 from app.http.sender import Sender
 from workers import messages
 from workers.errors import ClientLeft, ServingError
+from workers.formats import codec
 from workers.job import Job
 from workers.messages import Reply
 from workers.pools.pool import Pool
@@ -56,7 +57,7 @@ class JobResponse(Response):
             timing += b", handler;dur=%.2f" % (job.handler_s * 1000)
             framing = [(b"content-length", b"%d" % len(first.body))] if has_body else []
         self.raw_headers = [*first.headers, *framing, (b"server-timing", timing)]
-        if first.content_type:
+        if first.content_type and first.content_type != codec.LOOSE_JSON:
             self.raw_headers.append((b"content-type", first.content_type.encode()))
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

@@ -2,14 +2,15 @@
 
 import re
 from collections.abc import Awaitable, Callable, Collection
-from ipaddress import IPv4Address, IPv6Address, ip_address
 from typing import TYPE_CHECKING
 
+from starlette.datastructures import Headers
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Match, Route
 from starlette.types import Receive, Scope, Send
 
+from app.config.exposure import is_loopback
 from app.config.listen import Surface
 from app.service.access import Access
 from workers.errors import ServingError
@@ -32,7 +33,7 @@ class MethodNotAllowed(ServingError):
         self.allowed = allowed
 
 
-class ForeignOrigin(ServingError):
+class Foreign(ServingError):
     status = 403
     wire_type = "ForbiddenException"
 
@@ -102,25 +103,32 @@ def surfaces_of(scope: Scope) -> Surface:
     return surfaces
 
 
+def refuse_foreign_host(scope: Scope, server: "Server") -> None:
+    """Where loopback is all that guards a server, a call with no key must use one of the server's names."""
+    for name, host in scope["headers"]:
+        if name == b"host" and host not in server.hosts:
+            # A sidecar reaches a listener on every interface through loopback, with its client's Host.
+            local = _came_by_loopback(scope) and not surfaces_of(scope) & server.exposed
+            keyed = server.keys.is_key(Headers(scope=scope).get("authorization"))
+            if (local or server.settings.allowed_hosts) and not keyed:
+                raise Foreign(
+                    f"This server does not answer to the name {host.decode('latin-1')!r:.100} without a key. "
+                    "Use localhost or an IP address, or add the name to allowed_hosts"
+                )
+
+
 def _refuse_foreign_origin(request: Request, server: "Server") -> None:
     """A browser sends a simple POST from any page without asking first, so CORS alone is no guard."""
     origin, host = request.headers.get("origin"), request.headers.get("host", "")
     if origin is None or server.settings.cors_allowed_origin in ("*", origin):
         return
-    # Whoever owns a name can point it at 127.0.0.1, and its pages then send a Host to match their Origin.
-    local = _ip_address((request.scope.get("server") or [""])[0])
-    relies_on_loopback = local and local.is_loopback and server.keys.allows(Access.CHANGE, None)
-    if origin.partition("://")[2] != host or (relies_on_loopback and not _needs_no_dns(host)):
-        raise ForeignOrigin("A page from another origin may not change anything; see cors_allowed_origin")
+    # The pages of a name that points at 127.0.0.1 send a Host to match their Origin.
+    relies_on_loopback = _came_by_loopback(request.scope) and server.keys.allows(Access.CHANGE, None)
+    may_be_rebound = relies_on_loopback and host.encode("latin-1") not in server.hosts
+    if origin.partition("://")[2] != host or may_be_rebound:
+        raise Foreign("A page from another origin may not change anything; see cors_allowed_origin")
 
 
-def _needs_no_dns(host: str) -> bool:
-    name = re.sub(r":\d+$", "", host).strip("[]").lower()
-    return f".{name}".endswith(".localhost") or _ip_address(name) is not None
-
-
-def _ip_address(text: str) -> IPv4Address | IPv6Address | None:
-    try:
-        return ip_address(text.removeprefix("::ffff:"))  # That is an IPv4 address on an IPv6 socket.
-    except ValueError:
-        return None
+def _came_by_loopback(scope: Scope) -> bool:
+    """A Unix socket and a test client have no such address, and no browser reaches them."""
+    return is_loopback((scope.get("server") or [""])[0])

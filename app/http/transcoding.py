@@ -31,7 +31,7 @@ async def transcode(request: Request, body: Field, pool: Pool, envelope: str | N
     if not declared and "content-encoding" not in request.headers:
         return body
     if pool.spec.envelope in (None, "body"):
-        reader = await _reader_of(pool)
+        reader = await reader_of(pool)
         is_parsed = envelope or (is_text and pool.spec.decode_input)
         if reader == "handler" or (reader == "plain" and not is_parsed):
             return body
@@ -44,7 +44,7 @@ async def transcode(request: Request, body: Field, pool: Pool, envelope: str | N
     return body._replace(data=data)
 
 
-async def _reader_of(pool: Pool) -> str:
+async def reader_of(pool: Pool) -> str:
     """Only a load can tell, so this waits for the first one: in the queue, with its limits, if it can."""
     if not pool.about and pool.takes_envelopes:
         await describe(pool, envelopes.METADATA)

@@ -14,16 +14,19 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from app.archives.manifest import MANIFEST_PATH, Manifest, file_inside, read_model_config
-from app.archives.model_config import ModelConfig, parse_model_config
+from app.archives.folders import scripts_of
+from app.archives.manifest import FILE_FIELDS, MANIFEST_PATH, Manifest, file_inside, read_model_config
+from app.archives.model_config import Mistake, ModelConfig, parse_model_config
 from app.config.options import OPTIONS
-from app.config.settings import ModelOptions, ModelSettings, Settings
+from app.config.settings import ModelOptions, ModelSettings, Settings, TorchServeSettings
 from app.config.state import state_dir
 from app.config.validate import nearest
 from app.registry import limits
 from app.sources import requirements
 from app.sources.opener import ModelFiles, Opener, fallback_name, legal_name
+from app.sources.preview import NoPreview
 from app.sources.scratch import Scratch
+from app.sources.unmet import unmet_requirements
 from workers.errors import InvalidModel
 from workers.spec import ModelSpec
 
@@ -66,8 +69,19 @@ def resolve(declared: ModelSettings, opener: Opener) -> Resolved:
         limits.check_workers(declared.min_workers, declared.max_workers)
 
     document = _merged(read_model_config(files.folder, files.manifest), declared.config)
-    config, warnings = parse_model_config(document)
-    config = _in_server_terms(config, files.folder, settings, warnings)
+    handler = _handler(declared, files, settings)
+    scripts = scripts_of(files.folder, files.manifest.fields | {"handler": handler})
+    config, mistakes, warnings = parse_model_config(document, scripts)
+    if opener.partial and mistakes:
+        raise NoPreview  # Only its code can tell whether a key is the handler's own.
+    config = _in_server_terms(config, files.folder, settings)
+    if not opener.partial:
+        mistakes += _lacking(files, config, settings)
+    # The torchserve command serves whatever TorchServe serves.
+    lenient = isinstance(settings, TorchServeSettings)
+    if fatal := [each.text for each in mistakes if not (lenient and each.torchserve_serves)]:
+        raise InvalidModel(f"Cannot serve {name}/{version}: {'; '.join(fatal)}")
+    warnings += [f"served as TorchServe would, although {mistake.text}" for mistake in mistakes]
     overrides = settings.model_overrides.get(name, {}).get(version, ModelOptions())
     if not opener.at_startup:  # As in TorchServe, where scripts register with 0 workers and scale later.
         overrides = overrides.model_copy(update={"min_workers": None, "max_workers": None})
@@ -79,7 +93,7 @@ def resolve(declared: ModelSettings, opener: Opener) -> Resolved:
         name=name,
         version=version,
         model_dir=files.folder,
-        handler=_handler(declared, files, settings),
+        handler=handler,
         manifest=files.manifest.document,
         yaml_config=document,
         weights_dir=None if opener.partial else opener.scratch.new_name(opener.cleanup),
@@ -87,10 +101,6 @@ def resolve(declared: ModelSettings, opener: Opener) -> Resolved:
     )
     spec = _with_copies(spec, opener.scratch)
     limits.check_spec(spec)
-    if files.manifest.requirements_file and not settings.install_py_dep_per_model:
-        warnings.append(
-            f"{files.manifest.requirements_file!r} is not installed: install_py_dep_per_model is off"
-        )
     for warning in () if opener.partial else warnings:  # Opening it will give them.
         log.warning("%s: %s", spec.label, warning)
     return Resolved(
@@ -184,17 +194,37 @@ def _merged(base: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:
     return merged
 
 
-def _in_server_terms(
-    config: ModelConfig, folder: Path, settings: Settings, warnings: list[str]
-) -> ModelConfig:
+def _lacking(files: ModelFiles, config: ModelConfig, settings: Settings) -> list[Mistake]:
+    """The files and packages that the model names, and would have to do without."""
+    folder, listing = files.folder, files.manifest.requirements_file
+    missing = files.manifest.missing_files(folder)
+    mistakes = [
+        Mistake(f"the manifest's {field} is {name!r}, which the model lacks")
+        for field, name in missing.items()
+    ]
+    mistakes += [
+        Mistake(f"the manifest's {key!r} is not a field; write {meant!r}")
+        for key in files.manifest.fields
+        if key not in FILE_FIELDS and (meant := nearest(key, FILE_FIELDS, cutoff=0.9))
+    ]
+    mistakes += [
+        Mistake(f"warmup names {sample.name!r}, which the model lacks", torchserve_serves=False)
+        for sample in config.warmup or ()
+        if not os.path.isfile(sample)
+    ]
+    must_be_met = listing and "requirementsFile" not in missing and not settings.install_py_dep_per_model
+    if must_be_met and (unmet := unmet_requirements(listing, folder)):
+        remedy = "pass --install-requirements or set install_py_dep_per_model to install them for this model"
+        mistakes.append(Mistake(f"{listing} asks for {', '.join(unmet)}; {remedy}"))
+    return mistakes
+
+
+def _in_server_terms(config: ModelConfig, folder: Path, settings: Settings) -> ModelConfig:
     changes: dict[str, Any] = {"parallel_level": config.parallelism}
     if config.device == "gpu":  # To TorchServe this is a wish: without a GPU it means the CPU.
         changes["device"] = "auto" if settings.device == "cpu" else settings.device
     if config.warmup:
-        samples = [file_inside(folder, str(name)) for name in config.warmup]
-        missing = [path.name for path in samples if not os.path.isfile(path)]
-        changes["warmup"] = None if missing else samples
-        warnings += [f"warmup is ignored: the model has no file {name!r}" for name in missing]
+        changes["warmup"] = [file_inside(folder, str(name)) for name in config.warmup]
     return config.model_copy(update=changes)
 
 

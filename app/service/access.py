@@ -7,15 +7,18 @@ import json
 import logging
 import math
 import secrets
+import string
 import time
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from functools import cached_property
 from pathlib import Path
 
 from app.config.files import read_text, write_private
 from app.config.settings import Settings, SettingsError
 from app.config.state import run_dir, state_dir
 from workers.errors import BadRequest, ServingError
+from workers.messages import Headers
 
 log = logging.getLogger("relight.config")
 
@@ -27,7 +30,7 @@ class Access(enum.IntEnum):
     READ = enum.auto()  # Listing and describing models.
     METRICS = enum.auto()
     CHANGE = enum.auto()
-    TRACEBACKS = enum.auto()
+    TRACEBACKS = enum.auto()  # And all else that comes from an exception, or names a path on the server.
     TOKEN = enum.auto()
 
 
@@ -56,6 +59,8 @@ _INFERENCE_RULES: _Rules = dict.fromkeys(
 )
 _KEPT_TOKENS = "tokens.json"
 _ROLES = ("management", "inference", "API")
+_IN_WORDS = (string.ascii_letters + string.digits).encode()
+_SPACE_OUT = bytes(byte if byte in _IN_WORDS else ord(" ") for byte in range(256))
 
 
 @dataclass(frozen=True, repr=False)
@@ -63,6 +68,10 @@ class _Key:
     secret: str
     expires_at: float = math.inf
     fixed: bool = False  # Configured, so never renewed or written down.
+
+    @cached_property
+    def words(self) -> set[bytes]:
+        return _words(self.secret.encode())
 
 
 class Keys:
@@ -81,8 +90,8 @@ class Keys:
             self._rules = _MANAGEMENT_RULES | (_INFERENCE_RULES if "inference" in self._keys else {})
             if "management" not in self._keys and (key := _generated_key(management_key_file(settings))):
                 self._keys["management"] = key
-        elif self._keys:
-            log.warning("Authorization is off, so the configured keys are not asked for")
+        elif "management" in self._keys:
+            log.warning("Authorization is off, so the configured management key is not asked for")
 
     def allows(self, access: Access, authorization: str | None) -> bool:
         roles = self._rules.get(access)
@@ -111,6 +120,16 @@ class Keys:
         failed = "Authentication" if access is Access.TOKEN else "Authorization"
         raise InvalidKey(f"Token {failed} failed. {message}", status=400)
 
+    def is_key(self, authorization: str | None) -> bool:
+        """Whether this Authorization header has any of the server's keys, expired or not."""
+        return self._presented(_ROLES, authorization) is not None
+
+    def without_keys(self, headers: Headers) -> Headers:
+        """The headers that may go further: those that hold none of the server's keys."""
+        if not (self._keys and self._is_in(b" ".join([value for _, value in headers]))):
+            return headers
+        return [header for header in headers if not self._is_in(header[1])]
+
     def renew(self, role: str) -> None:
         """Replace one token. The old one stays valid if the new one cannot be written down."""
         if not self._tokens:
@@ -134,6 +153,11 @@ class Keys:
             if (key := self._keys.get(role)) and hmac.compare_digest(key.secret, secret.strip()):
                 return key
         return None
+
+    def _is_in(self, text: bytes) -> bool:
+        # Words are looked up by their hashes first, since the time of a search would tell of a near miss.
+        words = _words(text)
+        return any(key.words <= words and key.secret.encode() in text for key in self._keys.values())
 
     def _new_token(self, role: str) -> _Key:
         return _Key(_new_secret(), math.inf if role == "API" else time.time() + self._lifetime_s)
@@ -160,6 +184,10 @@ class Keys:
             kept = {role: [keys[role].secret, keys[role].expires_at] for role in entries}
             with contextlib.suppress(OSError):  # The next server would issue new ones.
                 write_private(folder / _KEPT_TOKENS, json.dumps(kept))
+
+
+def _words(text: bytes) -> set[bytes]:
+    return set(text.translate(_SPACE_OUT).split())
 
 
 def _tokens_before_restart() -> dict[str, _Key]:

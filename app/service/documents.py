@@ -1,29 +1,37 @@
-"""What the management API says about a model: TorchServe's fields, then ours."""
+"""What the management API says about a model: TorchServe's fields, then ours.
 
+`secrets` is for holders of the management key. It adds the server's paths, and whatever comes from an
+exception, since that may quote a client's input.
+"""
+
+from collections.abc import Mapping
 from datetime import UTC, datetime
+from pathlib import PurePosixPath
 from typing import Any
 
 import psutil
 
 from app.registry.model import Model
-from workers.failures import Failure
+from app.sources.urls import public_url
+from workers.failures import Failure, hide_url_secrets
 from workers.scaling.usage import usage_of
 from workers.scheduling.worker import State, WorkerView
 
 Document = dict[str, Any]
 
+WITHHELD = "The cause is in the log, and is shown here to the management key"
+
 _WORKER_STATUS = {State.LOADING: "LOADING", State.READY: "READY", State.DRAINING: "UNLOADING"}
 
 
 def describe_model(model: Model, *, is_default: bool, has_gpu: bool, secrets: bool) -> Document:
-    """`secrets` adds tracebacks and the whole URL, for holders of the management key."""
     spec, pool, config = model.spec, model.pool, model.resolved.config
     on_gpu = spec.device != "cpu" and (has_gpu or spec.device == "mps")
     usage = usage_of(pool)
     return {
         "modelName": spec.name,
         "modelVersion": spec.version,
-        "modelUrl": model.url if secrets else model.public_url,
+        "modelUrl": describe_url(model.url, secrets),
         "runtime": model.resolved.manifest.runtime,
         "minWorkers": pool.min_workers,
         "maxWorkers": pool.max_workers,
@@ -63,7 +71,7 @@ def describe_model(model: Model, *, is_default: bool, has_gpu: bool, secrets: bo
         "gpuMemoryBytes": usage.gpu_memory_bytes,
         "awakeMemoryBytes": usage.awake_memory_bytes,
         "lastUsed": usage.last_used and _timestamp(usage.last_used),
-        "handler": pool.about,
+        "handler": _describe_handler(pool.about, secrets),
         "restarts": pool.restarts,
         "failures": [_describe_failure(failure, secrets) for failure in pool.failures],
     }
@@ -86,17 +94,41 @@ def _describe_worker(worker: WorkerView) -> Document:
     }
 
 
-def _describe_failure(failure: Failure, with_traceback: bool) -> Document:
+def _describe_failure(failure: Failure, secrets: bool) -> Document:
+    document: Document = {"time": _timestamp(failure.time), "kind": failure.kind, "type": failure.type}
+    if not secrets:
+        return document
     file, _, line = failure.location.rpartition(":")
-    return {
-        "time": _timestamp(failure.time),
-        "kind": failure.kind,
-        "type": failure.type,
+    return document | {
         "message": failure.message,
         **({"file": file, "line": int(line)} if line.isdecimal() else {}),
         **({"missingPackage": failure.missing_package} if failure.missing_package else {}),
-        **({"traceback": failure.traceback} if with_traceback else {}),
+        "traceback": failure.traceback,
     }
+
+
+def _describe_handler(about: Document, secrets: bool) -> Document:
+    """A fast path may have been dropped for an exception, which its reason then quotes."""
+    if not (report := about.get("optimizations")):
+        return about
+    causes = {path: hide_url_secrets(cause) for path, cause in report["notInUse"].items()}
+    return about | {"optimizations": report | {"notInUse": describe_causes(causes, secrets)}}
+
+
+def describe_causes(causes: Mapping[str, str], secrets: bool) -> dict[str, str]:
+    return dict(causes) if secrets else dict.fromkeys(causes, WITHHELD)
+
+
+def describe_warnings(warnings: Mapping[str, str], secrets: bool) -> list[str]:
+    """`warnings` are by their subjects."""
+    return list(warnings.values()) if secrets else [f"Trouble with {each}. {WITHHELD}" for each in warnings]
+
+
+def describe_url(url: str, secrets: bool) -> str:
+    """Nobody is shown a password or a signature. Where the server keeps a file needs the management key."""
+    url = public_url(url)
+    is_path = url.lower().startswith(("/", "file:"))
+    return PurePosixPath(url).name if is_path and not secrets else url
 
 
 def _number(value: float) -> float:

@@ -18,15 +18,14 @@ from app.registry.errors import ModelApiOff
 from app.registry.limits import MAX_NUMBER, MAX_WORKERS, check_workers
 from app.registry.registry import Registry
 from app.service import predictions
-from app.service.documents import Document, describe_model
+from app.service.documents import Document, describe_causes, describe_model, describe_url, describe_warnings
 from workers.errors import BadRequest, InvalidModel
 from workers.pools.pool import Status
 
 log = logging.getLogger("relight.registry")
 
 MAX_PAGE_SIZE = 100
-MAX_WARNINGS = 10  # Of ignored parameters, for one call.
-MAX_MENTIONED = 100
+MAX_MENTIONED = 100  # Unknown parameters that the log names, once each.
 STARTUP_WAIT_S = 10  # How long a reader waits for the start-up models to be listed.
 
 T = TypeVar("T")
@@ -42,17 +41,21 @@ class Confirmation(NamedTuple):
 
 
 _IN_PROGRESS = Confirmation("Processing worker updates...", finished=False)
+# Taken for missing, these would scale a model down or remove another version.
+_NEVER_EMPTY = ("min_worker", "model_version")
 
 
 class Arguments(BaseModel):
+    """Those of a change, which never goes ahead with a default in place of what it did not understand."""
+
     model_config = ConfigDict(frozen=True, protected_namespaces=(), str_strip_whitespace=True)
 
     @classmethod
     def parse(cls, values: Mapping[str, Any]) -> Self:
         """An empty value is a missing one, as a script with an unset variable sends it."""
+        for key, value in values.items():
+            cls._check(key, value)
         given = {key: value for key, value in values.items() if value not in ("", None)}
-        for key in [key for key in given if key not in cls.model_fields][:MAX_WARNINGS]:
-            cls._ignore(key[:100])
         try:
             return cls.model_validate(given)
         except ValidationError as error:
@@ -60,24 +63,36 @@ class Arguments(BaseModel):
             raise BadRequest("; ".join(problems)) from None
 
     @classmethod
-    def _ignore(cls, key: str) -> None:
-        meant = nearest(key, cls.model_fields, cutoff=0.6)
-        hint = (
-            f"did you mean {meant}?" if meant else f"this call takes {', '.join(cls.model_fields) or 'none'}"
-        )
-        log.warning("The management parameter %r is ignored; %s", key, hint)
+    def _check(cls, key: str, value: Any) -> None:
+        """Refuse what pydantic would drop or guess at."""
+        if (field := cls.model_fields.get(key)) is None:
+            raise BadRequest(f"Unknown parameter {key!r:.100}; {cls._hint(key)}")
+        if key in _NEVER_EMPTY and value is not None and not str(value).strip():
+            raise BadRequest(f"Parameter {key} is empty; give it a value, or leave it out")
+        if field.annotation in (bool, bool | None):
+            if value not in ("", None) and str(value).lower() not in ("true", "false"):
+                raise BadRequest(f"Parameter {key}: expected true or false, not {value!r:.100}")
+        elif isinstance(value, bool):
+            raise BadRequest(f"Parameter {key} does not take true or false")
+
+    @classmethod
+    def _hint(cls, key: str) -> str:
+        if meant := nearest(key, cls.model_fields, cutoff=0.6):
+            return f"did you mean {meant}?"
+        return f"this call takes {', '.join(cls.model_fields) or 'none'}"
 
 
 class ReadArguments(Arguments):
-    """Reading may need no key, and is often polled, so each ignored parameter is mentioned once."""
+    """Reading changes nothing, and pollers add parameters to defeat caches, so an unknown one may pass."""
 
     _mentioned: ClassVar[set[str]] = set()
 
     @classmethod
-    def _ignore(cls, key: str) -> None:
-        if key not in cls._mentioned and len(cls._mentioned) < MAX_MENTIONED:
+    def _check(cls, key: str, value: Any) -> None:
+        key = key[:100]
+        if key not in cls.model_fields and key not in cls._mentioned and len(cls._mentioned) < MAX_MENTIONED:
             cls._mentioned.add(key)
-            super()._ignore(key)
+            log.warning("The management parameter %r is ignored; %s", key, cls._hint(key))
 
 
 class ArchiveArguments(Arguments):
@@ -120,12 +135,43 @@ class Registration(Elasticity, ArchiveArguments):
     synchronous: bool = True
 
 
-class Scaling(Elasticity):
-    model_name: str | None = None  # gRPC names the model among the arguments.
+class Target(Arguments):
+    """The model that a change is for. HTTP names it in the path, and the query may add its version."""
+
+    model_name: str | None = None
     model_version: str | None = None
+
+    def version_of(self, name: str, version: str | None) -> str | None:
+        """The version that is meant, given what the path says."""
+        if self.model_name not in (None, name):
+            raise BadRequest(f"Parameter model_name contradicts the path, which has {name}")
+        if version and self.model_version not in (None, version):
+            raise BadRequest(f"Parameter model_version contradicts the path, which has {version}")
+        return version or self.model_version
+
+
+class Waiting(Arguments):
+    """TorchServe's API lists these for unregistering, which here as there waits whatever they say."""
+
+    synchronous: bool = False
+    timeout: int | None = None
+
+
+class Removal(Waiting, Target):
+    pass
+
+
+class Scaling(Elasticity, Target):
     min_worker: Workers = 1
     max_worker: Workers | None = None
     synchronous: bool = False
+    # TorchServe's API lists these two, and reads neither.
+    number_gpu: int | None = None
+    timeout: int | None = None
+
+
+class Renewal(Arguments):
+    type: str = ""
 
 
 class Page(ReadArguments):
@@ -182,7 +228,7 @@ async def unregister(registry: Registry, name: str, version: str | None) -> Conf
 
 
 async def scale(registry: Registry, name: str, version: str | None, asked: Scaling) -> Confirmation:
-    version = version or asked.model_version
+    version = asked.version_of(name, version)
     least = most = asked.min_worker
     if asked.options and "min_worker" not in asked.model_fields_set:  # The call is not about the numbers.
         await registry.wait_started()
@@ -207,21 +253,20 @@ async def list_models(registry: Registry, page: Page, *, secrets: bool) -> Docum
     await wait_briefly_for_startup(registry)
     models = sorted(filter(registry.is_default, registry.models()), key=lambda model: model.name)
     shown, more = page.of(models)
+    errors = describe_causes(registry.startup_errors, secrets)
+    warnings = describe_warnings(registry.warnings, secrets)
     return {
         **more,
-        "models": [
-            {"modelName": model.name, "modelUrl": model.url if secrets else model.public_url}
-            for model in shown
-        ],
-        **({"startupErrors": dict(registry.startup_errors)} if registry.startup_errors else {}),
-        **({"warnings": warnings} if (warnings := list(registry.warnings.values())) else {}),
+        "models": [{"modelName": each.name, "modelUrl": describe_url(each.url, secrets)} for each in shown],
+        **({"startupErrors": errors} if errors else {}),
+        **({"warnings": warnings} if warnings else {}),
     }
 
 
 async def describe(
     registry: Registry, name: str, version: str | None, *, customized: bool = False, secrets: bool
 ) -> list[Document]:
-    """The version `all` gives every one. `secrets` adds tracebacks and signed queries."""
+    """The version `all` gives every one. `secrets` adds the causes of failures, and paths."""
     await wait_briefly_for_startup(registry)
     models = registry.versions(name) if version == "all" else [registry.get(name, version)]
     has_gpu = registry.supervisor.gpu_count > 0

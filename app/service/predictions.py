@@ -15,7 +15,7 @@ from app.tracing.visits import Visit, current_visit
 from app.tracing.visits import new_request_id as new_request_id
 from workers.errors import ClientLeft, ServingError, TooLarge
 from workers.job import Job, Watch
-from workers.messages import Reply, Request
+from workers.messages import Headers, Reply, Request
 from workers.pools.pool import Pool
 
 if TYPE_CHECKING:
@@ -25,11 +25,25 @@ if TYPE_CHECKING:
 class Predictions:
     """`version` is the one that the client named, if any, since the metrics tell those requests apart."""
 
-    def __init__(self, registry: Registry, metrics: Metrics, tracer: "Tracer | None" = None) -> None:
+    def __init__(
+        self,
+        registry: Registry,
+        metrics: Metrics,
+        tracer: "Tracer | None" = None,
+        without_keys: Callable[[Headers], Headers] = lambda headers: headers,
+    ) -> None:
         self.registry = registry
         self.tracer = tracer
         self._metrics = metrics
+        self._without_keys = without_keys
         self._shadows = traffic.Shadows(registry, metrics)
+
+    def new_visit(self, method: str, path: str, headers: Headers) -> Visit:
+        """For a client's request. The log and the traces quote some of its headers, but never a key."""
+        visit = Visit(method, path, headers)
+        if visit.client_id or self.tracer:
+            return Visit(method, path, self._without_keys(headers), visit.id)
+        return visit
 
     async def look_up(self, name: str, version: str | None = None) -> Model:
         """A model that start-up has yet to list is waited for."""
@@ -67,6 +81,7 @@ class Predictions:
         if is_split or (pool.spec.sequence_batching and not version):
             pool = traffic.keep_sequence(self.registry, pool, request)
         visit.spec, visit.submitted = pool.spec, True
+        request.headers = self._without_keys(request.headers)
         if self.tracer and visit.method:
             request = self.tracer.carry(visit, request)
         try:
@@ -135,7 +150,7 @@ async def join(job: Job, first: Reply, limit: int) -> Reply:
         if len(body) > limit:
             job.abandon()
             raise TooLarge(f"The reply is larger than max_response_size ({limit} bytes); stream it instead")
-    return replace(first, body=bytes(body), more=False)
+    return replace(first, body=bytes(body), headers=piece.headers, more=False)  # The last has them all.
 
 
 async def describe(pool: Pool, envelope: str | None = None) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from urllib.parse import unquote, urlsplit
 from app.archives import folders
 from app.archives.manifest import MANIFEST_FOLDER, Manifest, read_manifest
 from app.archives.unpack import Checkpoint, Limits, content_root, keep_going, unpack
-from app.config.settings import ModelSettings, Settings
+from app.config.settings import ModelSettings, Settings, TorchServeSettings
 from app.sources import urls
 from app.sources.hub import describe as hub
 from app.sources.hub.tasks import is_saved_model
@@ -276,7 +276,12 @@ def _open_local(opener: Opener, declared: ModelSettings) -> ModelFiles:
         return _described(
             opener, functools.partial(hub.describe, path.name, path, None, hub.options_of(declared))
         )
-    return _packaged(path if path.is_dir() else opener.unpack(path))
+    files = _packaged(path if path.is_dir() else opener.unpack(path))
+    # TorchServe reads no file that a manifest does not name, and a workflow's folder is not a model's.
+    is_bare = path.is_dir() and not files.manifest.document and not (files.folder / "WAR-INF").exists()
+    if is_bare and not isinstance(opener.settings, TorchServeSettings):
+        return ModelFiles(files.folder, folders.documents_in(files.folder))
+    return files
 
 
 def _as_own_folder(path: Path, declared: ModelSettings) -> Manifest | None:

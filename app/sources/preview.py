@@ -50,7 +50,9 @@ class Previewer(Opener):
         folder = self._documents(archive, "model-config.yaml")
         root = content_root(folder, MANIFEST_FOLDER)
         if (named := read_manifest(root).config_file) and not (root / named).exists():
-            return self._documents(archive, PurePosixPath(named).name)
+            folder = self._documents(archive, PurePosixPath(named).name)
+            if not (content_root(folder, MANIFEST_FOLDER) / named).exists():
+                raise NoPreview  # It is missing, or a link to another of the archive's files.
         return folder
 
     def _documents(self, archive: Path, config_name: str) -> Path:

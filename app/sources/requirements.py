@@ -23,6 +23,7 @@ from typing import IO
 from app.archives.manifest import read_text
 from app.archives.unpack import Checkpoint, keep_going
 from workers.errors import InvalidModel
+from workers.failures import hide_url_secrets
 from workers.placement.scan import is_installed
 
 log = logging.getLogger("relight.registry")
@@ -67,7 +68,7 @@ def install(
                     complete.touch()
         except OSError as error:
             raise InvalidModel(
-                f"Cannot install {requirements.name}: {error}\n{_tail(output)}".strip()
+                f"Cannot install {requirements.name}: {error}\n{hide_url_secrets(_tail(output))}".strip()
             ) from None
     packages = _site_packages(environment)
     return (packages,) if any(packages.glob("*-info")) else ()

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from urllib.parse import unquote, urlsplit
 
 from workers.errors import BadRequest, ModelNotFound
+from workers.failures import public_part
 
 MAX_URL_CHARS = 8192
 
@@ -26,8 +27,9 @@ def without_login(url: str) -> str:
 
 
 def public_url(url: str) -> str:
-    """Fit for logs, errors and readers without the management key: no password, and no signed query."""
-    return re.split(r"[?#]", without_login(url))[0] if is_url(url) else url
+    """Fit for logs, errors and descriptions: no password, and no signed query."""
+    scheme, separator, rest = url.partition("://")
+    return f"{scheme}://{public_part(rest)}" if separator else url
 
 
 def file_name(url: str) -> str:

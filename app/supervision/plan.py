@@ -10,8 +10,11 @@ from pathlib import Path
 
 from app.supervision.voice import Voice
 
+# Tells a server not to wait for its requests. SIGINT cannot: a terminal sends the first Ctrl+C to the server
+# too, and that may arrive after the supervisor's own request to stop.
+HURRY = signal.SIGQUIT
 # Each process starts with these blocked, and unblocks them once it has handlers for them.
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, HURRY)
 
 TALLY_BYTES = 4  # For each process, as a C int.
 

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from multiprocessing.connection import wait
 
 from app.supervision.introductions import Introductions
-from app.supervision.plan import LEAVING, MEETING, OPENED, STOP_SIGNALS, read_plan
+from app.supervision.plan import HURRY, LEAVING, MEETING, OPENED, STOP_SIGNALS, read_plan
 
 RESTART_DELAYS_S = (0, 1, 2, 4, 8)  # After one more death in a row, the supervisor gives up.
 STEADY_AFTER_S = 60  # A process that lived this long starts the count afresh.
@@ -168,9 +168,9 @@ class Restarter:
                 os.close(descriptor)  # New connections are refused once the server closes its own.
             self._stopping = True
             self._kill_at = time.monotonic() + self._plan.shutdown_timeout_s + EXIT_GRACE_S
-            # A terminal sends Ctrl+C to the server too, which would take ours for a second one.
             signum = signal.SIGTERM
-        elif signum == signal.SIGINT:
+        elif signum != signal.SIGTERM:  # A second Ctrl+C.
+            signum = HURRY
             self._kill_at = min(self._kill_at, time.monotonic() + EXIT_GRACE_S)
         self._signal_all(signum)
 

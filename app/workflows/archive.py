@@ -6,7 +6,7 @@ from pathlib import Path, PurePosixPath
 
 from app.archives.manifest import file_inside, read_json, read_yaml
 from app.archives.unpack import content_root
-from app.config.settings import Settings, WorkflowSettings
+from app.config.settings import Settings, TorchServeSettings, WorkflowSettings
 from app.registry import startup
 from app.sources import urls
 from app.sources.opener import Opener
@@ -76,7 +76,10 @@ def open_archive(url: str, opener: Opener) -> Archive:
     """`opener` has the workflow store for its store, so the rules for models' URLs hold here too."""
     urls.check_form(url)
     try:
-        return _read(content_root(_folder(url, opener), MANIFEST_FOLDER), urls.public_url(url))
+        folder = content_root(_folder(url, opener), MANIFEST_FOLDER)
+        return _read(
+            folder, urls.public_url(url), like_torchserve=isinstance(opener.settings, TorchServeSettings)
+        )
     except ModelNotFound as error:
         raise WorkflowNotFound(error.message.replace("the model store", "the workflow store")) from None
     except InvalidModel as error:
@@ -104,7 +107,7 @@ def _folder(url: str, opener: Opener) -> Path:
     return path.resolve() if path.is_dir() else opener.unpack(path)
 
 
-def _read(folder: Path, shown: str) -> Archive:
+def _read(folder: Path, shown: str, *, like_torchserve: bool) -> Archive:
     if not (folder / MANIFEST_PATH).is_file():
         raise InvalidWorkflow(f"{shown} has no {MANIFEST_PATH}; pack it with torch-workflow-archiver")
     fields = read_json(folder / MANIFEST_PATH).get("workflow")
@@ -116,7 +119,7 @@ def _read(folder: Path, shown: str) -> Archive:
 
     name, spec_file = text("workflowName"), file_inside(folder, text("specFile"))
     try:
-        spec = parse_spec(read_yaml(spec_file))
+        spec = parse_spec(read_yaml(spec_file), like_torchserve=like_torchserve)
     except InvalidWorkflow as error:
         raise InvalidWorkflow(f"{spec_file.name}: {error.message}") from None
     has_functions = any(node.url is None for node in spec.nodes.values())

@@ -16,6 +16,7 @@ from app.workflows.spec import Node
 from app.workflows.workflow import Workflow
 from workers.errors import ClientLeft, QueueFull, ServingError, TimedOut, TooLarge, Unavailable
 from workers.formats import codec
+from workers.hub import cut_headers
 from workers.messages import Field, Reply, Request
 from workers.pools.pool import Pool, Status
 
@@ -44,12 +45,9 @@ class Run:
         if self._error is not None:
             raise self._error
         leaves = {name: self._outputs[name] for name in self._workflow.spec.leaves}
-        if len(leaves) == 1:
-            (only,) = leaves.values()
-            return Reply(only.body, only.content_type or "application/json")  # TorchServe's label for all.
-        if sum(len(reply.body) for reply in leaves.values()) > _JOIN_INLINE_BYTES:
-            return await to_thread.run_sync(_joined, leaves)
-        return _joined(leaves)
+        is_large = sum(len(reply.body) for reply in leaves.values()) > _JOIN_INLINE_BYTES
+        joined = await to_thread.run_sync(_joined, leaves) if is_large else _joined(leaves)
+        return replace(joined, headers=cut_headers(self._outputs.values()))
 
     async def _visit(self, node: Node, tasks: TaskGroup) -> None:
         started = time.monotonic()
@@ -123,7 +121,16 @@ def _as_input(reply: Reply) -> Reply:
 
 
 def _joined(leaves: dict[str, Reply]) -> Reply:
+    if len(leaves) == 1:
+        return _labelled(*leaves.values())
     return Reply(codec.dumps({name: _as_json(reply) for name, reply in leaves.items()}), "application/json")
+
+
+def _labelled(reply: Reply) -> Reply:
+    """TorchServe labels every leaf as JSON. Its clients keep that label wherever it is true."""
+    if reply.content_type not in ("", codec.LOOSE_JSON):
+        return Reply(reply.body, reply.content_type)
+    return Reply(reply.body, codec.JSON if codec.is_json(reply.body) else "")
 
 
 def _as_json(reply: Reply) -> Any:

@@ -31,7 +31,7 @@ class Options(BaseModel):
     batch_size: int | None = Field(None, ge=1, le=MAX_NUMBER)
     max_batch_delay: int | None = Field(None, ge=0, le=MAX_NUMBER)
     timeout_ms: int = Field(10_000, ge=1, le=MAX_NUMBER)
-    retry_attempts: int = Field(1, ge=0, le=MAX_RETRIES)
+    retry_attempts: int = Field(0, ge=0, le=MAX_RETRIES)  # A node may have side effects.
 
     @field_validator("*", mode="before")
     @classmethod
@@ -76,14 +76,16 @@ class Spec:
         return [node.name for node in self.nodes.values() if not node.children]
 
 
-def parse_spec(document: dict[str, Any]) -> Spec:
-    """Raises InvalidWorkflow."""
+def parse_spec(document: dict[str, Any], *, like_torchserve: bool = False) -> Spec:
+    """Raises InvalidWorkflow, also for a misspelt key unless that is to be skipped as TorchServe does."""
     warnings = _unknown_keys(document, ["models", "dag"], "the spec")
     try:
         children = _read_dag(document.get("dag"))
         models, defaults = _read_models(document.get("models"), warnings)
     except InvalidWorkflow as error:
         raise InvalidWorkflow("; ".join([error.message, *warnings])) from None
+    if not like_torchserve and (misspelt := _misspelt(document)):
+        raise InvalidWorkflow("; ".join(misspelt))
     parents = {name: tuple(each for each in children if name in children[each]) for name in children}
     nodes = {}
     for name in _in_order(parents):
@@ -159,6 +161,19 @@ def _unknown_keys(section: dict[str, Any], known: list[str], where: str) -> list
         f"{key!r:.80} in {where} has no effect.{_suggestion(key, known)}"
         for key in section
         if key not in known
+    ]
+
+
+def _misspelt(document: dict[str, Any]) -> list[str]:
+    """A key that is like none of ours, such as a description, does no harm."""
+    models = {key: value for key, value in (document.get("models") or {}).items() if isinstance(value, dict)}
+    sections = [("the spec", document, ["models", "dag"])]
+    sections += [(f"models.{name}", values, ["url", *OPTION_KEYS]) for name, values in models.items()]
+    return [
+        f"{key!r:.80} in {where} is not a setting.{hint}"
+        for where, section, known in sections
+        for key in section
+        if key not in known and (hint := _suggestion(key, known))
     ]
 
 

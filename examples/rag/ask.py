@@ -3,6 +3,7 @@
 import argparse
 import os
 import re
+import textwrap
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ CANDIDATES = 10  # Embeddings find this many passages cheaply, and the reranker 
 PASSAGES = 2  # The chat model reads this many.
 LEAST_RELEVANCE = 0.01  # Below this, a passage has nothing to do with the question.
 TEXTS_IN_A_REQUEST = 256
+PASSAGE_CHARS = 600  # Prose of this length is well within the embedding model's 256 tokens.
 
 
 class Passage(NamedTuple):
@@ -22,13 +24,13 @@ class Passage(NamedTuple):
 
 
 def read_passages(folder: Path) -> list[Passage]:
-    """Each paragraph of each text or Markdown file."""
+    """Each paragraph of each text or Markdown file. A long one is split between words."""
     files = sorted(file for file in folder.rglob("*") if file.suffix in (".md", ".txt") and file.is_file())
     return [
-        Passage(str(file.relative_to(folder)), " ".join(paragraph.split()))
+        Passage(str(file.relative_to(folder)), text)
         for file in files
         for paragraph in re.split(r"\n\s*\n", file.read_text("utf-8-sig", errors="replace"))
-        if paragraph.strip()
+        for text in textwrap.wrap(" ".join(paragraph.split()), PASSAGE_CHARS)
     ]
 
 
@@ -58,7 +60,8 @@ def print_answer(client: openai.OpenAI, question: str, passages: list[Passage]) 
         model="chat", messages=[{"role": "user", "content": content}], max_tokens=80, stream=True
     )
     for chunk in chunks:
-        print(chunk.choices[0].delta.content or "", end="", flush=True)
+        cut = " [cut short]" if chunk.choices[0].finish_reason == "length" else ""
+        print(chunk.choices[0].delta.content or "", end=cut, flush=True)
     print(f"\n\nFrom {', '.join(dict.fromkeys(passage.source for passage in passages))}")
 
 
@@ -78,6 +81,8 @@ def main() -> None:
         candidates = nearest(client, arguments.question, passages)
     except openai.APIConnectionError:
         parser.error(f"no server answers at {arguments.url}; start it with this folder's config.toml")
+    except openai.BadRequestError as error:  # Code, tables and some scripts take a token for each character.
+        parser.error(f"{error.message}. A lower PASSAGE_CHARS makes shorter passages")
     if best := most_relevant(reranker, arguments.question, candidates):
         print_answer(client, arguments.question, best)
     else:

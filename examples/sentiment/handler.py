@@ -17,7 +17,11 @@ class SentimentHandler(BaseHandler):
 
     def preprocess(self, data):
         texts = [text_of(row) for row in data]
-        return self.tokenizer(texts, padding=True, truncation=True, return_tensors="pt")
+        batch = self.tokenizer(texts, padding=True, verbose=False, return_tensors="pt")
+        longest, limit = batch["input_ids"].shape[1], self.tokenizer.model_max_length
+        if longest > limit:  # Cutting it would judge a review by its start alone.
+            raise PredictionException(f"The text has {longest} tokens, and this model takes {limit}", 400)
+        return batch
 
     def inference(self, data):
         with torch.inference_mode():

@@ -227,7 +227,7 @@ def assert_serves(server, url):
     response = server.register(url, initial_workers=1)
     assert response.status_code == 200, response.text
     assert server.predict("subject").text == "hello"
-    assert server.describe("subject")["modelUrl"] == url
+    assert server.describe("subject")["modelUrl"] == url.partition("?")[0]  # TorchServe shows the signature.
 
 
 def test_tar_gz_with_a_top_level_folder(server):

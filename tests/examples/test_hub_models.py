@@ -24,7 +24,7 @@ REVIEWS = [
     "Dull",
     "I wanted to like it.",
     "Better than the book, which I loved.",
-    "Neither good nor bad. " * 150,
+    "Neither good nor bad. " * 100,
     "Go and see it!",
 ]
 
@@ -82,11 +82,19 @@ def test_distilbert_in_batches_of_eight(server):
     from transformers import pipeline
 
     classify = pipeline("text-classification", example("sentiment").REPOSITORY, device="cpu")
-    direct = [classify(review, truncation=True)[0] for review in REVIEWS]
+    direct = [classify(review)[0] for review in REVIEWS]
     with ThreadPoolExecutor(len(REVIEWS)) as pool:
         served = list(pool.map(lambda review: server.predict("sentiment", content=review).json(), REVIEWS))
     assert server.describe("sentiment")["batchSize"] == 8
     assert served == [pytest.approx(answer, abs=1e-4) for answer in direct]
+
+
+def test_a_review_that_distilbert_cannot_read_whole_is_refused_alone(server):
+    reviews = ["Good", "Neither good nor bad. " * 150, "Bad"]
+    with ThreadPoolExecutor(3) as pool:
+        responses = list(pool.map(lambda review: server.predict("sentiment", content=review), reviews))
+    assert [response.status_code for response in responses] == [200, 400, 200]
+    assert "752 tokens, and this model takes 512" in responses[1].text
 
 
 def story(server, count):

@@ -7,10 +7,11 @@ from tests.support.faulty import FAULTY, error_of, line_of
 from tests.support.server import wait_for
 
 BATCHED = {"batchSize": 8, "maxBatchDelay": 0}
+SPLIT = BATCHED | {"splitFailedBatches": True}
 
 
 def test_one_bad_request_does_not_fail_its_batch(deploy, isolation, gate):
-    model = deploy(isolation=isolation, **BATCHED)
+    model = deploy(isolation=isolation, **SPLIT)
     jobs = [{"n": 0}, {"do": "fail"}, {"n": 2}, {"n": 3}, {"do": "refuse"}, {"n": 5}]
     with model.queued(gate, jobs) as futures:
         pass
@@ -29,17 +30,17 @@ def test_splitting_can_be_switched_off(deploy, isolation, gate, tmp_path):
 
 
 def test_the_halves_share_the_deadline_of_the_whole(deploy, isolation, gate):
-    model = deploy(isolation=isolation, responseTimeout=2, **BATCHED)
+    model = deploy(isolation=isolation, responseTimeout=2, **SPLIT)
     with model.queued(gate, [{"do": "sleep", "seconds": 1.3}, {"do": "fail"}]) as (slow, _):
         pass
     error_of(slow.result(), 504)
 
 
 @pytest.mark.parametrize("error", ["MemoryError()", "RuntimeError('CUDA out of memory. Tried to allocate')"])
-def test_a_batch_that_runs_out_of_memory_is_retried_in_halves_whatever_the_switch(deploy, gate, error):
+def test_a_batch_that_runs_out_of_memory_is_retried_in_halves(deploy, gate, error):
     line = 'jobs = [row["body"] for row in data]'
     source = FAULTY.replace(line, f"{line}\n            if len(jobs) > 2: raise {error}")
-    model = deploy(source, splitFailedBatches=False, **BATCHED)
+    model = deploy(source, **SPLIT)
     with model.queued(gate, [{"n": n} for n in range(8)]) as futures:
         pass
     assert [(f.result().json()["n"], f.result().json()["batch"]) for f in futures] == [
@@ -116,7 +117,7 @@ def test_a_job_ticket_model_refuses_instead_of_queueing(deploy, gate):
 def test_a_queued_request_whose_client_left_frees_its_place_unseen(server, deploy, isolation, gate, tmp_path):
     model, seen = deploy(isolation=isolation, jobQueueSize=1), tmp_path / "seen"
     body = json.dumps({"n": "gone", "seen": str(seen)})
-    head = f"POST /predictions/{model.name} HTTP/1.1\r\nHost: x\r\nContent-Type: application/json\r\n"
+    head = f"POST /predictions/{model.name} HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\n"
     with model.queued(gate, []):
         with socket.create_connection(("127.0.0.1", server.port)) as client:
             client.sendall(f"{head}Content-Length: {len(body)}\r\n\r\n{body}".encode())

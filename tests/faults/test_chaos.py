@@ -21,7 +21,7 @@ from tests.support.server import Server, wait_for, write_mar
 from tests.support.wire import connect, head, read_response
 
 CLIENTS = 12
-SETTINGS = {"maxBatchDelay": 2, "responseTimeout": 0.6}
+SETTINGS = {"maxBatchDelay": 2, "responseTimeout": 0.6, "splitFailedBatches": True}
 MODELS = {
     "thread": {"isolation": "thread"},
     "thread-batched": {"isolation": "thread", "batchSize": 8},
@@ -174,9 +174,16 @@ def test_every_request_gets_its_own_answer_and_nothing_is_left_over(seed, reques
         assert {status for status, _ in chaos.outcomes} == {200, 422, 500, 503, 504}
         assert chaos.outcomes[200, "as asked"] > 0.6 * requests
         assert server.log.count("needs the room") > 1 and server.log.count("Waking, because a request") > 1
+        samples = []
+
+        def is_back():
+            samples.append(chaos.usage())
+            return all(map(operator.le, samples[-1], before))
+
         with contextlib.suppress(TimeoutError):
-            wait_for(lambda: all(map(operator.le, chaos.usage(), before)), timeout=30)
-        after, end_mb = chaos.usage(), process.memory_info().rss / 2**20
+            wait_for(is_back, timeout=30)
+        # One more sample could catch the server with a file open, as when it reads a worker's memory.
+        after, end_mb = samples[-1], process.memory_info().rss / 2**20
         print(dict(chaos.outcomes), dict(chaos.changes), before, after, f"{warm_mb:.0f} to {end_mb:.0f} MB")
         assert all(map(operator.le, after, before)), (before, after)
         assert end_mb < warm_mb + 40  # Keeping each request's body would add 50 MB to the long run.

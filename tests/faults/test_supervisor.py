@@ -89,6 +89,18 @@ def test_a_signal_to_the_whole_group_closes_the_port_and_lets_the_running_reques
         assert server.process.wait() == 0 and "Traceback" not in server.log
 
 
+def test_one_ctrl_c_that_reaches_the_server_after_the_supervisor_is_not_taken_for_two(gate):
+    with Supervised() as server, ThreadPoolExecutor() as pool:
+        running = pool.submit(Model(server).ask, "gate", gate=gate)
+        wait_for(gate.exists)
+        server.process.send_signal(signal.SIGINT)
+        wait_for(lambda: is_refused(server.port), "the port to close")
+        server.server_processes()[0].send_signal(signal.SIGINT)
+        gate.unlink()
+        assert running.result().status_code == 200
+        assert server.process.wait() == 0 and "Traceback" not in server.log
+
+
 def test_a_second_ctrl_c_does_not_wait(gate):
     with Supervised(shutdown_timeout=600) as server, ThreadPoolExecutor() as pool:
         pool.submit(Model(server).ask, "gate", gate=gate)

@@ -208,7 +208,7 @@ def json_body(data):
             raise AssertionError(f"json reads it as {json.loads(data)!r}")
         return
     with contextlib.suppress(RecursionError):
-        assert codec.dumps(value) == json.dumps(json.loads(data), indent=2).encode()
+        assert codec.encode([value], keep_nan=True)[0] == json.dumps([json.loads(data)], indent=2).encode()
 
 
 @target(

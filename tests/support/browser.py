@@ -4,6 +4,8 @@ import shutil
 
 import pytest
 
+from tests.support.server import KEY
+
 playwright = pytest.importorskip("playwright.sync_api")
 expect = playwright.expect
 expect.set_options(timeout=30_000)
@@ -73,3 +75,15 @@ def visit(page, server, name="echo"):
 def send(page, text):
     page.get_by_label("Request body").fill(text)
     page.get_by_role("button", name="Send").click()
+
+
+def give_key(page, label, key):
+    page.get_by_label(label).fill(key)
+    page.get_by_role("button", name="Use keys").click()
+
+
+def unlock(page):
+    """Have the failures shown with their causes."""
+    page.get_by_role("button", name="Show causes").click()
+    give_key(page, "Management key", KEY)
+    expect(page.locator("#failures pre").first).to_contain_text("Traceback")

@@ -11,7 +11,7 @@ def connect(server):
 
 
 def head(path, *headers, method="POST", version="1.1"):
-    return "\r\n".join([f"{method} {path} HTTP/{version}", "Host: test", *headers, "", ""]).encode()
+    return "\r\n".join([f"{method} {path} HTTP/{version}", "Host: localhost", *headers, "", ""]).encode()
 
 
 def read_response(sock):

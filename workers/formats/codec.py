@@ -1,6 +1,5 @@
 """TorchServe's decoding of inputs and encoding of results."""
 
-import contextlib
 import io
 import json
 import re
@@ -11,6 +10,11 @@ import orjson
 
 from workers.errors import BadRequest
 from workers.messages import Field
+
+JSON = "application/json"
+# What `codec.loads` reads and a strict parser may not: it holds NaN, or is one of a stream's documents.
+# The server's own readers take it for JSON, and no client is sent it as a label.
+LOOSE_JSON = f"{JSON}; loose"
 
 _DIGITS_TO_ZERO = bytes.maketrans(b"123456789", b"000000000")
 _PLAIN_TYPES_ONLY = (
@@ -25,7 +29,7 @@ _EXPONENT = re.compile(rb"e[-+]?\d+,?$", re.MULTILINE)
 def decode(field: Field) -> Any:
     """JSON and text by their content type. Whatever else, or does not decode, is a `bytearray`."""
     try:
-        if field.content_type == "application/json":
+        if field.content_type == JSON:
             return loads(field.data)
         if field.content_type.startswith("text/"):
             return field.data.decode()
@@ -34,10 +38,13 @@ def decode(field: Field) -> Any:
     return bytearray(field.data)
 
 
-def encode(value: Any) -> tuple[bytes, str]:
-    """The body for a handler's result, and its content type where that is certain."""
+def encode(value: Any, *, keep_nan: bool = False) -> tuple[bytes, str]:
+    """The body for a handler's result, and its content type where that is certain.
+
+    NaN and the infinities become null, or with `keep_nan` stay the bare words that TorchServe sends.
+    """
     if type(value) in (dict, list):
-        return dumps(value), "application/json"
+        return _indented(value, keep_nan)
     if isinstance(value, str):
         return value.encode(), ""
     if isinstance(value, bytes | bytearray):
@@ -48,8 +55,8 @@ def encode(value: Any) -> tuple[bytes, str]:
         torch.save(value.clone(), buffer := io.BytesIO())
         return buffer.getvalue(), "application/octet-stream"
     if to_json := getattr(type(value), "__json_bytes__", None):  # The value has a faster way to write itself.
-        return to_json(value), "application/json"
-    return dumps(value), "application/json"
+        return to_json(value), JSON
+    return _indented(value, keep_nan)
 
 
 def text(data: bytes | bytearray, errors: str = "strict") -> str:
@@ -67,6 +74,15 @@ def loads(data: bytes) -> Any:
     return json.loads(data)
 
 
+def is_json(data: bytes) -> bool:
+    """Whether a strict parser reads it."""
+    try:
+        orjson.loads(data)
+    except orjson.JSONDecodeError:
+        return False
+    return True
+
+
 def json_object(value: Any, refusal: str = "The body is not JSON") -> dict[str, Any]:
     """A body as a JSON object, whether or not it has been parsed yet. Raises BadRequest."""
     if isinstance(value, str | bytes | bytearray):
@@ -80,24 +96,19 @@ def json_object(value: Any, refusal: str = "The body is not JSON") -> dict[str, 
 
 
 def dumps(value: Any) -> bytes:
-    """The very bytes of `json.dumps(value, indent=2)`, which is slow, by way of orjson where it agrees."""
-    try:
-        data = orjson.dumps(value, default=plain, option=_PLAIN_TYPES_ONLY)
-    except orjson.JSONEncodeError:
-        return _dumps_slowly(value, indent=2)
-    return _dumps_slowly(value, indent=2) if _may_differ(data) else data
+    """Indented JSON, in which NaN and the infinities are null."""
+    return _indented(value, keep_nan=False)[0]
 
 
-def compact(value: Any) -> bytes:
-    """JSON without white space. NaN and the infinities are kept, where orjson alone would write null."""
+def compact(value: Any, *, keep_nan: bool = False) -> bytes:
+    """JSON without white space. NaN and the infinities are null, or with `keep_nan` bare words."""
     try:
         data = orjson.dumps(value, default=plain, option=orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_NON_STR_KEYS)
+        if not (keep_nan and b"null" in data):
+            return data
     except orjson.JSONEncodeError:
-        return _dumps_slowly(value, separators=(",", ":"))
-    if b"null" in data:
-        with contextlib.suppress(TypeError):  # Only orjson writes dates and dataclasses.
-            return _dumps_slowly(value, separators=(",", ":"))
-    return data
+        pass
+    return _dumps_slowly(value, keep_nan, separators=(",", ":"))[0]
 
 
 def plain(value: Any) -> Any:
@@ -121,6 +132,15 @@ def dense(value: Any) -> Any:
     return value.to_dense() if hasattr(value, "is_sparse") else value
 
 
+def _indented(value: Any, keep_nan: bool) -> tuple[bytes, str]:
+    """The very bytes of `json.dumps(value, indent=2)`, which is slow, by way of orjson where it agrees."""
+    try:
+        data = orjson.dumps(value, default=plain, option=_PLAIN_TYPES_ONLY)
+    except orjson.JSONEncodeError:
+        return _dumps_slowly(value, keep_nan, indent=2)
+    return _dumps_slowly(value, keep_nan, indent=2) if _may_differ(data) else (data, JSON)
+
+
 def _may_differ(data: bytes) -> bool:
     """orjson writes NaN as null, 1e-05 as 0.00001 and 1e-07 as 1e-7, and escapes less."""
     if not data.isascii() or 0x7F in data:
@@ -129,11 +149,21 @@ def _may_differ(data: bytes) -> bool:
     return data.find(b"null") >= 0 or data.find(b"0.0000") >= 0 or _EXPONENT.search(data) is not None
 
 
-def _dumps_slowly(value: Any, **style: Any) -> bytes:
+def _dumps_slowly(value: Any, keep_nan: bool, **style: Any) -> tuple[bytes, str]:
     try:
-        return json.dumps(value, default=plain, **style).encode()
+        return _with_json(value, allow_nan=False, **style), JSON
+    except ValueError:  # If NaN was not the cause, the next line raises again.
+        loose = _with_json(value, **style)
+    if keep_nan:
+        return loose, LOOSE_JSON
+    return _with_json(json.loads(loose, parse_constant=lambda word: None), **style), JSON
+
+
+def _with_json(value: Any, **options: Any) -> bytes:
+    try:
+        return json.dumps(value, default=plain, **options).encode()
     except TypeError:  # `default` is never asked about keys.
-        return json.dumps(_with_plain_keys(value), default=plain, **style).encode()
+        return json.dumps(_with_plain_keys(value), default=plain, **options).encode()
 
 
 def _with_plain_keys(value: Any) -> Any:

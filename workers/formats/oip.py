@@ -8,7 +8,7 @@ import struct
 from dataclasses import dataclass, field
 from typing import Any
 
-from ts._rows import payload
+from ts._rows import PAYLOAD_NAMES, payload
 from workers.errors import BadRequest
 from workers.formats import codec
 from workers.messages import Request
@@ -105,7 +105,7 @@ def encode(message: Message, key: str) -> tuple[bytes, int | None]:
     document[key] = [_describe(tensor) for tensor in message.tensors]
     if message.outputs:
         document["outputs"] = [{"name": name, "parameters": rest} for name, rest in message.outputs.items()]
-    header = codec.compact(document)
+    header = codec.compact(document, keep_nan=key == "inputs")  # Only our own code reads those.
     raw = [tensor.data for tensor in message.tensors if isinstance(tensor.data, bytes)]
     return b"".join([header, *raw]), len(header) if raw else None
 
@@ -118,6 +118,9 @@ def _describe(tensor: Tensor) -> dict[str, Any]:
 
 
 def body_of(request: Request) -> bytes:
+    """The message in a request. Raises BadRequest if there are several."""
+    if len(names := [each.name for each in request.fields if each.name in PAYLOAD_NAMES and each.data]) > 1:
+        raise BadRequest(f"This route reads one message, and the request has another in {names[1]!r}")
     return bytes(payload({each.name: each.data for each in request.fields}, b""))
 
 

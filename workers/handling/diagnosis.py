@@ -42,7 +42,7 @@ def from_exception(error: BaseException, spec: ModelSpec, device: str) -> Fault:
     no_memory = _NO_MEMORY.search(said) or any(
         isinstance(cause, MemoryError) or type(cause).__name__ == "OutOfMemoryError" for cause in causes
     )
-    if device.startswith("cuda") and ((_SPOILED_CUDA.search(said) and not no_memory) or _cuda_is_spoiled()):
+    if device.startswith("cuda") and ((_SPOILED_CUDA.search(said) and not no_memory) or _is_spoiled(device)):
         failure = Failure.from_exception("handler", error, spec.model_dir)
         return Fault(Remedy.REPLACE, "Worker died: a CUDA error spoiled its context", failure)
     if isinstance(error, PredictionException):
@@ -70,12 +70,12 @@ def _runtime_message(error: BaseException) -> str:
     return "".join(traceback.format_exception_only(error)) if from_runtime else ""
 
 
-def _cuda_is_spoiled() -> bool:
+def _is_spoiled(device: str) -> bool:
     """Ask the context itself, since a library may word the error in any way, or swallow it."""
     cuda = getattr(sys.modules.get("torch"), "cuda", None)
     try:
         if cuda is not None and cuda.is_initialized():
-            cuda.synchronize()
+            cuda.synchronize(device)
     except RuntimeError:
         return True
     return False

@@ -22,6 +22,7 @@ from workers.handling.typed import forms
 from workers.handling.typed.calls import Caller, Line
 from workers.handling.typed.forms import EntryPointError, Shape
 from workers.handling.typed.refusals import refusal_of
+from workers.handling.typed.returns import Filter, result_filter
 from workers.logs import log
 from workers.messages import Reply, Request
 from workers.outcome import Fault, OpenLine, Pace
@@ -43,6 +44,8 @@ class Entry:
     target: Any  # The handler's instance, or its function as written.
     from_row: Callable[[Any], Any] | None = None  # From TorchServe's row to an item, if they differ.
     pace: Pace | None = None  # With a depth, `run` returns an awaitable, and calls overlap on one loop.
+    keeps_nan: bool = False  # TorchServe's clients get its bytes, though a bare NaN is not JSON.
+    narrow: Filter | None = None  # Applies a plain function's return annotation to one result.
     opens_envelopes = False
 
     def decode(self, request: Request) -> Any:
@@ -51,7 +54,7 @@ class Entry:
     def encode(self, exchange: Exchange, value: Any, more: bool = False) -> Reply | Fault:
         if isinstance(value, Exception) and (refusal := refusal_of(value)):
             return refusal
-        return exchange.reply(value, max_size=self.spec.max_response_size, more=more)
+        return exchange.reply(value, max_size=self.spec.max_response_size, more=more, keep_nan=self.keeps_nan)
 
     def row(self, request: Request) -> dict[str, Any]:
         if self.spec.decode_input:
@@ -113,12 +116,13 @@ def _load_torchserves(
         if hasattr(instance, "initialize"):
             instance.initialize(context)
         # On a user's class, an attribute named `about` could be anything.
-        if type(instance).__module__.startswith("workers."):
+        if is_hubs := type(instance).__module__.startswith("workers."):
             about |= getattr(instance, "about", {})
-        return Entry(spec, instance.handle, about, instance)
+        is_native = is_hubs or type(instance).__module__ == "ts.torch_handler.array_handler"
+        return Entry(spec, instance.handle, about, instance, keeps_nan=not is_native)
     if inspect.iscoroutine(loading := target(None, context)):
         plain.event_loop().run_until_complete(loading)
-    return Entry(spec, _warn_if_reloading(module, target), about, target)
+    return Entry(spec, _warn_if_reloading(module, target), about, target, keeps_nan=True)
 
 
 def _load_plain(
@@ -131,9 +135,11 @@ def _load_plain(
     form = forms.read_form(predict, declares_task="task" in about, has_task=bool(spec.task))
     needs_loop = form.is_async and not spec.async_handler  # That setting has its own way of awaiting.
     if form.shape is Shape.PLAIN and not (form.streams or form.request or needs_loop):
+        narrow = result_filter(form.returns)
         entry: Entry = _PlainEntry(
-            spec, lambda batch, _: plain.run(predict, batch), about, predict, plain.payload
+            spec, lambda batch, _: plain.run(predict, batch, narrow), about, predict, plain.payload
         )
+        entry.narrow = narrow
     else:
         from workers.handling.typed.entry import TypedEntry  # It brings pydantic, and builds on this module.
 

@@ -1,6 +1,7 @@
 """One request as a handler sees it through its context, and the reply made from what the handler did."""
 
 import re
+from collections.abc import Sequence
 from typing import Any
 
 from ts.context import RequestProcessor
@@ -32,6 +33,14 @@ class RequestHeaders(dict[str, Any]):
             return default
 
 
+def combined(headers: Headers) -> dict[str, str]:
+    """By lower-case name. The values of a repeated header are joined, as RFC 9110 section 5.3 has it."""
+    values: dict[str, list[str]] = {}
+    for name, value in headers:
+        values.setdefault(name.decode("latin-1").lower(), []).append(value.decode("latin-1"))
+    return {name: ("; " if name == "cookie" else ", ").join(each) for name, each in values.items()}
+
+
 class Exchange(RequestProcessor):
     def __init__(self, request: Request, sequence_headers: tuple[str, str, str]) -> None:
         super().__init__({})
@@ -44,9 +53,9 @@ class Exchange(RequestProcessor):
         if self._headers is None:
             self._headers = headers = RequestHeaders()
             ours = self._made_up_headers()
-            for raw_name, value in self.request.headers:
-                if (name := raw_name.decode("latin-1").lower()) not in ours:
-                    headers[name if "_" in name else name.title()] = value.decode("latin-1")
+            for name, value in combined(self.request.headers).items():
+                if name not in ours:
+                    headers[name if "_" in name else name.title()] = value
             headers.update({name: value for name, value in ours.items() if value is not None})
             for field in self.request.fields:
                 headers.setdefault(field.name, {"content-type": field.content_type})
@@ -67,18 +76,29 @@ class Exchange(RequestProcessor):
             }
         return ours
 
-    def reply(self, result: Any, *, max_size: int, more: bool = False) -> Reply:
+    def reply(
+        self,
+        result: Any,
+        *,
+        max_size: int,
+        more: bool = False,
+        keep_nan: bool = False,
+        more_headers: Sequence[tuple[str, str]] = (),
+    ) -> Reply:
         """Raises if the result, or the status or a header that the handler set, cannot be sent."""
-        body, content_type = codec.encode(result)
+        body, content_type = codec.encode(result, keep_nan=keep_nan)
+        has_nan = content_type == codec.LOOSE_JSON
+        if more and content_type == codec.JSON:  # Several documents in a row are not JSON.
+            content_type = codec.LOOSE_JSON
         if len(body) > max_size:
             raise OverflowError(f"the reply is {len(body)} bytes, and max_response_size is {max_size}")
         headers: Headers = []
-        for name, value in self.get_response_headers().items():
+        for name, value in (*self.get_response_headers().items(), *more_headers):
             name, value = str(name).lower(), str(value).strip()
             if not _HEADER_NAME.fullmatch(name) or _CONTROL.search(value):
                 raise ValueError(f"the response header {name!r} holds characters that HTTP does not allow")
             if name == "content-type":
-                content_type = value
+                content_type = codec.LOOSE_JSON if has_nan and "json" in value.lower() else value
             elif name not in _FRAMING:
                 headers.append((name.encode(), value.encode()))
         status = int(self.get_response_status_code() or 200)

@@ -18,6 +18,7 @@ from ts.metrics.recorder import MetricsRecorder
 from workers import host
 from workers.failures import Failure
 from workers.handling import diagnosis
+from workers.handling.current_gpu import CurrentGpu
 from workers.handling.entry import Entry, load_entry
 from workers.handling.envelopes.dispatch import Envelopes
 from workers.handling.exchange import Exchange
@@ -49,6 +50,7 @@ class Handler:
         self._device = device
         self._thread_only = thread_only
         self._threads = TorchThreads()
+        self._gpu = CurrentGpu(device)
         self._metrics = MetricsRecorder(spec.name, spec.metrics_config and os.fspath(spec.metrics_config))
         self.context = _make_context(spec, device, self._metrics)
         self.optimizer = Optimizer.of(self.context)
@@ -56,11 +58,12 @@ class Handler:
 
     def load(self, threads: int) -> Outcome:
         try:
+            self._gpu.install()
             self._threads.apply(threads)
             if "torch" in sys.modules:  # Before the handler's own code, which may choose otherwise.
                 self.optimizer.prepare_device()
             self.entry = load_entry(self.spec, self.context, self.open_line)
-            self._envelopes = Envelopes(self.spec, self.entry, self.entry.row)
+            self._envelopes = Envelopes(self.spec, self.entry, self.fault)
             self.optimizer.own_model(self.entry.target)
         except Interrupted:
             raise
@@ -97,6 +100,7 @@ class Handler:
     # The steps of a call, which the kinds of handler share.
 
     def begin(self, context: Context, requests: list[Request], channel: Channel) -> list[Exchange]:
+        self._gpu.apply()
         exchanges = [Exchange(request, self.spec.sequence_headers) for request in requests]
         context.request_ids = {index: request.id for index, request in enumerate(requests)}
         context.request_processor = list(exchanges)

@@ -12,6 +12,7 @@ from typing import Any
 
 from ts.context import Context
 from workers.handling.typed.forms import EntryPointError
+from workers.handling.typed.returns import Filter
 
 _thread = threading.local()
 
@@ -55,9 +56,17 @@ def call_with_offered(function: Callable[..., Any], context: Context) -> Any:
     return event_loop().run_until_complete(result) if inspect.iscoroutine(result) else result
 
 
-def run(predict: Any, batch: list[Any]) -> Any:
+def call(predict: Any, batch: Any, narrow: Filter | None) -> Any:
+    """The function's results, each as its return annotation declares it."""
     with getattr(sys.modules.get("torch"), "no_grad", contextlib.nullcontext)():
         results = predict(batch)
+    if narrow is None:
+        return results
+    return list(map(narrow, results)) if isinstance(results, list | tuple) else narrow(results)
+
+
+def run(predict: Any, batch: list[Any], narrow: Filter | None) -> Any:
+    results = call(predict, batch, narrow)
     if isinstance(results, list | tuple):
         return [result.tolist() if hasattr(result, "tolist") else result for result in results]
     return results.tolist() if hasattr(results, "tolist") else results

@@ -14,6 +14,8 @@ from pydantic import (
     model_validator,
 )
 
+from workers.hub.options import HubOptions
+
 MAX_TEXTS = 2048  # In one request, as at OpenAI.
 MAX_TEXT_CHARS = 1_000_000
 MAX_HYPOTHESIS_CHARS = 500  # For a zero-shot label, and for its template.
@@ -44,10 +46,16 @@ class Form(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False, protected_namespaces=())
 
 
-class Truncation(Form):
-    """What to do with a text that is longer than the model takes."""
+class Truncatable(Form):
+    """A text that is longer than the model takes is refused, unless the request or the model asks to cut."""
 
-    truncate: bool = True
+    truncate: bool | None = None
+
+    def may_truncate(self, options: HubOptions) -> bool:
+        return bool(options.truncate if self.truncate is None else self.truncate)
+
+
+class Truncation(Truncatable):
     truncation_direction: Annotated[
         Literal["left", "right"] | None, BeforeValidator(lambda value: value and str(value).lower())
     ] = None
@@ -87,7 +95,7 @@ def _split_at_commas(value: Any) -> Any:
 _Phrase = Annotated[Text, Field(max_length=MAX_HYPOTHESIS_CHARS)]
 
 
-class ZeroShotForm(Form):
+class ZeroShotForm(Truncation):
     inputs: Texts = Field(validation_alias=AliasChoices("inputs", "text"))
     candidate_labels: Annotated[list[_Phrase], Field(min_length=1), BeforeValidator(_split_at_commas)]
     hypothesis_template: _Phrase = "This example is {}."
@@ -137,19 +145,17 @@ class Decoding(Form):
         return self
 
 
-class SummaryForm(Decoding):
+class SummaryForm(Decoding, Truncatable):
     inputs: Texts = Field(validation_alias=AliasChoices("inputs", "text"))
-    truncate: bool = True
     clean_up_tokenization_spaces: bool = False
 
 
 class TranslationForm(SummaryForm):
-    truncate: bool = False  # Nobody would notice that the end was missing.
     src_lang: str | None = Field(None, max_length=32)
     tgt_lang: str | None = Field(None, max_length=32)
 
 
-class SpeechForm(Form):
+class SpeechForm(Truncatable):
     return_timestamps: bool = False
     language: str | None = Field(None, max_length=32)  # None has Whisper detect it.
     task: Literal["transcribe", "translate"] = "transcribe"

@@ -10,6 +10,7 @@ import torch
 from ts._rows import payload
 from ts.context import Context
 from ts.utils.util import PredictionException
+from workers.hub.finish import report_finish
 from workers.hub.inputs import refusal
 from workers.hub.loading import Loader
 from workers.hub.schemas import about
@@ -37,9 +38,9 @@ _TASKS: dict[str, str] = {
 
 class HubHandler:
     def initialize(self, context: Context) -> None:
-        loader = Loader.of(context)
-        name = str(loader.options.task)
-        self._task: Task[Any, Any] = pkgutil.resolve_name(f"workers.hub.{_TASKS[name]}")(loader)
+        with Loader.of(context) as loader:
+            name = str(loader.options.task)
+            self._task: Task[Any, Any] = pkgutil.resolve_name(f"workers.hub.{_TASKS[name]}")(loader)
         self._max_reply_bytes: int = context.system_properties["max_response_size"]
         self.about = about(name) | self._task.about()
 
@@ -75,5 +76,6 @@ class HubHandler:
     def _answer(self, prepared: Any, output: Any, context: Context, index: int) -> Any:
         for name, value in self._task.headers(prepared).items():
             context.set_response_header(index, name, value)
+        report_finish(context, index, self._task.finish_reason(prepared, output))
         answer = self._task.answer(prepared, output)
         return sendable(answer, context, index) if isinstance(answer, np.ndarray) else answer

@@ -19,6 +19,13 @@ def refusal(message: str) -> PredictionException:
     return PredictionException(message, 400)
 
 
+def too_long(what: str, tokens: int, limit: int) -> PredictionException:
+    return refusal(
+        f"{what} has {tokens} tokens, and this model takes {limit}; "
+        "shorten it, or set truncate to true in the request or in the model's config.hub"
+    )
+
+
 F = TypeVar("F", bound=Form)
 
 

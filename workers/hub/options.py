@@ -26,8 +26,10 @@ class HubOptions(BaseModel):
 
     task: TaskName | None = None  # None is what the model says.
     trust_remote_code: bool = False
+    download_kernels: bool = False
     dtype: Literal["auto", "float32", "float16", "bfloat16"] | None = None  # None is float32 on the CPU.
+    truncate: bool | None = None  # For a request that does not say. None leaves it to the protocol.
     top_k: PositiveInt = 5  # Labels in a classifier's answer.
-    max_new_tokens: PositiveInt = 1024  # The most that one request may ask for.
+    max_new_tokens: PositiveInt = 1024  # The most that one request may ask for, and the default.
     cache_tokens: PositiveInt | None = None  # In a generation model's KV cache. None suits the device.
     max_audio_seconds: PositiveInt = 1800  # The longest recording that one request may send.

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from pydantic import TypeAdapter
 from typing_extensions import TypedDict
 
-from workers.hub import forms
+from workers.hub import FinishReason, forms
 from workers.hub.generation.form import GenerateForm
 
 _JSON = "application/json"
@@ -36,10 +36,12 @@ class Span(TypedDict):
 
 class Summary(TypedDict):
     summary_text: str
+    finish_reason: FinishReason
 
 
 class Translated(TypedDict):
     translation_text: str
+    finish_reason: FinishReason
 
 
 class Phrase(TypedDict):
@@ -50,6 +52,7 @@ class Phrase(TypedDict):
 class Transcript(TypedDict, total=False):
     text: str
     chunks: list[Phrase]
+    finish_reason: FinishReason
 
 
 class Detection(TypedDict):

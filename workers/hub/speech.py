@@ -1,5 +1,6 @@
 """Speech to text, through the steps of transformers' pipeline."""
 
+import itertools
 from typing import Any, NamedTuple
 
 import torch
@@ -8,16 +9,18 @@ from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
 
 from ts._optimize import Optimizer
 from ts.context import Context
-from workers.hub import SECONDS_HEADER
+from workers.hub import SECONDS_HEADER, TRUNCATED_HEADER, FinishReason
 from workers.hub.audio import read_audio
+from workers.hub.finish import finish_of, finish_of_all
 from workers.hub.forms import SpeechForm
-from workers.hub.inputs import as_file, parse, refusal, spread
+from workers.hub.inputs import as_file, parse, refusal, spread, too_long
 from workers.hub.loading import Loader
 from workers.hub.task import Task, in_groups, report_progress
 
 WINDOW_SECONDS = 30
 MAX_WINDOWS = 8  # In one pass.
-MAX_PROMPT_TOKENS = 180  # Whisper holds 448 tokens, and the pipeline keeps 256 of them for the transcript.
+MAX_PROMPT_TOKENS = 180  # Whisper holds 448 tokens, and most of them must be left for the transcript.
+_START_TOKENS = 4  # With these Whisper is told the language, the task and whether to write timestamps.
 
 
 class _Piece(NamedTuple):
@@ -35,6 +38,7 @@ class _Recording(NamedTuple):
     form: SpeechForm
     pieces: list[_Piece]
     seconds: float
+    truncated: bool  # Whether its prompt was cut.
 
 
 class SpeechRecognition(Task[_Recording, list[dict[str, Any]]]):
@@ -55,21 +59,27 @@ class SpeechRecognition(Task[_Recording, list[dict[str, Any]]]):
         self._is_whisper = self._pipeline.type == "seq2seq_whisper"
         self._generates = generates
         self._rate: int = self._pipeline.feature_extractor.sampling_rate
-        self._max_seconds = loader.options.max_audio_seconds
+        self._options = loader.options
 
     def prepare(self, row: Any) -> _Recording:
         file, values = as_file(row, SpeechForm)
         nested = values.pop("generation_parameters", None)
         form = parse(SpeechForm, spread(values, "generation_parameters", nested))
         settings = self._whisper_settings(form) if self._is_whisper else self._other_settings(form)
-        samples = read_audio(file, self._rate, self._max_seconds)
+        prompt, truncated = self._prompt(form)
+        samples = read_audio(file, self._rate, self._options.max_audio_seconds)
         seconds = len(samples) / self._rate
         long = seconds > WINDOW_SECONDS
         if self._is_whisper:
             # Whisper moves through a long recording by the timestamps that it writes.
             settings["return_timestamps"] = form.return_timestamps or long
+            room = self._pipeline.model.config.max_target_positions - _START_TOKENS - len(prompt)
+            settings["max_new_tokens"] = min(room, self._options.max_new_tokens)
+        if prompt:
+            settings["prompt_ids"] = prompt
         windows = self._pipeline.preprocess(samples, WINDOW_SECONDS if long and not self._is_whisper else 0)
-        return _Recording(form, [_Piece(each, tuple(settings.items())) for each in windows], seconds)
+        pieces = [_Piece(each, tuple(settings.items())) for each in windows]
+        return _Recording(form, pieces, seconds, truncated)
 
     def run(self, inputs: list[_Recording], context: Context) -> list[list[dict[str, Any]]]:
         def run(pieces: list[_Piece]) -> list[dict[str, Any]]:
@@ -82,6 +92,7 @@ class SpeechRecognition(Task[_Recording, list[dict[str, Any]]]):
         return [[next(outputs) for _ in recording.pieces] for recording in inputs]
 
     def answer(self, prepared: _Recording, output: list[dict[str, Any]]) -> dict[str, Any]:
+        reason = self.finish_reason(prepared, output)
         timestamps = prepared.form.return_timestamps and (self._is_whisper or "word")
         found = self._pipeline.postprocess(output, return_timestamps=timestamps)
         answer: dict[str, Any] = {"text": found["text"].strip()}
@@ -90,10 +101,24 @@ class SpeechRecognition(Task[_Recording, list[dict[str, Any]]]):
                 {"text": chunk["text"], "timestamp": _within(chunk["timestamp"], prepared.seconds)}
                 for chunk in found["chunks"]
             ]
-        return answer
+        return answer | ({"finish_reason": reason} if reason else {})
 
     def headers(self, prepared: _Recording) -> dict[str, str]:
-        return {SECONDS_HEADER: f"{prepared.seconds:.3f}"}
+        cut = {TRUNCATED_HEADER: "true"} if prepared.truncated else {}
+        return {SECONDS_HEADER: f"{prepared.seconds:.3f}"} | cut
+
+    def finish_reason(self, prepared: _Recording, output: list[dict[str, Any]]) -> FinishReason | None:
+        if not self._generates:
+            return None
+        config, rows = self._pipeline.model.generation_config, [each["tokens"][0].tolist() for each in output]
+        if not self._is_whisper:
+            return finish_of_all(finish_of(row, config, len(row) - 1) for row in rows)
+        # Whisper's output has no end tokens. After a window that was cut it goes on from the last timestamp,
+        # so words are lost only where one run of text filled the window. Special tokens follow the text's.
+        settings = dict(prepared.pieces[0].settings)
+        room = settings["max_new_tokens"] - settings["return_timestamps"]
+        runs = itertools.groupby(rows[0], lambda token: token < self._pipeline.tokenizer.eos_token_id)
+        return "length" if any(is_text and len(list(run)) >= room for is_text, run in runs) else "stop"
 
     def _forward(self, pieces: list[_Piece], context: Context) -> list[dict[str, Any]]:
         batch: dict[str, Any] = {
@@ -124,21 +149,28 @@ class SpeechRecognition(Task[_Recording, list[dict[str, Any]]]):
             settings |= {"task": form.task, "language": (code and f"<|{code}|>") or None}
         elif code not in (None, "en"):
             raise refusal("language: this model knows only English")
+        elif form.task == "translate":
+            raise refusal("task: this model knows only English, so it cannot translate")
         if form.temperature >= 0.01:  # Dividing by less can overflow, and gives the greedy text anyway.
             settings["temperature"] = form.temperature
-        if form.prompt:
-            try:
-                start, *tokens = self._pipeline.tokenizer.get_prompt_ids(form.prompt).tolist()
-            except ValueError as error:  # It spells one of the model's special tokens.
-                raise refusal(f"prompt: {error}") from None
-            settings["prompt_ids"] = (start, *tokens[-MAX_PROMPT_TOKENS:])
         return settings
 
+    def _prompt(self, form: SpeechForm) -> tuple[tuple[int, ...], bool]:
+        """The tokens of Whisper's prompt, and whether its start was cut off."""
+        if not form.prompt:
+            return (), False
+        try:
+            start, *tokens = self._pipeline.tokenizer.get_prompt_ids(form.prompt).tolist()
+        except ValueError as error:  # It spells one of the model's special tokens.
+            raise refusal(f"prompt: {error}") from None
+        is_long = len(tokens) > MAX_PROMPT_TOKENS
+        if is_long and not form.may_truncate(self._options):
+            raise too_long("The prompt", len(tokens), MAX_PROMPT_TOKENS)
+        return (start, *tokens[-MAX_PROMPT_TOKENS:]), is_long
+
     def _other_settings(self, form: SpeechForm) -> dict[str, Any]:
-        asked = form.model_dump(
-            exclude_defaults=True, exclude=set() if self._generates else {"return_timestamps"}
-        )
-        if asked:
+        taken = {"truncate"} if self._generates else {"truncate", "return_timestamps"}
+        if asked := form.model_dump(exclude_defaults=True, exclude=taken):
             raise refusal(f"{next(iter(asked))}: this model does not take it, though Whisper's do")
         return {}
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Generic, TypeVar
 
 from ts.context import Context
+from workers.hub import FinishReason
 from workers.hub.loading import Loader
 
 Input = TypeVar("Input")
@@ -39,6 +40,10 @@ class Task(abc.ABC, Generic[Input, Output]):
     def headers(self, prepared: Input) -> dict[str, str]:
         """What the reply says about how much was read."""
         return {}
+
+    def finish_reason(self, prepared: Input, output: Output) -> FinishReason | None:
+        """How the answer's text ended, for a task in which a limit can end it."""
+        return None
 
     def most_reply_bytes(self, prepared: Input, number_bytes: int) -> int:
         """An upper bound, for a task whose answers can be large. A vector's number takes `number_bytes`."""

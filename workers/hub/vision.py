@@ -36,7 +36,7 @@ class _PictureTask(Task[Picture[F], torch.Tensor]):
         self.processor = loader.pretrained(transformers.AutoImageProcessor)
         self._upright: bool = loader.context.system_properties["exif_orientation"]
         self._names = list(self.processor(images=Image.new("RGB", (64, 64))))
-        self._forward = Optimizer.of(loader.context).model(self.model, self._step)
+        self._forward = Optimizer.of(loader.context).model(self.model, self._step, batched=True, private=True)
 
     @staticmethod
     def forward(model: Any, inputs: dict[str, torch.Tensor]) -> torch.Tensor:

@@ -43,16 +43,19 @@ _PARTS = {
     "tempfile": r"gettempdir|mk[sd]temp|\w*Temporary\w+",
     "threading": r"R?Lock|Event|Condition|(Bounded)?Semaphore|local|current_thread|get_ident",
     "urllib": r"parse|error|request\.(urlopen|urlretrieve|Request)",
-    "warnings": r"warn|filterwarnings|simplefilter",
+    "warnings": r"warn",
 }
 _PART_OF = {module: re.compile(rf"{module}\.({parts})(\..*)?") for module, parts in _PARTS.items()}
 
 # Within the modules above.
 _NEVER = re.compile(
-    r"(eval|exec|input|breakpoint|time\.tzset|codecs\.register\w*|shutil\.register\w+|random\.setstate"
-    r"|numpy\.(set\w+|ctypeslib)|PIL\.Image\.register\w+|yaml\.add_\w+|torchvision\.set_\w+"
+    r"(eval|exec|input|breakpoint|time\.tzset|codecs\.register\w*|shutil\.register\w+"
+    r"|numpy\.(set\w+|ctypeslib)|PIL\.Image\.register\w+"
+    r"|yaml\.(\w+\.)?add_\w+|(torchvision|onnxruntime)\.set_\w+"
+    r"|csv\.(field_size_limit|\w*register_dialect)|calendar\.setfirstweekday|zoneinfo\.reset_tzpath"
+    r"|xml\.[\w.]+\.register_namespace|email\.charset\.add_\w+"
     r"|torch\.(multiprocessing|distributed|profiler|_dynamo|_inductor|_C|set_printoptions|utils\.tensorboard)"
-    r"|torch\.nn\.modules\.module\.register\w+"
+    r"|torch\.(nn\.modules\.module|optim\.optimizer)\.register\w+"
     r"|ts\.handler_utils\.(micro_batching|distributed))(\..*)?"
 )
 

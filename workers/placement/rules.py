@@ -109,6 +109,34 @@ def _edits_sys_path(use: Use) -> bool:
     return _named(r"sys\.path\.(extend|remove|pop|clear)|site\.addsitedir")(use)
 
 
+_SEEDS = (
+    r"torch\.([\w.]+\.)?(manual_seed\w*|seed\w*|set_rng_state\w*|fork_rng|default_generator)"
+    r"|(numpy\.)?random\.(seed|set_?state|set_bit_generator|mtrand|_inst)|.*\b(set_seed|seed_everything)"
+)
+# Grad mode, autocast, the current GPU and the number of threads are kept for each thread.
+_TORCH_SWITCHES = (
+    r"torch\.([a-z_]\w*\.)*(?!(set_grad_enabled|enable_grad|set_num_threads|set_device|set_autocast\w+)\b)"
+    r"((set|enable|disable)_\w+|use_deterministic_algorithms|detect_anomaly|sdpa_kernel|fuser"
+    r"|(add_|clear_)?safe_globals|register_package|check_sparse_tensor_invariants)"
+    r"|torch\.(library\.\w+|distributed\.init_\w+)"
+)
+_ASKS_ONLY = re.compile(r"(is|has|get|can)_\w+|\w*version|\w+_enabled")
+
+
+def _switches_a_backend(use: Use) -> bool:
+    is_call = use.call is not None and use.name.startswith("torch.backends.")
+    return is_call and not _ASKS_ONLY.fullmatch(use.name.rpartition(".")[2])
+
+
+def _unpickles(use: Use) -> bool:
+    """A pickle may import any library and run any code, and the source shows neither."""
+    if _named(r"(pickle|cloudpickle|dill|joblib)\._?(loads?|Unpickler)|torch\.package")(use):
+        return True
+    if use.name.startswith("yaml."):
+        return _named(r"yaml\.(unsafe_load\w*|C?(Unsafe)?Loader)")(use)
+    return _passes(use, "weights_only", harmless="True") or _passes(use, "allow_pickle", harmless="False")
+
+
 _SOURCE_RULES: list[tuple[str, Callable[[Use], bool]]] = [
     ("writes os.environ", lambda use: use.written and use.name == "os.environ"),
     ("writes os.environ", _named(r"os\.environ\.(update|setdefault|pop|popitem|clear)|os\.(put|unset)env")),
@@ -125,27 +153,19 @@ _SOURCE_RULES: list[tuple[str, Callable[[Use], bool]]] = [
     ("changes the whole process", _named(r"os\.(chdir|umask|nice)|resource\.setrlimit|sys\.set\w+")),
     ("reconfigures logging", _named(r"logging\.(config|disable)")),
     ("reconfigures logging", lambda use: _while_serving("logging.basicConfig")(use) and _forces(use)),
-    ("changes torch for every thread", _named(r"torch\.(set_default_(dtype|tensor_type)|library\.\w+)")),
-    (
-        "changes torch for every thread",
-        _named(r"torch\.(set_num_interop_threads|set_float32_matmul_precision)"),
-    ),
-    (
-        "changes torch for every thread",
-        _named(r"torch\.(use_deterministic_algorithms|distributed\.init_\w+)"),
-    ),
+    ("seeds a shared generator", _named(_SEEDS)),
+    ("changes the warning filters", _named(r"warnings\.(\w*filter\w*|\w+_?warnings)")),
+    ("changes torch for every thread", _named(_TORCH_SWITCHES)),
+    ("changes torch for every thread", _switches_a_backend),
+    ("unpickles", _unpickles),
     ("hides what it uses behind `import *`", _named(r"(os|sys|signal|importlib|multiprocessing|torch)\.\*")),
     ("uses torch.hub", _named(r"torch\.hub")),
     ("uses torch.compile", _named(r"torch\.compile")),
     ("imports dynamically while serving", _while_serving(r"importlib|__import__|sys\.(path|modules)")),
     ("imports dynamically while serving", _while_serving(IMPORT_CLASS)),
-    ("unpickles while serving", _while_serving(r"(pickle|cloudpickle|dill|joblib)\.loads?")),
-    (
-        "unpickles while serving",
-        lambda use: use.while_serving and _passes(use, "weights_only", harmless="True"),
-    ),
+    # A thread keeps the model's classes out of pickle's sight, and finding that out would cost a request.
+    ("pickles while serving", _while_serving(r"pickle\.(dumps?|Pickler)")),
     ("loads a model while serving", _while_serving(r".*\.from_pretrained")),
-    ("seeds a shared generator while serving", _while_serving(r"torch\.manual_seed|.*\b(set_|random\.)seed")),
 ]
 
 
@@ -158,12 +178,14 @@ def _source_reasons(spec: ModelSpec, source: ScannedCode, own_cwd: bool) -> Iter
         yield f"its {file} is native code, or too large to check"
     if spec.yaml_config.get("pt2"):
         yield "it is compiled with torch.compile"
+    if spec.trust_pickle:
+        yield "trustPickle lets its checkpoint import any library and run any code"
     for use in source.uses:
         yield from (
             f"it {does} ({use.name} at {use.where})" for does, matches in _SOURCE_RULES if matches(use)
         )
-        if spec.trust_pickle and use.name == "torch.load":
-            yield f"trustPickle changes torch.load for a whole process ({use.name} at {use.where})"
+        if use.name == "asyncio.get_event_loop" and use.while_serving and not spec.async_handler:
+            yield f"{EVENT_LOOP} ({use.name} at {use.where})"
         if use.written and use.name.partition(".")[0] not in source.names:
             yield f"it changes a shared module ({use.name} at {use.where})"
         if not own_cwd and use.while_serving and _needs_working_directory(use, source):
@@ -182,6 +204,8 @@ def _source_reasons(spec: ModelSpec, source: ScannedCode, own_cwd: bool) -> Iter
 def _needs_working_directory(use: Use, source: ScannedCode) -> bool:
     first = use.call.args[0] if use.call and use.call.args else None
     if isinstance(first, ast.Constant) and isinstance(first.value, str):
+        if use.name == "open":  # Found only when it runs, this would cost a request.
+            return not os.path.isabs(first.value)
         return first.value == "." or os.path.normpath(first.value).partition("/")[0] in source.top_level_files
     return use.name in ("os.getcwd", "pathlib.Path.cwd")
 
@@ -202,6 +226,8 @@ def load_disturbs_others(source: ScannedCode) -> bool:
 # 4. It failed in a way that only a thread causes.
 
 RELATIVE_PATH = "it uses a relative path while serving, and threads here share one working directory"
+EVENT_LOOP = "it expects an event loop, which only a main thread is given"
+CHANGED_THE_PROCESS = "its load changed something that all threads share"
 FAILED_AGAIN = "its code had loaded in a thread before, and then failed to"
 LATE_IMPORT = "it imported one of its modules late, while another model was loading"
 
@@ -221,7 +247,7 @@ def thread_only_reason(error: BaseException | None, spec: ModelSpec, source: Sca
         if isinstance(error, ValueError | RuntimeError) and "only works in main thread" in text:
             return "it uses signals, which only work in a main thread"
         if isinstance(error, RuntimeError) and "no current event loop" in text:
-            return "it expects an event loop, which only a main thread is given"
+            return EVENT_LOOP
         if isinstance(error, ModuleNotFoundError) and error.name in source.names:
             return f"it looked for its own module {error.name!r} where a thread does not keep it"
         if isinstance(error, pickle.PicklingError) and any(f"'{name}" in text for name in source.names):

@@ -5,6 +5,7 @@ import hashlib
 import importlib.util
 import os
 import pkgutil
+import re
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -21,6 +22,7 @@ _BRINGS_TORCH = ("torch", "transformers", "timm", "diffusers", "sentence_transfo
 _SERVING = {"handle", "predict", "preprocess", "inference", "postprocess", "get_insights", "forward"}
 _LOADING = {"initialize", "__init__"}
 _BUILT_INS = ("open", "__import__", "eval", "exec", "input", "breakpoint")
+_WRITING_METHOD = re.compile(r"\.(__(set|del)attr__|__dict__\.(update|setdefault|pop|clear|__setitem__))$")
 IMPORT_CLASS = "ts.handler_utils.utils.import_class"
 IMPORTERS = ("__import__", "importlib.import_module", IMPORT_CLASS)
 
@@ -31,7 +33,7 @@ class Use:
 
     name: str  # In full, whatever it was imported as.
     where: str  # "file:line"
-    written: bool  # Assigned to or deleted, itself or by subscript.
+    written: bool  # Assigned to or deleted: itself, by subscript, or through `setattr` and the like.
     call: ast.Call | None
     while_serving: bool  # In a function that a request can reach, not only a load.
 
@@ -219,6 +221,7 @@ def _uses(tree: ast.Module, file: str, serving: set[str]) -> list[Use]:
             # As in `except ImportError: torch = None`.
             rebinding = isinstance(target, ast.Name) and not isinstance(parent, ast.AugAssign)
             written = not rebinding and not isinstance(target.ctx, ast.Load)
+            written |= _is_patched(node, parent) or bool(_WRITING_METHOD.search(name))
             if rebinding and not isinstance(target.ctx, ast.Load):
                 continue
             call = parent if isinstance(parent, ast.Call) and parent.func is node else None
@@ -226,6 +229,13 @@ def _uses(tree: ast.Module, file: str, serving: set[str]) -> list[Use]:
         else:
             stack += [(child, node, while_serving) for child in reversed(list(ast.iter_child_nodes(node)))]
     return uses
+
+
+def _is_patched(node: ast.expr, parent: ast.AST) -> bool:
+    match parent:
+        case ast.Call(ast.Name("setattr" | "delattr" | "vars"), [first, *_]):
+            return first is node
+    return False
 
 
 def _never_runs(test: ast.expr) -> bool:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from ts._optimize.optimizer import ALONE, SHARED_WEIGHTS
 from workers.errors import BadRequest, InvalidModel, QueueFull, ServingError, TimedOut
 from workers.failures import NO_ROOM, Failure
+from workers.handling.repeats import REMEDY, fail_together
 from workers.job import Job
 from workers.logs import log
 from workers.messages import Reply, Request
@@ -14,6 +15,7 @@ from workers.placement import rules
 from workers.policies import sizes
 from workers.pools.backoff import Backoff
 from workers.pools.builder import Builder
+from workers.pools.reruns import runs_one_batch
 from workers.pools.roster import REFUSING, Roster, Status
 from workers.scheduling.worker import State, Worker
 from workers.spec import ModelSpec
@@ -195,9 +197,7 @@ class Pool(Roster):
         if fault.remedy is Remedy.MOVE_ONCE:
             self._next_in_process = fault.message
         elif fault.remedy is Remedy.MOVE:
-            self.move(fault.message)
-            for job in self._reruns.requeue(worker, jobs, fault):
-                job.fail(ServingError("The model had to move to a process in the middle of this request"))
+            self._leave_threads(worker, jobs, fault)
         elif fault.failure is not None and fault.failure.type == NO_ROOM and worker.size:
             self._note_size(worker)
             self._load_failed(worker, fault.failure)
@@ -212,9 +212,24 @@ class Pool(Roster):
             if (unseen or not jobs) and not worker.handled:
                 self._backoff.failed(time.monotonic())
             self._report(worker, [] if unseen else jobs, fault)
-            for job in self._reruns.requeue(worker, jobs, fault):
-                job.fail(fault.to_error(job.request.id))
+            lost = self._reruns.requeue(worker, jobs, fault)
+            self._answer(worker, lost, fault, splittable=not unseen and runs_one_batch(worker))
             self._count_restart()
+
+    def _leave_threads(self, worker: Worker, jobs: list[Job], fault: Fault) -> None:
+        self.move(fault.message)
+        if not (lost := self._reruns.requeue(worker, jobs, fault)):
+            return
+        log.warning("The requests in hand are not run again in the process. %s", REMEDY, extra=worker.tags)
+        for job in lost:
+            message = (
+                "The model had to move to a process in the middle of this request, and did not finish it"
+            )
+            job.fail(ServingError(f"{message} (request {job.request.id})"))
+        # Requests wait for the child: each of the other threads would lose some in the same way.
+        for other in self.workers:
+            if other.runner.shares_gil and other.state is State.READY:
+                other.become(State.DRAINING, fault.message)
 
     # What the watchdog reports.
 
@@ -282,6 +297,13 @@ class Pool(Roster):
 
     def _fail(self, worker: Worker, jobs: list[Job], fault: Fault) -> None:
         self._report(worker, jobs, fault)
+        self._answer(worker, jobs, fault, splittable=fault.remedy in (Remedy.SPLIT, Remedy.HALVE))
+
+    def _answer(self, worker: Worker, jobs: list[Job], fault: Fault, *, splittable: bool) -> None:
+        """Jobs whose clients have left count too, since the fault may quote their requests."""
+        if len(jobs) > 1 and not all(job.done for job in jobs):
+            splittable &= not (worker.flight.mode.stateful or any(job.streaming for job in jobs))
+            fault = fail_together(fault, [job.request.id for job in jobs], worker.spec, splittable=splittable)
         for job in jobs:
             job.fail(fault.to_error(job.request.id))
 

@@ -17,13 +17,15 @@ class Reruns:
 
     def requeue(self, worker: Worker, jobs: list[Job], fault: Fault) -> list[Job]:
         """Put back the jobs that may run again, and return those that must fail."""
+        if fault.remedy is not Remedy.REQUEUE and not worker.flight.mode.repeatable:  # The handler saw them.
+            return jobs
         if any(job.streaming for job in jobs) and fault.remedy is Remedy.REPLACE:
             return jobs
         fresh = [job for job in jobs if not job.streaming]
         if fault.remedy is not Remedy.REPLACE and all(job.requeues < MAX_REQUEUES for job in fresh):
             for job in fresh:
                 job.requeues += 1
-        elif len(fresh) > 1 and _may_split(worker):
+        elif len(fresh) > 1 and runs_one_batch(worker) and not worker.flight.mode.stateful:
             self._halve(fresh, worker.flight.deadline, fault)
         else:
             return jobs
@@ -47,7 +49,6 @@ class Reruns:
                 self._limits.setdefault(job, (deadline, fault.to_error(job.request.id)))
 
 
-def _may_split(worker: Worker) -> bool:
-    mode = worker.flight.mode
-    # Async calls are not one batch: their halves would be in the next worker together again.
-    return worker.spec.split_failed_batches and mode.repeatable and (mode.in_order or not mode.depth)
+def runs_one_batch(worker: Worker) -> bool:
+    """Async calls are not one batch: their halves would be in the next worker together again."""
+    return worker.flight.mode.in_order or not worker.flight.mode.depth

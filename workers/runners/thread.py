@@ -20,11 +20,13 @@ from workers.failures import describe_stack
 from workers.handling.handler import Handler
 from workers.handling.kinds import handler_class
 from workers.handling.modules import PrivateModules
+from workers.handling.repeats import may_repeat
 from workers.messages import Request
 from workers.outcome import Call, Channel, Fault, Interrupted, OpenLine, Outcome, Remedy
 from workers.placement import rules
 from workers.placement.scan import ScannedCode
 from workers.runners import interrupts, leftovers
+from workers.runners.shared_state import SharedState
 from workers.runners.turns import turns
 from workers.spec import ModelSpec
 
@@ -63,6 +65,7 @@ class ThreadRunner:
         self._thread_id = 0
         self._own_cwd = False
         self._undo_load = contextlib.ExitStack()
+        self._state_before: SharedState | None = None  # While it loads.
         self._needs_process = ""
         self._lock = threading.Lock()  # So that an interruption lands in the handler, or not at all.
         self._in_handler = False
@@ -96,7 +99,7 @@ class ThreadRunner:
             undo.callback(self._modules.hide)
             importlib.invalidate_caches()
             self._modules.show()
-            outcome = self._guarded(self._handler.load, threads)
+            outcome = self._guarded(self._load_watched if self._may_move else self._handler.load, threads)
             if outcome.fault is None:
                 turns.serving.add(self)
         if not self._own_cwd and self._may_move:
@@ -126,6 +129,7 @@ class ThreadRunner:
         if turns.holds(self) and self._modules is not None:
             self._modules.hide()
             self._modules.release_import_locks()
+            self._put_state_back()
             self._undo_load.pop_all().close()
         turns.serving.discard(self)
         turns.release(self)
@@ -146,6 +150,19 @@ class ThreadRunner:
         self._handler = None
         leftovers.take_apart(modules.modules if modules else [], *instances.values())
         leftovers.collect_soon()
+
+    def _load_watched(self, threads: int) -> Outcome:
+        assert self._handler is not None
+        self._state_before = SharedState(self._spec, self._source)
+        outcome = self._handler.load(threads)
+        if changed := self._put_state_back():
+            return Outcome(fault=Fault(Remedy.MOVE, f"{rules.CHANGED_THE_PROCESS} ({changed})"))
+        return outcome
+
+    def _put_state_back(self) -> str:
+        """Once the turn has passed on, a change may be another model's."""
+        state, self._state_before = self._state_before, None
+        return state.put_back() if state is not None and turns.holds(self) else ""
 
     def _try_to_stop(self) -> bool:
         with self._lock:
@@ -188,7 +205,8 @@ class ThreadRunner:
 
     @contextlib.contextmanager
     def _late_turn(self) -> Iterator[None]:
-        if not self._take_turn(TURN_WAIT_S):
+        # A move costs the requests in hand, so another model's load is given time to finish.
+        if not self._take_turn(TURN_WAIT_S if may_repeat(self._spec) else self._spec.response_timeout_s / 2):
             self.leave(rules.LATE_IMPORT)
         try:
             yield

@@ -31,7 +31,8 @@ class Mode:
     depth: int = 0  # The most batches in flight, taken through `serve`. With 0 the handler is called in turn.
     grace_s: float = 0  # Added to a deadline that the handler's side keeps too.
     in_order: bool = False  # Batches reach the model one by one, so only the oldest is on the clock.
-    repeatable: bool = True  # Whether a failed batch may run again. Not if each call builds on the last.
+    stateful: bool = False  # Each call builds on the last.
+    repeatable: bool = False  # Whether a request that the handler has seen may run again.
     no_envelopes: str = ""  # The setting that rules envelopes out, if there is one.
 
 
@@ -172,9 +173,7 @@ class Flight:
     def _should_split(self, jobs: list[Job], fault: Fault) -> bool:
         if len(jobs) == 1 or not self.mode.repeatable or any(job.streaming for job in jobs):
             return False
-        return fault.remedy is Remedy.HALVE or (
-            fault.remedy is Remedy.SPLIT and self._spec.split_failed_batches
-        )
+        return fault.remedy in (Remedy.SPLIT, Remedy.HALVE)
 
     def _wait_for_client(self, job: Job, piece: Reply) -> bool:
         """Block until the client has room for `piece`. False if it has left, or read nothing in time."""

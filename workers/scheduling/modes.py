@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from workers.errors import InvalidModel
+from workers.handling.repeats import may_repeat
 from workers.outcome import BLOCKED_AFTER_S, MAX_ASYNC_CALLS
 from workers.scheduling.continuous import Steps
 from workers.scheduling.flight import Flight, Mode
@@ -19,9 +20,10 @@ def choose_mode(spec: ModelSpec) -> Mode:
         if not spec.async_batching:  # TorchServe's form, to which batchSize means nothing.
             mode = replace(mode, depth=MAX_ASYNC_CALLS, no_envelopes="asyncCommunication")
     elif spec.continuous_batching:
-        mode = replace(mode, flight=Steps, repeatable=False, no_envelopes="continuousBatching")
+        mode = replace(mode, flight=Steps, stateful=True, no_envelopes="continuousBatching")
     if spec.sequence_batching:
-        mode = replace(mode, queue=SequenceQueue, repeatable=False)
+        mode = replace(mode, queue=SequenceQueue, stateful=True)
+    mode = replace(mode, repeatable=may_repeat(spec) and not mode.stateful)
 
     torchrun = spec.yaml_config.get("torchrun")
     nodes = str(torchrun.get("nnodes") or 1) if isinstance(torchrun, dict) else "1"

@@ -8,7 +8,7 @@ from starlette.responses import Response
 
 from app.api.clients.endpoint import ClientEndpoint
 from app.api.clients.forms import BadParameter, ClientForm, parse
-from app.api.clients.replies import Json, reply
+from app.api.clients.replies import Json, reply, with_headers
 from app.api.clients.tasks import models, retrieval
 from app.http.bodies import read_json
 from app.http.routing import Endpoint
@@ -38,7 +38,8 @@ async def rerank(request: Request) -> Response:
     model = await models.find(request, form.model, "reranking")
     await models.wait_loaded(model)
     _check_cut(model, form.max_tokens_per_doc, texts)
-    scores, tokens = await retrieval.rerank(request, model, form.query, texts, {})
+    parameters = models.truncation_by_default(model)
+    scores, tokens, headers = await retrieval.rerank(request, model, form.query, texts, parameters)
     results = [
         {"index": each["index"], "relevance_score": each["score"]}
         | ({"document": documents[each["index"]]} if form.return_documents else {})
@@ -46,7 +47,7 @@ async def rerank(request: Request) -> Response:
     ]
     version = "2" if request.scope["path"].endswith("/v2/rerank") else "1"
     meta = {"api_version": {"version": version}, "tokens": {"input_tokens": tokens}}
-    return reply({"id": request.scope["relight.id"], "results": results, "meta": meta})
+    return with_headers(reply({"id": request.scope["relight.id"], "results": results, "meta": meta}), headers)
 
 
 def _text(index: int, document: Any, fields: list[str]) -> str:

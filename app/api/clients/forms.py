@@ -8,6 +8,9 @@ from workers.errors import BadRequest
 from workers.formats import codec
 from workers.hub.forms import Form
 
+# What OpenAI's clients say about the caller. None of it bears on the answer.
+CALLER_DETAILS = {"user", "metadata", "service_tier", "safety_identifier", "prompt_cache_key"}
+
 _NOT_SUPPORTED = "this server does not support it"
 
 

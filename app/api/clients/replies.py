@@ -3,7 +3,6 @@
 import asyncio
 import base64
 import contextlib
-import json
 import logging
 from collections.abc import AsyncGenerator
 from typing import TYPE_CHECKING, Any
@@ -12,6 +11,9 @@ import anyio.lowlevel
 import orjson
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
+
+from workers.formats import codec
+from workers.messages import Headers
 
 if TYPE_CHECKING:
     import numpy as np
@@ -28,11 +30,16 @@ def reply(document: Any, status: int = 200) -> Response:
     return Response(_compact(document), status, media_type="application/json")
 
 
+def with_headers(response: Response, headers: Headers) -> Response:
+    response.raw_headers += headers
+    return response
+
+
 def _compact(document: Any) -> bytes:
     try:
         return orjson.dumps(document, option=orjson.OPT_SERIALIZE_NUMPY)
     except orjson.JSONEncodeError:  # A client or a handler sent half of a surrogate pair, or a huge integer.
-        return json.dumps(document, separators=(",", ":")).encode()
+        return codec.compact(document)
 
 
 async def encode_rows(rows: "np.ndarray", *, in_base64: bool = False) -> list[orjson.Fragment]:

@@ -8,7 +8,7 @@ from starlette.responses import Response
 
 from app.api.clients.endpoint import ClientEndpoint
 from app.api.clients.forms import ClientForm, parse
-from app.api.clients.replies import Json, encode_rows, reply
+from app.api.clients.replies import Json, encode_rows, reply, with_headers
 from app.api.clients.tasks import models, retrieval
 from app.http.bodies import read_json
 from app.http.routing import Endpoint, server_of
@@ -49,22 +49,23 @@ async def embed(request: Request) -> Response:
     """Embed texts, in the format of text-embeddings-inference."""
     form = parse(EmbedRequest, await read_json(request))
     model = await models.find(request, form.model or request.query_params.get("model"), "embeddings")
-    embedded = await retrieval.embed(
-        request, model, form.inputs, form.parameters(), form.normalize is not False
+    parameters = models.truncation_by_default(model) | form.parameters()
+    vectors, tokens, headers = await retrieval.embed(
+        request, model, form.inputs, parameters, form.normalize is not False
     )
-    return _counted(reply(await encode_rows(embedded.vectors)), embedded.tokens)
+    return with_headers(_counted(reply(await encode_rows(vectors)), tokens), headers)
 
 
 async def rerank(request: Request) -> Response:
     """Rank texts against a query, in the format of text-embeddings-inference."""
     form = parse(RerankRequest, await read_json(request))
     model = await models.find(request, form.model or request.query_params.get("model"), "reranking")
-    parameters = form.given("truncate", "truncation_direction")
-    scores, tokens = await retrieval.rerank(
+    parameters = models.truncation_by_default(model) | form.given("truncate", "truncation_direction")
+    scores, tokens, headers = await retrieval.rerank(
         request, model, form.query, form.texts, parameters, raw=form.raw_scores
     )
     ranks = [{**each, "text": form.texts[each["index"]]} if form.return_text else each for each in scores]
-    return _counted(reply(ranks), tokens)
+    return with_headers(_counted(reply(ranks), tokens), headers)
 
 
 async def info(request: Request) -> Response:
@@ -83,7 +84,7 @@ async def info(request: Request) -> Response:
             "max_client_batch_size": MAX_TEXTS,
             "max_batch_requests": model.spec.batch_size,
             "max_concurrent_requests": model.pool.queue.limit,
-            "auto_truncate": models.is_built_in(model) and task in _MODEL_TYPES,
+            "auto_truncate": task in _MODEL_TYPES and any(models.truncation_by_default(model).values()),
             "version": __version__,
         }
     )

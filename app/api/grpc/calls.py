@@ -18,7 +18,8 @@ from app.server import Server
 from app.service.access import Access
 from app.tracing.visits import Visit, current_visit
 from workers.errors import BadRequest, ClientLeft, ServingError, TimedOut
-from workers.messages import Headers
+from workers.hub import cut_headers
+from workers.messages import Headers, Reply
 
 log = logging.getLogger("relight.grpc")
 
@@ -85,11 +86,9 @@ class Rpc:
         self.closing = route.closing
         self.trailers: list[tuple[str, str]] = []
         # Binary metadata, whose names end in -bin, has no form as a header.
-        self.metadata = {key: value for key, value in context.invocation_metadata() if isinstance(value, str)}
-        self.authorization = self.metadata.get("authorization")
-        self.headers: Headers = [
-            (key.encode(), value.encode(errors="replace")) for key, value in self.metadata.items()
-        ]
+        metadata = [(key, value) for key, value in context.invocation_metadata() if isinstance(value, str)]
+        self.authorization = dict(metadata).get("authorization")
+        self.headers: Headers = [(key.encode(), value.encode(errors="replace")) for key, value in metadata]
         self._route = route
         self.visit = self.new_visit()
         self.id = self.visit.id
@@ -97,10 +96,14 @@ class Rpc:
         self._writing = anyio.Lock(fast_acquire=True)  # gRPC takes one write at a time.
 
     def new_visit(self) -> Visit:
-        return Visit("gRPC", self._route.name, self.headers)
+        return self.server.predictions.new_visit("gRPC", self._route.name, self.headers)
 
     def all_trailers(self) -> list[tuple[str, str]]:
         return [(name.decode(), value.decode()) for name, value in self.visit.reply_headers()] + self.trailers
+
+    def tell_of_cuts(self, reply: Reply) -> None:
+        """Say in the trailers what HTTP says in headers: that an input was cut, and why a text ended."""
+        self.trailers += trailers_of(cut_headers([reply]))
 
     async def find_model(self, request: Message) -> Model:
         if not request.model_name:
@@ -145,7 +148,7 @@ class Rpc:
 
     async def fail(self, error: ServingError) -> None:
         # Several statuses share each of gRPC's codes.
-        trailers = (*self.all_trailers(), ("x-http-status", str(error.status)), *trailers_of(error))
+        trailers = (*self.all_trailers(), ("x-http-status", str(error.status)), *trailers_of(error.headers))
         try:
             await self._context.abort(code_of(error), details_of(error), trailers)
         except grpc.aio.InternalError:
@@ -161,7 +164,7 @@ class Rpc:
     def count(self, status: int, visit: Visit) -> None:
         """`status` is what HTTP would have answered."""
         self.server.metrics.response_sent(status, self._scope() if self.server.metrics.logs_access else None)
-        if status == 200 and visit.job is not None:  # The call succeeds whatever status the handler set.
+        if status == 200 and visit.job is not None:  # The handler may have set another status below 400.
             status = visit.job.status
         visit.log(status, always=self.server.settings.access_log)
         self.server.predictions.finish(visit, status)

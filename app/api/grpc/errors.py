@@ -1,12 +1,14 @@
 """The one place where an error becomes a gRPC status."""
 
 import re
+from collections.abc import Iterable
 
 from grpc import StatusCode
 
 from app.registry.errors import ModelApiOff
 from app.service.access import InvalidKey
-from workers.errors import ServingError
+from workers.errors import Header, ServingError
+from workers.messages import Reply
 
 # Clients refuse more than 8 KiB of trailers, and percent-encoding can triple the text.
 MAX_DETAILS_BYTES = 2000
@@ -44,10 +46,17 @@ def code_of(error: ServingError) -> StatusCode:
     return _CODES.get(error.status, other)
 
 
-def trailers_of(error: ServingError) -> list[tuple[str, str]]:
-    """The headers of a handler's refusal, as far as gRPC's metadata can hold them."""
+def raise_for_status(reply: Reply) -> None:
+    """A gRPC client knows of a failure only by the call's status, so the reply's body becomes its details."""
+    if reply.status >= 400:
+        message = reply.body[:MAX_DETAILS_BYTES].decode(errors="replace")
+        raise ServingError(message, status=reply.status, headers=reply.headers)
+
+
+def trailers_of(headers: Iterable[Header]) -> list[tuple[str, str]]:
+    """A handler's headers, as far as gRPC's metadata can hold them."""
     trailers, room = [], MAX_HEADERS_BYTES
-    for name, value in error.headers:
+    for name, value in headers:
         cost = len(name) + len(value) + 32  # HTTP/2 counts a header so.
         if _METADATA_NAME.fullmatch(name) and _METADATA_VALUE.fullmatch(value) and cost <= room:
             trailers.append((name.decode(), value.decode()))

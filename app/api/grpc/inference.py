@@ -3,9 +3,10 @@
 from app.api.grpc import schema
 from app.api.grpc.calls import Method, Rpc, Service
 from app.api.grpc.duplex import Duplex
-from app.api.grpc.errors import code_of, details_of
+from app.api.grpc.errors import code_of, details_of, raise_for_status
 from app.api.grpc.schema import Fields, Message
 from app.http.forms import MAX_FIELDS
+from app.http.inputs import refuse_unread_files
 from app.registry.model import Model
 from app.service.access import Access
 from workers.errors import BadRequest, ServingError
@@ -24,17 +25,18 @@ async def ping(call: Rpc, request: Message) -> Fields:
 
 async def predict(call: Rpc, request: Message) -> Fields:
     model = await call.find_model(request)
-    reply = await call.server.predictions.whole(
-        model.pool, _work(call, request, call.id), request.model_version
-    )
-    if reply.status != 200:  # TorchServe's clients read the body of such a reply, so the call succeeds.
+    work = await _work(call, model, request, call.id)
+    reply = await call.server.predictions.whole(model.pool, work, request.model_version)
+    raise_for_status(reply)
+    call.tell_of_cuts(reply)
+    if reply.status != 200:
         call.trailers.append(("x-handler-status", str(reply.status)))
     return _response(model, request, reply)
 
 
 async def stream_replies(call: Rpc, request: Message) -> None:
     model = await call.find_model(request)
-    await _stream(call, model, request, call.id)
+    call.tell_of_cuts(await _stream(call, model, request, call.id))
 
 
 async def stream_both_ways(call: Rpc) -> None:
@@ -48,17 +50,22 @@ async def _answer(call: Rpc, request: Message, request_id: str) -> None:
     await _stream(call, model, request, request_id)
 
 
-async def _stream(call: Rpc, model: Model, request: Message, request_id: str) -> None:
-    work = _work(call, request, request_id)
+async def _stream(call: Rpc, model: Model, request: Message, request_id: str) -> Reply:
+    """Send each piece, and return the last."""
+    work = await _work(call, model, request, request_id)
     async with call.server.predictions.stream(model.pool, work, request.model_version) as pieces:
         async for piece in pieces:
+            raise_for_status(piece)
             await call.send(_response(model, request, piece))
+    return piece
 
 
-def _work(call: Rpc, request: Message, request_id: str) -> Request:
+async def _work(call: Rpc, model: Model, request: Message, request_id: str) -> Request:
     if len(request.input) > MAX_FIELDS:
         raise BadRequest(f"A request may have at most {MAX_FIELDS} inputs")
     fields = [Field(name, request.input[name]) for name in sorted(request.input)]  # A map has no order.
+    if len(fields) > 1:
+        await refuse_unread_files(fields, model.pool)
     sequence = InSequence(request.sequence_id.encode()) if request.sequence_id else None
     return Request(request_id, fields, call.headers, sequence=sequence)
 

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from google.protobuf.unknown_fields import UnknownFieldSet
+
 from app.api.grpc.calls import Method, Rpc, Service
 from app.api.grpc.schema import Fields, Message
 from app.service import management
@@ -28,17 +30,20 @@ async def describe_model(call: Rpc, request: Message) -> Fields:
 
 async def register_model(call: Rpc, request: Message) -> Fields:
     management.check_model_api(call.server.registry)
+    _refuse_unknown_fields(request)
     asked = Registration.parse({**_given(request), "synchronous": request.synchronous})
     return {"msg": (await management.register(call.server.registry, asked)).sentence}
 
 
 async def scale_model(call: Rpc, request: Message) -> Fields:
+    _refuse_unknown_fields(request)
     # Zero and unset look alike. A client that names only a maximum wants workers, as in TorchServe.
     asked = Scaling.parse({"min_worker": 1 if request.max_worker else 0, **_given(request)})
     return {"msg": (await management.scale(call.server.registry, *_model_in(request), asked)).sentence}
 
 
 async def set_default_version(call: Rpc, request: Message) -> Fields:
+    _refuse_unknown_fields(request)
     name, version = _model_in(request)
     if version is None:
         raise BadRequest("The request names no model_version")
@@ -47,7 +52,14 @@ async def set_default_version(call: Rpc, request: Message) -> Fields:
 
 async def unregister_model(call: Rpc, request: Message) -> Fields:
     management.check_model_api(call.server.registry)
+    _refuse_unknown_fields(request)
     return {"msg": (await management.unregister(call.server.registry, *_model_in(request))).sentence}
+
+
+def _refuse_unknown_fields(request: Message) -> None:
+    """Protobuf skips them, and the change would go ahead without what they ask for."""
+    if unknown := UnknownFieldSet(request):
+        raise BadRequest(f"{request.DESCRIPTOR.name} has no field number {unknown[0].field_number}")
 
 
 def _given(request: Message) -> dict[str, Any]:

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from app.api.grpc.calls import Method, Rpc, Service
 from app.api.grpc.duplex import Duplex
-from app.api.grpc.errors import details_of
+from app.api.grpc.errors import details_of, raise_for_status
 from app.api.grpc.schema import Fields, Message
 from app.api.grpc.tensors import read_parameters, read_reply, read_request, response_fields
 from app.registry.model import Model
@@ -48,6 +48,7 @@ async def infer(call: Rpc, request: Message) -> Fields:
     if reply.more:  # Pieces of tensors cannot be joined.
         job.abandon()
         raise BadRequest(f"Model {model.spec.label} streams its reply; call it with ModelStreamInfer")
+    call.tell_of_cuts(reply)
     return _response(model, request, reply, call.id)
 
 
@@ -73,8 +74,7 @@ def _work(call: Rpc, request: Message, request_id: str) -> Request:
 
 
 def _response(model: Model, request: Message, reply: Reply, request_id: str, **parameters: bool) -> Fields:
-    if reply.status >= 400:  # These clients know of a failure only by the call's status.
-        raise ServingError(reply.body.decode(errors="replace"), status=reply.status, headers=reply.headers)
+    raise_for_status(reply)
     visit = current_visit.get()
     spec = (visit and visit.spec) or model.spec  # A sequence may have kept it with another version.
     message = replace(

@@ -10,7 +10,7 @@ from app.api import workflows
 from app.api.openapi import clients, documents
 from app.api.openapi.documents import BINARY, object_of
 from app.config.traffic import Split
-from app.service.management import Inquiry, Page, Registration, Scaling
+from app.service.management import Inquiry, Page, Registration, Removal, Scaling
 
 Json = dict[str, Any]
 
@@ -33,6 +33,7 @@ _NOTES = {
     "max_batch_delay": "Milliseconds.",
     "max_worker": "At least min_worker; by default the same.",
     "synchronous": "Wait for the workers.",
+    **dict.fromkeys(["number_gpu", "timeout"], "Has no effect, as in TorchServe."),
     "customized": "Ask the handler to describe itself.",
     **dict.fromkeys(["response_timeout", "startup_timeout"], "Seconds; 0 leaves it to the model."),
 }
@@ -67,7 +68,10 @@ def _query(arguments: type[BaseModel]) -> list[Json]:
 
 def _query_or_body(arguments: type[BaseModel]) -> Json:
     content = {"application/json": {"schema": {"type": "object", "properties": _fields(arguments)}}}
-    body = {"description": "The same parameters, which then beat those in the query.", "content": content}
+    body = {
+        "description": "The same parameters, which must agree with the query's.",
+        "content": content,
+    }
     return {"parameters": _query(arguments), "requestBody": body}
 
 
@@ -145,7 +149,8 @@ def load_details() -> Json:
         "post /models": _gives("Done.", status, pending, **_query_or_body(Registration)),
         f"get {model}": _gives("One entry for each version.", versions, parameters=_query(Inquiry)),
         f"put {model}": _gives("Done.", status, pending, parameters=_query(Scaling)),
-        f"delete {model} /workflows/{{}}": _gives("Unregistered.", status),
+        f"delete {model}": _gives("Unregistered.", status, parameters=_query(Removal)),
+        "delete /workflows/{}": _gives("Unregistered.", status),
         "put /models/{}/{}/set-default": _gives("Done.", status),
         "any /traffic/{}": _gives("The split as it is now.", json(Split)),
         "put /traffic/{}": _gives(

@@ -51,11 +51,11 @@ class Failure(_Camel):
     time: datetime
     kind: Literal["load", "handler", "timeout", "death", "stall"]
     type: str
-    message: str
+    message: str | None = Field(None, description="This and what follows are only for the management key.")
     file: str | None = None
     line: int | None = None
     missing_package: str | None = None
-    traceback: str | None = Field(None, description="Only for the management key.")
+    traceback: str | None = None
 
 
 class ModelSummary(_Camel):

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import secrets
 import socket
 import subprocess
 import sys
@@ -34,10 +35,11 @@ class CannotServe(Exception):
 
 
 class TrialServer:
-    def __init__(self, process: "subprocess.Popen[bytes]", port: int, log: Path) -> None:
+    def __init__(self, process: "subprocess.Popen[bytes]", port: int, log: Path, key: str) -> None:
         self.port = port
         self._process = process
         self._log = log
+        self._headers = {"Authorization": f"Bearer {key}"}  # Without it, a failure has no message.
 
     def model(self) -> dict[str, Any]:
         """The model as the console sees it, or nothing while it is not listed."""
@@ -80,7 +82,7 @@ class TrialServer:
 
     def _get(self, query: dict[str, str]) -> Any:
         url = f"http://127.0.0.1:{self.port}/console/state"
-        return httpx.get(url, params=query, trust_env=False, verify=False).json()
+        return httpx.get(url, params=query, headers=self._headers, trust_env=False, verify=False).json()
 
 
 @contextlib.contextmanager
@@ -104,12 +106,13 @@ def serving(settings: Settings, model: ModelSettings) -> Iterator[TrialServer]:
         environ = {
             key: value for key, value in os.environ.items() if not key.startswith(("RELIGHT_", "OTEL_"))
         }
+        environ["RELIGHT_MANAGEMENT_KEY"] = key = secrets.token_hex(16)
         with log.open("wb") as output:
             process = subprocess.Popen(
                 command, env=environ, stdin=subprocess.DEVNULL, stdout=output, stderr=output
             )
         try:
-            yield TrialServer(process, port, log)
+            yield TrialServer(process, port, log, key)
         finally:
             process.terminate()
             try:

@@ -17,6 +17,7 @@ from app.registry.resolve import Resolved
 from app.service.predictions import join
 from workers.errors import ServingError, TimedOut
 from workers.failures import Failure, LoadFailed
+from workers.handling.repeats import REMEDY
 from workers.messages import Reply
 from workers.pools.observer import Observer
 from workers.pools.pool import Pool
@@ -26,6 +27,8 @@ from workers.supervisor import Supervisor
 _HANG_REPORT_S = 30
 _STOP_S = 10
 _PAIR_DELAY_MS = 60_000  # The second request is there at once; this only keeps the first from leaving alone.
+_SPLITS = "fails alone, since a failed batch is run again in halves (splitFailedBatches)"
+_FAILS_WHOLE = f"fails its whole batch, if the handler raises. {REMEDY}"
 
 
 class Events(Observer):
@@ -49,10 +52,7 @@ class Events(Observer):
 
 class ModelCheck:
     def __init__(self, model: Resolved, supervisor: Supervisor, events: Events, report: Report) -> None:
-        # Splitting a failed batch would hide the very thing that we look for.
-        self._spec = dataclasses.replace(
-            model.spec, split_failed_batches=False, client_timeout_ms=0, refuse_when_busy=False
-        )
+        self._spec = dataclasses.replace(model.spec, client_timeout_ms=0, refuse_when_busy=False)
         self._supervisor = supervisor
         self._events = events
         self._report = report
@@ -60,9 +60,14 @@ class ModelCheck:
     async def run(self, sample: SampleInput | None, before_load: Callable[[], None]) -> None:
         pool = await self._supervisor.add(self._spec, at_startup=True)
         pool.before_load = before_load
+        mode = pool.builder.mode
+        # Splitting a failed batch would hide the very thing that we look for.
+        pool.builder.mode = dataclasses.replace(mode, repeatable=False)
         try:
             if await self._load(pool):
                 answered = await self._try(pool, sample := sample or await find_sample(pool))
+                if pool.workers and pool.workers[-1].call_size > 1 and not mode.stateful:
+                    self._report.add("bad input", _SPLITS if mode.repeatable else _FAILS_WHOLE)
                 if self._report.passed:
                     await check_rebuild([pool], self._report)
                 if self._report.passed and sample and answered:
@@ -100,7 +105,7 @@ class ModelCheck:
         self._report.add("sample", sample.label)
         placement, started = pool.builder.placement, time.monotonic()
         try:
-            (alone,) = await self._send(pool, sample, 1)
+            alone = await self._send_first(pool, sample)
         except ServingError as error:
             if self._events.failure is None and (excuse := sample.excuse_for(error)):
                 self._report.add("answer", excuse, "yellow")
@@ -109,12 +114,25 @@ class ModelCheck:
             return False
         self._report.add("answer", f"{shown(alone)}  ({(time.monotonic() - started) * 1000:.0f} ms)")
         if pool.builder.placement != placement:
-            self._report.add("moved", f"to a process, because {pool.builder.placement.reason}", "yellow")
-        if not (pool.builder.mode.repeatable and pool.takes_envelopes and pool.about.get("batches", True)):
+            advice = "Set `isolation: process`, so that the move costs no request"
+            self._report.add(
+                "moved", f"to a process, because {pool.builder.placement.reason}. {advice}", "yellow"
+            )
+        if pool.builder.mode.stateful or not (pool.takes_envelopes and pool.about.get("batches", True)):
             self._report.add("batch of 2", "not tried, since this model does not take plain batches", "dim")
         else:
             await self._try_pair(pool, sample, alone)
         return True
+
+    async def _send_first(self, pool: Pool, sample: SampleInput) -> Reply:
+        """A move to a process costs the request in hand, so the sample is then sent once more."""
+        placement = pool.builder.placement
+        try:
+            return (await self._send(pool, sample, 1))[0]
+        except ServingError:
+            if pool.builder.placement == placement:
+                raise
+        return (await self._send(pool, sample, 1))[0]
 
     async def _try_again(self, pool: Pool, sample: SampleInput) -> None:
         """A second load can skip a step that the first one did, and fail only on a request."""

@@ -45,7 +45,7 @@ async def compare_with_exact(
     """The two are loaded one after the other, so that each has all the cores and all the memory."""
     if sample is None:
         return report.add("speed-up", "not measured; give a request with --sample FILE", "dim")
-    if not choose_mode(spec).repeatable:
+    if choose_mode(spec).stateful:
         return report.add("speed-up", "not measured, since this model does not take plain batches", "dim")
     try:
         exact = await _measure(supervisor, dataclasses.replace(spec, optimize="exact"), sample, before_load)

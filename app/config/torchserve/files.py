@@ -12,6 +12,7 @@ from app.config.files import read_text
 from app.config.settings import SECRETS, SettingsError, SnapshotNotes, TorchServeSettings
 from app.config.torchserve import model_json
 from app.config.torchserve.properties import parse_properties
+from app.config.torchserve.restrictions import PROTECTIONS
 from app.config.validate import validate
 
 SNAPSHOT_NAME = re.compile(r"(\d{17})-(startup|snapshot|shutdown)\.cfg")
@@ -118,7 +119,8 @@ def _restore(snapshot: Path, saved: dict[str, str], source: StartProperties, loc
         return source
     switches = _only(source.properties, *NEVER_RESTORED)
     source.withheld = [key for key in NEVER_RESTORED if saved.pop(key, "").lower() == "true"]
-    keys = _only(source.properties, *SECRETS)  # No snapshot holds one, and without them calls may be open.
+    # No snapshot holds a key, and one that was made from another file may lack these restrictions.
+    keys = _only(source.properties, *SECRETS, *PROTECTIONS)
     source.properties, source.origin = keys | saved | switches, str(snapshot)
     return source
 

@@ -5,12 +5,23 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
-from app.config.environment import from_text, read_environment
+from app.config.environment import REFERENCE, from_text, read_environment
+from app.config.exposure import open_to_the_network
 from app.config.paths import absolute, anchor
-from app.config.settings import SECRETS, SettingsError, SnapshotNotes, TorchServeSettings
+from app.config.settings import SECRETS, Settings, SettingsError, SnapshotNotes, TorchServeSettings
 from app.config.torchserve import files
 from app.config.torchserve.model_json import Table, read_snapshot
-from app.config.torchserve.translate import ANY_URL, DEFAULTS, KNOWN_KEYS, log_folders, switch, translate
+from app.config.torchserve.restrictions import is_stricter, meant_by, misspelt_restrictions
+from app.config.torchserve.translate import (
+    ANY_FILE,
+    ANY_URL,
+    DEFAULTS,
+    KNOWN_KEYS,
+    log_folders,
+    switch,
+    translate,
+    without_tokens,
+)
 from app.config.validate import validate
 
 _NO_VARIABLE = {
@@ -20,7 +31,6 @@ _NO_VARIABLE = {
 }
 _SECRETS = (*SECRETS, "keystore_pass")
 _NAME_MODELS = ("load_models", "model_snapshot")
-_REFERENCE = re.compile(r"\$\$([^$]+)\$\$")
 
 
 def load_properties(
@@ -68,10 +78,8 @@ def load_properties(
         values["snapshot_notes"], values["left_over"] = _left_over(values["models"], source, asked, also)
     if properties.get("model_snapshot"):
         values["load_models"] = _besides_snapshot(values["load_models"], source, values["warnings"])
-    if values["enable_model_api"] is True and values["allowed_urls"] == [ANY_URL]:
-        values["warnings"].append(
-            "The model API will fetch and run an archive from any URL; set allowed_urls"
-        )
+    if switch(properties, "disable_token_authorization") and "authorization" not in ours:
+        values["authorization"] = without_tokens(values)
     kept = source.properties | overrides  # Unexpanded, so that a secret in a variable stays there.
     values |= {
         "snapshot_dir": snapshot_dir,
@@ -81,6 +89,17 @@ def load_properties(
     settings = validate(TorchServeSettings, values, origins)
     if source.restored_from and not settings.snapshots:
         return load_properties(flags=flags, environ=environ, cwd=cwd)
+    _refuse_ignored_variables(settings, properties, environ)
+    for name, key in misspelt_restrictions(settings, properties).items():
+        if source.origin == str(source.restored_from) and key not in overrides:
+            # An earlier release let it into this snapshot, which nobody should have to edit.
+            flags = {**(flags or {}), key: properties[name]}
+            return load_properties(file, flags=flags, restore=restore, environ=environ, cwd=cwd)
+        raise SettingsError(f"{source.origin}: {name!r:.100} would restrict nothing; the key is {key}")
+    if "allowed_urls" not in values:
+        # With any URL, which is TorchServe's default, whoever may register a model can run their own code.
+        default = ANY_FILE if open_to_the_network(settings) else ANY_URL
+        settings = settings.model_copy(update={"allowed_urls": [default]})
     return anchor(anchor(settings, cwd, ["model_store"]), cwd, values)
 
 
@@ -90,7 +109,7 @@ def _expand(key: str, text: str, environ: Mapping[str, str]) -> str:
             raise SettingsError(f"{key} uses the environment variable {reference[1]}, which is not set")
         return environ[reference[1]]
 
-    return _REFERENCE.sub(value_of, text).strip()
+    return REFERENCE.sub(value_of, text).strip()
 
 
 def _variable(key: str) -> str:
@@ -108,10 +127,25 @@ def _variables(in_file: Mapping[str, str], environ: Mapping[str, str], warnings:
     if found and not switch(in_file, "enable_envvars_config"):
         warnings.append(f"Ignored without enable_envvars_config=true: {', '.join(map(_variable, found))}")
         return {}
-    if "allowed_urls" in found and not switch(in_file, "use_env_allowed_urls"):
-        warnings.append("Ignored without use_env_allowed_urls=true: TS_ALLOWED_URLS")
-        del found["allowed_urls"]
+    if not switch(in_file, "use_env_allowed_urls"):
+        found.pop("allowed_urls", None)  # `_refuse_ignored_variables` stops the start, if that matters.
     return found
+
+
+def _refuse_ignored_variables(
+    settings: Settings, properties: Mapping[str, str], environ: Mapping[str, str]
+) -> None:
+    """A variable that counts is among the properties, and so asks for nothing more than they do."""
+    for name, text in environ.items():
+        key = meant_by(name.removeprefix("TS_")) if name.startswith("TS_") else ""
+        if is_stricter(key, text.strip(), settings, properties):
+            needs = "enable_envvars_config=true"
+            needs += " and use_env_allowed_urls=true" if key == "allowed_urls" else ""
+            rename = "" if name == _variable(key) else f"call it {_variable(key)} and "
+            raise SettingsError(
+                f"{name} asks for a restriction, and would be ignored. "
+                f"Set {key} in config.properties instead, or {rename}put {needs} there"
+            )
 
 
 def _besides_snapshot(wanted: list[str], source: files.StartProperties, warnings: list[str]) -> list[str]:
@@ -150,6 +184,6 @@ def _for_snapshot(properties: Mapping[str, str], cwd: Path) -> dict[str, str]:
     kept = {
         key: text
         for key, text in properties.items()
-        if key not in left_out and (key not in _SECRETS or _REFERENCE.fullmatch(text))
+        if key not in left_out and (key not in _SECRETS or REFERENCE.fullmatch(text))
     }
     return {files.FORMAT_KEY: files.FORMAT, files.DIGEST_KEY: files.default_file_digest(cwd)} | kept

@@ -5,9 +5,11 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from pydantic.alias_generators import to_camel
+
 from app.config.environment import parse_json
-from app.config.settings import ModelSettings, SettingsError, WorkflowSettings
-from app.config.validate import suggest_key
+from app.config.settings import ModelOptions, ModelSettings, SettingsError, WorkflowSettings
+from app.config.validate import nearest, suggest_key
 
 _OPTIONS = {
     "minWorkers": "min_workers",
@@ -20,6 +22,13 @@ _OPTIONS = {
 _MAY_BE_ZERO = {"minWorkers", "maxWorkers", "maxBatchDelay"}
 _OURS = "relight"  # A snapshot entry's settings that TorchServe has no name for. TorchServe skips it.
 _KNOWN = {*_OPTIONS, "marName", "defaultVersion", "runtimeType", _OURS}
+# What TorchServe reads from model-config.yaml only, and skips here.
+_THEIR_YAML = {"job_queue_size", "client_timeout_ms", "device", "device_ids"}
+_OUR_OPTIONS = {
+    to_camel(name): name
+    for name in ModelOptions.model_fields
+    if name not in {*_OPTIONS.values(), *_THEIR_YAML}
+}
 
 Table = dict[str, Any]
 
@@ -28,7 +37,8 @@ def read_overrides(text: str, warnings: list[str]) -> dict[str, dict[str, Table]
     """The `models` property as `model_overrides`."""
     overrides: dict[str, dict[str, Table]] = {}
     for name, version, entry in _entries(parse_json(text, "models"), "models", warnings):
-        overrides.setdefault(name, {})[version] = _options(entry, zero_counts=False)
+        ours = _table(entry.get(_OURS, {}), f"models.{name}.{version}.{_OURS}")
+        overrides.setdefault(name, {})[version] = _options(entry, zero_counts=False) | ours
     return overrides
 
 
@@ -79,9 +89,12 @@ def write_snapshot(
 def _entries(models: Any, place: str, warnings: list[str]) -> Iterator[tuple[str, str, Table]]:
     for name, versions in _table(models, place).items():
         for version, entry in _table(versions, f"{place}.{name}").items():
-            for key in sorted(_table(entry, f"{place}.{name}.{version}").keys() - _KNOWN):
+            where = f"{place}.{name}.{version}"
+            for key in sorted(_table(entry, where).keys() - _KNOWN - _OUR_OPTIONS.keys()):
+                if (meant := nearest(key, [*_KNOWN, *_OUR_OPTIONS], cutoff=0.85)) in _OUR_OPTIONS:
+                    raise SettingsError(f"{where}.{key} is not a setting; did you mean {meant}?")
                 hint = suggest_key(key, _KNOWN - {_OURS})
-                warnings.append(f"{place}.{name}.{version}.{key} is not used{hint}")
+                warnings.append(f"{where}.{key} is not used{hint}")
             yield name, version, entry
 
 
@@ -101,6 +114,7 @@ def _options(entry: Table, *, zero_counts: bool) -> Table:
         return value > 0 or (value == 0 and zero_counts and key in _MAY_BE_ZERO)
 
     options = {ours: entry[theirs] for theirs, ours in _OPTIONS.items() if is_set(theirs)}
+    options |= {ours: entry[key] for key, ours in _OUR_OPTIONS.items() if key in entry}
     low, high = options.get("min_workers"), options.get("max_workers")
     if isinstance(low, int) and isinstance(high, int):
         options["max_workers"] = max(low, high)

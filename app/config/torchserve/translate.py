@@ -13,7 +13,8 @@ from app.config.settings import Settings, SettingsError
 from app.config.torchserve import model_json
 from app.config.validate import suggest_key
 
-ANY_URL = "file://.*|http(s)?://.*"
+ANY_FILE = "file://.*"
+ANY_URL = f"{ANY_FILE}|http(s)?://.*"
 
 DEFAULTS: dict[str, Any] = {
     "inference_address": "http://127.0.0.1:8080",
@@ -24,7 +25,6 @@ DEFAULTS: dict[str, Any] = {
     "authorization": "tokens",
     "token_file": "key_file.json",
     "enable_model_api": False,
-    "allowed_urls": [ANY_URL],
     "allow_absolute_paths": True,
     "isolation": "process",  # Its handlers were written to own a process.
 }
@@ -54,13 +54,23 @@ _THEIR_SWITCHES = {
     *("enable_model_api", "enable_metrics_api", "model_metrics_auto_detect", "disable_system_metrics"),
     *("disable_token_authorization", "debug", "enable_envvars_config", "use_env_allowed_urls", *_INTEL),
 }
+# But these protect something, so only a word that clearly says so turns them off.
+GUARDS = ("limit_max_image_pixels", "enable_grpc_ssl")
+_CLEARLY_OFF = ("false", "no", "off", "0")
+_KEYS = ("inference_key", "management_key")
 
 
 def switch(properties: Mapping[str, str], key: str, default: str = "false") -> bool:
     text = properties.get(key) or default
     if text.lower() not in ("true", "false") and key not in _THEIR_SWITCHES:
         raise SettingsError(f"{key} = {text!r:.100}: expected true or false")
-    return text.lower() == "true"
+    return text.lower() not in _CLEARLY_OFF if key in GUARDS else text.lower() == "true"
+
+
+def without_tokens(values: Mapping[str, Any]) -> str:
+    """What `authorization` is when tokens are disabled. Fixed keys are no tokens, and are still asked for."""
+    has_keys = any(key in values or f"{key}_file" in values for key in _KEYS)
+    return "keys" if has_keys or values["authorization"] == "keys" else "off"
 
 
 def log_folders(properties: Mapping[str, str], environ: Mapping[str, str]) -> dict[str, Any]:
@@ -75,15 +85,14 @@ def log_folders(properties: Mapping[str, str], environ: Mapping[str, str]) -> di
 
 def translate(properties: Mapping[str, str], cwd: Path) -> dict[str, Any]:
     """The values of `TorchServeSettings` that these properties set."""
-    given = {key: text for key, text in properties.items() if text}
+    # An empty key is an error, and an empty allowed_urls allows nothing. Any other empty value is unset.
+    given = {key: text for key, text in properties.items() if text or key in (*_KEYS, "allowed_urls")}
     _refuse_unsupported(given, cwd)
     warnings = _warnings(given)
     values = _plain(given) | _grpc(given, warnings)
     values.setdefault("api_initial_workers", values.get("default_workers_per_model", 0))
     if switch(given, "debug"):
         values["default_workers_per_model"] = 1
-    if switch(given, "disable_token_authorization"):
-        values["authorization"] = "off"
     if "metric_time_interval" in given:
         values["metric_time_interval"] = given["metric_time_interval"]
     if "models" in given:
@@ -129,7 +138,7 @@ def _warnings(given: Mapping[str, str]) -> list[str]:
     unknown = [key for key in given if key not in KNOWN_KEYS]
     warnings = [f"{key!r:.100} is not used{suggest_key(key, KNOWN_KEYS - _SATISFIED)}" for key in unknown]
     warnings += [
-        f"{key} = {text!r:.100} is read as false, as TorchServe reads anything but true"
+        f"{key} = {text!r:.100} is read as {str(switch(given, key)).lower()}; write true or false"
         for key, text in given.items()
         if key in _THEIR_SWITCHES and text.lower() not in ("true", "false")
     ]

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from app.archives.manifest import MANIFEST_PATH
+from app.archives.manifest import FILE_FIELDS, MANIFEST_PATH
 from app.archives.needs import imported_by
 from app.config.settings import ModelSettings
 from app.sources import urls
@@ -19,7 +19,6 @@ from workers.spec import ModelSpec
 Stamp = tuple[int, int, int] | None  # Time of change, size and inode; None for a file that is not there.
 
 _DOCUMENTS = ("model-config.yaml", "index_to_name.json", MANIFEST_PATH)
-_MANIFEST_FILES = ("serializedFile", "modelFile", "configFile", "requirementsFile")
 _WEIGHTS_NAME = re.compile(r"""["']([^"'\n{}]{1,200}\.(?:pt|pth|pt2|onnx|safetensors|bin|ckpt))["']""")
 _WRITES = re.compile(r"(save|dump|write|export)\w*\(")
 
@@ -56,7 +55,7 @@ def files_of(spec: ModelSpec, declared: ModelSettings, store: Path | None) -> Fi
         return files_at(_contents(origin) if origin else [])  # It is served from a copy.
     root, model = spec.model_dir, (spec.manifest or {}).get("model", {})
     modules = modules_of(spec)
-    named = [root / model[key] for key in _MANIFEST_FILES if model.get(key)]
+    named = [root / model[key] for key in FILE_FIELDS if model.get(key)]
     known = [*modules, *(root / name for name in _DOCUMENTS), *(f for path in named for f in _contents(path))]
     return Files(_stamps(known), _stamps({root / name for name in _weights_named(modules)} - set(known)))
 

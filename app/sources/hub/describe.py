@@ -58,8 +58,10 @@ def describe(name: str, saved: Path, task: TaskName | None, options: HubOptions,
     }
     handler = HANDLER
     if task == "text-generation":
+        if options.truncate:
+            raise InvalidModel("config.hub.truncate does not go with text-generation: a prompt is never cut")
         handler, config = generation.HANDLER, config | generation.MODEL_CONFIG
-    if options.trust_remote_code:
+    if options.trust_remote_code or options.download_kernels:
         config["isolation"] = "process"  # Placement has not read that code.
     (folder / "model-config.yaml").write_text(json.dumps(config))
     model = {"handler": handler, "serializedFile": str(saved), "configFile": "model-config.yaml"}

@@ -20,6 +20,7 @@ from app.sources.hub.tasks import detect_task
 from app.sources.progress import Transfer, transferring
 from app.sources.urls import DownloadFailed
 from workers.errors import InvalidModel, ModelNotFound
+from workers.failures import hide_url_secrets
 from workers.hub.options import HubOptions, TaskName
 
 log = logging.getLogger("relight.registry")
@@ -72,7 +73,7 @@ class Download:
         except (InvalidModel, DownloadFailed):
             raise
         except Exception as error:  # The library lets its HTTP client's errors through, and changes clients.
-            cause = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+            cause = hide_url_secrets(f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}")
             raise DownloadFailed(f"Cannot download {self._label}: {cause}") from None
 
     def _from_hub(self) -> tuple[Path, TaskName]:

@@ -9,6 +9,7 @@ from typing import Any
 
 from app.archives.manifest import read_json
 from workers.errors import InvalidModel
+from workers.hub import ADAPTER_CONFIG
 
 CONFIG = "config.json"
 CARD = "README.md"
@@ -21,13 +22,14 @@ WEIGHTS = (
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
 )
+_ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 _SMALL = re.compile(r"[\w.-]+\.(json|txt|model|jinja|tiktoken|spm|codes)")
 _VOCABULARY = re.compile(r"tokenizer\.json|.*vocab\.(json|txt)|.*\.(model|tiktoken|spm)")
 _PROCESSOR = re.compile(r"(preprocessor|processor|tokenizer)_config\.json")
 # Without one of these, a model loads with the library's defaults and gives other answers.
 _SETTINGS = re.compile(
-    r"(tokenizer_|preprocessor_|sentence_\w+_|router_)?config\.json|config_sentence_transformers\.json"
-    r"|modules\.json|chat_template\.jinja|merges\.txt"
+    r"(tokenizer_|preprocessor_|generation_|adapter_|sentence_\w+_|router_)?config\.json"
+    r"|config_sentence_transformers\.json|modules\.json|chat_template\.jinja|merges\.txt"
 )
 _MODULES_WITH_WEIGHTS = ("Transformer", "Dense", "StaticEmbedding")
 
@@ -48,9 +50,10 @@ def weight_files(names: Collection[str], folder: Path) -> list[str]:
     """The weights of each module, and the root's last. `folder` already has the small files."""
     found = []
     for parent in sorted(_folders(names, folder), reverse=True):
-        offered = (posixpath.join(parent, name) for name in WEIGHTS)
-        if (chosen := next((name for name in offered if name in names), None)) is None:
+        if (chosen := _first_of(WEIGHTS, parent, names)) is None:
             continue
+        if adapter := _first_of(_ADAPTER_WEIGHTS, parent, names):
+            found.append(adapter)
         if not chosen.endswith(".index.json"):
             found.append(chosen)
         elif shards := read_json(folder / chosen).get("weight_map"):
@@ -70,14 +73,22 @@ def is_complete(folder: Path, listed: Collection[str] = ()) -> bool:
         settings = [name for name in small if _SETTINGS.fullmatch(posixpath.basename(name))]
         settings += [posixpath.join(path, CONFIG) for path, kind in modules if kind.endswith("Pooling")]
         with_weights = {path for path, kind in modules if kind.endswith(_MODULES_WITH_WEIGHTS)}
+        adapted = [
+            each for each in _folders(present, folder) if posixpath.join(each, ADAPTER_CONFIG) in present
+        ]
         return (
             bool(weights)
             and present >= {*weights, *settings}
+            and all(_first_of(_ADAPTER_WEIGHTS, parent, present) for parent in adapted)
             and with_weights <= set(map(posixpath.dirname, weights))
             and _reads_inputs(read_json(folder / CONFIG) if CONFIG in present or not modules else {}, present)
         )
     except InvalidModel:
         return False
+
+
+def _first_of(formats: Collection[str], parent: str, names: Collection[str]) -> str | None:
+    return next((name for each in formats if (name := posixpath.join(parent, each)) in names), None)
 
 
 def _reads_inputs(config: dict[str, Any], present: set[str]) -> bool:

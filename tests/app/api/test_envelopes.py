@@ -47,13 +47,15 @@ def test_batched_requests_each_get_their_own_results_headers_and_parameters(serv
 
 @pytest.mark.parametrize(("body", "status"), [({"instances": 5}, 400), ({"instances": [1, "refuse"]}, 422)])
 def test_a_bad_request_does_not_fail_its_neighbour(server, serve, body, status):
-    model = serve("json_pair", MIRROR, {"envelope": "json", **batches_of(2)})
+    model = serve("json_split", MIRROR, {"envelope": "json", "splitFailedBatches": True, **batches_of(2)})
     bad, good = together(lambda body: server.predict(model, json=body), [body, {"instances": [7]}])
     assert (bad.status_code, good.json()) == (status, {"predictions": [[7, 1, {}]]})
 
 
 def test_results_that_cannot_be_told_apart_are_never_guessed_at(server, serve):
-    model = serve("first_only", FIRST_ROW_ONLY, {"envelope": "kserve", **batches_of(2)})
+    model = serve(
+        "first_only", FIRST_ROW_ONLY, {"envelope": "kserve", "splitFailedBatches": True, **batches_of(2)}
+    )
     answers = together(lambda n: server.predict(model, json={"instances": [n]}).json(), [1, 2])
     assert answers == [{"predictions": [2]}, {"predictions": [4]}]
 

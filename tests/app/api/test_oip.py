@@ -76,10 +76,10 @@ def test_every_datatype_and_shape_comes_back_as_it_went(server, serve, binary):
             assert_same(result.as_numpy("output_0"), array)
 
 
-def test_json_keeps_nan_and_the_infinities(server, serve):
+def test_nan_and_the_infinities_come_back_as_null_in_json(server, serve):
     body = b'{"inputs": [{"name": "x", "datatype": "FP32", "shape": [2], "data": [NaN, -Infinity]}]}'
     response = server.client.post(f"/v2/models/{serve('same', SAME)}/infer", content=body)
-    assert b'"data":[NaN,-Infinity]' in response.content
+    assert b'"data":[null,null]' in response.content
 
 
 def test_bytes_of_any_content_and_number_come_back(server, serve):
@@ -125,7 +125,8 @@ def test_requests_of_one_layout_share_a_call_and_others_run_beside_them(server, 
 
 
 def test_a_model_that_folds_its_batch_never_mixes_requests(server, serve):
-    model = serve("total", "def predict(batch):\n    return batch.sum(axis=0, keepdims=True)", batches_of(2))
+    config = {"splitFailedBatches": True, **batches_of(2)}
+    model = serve("total", "def predict(batch):\n    return batch.sum(axis=0, keepdims=True)", config)
     responses = together(lambda n: post(server, model, tensor([[n], [n]])), [1, 10])
     assert [response.json()["outputs"][0]["data"] for response in responses] == [[2], [20]]
 

@@ -9,6 +9,7 @@ import numpy as np
 import onnx
 import pytest
 import torch
+import yaml
 
 from tests.app.api.support import assert_same, batches_of, infer, post, tensor, together
 from tests.support.faulty import error_of
@@ -37,6 +38,16 @@ OWN_STEPS = """
         def get_insights(self, data, raw, target):
             return data + target
 """
+
+
+ONE_STEP = """
+    from ts.torch_handler.base_handler import BaseHandler
+
+    class Handler(BaseHandler):
+        def {step}(self, *given):
+            return super().{step}(*given)
+"""
+SIGNATURE = {"tensorSignature": {"inputs": [{"name": "x", "datatype": "FP32", "shape": [-1, 3]}]}}
 
 
 @pytest.fixture(scope="module")
@@ -69,7 +80,7 @@ def serve_file(serve, files):
         return serve(
             f"{file}_{handler}{name}".replace(".", "_"),
             contents,
-            config,
+            SIGNATURE if handler == "handler.py" else config,
             handler=handler,
             serializedFile=file,
         )
@@ -145,11 +156,25 @@ def test_a_handlers_own_format_parameters_and_explanations_work_on_the_same_rout
     assert response.json()["outputs"][0]["data"] == [11, 12, 13]
 
 
+@pytest.mark.parametrize("step", ["preprocess", "postprocess", "handle"])
+def test_raw_tensors_skip_no_step_unless_a_signature_is_declared(server, serve, files, step):
+    model = serve(
+        step, {"handler.py": ONE_STEP.format(step=step), "m.pt": files["m.pt"]}, serializedFile="m.pt"
+    )
+    for route in "infer", "explain":
+        message = error_of(post(server, model, tensor(X.tolist()), route=route), 400)
+        assert f"own {step}." in message and "declare tensorSignature" in message
+
+
 def test_files_sent_as_bytes_go_through_the_whole_handler(server, serve):
     example = ROOT / "app/example"
     contents = {name: (example / name).read_bytes() for name in ("handler.py", "model.py", "weights.pt")}
-    model = serve("digits", contents, serializedFile="weights.pt", modelFile="model.py")
+    config = yaml.safe_load((example / "model-config.yaml").read_text())
+    model = serve("digits", contents, config, serializedFile="weights.pt", modelFile="model.py")
     image = (ROOT / "examples/digit.png").read_bytes()
     answers = infer(server, model, {"image": np.array([image] * 2, object)}).as_numpy("output_0")
     digit = server.predict(model, content=image).json()["digit"]
     assert [json.loads(answer)["digit"] for answer in answers] == [digit] * 2
+    blank = np.zeros((2, 1, 28, 28), "float32")  # The bundled model declares its tensors.
+    assert infer(server, model, {"x": blank}).as_numpy("output_0").shape == (2, 10)
+    assert "'second'" in error_of(server.predict(model, files={"data": image, "second": image}), 400)

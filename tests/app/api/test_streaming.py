@@ -100,7 +100,7 @@ def broken_stream(server, model, job):
 @contextlib.contextmanager
 def not_reading(server, model, job):
     body = json.dumps(job)
-    head = f"POST /predictions/{model} HTTP/1.1\r\nHost: test\r\nContent-Type: application/json\r\n"
+    head = f"POST /predictions/{model} HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\n"
     with socket.create_connection(("127.0.0.1", server.port), timeout=120) as sock:
         sock.sendall(f"{head}Content-Length: {len(body)}\r\n\r\n{body}".encode())
         yield sock

@@ -76,7 +76,8 @@ def test_tests_and_a_virtual_environment_in_the_folder_do_not_cost_it_its_thread
 
 def test_secrets_environments_and_earlier_archives_are_not_packed(server, tmp_path):
     result = packed(server.home / "greet", "--export-path", tmp_path)
-    assert "Left out .env, env;" in result.output
+    for listed in "/.env (hidden)", "/env (a virtual environment)", "/greet.mar (an archive)":
+        assert listed in result.output
     with zipfile.ZipFile(tmp_path / "greet.mar") as archive:
         assert not [name for name in archive.namelist() if name.startswith((".env", "env/", "greet.mar"))]
 

@@ -86,8 +86,6 @@ def test_ordinary_aliases_and_empty_files_work(tmp_path):
     assert config(tmp_path, "# nothing yet\n") == {}
 
 
-def test_the_config_file_is_inside_the_model_and_may_be_missing(tmp_path, caplog):
+def test_the_config_file_is_inside_the_model(tmp_path):
     with pytest.raises(InvalidModel, match="outside the model's folder"):
         read_model_config(tmp_path, Manifest(config_file="../c.yaml"))
-    assert read_model_config(tmp_path, Manifest(config_file="gone.yaml")) == {}
-    assert "gone.yaml" in caplog.text

@@ -8,6 +8,7 @@ import pytest
 import typer
 from typer.testing import CliRunner
 
+from app.archives.folders import is_one_model
 from app.cli.pack import pack
 from app.config.settings import ModelSettings, Settings
 from tests.app.registry.support import resolved
@@ -18,6 +19,8 @@ FILES = {
     "src/net.py": "",
     "src/w.pt": "weights",
     "src/config.yaml": "batchSize: 4\n",
+    "src/typo.yaml": "batchSise: 4",
+    "src/warm.yaml": "warmup: [a/deep/x.json, absent.json]",
     "src/needs.txt": "",
     "src/a/util.py": "a",
     "src/a/deep/x.json": "{}",
@@ -112,6 +115,8 @@ def test_folders_can_be_kept_relative_to_the_handler():
         ("--runtime LSP", "C++ backend"),
         ("--model-name ../m", "cannot be a model's name"),
         ("-c src/w.pt", "must hold keys and values"),
+        ("-c src/typo.yaml", "'batchSise' is not a setting; write 'batchSize'"),
+        ("-c src/warm.yaml", "absent.json is a warmup sample, but would not be in the archive"),
         ("--model-name src --archive-format no-archive -f", "not a packed model"),
     ],
 )
@@ -130,6 +135,34 @@ def test_only_force_replaces_an_archive_and_it_never_packs_itself(form, name):
     assert "use --force" in run(flags).output
     assert run(f"{flags} -f").exit_code == 0
     assert opened(name) == first
+
+
+@pytest.mark.parametrize(("form", "suffix"), [("default", ".mar"), ("tgz", ".tar.gz"), ("no-archive", "")])
+def test_another_version_is_written_beside_the_first(form, suffix):
+    flags = f"src --handler src/service.py --model-name src --archive-format {form} --export-path src"
+    assert run(f"{flags} -v 1.0").exit_code == 0
+    first = opened(f"src/src{suffix}")
+    second = run(flags)
+    assert (second.stdout, "--force" in second.output) == (f"src/src-2.0{suffix}\n", False)
+    assert f"src-2.0{suffix} already exists; use --force" in run(flags).output
+    assert run(f"{flags} --force").exit_code == 0
+    assert opened(f"src/src{suffix}") == first
+    assert opened(f"src/src-2.0{suffix}")[0] == first[0]
+    assert opened(f"src/src-2.0{suffix}")[1]["model"]["modelVersion"] == "2.0"
+    Path("src/handler.py").touch()
+    assert is_one_model(Path("src"))
+
+
+def test_force_replaces_another_version_as_torch_model_archiver_does():
+    assert run("--handler src/service.py -v 1.0").exit_code == 0
+    assert run("--handler src/service.py -f").stdout == "m.mar\n"
+    assert opened("m.mar")[1]["model"]["modelVersion"] == "2.0"
+
+
+def test_warmup_samples_come_along():
+    Path("src/config.yaml").write_text("warmup: a/deep/x.json")
+    assert run("--handler src/service.py -c src/config.yaml").exit_code == 0
+    assert sorted(opened("m.mar")[0]) == ["a/deep/x.json", "config.yaml", "service.py"]
 
 
 def test_force_never_destroys_a_file_that_it_packs():

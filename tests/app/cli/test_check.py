@@ -179,3 +179,17 @@ def test_a_deployment_is_warned_of_open_management_and_of_settings_for_no_model(
     done = relight("check", "config.properties", "--model-store", "store", cwd=deployment)
     assert done.stdout.endswith("3 of 3 passed.\n")
     assert "with no key" in done.stderr and "'echo' version '9.0' match no model" in done.stderr
+
+
+def test_it_says_what_a_bad_input_does_to_a_batch_and_outlasts_a_move(tmp_path):
+    moves = (
+        "def predict(batch):\n    __builtins__['__import__']('signal').signal(10, print)\n    return batch"
+    )
+    write(tmp_path, {"sample.txt": "hello"})
+    write_mar(tmp_path / "once.mar", moves, config={"batchSize": 2})
+    write_mar(tmp_path / "twice.mar", SHOUT, config={"batchSize": 2, "splitFailedBatches": True})
+    done = relight("check", "once.mar", "twice.mar", "--sample", "sample.txt", cwd=tmp_path)
+    once, twice = (" ".join(sections(done.stdout)[name].split()) for name in ("once", "twice"))
+    assert done.returncode == 0, done.stdout
+    assert "fails its whole batch" in once and "`splitFailedBatches: true`" in once and "moved" in once
+    assert "bad input fails alone" in twice

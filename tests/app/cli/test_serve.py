@@ -12,7 +12,7 @@ import warnings
 import pytest
 
 from tests.app.cli.commands import RELIGHT, SHOUT, Serve, relight, write
-from tests.support.server import ECHO, ROOT, free_port, write_mar
+from tests.support.server import ECHO, KEY, ROOT, free_port, write_mar
 
 NET = """
     import torch
@@ -110,7 +110,9 @@ def test_models_shows_workers_and_last_errors(server):
     rows = {line.split()[0]: line.split() for line in table.splitlines()}
     assert rows["shout"][:7] == ["shout", "1.0", "READY", "1/1", "thread", "on", "cpu"]
     assert rows["broken"][2] == "FAILED"
-    assert "ModuleNotFoundError: No module named 'cv2_that_nobody_has'" in errors
+    assert "ModuleNotFoundError: its message needs the management key" in errors
+    with_key = relight("models", server.url, "--key", KEY, cwd=server.home)
+    assert "ModuleNotFoundError: No module named 'cv2_that_nobody_has'" in with_key.stdout
 
 
 def test_models_sends_the_configured_key_only_to_the_configured_address(server):

@@ -73,6 +73,11 @@ def test_grpc_is_off_without_its_extra(load, monkeypatch):
         ("metric_time_interval=5", "metric_time_interval", 5),
         ("ipex_enable=false", "warnings", []),
         (
+            'models={"m": {"1": {"idleTimeout": 5}}}',
+            "model_overrides",
+            {"m": {"1": ModelOptions(idle_timeout=5)}},
+        ),
+        (
             'models={"m": {"1": {"batchSize": "4", "minWorkers": 0, "maxBatchDelay": -1, "marName": "x"}}}',
             "model_overrides",
             {"m": {"1": ModelOptions(batch_size=4)}},
@@ -94,12 +99,11 @@ def test_variables_with_irregular_names_or_switches_of_their_own(load):
     variables = {
         "TS_TOKEN_EXPIRATION_TIME_MIN": "5",
         "TS_HEADER_KEY_SEQUENCE_END": "x",
-        "TS_ALLOWED_URLS": "a",
     }
     settings = load("enable_envvars_config=true", TS_MODELS="not JSON", **variables)
     assert (settings.token_expiration_min, settings.sequence_end_header) == (5, "x")
-    assert settings.allowed_urls != ["a"] and "use_env_allowed_urls" in settings.warnings[0]
-    assert load("enable_envvars_config=true\nuse_env_allowed_urls=true", **variables).allowed_urls == ["a"]
+    both = "enable_envvars_config=true\nuse_env_allowed_urls=true"
+    assert load(both, TS_ALLOWED_URLS="a").allowed_urls == ["a"]
 
 
 @pytest.mark.parametrize("text", ["yes", "1", "truedefault_response_timeout=60"])
@@ -120,7 +124,6 @@ def test_whatever_is_not_used_is_reported(load):
         "Ignored without enable_envvars_config=true: TS_JOB_QUEUE_SIZE",
         "'job_que_size' is not used; the nearest valid key is job_queue_size",
         "models.m.1.batch_size is not used; the nearest valid key is batchSize",
-        "The model API will fetch and run an archive from any URL; set allowed_urls",
     ]
 
 
@@ -133,6 +136,8 @@ def test_whatever_is_not_used_is_reported(load):
         ("models={\n}", "models: not valid JSON"),
         ('models={"m": {"batchSize": 1}}', "models.m.batchSize must be a JSON object"),
         ('model_snapshot={"models": {"m": {"1": {}}}}', "needs a marName"),
+        ('models={"m": {"1": {"idleTimeot": 5}}}', "did you mean idleTimeout?"),
+        ('models={"m": {"1": {"lazy": "flase"}}}', "lazy = 'flase'"),
         ("relight_snapshot_format=2", "in format '2'"),
         ("keystore=a.p12", "openssl pkcs12 -in a.p12"),
         ("keystore=a.jks\nkeystore_type=JKS", "keytool -importkeystore -srckeystore a.jks"),

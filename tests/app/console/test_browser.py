@@ -7,7 +7,7 @@ import httpx
 import pytest
 from PIL import Image
 
-from tests.support.browser import HANDLER, MARKUP, browser, expect, page, send, visit  # noqa: F401
+from tests.support.browser import HANDLER, MARKUP, browser, expect, give_key, page, send, unlock, visit  # noqa: F401
 from tests.support.server import KEY, Server, free_port, write_mar
 
 # ruff: noqa: F811
@@ -19,11 +19,6 @@ def server():
     with Server() as server:
         server.deploy("echo", HANDLER)
         yield server
-
-
-def give_key(page, label, key):
-    page.get_by_label(label).fill(key)
-    page.get_by_role("button", name="Use keys").click()
 
 
 def test_models_and_workers_appear_and_go_without_a_reload(page, server):
@@ -58,9 +53,10 @@ def test_markup_in_a_version_an_error_or_a_reply_stays_text(page, server):
     send(page, MARKUP)
     expect(page.locator("#reply-body pre")).to_have_text(MARKUP)
     send(page, f"raise {MARKUP}")
+    expect(page.locator("#failures summary")).to_contain_text("ValueError")
+    expect(page.locator("#failures")).not_to_contain_text(MARKUP)
+    unlock(page)
     expect(page.locator("#failures summary")).to_contain_text(MARKUP)
-    page.get_by_role("button", name="Show tracebacks").click()
-    give_key(page, "Management key", KEY)
     expect(page.locator("#failures pre")).to_contain_text("raise ValueError(body)")
     expect(page.locator("#failures pre")).to_contain_text(MARKUP)
     expect(page.locator("#injected, img[src=x]")).to_have_count(0)
@@ -70,11 +66,11 @@ def test_an_open_failure_stays_open_when_a_newer_one_arrives(page, server):
     server.deploy("flaky", HANDLER)
     visit(page, server, "flaky")
     send(page, "raise first")
+    unlock(page)
     page.locator("#failures summary").click()
     send(page, "raise second")
     expect(page.locator("#failures summary")).to_contain_text(["second", "first"])
     expect(page.locator("#failures details[open]")).to_contain_text("first")
-    expect(page.locator("#failures")).not_to_contain_text("raise ValueError(body)")
 
 
 def test_a_model_that_cannot_load_says_why(page, server):
@@ -82,6 +78,8 @@ def test_a_model_that_cannot_load_says_why(page, server):
     server.register("unloadable.mar", initial_workers=1, synchronous=False)
     visit(page, server, "unloadable")
     expect(page.locator("#summary")).to_contain_text("Failed")
+    expect(page.locator("#workers")).to_contain_text("ModuleNotFoundError")
+    unlock(page)
     expect(page.locator("#workers")).to_contain_text("No module named 'no_such_package' (at handler.py:1)")
 
 
@@ -127,6 +125,7 @@ def test_it_fits_a_phone_and_follows_the_colour_scheme(page, server):
     page.set_viewport_size({"width": 360, "height": 700})
     visit(page, server, name)
     send(page, "raise " + "x" * 500)
+    unlock(page)
     page.locator("#failures summary").click()
     assert page.evaluate("document.documentElement.scrollWidth") == 360
     light, dark = "rgb(247, 246, 244)", "rgb(18, 17, 16)"

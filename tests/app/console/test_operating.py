@@ -11,7 +11,7 @@ import wave
 import pytest
 from PIL import Image
 
-from tests.support.browser import HANDLER, browser, expect, page, send, visit  # noqa: F401
+from tests.support.browser import HANDLER, browser, expect, page, send, unlock, visit  # noqa: F401
 from tests.support.server import Server
 
 # ruff: noqa: F811
@@ -55,6 +55,7 @@ def test_failing_requests_are_errors_and_an_open_failure_outlasts_a_flood(page, 
     server.deploy("failing", HANDLER)
     visit(page, server, "failing")
     with traffic(server, "failing", "raise same"):
+        unlock(page)
         expect(page.get_by_role("link", name="failing")).to_contain_text("100% errors")
         expect(page.locator("#errors .value")).to_have_text("100")
         expect(page.locator("#throughput .value")).to_have_text("0")

@@ -49,7 +49,7 @@ def test_a_4xx_is_typed_as_a_fault_of_the_server_only_where_torchserve_does_that
 @pytest.mark.parametrize(
     ("origin", "host", "allowed"),
     [
-        (None, "rebound.test", True),
+        (None, "rebound.test", False),
         ("http://rebound.test:8000", "rebound.test:8000", False),
         ("http://localhost.rebound.test", "localhost.rebound.test", False),
         ("http://127.0.0.1.rebound.test", "127.0.0.1.rebound.test", False),
@@ -64,7 +64,8 @@ def test_a_4xx_is_typed_as_a_fault_of_the_server_only_where_torchserve_does_that
 def test_without_a_key_loopback_takes_changes_only_from_its_own_pages(server, origin, host, allowed):
     headers = {"host": host} | ({"origin": origin} if origin else {})
     response = server.client.put("/models/refuses/1.0/set-default", headers=headers)
-    assert response.is_success if allowed else "cors_allowed_origin" in error_of(response, 403)
+    remedy = "allowed_hosts" if "rebound" in host else "cors_allowed_origin"
+    assert response.is_success if allowed else remedy in error_of(response, 403)
 
 
 def test_with_a_key_a_page_behind_a_proxy_may_change_things():

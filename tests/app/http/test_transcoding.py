@@ -75,7 +75,7 @@ def test_a_plain_function_gets_opaque_bytes_as_they_came(server):
 
 def test_a_model_that_is_still_loading_is_asked_how_it_reads(server):
     write_mar(server.store / "late.mar", "import time; time.sleep(0.5)\n" + PLAIN)
-    body = gzip.compress(b'\r\n {"url": "late.mar", "initialWorkers": 1, "synchronous": false}')
+    body = gzip.compress(b'\r\n {"url": "late.mar", "initial_workers": 1, "synchronous": false}')
     assert post(server, "/models", body, FORM, client="admin").status_code == 202
     assert post(server, "/predictions/late", gzip.compress(b"[1]")).text == "[1]"
 

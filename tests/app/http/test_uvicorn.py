@@ -19,6 +19,15 @@ def test_several_uvicorn_processes_are_refused_with_the_remedy():
     with server:
         server.wait_log("Pass --workers 1")
         assert "Traceback" not in server.log and not server.state.exists()
+        assert server.process.returncode != 0
+
+
+@pytest.mark.parametrize(
+    "settings", [{"inference_address": "https://localhost"}, {"certificate_file": "a.pem"}]
+)
+def test_tls_that_uvicorn_would_not_serve_stops_the_start(settings):
+    with pytest.raises(RuntimeError, match="Give it --ssl-certfile"), Server(settings):
+        pass
 
 
 def test_the_pure_python_parser_and_loop_serve_threads_and_children():

@@ -140,7 +140,7 @@ def test_connections_are_shared_evenly_and_no_other_socket_listens(server):
     with contextlib.ExitStack() as stack:
         for _ in range(12):
             sock = stack.enter_context(connect(server))
-            sock.sendall(b"GET /livez HTTP/1.1\r\nHost: a\r\n\r\n")
+            sock.sendall(b"GET /livez HTTP/1.1\r\nHost: localhost\r\n\r\n")
             assert read_response(sock).status == 200
         found = [psutil.Process(pid).net_connections("all") for pid in server.pids()]
     assert all(any(each.status == "ESTABLISHED" for each in connections) for connections in found)

@@ -2,7 +2,6 @@
 
 import os
 import signal
-import socket
 import subprocess
 import sys
 import textwrap
@@ -15,6 +14,7 @@ import psutil
 import pytest
 
 from tests.conformance.harness import OneShotTransport
+from tests.support.isolation import require_isolation
 from tests.support.server import KEY, wait_for
 
 HANDLER = """
@@ -62,14 +62,14 @@ CONFIG = f"""
 
 @pytest.fixture(scope="module")
 def client(tmp_path_factory):
-    assert [name for _, name in socket.if_nameindex()] == ["lo"], "run test_cluster.py, not this file"
     assert (Path.home() / "ray_bootstrap_config.yaml").exists()
     folder = tmp_path_factory.mktemp("deployment")
     (folder / "handler.py").write_text(textwrap.dedent(HANDLER))
     (folder / "typed.py").write_text(textwrap.dedent(TYPED))
     (folder / "config.toml").write_text(textwrap.dedent(CONFIG))
     serve = [Path(sys.executable).with_name("serve"), "run", "app.ray_serve:build"]
-    with (folder / "log").open("w") as log:
+    with (folder / "log").open("w") as log, pytest.MonkeyPatch.context() as patch:
+        require_isolation(patch)
         arguments = ["config=config.toml", "min_replicas=2", "max_replicas=2"]
         process = subprocess.Popen([*serve, *arguments], cwd=folder, stdout=log, stderr=log)
 

@@ -53,7 +53,7 @@ def idle(url, **options):
 
 
 async def listing(registry):
-    return await management.list_models(registry, management.Page(), secrets=False)
+    return await management.list_models(registry, management.Page(), secrets=True)
 
 
 async def test_an_archive_that_cannot_be_opened_is_reported_until_someone_deals_with_it(

@@ -2,7 +2,6 @@ import dataclasses
 
 import pytest
 
-from app.archives.model_config import parse_model_config
 from app.config.settings import ModelOptions, ModelSettings, Settings
 from app.registry.startup import EXAMPLE, declared_models, store_models
 from tests.app.registry.support import resolved
@@ -95,7 +94,7 @@ def test_every_yaml_key_reaches_the_spec(resolve):
             {"parallel_type": "pp", "parallel_level": 4},
         ),
         ({"parallelType": "custom", "parallelLevel": 4}, {"parallel_type": "custom", "parallel_level": 4}),
-        ({"device": "cuda:7", "handler": {"batchSize": 9}, "warmup": "absent.json"}, {}),
+        ({"device": "cuda:7", "handler": {"batchSize": 9}}, {}),
     ],
 )
 def test_yaml_values_are_put_in_the_servers_terms(resolve, yaml, expected):
@@ -112,27 +111,6 @@ def test_warmup_samples_are_files_of_the_model(resolve):
     assert spec.warmup == (spec.model_dir / "sample.json",)
     with pytest.raises(ServingError, match="outside the model's folder"):
         resolve({"warmup": ["../sample.json"]})
-
-
-def test_misspelt_keys_and_bad_values_get_a_warning_and_the_handlers_keys_none():
-    document = {
-        "batch_size": 4,
-        "minWorker": 1,
-        "maxBatchDelay": "soon",
-        "deviceIds": [0, -1],
-        "jobQueueSize": 5,
-    }
-    config, warnings = parse_model_config(
-        {**document, "threshold": 1, "model_name": "x", "device": "cpu", 3: 4}
-    )
-    assert config.model_dump(exclude_defaults=True) == {"job_queue_size": 5}
-    assert [warning.split()[0] for warning in warnings] == [
-        "'batch_size'",
-        "'minWorker'",
-        "maxBatchDelay",
-        "deviceIds",
-    ]
-    assert "did you mean 'batchSize'" in warnings[0] and "not 'soon'" in warnings[2]
 
 
 def test_the_declaration_beats_the_yaml_then_the_overrides_then_the_server(resolve):
@@ -154,7 +132,6 @@ def test_the_declaration_beats_the_yaml_then_the_overrides_then_the_server(resol
         ({"minWorkers": 2}, {}, (2, 2)),
         ({"maxWorkers": 2}, {}, (2, 2)),
         ({"minWorkers": 0, "maxWorkers": 0}, {}, (4, 4)),
-        ({"minWorkers": 3, "maxWorkers": 2}, {}, (3, 3)),
         ({"minWorkers": 2, "maxWorkers": 3}, {"max_workers": 1}, (1, 1)),
         ({"minWorkers": 2, "maxWorkers": 3}, {"min_workers": 0, "max_workers": 0}, (0, 0)),
     ],
@@ -236,9 +213,3 @@ def test_which_models_load_at_startup(tmp_path, settings, expected):
 def test_the_example_loads_only_when_nothing_is_configured():
     assert [model.url for model in declared_models(Settings())] == [str(EXAMPLE)]
     assert declared_models(Settings(serve_example=False)) == []
-
-
-def test_an_unknown_device_type_is_told_the_choices():
-    config, warnings = parse_model_config({"deviceType": "cpu."})
-    assert config.device is None
-    assert warnings == ["deviceType is ignored: expected cpu, gpu, auto, cuda, cuda:N or mps, not 'cpu.'"]

@@ -87,13 +87,13 @@ def test_a_failed_synchronous_registration_gives_the_cause_and_is_undone(server)
     assert server.register(archive(server)).status_code == 200
 
 
-def test_a_failed_asynchronous_registration_stays_listed_and_only_the_key_shows_tracebacks(server):
+def test_a_failed_asynchronous_registration_stays_listed_and_only_the_key_shows_the_cause(server):
     assert server.register(archive(server, BROKEN), synchronous="false").status_code == 202
     wait_for(lambda: server.describe("m")["status"] == "FAILED")
-    failure = server.client.get("/models/m").json()[0]["failures"][-1]
+    assert server.client.get("/models/m").json()[0]["failures"][-1].keys() == {"time", "kind", "type"}
+    failure = server.admin.get("/models/m").json()[0]["failures"][-1]
     assert (failure["type"], failure["message"], failure["line"]) == ("RuntimeError", "no weights", 3)
-    assert failure["file"].endswith("handler.py") and "traceback" not in failure
-    assert "no weights" in server.admin.get("/models/m").json()[0]["failures"][-1]["traceback"]
+    assert failure["file"].endswith("handler.py") and "no weights" in failure["traceback"]
     assert server.predict("m").status_code == 503
 
 
@@ -208,7 +208,7 @@ class QuietFiles(http.server.SimpleHTTPRequestHandler):
         pass
 
 
-def test_a_signature_is_shown_only_to_the_holder_of_the_key(server, tmp_path):
+def test_a_signature_is_shown_to_nobody(server, tmp_path):
     write_mar(tmp_path / "remote.mar", {"handler.py": HELLO}, name="m")
     files = functools.partial(QuietFiles, directory=tmp_path)
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), files) as web:
@@ -216,9 +216,9 @@ def test_a_signature_is_shown_only_to_the_holder_of_the_key(server, tmp_path):
         url = f"http://127.0.0.1:{web.server_port}/remote.mar"
         assert server.register(f"{url}?sig=s3cret").status_code == 200
         web.shutdown()
-    assert server.admin.get("/models/m").json()[0]["modelUrl"] == f"{url}?sig=s3cret"
+    assert server.admin.get("/models/m").json()[0]["modelUrl"] == url
     assert server.client.get("/models/m").json()[0]["modelUrl"] == url
-    assert "s3cret" not in server.client.get("/models").text
+    assert "s3cret" not in server.admin.get("/models").text
     assert (server.store / "remote.mar").exists()
     server.admin.delete("/models/m")
     assert not list(server.store.glob("*remote*"))
@@ -226,13 +226,53 @@ def test_a_signature_is_shown_only_to_the_holder_of_the_key(server, tmp_path):
     assert "s3cret" not in server.log
 
 
-def test_a_parameter_that_is_ignored_gets_a_warning(server):
-    server.register(archive(server), batchsize=4, initial_workers=0).raise_for_status()
-    server.admin.put("/models/m", params={"min_workers": 0}).raise_for_status()
-    server.admin.put("/models/m/1.0/set-default", json={"force": True}).raise_for_status()
-    server.wait_log("The management parameter 'batchsize' is ignored; did you mean batch_size?")
-    server.wait_log("The management parameter 'min_workers' is ignored; did you mean min_worker?")
-    server.wait_log("The body of a PUT to the management API is ignored")
+@pytest.mark.parametrize(
+    ("call", "body", "cause"),
+    [
+        ("POST /models?url=m-1.0.mar&model_name=n&batchsize=4", b"", "did you mean batch_size?"),
+        ("POST /models?url=m-1.0.mar&model_name=n", b"batch_size=4", "not valid JSON"),
+        ("POST /models?url=m-1.0.mar&model_name=n", b"[4]", "must be a JSON object"),
+        ("POST /models?url=m-1.0.mar&model_name=n", b'{"model_name": "o"}', "more than once"),
+        ("POST /models?url=m-1.0.mar", b'{"model_name": "n", "model_name": "o"}', "more than once"),
+        ("POST /models?url=m-1.0.mar&model_name=n", b'{"batch_size": true}', "Parameter batch_size"),
+        ("PUT /models/m?min_workers=4", b"", "did you mean min_worker?"),
+        ("PUT /models/m?min_workers", b"", "did you mean min_worker?"),
+        ("PUT /models/m", b'{"min_worker": 4}', "takes no body"),
+        ("PUT /models/m?min_worker=", b"", "min_worker is empty"),
+        ("PUT /models/m?min_worker=2&min_worker=3", b"", "more than once"),
+        ("PUT /models/m?synchronous=yes", b"", "expected true or false"),
+        ("PUT /models/m?model_name=other", b"", "contradicts the path"),
+        ("PUT /models/m/1.0?model_version=2.0", b"", "contradicts the path"),
+        ("PUT /models/m/2.0/set-default?force=true", b"", "Unknown parameter 'force'"),
+        ("PUT /models/m/2.0/set-default", b'{"force": true}', "takes no body"),
+        ("DELETE /models/m/2.0?version=3.0", b"", "did you mean model_version?"),
+        ("DELETE /models/m/2.0?model_version=", b"", "model_version is empty"),
+        ("DELETE /models/m/2.0", b'{"model_version": "3.0"}', "takes no body"),
+        ("PUT /traffic/m?shadow=2.0", b'{"weights": {"1.0": 1}}', "Unknown parameter 'shadow'"),
+        ("PUT /traffic/m", b'{"weights": {"1.0": 9, "1.0": 1}}', "more than once"),
+        ("DELETE /traffic/m?only=shadow", b"", "Unknown parameter 'only'"),
+        ("POST /workflows?url=w.war&name=n", b"", "Unknown parameter 'name'"),
+        ("DELETE /workflows/w", b'{"keep_models": true}', "takes no body"),
+        ("GET /token?type=inference&minutes=5", b"", "Unknown parameter 'minutes'"),
+    ],
+)
+def test_a_change_that_is_not_wholly_understood_changes_nothing(server, call, body, cause):
+    for version in "1.0", "2.0":
+        server.register(archive(server, version=version), initial_workers=0)
+    before = server.admin.get("/models/m/all").json()
+    response = server.admin.request(*call.split(), content=body)
+    assert response.status_code == 400 and cause in response.json()["message"]
+    assert (names(server), server.admin.get("/models/m/all").json()) == (["m"], before)
+
+
+def test_torchserves_parameters_and_harmless_repeats_are_taken(server):
+    for version in "1.0", "2.0":
+        body = {"url": archive(server, version=version), "initial_workers": 0, "handler": None}
+        server.admin.post("/models?initial_workers=0&model_name=", json=body).raise_for_status()
+    server.admin.put("/models/m?min_worker=0&number_gpu=1&timeout=-1", json={}).raise_for_status()
+    assert error(server.admin.delete("/models/m?model_version=3.0")) == (404, "ModelVersionNotFoundException")
+    server.admin.delete("/models/m?model_version=2.0&synchronous=True&timeout=5").raise_for_status()
+    assert [each["modelVersion"] for each in server.client.get("/models/m/all?_=1").json()] == ["1.0"]
 
 
 def test_a_refused_url_gets_torchserves_first_words(server):

@@ -108,3 +108,10 @@ def test_an_interrupted_install_is_done_again(installer, tmp_path):
     (folder / "dep.py").unlink()
     assert installer("b", files) == (folder,)
     assert (folder / "dep.py").read_text() == "one"
+
+
+@pytest.mark.slow
+def test_the_installers_output_shows_no_signature(installer):
+    with pytest.raises(InvalidModel, match=r"https://example\.invalid/dep") as caught:
+        installer("a", {"requirements.txt": b"not valid https://example.invalid/dep?signature=secret"})
+    assert "secret" not in caught.value.message

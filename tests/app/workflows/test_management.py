@@ -110,7 +110,8 @@ def test_start_up_loads_workflows_while_the_api_is_off_and_reports_a_bad_one():
             [{"workflowName": "b", "workflowUrl": "b.war"}],
             "1",
         )
-        assert "it needs a dag" in page["startupErrors"]["c"]
+        assert "management key" in page["startupErrors"]["c"]
+        assert "it needs a dag" in server.admin.get("/workflows").json()["startupErrors"]["c"]
         assert "could not be opened" in message(run(server, "c"), 503)
         assert "c (workflow) could not be opened" in server.client.get("/readyz").text
         assert register(server, "a.war").status_code == server.admin.delete("/workflows/b").status_code == 405
@@ -127,14 +128,14 @@ def test_a_fetched_workflow_survives_a_kill_and_a_start_without_its_model(tmp_pa
             response = register(server, url, workflow_name="kept", startup_timeout=77)
             origin.shutdown()
         assert response.status_code == 200, response.text
-        assert "secret" not in server.client.get("/workflows").text + server.log
+        assert "secret" not in server.admin.get("/workflows").text + server.log
 
         server.stop(signal.SIGKILL)
         model.rename(tmp_path / "away")
         server.start()
         assert (
             "model.mar is not in the model store"
-            in server.client.get("/workflows").json()["startupErrors"]["kept"]
+            in server.admin.get("/workflows").json()["startupErrors"]["kept"]
         )
 
         server.stop()

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.app.workflows.support import NODES, deploy, message, run
+from tests.app.workflows.support import CHAIN, NODES, deploy, message, run
 from tests.support.server import wait_for, write_mar
 
 
@@ -28,14 +28,21 @@ def test_each_node_is_timed_and_counted_and_a_function_needs_no_process(server):
 
 
 def test_a_failure_names_its_node_and_cause_but_not_the_exceptions_text(server, tmp_path):
-    response = run(server, "chain", model={"raise": 1, "log": tmp_path / "log"})
+    deploy(server, "twice", CHAIN.replace("model.mar", "model.mar, retry-attempts: 1"))
+    response = run(server, "twice", model={"raise": 1, "log": tmp_path / "log"})
     request_id = response.headers["x-request-id"]
     assert message(response, 500) == (
         "Error executing model after 2 attempts: "
         f"Prediction failed: the handler raised KeyError (request {request_id}-2)"
     )
     assert (tmp_path / "log").read_text().split() == [request_id, f"{request_id}-2"]
-    assert server.describe("chain__model")["failures"][-1]["message"] == "'a secret'"
+    assert server.describe("twice__model")["failures"][-1]["message"] == "'a secret'"
+
+
+def test_a_node_is_tried_once_unless_its_spec_says_otherwise(server, tmp_path):
+    response = run(server, "chain", model={"raise": 1, "log": tmp_path / "log"})
+    assert message(response, 500).startswith("Error executing model: Prediction failed")
+    assert (tmp_path / "log").read_text().split() == [response.headers["x-request-id"]]
 
 
 @pytest.mark.parametrize(
@@ -43,7 +50,10 @@ def test_a_failure_names_its_node_and_cause_but_not_the_exceptions_text(server, 
     [
         ({"refuse": 422}, "no such customer"),
         ({"status": 422, "say": "too dark"}, "It answered 422: too dark"),
-        ({"stream": ["too "], "late_status": 422}, "The handler ended its stream with status 422"),
+        (
+            {"stream": ["a"], "late_status": 422, "say": "dark"},
+            "The handler ended its stream with status 422: dark",
+        ),
     ],
 )
 def test_a_deliberate_refusal_keeps_its_status_and_is_not_retried(server, tmp_path, orders, cause):

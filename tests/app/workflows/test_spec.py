@@ -11,15 +11,15 @@ models:
   timeout-ms: 2000
   double:
     url: double.mar
-    retry-attempts: 0
+    retry-attempts: 2
 dag:
   prepare: [double, merge]
   double: [merge]
 """
 
 
-def parse(text):
-    return parse_spec(yaml.safe_load(text))
+def parse(text, **options):
+    return parse_spec(yaml.safe_load(text), **options)
 
 
 def test_the_graph_and_each_nodes_options():
@@ -29,9 +29,9 @@ def test_the_graph_and_each_nodes_options():
         for n in spec.nodes.values()
     ]
     assert found == [
-        ("prepare", None, (), 2000, 1),
-        ("double", "double.mar", ("prepare",), 2000, 0),
-        ("merge", None, ("prepare", "double"), 2000, 1),
+        ("prepare", None, (), 2000, 0),
+        ("double", "double.mar", ("prepare",), 2000, 2),
+        ("merge", None, ("prepare", "double"), 2000, 0),
     ]
     assert (spec.start.name, spec.leaves, spec.warnings) == ("prepare", ["merge"], [])
 
@@ -58,7 +58,8 @@ def test_a_default_reaches_only_the_models_below_it_and_says_so():
 
 
 def test_what_has_no_effect_gets_a_warning():
-    assert parse("{models: {a: {url: a.mar, timeout_ms: 5}}, dag: {b: []}, extra: 1}").warnings == [
+    text = "{models: {a: {url: a.mar, timeout_ms: 5}}, dag: {b: []}, extra: 1}"
+    assert parse(text, like_torchserve=True).warnings == [
         "'extra' in the spec has no effect.",
         "'timeout_ms' in models.a has no effect. Did you mean timeout-ms?",
         "the model a is not in the dag, and is not loaded",
@@ -81,6 +82,7 @@ def test_what_has_no_effect_gets_a_warning():
         ("{models: {a: {URL: a.mar}}, dag: {a: []}}", "needs a url.*Did you mean url"),
         ("{models: {timeout_ms: 5}, dag: {a: []}}", "Did you mean timeout-ms"),
         ("{models: {timeout-ms: 5s}, dag: {a: []}}", "models.timeout-ms is '5s'"),
+        ("{models: {a: {url: a.mar, timeout_ms: 5}}, dag: {a: []}}", "Did you mean timeout-ms"),
         ("{models: {retry-attempts: yes}, dag: {a: []}}", "models.retry-attempts is 'true'"),
         ("{models: {a: {url: a.mar, batch-size: 0}}, dag: {a: []}}", "models.a.batch-size is 0"),
     ],

@@ -83,7 +83,7 @@ def test_an_exception_in_a_step_does_not_wait_for_the_other_slices(server, isola
 
 def test_only_the_request_at_fault_fails_and_parallel_streams_stay_apart(server, isolation):
     name = f"split-{isolation}"
-    server.deploy(name, MICRO, config={**PAIRS, "isolation": isolation})
+    server.deploy(name, MICRO, config={**PAIRS, "isolation": isolation, "splitFailedBatches": True})
     for step in "preprocess", "inference", "postprocess":
         good, bad = together(server, name, {"text": "fine"}, {"step": step, "fail": True})
         assert (good.text, bad.status_code) == ("fine", 503)

@@ -10,7 +10,7 @@ from tests.workers.compat.vision_cases import MODELS, encoded, picture
 from ts.torch_handler.image_classifier import ImageClassifier
 from ts.torch_handler.image_segmenter import ImageSegmenter
 from ts.torch_handler.object_detector import ObjectDetector
-from ts.utils.util import PredictionException
+from ts.utils.util import PredictionException, map_class_to_label
 
 BUILT_INS = {"Classifier": ImageClassifier, "Segmenter": ImageSegmenter, "Detector": ObjectDetector}
 PNG = encoded(picture())
@@ -46,7 +46,7 @@ def test_transparent_pixels_are_white_and_16_bits_are_scaled(vision):
     assert handler.preprocess(rows(clear, deep)).mean(dim=(1, 2, 3)).tolist() == pytest.approx([1, 0.2])
 
 
-def test_a_subclass_gets_the_image_as_sent_unless_its_transform_needs_colour(vision):
+def test_a_subclass_gets_greys_unless_its_transform_needs_colour(vision):
     class Grey(ImageClassifier):
         image_processing = transforms.ToTensor()
 
@@ -55,6 +55,59 @@ def test_a_subclass_gets_the_image_as_sent_unless_its_transform_needs_colour(vis
 
     assert Grey().preprocess(rows(picture().convert("L"))).shape[1] == 1
     assert Colour().preprocess(rows(picture().convert("L"), picture().convert("RGBA"))).shape[1] == 3
+
+
+def palette(*colours):
+    image = Image.new("P", (4, 4), 1)
+    image.putpalette([0, 0, 0, *colours])
+    return image
+
+
+@pytest.mark.parametrize(
+    ("image", "channels"),
+    [
+        (Image.new("1", (4, 4), 1), [1]),
+        (Image.new("LA", (4, 4), (0, 51)), [0.8]),
+        (Image.new("I;16", (4, 4), 51 * 257), [0.2]),
+        (Image.new("F", (4, 4), 0.2), [0.2]),
+        (palette(51, 51, 51), [0.2]),
+        (palette(255, 51, 0), [1, 0.2, 0]),
+        (Image.new("RGBA", (4, 4), (0, 0, 0, 0)), [1, 1, 1]),
+        (Image.new("CMYK", (4, 4), (255, 0, 0, 0)), [0, 1, 1]),
+    ],
+    ids=lambda value: getattr(value, "mode", ""),
+)
+def test_a_subclass_gets_what_a_viewer_shows_unless_it_opts_out(image, channels):
+    class Shown(ImageClassifier):
+        image_processing = transforms.ToTensor()
+
+    class Stored(ImageClassifier):
+        keep_image_mode = True
+        image_processing = staticmethod(lambda image: image.mode)
+
+    assert Shown().preprocess(rows(image))[0].mean(dim=(1, 2)).tolist() == pytest.approx(channels)
+    assert Stored().prepare_rows(rows(image)) == [image.mode]
+
+
+def test_classes_that_share_a_label_give_it_their_best_score():
+    handler = ImageClassifier()
+    handler.mapping = {"0": "crane", "1": "heron", "2": "crane"}
+    (scores,) = handler.postprocess(torch.tensor([[0.1, 0.3, 0.6]]).log())
+    assert scores == pytest.approx({"crane": 0.6, "heron": 0.3}) and list(scores) == ["crane", "heron"]
+    assert map_class_to_label([[1, 2, 3], [3, 2, 1]], handler.mapping) == [{"crane": 3, "heron": 2}] * 2
+
+
+def test_a_class_named_score_keeps_its_box():
+    handler = ObjectDetector()
+    handler.mapping = {"3": "score"}
+    found = {"boxes": torch.ones(1, 4), "labels": torch.tensor([3]), "scores": torch.ones(1)}
+    assert handler.postprocess([found]) == [[{"score_": [1, 1, 1, 1], "score": 1}]]
+
+
+def test_an_explanation_drops_no_instances_target():
+    instances = [{"data": [0], "target": 1}, {"data": [0], "target": 0}]
+    with pytest.raises(PredictionException, match="same target : 400"):
+        ImageClassifier().explain_handle(torch.zeros(2, 1), instances)
 
 
 def test_a_data_url_is_an_image(vision):

@@ -32,7 +32,11 @@ def reordered():
 @example([Point(1, 2), (3,), Label.CAT, np.float64(0.1), collections.Counter("abb")])
 @example([reordered()])
 def test_a_result_is_written_as_json_dumps_writes_it(value):
-    assert codec.dumps(value) == json.dumps(value, indent=2).encode()
+    body, content_type = codec.encode([value], keep_nan=True)
+    assert body == json.dumps([value], indent=2).encode()
+    words = []
+    json.loads(body, parse_constant=words.append)
+    assert content_type == (codec.LOOSE_JSON if words else codec.JSON)
 
 
 @given(VALUES, st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]))
@@ -43,12 +47,12 @@ def test_a_body_is_read_as_json_loads_reads_it(value, encoding):
 
 
 @pytest.mark.parametrize("wrap", [list, np.array, lambda values: list(np.float32(values))])
-def test_nan_and_the_infinities_never_become_null(wrap):
-    body, content_type = codec.encode({"scores": wrap([float("nan"), float("inf"), -float("inf")])})
-    assert (b"".join(body.split()), content_type) == (
-        b'{"scores":[NaN,Infinity,-Infinity]}',
-        "application/json",
-    )
+def test_nan_and_the_infinities_are_null_unless_they_are_kept(wrap):
+    value = {"scores": wrap([float("nan"), float("inf"), -float("inf")]), "NaN": 2**64}
+    expected = b'{"scores":[%b],"NaN":18446744073709551616}'
+    for keep_nan, scores in (False, b"null,null,null"), (True, b"NaN,Infinity,-Infinity"):
+        assert b"".join(codec.encode(value, keep_nan=keep_nan)[0].split()) == expected % scores
+        assert codec.compact(value, keep_nan=keep_nan) == expected % scores
 
 
 def test_numpy_values_go_out_as_their_lists_would():

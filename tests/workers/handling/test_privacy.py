@@ -3,12 +3,13 @@
 import contextlib
 import os
 import textwrap
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 
 from tests.support.faulty import Model
 from tests.support.server import Server, wait_for, write_mar
+from workers.runners.thread import TURN_WAIT_S
 
 
 def handler(expression, top=""):
@@ -94,9 +95,9 @@ def test_whole_model_pickles_dataclasses_and_torchscript_load_in_a_thread(deploy
         one = torch.ones(1)
     """
     source = handler("[pickled(one).item(), scripted(one).item(), model.Options().scale]", top)
-    models = [deploy({"handler.py": source, "model.py": net.replace("SCALE", scale)}) for scale in "23"]
+    files = [{"handler.py": source, "model.py": net.replace("SCALE", scale)} for scale in "23"]
+    models = [deploy(each, isolation="thread") for each in files]
     assert [model.answer() for model in models] == [[2] * 3, [3] * 3]
-    assert [model.placements() for model in models] == [[("thread", "READY")]] * 2
 
 
 def test_grad_mode_set_at_load_holds_for_its_own_worker_only(deploy):
@@ -114,7 +115,8 @@ def test_each_thread_worker_keeps_its_own_number_of_torch_threads(deploy):
 @pytest.mark.parametrize("path", ["'labels.txt'", "'labels' + '.txt'"], ids=["literal", "computed"])
 def test_a_relative_path_never_reads_the_file_of_a_model_that_is_loading(request, which, path, gate):
     server = request.getfixturevalue(which)
-    model = Model(server, {"handler.py": handler(f"open({path}).read()"), "labels.txt": "mine"})
+    files = {"handler.py": handler(f"open({path}).read()"), "labels.txt": "mine"}
+    model = Model(server, files, splitFailedBatches=True)
     with while_loading(server, gate, {"labels.txt": "theirs"}):
         assert model.ask().text == "mine"
     assert model.ask().text == "mine"
@@ -123,14 +125,29 @@ def test_a_relative_path_never_reads_the_file_of_a_model_that_is_loading(request
 
 
 def test_a_late_import_never_gets_the_module_of_a_model_that_is_loading(server, deploy, gate):
-    model = deploy({"handler.py": late("import config", "config.NAME"), "config.py": "NAME = 'mine'"})
+    files = {"handler.py": late("import config", "config.NAME"), "config.py": "NAME = 'mine'"}
+    model = deploy(files, splitFailedBatches=True)
     with while_loading(server, gate, {"config.py": "NAME = 'theirs'"}, "import config"):
         assert model.ask().text == "mine"
 
 
+def test_a_late_import_waits_for_another_load_if_its_request_may_not_run_again(server, deploy, gate):
+    seen = gate.with_name("seen")
+    source = late(f"print('ran', file=open({str(seen)!r}, 'a'), flush=True); import config", "config.NAME")
+    model = deploy({"handler.py": source, "config.py": "NAME = 'mine'"})
+    with (
+        ThreadPoolExecutor() as pool,
+        while_loading(server, gate, {"config.py": "NAME = 0"}, "import config"),
+    ):
+        asked = pool.submit(model.ask)
+        wait_for(seen.exists)
+        assert not wait([asked], 2 * TURN_WAIT_S).done
+    assert (asked.result().text, seen.read_text()) == ("mine", "ran\n")
+
+
 def test_an_optional_import_never_finds_the_module_of_a_model_that_is_loading(server, deploy, gate):
     top = "def late():\n try:\n  import extras\n except ImportError:\n  return 'none'\n return extras.NAME"
-    model = deploy(handler("late()", top))
+    model = deploy(handler("late()", top), splitFailedBatches=True)
     with while_loading(server, gate, {"extras.py": "NAME = 'theirs'"}, "import extras"):
         assert model.ask().text == "none"
 
@@ -176,12 +193,13 @@ def test_a_hung_import_does_not_block_another_models_module_of_that_name():
         (handler("1", "__import__('signal').signal(15, print)"), "signals"),
         (late("import asyncio; asyncio.get_event_loop()", "1"), "event loop"),
         (late("__builtins__['__import__']('pkgutil').resolve_name('model')", "1"), "its own module 'model'"),
-        (late("import model, pickle; pickle.dumps(model.Net())", "1"), "own"),
+        (late("import model, pickle; pickle.dumps(model.Net())", "1"), "pickles"),
     ],
     ids=["signal", "event loop", "import by name", "pickle"],
 )
-def test_what_fails_only_in_a_thread_is_run_again_in_a_child_unnoticed(server, deploy, source, reason):
-    model = deploy({"handler.py": source, "model.py": "class Net: pass"})
+def test_what_fails_only_in_a_thread_is_served_by_a_child_unnoticed(server, deploy, source, reason):
+    shows_late = "pkgutil" in source  # The others are known before any request.
+    model = deploy({"handler.py": source, "model.py": "class Net: pass"}, splitFailedBatches=shows_late)
     assert model.answer() == 1
     assert reason in model.wait_placed("process")
     assert model.describe()["failures"] == []

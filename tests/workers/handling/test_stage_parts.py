@@ -34,7 +34,8 @@ def plan(handler, device, cores=16, **settings):
     [
         (ImageClassifier, "cuda:0", 16, None, 14),
         (ImageClassifier, "cuda:0", 96, None, 16),
-        (ImageClassifier, "mps", 2, None, 1),
+        (ImageClassifier, "cuda:1", 2, None, 1),
+        (ImageClassifier, "mps", 16, None, 0),
         (ImageClassifier, "cuda:0", 1, None, 0),
         (ImageClassifier, "cuda:0", 16, 0, 0),
         (ImageClassifier, "cpu", 16, None, 0),
@@ -56,6 +57,11 @@ def test_a_batch_is_shared_only_where_rows_are_known_to_be_apart():
     )
     assert (shared.by_row, shared.depth) == (True, 4)
     assert (whole.by_row, whole.depth) == (False, 10)
+
+
+def test_nothing_is_forked_once_metal_has_started():
+    with pytest.raises(Unfit, match="Metal"):
+        plan(ImageClassifier, "mps", preprocess_workers=2)
 
 
 def test_sequences_are_never_staged():

@@ -15,7 +15,7 @@ HELPERS = "preprocess helpers"
 
 # A job's "pre" and "run" say what to do in `preprocess` and in `inference`.
 STAGED = """
-    import ctypes, os, time
+    import ctypes, os, time, types
     from pathlib import Path
     import torch
     from ts.torch_handler.base_handler import BaseHandler
@@ -63,6 +63,10 @@ STAGED = """
 def with_preprocess(body):
     return f"""{STAGED}
     class Other(Staged):
+        def __init__(self):
+            super().__init__()
+            self.notes = {{"deep": types.SimpleNamespace(sizes=[])}}
+
         def preprocess(self, data):
             {body}
             return super().preprocess(data)
@@ -74,7 +78,7 @@ def staged(deploy):
     """A model whose helpers have passed their check."""
 
     def staged(source=STAGED, **config):
-        model = deploy(source, **{"preprocessWorkers": 2, **config})
+        model = deploy(source, **{"preprocessWorkers": 2, "splitFailedBatches": True, **config})
         model.pid = model.answer()["pid"]
         return model
 
@@ -187,9 +191,12 @@ def test_a_worker_that_can_fork_no_more_helpers_is_rebuilt_without_losing_a_requ
     [
         ("self.count = len(data)", "writes to self.count"),
         ("self.profiler_args[time.time()] = 1", "writes to self.profiler_args"),
+        ("globals()['LAST'] = data", "writes to handler.LAST"),
+        ("Staged.last = data", "writes to handler.Staged.last"),
+        ("self.notes['deep'].sizes.append(len(data))", "writes to self.notes"),
         ("data[0]['body']['by'] = os.getpid()", "another result"),
         ("data[0]['body']['call'] = lambda: 0", "pickle"),
-        ("assert os.getpid() == self.pid, 'CUDA does not survive a fork'", "CUDA does not survive"),
+        ("assert os.getpid() == self.pid, 'CUDA does not survive a fork'", "raised AssertionError"),
         ("os.getpid() == self.pid or ctypes.string_at(0)", "SIGSEGV"),
     ],
 )
@@ -199,6 +206,20 @@ def test_a_preprocess_that_helpers_would_get_wrong_runs_in_the_worker(staged, bo
     assert reason in optimizations(model)["notInUse"][HELPERS]
     assert prepared_by(model.ask()) == model.pid
     assert psutil.Process(model.pid).children() == []
+
+
+def test_a_handler_that_may_not_repeat_a_request_prepares_it_once_and_says_so(deploy, tmp_path):
+    source = with_preprocess(f"print('ran', file=open({str(tmp_path / 'seen')!r}, 'a'), flush=True)")
+    model = deploy(source, preprocessWorkers=2)
+    assert model.answer(n=3)["n"] == 3
+    assert (tmp_path / "seen").read_text() == "ran\n"
+    assert "splitFailedBatches: true" in optimizations(model)["notInUse"][HELPERS]
+
+
+def test_a_helpers_error_is_quoted_in_the_log_alone(staged):
+    model = staged(with_preprocess("assert os.getpid() == self.pid, 'a private row'"))
+    model.wait_logged("a private row")
+    assert "private" not in optimizations(model)["notInUse"][HELPERS]
 
 
 def test_a_handler_with_no_preprocess_is_served_without_helpers_and_says_so(deploy):
@@ -220,7 +241,9 @@ def test_a_handler_with_its_own_handle_and_an_envelope_is_staged(deploy, server)
                 self.context = context
                 return [[row, os.getpid()] for row in self.preprocess(rows)]
     """
-    server.deploy("own", source, config={"preprocessWorkers": 1, "envelope": "json"})
+    server.deploy(
+        "own", source, config={"preprocessWorkers": 1, "splitFailedBatches": True, "envelope": "json"}
+    )
     responses = [server.predict("own", json={"instances": [n, 5]}) for n in range(4)]
     for n, response in enumerate(responses):
         (first, pid), (second, _) = response.json()["predictions"]
@@ -252,7 +275,7 @@ def test_helpers_share_a_built_in_handlers_batch_and_change_no_answer(server):
 
 def test_it_works_the_way_that_macos_starts_children():
     with Server(env={"_RELIGHT_PLATFORM": "darwin"}) as server:
-        server.deploy("m", STAGED, config={"preprocessWorkers": 1})
+        server.deploy("m", STAGED, config={"preprocessWorkers": 1, "splitFailedBatches": True})
         responses = [server.predict("m", json={"n": n}) for n in range(4)]
         assert prepared_by(responses[-1]) != responses[-1].json()["pid"]
         assert server.predict("m", json={"run": "segfault"}).status_code == 500

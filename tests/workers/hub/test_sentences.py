@@ -16,6 +16,7 @@ pytestmark = pytest.mark.slow
 TEXTS = ["a cat", "b", "dogs bark at night", "http://localhost/a.png", "long " * 40, "Shouted TEXT"]
 TEMPLATE = "{% for m in messages %}<{{ m.role[0] }}> {{ m.content }} {% endfor %}[SEP]"
 CHAT = {"message": {"method": "forward", "method_output_name": "last_hidden_state", "format": "flat"}}
+CUT = {"truncate": True}  # As the library does.
 PROMPTS = {"prompts": {"query": "q: ", "passage": "passage: "}, "default_prompt_name": "query"}
 
 
@@ -82,7 +83,7 @@ def saved(st, modules, tmp_path, name):
     folder = tmp_path / "model"
     model = st.SentenceTransformer(modules=build(modules, tmp_path / "base"), device="cpu", **settings)
     model.save(str(folder), create_model_card=False)
-    return Served(folder), st.SentenceTransformer(str(folder), device="cpu")
+    return Served(folder, hub=CUT), st.SentenceTransformer(str(folder), device="cpu")
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -96,6 +97,42 @@ def test_embeddings_are_the_librarys(st, modules, tmp_path, name):
     assert answers[0] == same([direct.encode(text) for text in TEXTS])
     assert answers[1] == same(direct.encode(TEXTS[0]))
     assert answers[2] == same([direct.encode(text, prompt_name=prompt) for text in TEXTS])
+
+
+@pytest.mark.parametrize("name", ["chat template", "max_length", "fixed width", "prompts", "router"])
+def test_a_text_that_the_library_would_cut_is_refused_or_marked(st, modules, tmp_path, name):
+    served, _ = saved(st, modules, tmp_path, name)
+    with pytest.raises(ValueError, match=r"^400 A text has 1\d\d tokens, and this model takes (6|24|64);"):
+        served({"inputs": "a " * 100, "truncate": False})
+    cut, whole = served.send({"inputs": "a " * 100}, {"inputs": "a", "truncate": False})
+    assert (dict(cut.headers)[b"x-truncated"], b"x-truncated" in dict(whole.headers)) == (b"true", False)
+
+
+def test_a_static_models_tokenizer_does_not_cut_unasked(st, modules, tmp_path):
+    (first,) = static(modules, tmp_path / "base")
+    first.tokenizer.enable_truncation(8)
+    st.SentenceTransformer(modules=[first], device="cpu").save(
+        str(tmp_path / "model"), create_model_card=False
+    )
+    served = Served(tmp_path / "model")
+    assert len(served("a " * 8)) == 16
+    with pytest.raises(ValueError, match=r"^400 A text has 9 tokens, and this model takes 8;"):
+        served("a " * 9)
+
+
+def test_a_model_that_pads_in_its_own_way_gives_a_text_one_vector(st, modules, tmp_path):
+    """Padding on the left moves BERT's positions."""
+    first, pooling = with_settings(padding_side="left")(modules, tmp_path / "base")
+    model = st.SentenceTransformer(modules=[first, pooling], device="cpu")
+    model.save(str(tmp_path / "model"), create_model_card=False)
+    assert np.array(Served(tmp_path / "model")(TEXTS[:3])) == same([model.encode(text) for text in TEXTS[:3]])
+
+
+def test_a_routed_model_that_lacks_weights_is_refused(st, modules, tmp_path):
+    saved(st, modules, tmp_path, "router")
+    tiny.change_json(tmp_path / "model/document_0_Transformer/config.json", num_hidden_layers=2)
+    with pytest.raises(RuntimeError, match=r"it lacks .*encoder\.layer\.1"):
+        Served(tmp_path / "model")
 
 
 def test_a_request_can_shorten_normalise_and_keep_the_raw_vector(st, modules, tmp_path):
@@ -126,7 +163,7 @@ def test_a_model_without_the_librarys_files_gives_the_mean_of_its_tokens(tmp_pat
         model(**tokenizer(text, truncation=True, return_tensors="pt"))[0][0].mean(0).tolist()
         for text in TEXTS
     ]
-    assert np.array(Served(tmp_path, "embeddings")(TEXTS)) == same(means)
+    assert np.array(Served(tmp_path, "embeddings", CUT)(TEXTS)) == same(means)
 
 
 def test_an_answer_that_could_be_too_large_is_refused_first_and_a_numpy_file_is_smaller(tmp_path):
@@ -149,7 +186,7 @@ def test_the_rows_of_one_envelope_count_towards_one_answer(tmp_path):
 
 def test_a_batch_that_runs_in_parts_keeps_its_order(tmp_path, monkeypatch):
     tiny.save(tmp_path)
-    served = Served(tmp_path)
+    served = Served(tmp_path, hub=CUT)
     whole = served(TEXTS)
     monkeypatch.setattr("workers.hub.text.base.PROGRESS_TOKENS", 8)
     first, second = served.send(TEXTS[:4], TEXTS[4:])
@@ -172,7 +209,7 @@ def test_reranking_is_the_librarys(st, tmp_path, architecture, settings):
         model[1].true_token_id, model[1].false_token_id = 5, 6  # This vocabulary has no "yes" or "no".
     model.save(str(folder), create_model_card=False)
     ranked = st.CrossEncoder(str(folder), device="cpu").rank("pets", TEXTS)
-    served = Served(folder)
+    served = Served(folder, hub=CUT)
     assert served({"query": "pets", "documents": TEXTS}) == [
         {"index": each["corpus_id"], "score": pytest.approx(each["score"], abs=1e-4)} for each in ranked
     ]

@@ -5,11 +5,10 @@ from importlib import import_module
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from examples.archiver import download
 from tests.app.cli.commands import Serve
-from tests.workers.compat.optimize.test_graphs import Recorder
+from tests.support.cuda_graphs import Card
 from tests.workers.compat.vision_cases import encoded, picture
 from ts._optimize import Optimizer, precision
 from ts._optimize import model as fast_model
@@ -32,7 +31,7 @@ def load(repository, task, level):
     (handler := import_module("workers.hub.handler").HubHandler()).initialize(context)
 
     def run(texts):
-        tokens = handler._task.encoder.tokenize(texts, Truncation())
+        tokens = handler._task.encoder.tokenize(texts, Truncation(truncate=True))
         return handler._task.encoder.forward(tokens.texts, **dict(tokens.constants))
 
     return run, Optimizer.of(context)
@@ -47,29 +46,11 @@ def test_int8_keeps_even_the_shortest_texts_at_a_cosine_of_0_98(monkeypatch):
     assert "int8" in optimizer.news()["optimizations"]["inUse"]
 
 
-class AsInACapture(TorchDispatchMode):
-    """Refuses what CUDA refuses while it records: reading a value on the host, and copying one from it."""
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        name = function.overloadpacket.__name__
-        reads = {"_local_scalar_dense", "item", "is_nonzero", "nonzero", "equal", "masked_select"}
-        assert name not in {*reads, "lift_fresh"}, f"{name} cannot be recorded"
-        return function(*args, **(kwargs or {}))
-
-
-class StrictRecorder(Recorder):
-    def record(self, function):
-        with pytest.MonkeyPatch.context() as patch, AsInACapture():
-            patch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
-            function()
-        return super().record(function)
-
-
 @pytest.mark.parametrize(("repository", "task"), [(MINILM, "embeddings"), (RERANKER, "reranking")])
 def test_the_librarys_models_can_be_recorded_and_bucketed(monkeypatch, repository, task):
     texts = TEXTS if task == "embeddings" else [("Was it good?", text) for text in TEXTS]
     plain, _ = load(repository, task, "off")
-    recorder, real = StrictRecorder(), Optimizer.model
+    recorder, real = Card(), Optimizer.model
     monkeypatch.setattr(Optimizer, "model", lambda *args, **kw: real(*args, **kw, recorder=recorder))
     graphed, optimizer = load(repository, task, "exact")
     for count in (6, 5, 6, 5, 6):

@@ -6,6 +6,7 @@ import json
 from concurrent.futures import ThreadPoolExecutor
 from importlib import import_module
 from importlib.metadata import distribution
+from pathlib import Path
 
 import cohere
 import numpy as np
@@ -16,6 +17,7 @@ from PIL import ExifTags, Image
 
 from tests.app.cli.commands import Serve, relight
 from tests.workers.hub.sounds import recording, speech
+from tests.workers.hub.tiny import Served
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
@@ -34,6 +36,7 @@ MODELS = {
     "enveloped": "sentence-transformers/all-MiniLM-L6-v2",
 }
 OPTIONS = {"summary": {"task": "summarization"}, "enveloped": {"envelope": "kservev2"}}
+OPTIONS |= {name: {"config": {"hub": {"truncate": True}}} for name in ("sentiment", "embed", "rerank")}
 ADA = "Ada Lovelace lived in London."
 TOWER = "The tower is 330 metres tall. It was finished in 1889, and was the tallest in the world until 1930."
 TEXTS = [
@@ -208,7 +211,7 @@ def test_summarization_and_translation(server, transformers, model, preset, para
     for text, response in zip((TOWER, ADA), responses, strict=True):
         (tokens,) = direct.generate(**tokenizer(prefix + text, return_tensors="pt"), **settings)
         expected = tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
-        assert response.json() == {key: expected}
+        assert response.json() == {key: expected, "finish_reason": "stop" if tokens[-1] == 1 else "length"}
 
 
 def test_speech_in_each_format_and_at_any_rate(server, transformers):
@@ -226,6 +229,7 @@ def test_speech_in_each_format_and_at_any_rate(server, transformers):
     lossy = direct(import_module("soxr").resample(samples, rate, 16_000))["text"].strip()
     assert [response.json()["text"] for response in responses] == [expected, expected, lossy]
     assert "going to the park" in lossy
+    assert {response.json()["finish_reason"] for response in responses} == {"stop"}
 
 
 def test_speech_longer_than_whispers_window(server, transformers):
@@ -239,6 +243,29 @@ def test_speech_longer_than_whispers_window(server, transformers):
     assert answer["text"] == expected["text"].strip()
     assert answer["text"].count("going to the park") == 2
     assert answer["chunks"][-1]["timestamp"][1] > 31
+
+
+def test_whisper_says_whether_its_limit_ended_the_transcript(transformers):
+    folder = import_module("huggingface_hub").snapshot_download(MODELS["speech"], local_files_only=True)
+    served = Served(Path(folder), hub={"max_new_tokens": 3})
+    asked = {
+        "inputs": base64.b64encode(recording(speech(), "WAV")).decode(),
+        "language": "en",
+        "num_beams": 1,
+    }
+    for timed in False, True:
+        (reply,) = served.send(asked | {"return_timestamps": timed})
+        assert json.loads(reply.body)["finish_reason"] == "length"
+        assert (b"x-finish-reason", b"length") in reply.headers
+
+
+def test_whispers_prompt_is_cut_only_when_asked_or_on_openais_route(server):
+    file, prompt = recording(speech(), "WAV"), "word " * 200 + "end"
+    refused = server.predict("speech", files={"data": file}, data={"prompt": prompt})
+    assert (refused.status_code, "201 tokens, and this model takes 180" in refused.text) == (400, True)
+    form = {"model": "speech", "prompt": prompt, "response_format": "text"}
+    heard = server.client.post("/v1/audio/transcriptions", files={"file": file}, data=form)
+    assert (heard.status_code, heard.headers["x-truncated"]) == (200, "true")
 
 
 def test_image_classification(server, transformers):

@@ -40,7 +40,9 @@ def test_zero_shot_classification(transformers, tmp_path, multi_label):
         "multi_label": multi_label,
     }
     direct = transformers.pipeline("zero-shot-classification", str(tmp_path), device="cpu")
-    answers = Served(tmp_path, "zero-shot-classification")({"inputs": texts, "parameters": options})
+    answers = Served(tmp_path, "zero-shot-classification")(
+        {"inputs": texts, "truncate": True, "parameters": options}
+    )
     for text, answer in zip(texts, answers, strict=True):
         expected = direct(text, **options)
         assert (list(answer), list(answer.values())) == (
@@ -75,7 +77,8 @@ def test_translation_between_any_two_languages(transformers, tmp_path):
             **tokenizer("a bad egg", return_tensors="pt"), forced_bos_token_id=first, max_new_tokens=40
         )
         assert json.loads(reply.body) == {
-            "translation_text": tokenizer.decode(tokens, skip_special_tokens=True)
+            "translation_text": tokenizer.decode(tokens, skip_special_tokens=True),
+            "finish_reason": "stop" if tokens[-1] == 2 else "length",
         }
     with pytest.raises(ValueError, match=r"^400 tgt_lang: this model knows many languages"):
         served("a bad egg")

@@ -36,11 +36,15 @@ def save(folder, architecture="BertModel", chat_template=None, **settings):
     return str(folder)
 
 
+def change_json(file, **values):
+    file.write_text(json.dumps(json.loads(file.read_text()) | values))
+
+
 class Served:
     """Raises RuntimeError, with the cause, if the model does not load."""
 
-    def __init__(self, folder, task=None, **settings):
-        hub = {"task": task or detect_task("tiny", folder)}
+    def __init__(self, folder, task=None, hub=None, **settings):
+        hub = {"task": task or detect_task("tiny", folder)} | (hub or {})
         manifest = {"model": {"serializedFile": str(folder)}}
         spec = ModelSpec(
             name="tiny",

@@ -178,7 +178,7 @@ class TestOnAGpu:
         assert not any(path.startswith("/dev/nvidia") for path in opened)
 
     def test_out_of_memory_is_retried_in_halves_by_the_same_child(self, deploy):
-        model = deploy(ON_A_GPU, batchSize=2, maxBatchDelay=60_000, splitFailedBatches=False)
+        model = deploy(ON_A_GPU, batchSize=2, maxBatchDelay=60_000, splitFailedBatches=True)
         with ThreadPoolExecutor() as pool:
             first, second = pool.map(model.answer, ["greedy"] * 2)
         assert first == second and model.describe()["restarts"] == 0

@@ -59,7 +59,10 @@ def placed(tmp_path):
         "# os._exit(1)\nnote = 'os.fork()'",
         "def broken(:",
         loading("sys.path.insert(0, context.system_properties.get('model_dir'))"),
-        loading("importlib.import_module('model'); pickle.loads(b''); torch.manual_seed(0)"),
+        loading("importlib.import_module('model'); torch.load('a.pt'); torch.Generator().manual_seed(0)"),
+        "import numpy as np\nnp.random.default_rng(0), random.Random(0).seed(1), np.load('a.npy')",
+        "torch.backends.mps.is_available(), torch.backends.mkldnn.enabled, torch.enable_grad()",
+        "import model, warnings\nsetattr(model, 'a', 1), warnings.warn('old')",
         IMPORT_CLASS + loading("import_class('model.Net'); import_class('torch.nn.Linear')"),
         loading("open('train.csv'); importlib.util.find_spec('onnx')"),
         loading("self.model = torch.jit.load(os.path.join(self.folder, self.file))"),
@@ -109,8 +112,24 @@ def test_the_example_handlers_stay_in_threads(folder):
         (loading("torch.compile(self)"), "uses torch.compile"),
         (serving("importlib.import_module(data)"), "imports dynamically while serving"),
         ("def far(): __import__('a')\ndef near(): far()\n" + serving("near()"), "imports dynamically"),
-        (serving("pickle.loads(data)"), "unpickles while serving"),
-        (serving("torch.load(data, weights_only=False)"), "unpickles while serving"),
+        (serving("pickle.loads(data)"), "unpickles"),
+        (loading("pickle.Unpickler(self.file).load()"), "unpickles"),
+        (loading("torch.load('a.pt', weights_only=False)"), "unpickles"),
+        ("import numpy as np\nnp.load('a.npy', allow_pickle=True)", "unpickles"),
+        ("import yaml\nyaml.load('a', yaml.UnsafeLoader)", "unpickles"),
+        (loading("torch.manual_seed(0)"), "seeds a shared generator"),
+        ("torch.random.set_rng_state(None)", "seeds a shared generator"),
+        ("from numpy.random import seed\nseed(0)", "seeds a shared generator"),
+        ("import warnings\nwarnings.simplefilter('error')", "changes the warning filters"),
+        ("from warnings import filterwarnings as f\nf('ignore')", "changes the warning filters"),
+        ("torch.backends.mkldnn.set_flags(False)", "changes torch for every thread"),
+        (serving("with torch.backends.mkldnn.flags(False): pass"), "changes torch for every thread"),
+        ("torch.autograd.set_detect_anomaly(True)", "changes torch for every thread"),
+        ("torch.jit.enable_onednn_fusion(True)", "changes torch for every thread"),
+        ("torch.serialization.add_safe_globals([])", "changes torch for every thread"),
+        ("setattr(torch.nn.functional, 'relu', abs)", "changes a shared module"),
+        ("vars(json).update(loads=None)", "changes a shared module"),
+        ("json.__dict__.update(loads=None)", "changes a shared module"),
         ("from transformers import AutoModel as M\n" + serving("M.from_pretrained('.')"), "loads a model"),
         (serving("random.seed(0)"), "seeds a shared generator"),
         ("try:\n    import onnx\nexcept ImportError:\n    pass", "it imports onnx (at handler.py:3)"),
@@ -140,6 +159,8 @@ def test_the_example_handlers_stay_in_threads(folder):
         ("sys.stdout.reconfigure(encoding='ascii')", "it uses sys.stdout.reconfigure"),
         ("folder = sys.argv[1]", "it uses sys.argv"),
         ("logging.getLogger().addHandler(logging.FileHandler('a'))", "it uses logging.FileHandler"),
+        ("import csv\ncsv.field_size_limit(10)", "it uses csv.field_size_limit"),
+        ("import yaml\nyaml.SafeLoader.add_constructor('a', abs)", "it uses yaml.SafeLoader.add_constructor"),
         ("exec('import onnx')", "it uses exec"),
         ("import numpy as np\nnp.set_printoptions(precision=2)", "it uses numpy.set_printoptions"),
     ],
@@ -171,7 +192,9 @@ def test_the_modules_that_a_handler_imports_count_too(placed, code, files, reaso
     assert placement.isolation == "process" and reason in placement.reason
 
 
-@pytest.mark.parametrize("statement", ["open('./labels.txt')", "os.listdir('.')", "os.getcwd()"])
+@pytest.mark.parametrize(
+    "statement", ["open('./labels.txt')", "open('new.txt', 'w')", "os.listdir('.')", "os.getcwd()"]
+)
 def test_a_relative_path_needs_a_process_only_while_serving_in_a_shared_directory(placed, statement):
     files = {"labels.txt": ""}
     assert "relative path" in placed(serving(statement), files, own_cwd=False).reason
@@ -203,6 +226,7 @@ def test_a_cpu_model_is_kept_from_a_machines_gpus(placed):
 
 def test_a_built_in_handler_is_a_thread_and_an_installed_one_is_not(placed):
     assert placed(handler="image_classifier").isolation == "thread"
+    assert "trustPickle" in placed(handler="image_classifier", trust_pickle=True).reason
     assert "not in its archive" in placed(handler="json.tool").reason
 
 

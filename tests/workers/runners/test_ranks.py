@@ -1,6 +1,7 @@
 import psutil
 import pytest
 
+from tests.app.api.support import batches_of, together
 from tests.support.faulty import Model, error_of
 from tests.support.server import wait_for, write_mar
 
@@ -58,6 +59,14 @@ def test_one_failing_rank_is_named_and_all_are_rebuilt(model, do, status, cause)
     assert model.ask(do).status_code == status
     assert f"{cause} [rank 1]" in model.last_failure()["message"]
     assert_rebuilt_together(model, pids)
+
+
+def test_one_ranks_refusal_of_a_batch_is_quoted_to_no_client(deploy):
+    source = RANKS.replace('raise ValueError("bad input")', "raise PredictionException(str(data), 422)")
+    model = deploy(f"\n    from ts.utils.util import PredictionException{source}", **TWO, **batches_of(2))
+    for response in together(lambda n: model.ask("fail", n=n), ["private", "hello"]):
+        assert "private" not in error_of(response, 422)
+    model.wait_logged("private")
 
 
 def test_a_hang_shows_where_each_rank_was(model):

@@ -16,7 +16,6 @@ def test_every_field_of_a_request_crosses():
         "operation": "explain",
         "path": "v1/chat",
         "sequence": InSequence(b"talk", start=True),
-        "query": b"top=1",
         "callers": ("outer",),
         "deadline": 12.5,
     }

@@ -37,6 +37,13 @@ def open_picture(data: bytes | bytearray, *, upright: bool = True) -> Image.Imag
     return image
 
 
+def to_grey_or_rgb(image: Image.Image) -> Image.Image:
+    """As `to_rgb`, but a picture that is stored in greys keeps its one channel."""
+    if image.mode == "L" and not image.has_transparency_data:
+        return image
+    return to_rgb(image).convert("L") if _is_grey(image) else to_rgb(image)
+
+
 def to_rgb(image: Image.Image) -> Image.Image:
     """Three 8-bit channels, with transparent parts on white. Raises UnreadablePicture."""
     if image.mode.startswith(("I", "F")):
@@ -46,6 +53,13 @@ def to_rgb(image: Image.Image) -> Image.Image:
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def _is_grey(image: Image.Image) -> bool:
+    if image.mode in ("P", "PA"):
+        colours = image.getpalette() or []
+        return colours[0::3] == colours[1::3] == colours[2::3]
+    return Image.getmodebase(image.mode) == "L"
 
 
 def _to_eight_bits(image: Image.Image) -> Image.Image:

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+PAYLOAD_NAMES = ("data", "body")
+
 
 def payload(row: Any, default: Any = None) -> Any:
     """The input named `data` unless it is empty, else the body. Under an envelope a row may be the value."""

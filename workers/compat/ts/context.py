@@ -22,6 +22,7 @@ class RequestProcessor:
     # One of these is made for every request, so what is rarely set lives on the class.
     _status_code = 200
     _reason_phrase: str | None = None
+    failed_row: int | None = None  # The index for which the handler has set an error's status.
 
     def __init__(self, request_header: dict[str, Any]) -> None:
         self._properties = request_header
@@ -137,7 +138,10 @@ class Context:
         return self._request(idx).get_response_header("content-type")
 
     def set_response_status(self, code: int = 200, phrase: str = "", idx: int = 0) -> None:
-        self._request(idx).report_status(code, phrase)
+        # Under an envelope several rows share a request, and one's success must not hide another's error.
+        if (request := self._request(idx)).failed_row in (None, idx):
+            request.report_status(code, phrase)
+            request.failed_row = idx if int(code or 200) >= 400 else None
 
     def set_all_response_status(self, code: int = 200, phrase: str = "") -> None:
         for request in self.request_processor or ():

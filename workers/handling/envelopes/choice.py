@@ -33,7 +33,7 @@ class Chooser:
     def open(self, request: Request) -> OpenedRequest:
         """Raises BadRequest."""
         if request.envelope == METADATA:
-            return Answered((self._model.signature if self._model else self._declared).document())
+            return Answered(self._signature().document())
         if request.operation == "describe":
             return OpenedRequest([self._decode(request)])  # It has no body, and its answer is for the server.
         envelope = self._spec.envelope if request.envelope in (None, V1, V2) else request.envelope
@@ -44,6 +44,12 @@ class Chooser:
         if request.envelope == V1 and envelope is None and self._wants_instances(request):
             envelope = "kserve"
         return self._open_rows(request, envelope)
+
+    def _signature(self) -> signature.Signature:
+        """It lists no tensors that the handler would refuse."""
+        if (model := self._model) is None:
+            return self._declared
+        return signature.Signature(model.signature.platform) if model.skipped_steps else model.signature
 
     def _open_rows(self, request: Request, envelope: str | None) -> OpenedRequest:
         row = self._decode(request)

@@ -10,8 +10,9 @@ from workers.handling import diagnosis
 from workers.handling.entry import Entry
 from workers.handling.envelopes.choice import Chooser
 from workers.handling.envelopes.opened import OpenedRequest, WrongResults
+from workers.handling.repeats import fail_together, may_repeat
 from workers.messages import Request
-from workers.outcome import Fault, Remedy
+from workers.outcome import ENDS_WORKER, Fault, Remedy
 from workers.spec import ModelSpec
 
 
@@ -23,15 +24,17 @@ class _Member(NamedTuple):
 
 
 class Envelopes:
-    """One for each loaded handler. `decode` makes a request's ordinary row."""
+    """One for each loaded handler. `diagnose` makes a fault of what the handler raises."""
 
-    def __init__(self, spec: ModelSpec, entry: Entry, decode: Callable[[Request], dict[str, Any]]) -> None:
+    def __init__(self, spec: ModelSpec, entry: Entry, diagnose: Callable[[Exception], Fault]) -> None:
         self._spec = spec
         self._entry = entry
-        self._chooser = Chooser(spec, entry.target, decode)
+        self._diagnose = diagnose
+        self._may_repeat = may_repeat(spec) and not spec.sequence_batching
+        self._chooser = Chooser(spec, entry.target, entry.row)
 
     def call(self, requests: list[Request], context: Context) -> list[Any]:
-        """Return a value or a Fault for each request. What the handler raises passes through."""
+        """Return a value or a Fault for each request. An error that concerns them all passes through."""
         results: list[Any] = [None] * len(requests)
         groups: dict[Hashable, list[_Member]] = {}
         for index, exchange in enumerate(context.request_processor or ()):
@@ -42,7 +45,15 @@ class Envelopes:
                 continue
             groups.setdefault(opened.key, []).append(_Member(index, requests[index].id, exchange, opened))
         for group in groups.values():
-            for member, result in zip(group, self._run(group, context), strict=True):
+            try:
+                answers = self._run(group, context)
+            except Exception as error:
+                # Unless the batch can be split, the other groups must keep their own answers.
+                whole = self._may_repeat or len(group) == len(requests)
+                if whole or (fault := self._diagnose(error)).remedy in ENDS_WORKER:
+                    raise
+                answers = self._fail(group, fault, splittable=True)
+            for member, result in zip(group, answers, strict=True):
                 results[member.position] = result
         return results
 
@@ -66,14 +77,20 @@ class Envelopes:
             failure = error
         else:
             return [_wrapped(member, part) for member, part in zip(group, parts, strict=True)]
-        may_repeat = self._spec.split_failed_batches and not view.streamed
-        if may_repeat and len(group) > 1 and all(opened.takes_any_count() for opened in requests):
+        splittable = not view.streamed and all(opened.takes_any_count() for opened in requests)
+        if self._may_repeat and splittable and len(group) > 1:
             return [self._run([member], context)[0] for member in group]
         if isinstance(cause := failure.__cause__ or failure, BadRequest):
-            return [_refusal(cause)] * len(group)
+            return self._fail(group, _refusal(cause), splittable=splittable)
         if isinstance(cause, WrongResults):
-            return [diagnosis.from_wrong_results(cause.results, cause.expected, self._spec)] * len(group)
+            fault = diagnosis.from_wrong_results(cause.results, cause.expected, self._spec)
+            return self._fail(group, fault, splittable=splittable)
         raise cause
+
+    def _fail(self, group: list[_Member], fault: Fault, *, splittable: bool) -> list[Fault]:
+        if len(group) > 1:
+            fault = fail_together(fault, [member.id for member in group], self._spec, splittable=splittable)
+        return [fault] * len(group)
 
 
 class _RowView:

@@ -7,6 +7,7 @@ from ts.context import RequestProcessor
 from workers.errors import BadRequest
 from workers.formats import codec
 from workers.handling.envelopes.opened import OpenedRequest
+from workers.handling.typed.refusals import first_refusal
 
 
 class Instances(OpenedRequest):
@@ -23,6 +24,8 @@ class Instances(OpenedRequest):
         return True  # TorchServe never counts, and its explanations are of the first instance only.
 
     def wrap(self, results: Any, response: RequestProcessor) -> Any:
+        if refusal := first_refusal(results):
+            return refusal
         response.add_response_property("content-type", "application/json")
         return {self._answer_key: [_encoded(result) for result in results]}
 

@@ -6,7 +6,8 @@ from typing import Any, Literal
 from workers.handling import plain
 
 # A plain function has its JSON and text read for it, and reads any other bytes itself.
-Reader = Literal["handler", "plain", "relight"]
+# A typed one is read for too, by the names of its parameters.
+Reader = Literal["handler", "plain", "relight", "typed"]
 
 
 def reader_of(target: Any) -> Reader:

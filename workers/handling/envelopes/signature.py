@@ -100,6 +100,8 @@ def _declared_ports(entries: Any) -> tuple[Port, ...]:
                     f"{CONFIG_KEY} in model-config.yaml has {entry!r:.200} where it needs a tensor, "
                     "such as {name: image, datatype: FP32, shape: [-1, 3, 224, 224]}"
                 )
+    if len({port.name for port in ports}) < len(ports):
+        raise ValueError(f"{CONFIG_KEY} in model-config.yaml gives two tensors the same name")
     return tuple(ports)
 
 

@@ -1,6 +1,5 @@
 """Models that map tensors to tensors, which the Open Inference Protocol calls with no rows in between."""
 
-import contextlib
 import inspect
 import re
 import sys
@@ -15,8 +14,9 @@ from workers.handling import plain
 from workers.handling.entry import Entry
 from workers.handling.envelopes import arrays
 from workers.handling.envelopes.opened import WrongResults, split
-from workers.handling.envelopes.signature import Signature, discover
+from workers.handling.envelopes.signature import CONFIG_KEY, Signature, discover
 from workers.handling.envelopes.v2 import V2Request
+from workers.handling.typed.returns import Filter
 
 # What torch says of an input with the wrong shape or type. Only that line is the client's to see.
 _MISFIT = re.compile(
@@ -25,6 +25,8 @@ _MISFIT = re.compile(
     r"index out of range in self|Given normalized_shape=|shape '\[.*' is invalid|Guard failed: ).*",
     re.MULTILINE,
 )
+_STEPS = ("preprocess", "postprocess", "handle")
+_WITHOUT_STEPS = ("ts.torch_handler.base_handler", "ts.torch_handler.array_handler")
 
 
 class TensorModel:
@@ -34,6 +36,8 @@ class TensorModel:
         self.is_plain = plain.is_plain(target)
         self._target = target
         self._own = Signature("python") if self.is_plain else discover(target.model)
+        # Raw tensors pass these by, which only the handler's author can know to be right.
+        self.skipped_steps = [] if declared.inputs or declared.outputs else self._own_steps(*_STEPS)
         self.signature = Signature(
             self._own.platform, declared.inputs or self._own.inputs, declared.outputs or self._own.outputs
         )
@@ -52,15 +56,30 @@ class TensorModel:
     @property
     def takes_rows(self) -> bool:
         """Whether the handler has code of its own for a request's row."""
-        return not self.is_plain and any(
-            not getattr(self._target, step).__module__.endswith((".base_handler", ".array_handler"))
-            for step in ("preprocess", "handle")
-        )
+        return bool(self._own_steps("preprocess", "handle"))
 
-    def run(self, inputs: dict[str, Any], datatypes: list[str], context: Context, explain: bool) -> Any:
+    def _own_steps(self, *names: str) -> list[str]:
+        if self.is_plain:
+            return []
+        steps = {name: getattr(self._target, name) for name in names}
+        return [name for name, step in steps.items() if _home_of(step) not in _WITHOUT_STEPS]
+
+    def check_takes_tensors(self) -> None:
+        """Raises BadRequest if raw tensors would skip code that the handler's author counts on."""
+        if self.skipped_steps:
+            as_bytes = ", or send each request's body as an element of one BYTES input" * self.takes_rows
+            raise BadRequest(
+                f"Raw tensors would skip this handler's own {' and '.join(self.skipped_steps)}. To give them "
+                f"straight to its model, declare {CONFIG_KEY} in its model-config.yaml. Otherwise use "
+                f"/predictions{as_bytes}"
+            )
+
+    def run(
+        self, inputs: dict[str, Any], datatypes: list[str], entry: Entry, context: Context, explain: bool
+    ) -> Any:
         try:
             if self.is_plain:
-                return self._predict(inputs)
+                return self._predict(inputs, entry.narrow)
             return self._infer(inputs, datatypes, context, explain)
         except (RuntimeError, ValueError, IndexError, AssertionError) as error:
             if found := _MISFIT.search(str(error)):
@@ -68,14 +87,13 @@ class TensorModel:
                 raise BadRequest(f"The inputs do not fit the model: {problem}") from None
             raise
 
-    def _predict(self, inputs: dict[str, Any]) -> Any:
+    def _predict(self, inputs: dict[str, Any], narrow: Filter | None) -> Any:
         """One input is the batch. Several make a batch of dicts, as forms with several fields do."""
         columns = [array.tolist() if array.dtype == object else array for array in inputs.values()]
         batch = columns[0]
         if len(columns) > 1:
             batch = [dict(zip(inputs, row, strict=True)) for row in zip(*columns, strict=True)]
-        with getattr(sys.modules.get("torch"), "no_grad", contextlib.nullcontext)():
-            return self._target(batch)
+        return plain.call(self._target, batch, narrow)
 
     def _infer(self, inputs: dict[str, Any], datatypes: list[str], context: Context, explain: bool) -> Any:
         handler = self._target
@@ -86,6 +104,8 @@ class TensorModel:
         }
         first, *others = values.values()
         if explain:
+            if others:
+                raise BadRequest(f"An explanation takes one input, and the request has {len(values)}")
             target = context.get_request_header(0, "parameters").get("target")
             return handler.explain_handle(first, [{"target": target}])
         own = [port.name for port in self._own.inputs]
@@ -103,7 +123,10 @@ class TensorModel:
             leaves = list(_leaves("", result))
         names = [port.name for port in self.signature.outputs]
         names += [f"output_{index}" for index in range(len(names), len(leaves))]
-        return {key or name: value for (key, value), name in zip(leaves, names, strict=False)}
+        outputs = {key or name: value for (key, value), name in zip(leaves, names, strict=False)}
+        if len(outputs) < len(leaves):
+            raise ValueError("two of the model's outputs have the same name")
+        return outputs
 
 
 class TensorCall(V2Request):
@@ -111,6 +134,7 @@ class TensorCall(V2Request):
 
     def __init__(self, message: Message, model: TensorModel, *, explain: bool) -> None:
         super().__init__(message, [None])  # To the context it is one row.
+        model.check_takes_tensors()
         given = model.signature.match(message.tensors)
         self._model = model
         self._explain = explain
@@ -137,11 +161,11 @@ class TensorCall(V2Request):
         import numpy as np
 
         if len(group) == 1:
-            return [self._call(self._inputs, context)]
+            return [self._call(self._inputs, entry, context)]
         sizes = [opened._size or 0 for opened in group]
         joined = {name: np.concatenate([opened._inputs[name] for opened in group]) for name in self._inputs}
         try:
-            outputs = self._call(joined, context)
+            outputs = self._call(joined, entry, context)
         except Exception as error:  # As from a model exported for one batch size. Each may work alone.
             raise WrongResults(None, len(group)) from error
         if any(_first_size(value) != sum(sizes) for value in outputs.values()):
@@ -149,14 +173,21 @@ class TensorCall(V2Request):
         parts = zip(*(split(value, sizes) for value in outputs.values()), strict=True)
         return [dict(zip(outputs, part, strict=True)) for part in parts]
 
-    def _call(self, inputs: dict[str, Any], context: Context) -> dict[str, Any]:
-        outputs = self._model.name_outputs(self._model.run(inputs, self._datatypes, context, self._explain))
-        if not outputs:
+    def _call(self, inputs: dict[str, Any], entry: Entry, context: Context) -> dict[str, Any]:
+        result = self._model.run(inputs, self._datatypes, entry, context, self._explain)
+        if not (outputs := self._model.name_outputs(result)):
             raise WrongResults(None, 1)
         return outputs
 
     def name_outputs(self, results: Any) -> Mapping[str, Any]:
         return dict(results)
+
+
+def _home_of(step: Any) -> str:
+    """The module that a step's code is in. A decorator copies `__module__`, so its own code is asked."""
+    while (home := getattr(step, "__globals__", {}).get("__name__", "")) == "ts.handler_utils.timer":
+        step = step.__wrapped__
+    return str(home)
 
 
 def _leaves(key: str, value: Any) -> Iterator[tuple[str, Any]]:

@@ -11,6 +11,8 @@ from workers.formats.oip import Message, Tensor
 from workers.handling.envelopes import arrays
 from workers.handling.envelopes.opened import OpenedRequest
 from workers.handling.envelopes.signature import number_in
+from workers.handling.typed.refusals import first_refusal
+from workers.outcome import Fault
 
 
 class V2Request(OpenedRequest):
@@ -29,8 +31,11 @@ class V2Request(OpenedRequest):
     def name_outputs(self, results: Any) -> Mapping[str, Any]:
         raise NotImplementedError
 
-    def wrap(self, results: Any, response: RequestProcessor) -> bytes:
+    def wrap(self, results: Any, response: RequestProcessor) -> bytes | Fault:
         values = self.name_outputs(results)
+        for value in values.values():
+            if refusal := first_refusal(value if isinstance(value, list) else [value]):
+                return refusal
         asked = self.message.outputs or {name: {} for name in values}
         found = {name: _find(name, values) for name in asked}
         if len(set(found.values())) < len(found):  # Each spelling of a number would cost another copy.

@@ -7,7 +7,6 @@ import os
 import signal
 import sys
 import time
-from collections import deque
 from multiprocessing.connection import Connection
 from typing import IO, Any, NamedTuple
 
@@ -15,10 +14,10 @@ from ts.utils.util import PredictionException
 from workers.handling.handler import Handler
 from workers.handling.stages import transfer
 from workers.handling.stages.plan import Unfit
+from workers.handling.stages.writes import Writes
 from workers.messages import Request, Sample
 
 DUMP_SIGNAL = signal.SIGUSR2  # Makes a helper write its stack and die.
-MAX_WATCHED_ITEMS = 256  # Of a larger container on the handler, only the length is watched.
 
 
 class Prepared(NamedTuple):
@@ -37,7 +36,12 @@ class Refused(NamedTuple):
 class Failed(NamedTuple):
     """The worker runs `preprocess` itself. If that works, it does without helpers, for this reason."""
 
-    reason: str
+    reason: str  # The model's description shows it to everyone.
+    detail: str = ""  # For the log alone, since it may quote a request.
+
+    @classmethod
+    def by(cls, what: str, error: Exception) -> "Failed":
+        return cls(f"{what} raised {type(error).__name__}", str(error))
 
 
 Answer = Prepared | Refused | Failed
@@ -81,6 +85,9 @@ class _Helper:
         self._memory = memory
         self._preprocess = getattr(handler.entry.target, method)
         setattr(handler.entry.target, method, self._preprocess_and_stop)
+        self._writes = Writes(
+            handler.spec.model_dir, {"self": handler.entry.target, "context": handler.context}
+        )
         self._answer: Answer | None = None
         self._exchanges: list[Any] = []
 
@@ -111,15 +118,17 @@ class _Helper:
                 self._answer = _failed(error)
         raise _Stop
 
-    def _prepare(self, args: Any, kwargs: Any) -> Prepared:
+    def _prepare(self, args: Any, kwargs: Any) -> Prepared | Failed:
         handler = self._handler
         handler.samples()  # What came before `preprocess` is recorded by the worker.
-        owners = {"self": handler.entry.target, "context": handler.context}
-        before, started = _attributes(owners), time.perf_counter()
+        before, started = self._writes.snapshot(), time.perf_counter()
         value = self._preprocess(*args, **kwargs)
-        if written := _first_change(before, _attributes(owners)):
+        if written := self._writes.since(before):
             raise Unfit(f"preprocess writes to {written}, which the rest of the handler would not see")
-        rest, arrays = transfer.Parted.of(value)
+        try:
+            rest, arrays = transfer.Parted.of(value)
+        except Exception as error:
+            return Failed.by("given the result of preprocess, pickle", error)
         responses = [
             (each.get_response_status_code(), each.get_response_headers()) for each in self._exchanges
         ]
@@ -128,24 +137,4 @@ class _Helper:
 
 
 def _failed(error: Exception) -> Failed:
-    return Failed(str(error) if isinstance(error, Unfit) else f"in a helper, {type(error).__name__}: {error}")
-
-
-def _attributes(owners: dict[str, Any]) -> dict[str, tuple[int, list[Any]]]:
-    """Each attribute's length, and the objects that it is and holds."""
-    found = {}
-    for owner, instance in owners.items():
-        for name, value in vars(instance).items():
-            size = len(value) if isinstance(value, list | dict | set | deque) else 0
-            items = [*value] if 0 < size <= MAX_WATCHED_ITEMS else []
-            values = [*value.values()] if items and isinstance(value, dict) else []
-            found[f"{owner}.{name}"] = size, [value, *items, *values]
-    return found
-
-
-def _first_change(before: dict[str, tuple[int, list[Any]]], after: dict[str, tuple[int, list[Any]]]) -> str:
-    for name in before | after:
-        (old_size, old), (size, new) = (each.get(name, (-1, [])) for each in (before, after))
-        if (old_size, list(map(id, old))) != (size, list(map(id, new))):
-            return name
-    return ""
+    return Failed(str(error)) if isinstance(error, Unfit) else Failed.by("a helper", error)

@@ -136,7 +136,7 @@ class Helpers:
             )
             return Fault(Remedy.REQUEUE, "Worker died: it could not replace a preprocess helper", failure)
         except Exception as error:  # Such as a request that cannot be pickled, or no memory to pin.
-            return helper.Failed(f"passing a batch raised {type(error).__name__}: {error}")
+            return helper.Failed.by("passing a batch", error)
 
     def _ask(self, slot: _Slot, share: Share) -> helper.Answer | Fault:
         slot.share = share

@@ -32,12 +32,14 @@ def make_plan(spec: ModelSpec, handler: Any, device: str, threads: int) -> Plan 
     helpers = spec.preprocess_workers
     if helpers is None:
         worthwhile = by_row or (is_ours(preprocess) and not preprocess.__module__.endswith("base_handler"))
-        if device == "cpu" or not (is_ours(type(handler)) and worthwhile) or _keeps_step(spec):
+        if not (device.startswith("cuda") and is_ours(type(handler)) and worthwhile) or _keeps_step(spec):
             return None
         cores = host.cpu_quota() if spec.torch_threads else threads  # By default, the worker's share.
         helpers = min(max(cores - SPARE_CORES, int(cores > 1)), MAX_AUTOMATIC_HELPERS)
     if not helpers:
         return None
+    if device == "mps":
+        raise Unfit("helpers are forked, and macOS cannot fork a process that has started Metal")
     if spec.async_handler or inspect.iscoroutinefunction(getattr(handler, "handle", None)):
         raise Unfit("the handler is async")
     if setting := _keeps_step(spec):

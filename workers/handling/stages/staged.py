@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 from workers import logs
 from workers.handling.async_handler import AsyncHandler
 from workers.handling.exchange import Exchange
+from workers.handling.repeats import REMEDY, may_repeat, runs_our_handler
 from workers.handling.stages.plan import Plan, Unfit, make_plan
 from workers.messages import Sample
 from workers.outcome import ENDS_WORKER, Call, Fault, Outcome, Pace, Remedy
@@ -43,6 +44,8 @@ class StagedHandler(AsyncHandler):
             return outcome
         try:
             if plan := make_plan(self.spec, self.entry.target, self._device, threads):
+                if not (may_repeat(self.spec) or runs_our_handler(self.spec)):
+                    raise Unfit(f"helpers are checked by preparing some requests twice. {REMEDY}")
                 from workers.handling.stages.helpers import Helpers
                 from workers.handling.stages.stand_in import StandIn
 
@@ -127,7 +130,7 @@ class StagedHandler(AsyncHandler):
         found = helpers.collect(shares, min(self.spec.response_timeout_s / 2, FIRST_ANSWER_S))
         if not isinstance(found, Fault):
             return found
-        return [Failed(found.failure.summary if found.failure else found.message)]
+        return [Failed(found.message, found.failure.summary if found.failure else "")]
 
     def _finish(self, call: Call, outcome: Outcome, unencoded: _Unencoded | None) -> None:
         if unencoded is not None:
@@ -135,8 +138,10 @@ class StagedHandler(AsyncHandler):
             outcome.results, outcome.fault = encoded.results, encoded.fault
         call.finish(outcome)
 
-    def _do_without_helpers(self, reason: str) -> None:
+    def _do_without_helpers(self, reason: str, detail: str = "") -> None:
         if self._helpers is not None:
             self._helpers.close()
             self._helpers = None
         self.optimizer.drop(HELPERS, reason)
+        if detail:
+            logs.log.warning("What went wrong with the helpers: %s", detail)

@@ -15,7 +15,7 @@ from workers.messages import Sample
 
 
 class StandIn:
-    def __init__(self, handler: Any, plan: Plan, on_unfit: Callable[[str], None]) -> None:
+    def __init__(self, handler: Any, plan: Plan, on_unfit: Callable[[str, str], None]) -> None:
         self.trusted = False  # Whether the helpers have yet given what the worker gives.
         self.called = False
         self._handler = handler
@@ -56,8 +56,8 @@ class StandIn:
             restore()
 
     @staticmethod
-    def _failure(answers: Sequence[Answer]) -> str:
-        return next((each.reason for each in answers if isinstance(each, Failed)), "")
+    def _failure(answers: Sequence[Answer]) -> Failed | None:
+        return next((each for each in answers if isinstance(each, Failed)), None)
 
     def _value(self, answers: Sequence[Answer]) -> Any:
         values = []
@@ -82,18 +82,19 @@ class StandIn:
         return self._plan.by_row and _same(value[:1], own(args[0][:1], *args[1:]))
 
     def _check(self, answers: Sequence[Answer], expected: Any) -> None:
+        if failed := self._failure(answers):
+            self._on_unfit(*failed)
+            return
         try:
-            if reason := self._failure(answers):
-                raise Unfit(reason)
             arrays = Parted.of(expected).arrays
             devices = [each.device if hasattr(each, "to") and not each.is_cpu else None for each in arrays]
             self._devices = devices
             if not _same(self._value(answers), expected):
                 raise Unfit("preprocess gives another result in a helper than in the worker")
         except Unfit as error:
-            self._on_unfit(str(error))
+            self._on_unfit(str(error), "")
         except Exception as error:
-            self._on_unfit(f"a helper's result cannot be used: {type(error).__name__}: {error}")
+            self._on_unfit(*Failed.by("using a helper's result", error))
         else:
             self.trusted = True
 

@@ -89,6 +89,11 @@ def class_names(cls: Any) -> set[str]:
     return {f"{base.__module__}.{base.__qualname__}" for base in getattr(cls, "__mro__", ())}
 
 
+def is_response(value: Any) -> bool:
+    """Whether it is one of Starlette's responses."""
+    return hasattr(value, "raw_headers") and "starlette.responses.Response" in class_names(type(value))
+
+
 def item_of(annotation: Any) -> Any:
     """What a list holds, or what an iterator yields."""
     return next(iter(get_args(bare(annotation))), Any)

@@ -14,13 +14,14 @@ from workers.failures import Failure, clip
 from workers.handling import diagnosis, plain
 from workers.handling.entry import Entry
 from workers.handling.envelopes import METADATA
-from workers.handling.exchange import Exchange, RequestHeaders
+from workers.handling.exchange import Exchange, RequestHeaders, combined
 from workers.handling.typed import protocols, results, schemas
-from workers.handling.typed.annotations import class_names
+from workers.handling.typed.annotations import is_response
 from workers.handling.typed.forms import Form, Shape
 from workers.handling.typed.inputs import Arguments, Inputs
 from workers.handling.typed.protocols import Asked, Protocols
 from workers.handling.typed.refusals import refusal_of
+from workers.handling.typed.returns import piece_of, result_filter
 from workers.messages import Reply, Request
 from workers.outcome import BLOCKED_AFTER_S, MAX_ASYNC_CALLS, Fault, Pace, Remedy
 from workers.spec import ModelSpec
@@ -55,8 +56,11 @@ class TypedEntry(Entry):
         self, spec: ModelSpec, predict: Callable[..., Any], form: Form, about: dict[str, Any]
     ) -> None:
         super().__init__(spec, self._answer if form.is_async else self._answer_now, about, predict)
-        about["reader"] = "plain" if form.shape is Shape.PLAIN else "relight"
+        about["reader"] = "plain" if form.shape is Shape.PLAIN else "typed"
         self._form = form
+        is_stream = form.streams and form.shape is Shape.SINGLE  # It may still return its pieces as a list.
+        self._narrow = result_filter(list[form.returns] if is_stream else form.returns)  # type: ignore[name-defined]
+        self._narrow_piece = result_filter(form.returns if form.streams else piece_of(form.returns))
         self._inputs = Inputs(form, upright=spec.exif_orientation)
         self._protocols = Protocols(spec, self._inputs, spec.task or about.get("task"))
         self._metadata = protocols.metadata(spec, form, self._inputs)
@@ -96,13 +100,22 @@ class TypedEntry(Entry):
             result = value.asked.wrap(value.answers, exchange)
         except BadRequest as error:
             return self._fault(error)
-        if hasattr(result, "raw_headers") and "starlette.responses.Response" in class_names(type(result)):
-            result = _unpacked(result, exchange)
+        if is_response(result):
+            return self._reply_of(result, exchange)
         is_array = hasattr(result, "dtype")
         body, content_type = results.encode(result, value.accept if is_array else "")
         if exchange.get_response_headers():
             return exchange.reply(body, max_size=self.spec.max_response_size)
         return Reply(self._within_limit(body), content_type)
+
+    def _reply_of(self, response: Any, exchange: Exchange) -> Reply:
+        """Starlette's response has its own status and headers. It may repeat a header, as for cookies."""
+        if not hasattr(response, "body"):
+            raise TypeError(f"in place of a {type(response).__name__}, return a path, or yield the pieces")
+        exchange.report_status(response.status_code)
+        headers = [("content-type", results.BINARY), *response.headers.items()]
+        limit = self.spec.max_response_size
+        return exchange.reply(bytes(response.body), max_size=limit, more_headers=headers)
 
     def _answer_now(self, tickets: list[Ticket], context: Context) -> Any:
         """With a handler that is not async nothing is ever awaited, so one step runs the coroutine."""
@@ -136,7 +149,7 @@ class TypedEntry(Entry):
         if hasattr(result, "__next__") or (self._form.is_async and hasattr(result, "__anext__")):
             await self._stream(result, [slot], context)
         else:
-            ticket.answers.append(result)
+            self._keep(ticket, result)
 
     async def _call_batch(self, slots: list[Slot], context: Context) -> Fault | None:
         name, first = self._form.request, self._inputs.first
@@ -149,8 +162,14 @@ class TypedEntry(Entry):
         if not _is_batch(result, len(slots)):
             return diagnosis.from_wrong_results(result, len(slots), self.spec)
         for (_, ticket, _), answer in zip(slots, result, strict=True):
-            ticket.answers.append(answer)
+            self._keep(ticket, answer)
         return None
+
+    def _keep(self, ticket: Ticket, answer: Any) -> None:
+        try:
+            ticket.answers.append(self._narrow(answer) if self._narrow else answer)
+        except Exception as error:  # The validators of the declared type run here.
+            ticket.fault = ticket.fault or diagnosis.from_unsendable(error)
 
     async def _stream(self, source: Any, slots: list[Slot], context: Context) -> Fault | None:
         """A batch's generator yields a list, with a piece or None for each request."""
@@ -190,16 +209,18 @@ class TypedEntry(Entry):
         """What to send for one piece, if anything goes now."""
         if isinstance(piece, Exception):
             ticket.fault = self._fault(piece)
-        elif ticket.stream_type is None:
-            kept.append(piece)
-        else:
-            try:
-                body, content_type = results.frame(piece, ticket.accept, ticket.stream_type)
-                ticket.stream_type = ticket.stream_type or content_type
-                return self._piece(ticket, self._within_limit(body), content_type, more=True)
-            except Exception as error:
-                ticket.fault = diagnosis.from_unsendable(error)
-        return ticket.fault
+            return ticket.fault
+        try:
+            piece = self._narrow_piece(piece) if self._narrow_piece else piece
+            if ticket.stream_type is None:
+                kept.append(piece)
+                return None
+            body, content_type = results.frame(piece, ticket.accept, ticket.stream_type)
+            ticket.stream_type = ticket.stream_type or content_type
+            return self._piece(ticket, self._within_limit(body), content_type, more=True)
+        except Exception as error:
+            ticket.fault = diagnosis.from_unsendable(error)
+            return ticket.fault
 
     def _piece(self, ticket: Ticket, body: bytes, content_type: str, *, more: bool) -> Reply:
         if results.EVENTS in ticket.accept:  # A proxy must not hold these back.
@@ -228,7 +249,7 @@ def _channel(context: Context) -> Any:
 def _request_of(slot: Slot, context: Context) -> relight.Request:
     index, ticket, _ = slot
     request = ticket.request
-    headers = {name.decode("latin-1").lower(): value.decode("latin-1") for name, value in request.headers}
+    headers = combined(request.headers)
     has_left = partial(_channel(context).client_left, index)
     return relight.Request(
         id=request.id, headers=RequestHeaders(headers), deadline=request.deadline, has_left=has_left
@@ -246,13 +267,3 @@ def _not_a_batch(step: Any, size: int, form: Form) -> Fault:
     )
     failure = Failure(kind="handler", type="WrongResults", message=text)
     return Fault(Remedy.NONE, f"Prediction failed: {text}", failure, 503)
-
-
-def _unpacked(response: Any, exchange: Exchange) -> bytes:
-    """The body of one of Starlette's responses, whose status and headers go to the exchange."""
-    if not hasattr(response, "body"):
-        raise TypeError(f"in place of a {type(response).__name__}, return a path, or yield the pieces")
-    exchange.report_status(response.status_code)
-    for name, value in ({"content-type": results.BINARY} | dict(response.headers)).items():
-        exchange.add_response_property(name, value)
-    return bytes(response.body)

@@ -4,7 +4,16 @@ import enum
 import inspect
 import re
 import types
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Generator, Iterator
+from collections.abc import (
+    AsyncGenerator,
+    AsyncIterator,
+    Callable,
+    Collection,
+    Generator,
+    Iterable,
+    Iterator,
+    Sequence,
+)
 from dataclasses import dataclass
 from inspect import Parameter
 from typing import Any, Union, get_origin
@@ -15,6 +24,7 @@ from workers.handling.typed.annotations import SCALARS, Kind, class_names, item_
 _ITEMS = {Kind.IMAGE, Kind.UPLOAD, Kind.RECORD}  # A list of one of these is a typed batch.
 _SINGLES = {*SCALARS, *_ITEMS, Kind.BYTES}
 _STREAMS = (Iterator, Generator, AsyncIterator, AsyncGenerator)
+_BATCHES = (list, tuple, Sequence, Collection, Iterable)
 _QUALIFIERS = re.compile(r"\b(?:[A-Za-z_]\w*\.)+(?=[A-Z])")  # The modules that Python puts before a class.
 _CONTEXT_NAMES = ("context", "ctx")
 _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
@@ -98,7 +108,7 @@ def read_form(function: Callable[..., Any], *, declares_task: bool, has_task: bo
     else:
         item = item_of(inputs[0].annotation) if shape is Shape.BATCH else Any
         taken = [Parameter(inputs[0].name, Parameter.KEYWORD_ONLY, annotation=item)]
-        returns = item_of(returns) if kind_of(returns) is Kind.LIST else Any
+        returns = item_of(returns) if get_origin(annotations.bare(returns)) in _BATCHES else Any
     signature = inspect.signature(function).replace(return_annotation=Parameter.empty)
     form = Form(
         written=getattr(function, "__name__", "predict") + _QUALIFIERS.sub("", str(signature)),

@@ -4,7 +4,6 @@ import json
 from collections.abc import Callable, Sequence
 from inspect import Parameter
 from typing import Annotated, Any
-from urllib.parse import parse_qsl
 
 import pydantic
 from pydantic.fields import FieldInfo
@@ -24,6 +23,7 @@ Arguments = dict[str, Any]
 
 _typed_dict: Any = TypedDict  # Type checkers expect its fields to be written out.
 _NEVER_EMPTY = (Kind.SCALAR, Kind.IMAGE, Kind.ARRAY)
+_TEXTS = (str, int, float)
 _WHOLE = ("body", "data")  # The fields that stand for a whole request, unless an input has that name.
 
 
@@ -57,11 +57,8 @@ class Inputs:
         self.leading = next(iter(self._members), self.first)  # The first of those that it has to name.
         self._read_json = self._one_pass_reader()
 
-    def read(self, fields: Sequence[Field], query: bytes = b"") -> Arguments:
+    def read(self, fields: Sequence[Field]) -> Arguments:
         """Raises a 422."""
-        if query and (own := self.named.keys() & set(_WHOLE)):  # The routes keep these names for the body.
-            pairs = parse_qsl(query.decode(errors="replace"), keep_blank_values=True)
-            return self.combine(fields, {}, {name: value for name, value in pairs if name in own})
         if self._read_json and len(fields) == 1:
             field = fields[0]
             if field.content_type == "application/json" and field.name == "body":
@@ -71,22 +68,20 @@ class Inputs:
                     pass  # The longer way takes more shapes, and words the error.
         return self.combine(fields, {})
 
-    def combine(
-        self, fields: Sequence[Field], document: Any, fallbacks: Arguments | None = None
-    ) -> Arguments:
+    def combine(self, fields: Sequence[Field], document: Any) -> Arguments:
         """The arguments in some fields and in decoded JSON. Raises a 422."""
         if not self.types:
             return {}
         try:
-            named, body = self._sort(fields)
+            named, bodies = self._sort(fields)
             given = {name: at(name, values.from_fields, self.named[name], named[name]) for name in named}
-            given = (fallbacks or {}) | given
             target = next((name for name in self._required if name not in given), self.first)
-            if body is not None and self._is_document(body, target):
-                read = values.read_json(body.data)
-                document = document | read if isinstance(read, dict) else read
-            elif body is not None:
-                given[target] = at(target, values.from_fields, self.types[target], [body])
+            if len(bodies) == 1 and self._is_document(bodies[0], target):
+                read = values.read_json(bodies[0].data)
+                document = joined(document, read) if isinstance(read, dict) else read
+            elif bodies:
+                name = bodies[0].name if len(bodies) > 1 else target
+                given = joined(given, {target: at(name, values.from_fields, self.types[target], bodies)})
             is_json = not given and not self._read_files
             given = self._arrange(given, document, target)
             if is_json:  # A strict model takes a date or a tuple only from JSON's own text.
@@ -110,10 +105,10 @@ class Inputs:
         takes_objects = self._spread or self._kinds[self.first] is Kind.OTHER
         return None if takes_objects else self.adapter.validator.validate_json
 
-    def _sort(self, fields: Sequence[Field]) -> tuple[dict[str, list[Field]], Field | None]:
-        """The fields that name an input, and the one that is the request's body."""
+    def _sort(self, fields: Sequence[Field]) -> tuple[dict[str, list[Field]], list[Field]]:
+        """The fields that name an input, and those that stand for the request's body."""
         named: dict[str, list[Field]] = {}
-        body = None
+        bodies, others = [], []
         for field in fields:
             if not field.data and (
                 field.name == "body" or kind_of(self.named.get(field.name)) in _NEVER_EMPTY
@@ -121,11 +116,17 @@ class Inputs:
                 continue  # A browser sends the fields of a form that were left blank.
             if field.name in self.named and not self._is_body(field):
                 named.setdefault(field.name, []).append(field)
-            elif field.name in _WHOLE or (self.is_item and not self._spread and body is None):
-                body = field
-            elif field.filename and not self._spread and self.is_item:
-                raise Misfit("Input should be one file; send each in a request of its own")
-        return named, body
+            elif field.name in _WHOLE:
+                bodies.append(field)
+            else:
+                others.append(field)
+        files = [field for field in others if field.filename]
+        if self.is_item and not self._spread:  # Its one input may come under any name.
+            if len(bodies := bodies + files or ([] if named else others[:1])) > 1:
+                raise Misfit(f"Input should be one file, and {bodies[1].name!r:.80} is another")
+        elif files:
+            raise Misfit(f"No input takes this file; they are {', '.join(self.named)}", files[0].name)
+        return named, bodies
 
     def _is_body(self, field: Field) -> bool:
         """Whether a field that is named like an input is rather the whole request, as routes name it."""
@@ -151,8 +152,8 @@ class Inputs:
     def _arrange(self, given: Arguments, document: Any, target: str) -> Arguments:
         """Put each value under its parameter's name."""
         if not isinstance(document, dict):
-            return given | {target: document}
-        merged = given | document
+            return joined(given, {target: document})
+        merged = joined(given, document)
         if self._spread:
             is_whole = self.first in (given if self.is_one_record else merged)
             if is_whole and self.first not in self._members:
@@ -175,6 +176,16 @@ class Inputs:
         if len(problems) > MAX_PROBLEMS:
             lines.append(f"and {len(problems) - MAX_PROBLEMS} more")
         return HTTPError(422, "; ".join(lines))
+
+
+def joined(one: Arguments, other: Arguments) -> Arguments:
+    """The inputs in two parts of a request, such as its query and its JSON. Raises Misfit if they clash."""
+    for name in one.keys() & other.keys():
+        first, second = one[name], other[name]
+        # A query has only text, so "3" and 3 are the same.
+        if not (isinstance(first, _TEXTS) and isinstance(second, _TEXTS) and str(first) == str(second)):
+            raise Misfit("Input should be sent once, and the request has two values for it", name)
+    return one | other
 
 
 def check_count(calls: int) -> None:

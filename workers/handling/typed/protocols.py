@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from relight import HTTPError
+from ts._rows import PAYLOAD_NAMES
 from ts.context import RequestProcessor
 from workers.errors import BadRequest
 from workers.formats import codec, oip
@@ -14,6 +15,7 @@ from workers.handling.typed import files, results, tasks, values
 from workers.handling.typed.annotations import Kind, bare, item_of, kind_of, members_of
 from workers.handling.typed.forms import Form
 from workers.handling.typed.inputs import Arguments, Inputs, check_count
+from workers.handling.typed.returns import Narrowed
 from workers.messages import Field, Request
 from workers.spec import ModelSpec
 
@@ -78,17 +80,22 @@ class Protocols:
         if envelope in (V2, "kservev2"):
             return self._open_tensors(request)
         if envelope in ("json", "kserve") or (request.envelope == V1 and self._has_instances(request)):
-            return self._open_instances(codec.json_object(oip.body_of(request)))
+            return self._open_instances(codec.json_object(oip.body_of(request)), self._beside(request))
         if self._task:
             calls, is_list = tasks.read(request, self._inputs)
             return Several(calls) if is_list else Asked(calls)
-        return Asked([self._inputs.read(request.fields, request.query)])
+        return Asked([self._inputs.read(request.fields)])
+
+    def _beside(self, request: Request) -> list[Field]:
+        """The inputs that a form or the query gives beside a message. They go to each of its calls."""
+        others = (field for field in request.fields if field.name not in PAYLOAD_NAMES)
+        return [field for field in others if field.filename or field.name in self._inputs.named]
 
     def _has_instances(self, request: Request) -> bool:
         document = values.collection_in(oip.body_of(request))
         return isinstance(document, dict) and "instances" in document.keys() - self._inputs.named.keys()
 
-    def _open_instances(self, document: dict[str, Any]) -> Asked:
+    def _open_instances(self, document: dict[str, Any], beside: list[Field]) -> Asked:
         instances, parameters = document.get("instances"), document.get("parameters") or {}
         if not (isinstance(instances, list) and instances and isinstance(parameters, dict)):
             raise BadRequest('The body needs "instances", a list of inputs; any "parameters" are an object')
@@ -99,7 +106,7 @@ class Protocols:
             try:
                 calls.append(
                     self._inputs.combine(
-                        [], parameters | (each if is_named else {self._inputs.leading: each})
+                        beside, parameters | (each if is_named else {self._inputs.leading: each})
                     )
                 )
             except HTTPError as error:
@@ -123,12 +130,15 @@ class Protocols:
         count = max([1, *sizes])
         check_count(count)
         parameters = {name: value for name, value in message.parameters.items() if name in named}
-        calls = [self._call_on(_row(given, index, count), parameters) for index in range(count)]
+        if twice := parameters.keys() & given.keys():
+            raise BadRequest(f"The request has both an input and a parameter named {twice.pop()!r:.80}")
+        beside = self._beside(request)
+        calls = [self._call_on(_row(given, index, count), parameters, beside) for index in range(count)]
         message = replace(message, model_name=spec.name, model_version=spec.version)
         return Tensors(calls, replace(message, id=message.id or request.id))
 
-    def _call_on(self, given: dict[str, Any], parameters: dict[str, Any]) -> Arguments:
-        fields, document = [], dict(parameters)
+    def _call_on(self, given: dict[str, Any], parameters: dict[str, Any], beside: list[Field]) -> Arguments:
+        fields, document = list(beside), dict(parameters)
         for name, array in given.items():
             annotation = self._inputs.named[name]
             if array.dtype == object:
@@ -184,7 +194,9 @@ def _port(name: str, annotation: Any) -> Port:
 
 
 def _fields_of(result: Any) -> dict[str, Any]:
-    if kind_of(type(result)) is Kind.RECORD:
+    if isinstance(result, Narrowed):
+        result = result.serializer.to_python(result.value, by_alias=True)
+    elif kind_of(type(result)) is Kind.RECORD:
         result = result.model_dump(by_alias=True) if hasattr(result, "model_dump") else vars(result)
     if not isinstance(result, dict) or not result:
         return {"output_0": result}

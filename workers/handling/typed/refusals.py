@@ -3,7 +3,7 @@
 import json
 import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from relight import HTTPError
@@ -25,6 +25,11 @@ def refusal_of(error: Any, remedy: Remedy = Remedy.NONE) -> Fault | None:
         detail = error.detail if isinstance(error.detail, str) else json.dumps(error.detail, default=str)
         return Fault(remedy, clip(detail), status=int(error.status_code), headers=_headers(error.headers))
     return None
+
+
+def first_refusal(results: Iterable[Any]) -> Fault | None:
+    """A request with several rows fails as a whole if the handler has refused one of them."""
+    return next(filter(None, (refusal_of(each) for each in results if isinstance(each, Exception))), None)
 
 
 def _headers(given: Mapping[str, Any] | None) -> Headers:

@@ -16,8 +16,9 @@ from relight import Upload
 from workers.formats import codec
 from workers.handling.typed import files, values
 from workers.handling.typed.annotations import Kind, kind_of_class
+from workers.handling.typed.returns import Narrowed
 
-JSON = "application/json"
+JSON = codec.JSON
 JSON_LINES = "application/x-ndjson"
 EVENTS = "text/event-stream"
 TEXT = "text/plain; charset=utf-8"
@@ -67,11 +68,18 @@ def as_file(value: Any) -> tuple[bytes, str] | None:
 def to_json(value: Any) -> bytes:
     """Always valid JSON: NaN and infinity become null."""
     if serializer := getattr(type(value), "__pydantic_serializer__", None):
-        return serializer.to_json(value, by_alias=True, fallback=_simpler)  # type: ignore[no-any-return]
+        return _serialized(value, serializer)
     try:
         return orjson.dumps(value, default=_for_orjson, option=_OPTIONS)
     except orjson.JSONEncodeError:
         return orjson.dumps(_prepared(value), option=_OPTIONS)
+
+
+def _serialized(value: Any, serializer: Any) -> bytes:
+    data: bytes = serializer.to_json(value, by_alias=True, fallback=_simpler)
+    # A model's `ser_json_inf_nan` may ask for these as bare words.
+    may_be_loose = data.find(b"NaN") >= 0 or data.find(b"Infinity") >= 0
+    return codec.compact(codec.loads(data)) if may_be_loose and not codec.is_json(data) else data
 
 
 def _prepared(value: Any) -> Any:
@@ -90,6 +98,8 @@ def _prepared(value: Any) -> Any:
 def _for_orjson(value: Any) -> Any:
     if hasattr(type(value), "__pydantic_serializer__"):
         return orjson.Fragment(to_json(value))
+    if isinstance(value, Narrowed):
+        return orjson.Fragment(_serialized(value.value, value.serializer))
     if dataclasses.is_dataclass(value):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     if isinstance(value, tuple | set | frozenset):

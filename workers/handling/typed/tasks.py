@@ -21,7 +21,7 @@ def read(request: Request, inputs: Inputs) -> tuple[list[Arguments], bool]:
         if unknown := sorted(names - inputs.named.keys()):
             raise HTTPError(400, f"This model does not take the parameter {unknown[0]!r:.80}")
     if document is None:
-        return [inputs.read(request.fields, request.query)], False
+        return [inputs.read(request.fields)], False
     texts = document.get(inputs.leading)
     if isinstance(texts, list) and texts and kind_of(inputs.named.get(inputs.leading)) is Kind.TEXT:
         check_count(len(texts))
@@ -32,9 +32,9 @@ def read(request: Request, inputs: Inputs) -> tuple[list[Arguments], bool]:
 def _renamed(document: dict[str, Any], inputs: Inputs) -> dict[str, Any]:
     named, leading = inputs.named, inputs.leading
     if "parameters" not in named and isinstance(document.get("parameters"), dict):
-        document = document.pop("parameters") | document
+        document = _spread(document, "parameters")
     if isinstance(document.get("inputs"), dict) and document["inputs"].keys() <= named.keys():
-        document = document.pop("inputs") | document
+        document = _spread(document, "inputs")
     given = next((key for key in ("inputs", "prompt", "messages") if key in document), None)
     if given is None or (given not in named and leading in document):
         return document
@@ -45,6 +45,13 @@ def _renamed(document: dict[str, Any], inputs: Inputs) -> dict[str, Any]:
     elif given == "messages" and kind is Kind.TEXT:
         value = _prompt_in(value)
     return document | {name: value}
+
+
+def _spread(document: dict[str, Any], name: str) -> dict[str, Any]:
+    inner: dict[str, Any] = document.pop(name)
+    if twice := [key for key in inner if document.get(key, inner[key]) != inner[key]]:
+        raise HTTPError(400, f"{twice[0]:.80}: given both in {name} and beside it")
+    return inner | document
 
 
 def _prompt_in(messages: Any) -> Any:

@@ -62,7 +62,7 @@ def from_fields(annotation: Any, fields: Sequence[Field]) -> Any:
         if isinstance(whole, list):
             return whole
         return [at(index, from_fields, item, [each]) for index, each in enumerate(fields)]
-    if len(fields) > 1:
+    if len(fields) > 1 and (field.filename or len(set(fields)) > 1):  # The same text twice loses nothing.
         raise Misfit(f"Input should be sent once, not {len(fields)} times")
     if kind in FILES:
         return field

@@ -1,5 +1,6 @@
 """For a model that the engine cannot run: `generate` on one batch after another."""
 
+import contextvars
 import queue
 import threading
 from typing import Any
@@ -7,8 +8,10 @@ from typing import Any
 import torch
 import transformers
 
-from workers.hub.generation.decoding import Limits, Prompt, Step
+from workers.hub.generation.decoding import Limits, Prompt, Step, current_device
 from workers.hub.generation.sampling import Draw, choose
+from workers.hub.padding import may_share_a_batch, padded
+from workers.logs import log
 
 CACHE_TOKENS = 32_768
 
@@ -28,8 +31,11 @@ class Batches:
         self._waiting: list[Prompt] = []
         self._wanted: set[Prompt] = set()  # The thread reads it.
         self._steps: _Steps | None = None
-        tokenizer.padding_side = "right" if model.config.is_encoder_decoder else "left"
         tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+        self._most_prompts = limits.requests
+        if not may_share_a_batch(model, tokenizer):
+            self._most_prompts = 1
+            log.info("Generating one request at a time, since others in a batch could change its text")
 
     def add(self, prompt: Prompt) -> None:
         self._waiting.append(prompt)
@@ -43,8 +49,9 @@ class Batches:
     def step(self) -> Step:
         if self._steps is None:
             self._steps = queue.SimpleQueue()
-            arguments = (self._next_batch(), self._steps, torch.get_num_threads())
-            threading.Thread(target=self._run, args=arguments, name="generate", daemon=True).start()
+            arguments = (self._run, self._next_batch(), self._steps, torch.get_num_threads())
+            context = contextvars.copy_context()  # It says whether kernels may be fetched.
+            threading.Thread(target=context.run, args=arguments, name="generate", daemon=True).start()
         step = self._steps.get()
         if isinstance(step, Exception):
             raise step
@@ -60,7 +67,7 @@ class Batches:
     def _next_batch(self) -> list[Prompt]:
         """A batch runs its longest prompt for its most steps, which must fit the model and the cache."""
         batch = self._waiting[:1]
-        for prompt in self._waiting[1 : self._limits.requests]:
+        for prompt in self._waiting[1 : self._most_prompts]:
             joined = [*batch, prompt]
             length = max(len(each.tokens) for each in joined) + max(each.max_new_tokens for each in joined)
             if length <= self._limits.context_tokens and length * len(joined) <= self.cache_tokens:
@@ -71,7 +78,7 @@ class Batches:
     def _run(self, batch: list[Prompt], steps: _Steps, threads: int) -> None:
         try:
             torch.set_num_threads(threads)
-            with torch.inference_mode():
+            with torch.inference_mode(), current_device(self._model.device):
                 self._generate(batch, steps)
             steps.put(None)
         except Exception as error:
@@ -92,12 +99,12 @@ class Batches:
             steps.put(list(zip(batch, chosen, strict=True)))
             return torch.tensor([prompt not in self._wanted for prompt in batch], device=tokens.device)
 
-        inputs = self._tokenizer.pad({"input_ids": [prompt.tokens for prompt in batch]}, return_tensors="pt")
         self._model.generate(
-            **inputs.to(self._model.device),
+            **padded(self._model, self._tokenizer, [prompt.tokens for prompt in batch]),
             max_new_tokens=max(prompt.max_new_tokens for prompt in batch),
             do_sample=False,  # It takes the token that `sample` has chosen.
             repetition_penalty=1.0,
+            forced_eos_token_id=None,  # A text that the limit ended would look finished.
             num_beams=1,  # Beams take back what they have said, so they cannot stream.
             num_return_sequences=1,
             pad_token_id=self._tokenizer.pad_token_id,

@@ -1,11 +1,15 @@
 """The requests that are generating, and the loop that advances them all a token at a time."""
 
 import asyncio
+import contextlib
 import time
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
+import torch
+
+from workers.hub import FinishReason
 from workers.hub.generation.sampling import Sampling
 from workers.hub.generation.text import NewText
 
@@ -33,6 +37,11 @@ class Prompt:
 Step = list[tuple[Prompt, int]]
 
 
+def current_device(device: torch.device) -> contextlib.AbstractContextManager[object]:
+    """Every thread starts on the first GPU, and the library keeps its memory pool on the current one."""
+    return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
+
+
 class Backend(Protocol):
     """Runs the model. It knows nothing of text, and goes on past a token that ends one."""
 
@@ -55,7 +64,7 @@ class Completion:
     text: NewText
     abandoned: Callable[[], bool]
     new_tokens: int = 0
-    finish_reason: Literal["stop", "length"] | None = None
+    finish_reason: FinishReason | None = None
     ended: bool = False
     _unread: str = ""
     _error: BaseException | None = None
@@ -91,7 +100,7 @@ class Completion:
 class Decoder:
     """Steps run on the worker's own event loop, so the watchdog catches a step that hangs."""
 
-    def __init__(self, backend: Backend, end_tokens: Collection[int | None]) -> None:
+    def __init__(self, backend: Backend, end_tokens: Collection[int]) -> None:
         self._backend = backend
         self._end_tokens = end_tokens
         self._running: dict[Prompt, Completion] = {}

@@ -9,17 +9,18 @@ import itertools
 import logging
 from typing import Any, NamedTuple
 
-import psutil
 import torch
 import transformers
 
-from workers.hub.generation.decoding import Limits, Prompt, Step
+from workers import host
+from workers.hub.generation.decoding import Limits, Prompt, Step, current_device
+from workers.hub.generation.graphs import READ_TOKENS, Graphs
 from workers.hub.generation.sampling import GREEDY, Draw, choose
+from workers.hub.padding import float_noise
 
 _NO_END = -1
 _TRIAL_TEXTS = ("The lighthouse keeper opened the door and", "One, two, three,")
 _TRIAL_TOKENS = 4
-_GRAPH_READ_TOKENS = 4096  # A graph reads a multiple of this from the cache, however little is in use.
 # Any rule that remains in a generation_config after these is one that only `generate` can apply.
 _NO_RULES = {"do_sample": False, "repetition_penalty": 1.0, "num_beams": 1, "num_return_sequences": 1}
 
@@ -46,9 +47,11 @@ class Engine:
     gather_s = 0.0
 
     @torch.inference_mode()
-    def __init__(self, model: Any, tokenizer: Any, limits: Limits, *, graphs: bool) -> None:
+    def __init__(self, model: Any, tokenizer: Any, limits: Limits, *, attention: str, graphs: bool) -> None:
         if model.config.is_encoder_decoder:
             raise Unsupported("it has an encoder")
+        if model.device.type == "mps" and torch.__version__ < "2.14":  # Its reads of the cache are very slow.
+            raise Unsupported(f"on Apple's GPUs it needs torch 2.14, and this is {torch.__version__}")
         self._model = model
         self._ids = itertools.count()
         self._prompts: dict[str, Prompt] = {}
@@ -59,7 +62,11 @@ class Engine:
         generation_config = copy.deepcopy(model.generation_config)
         vars(generation_config).update(_NO_RULES)
         logging.getLogger("ContinuousBatchingLogger").setLevel(logging.WARNING)  # It prints its own sizing.
+        if attention != model.config._attn_implementation:
+            model.set_attn_implementation(attention)
         self._manager = model.init_continuous_batching(generation_config, config)
+        # It would seed torch for every model in the process. Each request here has a generator of its own.
+        self._manager.distributed_helper.set_tp_seed = lambda *_: None
         rules = self._manager.logit_processor
         if names := [type(rule).__name__ for rule in rules.logits_processor]:
             raise Unsupported(f"its generation_config.json asks for {', '.join(names)}")
@@ -68,8 +75,8 @@ class Engine:
         rules.logits_processor.append(_KeepScores(self._scores))
         rules.do_processing = True
 
-        self._manager.warmup()
-        self._processor = self._manager.batch_processor
+        self._processor = self._manager.batch_processor = self._manager._get_batch_processor()
+        self._graphs = Graphs(self._processor, model) if graphs else None
         self.cache_tokens: int = self._processor.cache.max_single_request_tokens
         self.cache_bytes: int = self._processor.cache.cache_tensor.nbytes
         self._compare(trials, references)
@@ -89,10 +96,13 @@ class Engine:
 
     @torch.inference_mode()
     def step(self) -> Step:
-        if scheduled := self._processor.prepare_next_batch():
-            self._processor._generation_step(self._model)
-            self._sample()
-            self._processor.update_batch()
+        with current_device(self._model.device):
+            if scheduled := self._processor.prepare_next_batch():
+                if self._graphs:
+                    self._graphs.choose()
+                self._processor._generation_step(self._model)
+                self._sample()
+                self._processor.update_batch()
         outputs = self._manager.output_router.output_queue
         step = []
         while not outputs.empty():
@@ -129,7 +139,7 @@ class Engine:
         while any(len(prompt.generated) < _TRIAL_TOKENS for prompt in trials):
             self.step()
         self.clear()
-        noise = max(1e-4, 4 * torch.finfo(self._model.dtype).eps)
+        noise = float_noise(self._model)
         for prompt, reference in zip(trials, references, strict=True):
             for token, (scores,) in zip(prompt.generated, reference.logits, strict=True):
                 if scores.max() - scores[token] > noise * scores.abs().max():
@@ -151,7 +161,7 @@ class _KeepScores(NamedTuple):
 def _engine_config(device: torch.device, limits: Limits, token_bytes: float, graphs: bool) -> Any:
     on_cuda = device.type == "cuda"
     sizes = _ON_CUDA if on_cuda else _ELSEWHERE
-    free_bytes = torch.cuda.mem_get_info(device)[0] if on_cuda else psutil.virtual_memory().available
+    free_bytes = torch.cuda.mem_get_info(device)[0] if on_cuda else host.available_memory()
     cache_tokens = limits.cache_tokens or min(
         max(limits.context_tokens, sizes.least_cache_tokens),
         sizes.most_cache_tokens,
@@ -162,8 +172,9 @@ def _engine_config(device: torch.device, limits: Limits, token_bytes: float, gra
         num_blocks=-(-cache_tokens // sizes.page_tokens),
         max_batch_tokens=max(sizes.step_tokens, limits.requests),
         max_requests_per_batch=limits.requests,
-        use_cuda_graph=graphs,
-        kv_padding_interval_size=_GRAPH_READ_TOKENS,
+        use_cuda_graph=(False, graphs),  # Steps that read a prompt have too many shapes.
+        kv_padding_interval_size=READ_TOKENS[0],
+        auto_switch_to_flash=False,  # It would fetch kernels from the hub.
         use_async_batching=False,  # Each token must be sampled before the next step is prepared.
         drop_unsupported_processors=False,
     )

@@ -41,6 +41,7 @@ class Settings(Form):
 class Message(Form):
     role: Text
     content: str = Field(max_length=MAX_TEXT_CHARS)  # An empty reply comes back in the next turn's history.
+    name: str | None = Field(None, max_length=256)  # The speaker's, for a template that shows it.
 
 
 class GenerateForm(Settings):

@@ -9,6 +9,7 @@ import transformers
 from ts._optimize import Optimizer
 from ts.context import Context
 from ts.utils.util import PredictionException
+from workers.hub.finish import end_tokens, report_finish
 from workers.hub.generation import EVENTS
 from workers.hub.generation.backends import choose_backend
 from workers.hub.generation.decoding import Completion, Decoder, Limits
@@ -19,8 +20,6 @@ from workers.hub.inputs import as_object, parse
 from workers.hub.loading import Loader, token_limit
 from workers.hub.schemas import about
 
-DEFAULT_NEW_TOKENS = 128
-
 
 class _Asked(NamedTuple):
     completion: Completion
@@ -30,19 +29,19 @@ class _Asked(NamedTuple):
 
 class GenerationHandler:
     def initialize(self, context: Context) -> None:
-        loader, properties = Loader.of(context), context.system_properties
-        self._two_halves = loader.pretrained(transformers.AutoConfig).is_encoder_decoder
-        model = loader.model(
-            transformers.AutoModelForSeq2SeqLM if self._two_halves else transformers.AutoModelForCausalLM
-        )
-        self._tokenizer = tokenizer = loader.pretrained(transformers.AutoTokenizer)
+        with Loader.of(context) as loader:
+            self._two_halves = loader.pretrained(transformers.AutoConfig).is_encoder_decoder
+            model = loader.model(
+                transformers.AutoModelForSeq2SeqLM if self._two_halves else transformers.AutoModelForCausalLM
+            )
+            self._tokenizer = tokenizer = loader.pretrained(transformers.AutoTokenizer)
         self._max_new_tokens = loader.options.max_new_tokens
-        limits = Limits(properties["batch_size"], token_limit(model, tokenizer), loader.options.cache_tokens)
+        requests = context.system_properties["batch_size"]
+        limits = Limits(requests, token_limit(model, tokenizer), loader.options.cache_tokens)
         optimizer = Optimizer.of(context)
         optimizer.prepare_device()
         backend = choose_backend(model, tokenizer, limits, optimize=optimizer.level != "off")
-        ends = model.generation_config.eos_token_id
-        self._decoder = Decoder(backend, set(ends) if isinstance(ends, list) else {ends})
+        self._decoder = Decoder(backend, end_tokens(model.generation_config))
         max_tokens = min(limits.context_tokens, backend.cache_tokens)
         self._prompts = Prompts(
             model,
@@ -82,8 +81,7 @@ class GenerationHandler:
         # An envelope wraps only a whole text, and only a request without one has a body among its inputs.
         bare = isinstance(row, dict) and ("body" in row or "data" in row)
         events = bare and context.get_request_header(index, "accept") == EVENTS
-        # Only events can tell a client that its text was cut short, so plain text keeps a modest default.
-        prompt = await self._prompts.read(form, self._max_new_tokens if events else DEFAULT_NEW_TOKENS)
+        prompt = await self._prompts.read(form)
         follows = [] if self._two_halves or form.messages else prompt.tokens
         completion = Completion(
             prompt,
@@ -105,6 +103,7 @@ async def _answer(asked: _Asked, index: int, context: Context) -> str | bytes:
             pieces[index], text = _event(text) if asked.events else text, ""
         if context.cl_socket is not None:
             context.cl_socket.send(pieces)  # With no piece, this only starts response_timeout again.
+    report_finish(context, index, completion.finish_reason)
     if not asked.events:
         return text
     return _event(

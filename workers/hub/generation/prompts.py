@@ -24,7 +24,7 @@ class Prompts:
         self._why = f" ({limited_by})" if limited_by else ""
         self._vocabulary: int = len(model.get_input_embeddings().weight)
 
-    async def read(self, form: GenerateForm, default_new_tokens: int) -> Prompt:
+    async def read(self, form: GenerateForm) -> Prompt:
         text = form.prompt or self._chat(form)
         options = {"add_special_tokens": form.messages is None, "verbose": False}
         if len(text) > _INLINE_CHARS:
@@ -43,13 +43,12 @@ class Prompts:
             room, why = self._max_new_tokens, " (config.hub.max_new_tokens)"
         if (form.max_new_tokens or 0) > room:
             raise refusal(f"max_new_tokens can be at most {room} for this model and prompt{why}")
-        limit = form.max_new_tokens or min(default_new_tokens, room)
-        return Prompt(tokens, limit, Sampling.of(form, self._model.generation_config))
+        return Prompt(tokens, form.max_new_tokens or room, Sampling.of(form, self._model.generation_config))
 
     def _chat(self, form: GenerateForm) -> str:
         if not self._tokenizer.chat_template:
             raise refusal("This model has no chat template; send a prompt instead of messages")
-        messages = [message.model_dump() for message in form.messages or ()]
+        messages = [message.model_dump(exclude_none=True) for message in form.messages or ()]
         try:
             return str(
                 self._tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)

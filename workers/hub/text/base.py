@@ -7,7 +7,6 @@ from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 import numpy as np
 
 from ts.context import Context
-from workers.hub import TOKENS_HEADER
 from workers.hub.forms import Form
 from workers.hub.task import Task, in_groups, report_progress
 from workers.hub.text.encoders import Encoder
@@ -48,7 +47,7 @@ class TextTask(Task[Input, np.ndarray]):
         return {"max_input_tokens": self.encoder.max_tokens, "dtype": str(dtype).removeprefix("torch.")}
 
     def headers(self, prepared: Input) -> dict[str, str]:
-        return {TOKENS_HEADER: str(prepared.tokens.total)}
+        return prepared.tokens.headers()
 
     def _run(self, requests: list[Tokens], context: Context) -> list[np.ndarray]:
         """The texts of all requests go to the encoder together, which sorts them into passes by length."""

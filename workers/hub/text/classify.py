@@ -70,7 +70,8 @@ class ZeroShotClassification(TextTask[Asked[ZeroShotForm]]):
         if max(Tokens.of(tokenizer(hypotheses, verbose=False)).lengths) > room:
             raise refusal(f"candidate_labels: a label in its template may have at most {room} tokens")
         pairs = [(text, hypothesis) for text in form.inputs for hypothesis in hypotheses]
-        return Asked(form, Tokens.of(tokenizer(pairs, truncation="only_first")), sent_a_list(values))
+        # The longer side of a pair is cut first, so a hypothesis that fits in half of the room stays whole.
+        return Asked(form, self.encoder.tokenize(pairs, form), sent_a_list(values))
 
     def answer(self, prepared: Asked[ZeroShotForm], output: np.ndarray) -> Any:
         form = prepared.form

@@ -28,7 +28,8 @@ class Embeddings(TextTask[Asked[EmbedForm]]):
             case other:
                 raise ValueError(f"a {other} of sentence-transformers gives no single dense vector")
         with torch.inference_mode():
-            (vectors,) = self._run([self.encoder.tokenize(["width"], Truncation())], loader.context)
+            sample = self.encoder.tokenize(["width"], Truncation(truncate=True))
+            (vectors,) = self._run([sample], loader.context)
         self._width: int = vectors[:, :width].shape[1]
 
     def prepare(self, row: Any) -> Asked[EmbedForm]:

@@ -48,10 +48,12 @@ class OptimizedEncoder(Encoder):
     ) -> None:
         self.model = model
         self.tokenizer = tokenizer
+        self._options = loader.options
         self._cut_side: str = tokenizer.truncation_side
 
         def encode(texts: list[str]) -> Tokens:
-            return self.tokenize([(texts[0], text) for text in texts] if pairs else texts, Truncation())
+            samples = [(texts[0], text) for text in texts] if pairs else texts
+            return self.tokenize(samples, Truncation(truncate=True))
 
         usual = dict(encode(["a"]).constants)  # The optimizer's own samples come without constants.
         self.forward = Optimizer.of(loader.context).text_model(
@@ -68,7 +70,11 @@ class OptimizedEncoder(Encoder):
         self, texts: Sequence[str | Pair], form: Truncation, prompt_name: str | None = None
     ) -> Tokens:
         self.tokenizer.truncation_side = form.truncation_direction or self._cut_side
-        return Tokens.of(self.features(texts, form.truncate, prompt_name)).within(self.max_tokens)
+        return Tokens.fitted(
+            lambda truncate: self.features(texts, truncate, prompt_name),
+            self.max_tokens,
+            truncate=form.may_truncate(self._options),
+        )
 
     def features(self, texts: Sequence[str | Pair], truncate: bool, prompt_name: str | None) -> Any:
         return self.tokenizer(list(texts), truncation=truncate, return_attention_mask=True, verbose=False)
@@ -78,7 +84,7 @@ class PlainEncoder(OptimizedEncoder):
     """A model of transformers, which `kind` loads."""
 
     def __init__(self, loader: Loader, kind: Any, step: Step, *, vectors: bool = False) -> None:
-        model = loader.model(kind)
+        model = _without_cache(loader.model(kind))
         tokenizer = loader.tokenizer(model)
         self.max_tokens = tokenizer.model_max_length
         super().__init__(loader, model, tokenizer, step, vectors=vectors)
@@ -90,7 +96,7 @@ class TokenEncoder(OptimizedEncoder):
     """A model of transformers with an output for each token. A text's row is as long as a whole window."""
 
     def __init__(self, loader: Loader, kind: Any, step: Step) -> None:
-        model = loader.model(kind)
+        model = _without_cache(loader.model(kind))
         tokenizer = loader.tokenizer(model)
         if not tokenizer.is_fast:
             raise ValueError("this task needs a tokenizer that says where each token stands in the text")
@@ -102,6 +108,13 @@ class TokenEncoder(OptimizedEncoder):
             return torch.nn.functional.pad(logits, (0, 0, 0, self.max_tokens - logits.shape[1]))
 
         super().__init__(loader, model, tokenizer, whole_window)
+
+
+def _without_cache(model: Any) -> Any:
+    """A decoder would keep its keys and values for a next token, and a pass that does cannot be recorded."""
+    for config in model.config, model.config.get_text_config():
+        config.use_cache = False
+    return model
 
 
 def _by_count_of(end: int, forward: Callable[..., torch.Tensor], texts: list[dict[str, Any]]) -> torch.Tensor:

@@ -7,16 +7,17 @@ import transformers
 
 from ts._optimize import Optimizer
 from ts.context import Context
-from workers.hub import TOKENS_HEADER
+from workers.hub import FinishReason
+from workers.hub.finish import finish_of, finish_of_all
 from workers.hub.forms import Decoding, SummaryForm, TranslationForm
 from workers.hub.inputs import as_object, parse, refusal, spread
 from workers.hub.loading import Loader
+from workers.hub.padding import may_share_a_batch, padded
 from workers.hub.task import Task, in_groups, report_progress
 from workers.hub.text.base import sent_a_list
 from workers.hub.text.tokens import Tokens
 
 MAX_REWRITES = 64  # Each is a whole generation.
-DEFAULT_NEW_TOKENS = 512
 MAX_TOGETHER = 16  # Texts that are decoded at once, each with its beams.
 
 
@@ -35,6 +36,8 @@ class Summarization(Task[_Rewrite, list[list[int]]]):
         Optimizer.of(loader.context).prepare_device()
         self._model = loader.model(transformers.AutoModelForSeq2SeqLM)
         self._tokenizer = loader.tokenizer(self._model)
+        self._options = loader.options
+        self._together = MAX_TOGETHER if may_share_a_batch(self._model, self._tokenizer) else 1
         # T5 keeps a prefix and settings here for each task that it learnt.
         self._presets: dict[str, dict[str, Any]] = (
             getattr(self._model.config, "task_specific_params", None) or {}
@@ -54,12 +57,16 @@ class Summarization(Task[_Rewrite, list[list[int]]]):
         prefix = settings.pop("prefix", None) or ""
         # A length that is saved with the model counts the decoder's first token.
         saved = settings.pop("max_length", None) or self._model.generation_config.max_length
-        default = saved - 1 if saved and saved > 20 else DEFAULT_NEW_TOKENS
+        default = saved - 1 if saved and saved > 20 else self._most_new_tokens
+        default = self._model.generation_config.max_new_tokens or default
         settings.setdefault("max_new_tokens", min(default, self._most_new_tokens))
 
         texts = [prefix + text for text in form.inputs]
-        tokens = Tokens.of(self._tokenizer(texts, truncation=form.truncate, verbose=False))
-        tokens = tokens.within(self._tokenizer.model_max_length)
+        tokens = Tokens.fitted(
+            lambda truncate: self._tokenizer(texts, truncation=truncate, verbose=False),
+            self._tokenizer.model_max_length,
+            truncate=form.may_truncate(self._options),
+        )
         return _Rewrite(form, tokens, tuple(sorted(settings.items())), sent_a_list(values))
 
     def run(self, inputs: list[_Rewrite], context: Context) -> list[list[list[int]]]:
@@ -70,14 +77,24 @@ class Summarization(Task[_Rewrite, list[list[int]]]):
         texts = self._tokenizer.batch_decode(
             output, skip_special_tokens=True, clean_up_tokenization_spaces=clean_up
         )
-        answers = [{self.answer_key: text} for text in texts]
+        answers = [
+            {self.answer_key: text, "finish_reason": reason}
+            for text, reason in zip(texts, self._finish_reasons(prepared, output), strict=True)
+        ]
         return answers if prepared.as_list else answers[0]
 
     def about(self) -> dict[str, Any]:
         return {"max_input_tokens": self._tokenizer.model_max_length}
 
     def headers(self, prepared: _Rewrite) -> dict[str, str]:
-        return {TOKENS_HEADER: str(prepared.tokens.total)}
+        return prepared.tokens.headers()
+
+    def finish_reason(self, prepared: _Rewrite, output: list[list[int]]) -> FinishReason:
+        return finish_of_all(self._finish_reasons(prepared, output))
+
+    def _finish_reasons(self, prepared: _Rewrite, output: list[list[int]]) -> list[FinishReason]:
+        limit = dict(prepared.settings)["max_new_tokens"]
+        return [finish_of(row, self._model.generation_config, limit) for row in output]
 
     def _preset(self, form: Any) -> dict[str, Any]:
         return self._presets.get("summarization", {})
@@ -87,10 +104,9 @@ class Summarization(Task[_Rewrite, list[list[int]]]):
         settings = dict(group[0].settings) | {"max_length": None, "num_return_sequences": 1}
         by_length = sorted(range(len(texts)), key=lambda index: len(texts[index]))
         found: dict[int, list[int]] = {}
-        for start in range(0, len(texts), MAX_TOGETHER):
-            indices = by_length[start : start + MAX_TOGETHER]
-            batch = self._tokenizer.pad({"input_ids": [texts[i] for i in indices]}, return_tensors="pt")
-            batch = batch.to(self._model.device)
+        for start in range(0, len(texts), self._together):
+            indices = by_length[start : start + self._together]
+            batch = padded(self._model, self._tokenizer, [texts[index] for index in indices])
             found.update(zip(indices, self._model.generate(**batch, **settings).tolist(), strict=True))
             report_progress(context)
         in_order = (found[index] for index in range(len(texts)))

@@ -1,17 +1,24 @@
 """Models of sentence-transformers, which applies their templates, prompts, pooling and layers itself."""
 
-from collections.abc import Sequence
+import copy
+import posixpath
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 
 from ts._optimize import Optimizer
 from ts._optimize.sharing import share_weights
+from workers.hub import ADAPTER_CONFIG
 from workers.hub.forms import Truncation
-from workers.hub.inputs import refusal
+from workers.hub.inputs import refusal, too_long
 from workers.hub.loading import Loader, fit_tokenizer
+from workers.hub.loading.weights import apply_adapter
+from workers.hub.task import in_groups
 from workers.hub.text.encoders import Encoder, OptimizedEncoder, Pair
 from workers.hub.text.tokens import Tokens
+
+_ROUTER_CONFIGS = ("router_config.json", "config.json")  # The second is its older name.
 
 
 def sentence_model_type(loader: Loader) -> str | None:
@@ -23,6 +30,8 @@ def sentence_model_type(loader: Loader) -> str | None:
 
 def load_sentence_model(loader: Loader, kind: Any) -> Any:
     trusted = loader.options.trust_remote_code
+    if (loader.saved / ADAPTER_CONFIG).is_file() and not (loader.saved / "config.json").is_file():
+        raise ValueError("the model is only an adapter: put its base's config.json and weights beside it")
     with loader.explaining_remote_code():
         model = kind(
             str(loader.folder),
@@ -30,16 +39,34 @@ def load_sentence_model(loader: Loader, kind: Any) -> Any:
             trust_remote_code=trusted,
             local_files_only=not trusted,  # A model's own code may live in another repository.
             model_kwargs={"dtype": loader.dtype},
-        ).eval()
-    share_weights(model, loader.context)
+        )
     # A model that also takes pictures or sound would open any text that looks like a file's address.
     if not set(model.modalities) <= {"text", "message"}:
         raise ValueError("a sentence-transformers model that also takes pictures or sound needs a handler")
+    folders = [each["path"] for each in loader.read_json("modules.json")] or [""]
+    for folder, inner in dict(_transformers_models(loader, model, folders)).items():
+        loader.check_trained(type(inner), folder)
+        apply_adapter(inner, loader.saved / folder)
+    share_weights(model, loader.context)
     if _starts_with_transformer(model):
-        first: dict[str, str] = next(iter(loader.read_json("modules.json")), {})
-        loader.check_trained(type(model.transformers_model), subfolder=first.get("path", ""))
         fit_tokenizer(model.tokenizer, model.transformers_model)
-    return model
+    return model.eval()
+
+
+def _transformers_models(loader: Loader, modules: Any, folders: Iterable[str]) -> Iterator[tuple[str, Any]]:
+    """Each model of transformers among the modules, with the folder that it was saved in."""
+    from sentence_transformers.base.modules import Router, Transformer
+
+    for module, folder in zip(modules, folders, strict=False):
+        if type(module) is Transformer:
+            yield folder, module.auto_model
+        elif isinstance(module, Router):
+            saved = (loader.read_json(posixpath.join(folder, name)) for name in _ROUTER_CONFIGS)
+            for route, names in next(filter(None, saved))["structure"].items():
+                inside = [posixpath.join(folder, name) for name in names]
+                yield from _transformers_models(loader, module.sub_modules[route], inside)
+        elif (loader.saved / folder / ADAPTER_CONFIG).is_file() and hasattr(module, "auto_model"):
+            apply_adapter(module.auto_model, loader.saved / folder)  # A module of the model's own code.
 
 
 def sentence_encoder(loader: Loader, model: Any, output: str) -> Encoder:
@@ -71,8 +98,7 @@ class _InHalves(OptimizedEncoder):
         super().__init__(loader, model, model.tokenizer, step, pairs=scores, vectors=not scores)
 
     def features(self, texts: Sequence[str | Pair], truncate: bool, prompt_name: str | None) -> Any:
-        sizing = {"padding": False, "truncation": truncate and self._truncation}
-        settings = {"text": sizing, "common": sizing | {"return_tensors": None}, "chat_template": sizing}
+        settings = _unpadded(truncate and self._truncation)
         return self.model.preprocess(
             texts, prompt=_prompt(self.model, prompt_name), processing_kwargs=settings
         )
@@ -86,7 +112,9 @@ class _Whole(Encoder):
         self.model = model
         self.max_tokens = int(min(model.max_seq_length or 2**31, 2**31))  # A static model's is infinite.
         self.prompt_names = list(model.prompts)
+        self._options = loader.options
         self._output = output
+        self._uncut = _without_saved_truncation(model)
         self.forward = self._forward
 
     def tokenize(
@@ -94,20 +122,26 @@ class _Whole(Encoder):
     ) -> Tokens:
         if form.truncation_direction == "left":
             raise refusal("truncation_direction: this model cuts a text only as its own files say")
-        lengths = [self._length(text, prompt_name) for text in texts]
-        if not form.truncate and max(lengths) >= self.max_tokens:
-            raise refusal(
-                f"A text fills this model's {self.max_tokens} tokens; shorten it, or set truncate to true"
-            )
-        return Tokens([{"text": text} for text in texts], lengths, (("prompt_name", prompt_name),))
-
-    def _length(self, text: str | Pair, prompt_name: str | None) -> int:
-        features = self.model.preprocess([text], prompt=_prompt(self.model, prompt_name))
-        if "attention_mask" in features:
-            return int(features["attention_mask"].sum())
-        return int(features["input_ids"].numel()) if "input_ids" in features else 0
+        prompt = _prompt(self.model, prompt_name)
+        rows, lengths, truncated = [], [], False
+        for text in texts:
+            features = self.model.preprocess([text], prompt=prompt)
+            kept = _count(features)
+            whole = _count(self._uncut.preprocess([text], prompt=prompt, processing_kwargs=_unpadded(False)))
+            if whole > kept and not form.may_truncate(self._options):
+                raise too_long("A text", whole, kept)
+            truncated |= whole > kept
+            width = features["attention_mask"].shape[1] if "attention_mask" in features else None
+            rows.append({"text": text, "width": width})
+            lengths.append(kept)
+        return Tokens(rows, lengths, (("prompt_name", prompt_name),), truncated)
 
     def _forward(self, texts: list[dict[str, Any]], prompt_name: str | None) -> torch.Tensor:
+        """Only texts of one width run together, since nothing shows that such a model ignores padding."""
+        rows = in_groups(texts, lambda text: text["width"], lambda group: list(self._run(group, prompt_name)))
+        return torch.stack(rows)
+
+    def _run(self, texts: list[dict[str, Any]], prompt_name: str | None) -> torch.Tensor:
         inputs = [each["text"] for each in texts]
         settings = {"prompt_name": prompt_name, "convert_to_tensor": True, "show_progress_bar": False}
         if self._output == "scores":
@@ -115,6 +149,28 @@ class _Whole(Encoder):
         else:
             rows = self.model.encode(inputs, **settings)
         return torch.as_tensor(rows).float().cpu()
+
+
+def _unpadded(truncation: bool | str) -> dict[str, Any]:
+    sizing = {"padding": False, "truncation": truncation}
+    return {"text": sizing, "common": sizing | {"return_tensors": None}, "chat_template": sizing}
+
+
+def _count(features: dict[str, Any]) -> int:
+    """The tokens of one text, without its padding."""
+    if "attention_mask" in features:
+        return int(torch.as_tensor(features["attention_mask"]).sum())
+    return torch.as_tensor(features.get("input_ids", [])).numel()
+
+
+def _without_saved_truncation(model: Any) -> Any:
+    """What can tokenize a text whole. A static model's tokenizer cuts as its file says, whatever is asked."""
+    if not getattr(getattr(model[0], "tokenizer", None), "truncation", None):
+        return model
+    first = copy.copy(model[0])
+    first.tokenizer = copy.deepcopy(first.tokenizer)
+    first.tokenizer.no_truncation()
+    return first
 
 
 def _starts_with_transformer(model: Any) -> bool:

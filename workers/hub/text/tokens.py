@@ -1,15 +1,17 @@
 """One request's texts, tokenized and not yet padded."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from workers.hub.inputs import refusal
+from workers.hub import TOKENS_HEADER, TRUNCATED_HEADER
+from workers.hub.inputs import refusal, too_long
 
 
 class Tokens(NamedTuple):
     texts: list[dict[str, Any]]  # The model's inputs for each text, such as its input_ids.
     lengths: list[int]
     constants: tuple[tuple[str, Any], ...] = ()  # The model's arguments that are the same for every text.
+    truncated: bool = False  # Whether any text was cut.
 
     @staticmethod
     def of(features: Mapping[str, Any]) -> "Tokens":
@@ -19,17 +21,25 @@ class Tokens(NamedTuple):
         constants = tuple((name, value) for name, value in features.items() if name not in columns)
         return Tokens(texts, list(map(len, columns["input_ids"])), constants)
 
+    @staticmethod
+    def fitted(tokenize: Callable[[bool], Mapping[str, Any]], limit: int, *, truncate: bool) -> "Tokens":
+        """`tokenize` is told whether to cut. The whole texts come first, since only they show the need."""
+        tokens = Tokens.of(tokenize(False))
+        if truncate and max(tokens.lengths) > limit:
+            tokens = Tokens.of(tokenize(True))._replace(truncated=True)
+        return tokens.within(limit)
+
     @property
     def total(self) -> int:
         return sum(self.lengths)
 
+    def headers(self) -> dict[str, str]:
+        return {TOKENS_HEADER: str(self.total)} | ({TRUNCATED_HEADER: "true"} if self.truncated else {})
+
     def within(self, limit: int) -> "Tokens":
         """Refuse texts that the model cannot take."""
         if (longest := max(self.lengths)) > limit:
-            raise refusal(
-                f"A text has {longest} tokens, and this model takes {limit}; "
-                "shorten it, or set truncate to true"
-            )
+            raise too_long("A text", longest, limit)
         if not all(self.lengths):
             raise refusal("A text has no tokens for this model")
         return self

@@ -13,6 +13,7 @@ from multiprocessing.connection import Connection
 
 import psutil
 
+from ts._telemetry import OPT_OUTS
 from workers import host
 from workers.logs import log
 from workers.spec import ModelSpec, StartMethod
@@ -39,6 +40,7 @@ def choose_method(wanted: StartMethod, *, shares_torch: bool, wakes: bool = Fals
 def child_environment(base: dict[str, str], spec: ModelSpec, device: str) -> dict[str, str]:
     hidden = re.compile(spec.hidden_env) if spec.hidden_env else None
     environment = {name: value for name, value in base.items() if not (hidden and hidden.fullmatch(name))}
+    environment = OPT_OUTS | environment  # Hiding HF_.* from a handler must not switch telemetry back on.
     environment["TS_DECODE_INPUT_REQUEST"] = str(spec.decode_input).lower()
     if spec.trust_pickle:  # For a handler that calls `torch.load` itself.
         environment["TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD"] = "1"

@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor, as_completed, wait
 from dataclasses import replace
 
 from workers import host
+from workers.failures import Failure
 from workers.logs import Tags
 from workers.messages import Reply, Request
 from workers.outcome import ENDS_WORKER, Call, Channel, Fault, OpenLine, Outcome, Remedy
@@ -66,7 +67,7 @@ class RankGroup:
             # What the other ranks return is not used, so it need not be a result for each request.
             return Outcome() if number and failure and failure.type == "WrongResults" else outcome
 
-        return self._on_each(ranks, run_one)
+        return self._on_each(ranks, run_one, alone=len(requests) == 1)
 
     def serve(self, calls: Iterable[Call], threads: int) -> Fault | None:
         raise AssertionError("choose_mode refuses an async handler with ranks")
@@ -104,7 +105,10 @@ class RankGroup:
         return max(1, threads // len(self._ranks))
 
     def _on_each(
-        self, ranks: Sequence[ProcessRunner], call: Callable[[int, ProcessRunner], Outcome]
+        self,
+        ranks: Sequence[ProcessRunner],
+        call: Callable[[int, ProcessRunner], Outcome],
+        alone: bool = True,
     ) -> Outcome:
         """Rank 0's outcome, or else the first fault: the others' are usually its consequences."""
         futures = [self._threads.submit(call, number, rank) for number, rank in enumerate(ranks)]
@@ -120,7 +124,7 @@ class RankGroup:
                 for rank in self._ranks:
                     rank.kill()
                 wait(futures)
-                fault = replace(fault, remedy=Remedy.REPLACE)  # Never REQUEUE: some rank saw the batch.
+                fault = _ending_the_group(fault, alone=alone)
             return replace(outcome, fault=fault)
         return futures[0].result()
 
@@ -154,6 +158,14 @@ class _RankChannel:
 def _from_rank(number: int, fault: Fault) -> Fault:
     failure = fault.failure and replace(fault.failure, message=f"{fault.failure.message} [rank {number}]")
     return replace(fault, failure=failure)
+
+
+def _ending_the_group(fault: Fault, *, alone: bool) -> Fault:
+    """Never REQUEUE: some rank saw the batch."""
+    if fault.failure is None and not alone:  # A refusal, which may quote any request of the batch.
+        failure = Failure(kind="death", type="OutOfStep", message=f"only one rank refused: {fault.message}")
+        return Fault(Remedy.REPLACE, "Worker died: its ranks fell out of step", failure, fault.status)
+    return replace(fault, remedy=Remedy.REPLACE)
 
 
 def _setups(setup: Setup) -> list[Setup]:

@@ -8,11 +8,12 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from app.api.clients.forms import ClientForm, parse
-from app.api.clients.replies import EventStream, Json, event, reply
+from app.api.clients.replies import EventStream, Json, event, reply, with_headers
 from app.api.clients.tasks import generation
 from app.api.clients.tasks.generation import GenerationForm, Piece
 from app.http.bodies import read_json
 from app.registry.model import Model
+from workers.hub import FINISH_HEADER
 from workers.hub.forms import Text
 
 
@@ -47,9 +48,12 @@ async def generate(request: Request, model: Model) -> Response:
         return EventStream(events, model.spec.response_timeout_s)
     piece = await generation.whole(request, model, asked)
     details: Json = _details(piece, form.parameters) | {"prefill": [], "tokens": []}
-    return reply(
-        [{"generated_text": opening + piece.text} | ({"details": details} if form.parameters.details else {})]
+    answer = {"generated_text": opening + piece.text} | (
+        {"details": details} if form.parameters.details else {}
     )
+    # Without details the body has no room for this. A user's handler may have given any text as its reason.
+    reason = b"length" if piece.finish_reason == "length" else b"stop"
+    return with_headers(reply([answer]), [(FINISH_HEADER.encode(), reason)])
 
 
 async def _events(

@@ -9,10 +9,11 @@ from starlette.responses import Response
 
 from app.api.clients import tei
 from app.api.clients.forms import BadParameter, parse
-from app.api.clients.replies import Json, encode_rows, reply
+from app.api.clients.replies import Json, encode_rows, reply, with_headers
 from app.api.clients.tasks import calls, retrieval
 from app.http.bodies import read_body, read_json
 from app.registry.model import Model
+from workers.hub import cut_headers
 from workers.hub.forms import Text
 from workers.messages import Field
 
@@ -45,7 +46,10 @@ async def run(request: Request, model: Model, task: str) -> Response:
         if task in _TEXT_KEYS and "truncation" in values:
             values["truncate"] = _truncates(values.pop("truncation"))
         fields = calls.json_fields(values)
-    return reply(_in_its_shape(model, task, calls.value_of(model, await calls.ask(request, model, fields))))
+    answer = await calls.ask(request, model, fields)
+    return with_headers(
+        reply(_in_its_shape(model, task, calls.value_of(model, answer))), cut_headers([answer])
+    )
 
 
 def _flat(document: Json) -> Json:
@@ -53,7 +57,9 @@ def _flat(document: Json) -> Json:
     values = {name: value for name, value in document.items() if name != "options" and value is not None}
     for name in ("parameters", "generate_parameters", "generation_parameters", "inputs"):
         if isinstance(values.get(name), dict):
-            values |= {key: value for key, value in values.pop(name).items() if value is not None}
+            for key, value in values.pop(name).items():
+                if value is not None and values.setdefault(key, value) != value:
+                    raise BadParameter(key, f"given both in {name} and beside it")
     if values.get("multi_label") is False:  # The client always sends it, and a handler need not know it.
         del values["multi_label"]
     return values
@@ -81,11 +87,14 @@ async def _embed(request: Request, model: Model, values: Json) -> Response:
     if "source_sentence" in values:
         pair = parse(_Similarity, {"inputs": values.pop("sentences", None), **values})
         texts = [pair.source_sentence, *pair.inputs]
-        vectors, _ = await retrieval.embed(request, model, texts, pair.parameters(), normalize=True)
-        return reply(vectors[1:] @ vectors[0])
+        vectors, _, headers = await retrieval.embed(request, model, texts, pair.parameters(), normalize=True)
+        return with_headers(reply(vectors[1:] @ vectors[0]), headers)
     form = parse(tei.EmbedRequest, values)
-    vectors, _ = await retrieval.embed(request, model, form.inputs, form.parameters(), form.normalize)
-    return reply(await encode_rows(vectors) if isinstance(values["inputs"], list) else vectors[0])
+    vectors, _, headers = await retrieval.embed(
+        request, model, form.inputs, form.parameters(), form.normalize
+    )
+    rows = await encode_rows(vectors) if isinstance(values["inputs"], list) else vectors[0]
+    return with_headers(reply(rows), headers)
 
 
 def _in_its_shape(model: Model, task: str, answer: Any) -> Any:

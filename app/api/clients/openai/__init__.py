@@ -30,7 +30,7 @@ def error_document(error: ServingError) -> Json:
     code = "model_not_found" if isinstance(error, ModelNotFound) else None
     if error.status == 401:
         code = "invalid_api_key"
-    elif error.message.startswith("The prompt has"):
+    elif error.message.startswith(("The prompt has", "A text has")) and " takes " in error.message:
         code = "context_length_exceeded"  # LangChain and others shorten the conversation on this.
     kind = "invalid_request_error" if error.status < 500 else "server_error"
     parameter = error.parameter if isinstance(error, BadParameter) else None

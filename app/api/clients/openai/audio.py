@@ -9,9 +9,10 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from app.api.clients.forms import BadParameter, ClientForm, parse
-from app.api.clients.replies import EventStream, Json, event, reply
+from app.api.clients.replies import EventStream, Json, event, reply, with_headers
 from app.api.clients.tasks import calls, models
 from app.http.bodies import read_fields
+from app.http.forms import refuse_repeats
 from workers import hub
 
 _TIMED = ("verbose_json", "srt", "vtt")
@@ -51,6 +52,8 @@ async def transcribe(request: Request) -> Response:
     parameters = form.given("language", "prompt") | (
         {"temperature": form.temperature} if form.temperature else {}
     )
+    if form.prompt:  # OpenAI reads only the end of a long one, and clients send all the text so far.
+        parameters |= models.truncation_by_default(model)
     if timed := form.response_format in _TIMED:
         parameters["return_timestamps"] = True
     answer = await calls.ask(request, model, calls.file_fields(model, file, parameters))
@@ -63,8 +66,16 @@ async def transcribe(request: Request) -> Response:
         )
     phrases = transcript.chunks or []
     seconds = calls.number_in(answer, hub.SECONDS_HEADER) or (phrases[-1].timestamp[1] if phrases else 0)
-    if form.stream:
-        return EventStream(_events(transcript.text), model.spec.response_timeout_s)
+    response = (
+        EventStream(_events(transcript.text), model.spec.response_timeout_s)
+        if form.stream
+        else _formatted(form, transcript, seconds)
+    )
+    return with_headers(response, hub.cut_headers([answer]))
+
+
+def _formatted(form: TranscriptionRequest, transcript: _Transcript, seconds: float) -> Response:
+    phrases = transcript.chunks or []
     document: Json = {"text": transcript.text, "usage": {"type": "duration", "seconds": math.ceil(seconds)}}
     match form.response_format:
         case "json":
@@ -83,8 +94,10 @@ async def transcribe(request: Request) -> Response:
 
 async def _read(request: Request) -> tuple[bytes, TranscriptionRequest]:
     file, values = None, {}
-    for field in await read_fields(request):
-        name = field.name.removesuffix("[]")
+    fields = [field._replace(name=field.name.removesuffix("[]")) for field in await read_fields(request)]
+    refuse_repeats(field for field in fields if field.name != "timestamp_granularities")
+    for field in fields:
+        name = field.name
         if name == "file":
             file = field.data
         elif (text := field.data.decode(errors="replace")) not in TranscriptionRequest.ONLY.get(name, ()):

@@ -10,7 +10,7 @@ from pydantic import AliasChoices, BeforeValidator, Field, PositiveInt
 from starlette.requests import Request
 from starlette.responses import Response
 
-from app.api.clients.forms import BadParameter, ClientForm, not_token_ids, parse
+from app.api.clients.forms import CALLER_DETAILS, BadParameter, ClientForm, not_token_ids, parse
 from app.api.clients.replies import EventStream, Json, event, reply
 from app.api.clients.tasks import generation, models
 from app.api.clients.tasks.generation import GenerationForm, Piece
@@ -20,7 +20,6 @@ from workers.errors import ServingError
 from workers.hub.forms import MAX_TEXTS, Texts
 
 MAX_PROMPTS = 32
-DEFAULT_COMPLETION_TOKENS = 16  # As at OpenAI.
 
 
 class StreamOptions(ClientForm):
@@ -30,7 +29,7 @@ class StreamOptions(ClientForm):
 
 
 class _Form(GenerationForm):
-    IGNORED: ClassVar = {"user", "metadata", "service_tier", "safety_identifier", "prompt_cache_key"}
+    IGNORED: ClassVar = CALLER_DETAILS
     ONLY: ClassVar = {"n": (1,), "logit_bias": ({},), "stop": ([], "")}
 
     model: str
@@ -53,11 +52,12 @@ def _joined(content: Any) -> Any:
 
 class ChatMessage(ClientForm):
     # A client may send back the very message that it was given.
-    IGNORED: ClassVar = {"name", "annotations", "refusal"}
+    IGNORED: ClassVar = {"annotations", "refusal"}
     ONLY: ClassVar = {"tool_calls": ([],)}
 
     role: Literal["system", "developer", "user", "assistant"]
     content: Annotated[str, BeforeValidator(_joined, json_schema_input_type=str | list[Json])]
+    name: str | None = None
 
 
 class ChatRequest(_Form):
@@ -92,7 +92,7 @@ async def chat(request: Request) -> Response:
     form = parse(ChatRequest, values | named)
     model = await models.find(request, form.model, "text-generation")
     messages = [
-        {"role": "system" if each.role == "developer" else each.role, "content": each.content}
+        {"role": "system" if each.role == "developer" else each.role, **each.given("content", "name")}
         for each in form.messages
     ]
     asked = {"messages": messages, **form.settings()}
@@ -112,8 +112,7 @@ async def complete(request: Request) -> Response:
     values = await read_json(request)
     form = parse(CompletionRequest, values)
     model = await models.find(request, form.model, "text-generation")
-    default = {"max_new_tokens": DEFAULT_COMPLETION_TOKENS} if models.is_built_in(model) else {}
-    asked = [{"prompt": prompt, **default, **form.settings()} for prompt in form.prompt]
+    asked = [{"prompt": prompt, **form.settings()} for prompt in form.prompt]
     head = _head(request, "cmpl", form) | {"object": "text_completion"}
     if form.stream:
         events = _events(head, _text_chunks(request, model, asked, form.echo), form, values)

@@ -1,36 +1,37 @@
 """OpenAI's embeddings."""
 
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
-from pydantic import ConfigDict, PositiveInt
+from pydantic import PositiveInt
 from starlette.requests import Request
 from starlette.responses import Response
 
-from app.api.clients.forms import ClientForm, not_token_ids, parse
-from app.api.clients.replies import encode_rows, reply
+from app.api.clients.forms import CALLER_DETAILS, ClientForm, not_token_ids, parse
+from app.api.clients.replies import encode_rows, reply, with_headers
 from app.api.clients.tasks import models, retrieval
 from app.http.bodies import read_json
 from workers.hub.forms import Texts
 
 
 class EmbeddingRequest(ClientForm):
-    model_config = ConfigDict(extra="ignore")  # Clients send `user`, and more with each release.
+    IGNORED: ClassVar = CALLER_DETAILS
 
     model: str
     input: Annotated[Texts, not_token_ids("In LangChain, pass check_embedding_ctx_length=False")]
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: PositiveInt | None = None
     prompt_name: str | None = None
+    truncate: bool | None = None
 
 
 async def embed(request: Request) -> Response:
     """Embed texts, in the format of OpenAI's API."""
     form = parse(EmbeddingRequest, await read_json(request))
     model = await models.find(request, form.model, "embeddings")
-    vectors, tokens = await retrieval.embed(
-        request, model, form.input, form.given("dimensions", "prompt_name")
+    vectors, tokens, headers = await retrieval.embed(
+        request, model, form.input, form.given("dimensions", "prompt_name", "truncate")
     )
     rows = await encode_rows(vectors, in_base64=form.encoding_format == "base64")
     data = [{"object": "embedding", "index": index, "embedding": row} for index, row in enumerate(rows)]
     usage = {"prompt_tokens": tokens, "total_tokens": tokens}
-    return reply({"object": "list", "data": data, "model": form.model, "usage": usage})
+    return with_headers(reply({"object": "list", "data": data, "model": form.model, "usage": usage}), headers)

@@ -36,6 +36,13 @@ def is_built_in(model: Model) -> bool:
     return model.spec.handler in hub.HANDLERS
 
 
+def truncation_by_default(model: Model) -> dict[str, bool]:
+    """The parameter for a protocol whose own default is to cut a long text. A model's setting comes first."""
+    if not is_built_in(model):
+        return {}
+    return {"truncate": model.spec.yaml_config["hub"].get("truncate") is not False}
+
+
 def hub_name(model: Model) -> str | None:
     return model.url.removeprefix(PREFIX).partition("@")[0] if model.url.startswith(PREFIX) else None
 

@@ -2,6 +2,7 @@
 
 import io
 import math
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pydantic import FiniteFloat
@@ -14,7 +15,7 @@ from app.api.clients.tasks.models import is_built_in
 from app.registry.model import Model
 from workers import hub
 from workers.formats import codec
-from workers.messages import Reply
+from workers.messages import Headers, Reply
 
 if TYPE_CHECKING:
     import numpy as np
@@ -28,6 +29,7 @@ _TEXTS_IN_A_JSON_PART = 32
 class Embedded(NamedTuple):
     vectors: "np.ndarray"  # A row of float32 for each text.
     tokens: int
+    headers: Headers  # They say whether a text was cut.
 
 
 class Scored(TypedDict):
@@ -38,6 +40,7 @@ class Scored(TypedDict):
 class Ranking(NamedTuple):
     scores: list[Scored]  # The best comes first.
     tokens: int
+    headers: Headers
 
 
 async def embed(
@@ -53,12 +56,12 @@ async def embed(
     size, accept = _TEXTS_IN_A_JSON_PART, JSON
     if is_built_in(model):
         size, accept, parameters = _TEXTS_IN_A_PART, hub.NPY, parameters | {"normalize": normalize}
-    parts, tokens = [], 0
+    parts, replies = [], []
     for start in range(0, len(texts), size):
         part = texts[start : start + size]
         reply = await ask(request, model, json_fields({"inputs": part, **parameters}), accept)
         parts.append(_vectors(model, reply, len(part)))
-        tokens += int(number_in(reply, hub.TOKENS_HEADER))
+        replies.append(replace(reply, body=b""))
     if len({part.shape[1] for part in parts}) > 1:
         raise wrong_answer(model, "vectors of one length")
     vectors = np.concatenate(parts)
@@ -66,7 +69,8 @@ async def embed(
         raise BadParameter("dimensions", f"this model's vectors have {vectors.shape[1]}")
     if normalize and not is_built_in(model):  # A hub model's worker has done it.
         vectors /= np.linalg.norm(vectors, axis=1, keepdims=True).clip(min=1e-12)
-    return Embedded(vectors, tokens)
+    tokens = sum(int(number_in(reply, hub.TOKENS_HEADER)) for reply in replies)
+    return Embedded(vectors, tokens, hub.cut_headers(replies))
 
 
 async def rerank(
@@ -93,7 +97,7 @@ async def rerank(
         for each in scores:
             # This is the sigmoid, in a form that cannot overflow.
             each["score"] = (1 + math.tanh(each["score"] / 2)) / 2
-    return Ranking(scores, int(number_in(reply, hub.TOKENS_HEADER)))
+    return Ranking(scores, int(number_in(reply, hub.TOKENS_HEADER)), hub.cut_headers([reply]))
 
 
 def _vectors(model: Model, reply: Reply, count: int) -> "np.ndarray":

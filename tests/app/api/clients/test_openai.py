@@ -91,7 +91,10 @@ def test_a_handler_gets_only_the_parameters_that_ask_for_something(client):
         model="talk", messages=messages, temperature=0, seed=7, stop="x", max_tokens=5, top_p=None, **idle
     )
     assert json.loads(reply.choices[0].message.content) == {
-        "messages": [{"role": "system", "content": "Be\nbrief"}, {"role": "user", "content": "echo"}],
+        "messages": [
+            {"role": "system", "content": "Be\nbrief"},
+            {"role": "user", "content": "echo", "name": "someone"},
+        ],
         "temperature": 0,
         "seed": 7,
         "stop": ["x"],

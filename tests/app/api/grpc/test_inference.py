@@ -98,9 +98,35 @@ def test_a_crash_gives_the_request_id_and_no_secret(server):
     server.wait_log(request_id)
 
 
-def test_a_status_set_by_the_handler_is_a_trailer(server):
-    reply, call = server.inference.Predictions.with_call(prediction(status=418, echo="teapot"))
-    assert (reply.prediction, dict(call.trailing_metadata())["x-handler-status"]) == (b"teapot", "418")
+def test_a_status_below_400_is_a_trailer(server):
+    reply, call = server.inference.Predictions.with_call(prediction(status=202, echo="later"))
+    assert (reply.prediction, dict(call.trailing_metadata())["x-handler-status"]) == (b"later", "202")
+
+
+@pytest.mark.parametrize(
+    ("body", "details"),
+    [
+        (b"no user", "no user"),
+        (b"", "NotFoundException"),
+        (b"\xff\0\n", "\ufffd\0\n"),
+        (b"a" * 10**6, "a" * 2000),
+    ],
+    ids=["text", "empty", "binary", "long"],
+)
+def test_a_status_from_400_fails_the_call_with_the_body(server, body, details):
+    request = prediction(status=404, echo=body)
+    assert failure(server.inference.Predictions, request) == ("NOT_FOUND", details)
+    assert failure(list, server.inference.StreamPredictions(request)) == ("NOT_FOUND", details)
+    refused, served = server.inference.StreamPredictions2(iter([request, prediction()]))
+    assert (refused.prediction, refused.status.code, refused.status.message) == (b"", 5, details)
+    assert served.prediction == b"done"
+
+
+def test_a_status_set_after_the_first_piece_fails_the_call_too(server):
+    request = prediction(pieces="a", status=404, echo="no user")
+    expected = ("NOT_FOUND", "The handler ended its stream with status 404: no user")
+    assert failure(server.inference.Predictions, request) == expected
+    assert failure(list, server.inference.StreamPredictions(request)) == expected
 
 
 def test_metadata_reaches_the_handler_as_headers(server):

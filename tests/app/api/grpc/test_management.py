@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from tests.app.api.grpc.support import HANDLER, failure
+from tests.app.api.grpc.support import ADMIN, HANDLER, failure, generated
 from tests.support.server import write_mar
 
 
@@ -77,3 +77,11 @@ def test_tracebacks_need_the_management_key(server):
 def test_management_is_not_on_the_inference_port(server):
     method = server.channel.unary_unary("/org.pytorch.serve.grpc.management.ManagementAPIsService/ListModels")
     assert failure(method, b"")[0] == "UNIMPLEMENTED"
+
+
+def test_a_change_with_a_field_that_is_not_in_the_schema_is_refused(server):
+    request = generated().management_pb2.ScaleWorkerRequest(model_name="m")
+    request.MergeFromString(b"\x78\x04")  # Field 15, with the value 4.
+    code, details = failure(server._management.ScaleWorker, request, metadata=ADMIN)[:2]
+    assert code == "INVALID_ARGUMENT" and "no field number 15" in details
+    assert server.describe("m")["minWorkers"] == 1

@@ -100,4 +100,4 @@ def test_any_shape_with_any_bytes_is_read_whole_or_refused(datatype, shape, data
 def test_a_refusals_headers_become_trailers_where_grpc_allows_them():
     unfit = [(b"grpc-status", b"0"), (b"a-bin", b"x"), (b"a", "\xe9".encode()), (b"b", b"x" * 2000)]
     error = ServingError("no", status=429, headers=[*unfit, (b"retry-after", b"7")])
-    assert trailers_of(error) == [("retry-after", "7")]
+    assert trailers_of(error.headers) == [("retry-after", "7")]

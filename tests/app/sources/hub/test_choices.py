@@ -4,8 +4,11 @@ import json
 
 import pytest
 
+from app.sources.hub.describe import describe
+from app.sources.hub.files import is_complete
 from app.sources.hub.tasks import detect_task
 from workers.errors import InvalidModel
+from workers.hub.options import HubOptions
 
 
 def task_of(folder, config, tag=None, card=None):
@@ -63,6 +66,23 @@ def test_a_card_saved_on_windows_names_the_task(tmp_path):
 def test_any_other_task_is_refused_by_name(tmp_path, config, tag, name):
     with pytest.raises(InvalidModel, match=name):
         task_of(tmp_path, config, tag)
+
+
+def test_a_cached_copy_is_not_whole_without_its_adapter_or_its_settings_for_generation(tmp_path):
+    for name in "config.json", "vocab.txt", "model.safetensors":
+        (tmp_path / name).write_text("{}")
+    assert is_complete(tmp_path)
+    assert not is_complete(tmp_path, listed=["adapter_config.json"])
+    assert not is_complete(tmp_path, listed=["generation_config.json"])
+    (tmp_path / "adapter_config.json").write_text("{}")
+    assert not is_complete(tmp_path)
+    (tmp_path / "adapter_model.bin").touch()
+    assert is_complete(tmp_path)
+
+
+def test_a_generation_model_cannot_be_told_to_cut_prompts(tmp_path):
+    with pytest.raises(InvalidModel, match="truncate does not go with text-generation"):
+        describe("m", tmp_path, "text-generation", HubOptions(truncate=True), tmp_path)
 
 
 def test_the_api_fetches_no_hub_model_that_allowed_urls_does_not_list(server):

@@ -25,6 +25,7 @@ SHARDED = {
     SHARDS[0]: b"one",
     SHARDS[1]: b"two",
 }
+ADAPTED = WHOLE | {"adapter_config.json": {"peft_type": "LORA"}, "adapter_model.safetensors": b"adapter"}
 MODULES = {"": "Transformer", "pool": "Pooling", "2_Dense": "Dense", "3_Normalize": "Normalize"}
 SENTENCES = WHOLE | {
     "modules.json": [
@@ -63,7 +64,7 @@ def name():
     return f"org/m{uuid.uuid4().hex}"
 
 
-@pytest.mark.parametrize("needed", [WHOLE, SHARDED, SENTENCES])
+@pytest.mark.parametrize("needed", [WHOLE, SHARDED, SENTENCES, ADAPTED])
 def test_only_what_serving_needs_is_fetched(hub, download, name, needed):
     spare = ["pytorch_model.bin", "model.fp16.safetensors", "tf_model.h5", "onnx/config.json", "own.py"]
     commit = hub.publish(name, needed | dict.fromkeys(spare, b"spare"))

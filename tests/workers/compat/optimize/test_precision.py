@@ -1,3 +1,5 @@
+import copy
+import inspect
 import math
 from types import SimpleNamespace
 
@@ -67,14 +69,18 @@ def test_the_layer_that_rounding_would_spoil_stays_in_float32(always_quicker):
     assert report(optimizer)["inUse"] == ["int8"]
 
 
-def test_a_later_difference_is_found_and_answered_plainly(always_quicker, caplog):
-    model, x, optimizer = wide(), torch.randn(8, 128), Optimizer("fast", "cpu")
+def test_a_later_difference_is_found_and_answered_plainly(as_on_a_gpu, caplog):
+    model, optimizer = nn.Linear(128, 128, bias=False), Optimizer("fast", "cpu")
     fast = optimizer.model(model)
-    fast(x)
-    with torch.no_grad():
-        model[2].weight.neg_()
-    assert torch.equal(fast(x), model(x))
-    assert "off by" in report(optimizer)["notInUse"]["int8"] and "Running without int8" in caplog.text
+    fast(torch.randn(8, 128))
+    assert torch.equal(fast(tiny := torch.randn(8, 128) * 1e-9), model(tiny))
+    assert "off by" in report(optimizer)["notInUse"]["float16"] and "Running without float16" in caplog.text
+
+
+def test_one_clients_large_numbers_do_not_round_anothers_away():
+    layer, x = nn.Linear(128, 128, bias=False), torch.randn(4, 128)
+    x[0] *= 1e4
+    Judge().compare(Int8Linear(layer, torch.ones(128))(x), layer(x), tolerance=0.03)
 
 
 def test_a_clients_own_nan_does_not_end_half_precision(as_on_a_gpu):
@@ -100,6 +106,24 @@ def test_one_wrong_row_is_not_hidden_by_many_right_ones():
         Judge().compare(found, expected, tolerance=0.1)
 
 
+@pytest.mark.parametrize("width", [1, 100])
+@pytest.mark.parametrize("size", [1, 0.01])
+def test_a_large_output_excuses_no_error_in_a_small_one(width, size):
+    judge, large, small = Judge(), torch.full((1, width), 1e4), torch.full((1, width), size * 1.0)
+    with pytest.raises(Differs):
+        Judge().compare(torch.cat([large, -small]), torch.cat([large, small]), tolerance=0.1)
+    judge.compare(large, large, tolerance=0.1)
+    with pytest.raises(Differs):
+        judge.compare(-small, small, tolerance=0.1)
+
+
+def test_a_score_near_zero_is_judged_by_the_usual_size_of_scores():
+    judge, usual = Judge(), torch.tensor([[3.0], [-4.0], [5.0]])
+    judge.compare(usual, usual, tolerance=0.1)
+    judge.compare(torch.tensor([[0.03]]), torch.tensor([[0.001]]), tolerance=0.1)
+    assert judge.distance(torch.tensor([[0.03]]), torch.tensor([[0.0]])) == pytest.approx(0.03)
+
+
 def own(model):
     (optimizer := Optimizer("fast", "cpu")).own_model(SimpleNamespace(model=model))
     return optimizer
@@ -117,6 +141,15 @@ def test_a_handlers_own_model_is_sped_up_in_place(as_on_a_gpu, prepare):
     model(x.requires_grad_()).sum().backward()
     assert x.grad.any()
     assert report(optimizer) == {"level": "fast", "inUse": ["float16"], "notInUse": {}}
+
+
+def test_a_handlers_copy_of_its_model_answers_for_itself(as_on_a_gpu):
+    own(model := nn.Linear(4, 4, bias=False))
+    other, x = copy.deepcopy(model), torch.ones(1, 4)
+    with torch.no_grad():
+        other.weight.zero_()
+        assert model(x).any() and not other(x).any()
+    assert list(inspect.signature(model.forward).parameters) == ["input"]
 
 
 def test_a_model_with_hooks_or_gradients_runs_as_it_is(as_on_a_gpu):

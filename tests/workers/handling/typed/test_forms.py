@@ -92,7 +92,7 @@ def test_in_a_batch_an_error_reaches_only_its_own_request(typed, prefix):
         raise HTTPError(403)
     return [len(batch) if item.n else HTTPError(404, "No zero") for item in batch]
 """
-    post = typed(source, **PAIRS)
+    post = typed(source, splitFailedBatches=True, **PAIRS)
     zero, one = together(post, {"n": 0}, {"n": 1})
     assert (error_of(zero, 404), one.json()) == ("No zero", 2)
     two, one = together(post, {"n": 2}, {"n": 1})

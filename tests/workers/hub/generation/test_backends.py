@@ -1,8 +1,11 @@
 """The engine and the batches, on tiny models with random weights, against `generate`."""
 
+import contextlib
 import logging
 import random
+import threading
 from importlib import import_module
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -162,6 +165,11 @@ def test_a_request_that_leaves_a_full_cache_makes_room_for_the_next(build):
     assert len(second.generated) == waited_at + 1
 
 
+def test_the_engine_does_not_seed_the_generator_that_other_models_share(build):
+    _, backend = build()
+    assert type(backend).__name__ == "Engine" and torch.initial_seed() == 0  # As `build` left it.
+
+
 def test_the_engine_goes_on_after_a_step_has_failed(build):
     model, backend = build()
     hook = model.model.layers[1].register_forward_hook(lambda *_: 1 / 0)
@@ -196,6 +204,132 @@ def test_a_model_that_the_engine_cannot_run_keeps_batches_and_the_log_says_why(
     asked = prompts((5, 8), (20, 3), (9, 6))
     assert run(backend, asked) == [directly(model, prompt) for prompt in asked]
     assert why in caplog.text.partition("Generating in whole batches")[2].partition("\n")[0] != ""
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        ("rwkv", {"attention_hidden_size": 32}),  # It takes no mask.
+        ("llama", {"rules": {"min_length": 8}}),
+        ("bart", {"decoder_layers": 1, "decoder_attention_heads": 2, "decoder_ffn_dim": 8, "init_std": 0.5}),
+    ],
+)
+def test_prompts_share_no_batch_if_that_could_change_their_texts(build, tokenizer, kind, options):
+    model, _ = build(kind, **options)
+    model.generation_config.forced_eos_token_id = None
+    batches = ours("batches").Batches(model, tokenizer, ours("decoding").Limits(4, 512, 1024))
+    asked = prompts((5, 4), (20, 4), (5, 4))
+    for prompt in asked:
+        batches.add(prompt)
+    assert [prompt for prompt, _ in batches.step()] == asked[:1]
+    while len(asked[2].generated) < 4:
+        batches.step()
+    assert [prompt.generated for prompt in asked] == [directly(model, prompt) for prompt in asked]
+
+
+def test_a_model_that_masks_keeps_mixed_batches_and_no_end_is_forced_at_the_limit(build):
+    model, batches = build(rules={"forced_eos_token_id": 7})
+    asked = prompts((5, 1), (20, 1))
+    for prompt in asked:
+        batches.add(prompt)
+    model.generation_config.forced_eos_token_id = None
+    expected = [(prompt, *directly(model, prompt)) for prompt in asked]
+    model.generation_config.forced_eos_token_id = 7
+    assert batches.step() == expected
+
+
+@pytest.fixture
+def recorded(transformers, monkeypatch):
+    """A stand-in for CUDA's graphs. A replay sees only the tensors and sizes that were recorded."""
+    library = transformers.generation.continuous_batching
+    cuda = SimpleNamespace(captures=0, replays=0, capturing=False, debug_mode="default")
+
+    def capture(runner, forward, stream, *inputs):
+        def replay():
+            cuda.replays += 1
+            type(runner)._forward_process_and_sample(runner, *inputs)
+
+        forward(*inputs)
+        cuda.captures, cuda.capturing = cuda.captures + 1, True
+        forward(*inputs)
+        cuda.capturing = False
+        runner.inputs_and_outputs.set_graph(SimpleNamespace(replay=replay, reset=lambda: None))
+
+    monkeypatch.setattr(library.model_runner.ModelRunner, "_capture_graph", capture)
+    monkeypatch.setattr(library.model_runner, "get_memory_pools", lambda: (None, None))
+    monkeypatch.setattr(library.initialization, "get_accelerator_graph_name", lambda: "CUDAGraph")
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: cuda.capturing)
+    monkeypatch.setattr(torch.cuda, "get_sync_debug_mode", lambda: cuda.debug_mode)
+    monkeypatch.setattr(torch.cuda, "set_sync_debug_mode", lambda mode: setattr(cuda, "debug_mode", mode))
+    return cuda
+
+
+def with_graphs(model, tokenizer):
+    limits = ours("decoding").Limits(3, 4096, 8192)
+    return ours("engine").Engine(model, tokenizer, limits, attention="sdpa", graphs=True)
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"), [("llama", {}), ("mistral", {"sliding_window": 16, "head_dim": 8})]
+)
+def test_graphs_are_few_are_recorded_at_load_and_serve_every_length(
+    build, tokenizer, recorded, kind, options
+):
+    model, _ = build(kind, **options)
+    engine = with_graphs(model, tokenizer)
+    at_load, recorded.replays = recorded.captures, 0
+    assert at_load == 3 * len(engine._graphs._reads) <= 15  # For one, two and three requests.
+    asked = prompts((5, 40), (2100, 20), (2050, 20))  # Together they outgrow the smallest graph.
+    assert run(engine, asked) == [directly(model, prompt) for prompt in asked]
+    assert recorded.captures == at_load
+    assert recorded.replays >= 19
+    recorded.replays = 0
+    run(engine, prompts((1100, 6)))
+    assert recorded.replays == 5  # Each token but the first, which comes of reading the prompt.
+
+
+def test_a_model_that_waits_for_the_gpu_fails_before_it_spoils_a_capture(build, tokenizer, recorded):
+    def wait(*_):
+        if recorded.debug_mode == "error":
+            raise RuntimeError("called a synchronizing CUDA operation")
+        assert not recorded.capturing
+
+    model, _ = build()
+    model.model.norm.register_forward_hook(wait)
+    with pytest.raises(RuntimeError, match="synchronizing"):
+        with_graphs(model, tokenizer)
+    assert recorded.debug_mode == "default"
+
+
+@pytest.mark.parametrize("rules", [{}, {"no_repeat_ngram_size": 2}], ids=["engine", "batches"])
+def test_every_pass_runs_with_the_models_device_as_the_current_one(build, monkeypatch, rules):
+    model, backend = build(rules=rules)
+    here, seen = threading.local(), []
+
+    @contextlib.contextmanager
+    def current_device(device):
+        here.device = device
+        yield
+        del here.device
+
+    for name in "engine", "batches":
+        monkeypatch.setattr(ours(name), "current_device", current_device)
+    model.model.norm.register_forward_hook(lambda *_: seen.append(getattr(here, "device", None)))
+    run(backend, prompts((5, 2)))
+    assert seen == [model.device] * 2
+
+
+def test_the_cache_is_sized_by_the_memory_that_the_container_has_left(build, monkeypatch):
+    token_bytes = 2 * 2 * 2 * 8 * 4  # Keys and values, layers, heads, a head's width, float32.
+    monkeypatch.setattr("workers.host.available_memory", lambda: 4 * 256 * token_bytes)
+    assert build(cache_tokens=None)[1].cache_tokens == 256
+
+
+def test_an_older_torch_on_an_apple_gpu_is_named_as_the_cause_of_whole_batches(transformers, monkeypatch):
+    monkeypatch.setattr(torch, "__version__", type(torch.__version__)("2.9.1"))
+    model = SimpleNamespace(config=transformers.LlamaConfig(), device=torch.device("mps"))
+    with pytest.raises(ours("engine").Unsupported, match=r"needs torch 2\.14, and this is 2\.9\.1"):
+        ours("engine").Engine(model, None, None, attention="sdpa", graphs=False)
 
 
 @pytest.mark.parametrize(

@@ -1,28 +1,35 @@
 """How a fast path is compared with the plain one."""
 
 import math
+import statistics
+from collections import defaultdict, deque
 from typing import Any
 
 import torch
 from torch.utils import _pytree as pytree
 
-# Tolerances are for the worst row's error, as a share of the output's size. Both are root mean squares.
+from ts._optimize.optimizer import Unsafe
+
+# Tolerances are for the worst row's error, as a share of that row's size. Both are root mean squares.
 FLOAT_NOISE = 1e-4  # Another order of float32 sums moves an output by about 1e-6.
 TF32_NOISE = 5e-3  # A GPU multiplies float32 with 10 bits of mantissa in convolutions, and often elsewhere.
+SHORT_ROW = 8  # A row of fewer numbers, such as one score, can be near zero by chance.
+REMEMBERED_ROWS = 64
 
 
-class Differs(Exception):
+class Differs(Unsafe):
     """A fast path's output is not the plain one's."""
 
 
 class Judge:
-    """Compares the outputs of one model.
+    """Compares the outputs of one model, each row by its own size.
 
-    It remembers how large they have been, or a score that happens to be near zero would never pass.
+    A score that happens to be near zero would never pass that. So a short row counts as being at least as
+    large as such rows usually are, up to a size of 1.
     """
 
     def __init__(self) -> None:
-        self._sizes: dict[int, float] = {}
+        self._sizes: dict[int, deque[float]] = defaultdict(lambda: deque(maxlen=REMEMBERED_ROWS))
 
     def compare(self, found: Any, expected: Any, tolerance: float) -> None:
         """Raises Differs."""
@@ -51,10 +58,16 @@ class Judge:
         odd = ~(found.isfinite() & expected.isfinite())
         if not torch.allclose(found[odd], expected[odd], equal_nan=True):
             return math.inf
-        size = expected.masked_fill(odd, 0).square().mean().sqrt().item()
-        self._sizes[index] = size = max(size, self._sizes.get(index, math.ulp(0)))
-        errors = (found - expected).masked_fill(odd, 0).reshape(len(found), -1)
-        return float(errors.square().mean(dim=1).sqrt().max().item() / size)
+        errors, sizes = (_row_sizes(each.masked_fill(odd, 0)) for each in (found - expected, expected))
+        least = 0.0
+        if expected[0].numel() < SHORT_ROW:
+            self._sizes[index].extend(sizes.tolist())
+            least = min(statistics.median_low(self._sizes[index]), 1)
+        return float((errors / sizes.clamp(min=max(least, 1e-30))).max())
+
+
+def _row_sizes(values: torch.Tensor) -> torch.Tensor:
+    return values.reshape(len(values), -1).square().mean(dim=1).sqrt()
 
 
 def noise(model: torch.nn.Module) -> float:
@@ -65,14 +78,17 @@ def noise(model: torch.nn.Module) -> float:
 
 
 def all_finite(output: Any) -> bool:
-    tensors = (each for each in pytree.tree_leaves(output) if isinstance(each, torch.Tensor))
-    return all(each.isfinite().all() for each in tensors if each.is_floating_point())
+    return all(each.isfinite().all() for each in tensors_in(output) if each.is_floating_point())
 
 
 def is_plain_data(values: Any) -> bool:
     """Whether it holds only tensors and constants. Anything else, such as a decoder's cache, may be state."""
     kinds = torch.Tensor | int | float | str | None
     return all(isinstance(each, kinds) for each in pytree.tree_leaves(values))
+
+
+def tensors_in(values: Any) -> list[torch.Tensor]:
+    return [each for each in pytree.tree_leaves(values) if isinstance(each, torch.Tensor)]
 
 
 def map_tensors(function: Any, values: Any) -> Any:

@@ -1,16 +1,19 @@
-"""Replay a model's kernels from graphs, one for each bucket of shapes, in bounded memory."""
+"""Replay a model's kernels from graphs, one for each shape, in bounded memory."""
 
 import math
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Protocol
 
 import torch
 from torch.utils import _pytree as pytree
 
 from ts._optimize import shapes
-from ts._optimize.checks import Judge, copied, map_tensors
+from ts._optimize.checks import copied, map_tensors, tensors_in
 from ts._optimize.cuda import Recording
+from ts._optimize.operations import Operations
+from ts._optimize.optimizer import Unsafe
 
 MAX_GRAPHS = 128
 MAX_REMEMBERED_SHAPES = 4096
@@ -19,7 +22,8 @@ MAX_REMEMBERED_SHAPES = 4096
 class Recorder(Protocol):
     budget: int  # In bytes.
 
-    def record(self, function: Callable[[], Any]) -> Recording: ...
+    def record(self, function: Callable[[], Any]) -> Recording:
+        """It may call the function several times. The last is the one that it records."""
 
     def release(self) -> None: ...
 
@@ -28,6 +32,8 @@ class Recorder(Protocol):
 class _Graph:
     inputs: list[torch.Tensor]
     recording: Recording
+    # A graph holds only addresses. This keeps the memory at them, even if a cache lets go of its tensor.
+    memory: list[torch.UntypedStorage]
     checked: set[bool] = field(default_factory=set)  # Whether with padding, without, or both.
     proven: bool = False  # Whether it has been checked on inputs other than those it was recorded with.
 
@@ -37,79 +43,99 @@ class _Graph:
 
 
 class Graphs:
-    """Gives what `function(inputs)` gives, or raises. A shape gets its graph when it comes again."""
+    """Graphs of `function`. They are right only while the model is unchanged, which the caller checks.
+
+    `compare(found, expected)` raises if the two differ. With `pads`, the first dimension is a batch of
+    independent rows, and is padded to a few sizes. `own_code` says that not all the code is a library's.
+    """
 
     def __init__(
-        self, recorder: Recorder, function: Callable[[Any], Any], judge: Judge, tolerance: float
+        self,
+        recorder: Recorder,
+        function: Callable[[Any], Any],
+        compare: Callable[[Any, Any], None],
+        *,
+        pads: bool,
+        own_code: bool,
     ) -> None:
         self._recorder = recorder
         self._function = function
-        self._judge = judge
-        self._tolerance = tolerance
+        self._compare = compare
+        self._pads = pads
+        self._own_code = own_code
         self._graphs: dict[Hashable, _Graph] = {}
         self._seen: set[Hashable] = set()
-        self._pads = True  # Until the first dimension proves not to be a batch of independent rows.
         self._too_large = math.inf  # Inputs of this many bytes run without a graph.
 
-    def __len__(self) -> int:
-        return len(self._graphs)
-
-    def __call__(self, inputs: Any) -> Any:
+    def find(self, inputs: Any) -> Callable[[], Any] | None:
+        """What gives the output for these inputs from a graph. A shape gets its graph when it comes again."""
         leaves, layout = pytree.tree_flatten(inputs)
         tensors = [each for each in leaves if isinstance(each, torch.Tensor)]
         counts = {len(each) if each.dim() else 0 for each in tensors}
         rows = counts.pop() if self._pads and len(counts) == 1 else 0
         padded = rows and shapes.bucket(rows)
-        key = (str(layout), *(_signature(each, padded) for each in leaves))
-        try:
-            graph = self._graphs.get(key) or self._record(key, inputs, padded)
-            if graph is None:
-                return self._function(inputs)
-            # A graph that ignores its inputs is still right for those that it was recorded with.
-            proves = not graph.proven and not all(map(_holds, graph.inputs, tensors))
-            output = _replay(graph, tensors, rows, padded)
-            if proves or (rows < padded) not in graph.checked:
-                self._judge.compare(output, self._function(copied(inputs)), self._tolerance)
-                graph.checked.add(rows < padded)
-                graph.proven |= proves
-            return output
-        except Exception:
-            if rows == padded:
-                raise
-        output = self._function(inputs)  # If this raises too, the padding was not to blame.
-        self._pads = False
-        self.clear()
-        return output
+        key = (str(layout), _switches(), *(_signature(each, padded) for each in leaves))
+        size = _bytes(tensors) * padded // rows if rows else _bytes(tensors)
+        if key in self._graphs or self._should_record(key, size):
+            return partial(self._run, key, inputs, tensors, rows, padded)
+        return None
 
     def clear(self) -> None:
         self._graphs.clear()
         self._recorder.release()
 
-    def _record(self, key: Hashable, inputs: Any, padded: int) -> _Graph | None:
+    def _should_record(self, key: Hashable, size: int) -> bool:
         if key not in self._seen:
             if len(self._seen) >= MAX_REMEMBERED_SHAPES:
                 self._seen.clear()
             self._seen.add(key)
-            return None
-        if len(self._graphs) >= MAX_GRAPHS:
-            return None
+            return False
+        return len(self._graphs) < MAX_GRAPHS and size < self._too_large
+
+    def _run(self, key: Hashable, inputs: Any, tensors: list[torch.Tensor], rows: int, padded: int) -> Any:
+        if (graph := self._graphs.get(key)) is None:
+            graph = self._graphs[key] = self._record(inputs, padded)
+        # A graph that ignores its inputs is still right for those that it was recorded with.
+        proves = not graph.proven and not all(map(_holds, graph.inputs, tensors))
+        output = _replay(graph, tensors, rows, padded)
+        if proves or (rows < padded) not in graph.checked:
+            self._compare(output, self._function(copied(inputs)))
+            graph.checked.add(rows < padded)
+            graph.proven |= proves
+            del graph  # Its memory can be released only once nothing refers to it.
+            self._keep_to_budget()
+        return output
+
+    def _record(self, inputs: Any, padded: int) -> _Graph:
+        calls: list[Operations] = []
+
+        def call() -> Any:
+            # Libraries read values on the host to choose a kernel, but not while they are being recorded.
+            calls.append(Operations(fixed, refuse=self._own_code))
+            own = map_tensors(lambda each: each, fixed)  # The function may change its dicts and lists.
+            with calls[-1]:
+                return self._function(own)
+
         with torch.inference_mode():
             fixed = map_tensors(lambda each: _grown(each, padded), inputs)
-            tensors = [each for each in pytree.tree_leaves(fixed) if isinstance(each, torch.Tensor)]
-            if _bytes(tensors) >= self._too_large:
-                return None
-            # The function may change the dicts and lists that it is given, so each call gets its own.
-            self._graphs[key] = _Graph(
-                tensors, self._recorder.record(lambda: self._function(map_tensors(lambda each: each, fixed)))
-            )
+            recording = self._recorder.record(call)
+        if calls[-1].obstacle:
+            raise Unsafe(calls[-1].obstacle)
+        return _Graph(tensors_in(fixed), recording, list(calls[-1].read.values()))
+
+    def _keep_to_budget(self) -> None:
+        """Shared memory is freed only as a whole. The largest shape gains least, so it does not come back."""
         if (
             sum(each.recording.size + each.input_bytes for each in self._graphs.values())
             > self._recorder.budget
         ):
-            # Shared memory is freed only as a whole. The largest shape gains least, so it is the one to go.
             self._too_large = max(each.input_bytes for each in self._graphs.values())
             self.clear()
-        return self._graphs.get(key)
+
+
+def _switches() -> Hashable:
+    """What decides a call's kernels from outside the model."""
+    return torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda")
 
 
 def _signature(leaf: Any, padded: int) -> Hashable:
@@ -133,8 +159,7 @@ def _grown(tensor: torch.Tensor, padded: int) -> torch.Tensor:
 def _fill(fixed: torch.Tensor, tensor: torch.Tensor) -> None:
     """Every row is written, so nothing of an earlier client's input is left."""
     fixed[: len(tensor)] = tensor
-    # Floats unlike the input's show up a model that mixes its rows. Whole numbers may have to be valid ids.
-    fixed[len(tensor) :] = 0.5 if tensor.is_floating_point() else tensor[:1]
+    fixed[len(tensor) :] = tensor[:1]
 
 
 def _replay(graph: _Graph, tensors: list[torch.Tensor], rows: int, padded: int) -> Any:
@@ -145,11 +170,7 @@ def _replay(graph: _Graph, tensors: list[torch.Tensor], rows: int, padded: int) 
             else:
                 fixed.copy_(tensor)
         graph.recording.replay()
-
-    def own_rows(tensor: torch.Tensor) -> torch.Tensor:
-        return (tensor[:rows] if rows < padded and tensor.shape[:1] == (padded,) else tensor).clone()
-
-    return map_tensors(own_rows, graph.recording.output)
+    return map_tensors(lambda each: (each[:rows] if rows < padded else each).clone(), graph.recording.output)
 
 
 def _bytes(tensors: list[torch.Tensor]) -> int:

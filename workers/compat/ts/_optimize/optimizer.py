@@ -17,6 +17,10 @@ SHARED_WEIGHTS, ALONE = "shared weights", "the model has one worker"
 MAX_REASON_CHARS = 300
 
 
+class Unsafe(Exception):
+    """Says, in words for the log, why a model cannot have a fast path."""
+
+
 def is_ours(code: Any) -> bool:
     """Whether a class or a method belongs to a built-in or hub handler, whose habits we know."""
     return str(getattr(code, "__module__", "")).startswith(("ts.torch_handler.", "workers.hub."))
@@ -72,10 +76,9 @@ class Optimizer:
         """The same for `step(model, features)`, which gives one row for each text, on unpadded texts."""
         from ts._optimize.text import SAMPLE_TEXTS, TextModel
 
-        fast = self.model(model, step, vectors=vectors, channels_last=False)
+        fast = self.model(model, step, batched=True, private=True, vectors=vectors, channels_last=False)
         texts = TextModel(self, fast, pad, max_tokens, left=left)
-        if self.level != "off":
-            texts.settle(encode(SAMPLE_TEXTS))
+        texts.settle(encode(SAMPLE_TEXTS))
         return texts
 
     def own_model(self, handler: object) -> None:
@@ -117,11 +120,11 @@ class Optimizer:
         self._paths[path], self._changed = reason, True
 
     def drop(self, path: str, cause: str | Exception) -> None:
-        if isinstance(cause, Exception):
+        if isinstance(cause, Exception) and not isinstance(cause, Unsafe):
             # TorchScript puts its source first, and CUDA puts advice last.
             lines = str(cause).rpartition("RuntimeError: ")[2].strip().splitlines()
             cause = ": ".join([type(cause).__name__, *lines[:1]])
-        if self._paths.get(path) != (reason := cause[:MAX_REASON_CHARS]):
+        if self._paths.get(path) != (reason := str(cause)[:MAX_REASON_CHARS]):
             self._paths[path], self._changed = reason, True
             logger.warning("Running without %s: %s", path, reason)
 

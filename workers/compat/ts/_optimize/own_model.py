@@ -4,6 +4,7 @@ import functools
 import inspect
 import sys
 import threading
+import types
 from typing import Any
 
 from ts._optimize.optimizer import MODEL_PATHS, Optimizer
@@ -28,6 +29,8 @@ def speed_up(optimizer: Optimizer, model: Any) -> None:
         return optimizer.drop(MODEL_PATHS, "neither self.model nor a global `model` is a torch module")
     if hasattr(model, "_orig_mod"):
         return optimizer.drop(MODEL_PATHS, "it is compiled with torch.compile")
+    if "forward" in vars(model) and not isinstance(model, torch.jit.ScriptModule):
+        return optimizer.drop(MODEL_PATHS, "something else has replaced its forward method")
     plain = model.forward
     fast = optimizer.model(model, lambda m, /, *args, **kw: (plain if m is model else m.forward)(*args, **kw))
     parts = [part for part in model.modules() if part is not model]
@@ -35,20 +38,21 @@ def speed_up(optimizer: Optimizer, model: Any) -> None:
     used = False
 
     def obstacle(inputs: Any) -> str:
-        from torch.utils._pytree import tree_leaves
+        from ts._optimize.checks import tensors_in
 
-        tensors = [each for each in tree_leaves(inputs) if isinstance(each, torch.Tensor)]
         if torch.is_grad_enabled():
             return "the handler calls it with gradients on; call it under torch.inference_mode()"
         if any(part._forward_hooks or part._forward_pre_hooks for part in parts):
             return "its layers have hooks, which a copy or a graph would not serve"
-        if any(each.device.type != optimizer.device.partition(":")[0] for each in tensors):
+        if any(each.device.type != optimizer.device.partition(":")[0] for each in tensors_in(inputs)):
             return f"the handler gives it tensors that are not on {optimizer.device}"
         return ""
 
-    @functools.wraps(plain)
-    def forward(*args: Any, **kwargs: Any) -> Any:
+    @functools.wraps(getattr(plain, "__func__", plain))
+    def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         nonlocal used
+        if self is not model:  # A deep copy, ours or the handler's, answers for itself.
+            return type(self).forward(self, *args, **kwargs)
         if reason := obstacle((args, kwargs)):
             if not used:  # Otherwise this is the odd call, such as an explanation.
                 optimizer.drop(MODEL_PATHS, reason)
@@ -60,5 +64,5 @@ def speed_up(optimizer: Optimizer, model: Any) -> None:
                 busy.release()
         return plain(*args, **kwargs)
 
-    vars(model)["forward"] = forward
+    vars(model)["forward"] = types.MethodType(forward, model)
     return None

@@ -7,8 +7,8 @@ class Schedule:
     """Calls 1, 2, 4 and so on are checked, and then one in `CHECK_EVERY`, since later inputs may differ."""
 
     def __init__(self) -> None:
-        self._calls = 0
+        self.calls = 0
 
     def due(self) -> bool:
-        self._calls += 1
-        return self._calls.bit_count() == 1 or self._calls % CHECK_EVERY == 0
+        self.calls += 1
+        return self.calls.bit_count() == 1 or self.calls % CHECK_EVERY == 0

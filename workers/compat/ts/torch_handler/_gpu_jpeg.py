@@ -13,7 +13,7 @@ from PIL import ExifTags, Image
 
 from ts._libraries import require
 from ts._optimize import Optimizer
-from ts._optimize.checks import Differs, Judge
+from ts._optimize.checks import Judge
 from ts._optimize.schedule import Schedule
 from ts.torch_handler import _transforms
 
@@ -79,7 +79,7 @@ class JpegDecoder:
             self._judge.compare(self._on_device([file])[0][None], expected[None], TOLERANCE)
         except Exception as error:
             self._off[0] = 1
-            self._optimizer.drop(PATH, str(error) if isinstance(error, Differs) else error)
+            self._optimizer.drop(PATH, error)
 
     def _on_device(self, files: list[Jpeg]) -> list[torch.Tensor]:
         data = [torch.frombuffer(bytearray(file.data), dtype=torch.uint8) for file in files]

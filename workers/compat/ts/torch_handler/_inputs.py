@@ -55,8 +55,8 @@ def read_image(value: Any, upright: bool = True) -> Image.Image:
         raise PredictionException(str(error), 400) from None
 
 
-def to_rgb(image: Image.Image) -> Image.Image:
+def to_rgb(image: Image.Image, *, keep_grey: bool = False) -> Image.Image:
     try:
-        return _pictures.to_rgb(image)
+        return _pictures.to_grey_or_rgb(image) if keep_grey else _pictures.to_rgb(image)
     except _pictures.UnreadablePicture as error:
         raise PredictionException(str(error), 400) from None

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from ts._optimize.optimizer import is_ours
 from ts._rows import payload
 from ts.torch_handler._signature import Input, inputs_of
 from ts.torch_handler.base_handler import BaseHandler
@@ -40,7 +41,9 @@ class ArrayHandler(BaseHandler):
 
     def _predict(self, data: list[Any]) -> list[Any]:
         requests = [self._read(row) for row in data]
-        if len(requests) > 1 and (together := self._run_together(requests)) is not None:
+        # If a joint call fails its requests run again, which a subclass's code may not allow.
+        joins = len(requests) > 1 and is_ours(type(self))
+        if joins and (together := self._run_together(requests)) is not None:
             outputs = together
         else:
             outputs = [self._run(tensors) for tensors in requests]

@@ -4,6 +4,7 @@ import logging
 import os
 import sys
 import time
+from collections.abc import Callable
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ import torch
 from torch.profiler import record_function
 
 from ts._libraries import unsupported
-from ts._optimize.layout import adopt_channels_last
+from ts._optimize.layout import ChannelsLast
 from ts._optimize.optimizer import Optimizer, is_ours
 from ts._optimize.sharing import share_weights
 from ts._rows import payload
@@ -53,6 +54,7 @@ class BaseHandler:
     _trust_pickle = False
     _try_channels_last = False
     _fast_paths = Optimizer("off", "cpu")
+    _layout = ChannelsLast(_fast_paths, None)
     _fast_model: Any = None
     _fixed_shapes = True  # Whether the shapes of the model's inputs decide all its work, as a graph needs.
 
@@ -80,7 +82,7 @@ class BaseHandler:
         elif is_ours(type(self)) and (optimizer.on_cuda or optimizer.level == "fast"):
             channels_last = config.get("channelsLast") is not False
             self._fast_model = optimizer.model(
-                self.model, channels_last=channels_last, graphs=self._fixed_shapes
+                self.model, private=True, channels_last=channels_last, graphs=self._fixed_shapes
             )
         self.mapping = load_label_mapping(Path(model_dir, "index_to_name.json"))
         self.initialized = True
@@ -160,11 +162,13 @@ class BaseHandler:
             return _checkpoints.run_ort_session(self.model, data, *args, **kwargs)
         if self._try_channels_last:  # Only a real batch shows what this model's input looks like.
             self._try_channels_last = False
-            adopt_channels_last(
-                self._fast_paths, self.model, lambda: self.model(_copy(data), *args, **kwargs)
-            )
+            self._adopt_channels_last(lambda: self.model(_copy(data), *args, **kwargs))
         with torch.inference_mode():
-            return (self._fast_model or self.model)(data, *args, **kwargs)
+            return self._layout.run(lambda: (self._fast_model or self.model)(data, *args, **kwargs))
+
+    def _adopt_channels_last(self, run: Callable[[], Any]) -> None:
+        self._layout = ChannelsLast(self._fast_paths, self.model)
+        self._layout.adopt(run)
 
     @timed
     def postprocess(self, data: Any) -> Any:
@@ -219,8 +223,12 @@ class BaseHandler:
                 "This model gives no explanations: its handler has no get_insights", 501
             )
         row = raw_data[0] if isinstance(raw_data, list) and isinstance(raw_data[0], dict) else {}
+        target = row.get("target") or 0
+        others = [each for each in raw_data if isinstance(each, dict) and "target" in each] if row else []
+        if any((each["target"] or 0) != target for each in others):
+            raise PredictionException("The instances of one explanation must all have the same target", 400)
         with torch.enable_grad():
-            return get_insights(data_preprocess, payload(row), row.get("target") or 0)
+            return get_insights(data_preprocess, payload(row), target)
 
 
 def _device(properties: dict[str, Any]) -> torch.device:

@@ -2,7 +2,6 @@ from typing import Any
 
 import torch
 
-from ts._optimize.layout import adopt_channels_last
 from ts.handler_utils.timer import timed
 from ts.torch_handler import _transforms
 from ts.torch_handler.vision_handler import VisionHandler
@@ -25,7 +24,7 @@ class ImageClassifier(VisionHandler):
             self._try_channels_last = False
             # Two images: some reshapes accept this layout only in a batch of one.
             sample = torch.randn(2, 3, 224, 224, generator=torch.Generator().manual_seed(0))
-            adopt_channels_last(self._fast_paths, self.model, lambda: self.model(sample.clone()))
+            self._adopt_channels_last(lambda: self.model(sample.clone()))
 
     def set_max_result_classes(self, topk: int) -> None:
         self.topk = topk

@@ -37,4 +37,6 @@ class ObjectDetector(VisionHandler):
         sure = found["scores"] >= self.threshold
         boxes, labels, scores = (found[key][sure].tolist() for key in ("boxes", "labels", "scores"))
         named = map_class_to_label([[box] for box in boxes], self.mapping, [[label] for label in labels])
+        # A class named "score" would lose its box to the score.
+        named = [{"score_": box["score"]} if "score" in box else box for box in named]
         return [box | {"score": score} for box, score in zip(named, scores, strict=True)]

@@ -20,6 +20,7 @@ class VisionHandler(BaseHandler):
     """Takes an image file, the same in base64, or a nested list that is used as the tensor as it is."""
 
     image_processing: Any  # From a PIL image to a tensor; each subclass has its own.
+    keep_image_mode = False  # Whether `image_processing` reads palettes, depths and alpha for itself.
     _takes_imagenet = False  # Whether a built-in handler's `image_processing` is `_transforms.imagenet`.
     _jpegs: Any = None
     _upright = True
@@ -64,10 +65,12 @@ class VisionHandler(BaseHandler):
         # A subclass may skip `initialize`, or the `handle` that sets the context.
         properties = getattr(self.context, "system_properties", {})
         image = read_image(value, upright=properties.get("exif_orientation", self._upright))
-        try:
-            # As it was sent, first: a subclass's transform may want greyscale, or the alpha channel.
+        if self.keep_image_mode:
             return self.image_processing(image)
-        except (RuntimeError, ValueError, TypeError):
+        image = to_rgb(image, keep_grey=True)
+        try:
+            return self.image_processing(image)
+        except (RuntimeError, ValueError, TypeError):  # The transform may need three channels.
             if image.mode == "RGB":
                 raise
         return self.image_processing(to_rgb(image))

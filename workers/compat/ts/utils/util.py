@@ -79,14 +79,21 @@ def map_class_to_label(
     mapping: Mapping[str, Any] | None = None,
     lbl_classes: Sequence[Sequence[Any]] | None = None,
 ) -> list[dict[Any, Any]]:
-    """One `{label: value}` for each row. `lbl_classes` gives each value's class; by default, its position."""
+    """One `{label: value}` for each row. `lbl_classes` gives each value's class; by default, its position.
+
+    Classes may share a label, as ImageNet's two cranes do. The label then has the highest of their values.
+    """
     if mapping is not None and not isinstance(mapping, Mapping):
         raise TypeError(f"The label mapping must be a dict, not {type(mapping).__name__}")
     classes = [range(len(row)) for row in probs] if lbl_classes is None else lbl_classes
-    return [
-        {_label(number, mapping): value for number, value in zip(numbers, row, strict=False)}
-        for numbers, row in zip(classes, probs, strict=False)
-    ]
+    results = []
+    for numbers, row in zip(classes, probs, strict=False):
+        best: dict[Any, Any] = {}
+        for number, value in zip(numbers, row, strict=False):
+            label = _label(number, mapping)
+            best[label] = max(best[label], value) if label in best else value
+        results.append(best)
+    return results
 
 
 def _label(number: Any, mapping: Mapping[str, Any] | None) -> Any:

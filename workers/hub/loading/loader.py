@@ -11,28 +11,33 @@ import transformers
 
 from ts._optimize.sharing import share_weights
 from ts.context import Context
+from workers.hub.loading.folders import local_view
+from workers.hub.loading.kernels import allow_downloads
+from workers.hub.loading.weights import apply_adapter, check_weights
 from workers.hub.options import HubOptions
 
 _NO_LIMIT = 1_000_000  # Tokenizers give a huge length for "unknown".
 _DEFAULT_TOKEN_LIMIT = 8192
-# One of these can load as another head with no weight missing, since they share names or tie weights.
-_HEADS = ("SequenceClassification", "TokenClassification", "MultipleChoice", "QuestionAnswering", "MaskedLM")
 
 
 @dataclass(frozen=True)
 class Loader:
-    folder: Path
+    saved: Path
+    folder: Path  # What the libraries are shown of it.
     device: str
     options: HubOptions
     context: Context
 
     @classmethod
-    def of(cls, context: Context) -> Self:
+    @contextlib.contextmanager
+    def of(cls, context: Context) -> Iterator[Self]:
         assert context.manifest is not None and context.model_yaml_config is not None
         transformers.logging.disable_progress_bar()  # It would end up in the log.
-        folder = Path(context.manifest["model"]["serializedFile"])
+        saved = Path(context.manifest["model"]["serializedFile"])
         options = HubOptions.model_validate(context.model_yaml_config["hub"])
-        return cls(folder, context.system_properties["device"], options, context)
+        allow_downloads(options.download_kernels)
+        with local_view(saved, options) as folder:
+            yield cls(saved, folder, context.system_properties["device"], options, context)
 
     @property
     def dtype(self) -> str:
@@ -41,18 +46,21 @@ class Loader:
     def pretrained(self, kind: Any, **arguments: Any) -> Any:
         with self.explaining_remote_code():
             trusted = self.options.trust_remote_code
-            return kind.from_pretrained(self.folder, trust_remote_code=trusted, **arguments)
+            # A model's own code may live in another repository.
+            return kind.from_pretrained(
+                self.folder, trust_remote_code=trusted, local_files_only=not trusted, **arguments
+            )
 
     def model(self, kind: Any) -> Any:
         """The model on its device, ready to run."""
-        model, report = self.pretrained(kind, dtype=self.dtype, output_loading_info=True)
-        self._refuse_untrained(model, report)
+        self.read_json("generation_config.json")  # The library takes one that it cannot read for none.
+        model = self._whole(kind, self.dtype)
         share_weights(model, self.context)
         return model.to(self.device).eval()
 
-    def check_trained(self, kind: Any, **arguments: Any) -> None:
+    def check_trained(self, kind: Any, subfolder: str = "") -> None:
         """Check a model that another library loads. In their saved dtype, weights are mapped and not read."""
-        self._refuse_untrained(*self.pretrained(kind, dtype="auto", output_loading_info=True, **arguments))
+        self._whole(kind, "auto", subfolder)
 
     def tokenizer(self, model: Any) -> Any:
         return fit_tokenizer(self.pretrained(transformers.AutoTokenizer), model)
@@ -60,7 +68,10 @@ class Loader:
     def read_json(self, name: str) -> Any:
         """An empty object for a file that the model does not have."""
         file = self.folder / name
-        return json.loads(file.read_bytes()) if file.is_file() else {}
+        try:
+            return json.loads(file.read_bytes()) if file.is_file() else {}
+        except ValueError as error:
+            raise ValueError(f"the model's {name} is not valid JSON: {error}") from None
 
     @contextlib.contextmanager
     def explaining_remote_code(self) -> Iterator[None]:
@@ -74,21 +85,11 @@ class Loader:
                 "If you trust it, pass --trust-remote-code, or set config.hub.trust_remote_code = true"
             ) from None
 
-    def _refuse_untrained(self, model: Any, report: dict[str, Any]) -> None:
-        """The library makes up whatever weights are missing, and the answers would be noise."""
-        task, saved_as = self.options.task, (model.config.architectures or [""])[0]
-        is_backbone = model is model.base_model
-        if not is_backbone and any(head in saved_as and head not in type(model).__name__ for head in _HEADS):
-            raise ValueError(f"the model has no weights for {task}: its head was trained as {saved_as}")
-        # Speech models use the mask's embedding only in training.
-        missing = sorted(key for key in report["missing_keys"] if not key.endswith("masked_spec_embed"))
-        if is_backbone and (pooler := [key for key in missing if key.startswith("pooler.")]):
-            # A backbone that was saved under a head has no pooler. Only a picture's features would use it.
-            missing = [key for key in missing if key not in pooler]
-            if model.main_input_name == "pixel_values":
-                model.pooler = None
-        if missing:
-            raise ValueError(f"the model has no weights for {task}: it lacks {missing[:4]}")
+    def _whole(self, kind: Any, dtype: str, subfolder: str = "") -> Any:
+        model, report = self.pretrained(kind, dtype=dtype, subfolder=subfolder, output_loading_info=True)
+        apply_adapter(model, self.saved / subfolder)
+        check_weights(model, report, self.options.task)
+        return model
 
 
 def fit_tokenizer(tokenizer: Any, model: Any) -> Any:

@@ -1,0 +1,87 @@
+"""A fixed set of CUDA graphs for the engine, all recorded while the model loads.
+
+Left to itself, the engine records a graph for each new shape of step, without limit and while clients wait.
+Here a step that gives each request one token is padded to a recorded shape, and any other runs as it is.
+"""
+
+import contextlib
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from transformers.generation.continuous_batching.requests import RequestStatus
+
+READ_TOKENS = (4096, 8192, 16_384, 32_768, 65_536)  # How much of the cache a graph reads.
+
+
+class Graphs:
+    """Creating one records them, and raises if the model cannot be recorded."""
+
+    def __init__(self, processor: Any, model: Any) -> None:
+        self._runner, self._step = processor.model_runner, processor.inputs_and_outputs
+        cache, most_rows = processor.cache, processor.cb_config.max_requests_per_batch
+        self._reads = sorted({min(size, cache.max_tokens_read) for size in READ_TOKENS})
+        self._usual_padding, self._runner.maybe_pad_inputs = self._runner.maybe_pad_inputs, self._padding
+
+        rows = sorted({min(2**power, most_rows) for power in range(most_rows.bit_length() + 1)})
+        # Flash attention finds a request's pages through a table, so one graph suits any length.
+        reads = [0] if cache.max_block_table_length else self._reads
+        self.count = len(rows) * len(reads)
+        with _failing_cleanly(self._runner):
+            for read in reversed(reads):  # The largest come first, so that the others reuse their memory.
+                for count in reversed(rows):
+                    self._record(model, count, read)
+        cache.reset()
+
+    def choose(self) -> None:
+        """Have the step that is prepared replay its graph, or run without one if it has none."""
+        self._inputs()
+        self._runner.use_cuda_graph_decode = self._step.get_graph() is not None
+
+    def _padding(self, tokens: int, read: int, requests: int, by_table: bool) -> tuple[int, int]:
+        padded_tokens, padded_read = self._usual_padding(tokens, read, requests, by_table)
+        if tokens == requests and not by_table:
+            padded_read = next((size for size in self._reads if size >= read), padded_read)
+        return padded_tokens, padded_read
+
+    def _inputs(self) -> Any:
+        step = self._step
+        if step.max_length_q == 1 and not step.use_block_table:
+            # The longest request is part of a graph's key, though attention needs only a bound on it.
+            step.max_length_k = dict.fromkeys(step.max_length_k, step.max_kv_read + step.num_q_tokens)
+        return step.get_model_kwargs(use_padding=True)
+
+    def _record(self, model: Any, rows: int, read: int) -> None:
+        runner = self._runner
+        with runner._fake_requests(1, RequestStatus.DECODING, 1, 1) as requests:
+            self._step.prepare_batch_tensors(
+                requests, runner.logit_processor, not read, rows, read, use_padding=True
+            )
+            runner.compute_batch(model, self._inputs())
+            self._step.retrieve_device_outputs()  # It waits, since the next graph's inputs replace these.
+
+
+@contextlib.contextmanager
+def _failing_cleanly(runner: Any) -> Iterator[None]:
+    """A model that waits for the GPU spoils a capture, after which an older torch can abort the process.
+
+    In torch's debug mode the wait raises before CUDA hears of it, so the capture still ends in order.
+    """
+    forward = runner._forward_process_and_sample
+
+    def without_waiting(*inputs: Any) -> None:
+        usual = torch.cuda.get_sync_debug_mode()
+        with warnings.catch_warnings(action="ignore"):  # The debug mode warns that it is a prototype.
+            try:
+                if torch.cuda.is_current_stream_capturing():
+                    torch.cuda.set_sync_debug_mode("error")
+                forward(*inputs)
+            finally:
+                torch.cuda.set_sync_debug_mode(usual)
+
+    runner._forward_process_and_sample = without_waiting
+    try:
+        yield
+    finally:
+        del runner._forward_process_and_sample
