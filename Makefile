@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run install lint bytecode test test-slow test-macos-path test-processes test-all benchmark
+.PHONY: run install lint bytecode test test-slow test-macos-path test-processes test-all test-gpu benchmark
 
 run: .venv/.installed-core
 	$(BIN)/uvicorn app.main:app
@@ -36,6 +36,11 @@ test-processes: bytecode
 
 test-all: test test-macos-path test-processes test-slow
 
+# Each fast path, generation and recovery on this machine's GPU, or else rehearsed on its CPU. Prints a table.
+# No check starts after six minutes, and none runs for more than two.
+test-gpu: .venv/.installed-hub,test bytecode
+	$(BIN)/pytest tests/gpu --quiet --tb=short --session-timeout 360 --timeout 120
+
 # Needs wrk and Java, and a machine with nothing else to do.
 benchmark: .venv/.installed-dev
 	$(BIN)/python -m benchmarks
@@ -46,4 +51,4 @@ $(BIN)/python:
 # One stamp for each set of extras, so that a target installs only what it needs, and only once.
 .venv/.installed-%: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable ".$(if $(filter core,$*),,[$*])"
-	touch $@ .venv/.installed-core $(if $(filter dev,$*),.venv/.installed-test)
+	touch $@ .venv/.installed-core $(if $(filter-out core,$*),.venv/.installed-test)
