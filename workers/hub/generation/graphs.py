@@ -5,12 +5,13 @@ Here a step that gives each request one token is padded to a recorded shape, and
 """
 
 import contextlib
-import warnings
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from transformers.generation.continuous_batching.requests import RequestStatus
+
+from ts._optimize.cuda import refusing_to_wait
 
 READ_TOKENS = (4096, 8192, 16_384, 32_768, 65_536)  # How much of the cache a graph reads.
 
@@ -64,21 +65,12 @@ class Graphs:
 
 @contextlib.contextmanager
 def _failing_cleanly(runner: Any) -> Iterator[None]:
-    """A model that waits for the GPU spoils a capture, after which an older torch can abort the process.
-
-    In torch's debug mode the wait raises before CUDA hears of it, so the capture still ends in order.
-    """
+    """The library's warm-up passes may wait for the GPU. The pass that it records may not."""
     forward = runner._forward_process_and_sample
 
     def without_waiting(*inputs: Any) -> None:
-        usual = torch.cuda.get_sync_debug_mode()
-        with warnings.catch_warnings(action="ignore"):  # The debug mode warns that it is a prototype.
-            try:
-                if torch.cuda.is_current_stream_capturing():
-                    torch.cuda.set_sync_debug_mode("error")
-                forward(*inputs)
-            finally:
-                torch.cuda.set_sync_debug_mode(usual)
+        with refusing_to_wait() if torch.cuda.is_current_stream_capturing() else contextlib.nullcontext():
+            forward(*inputs)
 
     runner._forward_process_and_sample = without_waiting
     try:

@@ -1,7 +1,8 @@
 """The calls that record a CUDA graph. `graphs.py` decides when, and needs no GPU itself."""
 
+import contextlib
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -44,14 +45,26 @@ class CudaRecorder:
         torch.cuda.empty_cache()
 
     def _capture(self, graph: torch.cuda.CUDAGraph, function: Callable[[], Any]) -> Any:
-        usual = torch.cuda.get_sync_debug_mode()
-        with warnings.catch_warnings(action="ignore"):  # The debug mode warns that it is a prototype.
-            # Other threads go on pinning memory for the next batch.
-            graph.capture_begin(pool=self._pool, capture_error_mode="thread_local")
-            try:
-                # Waiting for the GPU now raises before CUDA hears of it, so the capture still ends cleanly.
-                torch.cuda.set_sync_debug_mode("error")
+        # Other threads go on pinning memory for the next batch.
+        graph.capture_begin(pool=self._pool, capture_error_mode="thread_local")
+        try:
+            with refusing_to_wait():
                 return function()
-            finally:
-                torch.cuda.set_sync_debug_mode(usual)
+        finally:
+            with warnings.catch_warnings(action="ignore"):  # A failed capture leaves an empty graph.
                 graph.capture_end()
+
+
+@contextlib.contextmanager
+def refusing_to_wait() -> Iterator[None]:
+    """Code that waits for the GPU spoils a capture, after which an older torch can abort the process.
+
+    In torch's debug mode the wait raises before CUDA hears of it, so the capture still ends in order.
+    """
+    usual = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings(action="ignore"):  # The debug mode warns that it is a prototype.
+        try:
+            torch.cuda.set_sync_debug_mode("error")
+            yield
+        finally:
+            torch.cuda.set_sync_debug_mode(usual)
