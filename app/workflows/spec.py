@@ -78,14 +78,12 @@ class Spec:
 
 def parse_spec(document: dict[str, Any], *, like_torchserve: bool = False) -> Spec:
     """Raises InvalidWorkflow, also for a misspelt key unless that is to be skipped as TorchServe does."""
-    warnings = _unknown_keys(document, ["models", "dag"], "the spec")
+    warnings = _unknown_keys(document, ["models", "dag"], "the spec", strict=not like_torchserve)
     try:
         children = _read_dag(document.get("dag"))
-        models, defaults = _read_models(document.get("models"), warnings)
+        models, defaults = _read_models(document.get("models"), warnings, strict=not like_torchserve)
     except InvalidWorkflow as error:
         raise InvalidWorkflow("; ".join([error.message, *warnings])) from None
-    if not like_torchserve and (misspelt := _misspelt(document)):
-        raise InvalidWorkflow("; ".join(misspelt))
     parents = {name: tuple(each for each in children if name in children[each]) for name in children}
     nodes = {}
     for name in _in_order(parents):
@@ -111,7 +109,9 @@ def _read_dag(dag: object) -> dict[str, tuple[str, ...]]:
     return children
 
 
-def _read_models(section: object, warnings: list[str]) -> tuple[dict[str, tuple[str, Options]], Options]:
+def _read_models(
+    section: object, warnings: list[str], *, strict: bool
+) -> tuple[dict[str, tuple[str, Options]], Options]:
     if not isinstance(section, dict | None):
         raise InvalidWorkflow("models must hold keys and values, such as `classify: {url: classify.mar}`")
     models: dict[str, tuple[str, Options]] = {}
@@ -130,7 +130,7 @@ def _read_models(section: object, warnings: list[str]) -> tuple[dict[str, tuple[
             raise InvalidWorkflow(f"models.{key!s:.80} is neither an option nor a model.{hint}")
         else:
             where = f"models.{_name(key)}"
-            warnings += _unknown_keys(value, ["url", *OPTION_KEYS], where)
+            warnings += _unknown_keys(value, ["url", *OPTION_KEYS], where, strict=strict)
             if not (isinstance(url := value.get("url"), str) and url.strip()):
                 raise InvalidWorkflow(f"{where} needs a url")
             models[_name(key)] = url.strip(), defaults.overridden(value, where)
@@ -156,25 +156,15 @@ def _name(value: object) -> str:
     raise InvalidWorkflow(f"{value!r:.80} cannot be a node's name; {hint}")
 
 
-def _unknown_keys(section: dict[str, Any], known: list[str], where: str) -> list[str]:
-    return [
-        f"{key!r:.80} in {where} has no effect.{_suggestion(key, known)}"
-        for key in section
-        if key not in known
-    ]
-
-
-def _misspelt(document: dict[str, Any]) -> list[str]:
-    """A key that is like none of ours, such as a description, does no harm."""
-    models = {key: value for key, value in (document.get("models") or {}).items() if isinstance(value, dict)}
-    sections = [("the spec", document, ["models", "dag"])]
-    sections += [(f"models.{name}", values, ["url", *OPTION_KEYS]) for name, values in models.items()]
-    return [
-        f"{key!r:.80} in {where} is not a setting.{hint}"
-        for where, section, known in sections
-        for key in section
-        if key not in known and (hint := _suggestion(key, known))
-    ]
+def _unknown_keys(section: dict[str, Any], known: list[str], where: str, *, strict: bool) -> list[str]:
+    """A warning for each. A key that is like none of ours, such as a description, does no harm."""
+    warnings = []
+    for key in section:
+        if key not in known:
+            if (hint := _suggestion(key, known)) and strict:
+                raise InvalidWorkflow(f"{key!r:.80} in {where} is not a setting.{hint}")
+            warnings.append(f"{key!r:.80} in {where} has no effect.{hint}")
+    return warnings
 
 
 def _suggestion(key: object, known: Iterable[str]) -> str:

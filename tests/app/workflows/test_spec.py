@@ -69,7 +69,7 @@ def test_what_has_no_effect_gets_a_warning():
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        ("DAG: {a: []}", "needs a dag.*Did you mean dag"),
+        ("DAG: {a: []}", "'DAG' in the spec is not a setting. Did you mean dag"),
         ("dag: [a, b]", "needs a dag"),
         ("dag: {a: [c], b: [c]}", "nothing leads to a or b"),
         ("dag: {a: [b], b: [c], c: [b]}", "cycle: b -> c -> b"),
@@ -79,7 +79,8 @@ def test_what_has_no_effect_gets_a_warning():
         (f"dag: {{a: {list(range(MAX_NODES))}}}", f"more than {MAX_NODES} nodes"),
         ("{models: [a], dag: {a: []}}", "models must hold keys"),
         ("{models: {a: a.mar}, dag: {a: []}}", "needs `url: ARCHIVE`"),
-        ("{models: {a: {URL: a.mar}}, dag: {a: []}}", "needs a url.*Did you mean url"),
+        ("{models: {a: {URL: a.mar}}, dag: {a: []}}", "'URL' in models.a is not a setting. Did you mean url"),
+        ("{models: {a: {batch-size: 2}}, dag: {a: []}}", "models.a needs a url"),
         ("{models: {timeout_ms: 5}, dag: {a: []}}", "Did you mean timeout-ms"),
         ("{models: {timeout-ms: 5s}, dag: {a: []}}", "models.timeout-ms is '5s'"),
         ("{models: {a: {url: a.mar, timeout_ms: 5}}, dag: {a: []}}", "Did you mean timeout-ms"),
