@@ -14,7 +14,7 @@ from ts.utils.util import PredictionException
 from workers.handling.handler import Handler
 from workers.handling.stages import transfer
 from workers.handling.stages.plan import Unfit
-from workers.handling.stages.writes import Writes
+from workers.handling.stages.writes import HandlerWrites
 from workers.messages import Request, Sample
 
 DUMP_SIGNAL = signal.SIGUSR2  # Makes a helper write its stack and die.
@@ -85,7 +85,7 @@ class _Helper:
         self._memory = memory
         self._preprocess = getattr(handler.entry.target, method)
         setattr(handler.entry.target, method, self._preprocess_and_stop)
-        self._writes = Writes(
+        self._writes = HandlerWrites(
             handler.spec.model_dir, {"self": handler.entry.target, "context": handler.context}
         )
         self._answer: Answer | None = None

@@ -14,7 +14,7 @@ _OURS = Path(__file__).parents[2]
 Snapshot = dict[str, tuple[int, Any]]
 
 
-class Writes:
+class HandlerWrites:
     """Looks through containers, and through the objects, classes and globals of the model's own files."""
 
     def __init__(self, model_dir: Path, roots: Mapping[str, Any]) -> None:

@@ -14,7 +14,7 @@ import torch
 from ts._optimize.checks import Judge, copied, map_tensors
 from ts._optimize.optimizer import Unsafe
 from ts._optimize.state import State
-from ts._optimize.writes import Writes
+from ts._optimize.writes import WeightWrites
 
 Run = Callable[[Any], Any]  # Runs the given model on a sample.
 Shared = dict[int, Any]  # By id, what a copy holds in place of a copy of that object.
@@ -56,7 +56,7 @@ class Copy:
         self._run = run
         self._state = State(self._model)
         held = set(map(id, self._state.tensors))
-        self.writes = Writes(each for each in state.tensors if watch_weights and id(each) not in held)
+        self.writes = WeightWrites(each for each in state.tensors if watch_weights and id(each) not in held)
 
     def __call__(self, inputs: Any) -> Any:
         """Runs on a copy of the inputs in this precision, and gives the output in float32."""

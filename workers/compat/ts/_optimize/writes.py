@@ -7,7 +7,7 @@ import torch
 from ts._optimize.state import is_dense
 
 
-class Writes:
+class WeightWrites:
     """Marks each tensor as copy-on-write. torch clears that mark on any write, and has nothing to copy.
 
     Memory that is not torch's alone, such as a mapped file or a NumPy array, takes no mark. It is summed on
