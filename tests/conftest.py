@@ -1,3 +1,5 @@
+import os
+
 import hypothesis
 import pytest
 
@@ -7,6 +9,9 @@ pytest.register_assert_rewrite("tests.support", "tests.conformance.harness", "te
 
 from tests.support.faulty import Model  # noqa: E402
 from tests.support.server import Server  # noqa: E402
+
+# Tests run side by side on few cores, where torch's idle threads would spin on a core that another needs.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 # The same examples on every run, and no verdict that depends on how busy the machine is.
 hypothesis.settings.register_profile(
