@@ -8,6 +8,8 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
+from workers.handling.modules import imported
+
 
 class CurrentGpu:
     """CUDA keeps a current device for each thread, and every thread starts on GPU 0.
@@ -31,10 +33,8 @@ class CurrentGpu:
 
     def apply(self) -> None:
         """For the calling thread, which may be older than the import of torch."""
-        if self._index and not hasattr(self._thread, "done"):
-            torch = sys.modules.get("torch")
-            if torch is not None and not getattr(torch.__spec__, "_initializing", False):
-                self._set(torch)
+        if self._index and not hasattr(self._thread, "done") and (torch := imported("torch")):
+            self._set(torch)
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None

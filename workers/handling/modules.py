@@ -24,6 +24,12 @@ def own_module_file(model_dir: Path, name: str) -> Path | None:
     return next((file for file in files if os.path.isfile(file)), base if os.path.isdir(base) else None)
 
 
+def imported(name: str) -> Any:
+    """The module, or None until it has been imported in full. Another thread may be halfway through it."""
+    module = sys.modules.get(name)
+    return None if module is None or getattr(module.__spec__, "_initializing", False) else module
+
+
 def is_private(module: ModuleType) -> bool:
     """Whether it may be some model's own. A namespace package cannot tell, and holds no code."""
     return getattr(module, "__file__", None) is None or isinstance(module.__loader__, _Loader)

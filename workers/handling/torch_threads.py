@@ -1,6 +1,6 @@
 """Keeps one worker within its share of the CPU."""
 
-import sys
+from workers.handling.modules import imported
 
 
 class TorchThreads:
@@ -14,9 +14,7 @@ class TorchThreads:
         """Does nothing until torch has been imported, so a handler that needs none never pays for it."""
         if threads == self._applied or self._handler_decides:
             return
-        torch = sys.modules.get("torch")
-        # Another worker may be halfway through importing it.
-        if torch is None or getattr(torch.__spec__, "_initializing", False):
+        if (torch := imported("torch")) is None:
             return
         # Reading first also matters: without it, the count that we set would not be this thread's own.
         found = torch.get_num_threads()

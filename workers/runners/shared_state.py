@@ -16,6 +16,7 @@ from operator import attrgetter
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from workers.handling.modules import imported
 from workers.placement import allowed
 from workers.placement.scan import ScannedCode
 from workers.spec import ModelSpec
@@ -47,9 +48,7 @@ class _Switch(NamedTuple):
 
     @property
     def library(self) -> Any:
-        """None until it has been imported in full."""
-        module = sys.modules.get(self.name.partition(".")[0])
-        return None if module is None or getattr(module.__spec__, "_initializing", False) else module
+        return imported(self.name.partition(".")[0])
 
     def read(self) -> object:
         # It is not imported, this version has no such setting, or a later switch here has overruled it.
