@@ -2,7 +2,7 @@
 
 from typing import Any
 
-PAYLOAD_NAMES = ("data", "body")
+PAYLOAD_NAMES = ("data", "body")  # The fields that stand for a whole request.
 
 
 def payload(row: Any, default: Any = None) -> Any:

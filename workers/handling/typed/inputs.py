@@ -10,6 +10,7 @@ from pydantic.fields import FieldInfo
 from typing_extensions import TypedDict
 
 from relight import HTTPError
+from ts._rows import PAYLOAD_NAMES
 from workers.handling.typed import files, values
 from workers.handling.typed.annotations import FILES, Kind, kind_of, members_of
 from workers.handling.typed.forms import Form, Shape
@@ -24,7 +25,6 @@ Arguments = dict[str, Any]
 _typed_dict: Any = TypedDict  # Type checkers expect its fields to be written out.
 _NEVER_EMPTY = (Kind.SCALAR, Kind.IMAGE, Kind.ARRAY)
 _TEXTS = (str, int, float)
-_WHOLE = ("body", "data")  # The fields that stand for a whole request, unless an input has that name.
 
 
 class Inputs:
@@ -116,7 +116,7 @@ class Inputs:
                 continue  # A browser sends the fields of a form that were left blank.
             if field.name in self.named and not self._is_body(field):
                 named.setdefault(field.name, []).append(field)
-            elif field.name in _WHOLE:
+            elif field.name in PAYLOAD_NAMES:
                 bodies.append(field)
             else:
                 others.append(field)
@@ -130,7 +130,7 @@ class Inputs:
 
     def _is_body(self, field: Field) -> bool:
         """Whether a field that is named like an input is rather the whole request, as routes name it."""
-        if field.name not in _WHOLE or field.filename:
+        if field.name not in PAYLOAD_NAMES or field.filename:
             return False
         return bool(field.name == "body" and field.content_type) or field.name in self._names_in(field)
 
