@@ -33,9 +33,10 @@ async def fit_fields(request: Request, fields: list[Field], pool: Pool, envelope
 
 async def refuse_unread_files(fields: list[Field], pool: Pool) -> None:
     """Built-in handlers, hub models and envelopes read only `data`, or else `body`. Raises BadRequest."""
-    payloads = [field.name for field in fields if field.name in PAYLOAD_NAMES and field.data]
+    if not (payloads := [field.name for field in fields if field.name in PAYLOAD_NAMES and field.data]):
+        return
     files = [field.name for field in fields if field.name not in _READ_BESIDE and _is_file(field)]
-    if not payloads or len(set(files)) < 2 or (reader := await reader_of(pool)) == "typed":
+    if len(set(files)) < 2 or (reader := await reader_of(pool)) == "typed":
         return
     if pool.spec.envelope or reader == "relight" or (reader == "plain" and "body" in payloads):
         unread = next(name for name in files if name != payloads[0])
