@@ -15,6 +15,9 @@ from torch.utils._pytree import tree_map_only
 from ts._optimize.checks import tensors_in
 from ts._optimize.cuda import CudaRecorder
 
+# Each reads a value on the host, so it waits for the GPU.
+READS = {"_local_scalar_dense", "item", "is_nonzero", "nonzero", "equal", "masked_select"}
+
 
 class Pointer:
     def __init__(self, tensor):
@@ -44,6 +47,8 @@ class Graph(TorchDispatchMode):
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         if self._card.fault == "capture":
             raise RuntimeError("operation not permitted when stream is capturing")
+        if (name := func.overloadpacket.__name__) in READS:
+            raise RuntimeError(f"{name} cannot be recorded")
         inputs = args, kwargs or {}
         output = func(*args, **inputs[1])
         given = {each.untyped_storage()._cdata for each in tensors_in(inputs)}
