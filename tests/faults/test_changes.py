@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from tests.support.faulty import FAULTY, Model, error_of
-from tests.support.server import ROOT, Server, wait_for, write_mar
+from tests.support.server import ROOT, Server, is_gone, wait_for, write_mar
 
 
 @contextlib.contextmanager
@@ -97,7 +97,7 @@ def test_sigterm_turns_unready_finishes_the_requests_in_hand_and_leaves_nothing(
             wait_for(lambda: "shutting down" in server.client.get("/readyz").text)
         assert [future.result().json()["n"] for future in futures] == [1, 2]
         server.process.wait(60)
-        wait_for(lambda: not any(map(is_alive, family)), "the children to go")
+        wait_for(lambda: all(map(is_gone, family)), "the children to go")
         assert list(server.tmp.iterdir()) == []
         assert "Traceback" not in server.log
 
@@ -108,7 +108,7 @@ def test_sigterm_leaves_nothing_of_the_fork_server():
         family = psutil.Process(server.process.pid).children(recursive=True)
         server.stop()
         assert list(server.tmp.iterdir()) == []
-        wait_for(lambda: not any(map(is_alive, family)), "the children to go")
+        wait_for(lambda: all(map(is_gone, family)), "the children to go")
 
 
 def test_a_child_that_is_let_go_releases_its_semaphores():
@@ -118,11 +118,6 @@ def test_a_child_that_is_let_go_releases_its_semaphores():
         server.process.terminate()
         server._reader.join(60)  # Python's resource tracker has the last word.
         assert "Finished server process" in server.log and "leaked semaphore" not in server.log
-
-
-def is_alive(process):
-    with contextlib.suppress(psutil.NoSuchProcess):
-        return process.status() != psutil.STATUS_ZOMBIE
 
 
 @pytest.mark.parametrize("signum", [signal.SIGTERM, signal.SIGINT])
@@ -145,7 +140,7 @@ def test_a_second_ctrl_c_exits_without_waiting_and_takes_the_children(gate):
         server.wait_log("Waiting for connections")
         server.process.send_signal(signal.SIGINT)
         server.process.wait(60)
-        wait_for(lambda: not any(map(is_alive, family)), "the children to go")
+        wait_for(lambda: all(map(is_gone, family)), "the children to go")
 
 
 @pytest.mark.parametrize(

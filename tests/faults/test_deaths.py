@@ -6,14 +6,7 @@ import psutil
 import pytest
 
 from tests.support.faulty import FAULTY, Model, error_of, line_of
-from tests.support.server import Server, wait_for
-
-
-def is_gone(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
+from tests.support.server import Server, is_gone, wait_for
 
 
 def check_death(model, gate, death, told):

@@ -35,6 +35,13 @@ def free_port():
         return sock.getsockname()[1]
 
 
+def is_gone(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
 def write_mar(path, files, handler="handler.py", *, name=None, version="1.0", config=None, **manifest_fields):
     """`files` is handler source, or {path: text or bytes}. `config` (a dict or text) is model-config.yaml."""
     path = Path(path)
