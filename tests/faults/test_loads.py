@@ -1,4 +1,5 @@
 import os
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -46,6 +47,21 @@ def test_a_child_that_dies_while_loading_is_a_failed_load(server):
     write_mar(server.store / "dies.mar", "import os\nos.abort()")
     message = error_of(server.register("dies.mar", initial_workers=1), 500)
     assert "SIGABRT" in message and "handler.py:2" in message
+
+
+def test_a_load_whose_folder_has_gone_says_so(server, isolation):
+    folder = server.store / f"gone-{isolation}"
+    folder.mkdir()
+    (folder / "handler.py").write_text("import sys\ndef predict(batch): sys.exit(1)")
+    (folder / "model-config.yaml").write_text(f"isolation: {isolation}")
+    assert server.register(folder.name, initial_workers=1).is_success
+    moved = folder.rename(folder.with_suffix(".moved"))
+    error_of(server.predict(folder.name, json=1), 500)
+    failure = wait_for(lambda: server.describe(folder.name)["failures"][1:], "a failed load")[0]
+    assert (failure["kind"], failure["type"]) == ("load", "FileNotFoundError")
+    assert folder.name in failure["message"]
+    assert server.admin.delete(f"/models/{folder.name}").is_success
+    shutil.rmtree(moved)
 
 
 def test_a_start_up_model_that_never_loads_stays_listed_is_tried_by_one_worker_and_is_given_up_on():

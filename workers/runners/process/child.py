@@ -17,9 +17,11 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 from workers import host, logs
+from workers.failures import Failure
 from workers.handling.handler import Handler
 from workers.handling.kinds import handler_class
 from workers.handling.modules import OwnFinder
+from workers.outcome import Fault, Outcome, Remedy
 from workers.runners.process import output, wire
 from workers.runners.process.channels import ChildChannel, receive_calls
 from workers.spec import ModelSpec
@@ -100,8 +102,7 @@ def _serve(link: wire.Link, line: socket.socket) -> None:
     while True:
         match link.receive():
             case (wire.LOAD, threads):
-                _enter_model(setup)
-                outcome = handler.load(threads)
+                outcome = _load(handler, setup, threads)
                 host.trim_heap()
                 _follow_decoding_switch(handler)
             case (wire.RUN, packed, threads):
@@ -113,6 +114,15 @@ def _serve(link: wire.Link, line: socket.socket) -> None:
                 logs.current.tags = {}
                 outcome = handler.serve(receive_calls(link), threads)
         link.send(wire.OUTCOME, wire.pack_outcome(outcome))
+
+
+def _load(handler: Handler, setup: Setup, threads: int) -> Outcome:
+    try:
+        _enter_model(setup)
+    except OSError as error:  # Its folder has gone, or may not be entered.
+        failure = Failure.from_exception("load", error, setup.spec.model_dir)
+        return Outcome(fault=Fault(Remedy.REPLACE, failure.type, failure))
+    return handler.load(threads)
 
 
 def _follow_decoding_switch(handler: Handler) -> None:
