@@ -109,6 +109,12 @@ class ModelSpec:
         return f"{self.name}/{self.version}"
 
     @property
+    def paths(self) -> list[Path]:
+        """The files and folders that its workers use."""
+        named = self.model_dir, self.weights_dir, self.metrics_config, *self.site_dirs, *self.warmup
+        return [path for path in named if path]
+
+    @property
     def may_sleep(self) -> bool:
         return self.lazy or self.idle_timeout_s > 0
 

@@ -1,5 +1,6 @@
 """What the owner publishes, so that a follower can mirror its registry."""
 
+from pathlib import Path
 from typing import NamedTuple
 
 from app.config.settings import ModelSettings
@@ -38,3 +39,4 @@ class Edition(NamedTuple):
     startup_errors: dict[str, str]
     traffic: dict[str, Split]
     access: Keys
+    scratch: list[Path]  # The owner's scratch folders, which a follower locks too.

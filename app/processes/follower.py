@@ -3,7 +3,8 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import Iterator
+from collections.abc import AsyncIterator, Iterator
+from pathlib import Path
 
 import anyio
 
@@ -19,6 +20,7 @@ from app.registry.model import Model
 from app.registry.registry import Registry
 from app.server import supervisor_options
 from app.service.access import Keys
+from app.sources.scratch import SharedLocks, sweep
 from app.supervision.plan import Seat
 from workers.errors import Unavailable
 from workers.pools.builder import Builder
@@ -31,6 +33,7 @@ log = logging.getLogger("relight")
 COUNTS_EVERY_S = 1.0  # This much of its metrics is lost if the process dies.
 OWNER_WAIT_S = 60.0  # How long a call that only the owner can answer waits for it to come back.
 RETRY_S = 1.0
+RELEASE_EVERY_S = 1.0
 
 
 class _FollowingSupervisor(SpreadSupervisor):
@@ -72,6 +75,13 @@ class Follower(Member):
         self._blueprints: dict[str, Blueprint] = {}
         self._pools: dict[str, SpreadPool] = {}
         self._behind, self._in_step, self._has_owner = asyncio.Event(), asyncio.Event(), asyncio.Event()
+        self._scratch_locks = SharedLocks()
+
+    @contextlib.asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        with contextlib.closing(self._scratch_locks):
+            async with super().running():
+                yield
 
     def adapt(self, routes: list[Endpoint]) -> list[Endpoint]:
         return [proxy.to_owner(route, number, self._owner) for number, route in enumerate(routes)]
@@ -89,6 +99,7 @@ class Follower(Member):
     def _deploying(self) -> Iterator[None]:
         self.spawn("mirror", self._follow)
         self.spawn("counts", self._send_counts_regularly)
+        self.spawn("scratch folders", self._release_old_folders)
         yield
 
     def _on_link(self, link: Link) -> None:
@@ -113,6 +124,7 @@ class Follower(Member):
         known = self._blueprints | edition.changed
         self._edition, self._blueprints = edition, {key: known[key] for key in edition.keys}
         self.keys = edition.access
+        self._scratch_locks.acquire(edition.scratch)
         self._in_step.clear()
         self._behind.set()
 
@@ -159,6 +171,19 @@ class Follower(Member):
             pool.configure(blueprint.spec)
             pool.follow(blueprint.orders)
             pool.hear()
+
+    async def _release_old_folders(self) -> None:
+        """A dead owner's files stay until every worker here runs from those of its successor."""
+        while True:
+            await anyio.sleep(RELEASE_EVERY_S)
+            if self._edition and (old := self._scratch_locks.folders.difference(self._edition.scratch)):
+                self._scratch_locks.release(unused := old - self._folders_in_use())
+                await anyio.to_thread.run_sync(sweep, unused)
+
+    def _folders_in_use(self) -> set[Path]:
+        pools = self.mesh.pools.values()
+        specs = [pool.spec for pool in pools] + [worker.spec for pool in pools for worker in pool.workers]
+        return {folder for spec in specs for path in spec.paths for folder in (path, *path.parents)}
 
     async def _send_counts_regularly(self) -> None:
         while True:

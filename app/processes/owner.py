@@ -133,7 +133,7 @@ class Owner(Member):
         for link, known in self._published.items():
             changed = {key: blueprint for key, blueprint in blueprints.items() if known.get(key) != blueprint}
             whole = registry.started, registry.startup_errors, registry.traffic, self.keys
-            link.send("edition", Edition(list(blueprints), changed, *whole))
+            link.send("edition", Edition(list(blueprints), changed, *whole, registry.scratch.folders))
             self._published[link] = blueprints
 
     def _listings(self) -> Iterator[tuple[Model, Listing]]:

@@ -33,7 +33,7 @@ T = TypeVar("T")
 class Changes(Catalog):
     """Event loop only. A change that has begun is finished or undone, even if its caller is cancelled."""
 
-    _scratch: Scratch
+    scratch: Scratch
     _changes: TaskGroup
 
     def __init__(self, settings: Settings, supervisor: Supervisor) -> None:
@@ -53,10 +53,10 @@ class Changes(Catalog):
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        self._scratch = await to_thread.run_sync(lambda: Scratch(like_torchserve=self._like_torchserve))
+        self.scratch = await to_thread.run_sync(lambda: Scratch(like_torchserve=self._like_torchserve))
         try:
             if self.settings.metrics_config:  # Read now, for the models that are registered later too.
-                await to_thread.run_sync(self._scratch.copy_of, self.settings.metrics_config)
+                await to_thread.run_sync(self.scratch.copy_of, self.settings.metrics_config)
             if self.settings.model_store:
                 await to_thread.run_sync(sweep_copies, self.settings.model_store)
             async with anyio.create_task_group() as self._changes:
@@ -66,7 +66,7 @@ class Changes(Catalog):
             for model in self.models(hidden=True):
                 await close_opener(model.opener, for_good=False)
             with anyio.CancelScope(shield=True):
-                await to_thread.run_sync(self._scratch.close)
+                await to_thread.run_sync(self.scratch.close)
 
     async def wait_started(self) -> None:
         await self._startup_ended.wait()
@@ -264,7 +264,7 @@ class Changes(Catalog):
     def opener(self, *, from_api: bool, at_startup: bool) -> Opener:
         return Opener(
             settings=self.settings,
-            scratch=self._scratch,
+            scratch=self.scratch,
             from_api=from_api,
             at_startup=at_startup,
             checkpoint=from_thread.check_cancelled,

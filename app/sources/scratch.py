@@ -1,4 +1,7 @@
-"""The folders that archives are unpacked into. A lock on one tells a live server's from a dead one's."""
+"""The folders that archives are unpacked into.
+
+Each process that uses a folder holds a shared lock on it. One that has none is left over, and is swept.
+"""
 
 import contextlib
 import fcntl
@@ -7,6 +10,7 @@ import secrets
 import shutil
 import tempfile
 import threading
+from collections.abc import Iterable
 from pathlib import Path
 
 from app.config.state import surviving
@@ -19,7 +23,7 @@ class _LockedFolder:
         # Locked before it has the name that a sweep looks for.
         unnamed = Path(tempfile.mkdtemp(prefix=f".{_PREFIX}", dir=parent))
         self._lock = os.open(unnamed, os.O_RDONLY)
-        try_lock(self._lock)
+        try_lock(self._lock, shared=True)
         self.path = unnamed.rename(unnamed.with_name(unnamed.name.removeprefix(".")))
 
     def ensure(self) -> None:
@@ -28,11 +32,11 @@ class _LockedFolder:
             if os.path.samestat(self.path.lstat(), os.fstat(self._lock)):
                 return
         self.path.mkdir(0o700, parents=True, exist_ok=True)
-        descriptor = os.open(self.path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+        descriptor = _open_folder(self.path)
         if os.fstat(descriptor).st_uid != os.geteuid():
             os.close(descriptor)
             raise PermissionError(f"{self.path} vanished, and another user has taken its name")
-        try_lock(descriptor)
+        try_lock(descriptor, shared=True)
         os.close(self._lock)
         self._lock = descriptor
 
@@ -51,12 +55,17 @@ class Scratch:
         parent = _temp_folder()
         self._models = parent / "models" if like_torchserve else None
         for folder in filter(None, [parent, self._models]):
-            _sweep(folder)
+            sweep(folder.glob(f"{_PREFIX}*"))
         self._root = _LockedFolder(parent)
         self.path = self._root.path
         self._outside: dict[Path, _LockedFolder] = {}
         self._copies: dict[Path, tuple[Path, bytes]] = {}
         self._mutex = threading.RLock()
+
+    @property
+    def folders(self) -> list[Path]:
+        """The locked folders, which hold all of its files. It does not block."""
+        return [self.path, *self._outside]
 
     def new_folder(self, cleanup: contextlib.ExitStack) -> Path:
         """An empty folder that lasts until `cleanup` closes."""
@@ -102,10 +111,37 @@ class Scratch:
         self._root.close()
 
 
-def try_lock(descriptor: int) -> bool:
+class SharedLocks:
+    """Locks on another process's folders, which keep those from being swept if that process dies."""
+
+    def __init__(self) -> None:
+        self._descriptors: dict[Path, int] = {}
+
+    @property
+    def folders(self) -> set[Path]:
+        return set(self._descriptors)
+
+    def acquire(self, folders: Iterable[Path]) -> None:
+        """A folder that is held already is locked anew, since it may have vanished and been made again."""
+        for folder in folders:
+            with contextlib.suppress(OSError):  # Its process has just removed it.
+                try_lock(descriptor := _open_folder(folder), shared=True)
+                self.release([folder])
+                self._descriptors[folder] = descriptor
+
+    def release(self, folders: Iterable[Path]) -> None:
+        for folder in self._descriptors.keys() & folders:
+            os.close(self._descriptors.pop(folder))
+
+    def close(self) -> None:
+        self.release(folders := self.folders)
+        sweep(folders)
+
+
+def try_lock(descriptor: int, *, shared: bool = False) -> bool:
     """Take a lock that ends with this process, however that ends. False on a disk without locks."""
     try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        fcntl.flock(descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
     except OSError:
         return False
     return True
@@ -126,10 +162,15 @@ def _is_safe(shared: Path) -> bool:
     return owners <= {0, os.geteuid()} and os.access(shared, os.W_OK)
 
 
-def _sweep(parent: Path) -> None:
-    for folder in parent.glob(f"{_PREFIX}*"):
+def _open_folder(folder: Path) -> int:
+    return os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+
+
+def sweep(folders: Iterable[Path]) -> None:
+    """Remove those of these scratch folders that no process has locked."""
+    for folder in folders:
         with contextlib.suppress(OSError):  # Another user's, or just removed.
-            descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+            descriptor = _open_folder(folder)
             try:
                 if os.fstat(descriptor).st_uid == os.getuid() and try_lock(descriptor):
                     shutil.rmtree(folder, ignore_errors=True)

@@ -13,8 +13,10 @@ from tests.support.wire import connect, head, read_response
 class Several(Serve):
     """`relight serve --processes 3`, with a connection to any process that a test chooses."""
 
-    def __init__(self, **settings):
-        super().__init__("shout.py", "--processes", "3", files={"shout.py": SHOUT}, settings=settings)
+    def __init__(self, env=None, **settings):
+        super().__init__(
+            "shout.py", "--processes", "3", files={"shout.py": SHOUT}, settings=settings, env=env
+        )
         self.settings["model_store"] = self.store
 
     def pids(self):

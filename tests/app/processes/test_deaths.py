@@ -4,13 +4,24 @@ import json
 import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
+import psutil
 import pytest
 
+from app.sources.scratch import sweep
 from tests.support.faulty import Model
 from tests.support.server import wait_for
 from tests.support.several import Several
 from tests.support.wire import read_response
+
+# A server process does not start while the file `no-start` lies beside this module.
+SLOW_START = """
+import pathlib, sys, time
+
+while "app.cli.supervised" in sys.orig_argv and pathlib.Path(__file__).with_name("no-start").exists():
+    time.sleep(0.01)
+"""
 
 
 @pytest.mark.parametrize("index", [1, 0], ids=["a follower", "the owner"])
@@ -32,6 +43,36 @@ def test_only_the_requests_in_its_hands_are_lost(server, deploy, gate, index):
     wait_for(lambda: {w["pid"] for w in server.wait_ready(spread.name, 3)["workers"]} != {victim})
     with server.lines() as lines:
         assert all(line.answer(model, n=2)["n"] == 2 for line in lines for model in (spread, *singles))
+
+
+def test_a_dead_owners_files_stay_for_as_long_as_a_worker_uses_them(tmp_path, gate):
+    (tmp_path / "sitecustomize.py").write_text(SLOW_START)
+    with Several(env={"PYTHONPATH": tmp_path}) as server, server.lines() as (owner, *survivors):
+        loads = {"loading_while": str(gate)}
+        model = Model(server, params={"initial_workers": 3}, isolation="process", handler=loads)
+        folder = Path(psutil.Process(owner.answer(model)["pid"]).cwd()).parent
+
+        # There is no owner yet when another server on the machine sweeps, and the other workers die.
+        (no_start := tmp_path / "no-start").touch()
+        os.kill(server.pids()[0], signal.SIGKILL)
+        server.wait_log("starts again")
+        sweep([folder])
+        for line in survivors:
+            assert line.call("POST", f"/predictions/{model.name}", {"do": "sys_exit"}).status == 500
+        assert all(line.answer(model, n=1)["n"] == 1 for line in survivors)
+        wait_for(lambda: len(model.logged("Ready in")) == 5, "both to have a worker again")
+
+        # The new owner's workers cannot finish loading, so the old ones go on opening files in their folder.
+        gate.touch()
+        no_start.unlink()
+        server.wait_log(f"Registered {model.name}/", 2)
+        wait_for(lambda: model.placements().count(("process", "LOADING")) == 3, "the replacements")
+        old_workers = {line.answer(model, seen="seen.txt")["pid"] for line in survivors}
+
+        gate.unlink()
+        wait_for(lambda: not folder.exists(), "the old files to be removed")
+        assert model.answer(seen="seen.txt")["pid"] not in old_workers
+        assert "Failed to load" not in server.log
 
 
 def test_tokens_are_shared_and_a_shutdown_finishes_requests_that_another_process_runs(gate):

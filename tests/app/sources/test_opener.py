@@ -9,7 +9,7 @@ import pytest
 
 from app.config.settings import ModelSettings, Settings
 from app.sources.opener import Opener
-from app.sources.scratch import Scratch
+from app.sources.scratch import Scratch, SharedLocks, sweep
 from app.sources.store import list_archives, sweep_copies
 from tests.support.server import write_mar
 from workers.errors import ServingError
@@ -168,3 +168,29 @@ def test_a_dead_servers_scratch_folder_is_swept_and_a_live_ones_is_not(scratch, 
     with contextlib.closing(Scratch()) as second:
         assert set(tmp_path.glob("*relight-models-*")) == {scratch.path, second.path}
     assert list(tmp_path.glob("*relight-models-*")) == [scratch.path]
+
+
+@pytest.mark.parametrize("like_torchserve", [False, True])
+def test_a_scratch_names_the_folders_that_another_process_has_to_lock(monkeypatch, tmp_path, like_torchserve):
+    monkeypatch.setenv("TEMP", str(tmp_path))
+    with (
+        contextlib.closing(Scratch(like_torchserve=like_torchserve)) as scratch,
+        contextlib.ExitStack() as stack,
+    ):
+        for made in scratch.new_folder(stack), scratch.new_name(stack):
+            assert any(made.is_relative_to(folder) for folder in scratch.folders)
+
+
+def test_the_last_process_that_uses_a_dead_ones_folder_removes_it(tmp_path):
+    folder, first, last = tmp_path / "relight-models-dead", SharedLocks(), SharedLocks()
+    folder.mkdir()
+    last.acquire([folder])
+    folder.rmdir()  # As a cleaner would. The lock is then on a folder that no longer has the name.
+    folder.mkdir()
+    for locks in first, last:
+        locks.acquire([folder, tmp_path / "relight-models-removed"])
+    first.close()
+    sweep([folder])
+    assert folder.exists()
+    last.close()
+    assert not folder.exists()
