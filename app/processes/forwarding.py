@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from app.processes.link import Link, PackedError, ProcessLost, pack_error, unpack_error
 from workers.errors import ServingError
@@ -15,6 +15,12 @@ from workers.runners.process.wire import Packed, pack_request, unpack_request
 Accept = Callable[[str, Request, int], Job]
 
 
+class _Sent(NamedTuple):
+    job: Job
+    on_end: Callable[[], None]
+    on_refusal: Callable[[Job], None] | None
+
+
 class Forwarding:
     """Both directions of one link."""
 
@@ -22,7 +28,7 @@ class Forwarding:
         self._link = link
         self._accept = accept
         self._numbers = itertools.count()
-        self._sent: dict[int, tuple[Job, Callable[[], None]]] = {}
+        self._sent: dict[int, _Sent] = {}
         self._taken: dict[int, Job] = {}
         link.handlers |= {
             "job": self._on_job,
@@ -40,16 +46,23 @@ class Forwarding:
 
     # The side that has the client.
 
-    def send(self, pool_key: str, job: Job, on_end: Callable[[], None]) -> None:
+    def send(
+        self,
+        pool_key: str,
+        job: Job,
+        on_end: Callable[[], None],
+        on_refusal: Callable[[Job], None] | None = None,
+    ) -> None:
+        """A job that the other process refuses goes to `on_refusal` after `on_end`, or else fails."""
         number = next(self._numbers)
-        self._sent[number] = job, on_end
+        self._sent[number] = _Sent(job, on_end, on_refusal)
         job.on_cancel = partial(self._cancel, number)
         self._link.send("job", number, pool_key, job.arrived, job.passed_by, pack_request(job.request))
 
     def _ended(self, number: int) -> Job:
-        job, on_end = self._sent.pop(number)
-        on_end()
-        return job
+        sent = self._sent.pop(number)
+        sent.on_end()
+        return sent.job
 
     def _cancel(self, number: int) -> None:
         if number in self._sent:
@@ -61,7 +74,7 @@ class Forwarding:
             return
         reply = Reply(*parts)
         if reply.more:
-            job = self._sent[number][0]
+            job = self._sent[number].job
             job.on_read = partial(self._link.send, "read", number)
         else:
             job = self._ended(number)
@@ -69,8 +82,12 @@ class Forwarding:
         job.deliver(reply)
 
     def _on_error(self, number: int, queue_s: float | None, error: PackedError) -> None:
-        if number in self._sent:
-            job = self._ended(number)
+        if number not in self._sent:
+            return
+        on_refusal, job = self._sent[number].on_refusal, self._ended(number)
+        if on_refusal and queue_s is None:
+            on_refusal(job)
+        else:
             job.queue_s, job.refused = queue_s or 0.0, queue_s is None
             job.fail(unpack_error(error))
 

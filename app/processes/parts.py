@@ -64,6 +64,10 @@ class Part:
     load: int = 0  # The jobs that it last reported, corrected by what we have sent and got back since.
     ours: int = 0  # The jobs of ours that it has.
 
+    def job_sent(self) -> None:
+        self.load += 1
+        self.ours += 1
+
     def job_ended(self) -> None:
         self.ours -= 1
         self.load = max(self.ours, self.load - 1)

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Sequence
+from functools import partial
 from typing import Protocol
 
 from app.processes import shares
@@ -45,6 +46,7 @@ class SpreadPool(Pool):
         self.parts = parts
         self.leaving = False  # A follower's part that is going has only its own requests to wait for.
         self._mesh = mesh
+        self._handed_over = 0  # The jobs that left this queue for another process, and may come back.
         self._job_s = SHORT_WAIT_S  # What the handler has lately taken for a job.
         self._first_placement = builder.placement
         self._take_orders(Orders(0, 0, 0, shares.OWNER, True, 0, 0))
@@ -153,8 +155,28 @@ class SpreadPool(Pool):
                 part = part if part and self._could_start(part) else None
             else:
                 part = self._least_loaded(1 << self._mesh.index)
+                part = part if part and self._has_room(part) else None
             if part and self.queue.withdraw(job):
-                self._forward(job, part)
+                self._hand_to(job, part)
+
+    def _hand_to(self, job: Job, part: Part) -> None:
+        """This queue has accepted the job, so it takes the job back if the other part refuses it."""
+        if self.orders.whole:  # Only its home has a real queue, and decides what that accepts.
+            self._forward(job, part)
+        else:
+            self._handed_over += 1
+            part.job_sent()
+            part.forwarding.send(self.key, job, partial(self._hand_over_ended, part), self._take_back)
+
+    def _hand_over_ended(self, part: Part) -> None:
+        part.job_ended()
+        self._handed_over -= 1
+        self._announce_change()
+
+    def _take_back(self, job: Job) -> None:
+        self.queue.put_back([job])
+        self.on_stir()
+        self.reconcile()
 
     def _better_part(self, passed_by: int, *, is_full: bool) -> Part | None:
         """Where to forward a new job, or None to keep it."""
@@ -170,12 +192,11 @@ class SpreadPool(Pool):
             return None
         if (part := self._least_loaded(passed_by)) is None:
             return None
-        theirs = self._shares[part.index]
         if is_full:
-            return part if part.load < self._rooms[part.index] + theirs * self.spec.batch_size else None
+            return part if self._has_room(part) else None
         if part.report.status is not Status.READY:
             return None
-        return part if not is_ready or (part.load + 1) * share <= load * theirs else None
+        return part if not is_ready or (part.load + 1) * share <= load * self._shares[part.index] else None
 
     def _least_loaded(self, passed_by: int) -> Part | None:
         # A process that is frozen refuses nothing, so what we give it has a limit of its own.
@@ -186,6 +207,9 @@ class SpreadPool(Pool):
             key=lambda p: (p.report.status is not Status.READY, p.load / (self._shares[p.index] or 1)),
             default=None,
         )
+
+    def _has_room(self, part: Part) -> bool:
+        return part.load < self._rooms[part.index] + self._shares[part.index] * self.spec.batch_size
 
     def _could_start(self, part: Part) -> bool:
         """Whether a job would start sooner there than here."""
@@ -198,8 +222,7 @@ class SpreadPool(Pool):
         return index == self.orders.home if self.orders.whole else self._shares[index] > 0
 
     def _forward(self, job: Job, part: Part) -> None:
-        part.load += 1
-        part.ours += 1
+        part.job_sent()
         part.forwarding.send(self.key, job, part.job_ended)
 
     # What a pool does anyway, and the others need to hear of.
@@ -248,7 +271,7 @@ class SpreadPool(Pool):
                     return False
             elif share and index != self._mesh.index:
                 return False
-        return super()._is_settled()
+        return not (self._handed_over and not self.enabled) and super()._is_settled()
 
     def _failed_load(self) -> Failure | None:
         reports = (part.report for part in self.parts.values())

@@ -203,6 +203,9 @@ class Roster(abc.ABC):
         if self.queue and self.status in REFUSING and not self._can_serve():
             for job in self.queue.waiting():
                 job.fail(self._refusal(self.status))
+        self._announce_change()
+
+    def _announce_change(self) -> None:
         if self._changed.statistics().tasks_waiting:
             self._changed.set()
             self._changed = anyio.Event()

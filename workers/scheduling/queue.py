@@ -87,6 +87,7 @@ class BatchQueue:
             for job in reversed(jobs):
                 if not job.done:
                     job.queued = True
+                    self.unanswered.add(job)
                     self._waiting.appendleft(job)
             self._changed.notify()
 

@@ -93,6 +93,42 @@ def test_a_request_does_not_wait_behind_a_slow_one_while_another_process_has_an_
             assert read_response(first[index].sock).status == 200
 
 
+@pytest.mark.parametrize(("method", "query"), [("DELETE", ""), ("PUT", "?min_worker=0")])
+def test_a_waiting_request_is_answered_though_the_process_that_it_moves_to_has_stopped_serving(
+    server, deploy, lines, tmp_path, method, query
+):
+    model, gates = deploy(params={"initial_workers": 3}), [tmp_path / str(index) for index in range(3)]
+    path, follower = f"/predictions/{model.name}", psutil.Process(server.pids()[1])
+
+    def all_busy(line):
+        return all(worker["busy"] for worker in line.json("GET", f"/models/{model.name}")[0]["workers"])
+
+    with server.lines() as busy, server.lines() as (owner, waiting, _):
+        for line, gate in zip(busy, gates, strict=True):
+            line.send("POST", path, {"do": "gate", "gate": str(gate)})
+            wait_for(gate.exists)
+        wait_for(lambda: all_busy(owner))
+        waiting.send("POST", path, {"n": 7})
+        model.wait_queued(1)
+
+        # The follower will hear first that the owner's worker is idle, and only then of the change.
+        follower.suspend()
+        try:
+            gates[0].unlink()
+            assert read_response(busy[0].sock).status == 200
+            wait_for(lambda: not all_busy(busy[0]))
+            owner.send(method, f"/models/{model.name}{query}")
+            wait_for(lambda: busy[0].call("POST", path, {}).status != 200)
+        finally:
+            follower.resume()
+            lines[1].call("GET", "/livez")  # By then it has handed the request over.
+            for gate in gates:
+                gate.unlink(missing_ok=True)
+        response = read_response(waiting.sock)
+        assert (response.status, json.loads(response.body).get("n")) == (200, 7), response.body
+        assert read_response(owner.sock).status in (200, 202)
+
+
 @pytest.mark.parametrize("workers", [1, 2])
 def test_the_queue_limit_is_the_whole_servers(server, deploy, tmp_path, workers):
     model, gates = deploy(params={"initial_workers": workers}, jobQueueSize=4), []
