@@ -112,6 +112,7 @@ class Worker:
         self._owner = owner
         self._inbox = inbox
         self._load_deadline = math.inf
+        self._left_loading = threading.Event()
         # A daemon, so that a thread that never stops cannot keep the server from exiting.
         self.thread = threading.Thread(target=self._main, name=f"worker-{worker_id}", daemon=True)
 
@@ -149,6 +150,7 @@ class Worker:
         logs.log.debug("%s to %s: %s", self.state.name, state.name, why, extra=self.tags)
         self.state = state
         self.outdated |= state is State.DRAINING
+        self._left_loading.set()
         self._owner.queue.wake_all()
 
     def extend_deadline(self, seconds: float) -> None:
@@ -206,6 +208,8 @@ class Worker:
             self.flight.set_pace(outcome.pace)
         if fault is None:
             self._inbox.post(self._owner.on_loaded, self, outcome, load_s)
+            # The pool may still discard a worker that it takes to be loading, so that must hold no job.
+            self._left_loading.wait()
         return fault
 
     def _weigh(self) -> Fault | None:
