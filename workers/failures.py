@@ -18,7 +18,8 @@ _CALLERS = {str(_HANDLING / file) for file in ("handler.py", "async_handler.py")
 _LOADERS = (str(_HANDLING / file) for file in ("discovery.py", "entry.py", "modules.py", "plain.py", "typed"))
 _IMPORTERS = ("<frozen importlib", importlib.__file__, *_LOADERS)
 
-_URL = re.compile(r"(?<=://)[^\s'\"<>]+")
+# A password or a query may hold an apostrophe, so only one that looks like a closing quote ends a URL.
+_URL = re.compile(r"(?<=://)(?:[^\s'\"<>]++|'(?![\s\"<>,;:.)\]}]|\w+://|$))+")
 # The second form is a password with an unescaped `/`, `?` or `#`, which looks like a bad port.
 _LOGIN = re.compile(r"^([^/?#]*@|[^/?#:\[]*:(?!\d*([/?#]|$)).*@)")
 

@@ -84,6 +84,20 @@ def test_a_password_and_a_signature_are_shown_to_nobody(url, shown):
     assert hide_url_secrets(f"No such URL: {url!r}") == f"No such URL: {shown!r}"
 
 
+@pytest.mark.parametrize(
+    ("text", "shown"),
+    [
+        ("at https://me:pa'ss@host/m.mar now", "at https://host/m.mar now"),
+        ("at https://me:pass'@host/m.mar", "at https://host/m.mar"),
+        ("at 'https://host/m.mar?sig=a'b&key=c'.", "at 'https://host/m.mar'."),
+        ("['https://a/m','https://me:pass@b/m?sig=c']", "['https://a/m','https://b/m']"),
+        ("https://a/m'https://me:pass@b/m", "https://a/m'https://b/m"),
+    ],
+)
+def test_an_apostrophe_inside_a_url_does_not_end_what_is_hidden(text, shown):
+    assert hide_url_secrets(text) == shown
+
+
 @pytest.mark.parametrize("model", ["thread", "process"])
 def test_a_key_reaches_no_handler_and_no_log(server, model):
     holding = {"authorization": f"bearer {KEY}", "x-api-key": f"sk-{KEY}", "cookie": f"a={KEY}; b=1"}
