@@ -148,4 +148,4 @@ class Deployment:
                 # The old workers stand in the deleted folder, but replacing them would end their sequences.
                 if not model.spec.sequence_batching:
                     with contextlib.suppress(OSError, ServingError):
-                        await registry.supervisor.replace(model.pool, model.spec)
+                        await registry.manager.replace(model.pool, model.spec)

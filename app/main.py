@@ -16,10 +16,10 @@ from app.hosting.process import (
     configure_host,
     host_is_exposed,
     keys_out_of_environment,
+    monitor_for,
     notice_a_busy_loop,
     pace_the_collector,
     several_processes_refused,
-    witness_for,
 )
 from app.hosting.shutdown import draining_on_signals
 from app.hosting.sockets import raise_open_file_limit
@@ -28,16 +28,16 @@ from app.http.routing import no_route
 from app.processes.follower import Follower
 from app.processes.owner import Owner
 from app.server import Server
-from app.supervision.plan import Seat
-from workers.pools.witness import Witness
+from app.supervision.plan import ProcessSlot
+from workers.pools.monitor import CrashMonitor
 
 
 class App(Starlette):
-    def __init__(self, settings: Settings | None, seat: Seat | None = None) -> None:
+    def __init__(self, settings: Settings | None, slot: ProcessSlot | None = None) -> None:
         super().__init__(routes=ROUTES, lifespan=self.lifespan)
         self.router.redirect_slashes = False
         self.router.default = no_route
-        self._settings, self._seat = settings, seat
+        self._settings, self._slot = settings, slot
 
     def build_middleware_stack(self) -> ASGIApp:
         # The gateway renders errors, so Starlette's two layers for that would only cost time.
@@ -50,8 +50,8 @@ class App(Starlette):
         configure_logging(settings)
         configure_host(settings)
         raise_open_file_limit()
-        with flushing_logs(), keys_out_of_environment(settings), witness_for(settings).watching() as witness:
-            self.state.server = server = self._new_server(settings, witness)
+        with flushing_logs(), keys_out_of_environment(settings), monitor_for(settings).watching() as monitor:
+            self.state.server = server = self._new_server(settings, monitor)
             if host_is_exposed():
                 server.exposed |= server.surfaces
             async with server.running(), self._other_ports(server):
@@ -60,12 +60,12 @@ class App(Starlette):
                 with draining_on_signals(server):
                     yield
 
-    def _new_server(self, settings: Settings, witness: Witness) -> Server:
+    def _new_server(self, settings: Settings, monitor: CrashMonitor) -> Server:
         if settings.processes == 1:
-            return Server(settings, witness)
-        if self._seat is None:
+            return Server(settings, monitor)
+        if self._slot is None:
             raise SettingsError(several_processes_refused(settings.processes, "the setting processes"))
-        server = (Follower if self._seat.index else Owner)(settings, witness, self._seat)
+        server = (Follower if self._slot.index else Owner)(settings, monitor, self._slot)
         self.router.routes = [*server.adapt(ROUTES)]
         return server
 

@@ -77,7 +77,7 @@ class Replica:
             for surface in self._private:  # What had a port of its own must not turn up on the public one.
                 server.surfaces &= ~surface
             await server.registry.wait_started()
-            for pool in server.supervisor.pools:
+            for pool in server.manager.pools:
                 with contextlib.suppress(LoadFailed):  # The first health check reports it.
                     await pool.wait_settled()
             yield
@@ -122,7 +122,7 @@ async def _refuse(request: Request) -> Response:
 
 
 def _load_errors(server: Server) -> list[str]:
-    failed = [(pool.spec.label, pool.load_failure) for pool in server.supervisor.pools if not pool.healthy]
+    failed = [(pool.spec.label, pool.load_failure) for pool in server.manager.pools if not pool.healthy]
     return [
         *server.registry.startup_errors.values(),
         *(str(LoadFailed(label, failure)) for label, failure in failed if failure),

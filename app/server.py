@@ -21,10 +21,10 @@ from app.service.hosts import Hosts
 from app.service.predictions import Predictions
 from app.tracing import open_tracer
 from app.workflows.registry import Workflows
+from workers.manager import PoolManager
 from workers.messages import Headers
-from workers.pools.witness import Witness
-from workers.spec import SupervisorOptions
-from workers.supervisor import Supervisor
+from workers.pools.monitor import CrashMonitor
+from workers.spec import ManagerOptions
 
 log = logging.getLogger("relight")
 
@@ -35,21 +35,21 @@ Args = TypeVarTuple("Args")
 class Server:
     """Create it on the event loop."""
 
-    def __init__(self, settings: Settings, witness: Witness | None = None) -> None:
+    def __init__(self, settings: Settings, monitor: CrashMonitor | None = None) -> None:
         self.settings = settings
         self.keys = self._new_keys()
         self.hosts = Hosts(settings)
         self.metrics = Metrics(settings)
-        self.supervisor = self._new_supervisor(witness)
+        self.manager = self._new_manager(monitor)
         self.registry = self._new_registry()
         self.tracer = open_tracer(os.environ)
         self.metrics.on_batch = self.tracer.batch_ended if self.tracer else None
         self.predictions = Predictions(self.registry, self.metrics, self.tracer, self._without_keys)
-        self.calls = Calls(self.predictions, self.supervisor, settings.max_request_size)
-        self.supervisor.on_line = self.calls.accept
+        self.calls = Calls(self.predictions, self.manager, settings.max_request_size)
+        self.manager.on_line = self.calls.accept
         self.workflows = Workflows(self.registry)
         self.deployment = Deployment(self.registry, self.workflows)
-        self.health = Health(self.registry, self.supervisor)
+        self.health = Health(self.registry, self.manager)
         self._draining = anyio.Event()
         # What answers on the main listener.
         self.surfaces = ~Surface(0) if settings.enable_metrics_api else ~Surface.METRICS
@@ -66,7 +66,7 @@ class Server:
         async with (
             self.workflows.running(),
             self.registry.running(),
-            self.supervisor.running(),
+            self.manager.running(),
             anyio.create_task_group() as self._tasks,
         ):
             self.spawn("shutdown", self._end_drain)
@@ -106,22 +106,22 @@ class Server:
     async def _end_drain(self) -> None:
         limit_s = self.settings.shutdown_timeout
         await self._draining.wait()
-        self.supervisor.drain()
+        self.manager.drain()
         await anyio.sleep(limit_s)
         log.warning("Giving up on unfinished requests after shutdown_timeout (%g s)", limit_s)
         self.registry.abort()
-        self.supervisor.abort(f"The server is shutting down, and shutdown_timeout ({limit_s:g} s) has passed")
+        self.manager.abort(f"The server is shutting down, and shutdown_timeout ({limit_s:g} s) has passed")
 
     # With several processes, these differ from one to another.
 
     def _new_keys(self) -> Keys:
         return Keys(self.settings)
 
-    def _new_supervisor(self, witness: Witness | None) -> Supervisor:
-        return Supervisor(supervisor_options(self.settings), self.metrics, witness)
+    def _new_manager(self, monitor: CrashMonitor | None) -> PoolManager:
+        return PoolManager(manager_options(self.settings), self.metrics, monitor)
 
     def _new_registry(self) -> Registry:
-        return Registry(self.settings, self.supervisor)
+        return Registry(self.settings, self.manager)
 
     @contextlib.contextmanager
     def _deploying(self) -> Iterator[None]:
@@ -132,11 +132,11 @@ class Server:
 
     def _registry_changed(self) -> None:
         self.deployment.record()
-        self.metrics.keep_only(self.supervisor.pools)
+        self.metrics.keep_only(self.manager.pools)
 
 
-def supervisor_options(settings: Settings) -> SupervisorOptions:
-    return SupervisorOptions(
+def manager_options(settings: Settings) -> ManagerOptions:
+    return ManagerOptions(
         max_gpus=settings.number_of_gpu,
         max_stuck_threads=settings.max_stuck_threads,
         start_method=settings.start_method,

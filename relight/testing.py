@@ -26,8 +26,8 @@ from app.service.predictions import new_request_id
 from relight import HTTPError
 from workers.errors import ServingError
 from workers.failures import LoadFailed
-from workers.handling.typed import results
-from workers.handling.typed.calls import Query, fields_of
+from workers.handling.native import results
+from workers.handling.native.calls import Query, fields_of
 from workers.messages import Reply, Request
 
 Target = str | os.PathLike[str]
@@ -158,8 +158,8 @@ def _stand_in(function: StandIn, query: Query) -> list[Reply]:
 async def _running(settings: Settings, stand_ins: Mapping[str, StandIn]) -> AsyncIterator[Server]:
     """This is not the app's lifespan, which would take over the test's logging and signals."""
     server = Server(settings)
-    server.calls = calls = _WithStandIns(server.predictions, server.supervisor, settings.max_request_size)
-    calls.stand_ins, server.supervisor.on_line = stand_ins, calls.accept
+    server.calls = calls = _WithStandIns(server.predictions, server.manager, settings.max_request_size)
+    calls.stand_ins, server.manager.on_line = stand_ins, calls.accept
     async with server.running():
         yield server
 

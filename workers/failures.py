@@ -15,7 +15,9 @@ Kind = Literal["load", "handler", "timeout", "death", "stall"]
 MAX_TEXT_CHARS = 20_000  # Of a message or a traceback.
 _HANDLING = Path(__file__).with_name("handling")
 _CALLERS = {str(_HANDLING / file) for file in ("handler.py", "async_handler.py")}
-_LOADERS = (str(_HANDLING / file) for file in ("discovery.py", "entry.py", "modules.py", "plain.py", "typed"))
+_LOADERS = (
+    str(_HANDLING / file) for file in ("discovery.py", "entry.py", "modules.py", "plain.py", "native")
+)
 _IMPORTERS = ("<frozen importlib", importlib.__file__, *_LOADERS)
 
 # A password or a query may hold an apostrophe, so only one that looks like a closing quote ends a URL.

@@ -130,7 +130,7 @@ class ModelSpec:
 
 
 @dataclass(frozen=True, kw_only=True)
-class SupervisorOptions:
+class ManagerOptions:
     """Settings shared by all pools."""
 
     max_gpus: int | None = None

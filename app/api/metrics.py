@@ -12,7 +12,7 @@ from app.service.access import Access
 async def scrape(request: Request) -> Response:
     """Metrics in Prometheus's text format."""
     server = server_of(request)
-    body = await server.metrics.scrape(server.supervisor, request.query_params.getlist("name[]"))
+    body = await server.metrics.scrape(server.manager, request.query_params.getlist("name[]"))
     return Response(body, media_type=CONTENT_TYPE)
 
 

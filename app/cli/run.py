@@ -17,14 +17,14 @@ from app.config.settings import Settings, SettingsError
 from app.hosting.logs import voice_for
 from app.hosting.sockets import bind, raise_open_file_limit
 from app.hosting.tls import server_context
-from app.supervision.plan import STOP_SIGNALS, TALLY_BYTES, Plan, Seat
+from app.supervision.plan import STOP_SIGNALS, TALLY_BYTES, Plan, ProcessSlot
 
 S = TypeVar("S", bound=Settings)
 
 
 def supervise(
     settings: S,
-    serve: Callable[[S, Seat], int],
+    serve: Callable[[S, ProcessSlot], int],
     *,
     files: Sequence[Path] = (),
     started_line: str = "",

@@ -11,7 +11,7 @@ from app.cli import targets as shared
 from app.cli.output.terminal import fail
 from app.config.address import Address, join_host_port
 from app.config.settings import MAX_PROCESSES, Settings
-from app.supervision.plan import Seat
+from app.supervision.plan import ProcessSlot
 
 
 @shared.with_model_flags
@@ -41,13 +41,13 @@ def serve(
     raise typer.Exit(supervise(_listening_on(host, port, settings), run))
 
 
-def _run(settings: Settings, seat: Seat, *, needs_a_model: bool) -> int:
+def _run(settings: Settings, slot: ProcessSlot, *, needs_a_model: bool) -> int:
     """This runs in the server's process."""
     from app.cli.output.announce import announce
     from app.hosting.listeners import serve_until_stopped
     from app.main import App
 
-    app, gave_up = App(settings, seat), False
+    app, gave_up = App(settings, slot), False
 
     async def report() -> None:
         nonlocal gave_up
@@ -55,7 +55,7 @@ def _run(settings: Settings, seat: Seat, *, needs_a_model: bool) -> int:
             gave_up = True
             signal.raise_signal(signal.SIGTERM)
 
-    status = serve_until_stopped(app, settings, seat, lambda: app.state.server.spawn("announce", report))
+    status = serve_until_stopped(app, settings, slot, lambda: app.state.server.spawn("announce", report))
     return status or int(gave_up)
 
 

@@ -7,7 +7,7 @@ import socket
 import sys
 
 from app.hosting import sockets
-from app.supervision.plan import LEAVING, STOP_SIGNALS, Seat, read_plan
+from app.supervision.plan import LEAVING, STOP_SIGNALS, ProcessSlot, read_plan
 from workers import host
 
 
@@ -17,16 +17,16 @@ def main(index: int, plan_fd: int, line: int, lifeline: int) -> int:
     for descriptor in line, lifeline, plan.tally_fd:
         os.set_inheritable(descriptor, False)
     host.die_when_closed(lifeline, with_group=False)
-    seat = Seat(index, socket.socket(fileno=line), plan.tally_fd)
-    seat.line.send(b" ")  # This raises if the supervisor went before that.
+    slot = ProcessSlot(index, socket.socket(fileno=line), plan.tally_fd)
+    slot.line.send(b" ")  # This raises if the supervisor went before that.
     sockets.inherit(plan.sockets)
     for signum in STOP_SIGNALS:  # Until there is a server to stop.
         signal.signal(signum, lambda *_: sys.exit(0))
     try:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
-        status: int = pickle.loads(plan.server)(seat)
+        status: int = pickle.loads(plan.server)(slot)
     finally:
-        seat.tell(LEAVING)
+        slot.tell(LEAVING)
     return status
 
 

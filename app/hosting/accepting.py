@@ -11,7 +11,7 @@ import socket
 import ssl
 from collections.abc import Callable, Iterable, Sized
 
-from app.supervision.plan import Seat
+from app.supervision.plan import ProcessSlot
 
 log = logging.getLogger("relight")
 
@@ -26,15 +26,15 @@ class Acceptor:
     def __init__(
         self,
         sock: socket.socket,
-        seat: Seat,
+        slot: ProcessSlot,
         others: Iterable[int],
         connections: Sized,
         new_protocol: Callable[[], asyncio.Protocol],
         tls: ssl.SSLContext | None,
     ) -> None:
-        self._sock, self._index, self._others = sock, seat.index, others
+        self._sock, self._index, self._others = sock, slot.index, others
         self._connections, self._new_protocol, self._tls = connections, new_protocol, tls
-        self._tally = memoryview(mmap.mmap(seat.tally_fd, 0)).cast("i")
+        self._tally = memoryview(mmap.mmap(slot.tally_fd, 0)).cast("i")
         self._loop = asyncio.get_running_loop()
         self._opening: set[asyncio.Task[None]] = set()
         self._timer: asyncio.TimerHandle | None = None

@@ -24,7 +24,7 @@ from app.hosting.sockets import BACKLOG, bind
 from app.hosting.tls import server_context
 from app.http.on_uvicorn.protocol import extend_protocol
 from app.processes.member import Member
-from app.supervision.plan import HURRY, OPENED, STOP_SIGNALS, Seat
+from app.supervision.plan import HURRY, OPENED, STOP_SIGNALS, ProcessSlot
 
 log = logging.getLogger("relight.config")
 
@@ -88,7 +88,7 @@ class Listener(uvicorn.Server):
 class SharedListener(Listener):
     """One of several processes' listeners on the same socket."""
 
-    seat: Seat
+    slot: ProcessSlot
     member: Callable[[], Member]  # It exists once the lifespan has begun.
     _acceptor: Acceptor | None = None
 
@@ -109,26 +109,26 @@ class SharedListener(Listener):
             protocol: Any = config.http_protocol_class
             new_protocol = partial(protocol, config=config, server_state=state, app_state=self.lifespan.state)
             others = member.mesh.links.keys()
-            self._acceptor = Acceptor(sock, self.seat, others, state.connections, new_protocol, config.ssl)
+            self._acceptor = Acceptor(sock, self.slot, others, state.connections, new_protocol, config.ssl)
             self._on_open()
 
 
 def serve_until_stopped(
-    app: Starlette, settings: Settings, seat: Seat, on_open: Callable[[], None] = lambda: None
+    app: Starlette, settings: Settings, slot: ProcessSlot, on_open: Callable[[], None] = lambda: None
 ) -> int:
     """Serve until SIGTERM or SIGINT, and return the exit status. Only the owner calls `on_open`."""
 
     def opened() -> None:
-        if not seat.index:
+        if not slot.index:
             on_open()
-        seat.tell(OPENED)
+        slot.tell(OPENED)
 
     address = Address.parse(settings.inference_address)
     with bind(address) as sock:
         kind = SharedListener if settings.processes > 1 else Listener
         listener = kind(app, address, settings, lifespan=True, on_open=opened)
         if isinstance(listener, SharedListener):
-            listener.seat, listener.member = seat, lambda: app.state.server
+            listener.slot, listener.member = slot, lambda: app.state.server
 
         def stop(signum: int, _frame: FrameType | None) -> None:
             listener.force_exit |= signum == HURRY

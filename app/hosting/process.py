@@ -23,7 +23,7 @@ from app.config.settings import Settings, SettingsError
 from app.config.state import run_dir, state_dir
 from app.hosting.logs import voice_for
 from app.http.on_uvicorn.protocol import extend_protocol
-from app.supervision.link import WitnessLink
+from app.supervision.link import MonitorLink
 from workers import host
 
 log = logging.getLogger("relight")
@@ -113,10 +113,10 @@ def _hosting_uvicorn() -> _Uvicorn | None:
     return None
 
 
-def witness_for(settings: Settings) -> WitnessLink:
+def monitor_for(settings: Settings) -> MonitorLink:
     """The supervisor's folder stands in where the state folder cannot be written."""
     folders = [folder / "crashes" for folder in (state_dir(settings), run_dir()) if folder]
-    return WitnessLink(voice_for(settings), folders)
+    return MonitorLink(voice_for(settings), folders)
 
 
 async def pace_the_collector() -> None:

@@ -43,7 +43,7 @@ def draining_on_signals(server: Server) -> Iterator[None]:
 
 def _exit_past_stuck_threads(server: Server) -> None:
     """A thread that is inside torch while the interpreter finalises can abort the process."""
-    if server.supervisor.running_threads:
+    if server.manager.running_threads:
         _exit_now()
 
 

@@ -16,7 +16,7 @@ from app.http.responses import error_response
 from app.http.routing import path_of, refuse_foreign_host
 from app.http.sender import Sender
 from app.server import Server
-from app.tracing.visits import current_visit
+from app.tracing.records import current_record
 from workers.errors import QueueFull, ServingError
 from workers.messages import Headers
 
@@ -61,19 +61,19 @@ class Gateway:
         if server is not self._server:
             self._server, self._common = server, _NO_CACHE + _cors_headers(server.settings)
         scope["path"] = scope["path"].rstrip("/") or "/"
-        visit = server.predictions.new_visit(scope.get("method", ""), scope["path"], scope["headers"])
-        scope["relight.id"], scope["relight.arrived"] = visit.id, visit.arrived
-        sender = Sender(send, scope, visit, server, self._common)
-        token = current_visit.set(visit)
+        record = server.predictions.new_record(scope.get("method", ""), scope["path"], scope["headers"])
+        scope["relight.id"], scope["relight.arrived"] = record.id, record.arrived
+        sender = Sender(send, scope, record, server, self._common)
+        token = current_record.set(record)
         try:
             await self._app(scope, receive, sender)
         finally:
-            current_visit.reset(token)
-            status = visit.final_status(scope.get("relight.status", 0), complete=sender.complete)
-            visit.log(status, always=server.settings.access_log)
+            current_record.reset(token)
+            status = record.final_status(scope.get("relight.status", 0), complete=sender.complete)
+            record.log(status, always=server.settings.access_log)
             if server.predictions.tracer:
-                visit.route = getattr(scope.get("route"), "path", "")
-            server.predictions.finish(visit, status)
+                record.route = getattr(scope.get("route"), "path", "")
+            server.predictions.finish(record, status)
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":

@@ -7,7 +7,7 @@ from starlette.types import Message, Scope, Send
 from app.http.on_uvicorn.shortcuts import ready_for_whole, write_whole
 from app.server import Server
 from app.service.access import Access
-from app.tracing.visits import Visit
+from app.tracing.records import RequestRecord
 from workers.errors import ServingError
 from workers.messages import Headers
 from workers.spec import ModelSpec
@@ -18,12 +18,14 @@ MAX_JOINED_BYTES = 2**16  # Past it, copying the body costs more than a second w
 class Sender:
     """The `send` that the gateway passes on."""
 
-    __slots__ = ("_common", "_scope", "_send", "_server", "_visit", "complete")
+    __slots__ = ("_common", "_record", "_scope", "_send", "_server", "complete")
 
-    def __init__(self, send: Send, scope: Scope, visit: Visit, server: Server, common: Headers) -> None:
+    def __init__(
+        self, send: Send, scope: Scope, record: RequestRecord, server: Server, common: Headers
+    ) -> None:
         self._send = send
         self._scope = scope
-        self._visit = visit
+        self._record = record
         self._server = server
         self._common = common
         self.complete = False
@@ -46,12 +48,12 @@ class Sender:
         return self.complete
 
     def _begin(self, status: int, headers: Headers) -> Headers:
-        scope, visit = self._scope, self._visit
+        scope, record = self._scope, self._record
         scope["relight.status"] = status
-        if status >= 400 and visit.spec is None:
-            visit.spec = _model_in_path(scope, self._server)
-        own = visit.reply_headers()
-        if visit.spec and b"x-model-version" in dict(headers):
+        if status >= 400 and record.spec is None:
+            record.spec = _model_in_path(scope, self._server)
+        own = record.reply_headers()
+        if record.spec and b"x-model-version" in dict(headers):
             del own[-1]  # The handler set its own, and its clients may count on that.
         self._server.metrics.response_sent(status, scope)
         return headers + own + self._common

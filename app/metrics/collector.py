@@ -21,6 +21,7 @@ from app.metrics.system import SystemMonitor
 from app.metrics.totals import TOTALLED, Totals, totals_of
 from workers.failures import Failure
 from workers.job import Job
+from workers.manager import PoolManager
 from workers.messages import Sample
 from workers.outcome import Stages
 from workers.pools.observer import Observer
@@ -28,7 +29,6 @@ from workers.pools.pool import Pool, Status
 from workers.scaling.usage import usage_of
 from workers.scheduling.worker import State
 from workers.spec import ModelSpec
-from workers.supervisor import Supervisor
 
 
 class Metrics(Observer):
@@ -182,13 +182,13 @@ class Metrics(Observer):
     def totals(self) -> Mapping[tuple[str, str], Totals]:
         return totals_of(self._store.snapshot((), TOTALLED))
 
-    async def scrape(self, supervisor: Supervisor, names: Iterable[str] = ()) -> bytes:
+    async def scrape(self, manager: PoolManager, names: Iterable[str] = ()) -> bytes:
         """The exposition of the named metrics, or of all of them."""
         readings = [Reading("relight_dropped_log_lines_total", (), output.dropped)]
         if self._system:
             readings += await anyio.to_thread.run_sync(self._system.read, limiter=self._limiter)
-        self.keep_only(supervisor.pools)
-        for pool in supervisor.pools:
+        self.keep_only(manager.pools)
+        for pool in manager.pools:
             readings += self._read(pool)
         families = self._store.snapshot(readings, set(names))
         return await anyio.to_thread.run_sync(exposition, families, limiter=self._limiter)

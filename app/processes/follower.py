@@ -11,22 +11,22 @@ import anyio
 from app.config.settings import Settings
 from app.http.routing import Endpoint
 from app.processes import proxy
-from app.processes.blueprints import Blueprint, Edition
 from app.processes.link import Link
-from app.processes.member import Member, SpreadSupervisor
+from app.processes.member import Member, SpreadManager
 from app.processes.pool import SpreadPool
 from app.processes.shares import OWNER
+from app.processes.snapshot import PoolConfig, RegistrySnapshot
 from app.registry.model import Model
 from app.registry.registry import Registry
-from app.server import supervisor_options
+from app.server import manager_options
 from app.service.access import Keys
 from app.sources.scratch import SharedLocks, sweep
-from app.supervision.plan import Seat
+from app.supervision.plan import ProcessSlot
 from workers.errors import Unavailable
+from workers.manager import PoolManager
 from workers.pools.builder import Builder
+from workers.pools.monitor import CrashMonitor
 from workers.pools.pool import Pool
-from workers.pools.witness import Witness
-from workers.supervisor import Supervisor
 
 log = logging.getLogger("relight")
 
@@ -36,7 +36,7 @@ RETRY_S = 1.0
 RELEASE_EVERY_S = 1.0
 
 
-class _FollowingSupervisor(SpreadSupervisor):
+class _FollowingManager(SpreadManager):
     runs_policies = False  # Only the owner puts models to sleep and scales them.
     next_key = ""  # Pools are made one at a time.
 
@@ -49,7 +49,7 @@ class _FollowingSupervisor(SpreadSupervisor):
 class Mirror(Registry):
     """The owner's catalog. Only the owner opens files or changes anything."""
 
-    def show(self, edition: Edition, pools: list[tuple[Pool, Blueprint]]) -> None:
+    def show(self, edition: RegistrySnapshot, pools: list[tuple[Pool, PoolConfig]]) -> None:
         self._versions, self._defaults = {}, {}
         opener = self.opener(from_api=False, at_startup=False)
         for pool, blueprint in pools:
@@ -65,14 +65,14 @@ class Mirror(Registry):
 
 
 class Follower(Member):
-    supervisor: _FollowingSupervisor
+    manager: _FollowingManager
     registry: Mirror
 
-    def __init__(self, settings: Settings, witness: Witness, seat: Seat) -> None:
+    def __init__(self, settings: Settings, monitor: CrashMonitor, slot: ProcessSlot) -> None:
         owners_alone = {"disable_system_metrics": True, "model_memory": 0, "gpu_memory": 0}
-        super().__init__(settings.model_copy(update=owners_alone), witness, seat)
-        self._edition: Edition | None = None
-        self._blueprints: dict[str, Blueprint] = {}
+        super().__init__(settings.model_copy(update=owners_alone), monitor, slot)
+        self._edition: RegistrySnapshot | None = None
+        self._blueprints: dict[str, PoolConfig] = {}
         self._pools: dict[str, SpreadPool] = {}
         self._behind, self._in_step, self._has_owner = asyncio.Event(), asyncio.Event(), asyncio.Event()
         self._scratch_locks = SharedLocks()
@@ -89,11 +89,11 @@ class Follower(Member):
     def _new_keys(self) -> Keys:
         return Keys(Settings(authorization="off"))  # It takes no connection before it has the owner's.
 
-    def _new_supervisor(self, witness: Witness | None) -> Supervisor:
-        return _FollowingSupervisor(supervisor_options(self.settings), self.metrics, witness, self.mesh)
+    def _new_manager(self, monitor: CrashMonitor | None) -> PoolManager:
+        return _FollowingManager(manager_options(self.settings), self.metrics, monitor, self.mesh)
 
     def _new_registry(self) -> Registry:
-        return Mirror(self.settings, self.supervisor)
+        return Mirror(self.settings, self.manager)
 
     @contextlib.contextmanager
     def _deploying(self) -> Iterator[None]:
@@ -120,7 +120,7 @@ class Follower(Member):
             return self.mesh.links[OWNER]
         raise Unavailable(f"The server process that manages the models has been away for {OWNER_WAIT_S:g} s")
 
-    def _on_edition(self, edition: Edition) -> None:
+    def _on_edition(self, edition: RegistrySnapshot) -> None:
         known = self._blueprints | edition.changed
         self._edition, self._blueprints = edition, {key: known[key] for key in edition.keys}
         self.keys = edition.access
@@ -143,7 +143,7 @@ class Follower(Member):
             if not self._behind.is_set():
                 self._in_step.set()
 
-    async def _apply(self, edition: Edition, blueprints: dict[str, Blueprint]) -> None:
+    async def _apply(self, edition: RegistrySnapshot, blueprints: dict[str, PoolConfig]) -> None:
         for key, blueprint in blueprints.items():
             try:
                 await self._obey(key, blueprint)
@@ -156,17 +156,15 @@ class Follower(Member):
         self.registry.show(edition, [(pools[key], each) for key, each in blueprints.items() if key in pools])
         for key in pools.keys() - blueprints.keys():
             (pool := pools.pop(key)).leaving = True
-            self.spawn("removal", self.supervisor.remove, pool, self.settings.unregister_model_timeout)
+            self.spawn("removal", self.manager.remove, pool, self.settings.unregister_model_timeout)
 
-    async def _obey(self, key: str, blueprint: Blueprint) -> None:
+    async def _obey(self, key: str, blueprint: PoolConfig) -> None:
         if (pool := self._pools.get(key)) is None:
-            self.supervisor.next_key = key
-            await self.supervisor.add(
-                blueprint.spec, at_startup=blueprint.at_startup, opened=blueprint.opened
-            )
+            self.manager.next_key = key
+            await self.manager.add(blueprint.spec, at_startup=blueprint.at_startup, opened=blueprint.opened)
             pool = self._pools[key] = self.mesh.pools[key]
         elif pool.orders.code != blueprint.orders.code:
-            await self.supervisor.replace(pool, blueprint.spec)
+            await self.manager.replace(pool, blueprint.spec)
         if pool.orders != blueprint.orders:
             pool.configure(blueprint.spec)
             pool.follow(blueprint.orders)

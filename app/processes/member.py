@@ -16,21 +16,21 @@ from app.processes.link import Link
 from app.processes.mesh import Mesh
 from app.processes.pool import SpreadPool
 from app.server import Server
-from app.supervision.plan import Seat
+from app.supervision.plan import ProcessSlot
+from workers.manager import PoolManager
+from workers.pools.monitor import CrashMonitor
 from workers.pools.observer import Observer
 from workers.pools.pool import Pool
-from workers.pools.witness import Witness
-from workers.spec import SupervisorOptions
-from workers.supervisor import Supervisor
+from workers.spec import ManagerOptions
 
 HEALTH_EVERY_S = 1.0
 
 
-class SpreadSupervisor(Supervisor):
+class SpreadManager(PoolManager):
     def __init__(
-        self, options: SupervisorOptions, observer: Observer, witness: Witness | None, mesh: Mesh
+        self, options: ManagerOptions, observer: Observer, monitor: CrashMonitor | None, mesh: Mesh
     ) -> None:
-        super().__init__(options, observer, witness)
+        super().__init__(options, observer, monitor)
         self._mesh = mesh
 
     async def remove(self, pool: Pool, timeout_s: float) -> None:
@@ -45,13 +45,13 @@ class SpreadSupervisor(Supervisor):
 
 
 class Member(Server, abc.ABC):
-    def __init__(self, settings: Settings, witness: Witness, seat: Seat) -> None:
-        self.mesh = Mesh(seat, settings.processes)
+    def __init__(self, settings: Settings, monitor: CrashMonitor, slot: ProcessSlot) -> None:
+        self.mesh = Mesh(slot, settings.processes)
         self.mesh.on_link, self.mesh.on_loss = self._on_link, self._on_loss
         self.caught_up = asyncio.Event()  # It knows the keys, and can take connections.
         self._finished: set[int] = set()  # The processes that have answered their last client.
         self._all_finished = asyncio.Event()
-        super().__init__(settings, witness)
+        super().__init__(settings, monitor)
 
     @abc.abstractmethod
     def adapt(self, routes: list[Endpoint]) -> list[Endpoint]:

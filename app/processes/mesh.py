@@ -14,7 +14,7 @@ from app.processes.link import Link
 from app.processes.parts import Part, Report
 from app.processes.pool import SpreadPool
 from app.processes.shares import OWNER
-from app.supervision.plan import MEETING, Seat
+from app.supervision.plan import MEETING, ProcessSlot
 from workers.errors import Unavailable
 from workers.job import Job
 from workers.messages import Request
@@ -25,14 +25,14 @@ REPORT_EVERY_S = 0.025  # At most. Nothing is sent while nothing changes.
 
 
 class Mesh:
-    def __init__(self, seat: Seat, processes: int) -> None:
-        self.index, self.processes = seat.index, processes
+    def __init__(self, slot: ProcessSlot, processes: int) -> None:
+        self.index, self.processes = slot.index, processes
         self.links: dict[int, Link] = {}
         self.pools: dict[str, SpreadPool] = {}  # By key. One that is leaving stays until it has gone.
         self.on_link: Callable[[Link], None] = lambda link: None  # It may add handlers.
         self.on_loss: Callable[[Link], None] = lambda link: None
         self.before_reports: Callable[[], None] = lambda: None
-        self._seat = seat
+        self._slot = slot
         self._parts: dict[str, dict[int, Part]] = {}  # A report may arrive before the pool is made here.
         self._told: dict[str, Report] = {}
         self._touched: set[SpreadPool] = set()
@@ -89,8 +89,8 @@ class Mesh:
 
     async def _meet(self) -> None:
         """The supervisor sends a socket for each process that is there, or comes later."""
-        line, loop = self._seat.line, asyncio.get_running_loop()
-        self._seat.tell(MEETING)
+        line, loop = self._slot.line, asyncio.get_running_loop()
+        self._slot.tell(MEETING)
         while True:
             await anyio.wait_readable(line)
             (index,), (descriptor,), _, _ = socket.recv_fds(line, 1, 1)

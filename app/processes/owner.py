@@ -12,20 +12,20 @@ import anyio
 from app.config.settings import Settings
 from app.http.routing import Endpoint
 from app.processes import proxy
-from app.processes.blueprints import Blueprint, Edition, Listing
 from app.processes.link import Link, ProcessLost
-from app.processes.member import Member, SpreadSupervisor
+from app.processes.member import Member, SpreadManager
 from app.processes.pool import OwnedPool
+from app.processes.snapshot import Listing, PoolConfig, RegistrySnapshot
 from app.registry.model import Model
-from app.server import supervisor_options
+from app.server import manager_options
 from app.service.access import Access
-from app.supervision.plan import Seat
+from app.supervision.plan import ProcessSlot
 from workers.errors import ServingError
 from workers.failures import Failure
+from workers.manager import PoolManager
 from workers.pools.builder import Builder
+from workers.pools.monitor import CrashMonitor
 from workers.pools.pool import Pool
-from workers.pools.witness import Witness
-from workers.supervisor import Supervisor
 
 # How long a call waits for a follower. One that was frozen catches up as soon as it runs again.
 READ_TIMEOUT_S, CHANGE_TIMEOUT_S = 2.0, 10.0
@@ -33,7 +33,7 @@ READ_TIMEOUT_S, CHANGE_TIMEOUT_S = 2.0, 10.0
 T = TypeVar("T")
 
 
-class _OwningSupervisor(SpreadSupervisor):
+class _OwningManager(SpreadManager):
     registrations: Counter[str]
 
     def _new_pool(self, builder: Builder, *, at_startup: bool) -> Pool:
@@ -49,11 +49,11 @@ class _OwningSupervisor(SpreadSupervisor):
 
 
 class Owner(Member):
-    def __init__(self, settings: Settings, witness: Witness, seat: Seat) -> None:
-        super().__init__(settings, witness, seat)
+    def __init__(self, settings: Settings, monitor: CrashMonitor, slot: ProcessSlot) -> None:
+        super().__init__(settings, monitor, slot)
         self.mesh.before_reports = self._publish_if_changed
         self.caught_up.set()
-        self._published: dict[Link, dict[str, Blueprint]] = {}
+        self._published: dict[Link, dict[str, PoolConfig]] = {}
         self._orders: list[object] = []
         self._routes: list[Endpoint] = []
 
@@ -80,10 +80,10 @@ class Owner(Member):
         with contextlib.suppress(ProcessLost):
             await link.ask("catch up")
 
-    def _new_supervisor(self, witness: Witness | None) -> Supervisor:
-        supervisor = _OwningSupervisor(supervisor_options(self.settings), self.metrics, witness, self.mesh)
-        supervisor.registrations = Counter()
-        return supervisor
+    def _new_manager(self, monitor: CrashMonitor | None) -> PoolManager:
+        manager = _OwningManager(manager_options(self.settings), self.metrics, monitor, self.mesh)
+        manager.registrations = Counter()
+        return manager
 
     def _registry_changed(self) -> None:
         super()._registry_changed()
@@ -96,7 +96,7 @@ class Owner(Member):
             "http": lambda *request: proxy.answer(self, self._routes, *request),
             "failure": self._on_failure,
             "restart": self._on_restart,
-            "counts": lambda counts: self.metrics.add_counts(counts, self.supervisor.pools),
+            "counts": lambda counts: self.metrics.add_counts(counts, self.manager.pools),
         }
         self._published[link] = {}
         self._publish()
@@ -115,17 +115,17 @@ class Owner(Member):
 
     def _publish_if_changed(self) -> None:
         if self._orders != (
-            orders := [len(self.supervisor.pools), *(p.orders for p in self.mesh.pools.values())]
+            orders := [len(self.manager.pools), *(p.orders for p in self.mesh.pools.values())]
         ):
             self._orders = orders
             self._publish()
 
     def _publish(self) -> None:
-        registry, current = self.registry, set(self.supervisor.pools)
+        registry, current = self.registry, set(self.manager.pools)
         listings = {model.pool: listing for model, listing in self._listings()}
         pools = {pool: pool for pool in self.mesh.pools.values() if pool in current and pool.orders.revision}
         blueprints = {
-            pool.key: Blueprint(
+            pool.key: PoolConfig(
                 pool.spec, pool.at_startup, pool.builder.opened, pool.orders, listings.get(pool)
             )
             for pool in [*(pools[listed] for listed in listings if listed in pools), *pools.values()]
@@ -133,7 +133,9 @@ class Owner(Member):
         for link, known in self._published.items():
             changed = {key: blueprint for key, blueprint in blueprints.items() if known.get(key) != blueprint}
             whole = registry.started, registry.startup_errors, registry.traffic, self.keys
-            link.send("edition", Edition(list(blueprints), changed, *whole, registry.scratch.folders))
+            link.send(
+                "edition", RegistrySnapshot(list(blueprints), changed, *whole, registry.scratch.folders)
+            )
             self._published[link] = blueprints
 
     def _listings(self) -> Iterator[tuple[Model, Listing]]:

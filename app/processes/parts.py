@@ -11,7 +11,7 @@ from workers.pools.pool import Status
 from workers.scheduling.worker import State, WorkerView
 
 
-class Orders(NamedTuple):
+class Assignment(NamedTuple):
     """What the owner has decided for a pool."""
 
     min_workers: int

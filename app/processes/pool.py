@@ -6,7 +6,7 @@ from functools import partial
 from typing import Protocol
 
 from app.processes import shares
-from app.processes.parts import FarWorker, Orders, Part, Report
+from app.processes.parts import Assignment, FarWorker, Part, Report
 from workers.failures import Failure
 from workers.job import Job
 from workers.logs import Tags
@@ -49,7 +49,7 @@ class SpreadPool(Pool):
         self._handed_over = 0  # The jobs that left this queue for another process, and may come back.
         self._job_s = SHORT_WAIT_S  # What the handler has lately taken for a job.
         self._first_placement = builder.placement
-        self._take_orders(Orders(0, 0, 0, shares.OWNER, True, 0, 0))
+        self._take_orders(Assignment(0, 0, 0, shares.OWNER, True, 0, 0))
 
     @property
     def share(self) -> int:
@@ -86,7 +86,7 @@ class SpreadPool(Pool):
     def backlog(self) -> int:
         return len(self.queue) + sum(part.report.waiting for part in self.parts.values())
 
-    def follow(self, orders: Orders) -> None:
+    def follow(self, orders: Assignment) -> None:
         self._take_orders(orders)
         self.min_workers, self.max_workers, self.target = orders[:3]
         self._shared.targets_changed()
@@ -175,7 +175,7 @@ class SpreadPool(Pool):
 
     def _take_back(self, job: Job) -> None:
         self.queue.put_back([job])
-        self.on_stir()
+        self.on_demand_changed()
         self.reconcile()
 
     def _better_part(self, passed_by: int, *, is_full: bool) -> Part | None:
@@ -251,9 +251,9 @@ class SpreadPool(Pool):
 
     def _retarget(self) -> None:
         """Take the worker counts from the pool itself, as when it is removed or aborted."""
-        self._take_orders(Orders(self.min_workers, self.max_workers, self.target, *self.orders[3:]))
+        self._take_orders(Assignment(self.min_workers, self.max_workers, self.target, *self.orders[3:]))
 
-    def _take_orders(self, orders: Orders) -> None:
+    def _take_orders(self, orders: Assignment) -> None:
         self.orders = orders
         self._shares = shares.shares(orders.target, orders.home, self._mesh.processes)
         if orders.whole:
@@ -300,7 +300,7 @@ class OwnedPool(SpreadPool):
         )
         home = shares.OWNER if whole else self.preferred_home
         counts = self.min_workers, self.max_workers, self.target
-        self._take_orders(Orders(*counts, home, whole, self.code, time.monotonic_ns()))
+        self._take_orders(Assignment(*counts, home, whole, self.code, time.monotonic_ns()))
 
 
 def _nothing(job: Job) -> None:

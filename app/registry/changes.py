@@ -22,8 +22,8 @@ from app.sources.opener import Opener, target_of
 from app.sources.scratch import Scratch
 from app.sources.store import sweep_copies
 from workers.errors import ServingError, Unavailable
+from workers.manager import PoolManager
 from workers.pools.pool import Status
-from workers.supervisor import Supervisor
 
 log = logging.getLogger("relight.registry")
 
@@ -36,10 +36,10 @@ class Changes(Catalog):
     scratch: Scratch
     _changes: TaskGroup
 
-    def __init__(self, settings: Settings, supervisor: Supervisor) -> None:
+    def __init__(self, settings: Settings, manager: PoolManager) -> None:
         super().__init__()
         self.settings = settings
-        self.supervisor = supervisor
+        self.manager = manager
         self._like_torchserve = isinstance(settings, TorchServeSettings)
         self.on_change: Callable[[], None] = lambda: None
         self.startup_errors: dict[str, str] = {}  # By name, until it is registered or unregistered.
@@ -163,7 +163,7 @@ class Changes(Catalog):
         opener.cleanup.callback(previous.close)
         same = declared.model_copy(update={"version": model.version})
         resolved = await to_thread.run_sync(lambda: with_requirements(resolve(same, opener), opener))
-        await self.supervisor.replace(model.pool, resolved.spec)
+        await self.manager.replace(model.pool, resolved.spec)
         model.resolved, model.declared = resolved, declared
         await model.pool.wait_settled()
         await to_thread.run_sync(previous.close)
@@ -189,8 +189,8 @@ class Changes(Catalog):
             with self._reserving(resolved.spec.name, resolved.spec.version, workflow):
                 if loads:
                     resolved = await to_thread.run_sync(with_requirements, resolved, opener)
-                pool = await self.supervisor.add(resolved.spec, at_startup=opener.at_startup, opened=loads)
-                undo.push_async_callback(self.supervisor.remove, pool, 0)
+                pool = await self.manager.add(resolved.spec, at_startup=opener.at_startup, opened=loads)
+                undo.push_async_callback(self.manager.remove, pool, 0)
                 model = Model(target_of(declared), pool, declared, resolved, opener, hidden, workflow)
                 pool.before_load = functools.partial(self.restore_files, model, thorough=True)
                 pool.open = functools.partial(self._open_lazy, model)
@@ -214,7 +214,7 @@ class Changes(Catalog):
     async def _open_lazy(self, model: Model) -> None:
         declared = model.declared
         resolved = await to_thread.run_sync(lazy.open_listed, model.resolved, declared, model.opener)
-        await self.supervisor.replace(model.pool, resolved.spec)
+        await self.manager.replace(model.pool, resolved.spec)
         model.resolved = resolved
         # The management API may have changed these meanwhile.
         model.configure(model.declared.model_dump(include=set(ELASTIC_OPTIONS), exclude_none=True))
@@ -227,12 +227,12 @@ class Changes(Catalog):
         if asked is None:
             asked = self.settings.default_workers_per_model
         if asked is None and all(layer.min_workers is None for layer in resolved.layers):
-            asked = min(self.supervisor.default_workers(resolved.spec), limits.MAX_WORKERS)
-        return resolved.worker_counts(asked or 0, self.supervisor.cpus)
+            asked = min(self.manager.default_workers(resolved.spec), limits.MAX_WORKERS)
+        return resolved.worker_counts(asked or 0, self.manager.cpus)
 
     async def _retire(self, model: Model) -> None:
         try:
-            await self.supervisor.remove(model.pool, self.settings.unregister_model_timeout)
+            await self.manager.remove(model.pool, self.settings.unregister_model_timeout)
         finally:
             await close_opener(model.opener, for_good=True)
         self.warnings.pop(model.spec.label, None)

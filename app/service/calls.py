@@ -12,17 +12,17 @@ from dataclasses import dataclass, field
 import anyio
 
 from app.service.predictions import Predictions, join
-from app.tracing.visits import Visit, new_request_id
+from app.tracing.records import RequestRecord, new_request_id
 from workers.errors import ServingError, TimedOut, TooLarge
-from workers.handling.typed.calls import CANCEL, LENGTH, Query, framed
+from workers.handling.native.calls import CANCEL, LENGTH, Query, framed
 from workers.job import Job
 from workers.logs import log
+from workers.manager import PoolManager
 from workers.messages import Headers, Reply
 from workers.outcome import Fault, Remedy
 from workers.pools.pool import Pool
 from workers.scheduling.batch import Batch
 from workers.spec import ModelSpec
-from workers.supervisor import Supervisor
 
 MAX_CALL_DEPTH = 8  # The most models in one chain of calls.
 
@@ -38,9 +38,9 @@ class _Worker:
 
 
 class Calls:
-    def __init__(self, predictions: Predictions, supervisor: Supervisor, max_request_size: int) -> None:
+    def __init__(self, predictions: Predictions, manager: PoolManager, max_request_size: int) -> None:
         self._predictions = predictions
-        self._supervisor = supervisor
+        self._manager = manager
         self._max_request_size = max_request_size
         self._workers: set[_Worker] = set()
         self._tasks: set[asyncio.Task[None]] = set()
@@ -97,7 +97,7 @@ class Calls:
         if not query.streamed:  # A stream has no end in sight, since each piece renews its caller's time.
             request.deadline = min(request.deadline, self._deadline_of(worker.spec, request.id))
         trace = self._trace_of(worker.spec, request.id) if self._predictions.tracer else []
-        with self._predictions.visiting(Visit("call", query.name, trace, request.id)):
+        with self._predictions.recording(RequestRecord("call", query.name, trace, request.id)):
             pool = (await self._predictions.find(query.name, query.version)).pool
             with self._waiting(worker, pool, request.callers), _until(request.deadline):
                 job, reply = await self._predictions.submit(pool, request, query.version)
@@ -120,8 +120,8 @@ class Calls:
         return [header for header in headers if header[0] in (b"traceparent", b"tracestate")]
 
     def _holding(self, spec: ModelSpec, request_id: str) -> Iterator[tuple[Batch, Job]]:
-        pools = (pool for pool in self._supervisor.pools if pool.spec.label == spec.label)
-        batches = (batch for pool in pools for worker in pool.workers for batch in worker.flight.batches)
+        pools = (pool for pool in self._manager.pools if pool.spec.label == spec.label)
+        batches = (batch for pool in pools for worker in pool.workers for batch in worker.in_flight.batches)
         return ((batch, job) for batch in batches for job in batch.jobs if job.request.id == request_id)
 
     @contextlib.contextmanager
@@ -146,7 +146,7 @@ class Calls:
             return True
         blocked = [each for each in self._workers if each.waits_for and each.spec.label == pool.spec.label]
         if len(blocked) < max(len(pool.all_workers), 1) or any(
-            each.flight.mode.depth for each in pool.workers
+            each.in_flight.mode.depth for each in pool.workers
         ):
             return False
         return all(any(self._is_stuck(other, (*path, pool)) for other in each.waits_for) for each in blocked)

@@ -1,24 +1,24 @@
 """What every protocol's health checks report: a list of reasons, empty when all is well."""
 
 from app.registry.registry import Registry
+from workers.manager import PoolManager
 from workers.pools.pool import Pool, Status
-from workers.supervisor import Supervisor
 
 
 class Health:
-    def __init__(self, registry: Registry, supervisor: Supervisor) -> None:
+    def __init__(self, registry: Registry, manager: PoolManager) -> None:
         self.draining = False
         self.dead_tasks: list[str] = []
         self.elsewhere: dict[int, list[str]] = {}  # The troubles of the server's other processes.
         self._registry = registry
-        self._supervisor = supervisor
+        self._manager = manager
 
     def why_not_live(self) -> list[str]:
         return [reason for troubles in (self.own_troubles(), *self.elsewhere.values()) for reason in troubles]
 
     def own_troubles(self) -> list[str]:
         reasons = [f"the background task {name} has died" for name in self.dead_tasks]
-        return [*reasons, self._supervisor.fatal] if self._supervisor.fatal else reasons
+        return [*reasons, self._manager.fatal] if self._manager.fatal else reasons
 
     def failed_models(self) -> list[str]:
         pools = [pool for pool in self._answering() if not pool.healthy]
@@ -49,4 +49,4 @@ class Health:
     def _answering(self) -> list[Pool]:
         """A shadow's trouble must not take the server out of a load balancer."""
         is_shadow = self._registry.is_shadow
-        return [pool for pool in self._supervisor.pools if not is_shadow(pool.spec.name, pool.spec.version)]
+        return [pool for pool in self._manager.pools if not is_shadow(pool.spec.name, pool.spec.version)]

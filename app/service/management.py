@@ -235,7 +235,7 @@ async def scale(registry: Registry, name: str, version: str | None, asked: Scali
         pool = registry.get(name, version).pool
         least, most = pool.min_workers, pool.max_workers
     if asked.autoscale and 0 < least == most:
-        most = max(least, min(registry.supervisor.cpus, MAX_WORKERS))
+        most = max(least, min(registry.manager.cpus, MAX_WORKERS))
     most = most if asked.max_worker is None else asked.max_worker
     await registry.scale(name, version, least, most, synchronous=asked.synchronous, options=asked.options)
     if not asked.synchronous:
@@ -269,7 +269,7 @@ async def describe(
     """The version `all` gives every one. `secrets` adds the causes of failures, and paths."""
     await wait_briefly_for_startup(registry)
     models = registry.versions(name) if version == "all" else [registry.get(name, version)]
-    has_gpu = registry.supervisor.gpu_count > 0
+    has_gpu = registry.manager.gpu_count > 0
     documents = [
         describe_model(model, is_default=registry.is_default(model), has_gpu=has_gpu, secrets=secrets)
         for model in models

@@ -11,8 +11,8 @@ from app.metrics.collector import Metrics
 from app.registry.model import Model
 from app.registry.registry import Registry
 from app.service import traffic
-from app.tracing.visits import Visit, current_visit
-from app.tracing.visits import new_request_id as new_request_id
+from app.tracing.records import RequestRecord, current_record
+from app.tracing.records import new_request_id as new_request_id
 from workers.errors import ClientLeft, ServingError, TooLarge
 from workers.job import Job, Watch
 from workers.messages import Headers, Reply, Request
@@ -38,12 +38,12 @@ class Predictions:
         self._without_keys = without_keys
         self._shadows = traffic.Shadows(registry, metrics)
 
-    def new_visit(self, method: str, path: str, headers: Headers) -> Visit:
+    def new_record(self, method: str, path: str, headers: Headers) -> RequestRecord:
         """For a client's request. The log and the traces quote some of its headers, but never a key."""
-        visit = Visit(method, path, headers)
-        if visit.client_id or self.tracer:
-            return Visit(method, path, self._without_keys(headers), visit.id)
-        return visit
+        record = RequestRecord(method, path, headers)
+        if record.client_id or self.tracer:
+            return RequestRecord(method, path, self._without_keys(headers), record.id)
+        return record
 
     async def look_up(self, name: str, version: str | None = None) -> Model:
         """A model that start-up has yet to list is waited for."""
@@ -62,8 +62,8 @@ class Predictions:
                 await registry.wait_started()
                 model = registry.get(name)
             model = traffic.choose(registry, model, split)
-        if visit := current_visit.get():
-            visit.spec = model.spec
+        if record := current_record.get():
+            record.spec = model.spec
         return model
 
     async def submit(
@@ -76,53 +76,53 @@ class Predictions:
     ) -> tuple[Job, Reply]:
         """Wait for the reply, or its first piece. A caller that leaves a stream must abandon the job."""
         arrived, job = arrived or time.monotonic(), None
-        visit = current_visit.get() or Visit("", "", [])  # A test or a check has none.
+        record = current_record.get() or RequestRecord("", "", [])  # A test or a check has none.
         is_split = not version and pool.spec.name in self.registry.traffic
         if is_split or (pool.spec.sequence_batching and not version):
             pool = traffic.keep_sequence(self.registry, pool, request)
-        visit.spec, visit.submitted = pool.spec, True
+        record.spec, record.submitted = pool.spec, True
         request.headers = self._without_keys(request.headers)
-        if self.tracer and visit.method:
-            request = self.tracer.carry(visit, request)
+        if self.tracer and record.method:
+            request = self.tracer.carry(record, request)
         try:
-            visit.job = job = pool.submit(request)
+            record.job = job = pool.submit(request)
             if is_split:
                 self._shadows.copy(pool, request)
             first = await job.next_reply(watch_client(job) if watch_client else None)
-            if first.more and not visit.first_piece_s:
-                visit.first_piece_s = time.monotonic() - visit.arrived
+            if first.more and not record.first_piece_s:
+                record.first_piece_s = time.monotonic() - record.arrived
             return job, first
         finally:
             queue_s = job.queue_s if job and not job.refused else None
             self._metrics.prediction_finished(pool.spec, version, time.monotonic() - arrived, queue_s)
 
-    def finish(self, visit: Visit, status: int) -> None:
+    def finish(self, record: RequestRecord, status: int) -> None:
         """Count a request under the status that its client got, once the whole reply has gone."""
-        if visit.method == "GET" and not (visit.submitted or visit.span):  # It only asked about a model.
+        if record.method == "GET" and not (record.submitted or record.span):  # It only asked about a model.
             return
-        if visit.job is not None:
-            taken_s = time.monotonic() - visit.arrived
-            self._metrics.request_answered(visit.spec, status, taken_s, visit.first_piece_s)
+        if record.job is not None:
+            taken_s = time.monotonic() - record.arrived
+            self._metrics.request_answered(record.spec, status, taken_s, record.first_piece_s)
         elif status >= 400:
-            self._metrics.request_answered(visit.spec, status)
+            self._metrics.request_answered(record.spec, status)
         if self.tracer:
-            self.tracer.finish(visit, status)
-        visit.job = None  # An idle connection keeps its last visit, and should not keep that body.
+            self.tracer.finish(record, status)
+        record.job = None  # An idle connection keeps its last visit, and should not keep that body.
 
     @contextlib.contextmanager
-    def visiting(self, visit: Visit) -> Iterator[None]:
+    def recording(self, record: RequestRecord) -> Iterator[None]:
         """For a request that one model, or a workflow, makes of another."""
-        outer, status = current_visit.get(), ClientLeft.status
-        current_visit.set(visit)
+        outer, status = current_record.get(), ClientLeft.status
+        current_record.set(record)
         try:
             yield
-            status = visit.job.status if visit.job else 200
+            status = record.job.status if record.job else 200
         except ServingError as error:
             status = error.status
             raise
         finally:
-            current_visit.set(outer)
-            self.finish(visit, status)
+            current_record.set(outer)
+            self.finish(record, status)
 
     @contextlib.asynccontextmanager
     async def stream(

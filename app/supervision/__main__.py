@@ -5,6 +5,6 @@ The first argument is the plan's descriptor, and the rest are only for `ps` to s
 
 import sys
 
-from app.supervision.restarts import Restarter
+from app.supervision.supervisor import Supervisor
 
-sys.exit(Restarter(int(sys.argv[1])).run())
+sys.exit(Supervisor(int(sys.argv[1])).run())

@@ -13,20 +13,20 @@ from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-from app.supervision import evidence, witness
+from app.supervision import evidence, monitor
 from app.supervision.voice import Voice
 from workers import host
-from workers.pools.witness import Occupant, Testimony, Witness
+from workers.pools.monitor import CrashMonitor, GilSample, ThreadInfo
 
 log = logging.getLogger("relight")
 
 _RETRY_S = 5.0  # The least time between two starts of the witness.
 
 
-class WitnessLink(Witness):
+class MonitorLink(CrashMonitor):
     def __init__(self, voice: Voice, folders: Sequence[Path]) -> None:
-        self._case = witness.Case(os.getpid(), threading.get_native_id(), voice, folders)
-        self._threads: dict[int, witness.WorkerThread] = {}
+        self._case = monitor.Case(os.getpid(), threading.get_native_id(), voice, folders)
+        self._threads: dict[int, monitor.WorkerThread] = {}
         self._untold: set[int] = set()  # Of `_threads`.
         self._doubted: set[str] = set()
         self._lock = threading.Lock()
@@ -34,12 +34,12 @@ class WitnessLink(Witness):
         self._next_start = 0.0
 
     @contextlib.contextmanager
-    def watching(self) -> Iterator[Witness]:
+    def watching(self) -> Iterator[CrashMonitor]:
         evidence.prepare(self._case.folders)
         self._report_last_end()
         faulthandler.enable(2)  # With no thread workers there is nobody to suspect, and the dump is enough.
         if os.getpid() == 1:
-            host.exit_on(witness.END_SIGNAL)
+            host.exit_on(monitor.END_SIGNAL)
         try:
             yield self
         finally:
@@ -50,14 +50,14 @@ class WitnessLink(Witness):
     def suspects(self, identity: str) -> bool:
         return identity in self._doubted or evidence.is_suspect(identity, self._case.folders)
 
-    def note_thread(self, thread: threading.Thread, occupant: Occupant) -> None:
+    def note_thread(self, thread: threading.Thread, occupant: ThreadInfo) -> None:
         if thread.ident and thread.native_id:
             with self._lock:
-                self._threads[thread.ident] = witness.WorkerThread(thread.ident, thread.native_id, *occupant)
+                self._threads[thread.ident] = monitor.WorkerThread(thread.ident, thread.native_id, *occupant)
                 self._untold.add(thread.ident)
                 self._send(None)
 
-    def beat(self, busy: Iterable[threading.Thread]) -> Testimony | None:
+    def beat(self, busy: Iterable[threading.Thread]) -> GilSample | None:
         if not self._threads or not self._lock.acquire(blocking=False):
             return None
         try:
@@ -83,14 +83,14 @@ class WitnessLink(Witness):
             log.warning("The witness, which explains crashes and freezes, will be started again: %s", error)
             self._dismiss()
 
-    def _hear(self) -> Testimony | None:
+    def _hear(self) -> GilSample | None:
         if self._running is None:
             return None
         sightings = []
         with contextlib.suppress(OSError, EOFError):  # The line does not block, so this ends the loop.
             while True:
                 sightings.append(self._running[1].recv())
-        return Testimony(len(sightings) * witness.LOOK_EVERY_S, frozenset().union(*sightings))
+        return GilSample(len(sightings) * monitor.LOOK_EVERY_S, frozenset().union(*sightings))
 
     def _start(self) -> None:
         self._next_start = time.monotonic() + _RETRY_S
@@ -98,7 +98,7 @@ class WitnessLink(Witness):
         with their_line, their_dumps:
             descriptors = their_line.fileno(), their_dumps.fileno()
             process = subprocess.Popen(
-                [sys.executable, "-m", witness.__name__, *map(str, descriptors)],
+                [sys.executable, "-m", monitor.__name__, *map(str, descriptors)],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 pass_fds=descriptors,
@@ -108,14 +108,14 @@ class WitnessLink(Witness):
             line.send(self._case)
         os.set_blocking(line.fileno(), False)
         faulthandler.enable(dumps.fileno())
-        faulthandler.register(witness.DUMP_SIGNAL, dumps.fileno())
+        faulthandler.register(monitor.DUMP_SIGNAL, dumps.fileno())
         self._running, self._untold = (process, line, dumps), set(self._threads)
 
     def _dismiss(self) -> None:
         if self._running is not None:
             (process, line, dumps), self._running = self._running, None
             faulthandler.enable(2)
-            faulthandler.unregister(witness.DUMP_SIGNAL)
+            faulthandler.unregister(monitor.DUMP_SIGNAL)
             process.kill()
             process.wait()
             line.close()

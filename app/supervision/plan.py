@@ -38,7 +38,7 @@ class Plan:
 
 
 @dataclass(frozen=True)
-class Seat:
+class ProcessSlot:
     """A server process's place under the supervisor."""
 
     index: int  # The process with 0 is the owner, and the only one unless `processes` is set.

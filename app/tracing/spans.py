@@ -16,7 +16,7 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.trace import Link, Span, SpanKind, StatusCode
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-from app.tracing.visits import Visit
+from app.tracing.records import RequestRecord
 from workers import __version__
 from workers.job import Job
 from workers.messages import Headers, Request
@@ -36,31 +36,33 @@ class Tracer:
         self._tracer = provider.get_tracer("relight", __version__)
         self._batches: weakref.WeakKeyDictionary[Job, int] = weakref.WeakKeyDictionary()
 
-    def carry(self, visit: Visit, request: Request) -> Request:
+    def carry(self, record: RequestRecord, request: Request) -> Request:
         """The request with the visit's span in its headers."""
         ours: dict[str, str] = {}
-        _W3C.inject(ours, trace.set_span_in_context(self._span_of(visit)))
+        _W3C.inject(ours, trace.set_span_in_context(self._span_of(record)))
         headers = [header for header in request.headers if header[0] not in (b"traceparent", b"tracestate")]
         return replace(
             request, headers=headers + [(name.encode(), text.encode()) for name, text in ours.items()]
         )
 
-    def finish(self, visit: Visit, status: int) -> None:
+    def finish(self, record: RequestRecord, status: int) -> None:
         """Only a request for a model is traced, so that probes and scrapes do not bury those."""
-        if visit.span is None and visit.spec is None:
+        if record.span is None and record.spec is None:
             return
-        span, job = self._span_of(visit), visit.job
+        span, job = self._span_of(record), record.job
         if not span.is_recording():
             return
-        span.set_attributes({"relight.request_id": visit.id, "relight.status": status, **_about(visit.spec)})
-        if visit.client_id:
-            span.set_attribute("relight.client_request_id", visit.client_id)
-        if visit.route:
-            span.update_name(f"{visit.method} {visit.route}")
-            http = {"http.request.method": visit.method, "http.response.status_code": status}
-            span.set_attributes({**http, "http.route": visit.route, "url.path": visit.path})
-        if visit.first_piece_s:
-            span.add_event("first piece", timestamp=_ns(visit.arrived + visit.first_piece_s))
+        span.set_attributes(
+            {"relight.request_id": record.id, "relight.status": status, **_about(record.spec)}
+        )
+        if record.client_id:
+            span.set_attribute("relight.client_request_id", record.client_id)
+        if record.route:
+            span.update_name(f"{record.method} {record.route}")
+            http = {"http.request.method": record.method, "http.response.status_code": status}
+            span.set_attributes({**http, "http.route": record.route, "url.path": record.path})
+        if record.first_piece_s:
+            span.add_event("first piece", timestamp=_ns(record.arrived + record.first_piece_s))
         if status >= 500:
             span.set_status(StatusCode.ERROR, job.error.message if job and job.error else None)
         if job is not None:
@@ -92,18 +94,18 @@ class Tracer:
         thread.start()
         thread.join(FLUSH_TIMEOUT_S)
 
-    def _span_of(self, visit: Visit) -> Span:
-        if visit.span is None:
-            if visit.parent is not None:
-                context = trace.set_span_in_context(self._span_of(visit.parent))
-            elif visit.method in _INNER:
-                context = _W3C.extract(_carrier(visit.headers), Context())
+    def _span_of(self, record: RequestRecord) -> Span:
+        if record.span is None:
+            if record.parent is not None:
+                context = trace.set_span_in_context(self._span_of(record.parent))
+            elif record.method in _INNER:
+                context = _W3C.extract(_carrier(record.headers), Context())
             else:
-                context = propagate.extract(_carrier(visit.headers), Context())
-            kind = SpanKind.INTERNAL if visit.method in _INNER else SpanKind.SERVER
-            name = f"{visit.method} {visit.path}"
-            visit.span = self._tracer.start_span(name, context, kind, start_time=_ns(visit.arrived))
-        span: Span = visit.span
+                context = propagate.extract(_carrier(record.headers), Context())
+            kind = SpanKind.INTERNAL if record.method in _INNER else SpanKind.SERVER
+            name = f"{record.method} {record.path}"
+            record.span = self._tracer.start_span(name, context, kind, start_time=_ns(record.arrived))
+        span: Span = record.span
         return span
 
     def _traced(self, job: Job) -> Span | None:

@@ -11,7 +11,7 @@ from anyio import to_thread
 from anyio.abc import TaskGroup
 
 from app.service.predictions import Predictions
-from app.tracing.visits import Visit, current_visit
+from app.tracing.records import RequestRecord, current_record
 from app.workflows.spec import Node
 from app.workflows.workflow import Workflow
 from workers.errors import ClientLeft, QueueFull, ServingError, TimedOut, TooLarge, Unavailable
@@ -38,7 +38,7 @@ class Run:
         """The leaves' output. The first node to fail, or `client_left` returning, abandons the others."""
         with self._workflow.in_use():
             async with anyio.create_task_group() as tasks:
-                tasks.start_soon(self._visit, self._workflow.spec.start, tasks)
+                tasks.start_soon(self._record, self._workflow.spec.start, tasks)
                 await client_left()
                 self._error = self._error or ClientLeft()
                 tasks.cancel_scope.cancel()
@@ -49,7 +49,7 @@ class Run:
         joined = await to_thread.run_sync(_joined, leaves) if is_large else _joined(leaves)
         return replace(joined, headers=cut_headers(self._outputs.values()))
 
-    async def _visit(self, node: Node, tasks: TaskGroup) -> None:
+    async def _record(self, node: Node, tasks: TaskGroup) -> None:
         started = time.monotonic()
         try:
             self._outputs[node.name] = await self._with_retries(node)
@@ -61,7 +61,7 @@ class Run:
             return
         for child in map(self._nodes.__getitem__, node.children):
             if all(parent in self._outputs for parent in child.parents):
-                tasks.start_soon(self._visit, child, tasks)
+                tasks.start_soon(self._record, child, tasks)
 
     async def _with_retries(self, node: Node) -> Reply:
         pool, request = self._workflow.models[node.name].pool, self._request_for(node)
@@ -69,10 +69,10 @@ class Run:
         allowed = 1 if pool.spec.sequence_batching else 1 + node.options.retry_attempts
         attempts = 1
         while True:
-            visit = Visit("node", node.name, [], request.id)
-            visit.parent = current_visit.get()
+            record = RequestRecord("node", node.name, [], request.id)
+            record.parent = current_record.get()
             try:
-                with self._predictions.visiting(visit):
+                with self._predictions.recording(record):
                     return await self._attempt(pool, request, node.options.timeout_ms)
             except ServingError as error:
                 # Asking again at once would not change a deliberate refusal, or empty a full queue.

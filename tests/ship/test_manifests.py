@@ -12,7 +12,7 @@ import yaml
 
 from tests.ship.tools import uv
 from tests.support.server import ROOT
-from workers.supervisor import JOIN_TIMEOUT_S
+from workers.manager import JOIN_TIMEOUT_S
 
 KUBERNETES = ROOT / "deploy/kubernetes"
 OLDEST, NEWEST = "1.30", "1.37"

@@ -11,7 +11,7 @@ from typing import Any
 from ts.utils.util import PredictionException
 from workers.errors import ServingError
 from workers.failures import Failure, clip
-from workers.handling.typed.refusals import refusal_of
+from workers.handling.native.refusals import refusal_of
 from workers.outcome import Fault, Remedy
 from workers.spec import ModelSpec
 

@@ -5,8 +5,8 @@ from types import ModuleType
 from typing import Any
 
 from workers.handling import plain
-from workers.handling.typed import forms
-from workers.handling.typed.forms import EntryPointError
+from workers.handling.native import forms
+from workers.handling.native.forms import EntryPointError
 
 
 def find_target(module: ModuleType, file: str, wanted: str) -> Any:

@@ -18,11 +18,11 @@ from workers.handling import discovery, plain
 from workers.handling.envelopes.readers import reader_of
 from workers.handling.exchange import Exchange
 from workers.handling.modules import own_module_file
-from workers.handling.typed import forms
-from workers.handling.typed.calls import Caller, Line
-from workers.handling.typed.forms import EntryPointError, Shape
-from workers.handling.typed.refusals import refusal_of
-from workers.handling.typed.returns import Filter, result_filter
+from workers.handling.native import forms
+from workers.handling.native.calls import Caller, Line
+from workers.handling.native.forms import EntryPointError, Shape
+from workers.handling.native.refusals import refusal_of
+from workers.handling.native.returns import Filter, result_filter
 from workers.logs import log
 from workers.messages import Reply, Request
 from workers.outcome import Fault, OpenLine, Pace
@@ -73,7 +73,7 @@ class _PlainEntry(Entry):
         try:
             reply = super().encode(exchange, value, more)
         except TypeError:
-            from workers.handling.typed import results
+            from workers.handling.native import results
 
             body, content_type = results.encode(value)
             exchange.add_response_property("content-type", content_type)
@@ -141,7 +141,7 @@ def _load_plain(
         )
         entry.narrow = narrow
     else:
-        from workers.handling.typed.entry import TypedEntry  # It brings pydantic, and builds on this module.
+        from workers.handling.native.entry import TypedEntry  # It brings pydantic, and builds on this module.
 
         entry = TypedEntry(spec, predict, form, about)
     if owner is None:

@@ -12,7 +12,6 @@ from operator import attrgetter
 from typing import Any
 
 import ts
-from ts._optimize import Optimizer
 from ts.context import Context
 from ts.metrics.recorder import MetricsRecorder
 from workers import host
@@ -24,6 +23,7 @@ from workers.handling.envelopes.dispatch import Envelopes
 from workers.handling.exchange import Exchange
 from workers.handling.torch_threads import TorchThreads
 from workers.messages import Reply, Request, Sample
+from workers.optimize import Optimizer
 from workers.outcome import Call, Channel, Fault, Interrupted, OpenLine, Outcome, Remedy, Stages
 from workers.spec import ModelSpec
 

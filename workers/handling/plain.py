@@ -11,8 +11,8 @@ from types import ModuleType
 from typing import Any
 
 from ts.context import Context
-from workers.handling.typed.forms import EntryPointError
-from workers.handling.typed.returns import Filter
+from workers.handling.native.forms import EntryPointError
+from workers.handling.native.returns import Filter
 
 _thread = threading.local()
 

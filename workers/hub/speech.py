@@ -7,7 +7,6 @@ import torch
 import transformers
 from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
 
-from ts._optimize import Optimizer
 from ts.context import Context
 from workers.hub import SECONDS_HEADER, TRUNCATED_HEADER, FinishReason
 from workers.hub.audio import read_audio
@@ -16,6 +15,7 @@ from workers.hub.forms import SpeechForm
 from workers.hub.inputs import as_file, parse, refusal, spread, too_long
 from workers.hub.loading import Loader
 from workers.hub.task import Task, in_groups, report_progress
+from workers.optimize import Optimizer
 
 WINDOW_SECONDS = 30
 MAX_WINDOWS = 8  # In one pass.

@@ -7,7 +7,6 @@ import torch
 import transformers
 from PIL import Image
 
-from ts._optimize import Optimizer
 from ts.context import Context
 from ts.torch_handler._inputs import read_image, to_rgb
 from workers.hub.forms import DetectionForm, Form, LabelsForm
@@ -15,6 +14,7 @@ from workers.hub.inputs import as_file, parse, refusal
 from workers.hub.labels import Labels
 from workers.hub.loading import Loader
 from workers.hub.task import Task, in_groups
+from workers.optimize import Optimizer
 
 MAX_ASPECT_RATIO = 100  # Resizing by the shorter side would blow a thin strip up to gigabytes.
 

@@ -13,8 +13,8 @@ from dataclasses import dataclass, field, replace
 from workers.placement import devices, rules
 from workers.placement.rules import Placement
 from workers.placement.scan import ScannedCode, read_source
+from workers.pools.monitor import CrashMonitor, ThreadInfo
 from workers.pools.observer import Observer
-from workers.pools.witness import Occupant, Witness
 from workers.runners.base import Runner
 from workers.runners.process import child, launch
 from workers.runners.process.launch import Launcher
@@ -24,19 +24,19 @@ from workers.runners.thread import ThreadRunner
 from workers.scheduling.inbox import Inbox
 from workers.scheduling.modes import choose_mode
 from workers.scheduling.worker import Owner, Worker
-from workers.spec import ModelSpec, SupervisorOptions
+from workers.spec import ManagerOptions, ModelSpec
 
 
 @dataclass(frozen=True)
 class Shared:
     """What all pools share."""
 
-    options: SupervisorOptions
+    options: ManagerOptions
     hardware: devices.Hardware
     own_cwd: bool  # Whether a thread can have a working directory of its own.
     inbox: Inbox
     observer: Observer
-    witness: Witness
+    monitor: CrashMonitor
     devices_in_use: Callable[[], list[str]]
     targets_changed: Callable[[], None]
     on_line: Callable[[socket.socket, ModelSpec], None]
@@ -73,7 +73,7 @@ class Builder:
         self._expects_move = False
         # New code gets a fresh chance in a thread.
         self._identity = hashlib.sha256(f"{spec.label} {self._source.digest}".encode()).hexdigest()[:32]
-        if shared.witness.suspects(self._identity):
+        if shared.monitor.suspects(self._identity):
             self.move(rules.CRASHED)
 
     @property
@@ -158,7 +158,9 @@ class Builder:
         return theirs
 
     def _note_thread(self, worker: Worker, timeout_s: float) -> None:
-        self._shared.witness.note_thread(worker.thread, Occupant(self._identity, self.spec.label, timeout_s))
+        self._shared.monitor.note_thread(
+            worker.thread, ThreadInfo(self._identity, self.spec.label, timeout_s)
+        )
 
     def _process_runner(self, worker: Worker, owner: Owner) -> Runner:
         shared, spec, source = self._shared, worker.spec, self._source

@@ -32,13 +32,15 @@ class HogDetector:
             and worker.handled  # A first call may be importing or compiling.
         ]
         self._strikes = Counter({worker: self._strikes[worker] for worker in suspects})
-        running = {worker: batches[0] for worker in suspects if (batches := worker.flight.batches)}
+        running = {worker: batches[0] for worker in suspects if (batches := worker.in_flight.batches)}
         if len(workers) < 2 or not running:
             return []
         hogging = _hogging(list(running))
         for worker, batch in running.items():
-            started, ended = worker.flight.last_batch_times
-            caught = worker in hogging and (batch in worker.flight.batches or ended - started > SHORT_CALL_S)
+            started, ended = worker.in_flight.last_batch_times
+            caught = worker in hogging and (
+                batch in worker.in_flight.batches or ended - started > SHORT_CALL_S
+            )
             self._strikes[worker] = max(0, self._strikes[worker] + (CAUGHT if caught else LET_GO))
         return [worker for worker in running if self._strikes[worker] >= STRIKES]
 

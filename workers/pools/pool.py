@@ -3,13 +3,13 @@
 import time
 from dataclasses import replace
 
-from ts._optimize.optimizer import ALONE, SHARED_WEIGHTS
 from workers.errors import BadRequest, InvalidModel, QueueFull, ServingError, TimedOut
 from workers.failures import NO_ROOM, Failure
 from workers.handling.repeats import REMEDY, fail_together
 from workers.job import Job
 from workers.logs import log
 from workers.messages import Reply, Request
+from workers.optimize.optimizer import ALONE, SHARED_WEIGHTS
 from workers.outcome import Fault, Outcome, Remedy
 from workers.placement import rules
 from workers.policies import sizes
@@ -56,7 +56,7 @@ class Pool(Roster):
         self.queue.put(job)
         self.last_used, self.used_at = job.arrived, time.time()
         if not self.target:
-            self.on_stir()
+            self.on_demand_changed()
         return job
 
     def scale(self, min_workers: int, max_workers: int, *, wake: bool = True) -> None:
@@ -70,7 +70,7 @@ class Pool(Roster):
         self.target = min(max(self.target, self.least), max_workers) if self.enabled and not asleep else 0
         if max_workers > 1 and not self.spec.sequence_batching:
             self._replace_private_weights()
-        self.on_stir()
+        self.on_demand_changed()
         self._shared.targets_changed()
         self._try_afresh()
 
@@ -159,7 +159,7 @@ class Pool(Roster):
     def _note_size(self, worker: Worker) -> None:
         if worker.size and not worker.outdated:
             self.loaded_size, self.size = worker.size, sizes.largest([worker.size, self.size or worker.size])
-            self.on_stir()
+            self.on_demand_changed()
 
     def on_outcome(self, worker: Worker, jobs: list[Job], outcome: Outcome) -> None:
         if outcome.fault is not None:
@@ -302,7 +302,7 @@ class Pool(Roster):
     def _answer(self, worker: Worker, jobs: list[Job], fault: Fault, *, splittable: bool) -> None:
         """Jobs whose clients have left count too, since the fault may quote their requests."""
         if len(jobs) > 1 and not all(job.done for job in jobs):
-            splittable &= not (worker.flight.mode.stateful or any(job.streaming for job in jobs))
+            splittable &= not (worker.in_flight.mode.stateful or any(job.streaming for job in jobs))
             fault = fail_together(fault, [job.request.id for job in jobs], worker.spec, splittable=splittable)
         for job in jobs:
             job.fail(fault.to_error(job.request.id))

@@ -17,7 +17,9 @@ class Reruns:
 
     def requeue(self, worker: Worker, jobs: list[Job], fault: Fault) -> list[Job]:
         """Put back the jobs that may run again, and return those that must fail."""
-        if fault.remedy is not Remedy.REQUEUE and not worker.flight.mode.repeatable:  # The handler saw them.
+        if (
+            fault.remedy is not Remedy.REQUEUE and not worker.in_flight.mode.repeatable
+        ):  # The handler saw them.
             return jobs
         if any(job.streaming for job in jobs) and fault.remedy is Remedy.REPLACE:
             return jobs
@@ -25,8 +27,8 @@ class Reruns:
         if fault.remedy is not Remedy.REPLACE and all(job.requeues < MAX_REQUEUES for job in fresh):
             for job in fresh:
                 job.requeues += 1
-        elif len(fresh) > 1 and runs_one_batch(worker) and not worker.flight.mode.stateful:
-            self._halve(fresh, worker.flight.deadline, fault)
+        elif len(fresh) > 1 and runs_one_batch(worker) and not worker.in_flight.mode.stateful:
+            self._halve(fresh, worker.in_flight.deadline, fault)
         else:
             return jobs
         self._queue.put_back(fresh)
@@ -51,4 +53,4 @@ class Reruns:
 
 def runs_one_batch(worker: Worker) -> bool:
     """Async calls are not one batch: their halves would be in the next worker together again."""
-    return worker.flight.mode.in_order or not worker.flight.mode.depth
+    return worker.in_flight.mode.in_order or not worker.in_flight.mode.depth

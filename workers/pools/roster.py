@@ -1,6 +1,7 @@
 """The half of a pool that has a target, and starts and retires workers until it is met."""
 
 import abc
+import contextlib
 import enum
 import math
 import time
@@ -10,6 +11,7 @@ from typing import Any
 
 import anyio
 
+from workers.description import Description
 from workers.errors import QueueFull, Unavailable
 from workers.failures import NO_ROOM, Failure, LoadFailed
 from workers.job import Job
@@ -46,7 +48,9 @@ class Roster(abc.ABC):
         self.about: dict[str, Any] = {}  # What its last load reported.
         self.before_load: Callable[[], None] = lambda: None  # Each worker's thread calls it first.
         self.too_large: Callable[[Worker], str] = lambda worker: ""  # And this last.
-        self.on_stir: Callable[[], None] = lambda: None  # It has, or wants, other workers than before.
+        self.on_demand_changed: Callable[[], None] = lambda: (
+            None
+        )  # It has, or wants, other workers than before.
         self.waking = False  # It wants its workers, though no request may be waiting.
         self.claims: list[float] = []  # When each management call that waits for its workers began to.
         self.last_used = self.ready_since = self.load_s = 0.0
@@ -72,6 +76,23 @@ class Roster(abc.ABC):
         self._unready_since = math.inf
         self._next_in_process = ""
         self._changed = anyio.Event()
+
+    @property
+    def description(self) -> Description | None:
+        """What its last load reported, which is remembered while it sleeps. Reading this wakes nothing."""
+        names = {"preprocessWorkers": "preprocess_workers"}
+        return Description(**{names.get(k, k): v for k, v in self.about.items()}) if self.about else None
+
+    async def described(self) -> Description:
+        """Its description, for which it is woken if it has never loaded. Raises ServingError."""
+        while (description := self.description) is None:
+            if self.status in REFUSING:
+                raise self._refusal(self.status)
+            self.waking = not self.target
+            self.on_demand_changed()
+            with contextlib.suppress(LoadFailed):
+                await self.claim_workers()
+        return description
 
     @property
     def status(self) -> Status:
@@ -268,7 +289,7 @@ class Roster(abc.ABC):
         self.workers.remove(worker)
         self.stopped.append(worker)
         jobs = worker.stop(why)
-        for batch in worker.flight.running:
+        for batch in worker.in_flight.running:
             self._shared.observer.batch_lost(self.spec, time.monotonic() - batch.started, batch.jobs, why)
         return jobs
 

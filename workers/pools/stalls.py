@@ -5,7 +5,7 @@ import time
 from weakref import WeakSet
 
 from workers.logs import log
-from workers.pools.witness import Testimony, Witness
+from workers.pools.monitor import CrashMonitor, GilSample
 from workers.scheduling.worker import Worker
 
 MIN_STALL_S = 1.0
@@ -16,9 +16,9 @@ _PROBE_S = 0.002  # It is below the switch interval, so we keep the GIL througho
 class StallDetector:
     """`check` is called on every tick, so a tick that comes late is a stall."""
 
-    def __init__(self, tick_s: float, witness: Witness) -> None:
+    def __init__(self, tick_s: float, monitor: CrashMonitor) -> None:
         self._tick_s = tick_s
-        self._witness = witness
+        self._monitor = monitor
         self._last = time.monotonic()
         self._loop_cpu_s = time.thread_time()
         self._cpu_s: dict[Worker, float] = {}
@@ -30,7 +30,7 @@ class StallDetector:
         last, self._last = self._last, time.monotonic()
         loop_cpu_s, self._loop_cpu_s = self._loop_cpu_s, time.thread_time()
         cpu_s, self._cpu_s = self._cpu_s, cpu_times(threads)
-        seen = self._witness.beat(worker.thread for worker in threads if worker.busy or not worker.loaded)
+        seen = self._monitor.beat(worker.thread for worker in threads if worker.busy or not worker.loaded)
         stalled_s = self._last - last - self._tick_s
         if stalled_s < MIN_STALL_S:
             return 0.0, []
@@ -38,13 +38,13 @@ class StallDetector:
             return stalled_s, []
         running = [worker for worker in threads if _time_in_batch(worker, last, self._last) > stalled_s / 2]
         used_s = {w: self._cpu_s[w] - cpu_s[w] for w in running if w in cpu_s and w in self._cpu_s}
-        running = _not_acquitted(running, used_s, seen, stalled_s)
+        running = _still_suspect(running, used_s, seen, stalled_s)
         burning = [worker for worker in running if used_s.get(worker, 0) > stalled_s / 8]
         # Loading a native library holds the GIL too, but only once. With no witness, it may be a pause.
         explained = seen is None or any(not worker.loaded for worker in threads)
-        return stalled_s, self._convict(burning or ([] if explained else running), stalled_s)
+        return stalled_s, self._blame(burning or ([] if explained else running), stalled_s)
 
-    def _convict(self, suspects: list[Worker], stalled_s: float) -> list[Worker]:
+    def _blame(self, suspects: list[Worker], stalled_s: float) -> list[Worker]:
         """A long call without the GIL looks like one with it. In doubt, wait for it to happen again."""
         free = _running_without_gil(suspects)
         likely = [worker for worker in suspects if worker not in free]
@@ -58,8 +58,8 @@ class StallDetector:
         return again
 
 
-def _not_acquitted(
-    running: list[Worker], used_s: dict[Worker, float], seen: Testimony | None, stalled_s: float
+def _still_suspect(
+    running: list[Worker], used_s: dict[Worker, float], seen: GilSample | None, stalled_s: float
 ) -> list[Worker]:
     if seen is not None and seen.locked_out_s < min(stalled_s / 3, _ENOUGH_LOCKED_OUT_S):
         return []  # The server was paused, or the event loop waited for something else.
@@ -76,7 +76,7 @@ def _running_without_gil(threads: list[Worker]) -> set[Worker]:
 
 
 def _time_in_batch(worker: Worker, start: float, end: float) -> float:
-    spans = [worker.flight.last_batch_times, *((batch.started, end) for batch in worker.flight.batches)]
+    spans = [worker.in_flight.last_batch_times, *((batch.started, end) for batch in worker.in_flight.batches)]
     return max(min(until, end) - max(since, start) for since, until in spans)
 
 

@@ -28,7 +28,7 @@ class Watchdog:
     def __init__(self, pools: Callable[[], list[Pool]], shared: Shared) -> None:
         self.fatal = ""  # Why only a restart of the server can help.
         self.draining = False
-        self._stalls, self._hogs = StallDetector(TICK_S, shared.witness), HogDetector()
+        self._stalls, self._hogs = StallDetector(TICK_S, shared.monitor), HogDetector()
         self._pools = pools
         self._shared = shared
         self._overdue_at: WeakKeyDictionary[Worker, float] = WeakKeyDictionary()

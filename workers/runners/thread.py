@@ -26,8 +26,8 @@ from workers.outcome import Call, Channel, Fault, Interrupted, OpenLine, Outcome
 from workers.placement import rules
 from workers.placement.scan import ScannedCode
 from workers.runners import interrupts, leftovers
+from workers.runners.load_lock import turns
 from workers.runners.shared_state import SharedState
-from workers.runners.turns import turns
 from workers.spec import ModelSpec
 
 # How long one other load may keep us waiting before we go to a process instead.

@@ -116,7 +116,7 @@ class Tenant:
 
 def _capacity(worker: Worker) -> int:
     """The requests that it can have in hand."""
-    return worker.call_size * max(worker.flight.mode.depth, 1)
+    return worker.call_size * max(worker.in_flight.mode.depth, 1)
 
 
 def file_bytes(spec: ModelSpec) -> int:

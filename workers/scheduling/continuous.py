@@ -7,10 +7,10 @@ from workers.job import Job
 from workers.messages import Reply
 from workers.outcome import Outcome
 from workers.scheduling.batch import Batch
-from workers.scheduling.flight import Flight
+from workers.scheduling.in_flight import InFlightBatches
 
 
-class Steps(Flight):
+class Steps(InFlightBatches):
     """Each batch is one step."""
 
     _going_on: Sequence[Job] = ()
@@ -28,9 +28,9 @@ class Steps(Flight):
         if not live:
             return super()._next_jobs()
         room = self.mode.call_size - len(live)
-        if room == 0 or self._taker.should_stop() or live[0].request.alone:
+        if room == 0 or self._consumer.should_stop() or live[0].request.alone:
             return live
-        return live + self._queue.take_now(room, self._taker)
+        return live + self._queue.take_now(room, self._consumer)
 
     def _hold(self, jobs: list[Job], deadline: float) -> Batch | None:
         if batch := super()._hold(jobs, deadline):

@@ -6,7 +6,7 @@ from workers.errors import InvalidModel
 from workers.handling.repeats import may_repeat
 from workers.outcome import BLOCKED_AFTER_S, MAX_ASYNC_CALLS
 from workers.scheduling.continuous import Steps
-from workers.scheduling.flight import Flight, Mode
+from workers.scheduling.in_flight import InFlightBatches, Mode
 from workers.scheduling.queue import BatchQueue
 from workers.scheduling.sequences import SequenceQueue
 from workers.spec import ModelSpec
@@ -14,13 +14,13 @@ from workers.spec import ModelSpec
 
 def choose_mode(spec: ModelSpec) -> Mode:
     """Raises InvalidModel for settings that cannot go together."""
-    mode = Mode(call_size=spec.batch_size, queue=BatchQueue, flight=Flight)
+    mode = Mode(call_size=spec.batch_size, queue=BatchQueue, in_flight=InFlightBatches)
     if spec.async_handler:
         mode = replace(mode, call_size=1, depth=spec.batch_size, grace_s=BLOCKED_AFTER_S)
         if not spec.async_batching:  # TorchServe's form, to which batchSize means nothing.
             mode = replace(mode, depth=MAX_ASYNC_CALLS, no_envelopes="asyncCommunication")
     elif spec.continuous_batching:
-        mode = replace(mode, flight=Steps, stateful=True, no_envelopes="continuousBatching")
+        mode = replace(mode, in_flight=Steps, stateful=True, no_envelopes="continuousBatching")
     if spec.sequence_batching:
         mode = replace(mode, queue=SequenceQueue, stateful=True)
     mode = replace(mode, repeatable=may_repeat(spec) and not mode.stateful)

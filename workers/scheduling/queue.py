@@ -14,7 +14,7 @@ from workers.scheduling import policy
 from workers.spec import ModelSpec
 
 
-class Taker(Protocol):
+class Consumer(Protocol):
     """A worker, as the queue sees it."""
 
     @property
@@ -129,44 +129,46 @@ class BatchQueue:
         with self._lock:
             self._changed.notify_all()
 
-    def take(self, should_stop: Callable[[], bool], taker: Taker | None = None) -> list[Job]:
+    def take(self, should_stop: Callable[[], bool], consumer: Consumer | None = None) -> list[Job]:
         """Block until there is a batch, or return none once `should_stop`. For worker threads."""
         with self._lock:
-            jobs = self._next_batch(should_stop, taker)
+            jobs = self._next_batch(should_stop, consumer)
             if self._waiting:
                 self._changed.notify()  # What is left, or the wake-up that we used, is another's.
             return jobs
 
-    def take_now(self, limit: int, taker: Taker) -> list[Job]:
+    def take_now(self, limit: int, consumer: Consumer) -> list[Job]:
         """Up to `limit` of the jobs that are waiting already, to join a batch that is running."""
         with self._lock:
             self._set_aside_expired(time.monotonic())
-            offered = self._offered_to(taker)
-            return self._pop_batch(offered, limit, taker) if offered and not offered[0].request.alone else []
+            offered = self._offered_to(consumer)
+            return (
+                self._pop_batch(offered, limit, consumer) if offered and not offered[0].request.alone else []
+            )
 
-    def _offered_to(self, taker: Taker | None) -> Sequence[Job]:
+    def _offered_to(self, consumer: Consumer | None) -> Sequence[Job]:
         """The waiting jobs that this worker may take, oldest first."""
         return self._waiting
 
-    def _next_batch(self, should_stop: Callable[[], bool], taker: Taker | None) -> list[Job]:
-        limit = taker.call_size if taker else self._batch_size
+    def _next_batch(self, should_stop: Callable[[], bool], consumer: Consumer | None) -> list[Job]:
+        limit = consumer.call_size if consumer else self._batch_size
         held_back = False
         while not should_stop():
             now = time.monotonic()
             self._set_aside_expired(now)
-            offered = self._offered_to(taker)
+            offered = self._offered_to(consumer)
             if not offered:
                 held_back = False
                 self._changed.wait()
                 continue
             if limit == 1 or self._is_complete(offered):
-                return self._pop_batch(offered, limit, taker)
+                return self._pop_batch(offered, limit, consumer)
             # Never hold a job back until it expires.
             remaining_s = offered[0].arrived + min(self._delay_s, self._max_wait_s / 2) - now
             if remaining_s <= 0:
                 if held_back:
                     self._clients.waited_out(len(self.unanswered))
-                return self._pop_batch(offered, limit, taker)
+                return self._pop_batch(offered, limit, consumer)
             held_back = True
             self._changed.wait(remaining_s)
         return []
@@ -179,7 +181,7 @@ class BatchQueue:
             or not self._clients.expects_more(len(self.unanswered))
         )
 
-    def _pop_batch(self, offered: Sequence[Job], limit: int, taker: Taker | None) -> list[Job]:
+    def _pop_batch(self, offered: Sequence[Job], limit: int, consumer: Consumer | None) -> list[Job]:
         if limit == 1 or offered[0].request.alone:
             jobs = [offered[0]]
         else:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from workers.errors import BadRequest, SequenceLost, Unavailable
 from workers.job import Job
 from workers.messages import Headers, InSequence, Request
-from workers.scheduling.queue import BatchQueue, Taker
+from workers.scheduling.queue import BatchQueue, Consumer
 from workers.spec import ModelSpec
 
 DEFAULT_MAX_IDLE_MS = 60_000
@@ -23,7 +23,7 @@ class _Sequence:
     id: bytes
     opened: float
     active: float
-    worker: Taker | None = None  # The one that holds its state.
+    worker: Consumer | None = None  # The one that holds its state.
     jobs: list[Job] = field(default_factory=list)  # Unanswered, oldest first.
     taken: int = 0
     last_taken: str = ""  # The request's id.
@@ -40,7 +40,7 @@ class SequenceQueue(BatchQueue):
         self._open: dict[bytes, _Sequence] = {}
         self._sequence_of: dict[Job, _Sequence] = {}
         self._lost: dict[bytes, None] = {}  # In the order in which they were last asked for.
-        self._takers: dict[Taker, float] = {}  # With the time by which each must leave.
+        self._takers: dict[Consumer, float] = {}  # With the time by which each must leave.
 
     @property
     def in_use(self) -> bool:
@@ -129,11 +129,11 @@ class SequenceQueue(BatchQueue):
         for job in orphans:
             job.fail(self._lost_error())
 
-    def take(self, should_stop: Callable[[], bool], taker: Taker | None = None) -> list[Job]:
-        assert taker is not None
+    def take(self, should_stop: Callable[[], bool], consumer: Consumer | None = None) -> list[Job]:
+        assert consumer is not None
         with self._lock:
-            self._takers.setdefault(taker, math.inf)
-        return super().take(lambda: should_stop() and not self._stays(taker), taker)
+            self._takers.setdefault(consumer, math.inf)
+        return super().take(lambda: should_stop() and not self._stays(consumer), consumer)
 
     def _admit(self, place: InSequence, job: Job) -> _Sequence:
         spec, sequence_id = self._spec, place.id
@@ -177,7 +177,7 @@ class SequenceQueue(BatchQueue):
 
     # The rest runs in workers' threads, under the lock.
 
-    def _stays(self, worker: Taker) -> bool:
+    def _stays(self, worker: Consumer) -> bool:
         """A worker that is being retired keeps its sequences for up to one `responseTimeout`."""
         if not worker.retiring:
             return False
@@ -186,19 +186,19 @@ class SequenceQueue(BatchQueue):
         own = [sequence for sequence in self._open.values() if sequence.worker is worker]
         return now < leave_by and any(sequence.jobs or not self._scaled_to_zero for sequence in own)
 
-    def _offered_to(self, taker: Taker | None) -> Sequence[Job]:
+    def _offered_to(self, consumer: Consumer | None) -> Sequence[Job]:
         # New sequences go to whichever workers have the fewest.
         load = Counter(sequence.worker for sequence in self._open.values())
         loads = {worker: load[worker] for worker in self._takers if not worker.should_stop()}
-        takes_new = taker in loads and loads[taker] == min(loads.values())
+        takes_new = consumer in loads and loads[consumer] == min(loads.values())
         # An async call whose client has left is answered for, and still runs.
-        running = {job.request.id for job in taker.jobs} if taker else set()
+        running = {job.request.id for job in consumer.jobs} if consumer else set()
         offered = []
         for job in self._waiting:
             sequence = self._sequence_of.get(job)
             if sequence is None or (
                 self._is_next(job, sequence, running)
-                and (sequence.worker is taker if sequence.worker else takes_new)
+                and (sequence.worker is consumer if sequence.worker else takes_new)
             ):
                 offered.append(job)
         return offered
@@ -209,11 +209,11 @@ class SequenceQueue(BatchQueue):
             return all(earlier.streaming for earlier in sequence.jobs[: sequence.jobs.index(job)])
         return sequence.jobs[0] is job and sequence.last_taken not in running
 
-    def _pop_batch(self, offered: Sequence[Job], limit: int, taker: Taker | None) -> list[Job]:
-        jobs = super()._pop_batch(offered, limit, taker)
+    def _pop_batch(self, offered: Sequence[Job], limit: int, consumer: Consumer | None) -> list[Job]:
+        jobs = super()._pop_batch(offered, limit, consumer)
         for job in jobs:
             if sequence := self._sequence_of.get(job):
-                sequence.worker, sequence.last_taken = taker, job.request.id
+                sequence.worker, sequence.last_taken = consumer, job.request.id
                 sequence.taken += 1
         self._changed.notify_all()  # Who has the fewest may have changed.
         return jobs

@@ -16,7 +16,7 @@ from workers.placement.rules import Placement
 from workers.policies.sizes import Size
 from workers.runners.base import Runner
 from workers.runners.gauge import Gauge
-from workers.scheduling.flight import Mode
+from workers.scheduling.in_flight import Mode
 from workers.scheduling.inbox import Inbox
 from workers.scheduling.queue import BatchQueue
 from workers.scheduling.warmup import warm_up
@@ -108,7 +108,7 @@ class Worker:
         self.size: Size | None = None  # Measured once it has loaded.
         self.cpu_clock: int | None = None
         self.runner = make_runner(self)
-        self.flight = mode.flight(spec, mode, owner.queue, self, inbox, partial(owner.on_outcome, self))
+        self.in_flight = mode.in_flight(spec, mode, owner.queue, self, inbox, partial(owner.on_outcome, self))
         self._owner = owner
         self._inbox = inbox
         self._load_deadline = math.inf
@@ -122,15 +122,15 @@ class Worker:
 
     @property
     def call_size(self) -> int:
-        return self.flight.mode.call_size
+        return self.in_flight.mode.call_size
 
     @property
     def jobs(self) -> list[Job]:
-        return self.flight.jobs
+        return self.in_flight.jobs
 
     @property
     def busy(self) -> bool:
-        return bool(self.flight.batches)
+        return bool(self.in_flight.batches)
 
     @property
     def stopped(self) -> bool:
@@ -142,7 +142,7 @@ class Worker:
 
     @property
     def deadline(self) -> float:
-        return min(self._load_deadline, self.flight.deadline)
+        return min(self._load_deadline, self.in_flight.deadline)
 
     def become(self, state: State, why: str) -> None:
         if state not in _NEXT[self.state]:
@@ -155,13 +155,13 @@ class Worker:
 
     def extend_deadline(self, seconds: float) -> None:
         self._load_deadline += seconds
-        self.flight.extend(seconds)
+        self.in_flight.extend(seconds)
 
     def stop(self, why: str) -> list[Job]:
         """Return the jobs that it was running. Whatever it does from now on is dropped."""
         self.become(State.STOPPED, why)
-        self.flight.close()
-        running = dict.fromkeys(job for batch in self.flight.running for job in batch.jobs)
+        self.in_flight.close()
+        running = dict.fromkeys(job for batch in self.in_flight.running for job in batch.jobs)
         self._owner.queue.put_back([job for job in self.jobs if job not in running])
         return list(running)
 
@@ -183,7 +183,7 @@ class Worker:
             failure = Failure.from_exception("death" if self.loaded else "load", error, self.spec.model_dir)
             fault = Fault(Remedy.REPLACE, f"Worker died: {failure.type}", failure)
         finally:
-            self.flight.close()
+            self.in_flight.close()
             self._inbox.post(self._owner.on_stopped, self, fault)
             self.runner.close()
 
@@ -205,7 +205,7 @@ class Worker:
         fault = fault or self._weigh()
         self._load_deadline = math.inf
         if outcome.pace is not None:
-            self.flight.set_pace(outcome.pace)
+            self.in_flight.set_pace(outcome.pace)
         if fault is None:
             self._inbox.post(self._owner.on_loaded, self, outcome, load_s)
             # The pool may still discard a worker that it takes to be loading, so that must hold no job.
@@ -219,10 +219,10 @@ class Worker:
 
     def _serve(self) -> Fault | None:
         """Run batches until the worker should stop, or return the fault that ends it."""
-        if self.flight.mode.depth and not self.should_stop():
-            return self.runner.serve(self.flight, self._owner.torch_threads)
+        if self.in_flight.mode.depth and not self.should_stop():
+            return self.runner.serve(self.in_flight, self._owner.torch_threads)
         tags = logs.current.tags
-        for batch in self.flight:
+        for batch in self.in_flight:
             tags["request"] = batch.requests[0].id
             outcome = self.runner.run(batch.requests, batch, self._owner.torch_threads)
             del tags["request"]

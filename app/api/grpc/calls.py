@@ -16,7 +16,7 @@ from app.api.grpc.schema import Fields, Message
 from app.registry.model import Model
 from app.server import Server
 from app.service.access import Access
-from app.tracing.visits import Visit, current_visit
+from app.tracing.records import RequestRecord, current_record
 from workers.errors import BadRequest, ClientLeft, ServingError, TimedOut
 from workers.hub import cut_headers
 from workers.messages import Headers, Reply
@@ -61,7 +61,7 @@ class BoundMethod:
 
     async def _answer(self, _requests: object, context: Any) -> bytes | None:
         call = Rpc(self, context)
-        current_visit.set(call.visit)  # Each call has a task of its own.
+        current_record.set(call.record)  # Each call has a task of its own.
         status = ClientLeft.status  # Cancelling a call, or its deadline, cancels this task.
         try:
             self.server.keys.check(self.method.access, call.authorization)
@@ -75,7 +75,7 @@ class BoundMethod:
             error = call.explain(raised, call.id)
             status = error.status
         finally:
-            call.count(status, call.visit)
+            call.count(status, call.record)
         await call.fail(error)
         return None
 
@@ -90,16 +90,18 @@ class Rpc:
         self.authorization = dict(metadata).get("authorization")
         self.headers: Headers = [(key.encode(), value.encode(errors="replace")) for key, value in metadata]
         self._route = route
-        self.visit = self.new_visit()
-        self.id = self.visit.id
+        self.record = self.new_record()
+        self.id = self.record.id
         self._context = context
         self._writing = anyio.Lock(fast_acquire=True)  # gRPC takes one write at a time.
 
-    def new_visit(self) -> Visit:
-        return self.server.predictions.new_visit("gRPC", self._route.name, self.headers)
+    def new_record(self) -> RequestRecord:
+        return self.server.predictions.new_record("gRPC", self._route.name, self.headers)
 
     def all_trailers(self) -> list[tuple[str, str]]:
-        return [(name.decode(), value.decode()) for name, value in self.visit.reply_headers()] + self.trailers
+        return [
+            (name.decode(), value.decode()) for name, value in self.record.reply_headers()
+        ] + self.trailers
 
     def tell_of_cuts(self, reply: Reply) -> None:
         """Say in the trailers what HTTP says in headers: that an input was cut, and why a text ended."""
@@ -161,17 +163,17 @@ class Rpc:
         log.error("Failed to answer %s", self._route.name, exc_info=error, extra={"request": request_id})
         return ServingError(f"The server met an unexpected {type(error).__name__} (request {request_id})")
 
-    def count(self, status: int, visit: Visit) -> None:
+    def count(self, status: int, record: RequestRecord) -> None:
         """`status` is what HTTP would have answered."""
         self.server.metrics.response_sent(status, self._scope() if self.server.metrics.logs_access else None)
-        if status == 200 and visit.job is not None:  # The handler may have set another status below 400.
-            status = visit.job.status
-        visit.log(status, always=self.server.settings.access_log)
-        self.server.predictions.finish(visit, status)
+        if status == 200 and record.job is not None:  # The handler may have set another status below 400.
+            status = record.job.status
+        record.log(status, always=self.server.settings.access_log)
+        self.server.predictions.finish(record, status)
 
     def _scope(self) -> dict[str, Any]:
         """What the access log reads of an ASGI scope."""
         host, _, port = unquote(self._context.peer() or "").partition(":")[2].rpartition(":")
         client = (host, port) if port.isdigit() else None
         call = {"method": "gRPC", "path": "/".join(self._route.name.rsplit(".", 1)), "http_version": "2.0"}
-        return call | {"client": client, "relight.arrived": self.visit.arrived}
+        return call | {"client": client, "relight.arrived": self.record.arrived}

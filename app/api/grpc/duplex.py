@@ -7,7 +7,7 @@ import anyio
 
 from app.api.grpc.calls import Rpc
 from app.api.grpc.schema import Fields, Message
-from app.tracing.visits import current_visit
+from app.tracing.records import current_record
 from workers.errors import BadRequest, ClientLeft, ServingError, Unavailable
 
 MAX_UNANSWERED = 32  # Requests of one call. Past it nothing more is read, and the client waits.
@@ -81,8 +81,8 @@ class Duplex:
         self._room.release()
 
     async def _serve(self, request: Message | BadRequest) -> None:
-        current_visit.set(visit := self._call.new_visit())  # Each request has a task of its own.
-        request_id, status = visit.id, ClientLeft.status
+        current_record.set(record := self._call.new_record())  # Each request has a task of its own.
+        request_id, status = record.id, ClientLeft.status
         try:
             if isinstance(request, BadRequest):
                 raise request
@@ -94,4 +94,4 @@ class Duplex:
             with contextlib.suppress(ClientLeft):
                 await self._call.send(self._refusal(None if request is raised else request, error))
         finally:
-            self._call.count(status, visit)
+            self._call.count(status, record)

@@ -10,7 +10,7 @@ from app.api.grpc.tensors import read_parameters, read_reply, read_request, resp
 from app.registry.model import Model
 from app.service import oip as oip_service
 from app.service.access import Access
-from app.tracing.visits import current_visit
+from app.tracing.records import current_record
 from workers.errors import BadRequest, ModelNotFound, ServingError
 from workers.formats import oip
 from workers.handling import envelopes
@@ -75,8 +75,8 @@ def _work(call: Rpc, request: Message, request_id: str) -> Request:
 
 def _response(model: Model, request: Message, reply: Reply, request_id: str, **parameters: bool) -> Fields:
     raise_for_status(reply)
-    visit = current_visit.get()
-    spec = (visit and visit.spec) or model.spec  # A sequence may have kept it with another version.
+    record = current_record.get()
+    spec = (record and record.spec) or model.spec  # A sequence may have kept it with another version.
     message = replace(
         read_reply(reply), id=request.id or request_id, model_name=spec.name, model_version=spec.version
     )

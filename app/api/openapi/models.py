@@ -20,7 +20,7 @@ _read_from_files: weakref.WeakKeyDictionary[Pool, Json] = weakref.WeakKeyDiction
 
 
 async def about_of(pool: Pool) -> Json:
-    """What the model takes and gives, as `workers/handling/typed/schemas.py` words it, if that is known."""
+    """What the model takes and gives, as `workers/handling/native/schemas.py` words it, if that is known."""
     if pool.spec.envelope:  # The body is then the envelope's.
         return {}
     if pool.about:

@@ -21,8 +21,8 @@ import pydantic
 import relight
 from workers.handling.entry import handler_module
 from workers.handling.modules import own_module_file
-from workers.handling.typed import forms, schemas
-from workers.handling.typed.inputs import Inputs
+from workers.handling.native import forms, schemas
+from workers.handling.native.inputs import Inputs
 from workers.spec import ModelSpec
 
 MAX_SOURCE_BYTES = 2**20  # Of one file.

@@ -20,12 +20,12 @@ from app.config.settings import ModelSettings, Settings, WorkflowSettings
 from app.hosting.logs import configure_logging
 from app.registry import startup
 from app.registry.resolve import resolve, unmatched_overrides, with_requirements
-from app.server import supervisor_options
+from app.server import manager_options
 from app.sources.opener import Opener, fallback_name
 from app.sources.scratch import Scratch
 from app.workflows.archive import configured_workflows, fallback_workflow_name, store_of
 from workers.errors import ServingError
-from workers.supervisor import Supervisor
+from workers.manager import PoolManager
 
 
 def check_all(settings: Settings, sample_file: Path | None, *, verbose: bool) -> tuple[bool, bool]:
@@ -59,9 +59,9 @@ async def _check_all(
     events, reports = Events(), list[Report]()
     served: dict[str, list[str]] = {}
     # With no crash folder: a check must not change where the real server places a model.
-    supervisor = Supervisor(supervisor_options(settings), events)
+    manager = PoolManager(manager_options(settings), events)
     with contextlib.closing(Scratch()) as scratch:
-        async with supervisor.running():
+        async with manager.running():
             for declared in models:
                 opener = Opener(
                     settings=settings,
@@ -70,17 +70,17 @@ async def _check_all(
                     checkpoint=from_thread.check_cancelled,
                 )
                 with _reporting(fallback_name(declared), reports) as report:
-                    await _check_one(declared, opener, supervisor, events, sample, report, served)
+                    await _check_one(declared, opener, manager, events, sample, report, served)
             for workflow in workflows:
                 with _reporting(fallback_workflow_name(workflow), reports) as report:
-                    await check_workflow(workflow, settings, supervisor, events, sample, report, served)
+                    await check_workflow(workflow, settings, manager, events, sample, report, served)
     for warning in unmatched_overrides(settings, served):
         warn(warning)
     failed = [report.title for report in reports if not report.passed]
     if len(reports) > 1:
         summary = f"\n{len(reports) - len(failed)} of {len(reports)} passed."
         console().print(f"{summary} Failed: {', '.join(failed)}" if failed else summary)
-    return not failed, supervisor.running_threads > 0
+    return not failed, manager.running_threads > 0
 
 
 @contextlib.contextmanager
@@ -95,7 +95,7 @@ def _reporting(title: str, reports: list[Report]) -> Iterator[Report]:
 async def _check_one(
     declared: ModelSettings,
     opener: Opener,
-    supervisor: Supervisor,
+    manager: PoolManager,
     events: Events,
     sample: SampleInput | None,
     report: Report,
@@ -107,7 +107,7 @@ async def _check_one(
         served.setdefault(model.spec.name, []).append(model.spec.version)
         for warning in model.warnings:
             report.add("warning", warning, "yellow")
-        await ModelCheck(model, supervisor, events, report).run(sample, lambda: opener.restore(thorough=True))
+        await ModelCheck(model, manager, events, report).run(sample, lambda: opener.restore(thorough=True))
     except (ServingError, OSError) as error:
         report.fail("open", error)
     finally:

@@ -18,11 +18,11 @@ from app.service.predictions import join
 from workers.errors import ServingError, TimedOut
 from workers.failures import Failure, LoadFailed
 from workers.handling.repeats import REMEDY
+from workers.manager import PoolManager
 from workers.messages import Reply
 from workers.pools.observer import Observer
 from workers.pools.pool import Pool
 from workers.spec import ModelSpec
-from workers.supervisor import Supervisor
 
 _HANG_REPORT_S = 30
 _STOP_S = 10
@@ -51,14 +51,14 @@ class Events(Observer):
 
 
 class ModelCheck:
-    def __init__(self, model: Resolved, supervisor: Supervisor, events: Events, report: Report) -> None:
+    def __init__(self, model: Resolved, manager: PoolManager, events: Events, report: Report) -> None:
         self._spec = dataclasses.replace(model.spec, client_timeout_ms=0, refuse_when_busy=False)
-        self._supervisor = supervisor
+        self._manager = manager
         self._events = events
         self._report = report
 
     async def run(self, sample: SampleInput | None, before_load: Callable[[], None]) -> None:
-        pool = await self._supervisor.add(self._spec, at_startup=True)
+        pool = await self._manager.add(self._spec, at_startup=True)
         pool.before_load = before_load
         mode = pool.builder.mode
         # Splitting a failed batch would hide the very thing that we look for.
@@ -73,9 +73,9 @@ class ModelCheck:
                 if self._report.passed and sample and answered:
                     await self._try_again(pool, sample)
         finally:
-            await self._supervisor.remove(pool, 0)
+            await self._manager.remove(pool, 0)
         if self._report.passed and self._spec.optimize == "fast":
-            await compare_with_exact(self._supervisor, self._spec, sample, before_load, self._report)
+            await compare_with_exact(self._manager, self._spec, sample, before_load, self._report)
 
     async def _load(self, pool: Pool) -> bool:
         started, before = time.monotonic(), _resident_mb(os.getpid())
@@ -168,7 +168,7 @@ class ModelCheck:
         """A worker read its limit when it began to wait, so it sees a new one only after another request."""
         if self._spec.batch_size == 1:
             for worker in pool.workers:
-                worker.flight.mode = dataclasses.replace(worker.flight.mode, call_size=2)
+                worker.in_flight.mode = dataclasses.replace(worker.in_flight.mode, call_size=2)
             await self._send(pool, sample, 1)
 
     async def _send(self, pool: Pool, sample: SampleInput, count: int) -> Sequence[Reply]:

@@ -14,11 +14,11 @@ from app.cli.output.samples import SampleInput
 from app.service.predictions import join
 from workers.errors import ServingError
 from workers.failures import LoadFailed
+from workers.manager import PoolManager
 from workers.messages import Reply
 from workers.pools.pool import Pool
 from workers.scheduling.modes import choose_mode
 from workers.spec import ModelSpec
-from workers.supervisor import Supervisor
 
 WARM_UP_CALLS = 6  # The first calls choose the fast paths, record graphs, and run both ways to compare.
 MIN_CALLS = 3
@@ -36,7 +36,7 @@ class _Measured(NamedTuple):
 
 
 async def compare_with_exact(
-    supervisor: Supervisor,
+    manager: PoolManager,
     spec: ModelSpec,
     sample: SampleInput | None,
     before_load: Callable[[], None],
@@ -48,8 +48,8 @@ async def compare_with_exact(
     if choose_mode(spec).stateful:
         return report.add("speed-up", "not measured, since this model does not take plain batches", "dim")
     try:
-        exact = await _measure(supervisor, dataclasses.replace(spec, optimize="exact"), sample, before_load)
-        fast = await _measure(supervisor, spec, sample, before_load)
+        exact = await _measure(manager, dataclasses.replace(spec, optimize="exact"), sample, before_load)
+        fast = await _measure(manager, spec, sample, before_load)
     except LoadFailed as error:
         return report.fail("speed-up", error.failure.summary, error.failure, spec.model_dir)
     except ServingError as error:
@@ -113,10 +113,10 @@ def _speed_up(exact_s: float, fast_s: float, how: str) -> str:
 
 
 async def _measure(
-    supervisor: Supervisor, spec: ModelSpec, sample: SampleInput, before_load: Callable[[], None]
+    manager: PoolManager, spec: ModelSpec, sample: SampleInput, before_load: Callable[[], None]
 ) -> _Measured:
     crowd = spec.batch_size * BATCHES_IN_FLIGHT
-    pool = await supervisor.add(dataclasses.replace(spec, queue_size=crowd), at_startup=True)
+    pool = await manager.add(dataclasses.replace(spec, queue_size=crowd), at_startup=True)
     pool.before_load = before_load
     try:
         pool.scale(1, 1)
@@ -129,7 +129,7 @@ async def _measure(
         return _Measured(answers, alone_s, batched_s, pool.about["optimizations"])
     finally:
         workers = list(pool.workers)
-        await supervisor.remove(pool, 0)
+        await manager.remove(pool, 0)
         for worker in workers:
             await anyio.to_thread.run_sync(worker.thread.join, _STOP_S)
 

@@ -14,20 +14,20 @@ from app.workflows.run import Run
 from app.workflows.workflow import Workflow
 from workers.errors import ServingError
 from workers.failures import LoadFailed
-from workers.supervisor import Supervisor
+from workers.manager import PoolManager
 
 
 async def check_workflow(
     declared: WorkflowSettings,
     settings: Settings,
-    supervisor: Supervisor,
+    manager: PoolManager,
     events: Events,
     sample: SampleInput | None,
     report: Report,
     served: dict[str, list[str]],
 ) -> None:
     """`served` gains the names and versions of its nodes."""
-    registry = Registry(settings, supervisor)
+    registry = Registry(settings, manager)
     workflows, started = Workflows(registry), time.monotonic()
     async with registry.running():
         try:

@@ -30,7 +30,7 @@ async def announce(server: Server) -> bool:
     registry = server.registry
 
     def loading() -> list[str]:
-        return [pool.spec.name for pool in list(server.supervisor.pools) if pool.status is Status.LOADING]
+        return [pool.spec.name for pool in list(server.manager.pools) if pool.status is Status.LOADING]
 
     with showing_progress(loading, getattr(sys.stderr, "original", sys.stderr)):
         with contextlib.suppress(ServingError):  # A shutdown.

@@ -15,8 +15,8 @@ from app.registry.startup import EXAMPLE
 from app.service.predictions import describe
 from app.sources.opener import ARRAY_HANDLER
 from workers.errors import ServingError
-from workers.handling.typed.calls import NO_SERVER
-from workers.handling.typed.examples import IMAGE
+from workers.handling.native.calls import NO_SERVER
+from workers.handling.native.examples import IMAGE
 from workers.messages import Field, Request
 from workers.pools.pool import Pool
 from workers.scheduling.warmup import sample_request

@@ -15,7 +15,7 @@ from app.cli.torchserve import pidfile
 
 if TYPE_CHECKING:
     from app.config.settings import TorchServeSettings
-    from app.supervision.plan import Seat
+    from app.supervision.plan import ProcessSlot
 
 log = logging.getLogger("relight.config")
 
@@ -137,7 +137,7 @@ def _start(args: argparse.Namespace) -> int:
         return supervise(settings, _serve, files=[file], started_line=_STARTED, ready_fd=args.ready_fd)
 
 
-def _serve(settings: "TorchServeSettings", seat: "Seat") -> int:
+def _serve(settings: "TorchServeSettings", slot: "ProcessSlot") -> int:
     """This runs in the server's process."""
     from app.hosting.listeners import serve_until_stopped
     from app.main import App
@@ -145,9 +145,9 @@ def _serve(settings: "TorchServeSettings", seat: "Seat") -> int:
     def opened() -> None:
         log.info("Serving inference on %s", settings.inference_address)
 
-    if not seat.index:
+    if not slot.index:
         _report(settings)
-    return serve_until_stopped(App(settings, seat), settings, seat, opened)
+    return serve_until_stopped(App(settings, slot), settings, slot, opened)
 
 
 def _settings(args: argparse.Namespace) -> "TorchServeSettings":

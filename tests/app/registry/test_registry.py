@@ -11,8 +11,8 @@ from app.registry.registry import Registry
 from app.service import management
 from tests.support.server import write_mar
 from workers.errors import InvalidModel, ModelNotFound, Unavailable
-from workers.spec import SupervisorOptions
-from workers.supervisor import Supervisor
+from workers.manager import PoolManager
+from workers.spec import ManagerOptions
 
 pytestmark = pytest.mark.anyio
 
@@ -39,8 +39,8 @@ def started(tmp_path, store, monkeypatch):
     @contextlib.asynccontextmanager
     async def start(restored=(), **settings):
         defaults = {"model_store": store, "load_models": [], "state_dir": tmp_path / "state"}
-        registry = Registry(Settings(**defaults | settings), Supervisor(SupervisorOptions()))
-        async with registry.running(), registry.supervisor.running():
+        registry = Registry(Settings(**defaults | settings), PoolManager(ManagerOptions()))
+        async with registry.running(), registry.manager.running():
             await registry.load_at_startup(restored)
             yield registry
         assert list(tmp_path.glob("relight-models-*")) == []
@@ -126,7 +126,7 @@ async def test_a_cancelled_caller_does_not_stop_a_registration_halfway(started):
             caller.cancel_scope.cancel()
         assert not changed.is_set()
         await changed.wait()
-        assert registry.supervisor.pools == [registry.get("m").pool]
+        assert registry.manager.pools == [registry.get("m").pool]
 
 
 async def test_a_failed_install_leaves_the_name_free(started, store):

@@ -6,9 +6,9 @@ import anyio
 import pytest
 
 from tests.support.server import wait_for
+from workers.manager import PoolManager
 from workers.messages import Field, Request
-from workers.spec import ModelSpec, SupervisorOptions
-from workers.supervisor import Supervisor
+from workers.spec import ManagerOptions, ModelSpec
 
 pytestmark = pytest.mark.anyio
 
@@ -28,9 +28,9 @@ async def test_a_request_is_answered_if_its_model_is_scaled_down_just_as_a_load_
 ):
     (tmp_path / "handler.py").write_text(WAITS_AT_GATE.format(gate=str(gate)))
     gate.touch()
-    supervisor = Supervisor(SupervisorOptions())
-    async with supervisor.running():
-        pool = await supervisor.add(
+    manager = PoolManager(ManagerOptions())
+    async with manager.running():
+        pool = await manager.add(
             ModelSpec(name="m", model_dir=tmp_path, handler="handler.py", isolation=isolation)
         )
         pool.scale(1, 1)

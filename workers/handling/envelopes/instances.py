@@ -7,7 +7,7 @@ from ts.context import RequestProcessor
 from workers.errors import BadRequest
 from workers.formats import codec
 from workers.handling.envelopes.opened import OpenedRequest
-from workers.handling.typed.refusals import first_refusal
+from workers.handling.native.refusals import first_refusal
 
 
 class Instances(OpenedRequest):

@@ -16,7 +16,7 @@ from workers.handling.envelopes import arrays
 from workers.handling.envelopes.opened import WrongResults, split
 from workers.handling.envelopes.signature import CONFIG_KEY, Signature, discover
 from workers.handling.envelopes.v2 import V2Request
-from workers.handling.typed.returns import Filter
+from workers.handling.native.returns import Filter
 
 # What torch says of an input with the wrong shape or type. Only that line is the client's to see.
 _MISFIT = re.compile(

@@ -11,7 +11,7 @@ from workers.formats.oip import Message, Tensor
 from workers.handling.envelopes import arrays
 from workers.handling.envelopes.opened import OpenedRequest
 from workers.handling.envelopes.signature import number_in
-from workers.handling.typed.refusals import first_refusal
+from workers.handling.native.refusals import first_refusal
 from workers.outcome import Fault
 
 

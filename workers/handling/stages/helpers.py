@@ -17,8 +17,8 @@ from workers.failures import Failure
 from workers.handling import deaths
 from workers.handling.handler import Handler
 from workers.handling.stages import helper, transfer
+from workers.handling.stages.fork_server import HelperForkServer
 from workers.handling.stages.plan import Plan
-from workers.handling.stages.template import Template
 from workers.logs import log
 from workers.messages import Request
 from workers.outcome import Fault, Remedy
@@ -58,7 +58,7 @@ class Helpers:
         self._slots = slots = [_Slot() for _ in range(plan.helpers)]
         self._seconds_a_row = MIN_SHARE_S
         self._closed = False
-        self._template = Template(
+        self._template = HelperForkServer(
             lambda at, link: helper.main(
                 handler, plan.method, Connection(link), slots[at].memory, slots[at].dumps
             )

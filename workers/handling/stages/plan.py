@@ -4,8 +4,8 @@ import inspect
 import math
 from typing import Any, NamedTuple
 
-from ts._optimize.optimizer import is_ours
 from workers import host
+from workers.optimize.optimizer import is_ours
 from workers.spec import ModelSpec
 
 MAX_AUTOMATIC_HELPERS = 16

@@ -5,13 +5,13 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from ts._optimize.schedule import Schedule
 from ts.utils.util import PredictionException
 from workers.handling.exchange import Exchange
 from workers.handling.stages.helper import Answer, Failed, Prepared, Refused
 from workers.handling.stages.plan import Plan, Unfit
 from workers.handling.stages.transfer import Parted
 from workers.messages import Sample
+from workers.optimize.schedule import Schedule
 
 
 class StandIn:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from transformers.generation.continuous_batching.requests import RequestStatus
 
-from ts._optimize.cuda import refusing_to_wait
+from workers.optimize.cuda import refusing_to_wait
 
 READ_TOKENS = (4096, 8192, 16_384, 32_768, 65_536)  # How much of the cache a graph reads.
 

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 import orjson
 import transformers
 
-from ts._optimize import Optimizer
 from ts.context import Context
 from ts.utils.util import PredictionException
 from workers.hub.finish import end_tokens, report_finish
@@ -19,6 +18,7 @@ from workers.hub.generation.text import NewText
 from workers.hub.inputs import as_object, parse
 from workers.hub.loading import Loader, token_limit
 from workers.hub.schemas import about
+from workers.optimize import Optimizer
 
 
 class _Asked(NamedTuple):

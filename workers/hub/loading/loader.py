@@ -9,12 +9,12 @@ from typing import Any, Self
 
 import transformers
 
-from ts._optimize.sharing import share_weights
 from ts.context import Context
 from workers.hub.loading.folders import local_view
 from workers.hub.loading.kernels import allow_downloads
 from workers.hub.loading.weights import apply_adapter, check_weights
 from workers.hub.options import HubOptions
+from workers.optimize.sharing import share_weights
 
 _NO_LIMIT = 1_000_000  # Tokenizers give a huge length for "unknown".
 _DEFAULT_TOKEN_LIMIT = 8192

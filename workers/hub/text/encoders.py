@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
-from ts._optimize import Optimizer
 from workers.hub.forms import Truncation
 from workers.hub.loading import Loader
 from workers.hub.task import in_groups
 from workers.hub.text.tokens import Tokens
+from workers.optimize import Optimizer
 
 Pair = tuple[str, str]
 Step = Callable[..., torch.Tensor]  # From a model, a padded batch and any constants, to a row for each text.

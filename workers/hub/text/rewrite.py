@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 import transformers
 
-from ts._optimize import Optimizer
 from ts.context import Context
 from workers.hub import FinishReason
 from workers.hub.finish import finish_of, finish_of_all
@@ -16,6 +15,7 @@ from workers.hub.padding import may_share_a_batch, padded
 from workers.hub.task import Task, in_groups, report_progress
 from workers.hub.text.base import sent_a_list
 from workers.hub.text.tokens import Tokens
+from workers.optimize import Optimizer
 
 MAX_REWRITES = 64  # Each is a whole generation.
 MAX_TOGETHER = 16  # Texts that are decoded at once, each with its beams.

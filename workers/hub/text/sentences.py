@@ -7,8 +7,6 @@ from typing import Any
 
 import torch
 
-from ts._optimize import Optimizer
-from ts._optimize.sharing import share_weights
 from workers.hub import ADAPTER_CONFIG
 from workers.hub.forms import Truncation
 from workers.hub.inputs import refusal, too_long
@@ -17,6 +15,8 @@ from workers.hub.loading.weights import apply_adapter
 from workers.hub.task import in_groups
 from workers.hub.text.encoders import Encoder, OptimizedEncoder, Pair
 from workers.hub.text.tokens import Tokens
+from workers.optimize import Optimizer
+from workers.optimize.sharing import share_weights
 
 _ROUTER_CONFIGS = ("router_config.json", "config.json")  # The second is its older name.
 

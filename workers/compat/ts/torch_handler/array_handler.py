@@ -6,11 +6,11 @@ from typing import Any
 
 import torch
 
-from ts._optimize.optimizer import is_ours
 from ts._rows import payload
 from ts.torch_handler._signature import Input, inputs_of
 from ts.torch_handler.base_handler import BaseHandler
 from ts.utils.util import PredictionException
+from workers.optimize.optimizer import is_ours
 
 Tensors = list[torch.Tensor]
 

@@ -13,9 +13,6 @@ import torch
 from torch.profiler import record_function
 
 from ts._libraries import unsupported
-from ts._optimize.layout import ChannelsLast
-from ts._optimize.optimizer import Optimizer, is_ours
-from ts._optimize.sharing import share_weights
 from ts._rows import payload
 from ts.context import Context
 from ts.handler_utils.timer import timed
@@ -24,6 +21,9 @@ from ts.torch_handler._checkpoints import setup_ort_session
 from ts.torch_handler._model_file import choose_model_class, import_model_file
 from ts.torch_handler._profiler import profiling
 from ts.utils.util import PredictionException, load_label_mapping
+from workers.optimize.layout import ChannelsLast
+from workers.optimize.optimizer import Optimizer, is_ours
+from workers.optimize.sharing import share_weights
 
 logger = logging.getLogger(__name__)
 

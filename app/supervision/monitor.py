@@ -1,0 +1,194 @@
+"""The witness: a process that sees the server crash or freeze, which the server itself cannot report.
+
+The server names the model in each worker's thread, and beats on every tick with the threads that are busy.
+`faulthandler`, which needs no GIL, sends every thread's stack down a second pipe on a crash or on request.
+"""
+
+import contextlib
+import os
+import re
+import signal
+import sys
+from collections.abc import Iterable, Sequence
+from multiprocessing.connection import Connection, wait
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+
+from app.supervision import evidence
+from app.supervision.evidence import End, Suspect
+from app.supervision.voice import Voice
+from workers import host
+from workers.failures import clip, in_handler
+
+DUMP_SIGNAL = signal.SIGURG  # A process that has no handler for it ignores it.
+END_SIGNAL = signal.SIGXCPU  # For a container's first process, which SIGKILL cannot reach from inside.
+
+LOOK_EVERY_S = 0.1
+NO_HANDLER_FREEZE_S = 120.0  # The limit when no handler holds the GIL, so that no timeout applies.
+_LOOKS_PER_VERDICT = 50  # So no freeze under 5 s ends the server: starting again would take as long.
+_ASKS = 4  # In one look. A thread that waits for the GIL wakes every 5 ms to ask for it again.
+
+_STACK = re.compile(r"^(Current thread|Thread) 0x([0-9a-f]+).*\n((?:  .*\n)*)", re.MULTILINE)
+_FATAL = re.compile(r"^Fatal Python error: (.*)$", re.MULTILINE)
+
+
+class Case(NamedTuple):
+    pid: int
+    loop_native_id: int
+    voice: Voice
+    folders: Sequence[Path]
+
+
+class WorkerThread(NamedTuple):
+    ident: int
+    native_id: int
+    identity: str
+    label: str
+    timeout_s: float
+
+
+class ProcessMonitor:
+    def __init__(self, line: Connection, dumps: Connection) -> None:
+        self._line, self._dumps = line, dumps
+        self._case: Case = line.recv()
+        os.set_blocking(line.fileno(), False)
+        self._threads: dict[int, WorkerThread] = {}
+        self._busy: list[int] = []
+        self._oom_kills = host.oom_kills()
+        self._reset()
+
+    def _reset(self) -> None:
+        self._looks = 0  # Counting these leaves out any time for which we were paused too.
+        self._blocked: dict[int, int] = {}
+        self._waiting: set[int] = set()
+        self._computing: set[int] = set()
+        self._frozen: End | None = None
+
+    @property
+    def _silent_s(self) -> float:
+        return self._looks * LOOK_EVERY_S
+
+    def run(self) -> None:
+        """Return when the server has ended. One that ends properly kills us first."""
+        while True:
+            ready = wait([self._line, self._dumps], LOOK_EVERY_S)
+            gone = not self._hear() or os.getppid() != self._case.pid
+            if self._dumps.poll() and _FATAL.search(dump := self._read_dump()):
+                return self._report(self._crash(dump))
+            if gone:
+                return self._report(self._kill())
+            if not ready and (frozen := self._look()):
+                self._report(frozen._replace(what=f"froze for {self._silent_s:.0f} s"))
+                return os.kill(self._case.pid, END_SIGNAL if self._case.pid == 1 else signal.SIGKILL)
+
+    def _hear(self) -> bool:
+        """Return whether the line is still open."""
+        try:
+            while self._line.poll():
+                if isinstance(message := self._line.recv(), list):
+                    self._busy = message
+                    self._reset()
+                else:
+                    self._threads[message.ident] = message
+        except (EOFError, OSError):
+            return False
+        return True
+
+    def _look(self) -> End | None:
+        """The event loop is silent. Return the freeze, once it has gone on for too long."""
+        if psutil.Process(self._case.pid).status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP):
+            return None
+        self._looks += 1
+        if self._looks > 1:  # One beat may be a little late.
+            self._testify()
+        return None if self._looks % _LOOKS_PER_VERDICT else self._judge()
+
+    def _testify(self) -> None:
+        """Tell the server who waits for the GIL. It reads this when it runs again."""
+        ids = [self._case.loop_native_id, *(thread.native_id for thread in self._threads.values())]
+        now = {each: activity for each in ids if (activity := host.thread_activity(each))}
+        before, self._blocked = self._blocked, {each: now[each].times_blocked for each in now}
+        waiting = {each for each, count in self._blocked.items() if count - before.get(each, count) >= _ASKS}
+        self._waiting |= waiting
+        self._computing = {each for each in now if now[each].running}
+        if self._locks_out_the_loop(waiting):
+            with contextlib.suppress(OSError):  # The line is full, and has said enough.
+                self._line.send(waiting)
+
+    def _locks_out_the_loop(self, waiting: set[int]) -> bool:
+        loop = self._case.loop_native_id
+        return loop in waiting or loop not in self._blocked  # The second is a system that does not say.
+
+    def _judge(self) -> End | None:
+        waiting, self._waiting = self._waiting, set()
+        locked_out = self._locks_out_the_loop(waiting)
+        if not locked_out and self._silent_s < NO_HANDLER_FREEZE_S:
+            return None
+        os.kill(self._case.pid, DUMP_SIGNAL)
+        dump = self._read_dump() if self._dumps.poll(1) else ""
+        running = self._in_handlers(dump) if locked_out else []
+        holding = [each for each in running if each[0].native_id not in waiting]
+        holding = [each for each in holding if each[0].native_id in self._computing] or holding
+        known, self._frozen = self._frozen, _end("froze", holding, dump)
+        if self._silent_s >= max((thread.timeout_s for thread, _ in holding), default=NO_HANDLER_FREEZE_S):
+            return self._frozen
+        if not known:
+            self._say(self._frozen, f"has stood still for {self._silent_s:.0f} s")
+        return None
+
+    def _read_dump(self) -> str:
+        """`faulthandler` writes a few bytes at a time."""
+        chunks = []
+        while self._dumps.poll(LOOK_EVERY_S) and (chunk := os.read(self._dumps.fileno(), 65536)):
+            chunks.append(chunk)
+            if chunk.endswith(b")\n") and b"\nExtension modules" in b"".join(chunks):
+                break  # A crash ends so. If the server is a container's first process, we go when it goes.
+        return b"".join(chunks).decode(errors="replace")
+
+    def _in_handlers(self, dump: str) -> list[tuple[WorkerThread, str]]:
+        stacks = {int(ident, 16): frames for _, ident, frames in _STACK.findall(dump) if in_handler(frames)}
+        return [(thread, stacks[ident]) for ident, thread in self._threads.items() if ident in stacks]
+
+    def _crash(self, dump: str) -> End:
+        crashed = [
+            (self._threads[int(ident, 16)], frames)
+            for kind, ident, frames in _STACK.findall(dump)
+            if kind == "Current thread" and int(ident, 16) in self._threads
+        ]
+        # A crash in one of torch's own threads names no worker, so all that were running are suspects.
+        return _end(f"crashed ({_FATAL.findall(dump)[0]})", crashed or self._in_handlers(dump), dump)
+
+    def _kill(self) -> End:
+        if self._frozen:
+            return self._frozen._replace(what=f"was killed, having stood still for {self._silent_s:.0f} s")
+        busy = [(self._threads[ident], "") for ident in self._busy if ident in self._threads]
+        if host.oom_kills() != self._oom_kills:
+            return _end("was killed for lack of memory", busy, "")
+        return _end("was killed, or left through os._exit,", busy, "")._replace(certain=False)
+
+    def _report(self, end: End) -> None:
+        evidence.record(end, self._case.folders)
+        self._say(end, end.what)
+
+    def _say(self, end: End, what: str) -> None:
+        voice = self._case.voice
+        for _, label, stack in end.suspects:
+            voice.error(
+                f"The server {what} while this model was running in a thread", model=label, stack=stack
+            )
+        if not end.suspects:
+            voice.error(f"The server {what} outside any model", stack=end.stacks)
+
+
+def _end(what: str, running: Iterable[tuple[WorkerThread, str]], dump: str) -> End:
+    suspects = {thread.identity: Suspect(thread.identity, thread.label, stack) for thread, stack in running}
+    return End(what, list(suspects.values()), stacks="" if suspects else clip(dump))
+
+
+if __name__ == "__main__":
+    for signum in signal.SIGTERM, signal.SIGHUP:  # A service manager signals every process at once.
+        signal.signal(signum, signal.SIG_IGN)
+    with contextlib.suppress(ProcessLookupError, psutil.NoSuchProcess):
+        ProcessMonitor(Connection(int(sys.argv[1])), Connection(int(sys.argv[2]))).run()

@@ -1,0 +1,195 @@
+"""The supervisor: it holds the ports, and starts a server process again when that dies."""
+
+import contextlib
+import math
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from multiprocessing.connection import wait
+
+from app.supervision.introductions import Introductions
+from app.supervision.plan import HURRY, LEAVING, MEETING, OPENED, STOP_SIGNALS, read_plan
+
+RESTART_DELAYS_S = (0, 1, 2, 4, 8)  # After one more death in a row, the supervisor gives up.
+STEADY_AFTER_S = 60  # A process that lived this long starts the count afresh.
+EXIT_GRACE_S = 10  # What a stopping server gets beyond `shutdown_timeout`, or after a second Ctrl+C.
+
+
+@dataclass(eq=False)
+class _Slot:
+    """One server process, through all its lives."""
+
+    index: int
+    process: subprocess.Popen[bytes] | None = None
+    line: socket.socket | None = None
+    news: bytes = b""  # What it has told us in this life.
+    start_at: float = 0.0  # When it started, or is due to.
+    deaths: int = 0  # In a row.
+
+
+class Supervisor:
+    def __init__(self, plan_fd: int) -> None:
+        self._plan_fd, self._plan = plan_fd, read_plan(plan_fd)
+        self._slots = [_Slot(index) for index in range(self._plan.processes)]
+        self._introductions = Introductions()
+        self._run_dir = ""
+        self._has_opened = self._stopping = self._gave_up = False
+        self._kill_at = math.inf
+        self._status = 0
+        # Their other ends close only when we die, and the server dies then too. A pipe signals one process.
+        self._lifelines = [os.pipe()[0] for _ in self._slots]
+        self._signals, self._wakeup = socket.socketpair()
+        self._wakeup.setblocking(False)
+        signal.set_wakeup_fd(self._wakeup.fileno(), warn_on_full_buffer=False)
+        for signum in (*STOP_SIGNALS, signal.SIGCHLD):
+            signal.signal(signum, lambda *_: None)  # Its number arrives through `_signals`.
+
+    def run(self) -> int:
+        """Return the exit status."""
+        try:
+            while not self._stopping or any(slot.process for slot in self._slots):
+                self._wait(self._do_what_is_due())
+        finally:
+            shutil.rmtree(self._run_dir, ignore_errors=True)
+        for file in () if self._gave_up else self._plan.files:  # A pid file that stays shows a crash.
+            with contextlib.suppress(OSError):
+                file.unlink()
+        return self._status
+
+    def _do_what_is_due(self) -> float:
+        """Return when the next thing is."""
+        now = time.monotonic()
+        if now >= self._kill_at:
+            self._plan.voice.error("The server did not stop when it was told to, so it is killed")
+            self._signal_all(signal.SIGKILL)
+            self._kill_at = math.inf
+        if self._stopping:
+            return self._kill_at
+        for slot in self._slots:
+            if slot.process is None and now >= slot.start_at:
+                self._start(slot)
+        return min((slot.start_at for slot in self._slots if slot.process is None), default=math.inf)
+
+    def _start(self, slot: _Slot) -> None:
+        if not os.path.isdir(self._run_dir):
+            self._run_dir = tempfile.mkdtemp(prefix="relight-run-")
+        slot.line, theirs = socket.socketpair()
+        slot.line.setblocking(False)
+        slot.news, slot.start_at = b"", time.monotonic()
+        descriptors = self._plan_fd, theirs.fileno(), self._lifelines[slot.index]
+        arguments = map(str, (slot.index, *descriptors))
+        signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+        with theirs:
+            slot.process = subprocess.Popen(
+                [sys.executable, "-P", "-u", "-m", "app.cli.supervised", *arguments],
+                pass_fds=[*descriptors, self._plan.tally_fd, *self._plan.sockets.values()],
+                env=os.environ | {"RELIGHT_RUN_DIR": self._run_dir},
+            )
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+
+    def _wait(self, until: float) -> None:
+        timeout_s = None if math.isinf(until) else max(0.0, until - time.monotonic())
+        ready = wait([self._signals, *(slot.line for slot in self._slots if slot.line)], timeout_s)
+        for slot in self._slots:
+            self._listen_to(slot)
+        signals = self._signals.recv(256) if self._signals in ready else b""
+        for signum in signals:  # These come first: a server that got the same one is not to start again.
+            if signum != signal.SIGCHLD:
+                self._stop(signum)
+        self._reap()
+
+    def _listen_to(self, slot: _Slot) -> None:
+        if slot.line is None:
+            return
+        try:
+            told = slot.line.recv(16)
+        except BlockingIOError:
+            return
+        except OSError:
+            told = b""
+        slot.news += told
+        if not told:
+            self._hang_up(slot)
+        elif MEETING in told:
+            self._introductions.arrive(slot.index, slot.line)
+        if not self._has_opened and all(OPENED in each.news for each in self._slots):
+            self._announce()
+
+    def _hang_up(self, slot: _Slot) -> None:
+        self._introductions.depart(slot.index)
+        if slot.line:
+            slot.line.close()
+        slot.line = None
+
+    def _reap(self) -> None:
+        """As a container's first process we also inherit every orphan."""
+        with contextlib.suppress(ChildProcessError):
+            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+                for slot in self._slots:
+                    if slot.process and slot.process.pid == ended[0]:
+                        code = slot.process.returncode = os.waitstatus_to_exitcode(ended[1])
+                        self._listen_to(slot)
+                        self._hang_up(slot)
+                        slot.process = None
+                        self._ended(slot, code)
+
+    def _ended(self, slot: _Slot, code: int) -> None:
+        status, meant_it = 128 - code if code < 0 else code, LEAVING in slot.news
+        # Starting again cannot mend a mistake in the configuration.
+        refused = not slot.deaths and code > 0 and (meant_it or OPENED not in slot.news)
+        if self._stopping or refused or (meant_it and code == 0):
+            return self._finish(status)
+        slot.deaths = 1 if time.monotonic() - slot.start_at > STEADY_AFTER_S else slot.deaths + 1
+        who = "The server" if len(self._slots) == 1 else f"Server process {slot.index}"
+        how = _how(code)
+        if slot.deaths > len(RESTART_DELAYS_S):
+            self._plan.voice.error(f"{who} {how}. After {slot.deaths} in a row, relight exits")
+            self._gave_up = True
+            return self._finish(status or 1)
+        delay_s = RESTART_DELAYS_S[slot.deaths - 1]
+        slot.start_at = time.monotonic() + delay_s
+        when = f"in {delay_s} s" if delay_s else "now"
+        return self._plan.voice.error(f"{who} {how}, and starts again {when}")
+
+    def _finish(self, status: int) -> None:
+        self._status = self._status or status
+        if not self._stopping:
+            self._stop(signal.SIGTERM)
+
+    def _stop(self, signum: int) -> None:
+        if not self._stopping:
+            for descriptor in self._plan.sockets.values():
+                os.close(descriptor)  # New connections are refused once the server closes its own.
+            self._stopping = True
+            self._kill_at = time.monotonic() + self._plan.shutdown_timeout_s + EXIT_GRACE_S
+            signum = signal.SIGTERM
+        elif signum != signal.SIGTERM:  # A second Ctrl+C.
+            signum = HURRY
+            self._kill_at = min(self._kill_at, time.monotonic() + EXIT_GRACE_S)
+        self._signal_all(signum)
+
+    def _signal_all(self, signum: int) -> None:
+        for slot in self._slots:
+            if slot.process:
+                os.kill(slot.process.pid, signum)  # `send_signal` would reap it behind our back.
+
+    def _announce(self) -> None:
+        self._has_opened = True
+        if line := self._plan.started_line:
+            with contextlib.suppress(OSError):
+                os.write(1, f"{line}\n".encode())
+        if self._plan.ready_fd:
+            with contextlib.suppress(OSError), open(self._plan.ready_fd, "wb", buffering=0) as pipe:
+                pipe.write(OPENED)
+
+
+def _how(code: int) -> str:
+    if code >= 0:
+        return f"exited with status {code}"
+    return f"was ended by signal {-code} ({signal.strsignal(-code)})"

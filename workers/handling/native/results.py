@@ -1,0 +1,163 @@
+"""From what a handler gives to bytes and a Content-Type, whole or in pieces, and back again."""
+
+import base64
+import dataclasses
+import io
+import mimetypes
+import re
+import sys
+from pathlib import Path, PurePath
+from typing import Any
+
+import orjson
+import pydantic_core
+
+from relight import Upload
+from workers.formats import codec
+from workers.handling.native import files, values
+from workers.handling.native.annotations import Kind, kind_of_class
+from workers.handling.native.returns import Narrowed
+
+JSON = codec.JSON
+JSON_LINES = "application/x-ndjson"
+EVENTS = "text/event-stream"
+TEXT = "text/plain; charset=utf-8"
+BINARY = "application/octet-stream"
+NPY = "application/x-npy"
+
+_OPTIONS = orjson.OPT_NON_STR_KEYS | orjson.OPT_PASSTHROUGH_DATACLASS
+_PNG_MODES = ("1", "L", "LA", "P", "I;16", "RGB", "RGBA")
+_LINE_BREAK = re.compile(rb"\r\n|\r|\n")
+
+
+def encode(value: Any, accept: str = "") -> tuple[bytes, str]:
+    """The body and its Content-Type. Raises TypeError for what has no such form."""
+    if isinstance(value, str):
+        return value.encode(), TEXT
+    if hasattr(type(value), "__pydantic_serializer__") or isinstance(value, dict | list):
+        return to_json(value), JSON
+    if NPY in accept and kind_of_class(type(value)) is Kind.ARRAY:
+        import numpy as np
+
+        np.save(file := io.BytesIO(), _to_numpy(value), allow_pickle=False)
+        return file.getvalue(), NPY
+    return as_file(value) or (to_json(value), JSON)
+
+
+def as_file(value: Any) -> tuple[bytes, str] | None:
+    """The contents and type of a value that is a file of some kind."""
+    if isinstance(value, bytes | bytearray | memoryview):
+        return bytes(value), BINARY
+    if isinstance(value, Upload):
+        return value.data, value.content_type
+    if isinstance(value, PurePath):
+        content_type, compression = mimetypes.guess_type(value.name)
+        try:
+            return Path(value).read_bytes(), BINARY if compression else content_type or BINARY
+        except OSError as error:  # Its message would give the client the whole path.
+            raise ValueError(f"the file {value.name!r} cannot be read: {error.strerror}") from None
+    if isinstance(value, getattr(sys.modules.get("PIL.Image"), "Image", ())):
+        image: Any = value
+        if image.mode not in _PNG_MODES:
+            image = image.convert("RGBA" if image.has_transparency_data else "RGB")
+        image.save(file := io.BytesIO(), "PNG", compress_level=1)  # Several times as fast as the default.
+        return file.getvalue(), "image/png"
+    return None
+
+
+def to_json(value: Any) -> bytes:
+    """Always valid JSON: NaN and infinity become null."""
+    if serializer := getattr(type(value), "__pydantic_serializer__", None):
+        return _serialized(value, serializer)
+    try:
+        return orjson.dumps(value, default=_for_orjson, option=_OPTIONS)
+    except orjson.JSONEncodeError:
+        return orjson.dumps(_prepared(value), option=_OPTIONS)
+
+
+def _serialized(value: Any, serializer: Any) -> bytes:
+    data: bytes = serializer.to_json(value, by_alias=True, fallback=_simpler)
+    # A model's `ser_json_inf_nan` may ask for these as bare words.
+    may_be_loose = data.find(b"NaN") >= 0 or data.find(b"Infinity") >= 0
+    return codec.compact(codec.loads(data)) if may_be_loose and not codec.is_json(data) else data
+
+
+def _prepared(value: Any) -> Any:
+    """The slow way, for what orjson never asks about: NumPy's keys and huge integers."""
+    if isinstance(value, dict):
+        return {codec.plain(key) if hasattr(key, "tolist") else key: _prepared(value[key]) for key in value}
+    if isinstance(value, list):
+        return list(map(_prepared, value))
+    if type(value) is int:
+        return orjson.Fragment(str(value))
+    if value is None or isinstance(value, str | bool | orjson.Fragment) or type(value) is float:
+        return value
+    return _prepared(_for_orjson(value))
+
+
+def _for_orjson(value: Any) -> Any:
+    if hasattr(type(value), "__pydantic_serializer__"):
+        return orjson.Fragment(to_json(value))
+    if isinstance(value, Narrowed):
+        return orjson.Fragment(_serialized(value.value, value.serializer))
+    if dataclasses.is_dataclass(value):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if isinstance(value, tuple | set | frozenset):
+        return list(value)
+    try:
+        return _simpler(value)
+    except TypeError:
+        return pydantic_core.to_jsonable_python(value, fallback=_simpler)
+
+
+def _simpler(value: Any) -> Any:
+    if file := as_file(value):
+        text = base64.b64encode(file[0]).decode()
+        return text if isinstance(value, bytes | bytearray) else f"data:{file[1]};base64,{text}"
+    return codec.plain(value)
+
+
+def _to_numpy(array: Any) -> Any:
+    if not hasattr(array, "detach"):
+        return array
+    array = codec.dense(array)
+    return (array.float() if str(array.dtype) == "torch.bfloat16" else array).numpy(force=True)
+
+
+def frame(value: Any, accept: str, earlier: str) -> tuple[bytes, str]:
+    """One piece of a stream: an event if the client asks for those, else text, bytes or a line of JSON.
+
+    `earlier` is the Content-Type of the stream so far.
+    """
+    if EVENTS in accept:
+        data = value.encode() if isinstance(value, str) else to_json(value)
+        return b"".join(b"data: %b\n" % line for line in _LINE_BREAK.split(data)) + b"\n", EVENTS
+    if isinstance(value, str | bytes | bytearray | Upload) and earlier != JSON_LINES:
+        return encode(value)
+    return to_json(value) + b"\n", JSON_LINES
+
+
+def decode(body: bytes, content_type: str) -> Any:
+    """What a model's reply stands for. A TorchServe handler's text has no Content-Type."""
+    media_type = content_type.partition(";")[0].strip().lower()
+    if media_type == JSON_LINES:
+        return [codec.loads(line) for line in body.splitlines() if line.strip()]
+    if values.is_json(media_type):
+        return codec.loads(body)
+    if media_type == NPY:
+        return files.read_npy(body)
+    try:
+        if media_type.startswith("image/"):
+            from PIL import Image
+
+            return Image.open(io.BytesIO(body))
+        return body.decode() if not media_type or media_type.startswith("text/") else body
+    except (OSError, UnicodeDecodeError):
+        return body
+
+
+def decode_piece(body: bytes, content_type: str) -> list[Any]:
+    """The values in one piece of a stream. The last piece often has none."""
+    if not body:
+        return []
+    return decode(body, content_type) if content_type.startswith(JSON_LINES) else [decode(body, content_type)]

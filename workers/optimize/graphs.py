@@ -1,0 +1,177 @@
+"""Replay a model's kernels from graphs, one for each shape, in bounded memory."""
+
+import math
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, Protocol
+
+import torch
+from torch.utils import _pytree as pytree
+
+from workers.optimize import shapes
+from workers.optimize.checks import copied, map_tensors, tensors_in
+from workers.optimize.cuda import Recording
+from workers.optimize.operations import Operations
+from workers.optimize.optimizer import Unsafe
+
+MAX_GRAPHS = 128
+MAX_REMEMBERED_SHAPES = 4096
+
+
+class Recorder(Protocol):
+    budget: int  # In bytes.
+
+    def record(self, function: Callable[[], Any]) -> Recording:
+        """It may call the function several times. The last is the one that it records."""
+
+    def release(self) -> None: ...
+
+
+@dataclass
+class _Graph:
+    inputs: list[torch.Tensor]
+    recording: Recording
+    # A graph holds only addresses. This keeps the memory at them, even if a cache lets go of its tensor.
+    memory: list[torch.UntypedStorage]
+    checked: set[bool] = field(default_factory=set)  # Whether with padding, without, or both.
+    proven: bool = False  # Whether it has been checked on inputs other than those it was recorded with.
+
+    @property
+    def input_bytes(self) -> int:
+        return _bytes(self.inputs)
+
+
+class Graphs:
+    """Graphs of `function`. They are right only while the model is unchanged, which the caller checks.
+
+    `compare(found, expected)` raises if the two differ. With `pads`, the first dimension is a batch of
+    independent rows, and is padded to a few sizes. `own_code` says that not all the code is a library's.
+    """
+
+    def __init__(
+        self,
+        recorder: Recorder,
+        function: Callable[[Any], Any],
+        compare: Callable[[Any, Any], None],
+        *,
+        pads: bool,
+        own_code: bool,
+    ) -> None:
+        self._recorder = recorder
+        self._function = function
+        self._compare = compare
+        self._pads = pads
+        self._own_code = own_code
+        self._graphs: dict[Hashable, _Graph] = {}
+        self._seen: set[Hashable] = set()
+        self._too_large = math.inf  # Inputs of this many bytes run without a graph.
+
+    def find(self, inputs: Any) -> Callable[[], Any] | None:
+        """What gives the output for these inputs from a graph. A shape gets its graph when it comes again."""
+        leaves, layout = pytree.tree_flatten(inputs)
+        tensors = [each for each in leaves if isinstance(each, torch.Tensor)]
+        counts = {len(each) if each.dim() else 0 for each in tensors}
+        rows = counts.pop() if self._pads and len(counts) == 1 else 0
+        padded = rows and shapes.bucket(rows)
+        key = (str(layout), _switches(), *(_signature(each, padded) for each in leaves))
+        size = _bytes(tensors) * padded // rows if rows else _bytes(tensors)
+        if key in self._graphs or self._should_record(key, size):
+            return partial(self._run, key, inputs, tensors, rows, padded)
+        return None
+
+    def clear(self) -> None:
+        self._graphs.clear()
+        self._recorder.release()
+
+    def _should_record(self, key: Hashable, size: int) -> bool:
+        if key not in self._seen:
+            if len(self._seen) >= MAX_REMEMBERED_SHAPES:
+                self._seen.clear()
+            self._seen.add(key)
+            return False
+        return len(self._graphs) < MAX_GRAPHS and size < self._too_large
+
+    def _run(self, key: Hashable, inputs: Any, tensors: list[torch.Tensor], rows: int, padded: int) -> Any:
+        if (graph := self._graphs.get(key)) is None:
+            graph = self._graphs[key] = self._record(inputs, padded)
+        # A graph that ignores its inputs is still right for those that it was recorded with.
+        proves = not graph.proven and not all(map(_holds, graph.inputs, tensors))
+        output = _replay(graph, tensors, rows, padded)
+        if proves or (rows < padded) not in graph.checked:
+            self._compare(output, self._function(copied(inputs)))
+            graph.checked.add(rows < padded)
+            graph.proven |= proves
+            del graph  # Its memory can be released only once nothing refers to it.
+            self._keep_to_budget()
+        return output
+
+    def _record(self, inputs: Any, padded: int) -> _Graph:
+        calls: list[Operations] = []
+
+        def call() -> Any:
+            # Libraries read values on the host to choose a kernel, but not while they are being recorded.
+            calls.append(Operations(fixed, refuse=self._own_code))
+            own = map_tensors(lambda each: each, fixed)  # The function may change its dicts and lists.
+            with calls[-1]:
+                return self._function(own)
+
+        with torch.inference_mode():
+            fixed = map_tensors(lambda each: _grown(each, padded), inputs)
+            recording = self._recorder.record(call)
+        if calls[-1].obstacle:
+            raise Unsafe(calls[-1].obstacle)
+        return _Graph(tensors_in(fixed), recording, list(calls[-1].read.values()))
+
+    def _keep_to_budget(self) -> None:
+        """Shared memory is freed only as a whole. The largest shape gains least, so it does not come back."""
+        if (
+            sum(each.recording.size + each.input_bytes for each in self._graphs.values())
+            > self._recorder.budget
+        ):
+            self._too_large = max(each.input_bytes for each in self._graphs.values())
+            self.clear()
+
+
+def _switches() -> Hashable:
+    """What decides a call's kernels from outside the model."""
+    return torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda")
+
+
+def _signature(leaf: Any, padded: int) -> Hashable:
+    if isinstance(leaf, torch.Tensor):
+        return (padded, *leaf.shape[1:]) if padded else tuple(leaf.shape), leaf.dtype
+    return repr(leaf)
+
+
+def _holds(fixed: torch.Tensor, tensor: torch.Tensor) -> bool:
+    return torch.equal(fixed[: len(tensor)] if tensor.dim() else fixed, tensor)
+
+
+def _grown(tensor: torch.Tensor, padded: int) -> torch.Tensor:
+    if not padded:
+        return tensor.clone()
+    grown = tensor.new_empty(padded, *tensor.shape[1:])
+    _fill(grown, tensor)
+    return grown
+
+
+def _fill(fixed: torch.Tensor, tensor: torch.Tensor) -> None:
+    """Every row is written, so nothing of an earlier client's input is left."""
+    fixed[: len(tensor)] = tensor
+    fixed[len(tensor) :] = tensor[:1]
+
+
+def _replay(graph: _Graph, tensors: list[torch.Tensor], rows: int, padded: int) -> Any:
+    with torch.inference_mode():
+        for fixed, tensor in zip(graph.inputs, tensors, strict=True):
+            if rows < padded:
+                _fill(fixed, tensor)
+            else:
+                fixed.copy_(tensor)
+        graph.recording.replay()
+    return map_tensors(lambda each: (each[:rows] if rows < padded else each).clone(), graph.recording.output)
+
+
+def _bytes(tensors: list[torch.Tensor]) -> int:
+    return sum(each.nbytes for each in tensors)

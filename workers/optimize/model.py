@@ -1,0 +1,271 @@
+"""One model behind its fast paths: choose them on the first input, guard them on each call, and fall back."""
+
+import math
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+
+from workers.optimize import precision
+from workers.optimize.checks import Judge, all_finite, copied, is_plain_data, map_tensors, noise
+from workers.optimize.cuda import CudaRecorder
+from workers.optimize.graphs import Graphs, Recorder
+from workers.optimize.layout import ChannelsLast
+from workers.optimize.operations import WRITES, Operations
+from workers.optimize.optimizer import MODEL_PATHS, Optimizer, Unsafe
+from workers.optimize.schedule import CHECK_EVERY, Schedule
+from workers.optimize.state import State
+
+GRAPHS = "CUDA graphs"
+MIN_SPEED_UP = 1.1  # For which a CPU gives up any digits.
+TIMING_ROUNDS = 3
+MAX_FRESH_STARTS = 3  # In a row. Each costs a client the time that it takes to choose the paths again.
+
+Inputs = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+class FastModel:
+    """Calling it gives what `step(model, ...)` gives, within the tolerance of what is in use.
+
+    The paths are layers: graphs replay the copy in a lower precision, if there is one, or else the model.
+    Both are thrown away as soon as the model's state changes. `step` itself must depend on nothing that does.
+
+    `batched` says that the first dimension of the inputs and outputs is a batch. `private` says that no
+    handler of the user's can reach the model.
+    """
+
+    def __init__(
+        self,
+        optimizer: Optimizer,
+        model: Any,
+        step: Callable[..., Any],
+        *,
+        batched: bool = False,
+        private: bool = False,
+        vectors: bool = False,
+        channels_last: bool = True,
+        graphs: bool = True,
+        recorder: Recorder | None = None,
+    ) -> None:
+        self._optimizer = optimizer
+        self._model = model
+        self._step = step
+        self._batched = batched
+        self._private = private
+        self._vectors = vectors
+        self._layout = ChannelsLast(optimizer, model)
+        self._wants_layout = channels_last and optimizer.device != "mps"
+        self._recorder = recorder
+        self._may_record = graphs and (optimizer.on_cuda or recorder is not None)
+        has_paths = self._wants_layout or self._may_record or optimizer.level == "fast"
+        self._settled = optimizer.level == "off" or not (has_paths and isinstance(model, torch.nn.Module))
+        self._state: State | None = None  # The model as it was when the next two were made.
+        self._copy: precision.Copy | None = None
+        self._graphs: Graphs | None = None
+        self._judge, self._schedule = Judge(), Schedule()
+        self._fresh_starts = 0
+        self._has_run = True  # Whether the model's own Python has, since its state was last checked.
+
+    @property
+    def wants_few_shapes(self) -> bool:
+        return self._graphs is not None
+
+    @property
+    def noise(self) -> float:
+        """How far two right ways of running it may differ."""
+        return noise(self._model)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.is_grad_enabled():
+            with torch.inference_mode():
+                return self(*args, **kwargs)
+        inputs = self._on_device((args, kwargs))
+        if change := self._change():
+            self._start_afresh(change)
+        if not self._settled:
+            return self._settle(inputs)
+        if self._state is None or not is_plain_data(inputs):
+            return self._plain(inputs)
+        return self._run_fast(inputs)
+
+    def plainly(self, *args: Any, **kwargs: Any) -> Any:
+        """The model's own answer, by no fast path."""
+        with torch.inference_mode():
+            return self._plain(self._on_device((args, kwargs)))
+
+    def _on_device(self, inputs: Inputs) -> Inputs:
+        return inputs if self._optimizer.device == "cpu" else map_tensors(self._optimizer.to_device, inputs)
+
+    def _run(self, model: Any, inputs: Inputs) -> Any:
+        self._has_run |= model is self._model
+        return self._step(model, *inputs[0], **inputs[1])
+
+    def _plain(self, inputs: Inputs) -> Any:
+        try:
+            return self._layout.run(partial(self._run, self._model, inputs))
+        finally:
+            if self._copy is not None:
+                self._copy.writes.forgive()
+
+    # Each call.
+
+    def _change(self) -> str:
+        if self._state is None or (self._private and not (self._has_run or self._state.has_own_code)):
+            return ""  # A library's model that we alone hold can change only when it runs.
+        self._has_run = False
+        return self._state.change() or ("a weight" if self._copy and self._copy.writes.happened() else "")
+
+    def _run_fast(self, inputs: Inputs) -> Any:
+        replay = self._graphs and self._graphs.find(inputs)
+        if not (replay or self._copy):
+            return self._plain(inputs)
+        try:
+            output = replay() if replay else self._copy and self._copy(inputs)
+            if self._schedule.due() or (self._copy and not all_finite(output)):
+                # A client's own NaN gives the same NaN both ways, and so passes.
+                self._compare(output, self._plain(copied(inputs)))
+        except precision.Changed as change:
+            self._start_afresh(str(change))
+            return self._plain(inputs)
+        except Exception as error:
+            cause = error.with_traceback(None)  # Its frames hold tensors, and memory may be what ran out.
+        else:
+            if replay:
+                self._optimizer.use(GRAPHS)
+            return output
+        expected = self._plain(copied(inputs))  # If this raises too, the input is to blame.
+        if replay and self._is_right_without_graphs(inputs, expected):
+            self._may_record = False
+            self._optimizer.drop(GRAPHS, cause)
+        elif self._copy is not None:
+            self._optimizer.drop(self._copy.name, cause)
+            self._copy = None
+        self._layer_graphs()
+        return expected
+
+    def _compare(self, found: Any, expected: Any) -> None:
+        self._judge.compare(found, expected, self._copy.tolerance if self._copy else self.noise)
+
+    def _is_right_without_graphs(self, inputs: Inputs, expected: Any) -> bool:
+        try:
+            if self._copy is not None:
+                self._compare(self._copy(inputs), expected)
+        except Exception:
+            return False
+        return True
+
+    def _start_afresh(self, change: str) -> None:
+        """Throw away what was made from the model. It is made again, unless this keeps happening."""
+        reason = f"{change} changes between calls"
+        for path in (self._copy and self._copy.name), (self._graphs and GRAPHS):
+            if path:
+                self._optimizer.leave_out(path, reason)
+        self._state = self._copy = None
+        self._layer_graphs()
+        self._fresh_starts = 1 if self._schedule.calls >= CHECK_EVERY else self._fresh_starts + 1
+        self._schedule = Schedule()
+        self._settled = self._fresh_starts > MAX_FRESH_STARTS
+        if self._settled:
+            self._optimizer.drop(MODEL_PATHS, reason)
+
+    # Choosing the paths.
+
+    def _settle(self, inputs: Inputs) -> Any:
+        """The first input that the model accepts gets the plain answer, and decides what later ones get."""
+        try:
+            state = State(self._model)
+        except Unsafe as obstacle:
+            self._settled = True
+            self._optimizer.drop(MODEL_PATHS, obstacle)
+            return self._plain(inputs)
+        sample = copied(inputs)
+        with Operations(inputs) as operations:
+            expected = self._plain(inputs)
+        self._settled = True
+        if not (is_plain_data(sample) and is_plain_data(expected)):
+            self._optimizer.drop(MODEL_PATHS, "it takes or returns objects other than tensors and constants")
+        elif change := state.change():  # It may only have filled a cache, which the next call will show.
+            self._start_afresh(change)
+        elif operations.writes:
+            self._optimizer.drop(MODEL_PATHS, WRITES)
+        else:  # The call left no trace, so it can be repeated.
+            self._choose_paths(sample, expected)
+        return expected
+
+    def _choose_paths(self, sample: Inputs, expected: Any) -> None:
+        if self._wants_layout:
+            self._wants_layout = False
+            self._layout.adopt(lambda: self._run(self._model, copied(sample)))
+        self._state = state = State(self._model)
+        if self._optimizer.level == "fast":
+            self._choose_precision(state, sample, expected)
+            self._state = State(self._model)  # Python leaves a note on each class that it copies.
+        if self._may_record and state.doubt:
+            self._may_record = False
+            self._optimizer.drop(GRAPHS, f"{state.doubt}, and a graph would not follow that")
+        self._layer_graphs()
+
+    def _choose_precision(self, state: State, sample: Inputs, expected: Any) -> None:
+        """A GPU takes the first that is right. A CPU takes the quickest, if that beats the plain model."""
+        device = self._optimizer.device
+        watch = not self._private or bool(state.doubt)  # Such code may load weights in a thread of its own.
+        best, chosen = 0.0, None
+        for each in precision.candidates(device, vectors=self._vectors):
+            try:
+                copy = precision.Copy(each, self._model, state, self._run, sample, watch_weights=watch)
+                self._judge.compare(copy(sample), expected, each.tolerance)
+                gain = self._gain(state, copy, sample) if device == "cpu" else math.inf
+            except Exception as error:
+                self._optimizer.drop(each.name, error)
+                continue
+            if chosen is not None and gain < best:
+                self._optimizer.drop(each.name, f"{chosen.name} is quicker")
+                continue
+            if gain < MIN_SPEED_UP:
+                self._optimizer.drop(each.name, f"it ran at only {gain:.2f} times the speed of float32")
+                continue
+            if chosen is not None:
+                self._optimizer.drop(chosen.name, f"{each.name} is quicker")
+            best, chosen = gain, copy
+            self._optimizer.use(each.name)
+            if device != "cpu":
+                break
+        if chosen is not None:
+            chosen.writes.forgive()
+        self._copy = chosen
+
+    def _gain(self, state: State, copy: precision.Copy, sample: Inputs) -> float:
+        def guarded(inputs: Inputs) -> None:
+            if not self._private or state.has_own_code:
+                state.change(), copy.writes.happened()
+            copy(inputs)
+
+        return _speed_up(guarded, self._plain, sample)
+
+    def _layer_graphs(self) -> None:
+        """Put new graphs over what is in use now. With nothing in use, there is nothing to guard."""
+        if self._graphs is not None:
+            self._graphs.clear()
+        self._graphs = None
+        if self._state is not None and self._may_record:
+            self._recorder = self._recorder or CudaRecorder(self._optimizer.device)
+            function, own_code = self._copy or partial(self._run, self._model), self._state.has_own_code
+            pads = self._batched and not own_code  # Only a library's model is known to keep its rows apart.
+            self._graphs = Graphs(self._recorder, function, self._compare, pads=pads, own_code=own_code)
+        elif self._copy is None:
+            self._state = None
+
+
+def _speed_up(function: Callable[[Inputs], Any], plain: Callable[[Inputs], Any], inputs: Inputs) -> float:
+    """By each one's best round, in this thread's CPU time, since other loads may be running."""
+
+    def seconds(timed: Callable[[Inputs], Any]) -> float:
+        own = copied(inputs)
+        started = time.thread_time()
+        timed(own)
+        return max(time.thread_time() - started, 1e-9)
+
+    before, after = zip(*((seconds(plain), seconds(function)) for _ in range(TIMING_ROUNDS)), strict=True)
+    return float(min(before) / min(after))

@@ -1,0 +1,139 @@
+"""What one worker may do for speed, and its record of what is in use."""
+
+import logging
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    import torch
+
+    from workers.optimize.model import FastModel
+    from workers.optimize.text import Encoded, TextModel
+
+logger = logging.getLogger(__name__)
+
+PINNED, MODEL_PATHS = "pinned copies", "fast paths for the model"
+SHARED_WEIGHTS, ALONE = "shared weights", "the model has one worker"
+MAX_REASON_CHARS = 300
+
+
+class Unsafe(Exception):
+    """Says, in words for the log, why a model cannot have a fast path."""
+
+
+def is_ours(code: Any) -> bool:
+    """Whether a class or a method belongs to a built-in or hub handler, whose habits we know."""
+    return str(getattr(code, "__module__", "")).startswith(("ts.torch_handler.", "workers.hub."))
+
+
+def call(model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return model(*args, **kwargs)
+
+
+class Optimizer:
+    """There is one for each context. `level` is off, exact or fast."""
+
+    def __init__(self, level: str, device: str) -> None:
+        self.level = level
+        self.device = device
+        self.mapped_files: Callable[[], list[range]] = list  # The server sets it, as only Linux can tell.
+        self._paths: dict[str, str] = {}  # Why each is not in use, or nothing if it is.
+        self._changed = True
+
+    @classmethod
+    def of(cls, context: Any) -> "Optimizer":
+        if not isinstance(found := getattr(context, "_optimizer", None), cls):
+            properties = context.system_properties
+            found = cls(properties.get("optimize", "exact"), properties.get("device") or "cpu")
+            context._optimizer = found
+        return found
+
+    @property
+    def on_cuda(self) -> bool:
+        """Whether the fast paths for NVIDIA's GPUs apply."""
+        return self.level != "off" and self.device.startswith("cuda")
+
+    # The fast paths.
+
+    def model(self, model: Any, step: Callable[..., Any] = call, **choices: Any) -> "FastModel":
+        """A quicker `step(model, *inputs)`. `step` must use the model it is given, which may be a copy."""
+        from workers.optimize.model import FastModel
+
+        self.prepare_device()
+        return FastModel(self, model, step, **choices)
+
+    def text_model(
+        self,
+        model: Any,
+        step: Callable[..., Any],
+        *,
+        pad: Mapping[str, int],
+        max_tokens: int,
+        encode: "Callable[[list[str]], list[Encoded]]",
+        left: bool = False,
+        vectors: bool = False,
+    ) -> "TextModel":
+        """The same for `step(model, features)`, which gives one row for each text, on unpadded texts."""
+        from workers.optimize.text import SAMPLE_TEXTS, TextModel
+
+        fast = self.model(model, step, batched=True, private=True, vectors=vectors, channels_last=False)
+        texts = TextModel(self, fast, pad, max_tokens, left=left)
+        texts.settle(encode(SAMPLE_TEXTS))
+        return texts
+
+    def own_model(self, handler: object) -> None:
+        """With `fast`, speed up the `self.model` of a handler that we did not write."""
+        if self.level == "fast" and not is_ours(type(handler)):
+            from workers.optimize.own_model import find_model, speed_up
+
+            speed_up(self, find_model(handler))
+
+    def prepare_device(self) -> None:
+        """cuDNN's attention builds a plan for each new shape, which takes far longer than it saves."""
+        if self.on_cuda:
+            import torch
+
+            torch.backends.cuda.enable_cudnn_sdp(False)
+            self.use("attention without per-shape plans")
+
+    def to_device(self, tensor: "torch.Tensor") -> "torch.Tensor":
+        """From pinned memory a copy runs while Python goes on."""
+        if self.on_cuda and tensor.device.type == "cpu" and not self._paths.get(PINNED):
+            try:
+                pinned = tensor.pin_memory()
+            except RuntimeError as error:
+                self.drop(PINNED, error)
+            else:
+                self.use(PINNED)
+                return pinned.to(self.device, non_blocking=True)
+        return tensor.to(self.device)
+
+    # The record.
+
+    def use(self, path: str) -> None:
+        if self._paths.get(path) != "":
+            self._paths[path], self._changed = "", True
+            logger.info("Using %s", path)
+
+    def leave_out(self, path: str, reason: str) -> None:
+        """As `drop`, where nothing has gone wrong."""
+        self._paths[path], self._changed = reason, True
+
+    def drop(self, path: str, cause: str | Exception) -> None:
+        if isinstance(cause, Exception) and not isinstance(cause, Unsafe):
+            # TorchScript puts its source first, and CUDA puts advice last.
+            lines = str(cause).rpartition("RuntimeError: ")[2].strip().splitlines()
+            cause = ": ".join([type(cause).__name__, *lines[:1]])
+        if self._paths.get(path) != (reason := str(cause)[:MAX_REASON_CHARS]):
+            self._paths[path], self._changed = reason, True
+            logger.warning("Running without %s: %s", path, reason)
+
+    def news(self) -> dict[str, Any]:
+        """The record as the model's description shows it, or nothing if it is as it was when last asked."""
+        if not self._changed:
+            return {}
+        self._changed = False
+        paths = self._paths.copy()  # Another thread may be adding to it.
+        in_use = [path for path, reason in paths.items() if not reason]
+        not_in_use = {path: reason for path, reason in paths.items() if reason}
+        return {"optimizations": {"level": self.level, "inUse": in_use, "notInUse": not_in_use}}

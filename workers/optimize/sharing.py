@@ -1,0 +1,106 @@
+"""Let the workers of a CPU model keep one copy of its weights between them.
+
+The first to load writes its tensors to a file of the server's. Each worker then maps that file privately, so
+a page is copied only for a worker that writes to it. The user's own files are never mapped, since saving
+over one would change or crash the workers that are running.
+"""
+
+import fcntl
+import hashlib
+import itertools
+import mmap
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from workers.optimize.optimizer import ALONE, SHARED_WEIGHTS, Optimizer
+
+MIN_MODEL_BYTES = 16 * 2**20  # Less is nothing beside what a worker takes anyway.
+MIN_TENSOR_BYTES = 16 * 2**10
+_ALIGNMENT = 64  # As torch's allocator has it, so that the same kernels run.
+
+Aliases = list[torch.Tensor]  # Those that look into one storage, such as tied weights.
+
+
+def share_weights(model: Any, context: Any) -> None:
+    """Call it straight after loading `model`. It does nothing unless the server offers a folder."""
+    properties = context.system_properties
+    if "weights_dir" not in properties or not isinstance(model, torch.nn.Module):
+        return
+    optimizer = Optimizer.of(context)
+    # transformers maps the weights that it need not convert, and those are shared as they are.
+    groups = _by_storage(model, optimizer.mapped_files())
+    if sum(len(_bytes_of(group)) for group in groups) < MIN_MODEL_BYTES:
+        return
+    if not properties["weights_dir"]:
+        optimizer.leave_out(SHARED_WEIGHTS, ALONE)
+        return
+    try:
+        differing = _share(groups, Path(properties["weights_dir"]))
+    except (OSError, RuntimeError) as error:
+        optimizer.drop(SHARED_WEIGHTS, error)
+        return
+    if differing:
+        optimizer.drop(
+            SHARED_WEIGHTS, f"{differing} of its {len(groups)} tensors differ from another worker's"
+        )
+    else:
+        optimizer.use(SHARED_WEIGHTS)
+
+
+def _by_storage(model: torch.nn.Module, mapped: Sequence[range]) -> list[Aliases]:
+    groups: dict[int, Aliases] = {}
+    for tensor in itertools.chain(model.parameters(), model.buffers()):
+        is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and not tensor.is_quantized
+        if is_plain and tensor.is_cpu and tensor.layout is torch.strided:
+            storage = tensor.untyped_storage()
+            if storage.nbytes() >= MIN_TENSOR_BYTES and not any(
+                storage.data_ptr() in span for span in mapped
+            ):
+                groups.setdefault(storage.data_ptr(), []).append(tensor)
+    return list(groups.values())
+
+
+def _bytes_of(group: Aliases) -> torch.Tensor:
+    return torch.empty(0, dtype=torch.uint8).set_(group[0].untyped_storage())
+
+
+def _share(groups: Sequence[Aliases], folder: Path) -> int:
+    """Returns how many storages stay private, because the file has other values."""
+    sizes = [len(_bytes_of(group)) for group in groups]
+    offsets = [0, *itertools.accumulate(size + -size % _ALIGNMENT for size in sizes)]
+    file = folder / f"{hashlib.sha256(repr(sizes).encode()).hexdigest()[:16]}.weights"
+    folder.mkdir(0o700, exist_ok=True)
+    with (folder / "lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not file.exists():
+            _write(groups, offsets, file)
+    with file.open("rb") as source:
+        mapped = mmap.mmap(source.fileno(), 0, access=mmap.ACCESS_COPY)
+    differing = 0
+    for group, offset, size in zip(groups, offsets, sizes, strict=False):
+        theirs = torch.frombuffer(mapped, dtype=torch.uint8, count=size, offset=offset)
+        if not torch.equal(theirs, _bytes_of(group)):
+            differing += 1
+            continue
+        for tensor in group:
+            place = tensor.storage_offset(), tensor.shape, tensor.stride()
+            tensor.data = torch.empty(0, dtype=tensor.dtype).set_(theirs.untyped_storage(), *place)
+    return differing
+
+
+def _write(groups: Sequence[Aliases], offsets: Sequence[int], file: Path) -> None:
+    if shutil.disk_usage(file.parent).free < 2 * offsets[-1]:  # Archives are unpacked there too.
+        raise OSError("the temporary folder has too little room for a copy")
+    partial = file.with_suffix(".partial")
+    try:
+        with partial.open("wb") as target:
+            for group, offset in zip(groups, offsets, strict=False):
+                target.seek(offset)
+                target.write(_bytes_of(group).numpy().data)
+        partial.rename(file)
+    finally:
+        partial.unlink(missing_ok=True)

@@ -1,0 +1,35 @@
+"""What the pools need of someone outside the interpreter, who still runs when a thread has frozen it."""
+
+import threading
+from collections.abc import Iterable
+from typing import NamedTuple
+
+
+class ThreadInfo(NamedTuple):
+    """The model that a worker's thread runs."""
+
+    identity: str  # It changes with the model's code.
+    label: str
+    timeout_s: float  # How long the thread may keep the GIL before the server counts as frozen.
+
+
+class GilSample(NamedTuple):
+    """What was seen while the event loop stood still."""
+
+    locked_out_s: float  # How long the event loop was kept from the GIL. A pause counts for nothing.
+    waiting: frozenset[int]  # The native ids of the threads that waited for the GIL too.
+
+
+class CrashMonitor:
+    """This one sees nothing. A server that has a process to itself gets the one in `app.supervision`."""
+
+    def note_thread(self, thread: threading.Thread, occupant: ThreadInfo) -> None:
+        """For any thread. The last word on each thread counts."""
+
+    def beat(self, busy: Iterable[threading.Thread]) -> GilSample | None:
+        """The event loop is alive. Return what was seen since the last beat, if anyone was looking."""
+        return None
+
+    def suspects(self, identity: str) -> bool:
+        """Whether this model is thought to have ended an earlier server."""
+        return False

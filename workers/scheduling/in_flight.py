@@ -1,0 +1,194 @@
+"""The batches that one worker has in flight: taking them, their deadlines, their streams and splitting."""
+
+import itertools
+import math
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+
+from workers.errors import TimedOut
+from workers.job import Job
+from workers.messages import Reply
+from workers.outcome import Fault, Outcome, Pace, Remedy
+from workers.scheduling.batch import Batch
+from workers.scheduling.inbox import Inbox
+from workers.scheduling.queue import BatchQueue, Consumer
+from workers.spec import ModelSpec
+
+SLOW_CLIENT_S = 5.0  # How long a client that reads nothing may hold up other requests.
+WIND_DOWN_S = 3.0  # How long a retired worker has to end after its last batch.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Mode:
+    """How a model's jobs are scheduled. `modes.py` chooses one."""
+
+    call_size: int  # The most requests in one call of the handler.
+    queue: type[BatchQueue]
+    in_flight: type["InFlightBatches"]
+    depth: int = 0  # The most batches in flight, taken through `serve`. With 0 the handler is called in turn.
+    grace_s: float = 0  # Added to a deadline that the handler's side keeps too.
+    in_order: bool = False  # Batches reach the model one by one, so only the oldest is on the clock.
+    stateful: bool = False  # Each call builds on the last.
+    repeatable: bool = False  # Whether a request that the handler has seen may run again.
+    no_envelopes: str = ""  # The setting that rules envelopes out, if there is one.
+
+
+class InFlightBatches:
+    """Iterating gives the batches to run. With a depth, one thread iterates and others finish them."""
+
+    def __init__(
+        self,
+        spec: ModelSpec,
+        mode: Mode,
+        queue: BatchQueue,
+        consumer: Consumer,
+        inbox: Inbox,
+        on_outcome: Callable[[list[Job], Outcome], None],
+    ) -> None:
+        self.last_batch_times = (0.0, 0.0)  # The start and the end of the batch that finished last.
+        self._spec, self.mode, self._queue, self._consumer, self._inbox = spec, mode, queue, consumer, inbox
+        self._on_outcome = on_outcome
+        self._keys = itertools.count()
+        self._batches: dict[int, Batch] = {}
+        self._halves: deque[Batch] = deque()  # These are in `_batches` too, and have yet to run.
+        self._lock = threading.Lock()  # A batch is taken before the flight closes, or is put back.
+        self._changed = threading.Event()
+        self._closed = False
+        self._waiting_for_client = False
+        self._end_by = math.inf
+
+    # These run on the event loop.
+
+    @property
+    def batches(self) -> list[Batch]:
+        return list(self._batches.copy().values())
+
+    @property
+    def jobs(self) -> list[Job]:
+        return list(dict.fromkeys(job for batch in self.batches for job in batch.jobs))
+
+    @property
+    def running(self) -> list[Batch]:
+        """The batches that the handler may be at work on. The others only wait their turn."""
+        return self.batches[:1] if self.mode.in_order else self.batches
+
+    @property
+    def deadline(self) -> float:
+        # Time spent waiting for a client is not the handler's.
+        deadlines = [] if self._waiting_for_client else [batch.deadline for batch in self.running]
+        return min(deadlines, default=self._end_by)
+
+    def extend(self, seconds: float) -> None:
+        self._end_by += seconds
+        for batch in self.batches:
+            batch.deadline += seconds
+
+    def close(self) -> None:
+        """Take no more batches."""
+        with self._lock:
+            self._closed = True
+        self._wake()
+
+    # These run in the worker's threads.
+
+    def set_pace(self, pace: Pace) -> None:
+        """Call it before the first batch."""
+        self.mode = replace(self.mode, **pace._asdict())
+
+    def __iter__(self) -> Iterator[Batch]:
+        leaving = False
+        while not self._closed:
+            if self._halves:
+                half = self._halves.popleft()
+                with self._lock:  # The batches are kept in the order in which they run.
+                    self._batches[half.key] = self._batches.pop(half.key)
+                yield half
+            elif len(self._batches) >= (1 if leaving else self.mode.depth or 1):
+                self._changed.wait()
+                self._changed.clear()
+            elif leaving:
+                self._end_by = time.monotonic() + WIND_DOWN_S
+                return
+            elif not (jobs := self._next_jobs()):
+                leaving = not self._halves and self._consumer.should_stop()
+            elif batch := self._hold(jobs, time.monotonic() + self._allowed_s):
+                yield batch
+
+    def send(self, batch: Batch, pieces: Mapping[int, Reply | Fault]) -> None:
+        received = not pieces and not all(job.done for job in batch.jobs)
+        for index, piece in pieces.items():
+            job = batch.jobs[index]
+            if isinstance(piece, Fault):
+                self._inbox.post(job.fail, piece.to_error(job.request.id))
+            elif self._wait_for_client(job, piece):
+                self._inbox.post(job.deliver, piece)
+                received = True
+        if received:  # Pieces that nobody receives buy no time.
+            batch.deadline = time.monotonic() + self._allowed_s
+
+    def finish(self, batch: Batch, outcome: Outcome) -> None:
+        if outcome.fault is not None and self._should_split(batch.jobs, outcome.fault):
+            middle = len(batch.jobs) // 2
+            for half in batch.jobs[middle:], batch.jobs[:middle]:
+                jobs = [job for job in half if not job.done]
+                if jobs and (again := self._hold(jobs, batch.deadline)):  # The deadline is the whole's.
+                    self._halves.appendleft(again)
+        else:
+            self._inbox.post(self._on_outcome, batch.jobs, outcome)
+        self.last_batch_times = (batch.started, time.monotonic())
+        if self.mode.in_order:
+            for waiting in self.batches:
+                waiting.deadline = time.monotonic() + self._allowed_s
+        del self._batches[batch.key]
+        if self.mode.depth:
+            self._wake()
+
+    @property
+    def _allowed_s(self) -> float:
+        return self._spec.response_timeout_s + self.mode.grace_s
+
+    def _next_jobs(self) -> list[Job]:
+        return self._queue.take(self._should_not_wait, self._consumer)
+
+    def _should_not_wait(self) -> bool:
+        return self._closed or bool(self._halves) or self._consumer.should_stop()
+
+    def _hold(self, jobs: list[Job], deadline: float) -> Batch | None:
+        batch = Batch(next(self._keys), jobs, self)
+        batch.deadline = deadline
+        with self._lock:
+            if not self._closed:
+                self._batches[batch.key] = batch
+                return batch
+        self._inbox.post(self._queue.put_back, jobs)
+        return None
+
+    def _wake(self) -> None:
+        self._changed.set()
+        self._queue.wake_all()
+
+    def _should_split(self, jobs: list[Job], fault: Fault) -> bool:
+        if len(jobs) == 1 or not self.mode.repeatable or any(job.streaming for job in jobs):
+            return False
+        return fault.remedy in (Remedy.SPLIT, Remedy.HALVE)
+
+    def _wait_for_client(self, job: Job, piece: Reply) -> bool:
+        """Block until the client has room for `piece`. False if it has left, or read nothing in time."""
+        if job.wait_for_room(piece, 0):
+            return not job.done
+        started, self._waiting_for_client = time.monotonic(), True
+        try:
+            while not job.wait_for_room(piece, 0.25):
+                limit_s = self._spec.response_timeout_s
+                if self._queue or len(self.jobs) > 1:
+                    limit_s = min(limit_s, SLOW_CLIENT_S)
+                if time.monotonic() - started >= limit_s:
+                    self._inbox.post(job.fail, TimedOut(f"The client read nothing for {limit_s:g} s"))
+                    return False
+            return not job.done
+        finally:
+            self.extend(time.monotonic() - started)
+            self._waiting_for_client = False
