@@ -15,7 +15,7 @@ LAYERS = {
     "app": """cli ray_serve main api hosting processes http server deployment workflows service
         registry sources archives tracing metrics supervision logfiles config""",
     "workers": """manager scaling pools scheduling runners policies placement handling hub compat optimize
-        formats outcome description job failures messages spec errors host logs our_ts""",
+        formats wire outcome description job failures messages spec errors clock host logs our_ts""",
 }
 MAX_MODULES = 16  # In one folder. The `ts` package has TorchServe's layout, and is left out.
 
