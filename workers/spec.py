@@ -42,6 +42,7 @@ class ModelSpec:
     handler: str  # A built-in's name, or `module[.py][:name]` inside `model_dir`.
     manifest: dict[str, Any] | None = None  # As the handler sees it.
     yaml_config: dict[str, Any] = field(default_factory=dict)  # The whole model-config.yaml.
+    saved_model: Path | None = None  # A hub model's folder. Its `model_dir` is empty.
     task: str | None = option(None)  # What the handler does, such as text-generation.
 
     batch_size: int = option(1, gt=0)

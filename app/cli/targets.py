@@ -123,7 +123,7 @@ def _declare(target: str, options: dict[str, Any]) -> dict[str, Any]:
 
 
 def _is_weights(path: str) -> bool:
-    from app.sources.opener import MODEL_SUFFIXES
+    from app.archives.folders import MODEL_SUFFIXES
 
     return path.lower().endswith(MODEL_SUFFIXES)
 

@@ -97,8 +97,10 @@ def resolve(declared: ModelSettings, opener: Opener) -> Resolved:
         manifest=files.manifest.document,
         yaml_config=document,
         weights_dir=None if opener.partial else opener.scratch.new_name(opener.cleanup),
-        **_server_fields(settings) | _option_fields(layers),
+        **_server_fields(settings) | files.defaults | _option_fields(layers),
     )
+    if (task := files.defaults.get("task")) and spec.task != task:
+        raise InvalidModel(f"Cannot serve {spec.label}: task is {spec.task}, but the hub model's is {task}")
     spec = _with_copies(spec, opener.scratch)
     limits.check_spec(spec)
     for warning in () if opener.partial else warnings:  # Opening it will give them.

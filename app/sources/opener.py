@@ -8,6 +8,7 @@ import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 from urllib.parse import unquote, urlsplit
 
 from app.archives import folders
@@ -23,8 +24,7 @@ from app.sources.store import StoreCopy, keep_copy, stem
 from app.sources.unpacked import Unpacked, fingerprint, require_same
 from workers.errors import BadRequest, InvalidModel, ModelNotFound
 
-MODEL_SUFFIXES = (".pt", ".pth", ".pt2", ".onnx", ".safetensors")
-ARRAY_HANDLER = "array_handler"  # For such a file when it comes with no handler.
+ARRAY_HANDLER = "array_handler"  # For a file of weights that comes with no handler.
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,8 @@ class ModelFiles:
     folder: Path
     manifest: Manifest
     handler: str = ""  # Set by a source that has put the declared handler in terms of `folder`.
+    # Fields of the spec that the source suggests. They beat the server's settings, and lose to the model's.
+    defaults: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(kw_only=True)
@@ -242,7 +244,7 @@ def _as_loose(declared: ModelSettings) -> ModelSettings | None:
         return None
     if url.endswith(".py") and not declared.handler:
         return declared.model_copy(update={"url": None, "handler": url})
-    if url.lower().endswith(MODEL_SUFFIXES) and not declared.weights:
+    if url.lower().endswith(folders.MODEL_SUFFIXES) and not declared.weights:
         return declared.model_copy(update={"url": None, "weights": Path(url)})
     return None
 

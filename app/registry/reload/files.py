@@ -7,11 +7,11 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from app.archives.folders import MODEL_SUFFIXES
 from app.archives.manifest import FILE_FIELDS, MANIFEST_PATH
 from app.archives.needs import imported_by
 from app.config.settings import ModelSettings
 from app.sources import urls
-from app.sources.opener import MODEL_SUFFIXES
 from workers.handling.entry import handler_module
 from workers.placement.scan import read_source
 from workers.spec import ModelSpec
