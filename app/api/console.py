@@ -79,7 +79,7 @@ async def state(request: Request) -> Response:
     detailed = may_see_secrets(request)
     selected = request.query_params.get("model")
     listed = sorted(registry.models(), key=lambda model: model.name)
-    details = {model: await _details(model, detailed) for model in listed if model.spec.label == selected}
+    details = {model: _details(model, detailed) for model in listed if model.spec.label == selected}
     totals = server.metrics.totals()
     models = [
         {
@@ -107,12 +107,11 @@ async def state(request: Request) -> Response:
     )
 
 
-async def _details(model: Model, detailed: bool) -> dict[str, Any]:
+def _details(model: Model, detailed: bool) -> dict[str, Any]:
     from app.api.openapi import models  # That package imports this module, for the files of /docs.
 
     schemas: dict[str, Any] = {}
-    about = await models.about_of(model.pool)
-    operation = models.operation_for("model", about, {"responses": {}}, schemas) if "input" in about else {}
+    operation = models.operation_for(model, "model", {"responses": {}}, schemas)
     takes = operation.get("requestBody", {}).get("content", {})
     schema = {"takes": takes, "components": {"schemas": schemas}}
     return {"failures": _failures(model.pool, detailed), "schema": schema}

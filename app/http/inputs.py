@@ -3,7 +3,7 @@
 from starlette.requests import Request
 
 from app.http.forms import refuse_repeats
-from app.http.transcoding import reader_of, transcode
+from app.http.transcoding import transcode
 from ts._rows import PAYLOAD_NAMES
 from workers.errors import BadRequest
 from workers.messages import Field
@@ -22,10 +22,14 @@ async def fit_fields(request: Request, fields: list[Field], pool: Pool, envelope
         row = _beside_whole_body(fields) if "relight.whole_body" in request.scope else fields
         refuse_repeats(row)
     except BadRequest:
-        if await reader_of(pool) == "typed":  # A list parameter takes them all, and any other refuses them.
+        if (
+            await pool.described()
+        ).reader == "typed":  # A list parameter takes them all, and any other refuses them.
             return fields
         raise
-    if len(row) < len(fields) and await reader_of(pool) == "typed":  # It may have a parameter named `body`.
+    if (
+        len(row) < len(fields) and (await pool.described()).reader == "typed"
+    ):  # It may have a parameter named `body`.
         return fields
     await refuse_unread_files(row, pool)
     return row
@@ -36,7 +40,7 @@ async def refuse_unread_files(fields: list[Field], pool: Pool) -> None:
     if not (payloads := [field.name for field in fields if field.name in PAYLOAD_NAMES and field.data]):
         return
     files = [field.name for field in fields if field.name not in _READ_BESIDE and _is_file(field)]
-    if len(set(files)) < 2 or (reader := await reader_of(pool)) == "typed":
+    if len(set(files)) < 2 or (reader := (await pool.described()).reader) == "typed":
         return
     if pool.spec.envelope or reader == "relight" or (reader == "plain" and "body" in payloads):
         unread = next(name for name in files if name != payloads[0])

@@ -3,16 +3,12 @@
 TorchServe undoes neither, so handlers written for it do that on their own and must get the bytes as sent.
 """
 
-import contextlib
 import re
 
 from starlette.requests import Request
 
 from app.http.compression import decompress
-from app.service.predictions import describe
 from workers.errors import BadRequest
-from workers.failures import LoadFailed
-from workers.handling import envelopes
 from workers.messages import Field
 from workers.pools.pool import Pool
 
@@ -31,7 +27,7 @@ async def transcode(request: Request, body: Field, pool: Pool, envelope: str | N
     if not declared and "content-encoding" not in request.headers:
         return body
     if pool.spec.envelope in (None, "body"):
-        reader = await reader_of(pool)
+        reader = (await pool.described()).reader
         is_parsed = envelope or (is_text and pool.spec.decode_input)
         if reader == "handler" or (reader == "plain" and not is_parsed):
             return body
@@ -42,13 +38,3 @@ async def transcode(request: Request, body: Field, pool: Pool, envelope: str | N
         except (LookupError, UnicodeError):
             raise BadRequest(f"The body is not {declared[1]} text, as its Content-Type says") from None
     return body._replace(data=data)
-
-
-async def reader_of(pool: Pool) -> str:
-    """Only a load can tell, so this waits for the first one: in the queue, with its limits, if it can."""
-    if not pool.about and pool.takes_envelopes:
-        await describe(pool, envelopes.METADATA)
-    elif not pool.about:
-        with contextlib.suppress(LoadFailed):
-            await pool.wait_settled()
-    return str(pool.about.get("reader", "handler"))

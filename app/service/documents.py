@@ -13,6 +13,7 @@ import psutil
 
 from app.registry.model import Model
 from app.sources.urls import public_url
+from workers.description import Description
 from workers.failures import Failure, hide_url_secrets
 from workers.scaling.usage import usage_of
 from workers.scheduling.worker import State, WorkerView
@@ -71,7 +72,7 @@ def describe_model(model: Model, *, is_default: bool, has_gpu: bool, secrets: bo
         "gpuMemoryBytes": usage.gpu_memory_bytes,
         "awakeMemoryBytes": usage.awake_memory_bytes,
         "lastUsed": usage.last_used and _timestamp(usage.last_used),
-        "handler": _describe_handler(pool.about, secrets),
+        "handler": _describe_handler(pool.description, secrets),
         "restarts": pool.restarts,
         "failures": [_describe_failure(failure, secrets) for failure in pool.failures],
     }
@@ -107,12 +108,16 @@ def _describe_failure(failure: Failure, secrets: bool) -> Document:
     }
 
 
-def _describe_handler(about: Document, secrets: bool) -> Document:
-    """A fast path may have been dropped for an exception, which its reason then quotes."""
-    if not (report := about.get("optimizations")):
-        return about
-    causes = {path: hide_url_secrets(cause) for path, cause in report["notInUse"].items()}
-    return about | {"optimizations": report | {"notInUse": describe_causes(causes, secrets)}}
+def _describe_handler(description: Description | None, secrets: bool) -> Document:
+    facts = vars(description) if description else {}
+    document = {name: value for name, value in facts.items() if value not in (None, {})}
+    if "preprocess_workers" in document:  # It is spelt as the setting is in model-config.yaml.
+        document["preprocessWorkers"] = document.pop("preprocess_workers")
+    if report := document.get("optimizations"):
+        # A fast path may have been dropped for an exception, which its reason then quotes.
+        causes = {path: hide_url_secrets(cause) for path, cause in report["notInUse"].items()}
+        document["optimizations"] = report | {"notInUse": describe_causes(causes, secrets)}
+    return document
 
 
 def describe_causes(causes: Mapping[str, str], secrets: bool) -> dict[str, str]:

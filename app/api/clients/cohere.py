@@ -36,7 +36,7 @@ async def rerank(request: Request) -> Response:
     documents = [{"text": each} if isinstance(each, str) else each for each in form.documents]
     texts = [_text(index, each, form.rank_fields) for index, each in enumerate(form.documents)]
     model = await models.find(request, form.model, "reranking")
-    await models.wait_loaded(model)
+    await model.pool.described()
     _check_cut(model, form.max_tokens_per_doc, texts)
     parameters = models.truncation_by_default(model)
     scores, tokens, headers = await retrieval.rerank(request, model, form.query, texts, parameters)
@@ -60,7 +60,7 @@ def _text(index: int, document: Any, fields: list[str]) -> str:
 
 def _check_cut(model: Model, most: int | None, texts: list[str]) -> None:
     """A model cuts documents at its own length, so only a limit that would cut nothing more can be kept."""
-    own = model.pool.about.get("max_input_tokens")
+    own = model.pool.description and model.pool.description.max_input_tokens
     if (
         most is None
         or (own and own <= most)

@@ -72,15 +72,14 @@ async def info(request: Request) -> Response:
     """What one model is and takes, in the format of text-embeddings-inference."""
     name = request.path_params.get("model_name") or request.query_params.get("model")
     model = await (models.find(request, name) if name else models.find(request, None, *_MODEL_TYPES))
-    await models.wait_loaded(model)
-    task, about = models.task_of(model) or "", model.pool.about
+    task, about = models.task_of(model) or "", await model.pool.described()
     return reply(
         {
             "model_id": models.hub_name(model) or model.name,
             "served_model_name": model.name,
-            "model_dtype": about.get("dtype"),
+            "model_dtype": about.dtype,
             "model_type": {_MODEL_TYPES.get(task, task): {}},
-            "max_input_length": about.get("max_input_tokens"),
+            "max_input_length": about.max_input_tokens,
             "max_client_batch_size": MAX_TEXTS,
             "max_batch_requests": model.spec.batch_size,
             "max_concurrent_requests": model.pool.queue.limit,

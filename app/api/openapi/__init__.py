@@ -29,7 +29,7 @@ async def describe_api(request: Request) -> Response:
     if _may_list_models(request) and Surface.INFERENCE in surfaces_of(request.scope):
         registry = server_of(request).registry
         for model in sorted(registry.models(), key=lambda model: model.name):
-            await _add_model(document, model, registry.is_default(model), "/predictions/{model_name}")
+            _add_model(document, model, registry.is_default(model), "/predictions/{model_name}")
     return json_response(document)
 
 
@@ -47,16 +47,16 @@ async def _describe_model(request: Request, prefix: str) -> Response:
     params = request.path_params
     model = server_of(request).registry.get(params["model_name"], params.get("model_version"))
     document = await _document(request, prefix, model_name=model.name)
-    await _add_model(document, model, "model_version" not in params, f"/predictions/{model.name}")
+    _add_model(document, model, "model_version" not in params, f"/predictions/{model.name}")
     return json_response(document)
 
 
-async def _add_model(document: Json, model: Model, is_default: bool, like: str) -> None:
+def _add_model(document: Json, model: Model, is_default: bool, like: str) -> None:
     """Give a model whose types are known an operation of its own, made from the one at the path `like`."""
-    if like in document["paths"] and "input" in (about := await models.about_of(model.pool)):
+    if like in document["paths"]:
         path, generic = models.path_of(model, is_default), document["paths"][like]["post"]
-        operation = models.operation_for(path, about, generic, document["components"]["schemas"])
-        document["paths"].setdefault(path, {})["post"] = operation
+        if operation := models.operation_for(model, path, generic, document["components"]["schemas"]):
+            document["paths"].setdefault(path, {})["post"] = operation
 
 
 def _may_list_models(request: Request) -> bool:

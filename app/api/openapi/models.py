@@ -1,63 +1,41 @@
-"""Each model's own operation, from what its load reported or else from its files. No model is loaded."""
+"""Each model's own operation, from its description. No model is loaded for it."""
 
 import re
-import weakref
 from typing import Any
 from urllib.parse import quote
 
-import anyio.to_thread
-
 from app.api.openapi.details import ERROR, Json
 from app.registry.model import Model
-from workers import hub
-from workers.pools.pool import Pool
-from workers.spec import ModelSpec
 
 _JSON = "application/json"
 _INVALID = {"description": "An input is missing or invalid, and the message names it.", **ERROR}
-
-_read_from_files: weakref.WeakKeyDictionary[Pool, Json] = weakref.WeakKeyDictionary()
-
-
-async def about_of(pool: Pool) -> Json:
-    """What the model takes and gives, as `workers/handling/native/schemas.py` words it, if that is known."""
-    if pool.spec.envelope:  # The body is then the envelope's.
-        return {}
-    if pool.about:
-        return pool.about
-    if not (pool.builder.opened or pool.spec.model_dir.exists()):  # It is lazy, and still packed.
-        return {}
-    if pool not in _read_from_files:
-        _read_from_files[pool] = await anyio.to_thread.run_sync(_from_files, pool.spec)
-    return _read_from_files[pool]
-
-
-def _from_files(spec: ModelSpec) -> Json:
-    from app.api.openapi.outline import outline_of
-    from workers.hub.schemas import about
-
-    return about(spec.yaml_config["hub"]["task"]) if spec.handler in hub.HANDLERS else outline_of(spec)
 
 
 def path_of(model: Model, is_default: bool) -> str:
     return f"/predictions/{model.name}" + ("" if is_default else f"/{quote(model.version, safe='')}")
 
 
-def operation_for(path: str, about: Json, generic: Json, schemas: Json) -> Json:
-    """`generic` describes any prediction. The definitions that the model needs are added to `schemas`."""
+def operation_for(model: Model, path: str, generic: Json, schemas: Json) -> Json:
+    """The model's operation, or nothing if its types are not known.
+
+    `generic` describes any prediction. The definitions that the model needs are added to `schemas`.
+    """
+    known = model.pool.description
+    if known is None or known.input is None or model.spec.envelope:  # An envelope has a body of its own.
+        return {}
     prefix = re.sub(r"[^\w.-]", "_", path.removeprefix("/predictions/"), flags=re.ASCII)
     takes, gives = (
-        {kind: {"schema": _hoisted(each, f"{prefix}.{side}.", schemas)} for kind, each in about[side].items()}
-        for side in ("input", "output")
+        {kind: {"schema": _hoisted(each, f"{prefix}.{side}.", schemas)} for kind, each in types.items()}
+        for side, types in (("input", known.input), ("output", known.output or {}))
     )
-    if _JSON in takes and (shown := next((key for key in ("example", "template") if key in about), None)):
-        takes[_JSON]["example"] = about[shown]
+    if _JSON in takes and (shown := known.template if known.example is None else known.example) is not None:
+        takes[_JSON]["example"] = shown
     query = [
         {"name": name, "in": "query", "schema": _hoisted(schema, f"{prefix}.input.", schemas)}
-        for name, schema in about.get("query", {}).items()
+        for name, schema in (known.query or {}).items()
     ]
-    summary, _, description = about.get("doc", "").partition("\n\n")
-    kind = f"{about['task']} model" if "task" in about else "model"
+    summary, _, description = (known.doc or "").partition("\n\n")
+    kind = f"{known.task} model" if known.task else "model"
     result = {"description": "The result.", "content": gives}
     own = {
         "operationId": f"predict_{prefix}",

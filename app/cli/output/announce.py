@@ -89,14 +89,14 @@ async def _describe(server: Server, model: Model) -> list[Text]:
     devices = ", ".join(sorted({worker.device for worker in workers}))
     count = f"a {isolation}" if len(workers) == 1 else f"{len(workers)} {isolation} workers"
     lines = [Text(), _heading(title, "is ready", "green"), row("url", url, "cyan")]
-    task = pool.about.get("task") or spec.task
+    task = (pool.description and pool.description.task) or spec.task
     if task in ("embeddings", "text-generation", "automatic-speech-recognition"):
         lines.append(row("openai", f'base_url="{_base_url(address)}/v1", model="{model.name}"'))
     command = ["curl", *(["-N"] if task == "text-generation" else []), *_curl_options(server, address), url]
     return [
         *lines,
         row("runs", f"on {devices}, in {count}, because {reason}"),
-        row("try", curl_line(command, spec, await find_sample(pool), pool.about), "bold"),
+        row("try", curl_line(command, spec, await find_sample(pool), pool.description), "bold"),
     ]
 
 

@@ -14,6 +14,7 @@ import anyio
 from app.registry.startup import EXAMPLE
 from app.service.predictions import describe
 from app.sources.opener import ARRAY_HANDLER
+from workers.description import Description
 from workers.errors import ServingError
 from workers.handling.native.calls import NO_SERVER
 from workers.handling.native.examples import IMAGE
@@ -61,9 +62,9 @@ async def find_sample(pool: Pool) -> SampleInput | None:
         return SampleInput(spec.warmup[0].name, spec.warmup[0]) if spec.warmup else None
     if file := DIGIT if spec.model_dir == EXAMPLE else next(iter(spec.warmup), None):
         return SampleInput(file.name, file)
-    if "example" in pool.about:
-        label = json.dumps(pool.about["example"], ensure_ascii=False).replace(IMAGE, "<an image>")
-        return SampleInput(label, document=pool.about["example"], is_made_up="doc" in pool.about)
+    if (known := pool.description) and known.example is not None:
+        label = json.dumps(known.example, ensure_ascii=False).replace(IMAGE, "<an image>")
+        return SampleInput(label, document=known.example, is_made_up=known.doc is not None)
     # Only our own is asked, since a stranger's handler may take the question for a prediction.
     if spec.handler == ARRAY_HANDLER and (shapes := (await _describe(pool)).get("inputShapes")):
         return _zeros(shapes)
@@ -71,22 +72,21 @@ async def find_sample(pool: Pool) -> SampleInput | None:
 
 
 def curl_line(
-    command: list[str], spec: ModelSpec, sample: SampleInput | None, about: dict[str, Any] | None = None
+    command: list[str], spec: ModelSpec, sample: SampleInput | None, known: Description | None
 ) -> str:
     """`command` is curl, its options and the URL. Without a sample, the input is a placeholder."""
-    about = about if about and not spec.envelope else {}
-    takes, gives = about.get("input", {}), about.get("output", {})
+    if known is None or spec.envelope:  # An envelope has a body of its own.
+        known = Description(entry="")
+    takes, gives = known.input or {}, known.output or {}
     if "text/event-stream" in gives and "-N" not in command:
         command = [command[0], "-N", *command[1:]]
     if "image/png" in gives:
         command = [*command, "-o", "reply.png"]
     if _FORM in takes and not (sample and sample.file):
-        return shlex.join(
-            [*command, *_form_options(takes[_FORM], about.get("example", about.get("template")))]
-        )
+        return shlex.join([*command, *_form_options(takes[_FORM], known.example or known.template)])
     if sample is None:
-        if "template" in about:
-            return shlex.join([*command, "-d", json.dumps(about["template"])])
+        if known.template is not None:
+            return shlex.join([*command, "-d", json.dumps(known.template)])
         if spec.handler in _TAKE_IMAGES or "image/*" in takes:
             return shlex.join([*command, "-T", "your-image.jpg"])
         if "audio/*" in takes:

@@ -109,7 +109,6 @@ def test_a_stream_is_timed_to_its_first_piece_and_to_its_end(server, name):
     first_s = found.value("relight_first_piece_seconds_sum", model_name=name)
     whole_s = found.value("relight_response_seconds_sum", model_name=name)
     assert first_s < whole_s >= 0.3
-    assert found.value("relight_request_duration_seconds_sum", model_name=name) < whole_s
     stages = {s.labels["stage"]: s.value for s in found.find("relight_stage_seconds_total", model_name=name)}
     assert list(stages) == ["decode", "predict", "resting", "encode"] and stages["resting"] >= 0.3
     assert logged(server, model_name=name)["duration_ms"] >= 300

@@ -77,7 +77,7 @@ def test_a_node_without_workers_is_a_503(server):
     assert "Error executing first: Model idle__first/1.0 has zero workers" in message(response, 503)
     assert int(response.headers["retry-after"]) > 0
     metrics = server.client.get("/metrics").text
-    assert re.search(r'^relight_refused_total\{.*"idle__first".*\} 1', metrics, re.MULTILINE)
+    assert re.search(r'^relight_requests_total\{.*"idle__first".*status="503".*\} 1', metrics, re.MULTILINE)
 
 
 def test_a_stateful_model_is_never_asked_twice(server, tmp_path):

@@ -3,7 +3,6 @@
 import contextlib
 from typing import get_args
 
-import anyio
 from starlette.requests import Request
 
 from app.http.routing import server_of
@@ -13,7 +12,6 @@ from app.sources.hub.describe import PREFIX
 from workers import hub
 from workers.errors import BadRequest, ModelNotFound, ServingError
 from workers.hub.options import TaskName
-from workers.pools.pool import Status
 
 _KINDS = {
     "embeddings": "an embedding model",
@@ -25,11 +23,8 @@ _KINDS = {
 
 def task_of(model: Model) -> str | None:
     """The task that its settings or its handler declare."""
-    spec = model.spec
-    declared = spec.yaml_config["hub"].get("task") if is_built_in(model) else spec.task
-    return next(
-        (task for task in (declared, model.pool.about.get("task")) if task in get_args(TaskName)), None
-    )
+    task = (model.pool.description and model.pool.description.task) or model.spec.task
+    return task if task in get_args(TaskName) else None
 
 
 def is_built_in(model: Model) -> bool:
@@ -40,7 +35,7 @@ def truncation_by_default(model: Model) -> dict[str, bool]:
     """The parameter for a protocol whose own default is to cut a long text. A model's setting comes first."""
     if not is_built_in(model):
         return {}
-    return {"truncate": model.spec.yaml_config["hub"].get("truncate") is not False}
+    return {"truncate": model.spec.yaml_config.get("hub", {}).get("truncate") is not False}
 
 
 def hub_name(model: Model) -> str | None:
@@ -54,8 +49,6 @@ async def find(request: Request, name: str | None, *tasks: str) -> Model:
     model = await _named(request, name, tasks)
     await _learn_task(model)
     task = task_of(model)
-    if task is None and model.pool.status is not Status.READY and not model.pool.about:
-        raise ServingError(f"Model {model.name} has not loaded, so its task is not known", status=503)
     if task is None or (tasks and task not in tasks):
         kind = _KINDS[tasks[0]] if tasks else "served on this route"
         why = f"its task is {task}" if task else "it declares no task; see the model option `task`"
@@ -80,7 +73,8 @@ async def _only(registry: Registry, tasks: tuple[str, ...]) -> Model:
     defaults = [model for model in registry.models() if registry.is_default(model)]
     if not any(task_of(model) in tasks for model in defaults):
         for model in defaults:
-            await _learn_task(model)
+            with contextlib.suppress(ServingError):
+                await _learn_task(model)
     for task in tasks:
         models = [model for model in defaults if task_of(model) == task]
         if len(models) > 1:
@@ -93,14 +87,7 @@ async def _only(registry: Registry, tasks: tuple[str, ...]) -> Model:
 async def _learn_task(model: Model) -> None:
     """A task that is declared in a handler's code is known only once that has loaded."""
     if task_of(model) is None:
-        await wait_loaded(model)
-
-
-async def wait_loaded(model: Model) -> None:
-    """Wait for a model's first load, which reports what it is, for as long as a request would."""
-    if not model.pool.about:
-        with anyio.move_on_after(model.spec.response_timeout_s), contextlib.suppress(ServingError):
-            await model.pool.wait_settled()
+        await model.pool.described()
 
 
 def _plural(tasks: tuple[str, ...]) -> str:

@@ -179,7 +179,10 @@ def test_a_full_queue_refuses_and_a_deadline_frees_its_place(server, gate):
     code, details = failure(server.ask, "narrow")
     assert code == "UNAVAILABLE" and "full" in details
     assert (
-        Scrape(server.client.get("/metrics").content).value("relight_refused_total", model_name="narrow") == 1
+        Scrape(server.client.get("/metrics").content).value(
+            "relight_requests_total", model_name="narrow", status="503"
+        )
+        == 1
     )
     gate.open()
     assert pieces([running.result(TIMEOUT_S), queued.result(TIMEOUT_S)]) == [b"done", b"done"]

@@ -1,12 +1,9 @@
 """Each model's own operation in /openapi.json."""
 
-from typing import get_args
-
 import jsonschema
 import pytest
 
 from tests.support.server import KEY, Server, free_port, write_mar
-from workers.hub.options import TaskName
 
 TYPES = """
     import enum
@@ -41,7 +38,6 @@ HANDLERS = {
     "picture": "from PIL import Image\ndef predict(image: Image, size: int = 2) -> Image: return image",
     "stream": "from collections.abc import Iterator\ndef predict(text: str) -> Iterator[str]: yield text",
 }
-TAGS = {"embeddings": "feature-extraction", "reranking": "text-ranking"}  # The hub's names for them.
 
 
 def operation_of(document, name):
@@ -49,14 +45,13 @@ def operation_of(document, name):
 
 
 @pytest.mark.parametrize("name", HANDLERS)
-def test_a_model_is_described_alike_before_and_after_it_loads_and_its_example_works(server, name):
+def test_a_model_is_described_once_it_has_loaded_and_its_example_works(server, name):
     write_mar(server.store / f"{name}.mar", {"handler.py": HANDLERS[name], "types_here.py": TYPES})
     server.register(f"{name}.mar", initial_workers=0)
-    before = server.client.get("/openapi.json").json()
+    assert operation_of(server.client.get("/openapi.json").json(), name) is None
     assert server.describe(name)["workers"] == []
     server.admin.put(f"/models/{name}", params={"min_worker": 1, "synchronous": True})
     document = server.client.get("/openapi.json").json()
-    assert before == document
 
     operation = operation_of(document, name)
     takes = operation["requestBody"]["content"]["application/json"]
@@ -66,25 +61,6 @@ def test_a_model_is_described_alike_before_and_after_it_loads_and_its_example_wo
     schema = operation["responses"]["200"]["content"][media_type]["schema"]
     if media_type == "application/json":
         jsonschema.validate(reply.json(), schema | {"components": document["components"]})
-
-
-@pytest.mark.slow  # Without the hub extra, such a model is refused.
-@pytest.mark.parametrize("task", get_args(TaskName))
-def test_a_hub_model_is_described_from_its_task_alone(server, task):
-    folder = server.store / task
-    folder.mkdir()
-    (folder / "config.json").write_text('{"model_type": "bert"}')
-    (folder / "model.safetensors").write_text("These are no weights, so it could not load.")
-    (folder / "README.md").write_text(f"---\npipeline_tag: {TAGS.get(task, task)}\n---")
-    server.register(task, initial_workers=0).raise_for_status()
-    document = server.client.get("/openapi.json").json()
-    operation = operation_of(document, task)
-    assert task in operation["summary"] and operation["responses"]["200"]["content"]
-    content = operation["requestBody"]["content"]
-    if not content.keys() & {"image/*", "audio/*"}:
-        takes = content["application/json"]
-        jsonschema.validate(takes["example"], takes["schema"] | {"components": document["components"]})
-    assert (server.describe(task)["workers"], server.describe(task)["failures"]) == ([], [])
 
 
 def test_describing_a_model_runs_none_of_its_code(server, gate):
