@@ -54,9 +54,20 @@ class Request:
     id: str = ""
     headers: Mapping[str, str] = field(default_factory=dict)  # From the server, names match in any case.
     deadline: float = math.inf  # A model that called this one gives up then, by `time.monotonic`.
+    reply_headers: dict[str, str] = field(default_factory=dict)  # For the handler to fill.
     has_left: Callable[[], bool] = field(default=bool, repr=False)
+    # Starts `responseTimeout` again, so that only a real hang in a long call runs out of time.
+    report_progress: Callable[[], object] = field(default=bool, repr=False)
+    on_reserve: Callable[[int, int], object] = field(default=max, repr=False)
 
     @property
     def disconnected(self) -> bool:
         """Whether nobody waits for the answer any longer."""
         return self.has_left()
+
+    def reserve(self, numbers: int = 0, size: int = 0) -> None:
+        """Announce that the reply will hold this many more float32 numbers, and bytes besides them.
+
+        Raises a 400 if it could then pass `max_response_size`, so that no work is done in vain.
+        """
+        self.on_reserve(numbers, size)

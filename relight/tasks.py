@@ -1,10 +1,25 @@
 """Declaring what a handler does, so that the clients made for that task can call it."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 Handler = TypeVar("Handler", bound=Callable[..., Any])
 
+TaskName = Literal[
+    "embeddings",
+    "reranking",
+    "text-generation",
+    "text-classification",
+    "zero-shot-classification",
+    "token-classification",
+    "question-answering",
+    "summarization",
+    "translation",
+    "automatic-speech-recognition",
+    "image-classification",
+    "object-detection",
+    "image-feature-extraction",
+]
 TASK_ATTRIBUTE = "__relight_task__"
 
 

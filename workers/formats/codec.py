@@ -1,13 +1,15 @@
-"""TorchServe's decoding of inputs and encoding of results."""
+"""JSON in and out. `decode`, `encode` and `dumps` give exactly what TorchServe does."""
 
 import io
 import json
 import re
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import orjson
 
+from ts._decoding import from_base64 as from_base64
 from workers.errors import BadRequest
 from workers.messages import Field
 
@@ -23,6 +25,7 @@ _PLAIN_TYPES_ONLY = (
     | orjson.OPT_PASSTHROUGH_DATETIME
     | orjson.OPT_PASSTHROUGH_SUBCLASS  # It would miss an OrderedDict's `move_to_end`.
 )
+_COMPACT = orjson.OPT_NON_STR_KEYS | orjson.OPT_PASSTHROUGH_DATACLASS
 _EXPONENT = re.compile(rb"e[-+]?\d+,?$", re.MULTILINE)
 
 
@@ -65,7 +68,7 @@ def text(data: bytes | bytearray, errors: str = "strict") -> str:
 
 
 def loads(data: bytes) -> Any:
-    """What `json.loads` gives, by way of orjson where that is the same."""
+    """What `json.loads` gives. orjson reads numbers six times as fast, so it is used where it agrees."""
     if data.translate(_DIGITS_TO_ZERO).find(b"0" * 19) < 0:  # orjson rounds integers beyond 64 bits.
         try:
             return orjson.loads(data)
@@ -100,15 +103,15 @@ def dumps(value: Any) -> bytes:
     return _indented(value, keep_nan=False)[0]
 
 
-def compact(value: Any, *, keep_nan: bool = False) -> bytes:
-    """JSON without white space. NaN and the infinities are null, or with `keep_nan` bare words."""
-    try:
-        data = orjson.dumps(value, default=plain, option=orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_NON_STR_KEYS)
-        if not (keep_nan and b"null" in data):
-            return data
-    except orjson.JSONEncodeError:
-        pass
-    return _dumps_slowly(value, keep_nan, separators=(",", ":"))[0]
+def flatten(document: dict[str, Any], *keys: str) -> dict[str, Any]:
+    """Move the members of the objects under `keys` up to the top, less the null ones. Raises BadRequest."""
+    flat = dict(document)
+    for key in keys:
+        if key in flat and isinstance(flat[key], dict | None):
+            for name, value in (flat.pop(key) or {}).items():
+                if value is not None and flat.setdefault(name, value) != value:
+                    raise BadRequest(f"{name:.80}: given both in {key} and beside it")
+    return flat
 
 
 def plain(value: Any) -> Any:
@@ -125,6 +128,37 @@ def plain(value: Any) -> Any:
     return dense(value).tolist()
 
 
+def compact(value: Any, simpler: Callable[[Any], Any] = plain) -> bytes:
+    """Valid JSON without white space, so NaN and the infinities are null.
+
+    `simpler` converts a value of a type that JSON lacks, or raises TypeError.
+    """
+
+    def convert(unknown: Any) -> Any:
+        if type(unknown).__module__ == "numpy" and unknown.dtype == "float32":
+            # As Python's floats they would gain eight digits that mean nothing.
+            return orjson.Fragment(orjson.dumps(unknown.copy()[()], option=orjson.OPT_SERIALIZE_NUMPY))
+        return list(unknown) if isinstance(unknown, tuple | set | frozenset) else simpler(unknown)
+
+    try:
+        return orjson.dumps(value, default=convert, option=_COMPACT)
+    except orjson.JSONEncodeError:
+        return orjson.dumps(_spelt_out(value, convert), option=_COMPACT)
+
+
+def _spelt_out(value: Any, convert: Callable[[Any], Any]) -> Any:
+    """Write what orjson refuses without asking: huge integers, half a surrogate pair and NumPy's keys."""
+    if isinstance(value, dict):
+        return {plain(k) if hasattr(k, "tolist") else k: _spelt_out(v, convert) for k, v in value.items()}
+    if isinstance(value, list):
+        return [_spelt_out(item, convert) for item in value]
+    if isinstance(value, int | str):
+        return orjson.Fragment(json.dumps(value))
+    if value is None or type(value) in (float, orjson.Fragment):
+        return value
+    return _spelt_out(convert(value), convert)
+
+
 def dense(value: Any) -> Any:
     """A sparse or quantized tensor as an ordinary one. Anything else is returned as it is."""
     if getattr(value, "is_quantized", False):
@@ -137,8 +171,8 @@ def _indented(value: Any, keep_nan: bool) -> tuple[bytes, str]:
     try:
         data = orjson.dumps(value, default=plain, option=_PLAIN_TYPES_ONLY)
     except orjson.JSONEncodeError:
-        return _dumps_slowly(value, keep_nan, indent=2)
-    return _dumps_slowly(value, keep_nan, indent=2) if _may_differ(data) else (data, JSON)
+        return _dumps_slowly(value, keep_nan)
+    return _dumps_slowly(value, keep_nan) if _may_differ(data) else (data, JSON)
 
 
 def _may_differ(data: bytes) -> bool:
@@ -149,21 +183,21 @@ def _may_differ(data: bytes) -> bool:
     return data.find(b"null") >= 0 or data.find(b"0.0000") >= 0 or _EXPONENT.search(data) is not None
 
 
-def _dumps_slowly(value: Any, keep_nan: bool, **style: Any) -> tuple[bytes, str]:
+def _dumps_slowly(value: Any, keep_nan: bool) -> tuple[bytes, str]:
     try:
-        return _with_json(value, allow_nan=False, **style), JSON
+        return _with_json(value, allow_nan=False), JSON
     except ValueError:  # If NaN was not the cause, the next line raises again.
-        loose = _with_json(value, **style)
+        loose = _with_json(value)
     if keep_nan:
         return loose, LOOSE_JSON
-    return _with_json(json.loads(loose, parse_constant=lambda word: None), **style), JSON
+    return _with_json(json.loads(loose, parse_constant=lambda word: None)), JSON
 
 
 def _with_json(value: Any, **options: Any) -> bytes:
     try:
-        return json.dumps(value, default=plain, **options).encode()
+        return json.dumps(value, default=plain, indent=2, **options).encode()
     except TypeError:  # `default` is never asked about keys.
-        return json.dumps(_with_plain_keys(value), default=plain, **options).encode()
+        return json.dumps(_with_plain_keys(value), default=plain, indent=2, **options).encode()
 
 
 def _with_plain_keys(value: Any) -> Any:

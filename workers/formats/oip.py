@@ -3,6 +3,7 @@
 REST and gRPC share this, and the server itself uses it, so it needs neither HTTP nor NumPy.
 """
 
+import json
 import math
 import struct
 from dataclasses import dataclass, field
@@ -105,7 +106,8 @@ def encode(message: Message, key: str) -> tuple[bytes, int | None]:
     document[key] = [_describe(tensor) for tensor in message.tensors]
     if message.outputs:
         document["outputs"] = [{"name": name, "parameters": rest} for name, rest in message.outputs.items()]
-    header = codec.compact(document, keep_nan=key == "inputs")  # Only our own code reads those.
+    # Only our own code reads a request, so NaN can stay in it.
+    header = json.dumps(document).encode() if key == "inputs" else codec.compact(document)
     raw = [tensor.data for tensor in message.tensors if isinstance(tensor.data, bytes)]
     return b"".join([header, *raw]), len(header) if raw else None
 

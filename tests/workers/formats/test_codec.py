@@ -9,6 +9,7 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
+from workers.errors import BadRequest
 from workers.formats import codec
 from workers.messages import Field
 
@@ -52,7 +53,27 @@ def test_nan_and_the_infinities_are_null_unless_they_are_kept(wrap):
     expected = b'{"scores":[%b],"NaN":18446744073709551616}'
     for keep_nan, scores in (False, b"null,null,null"), (True, b"NaN,Infinity,-Infinity"):
         assert b"".join(codec.encode(value, keep_nan=keep_nan)[0].split()) == expected % scores
-        assert codec.compact(value, keep_nan=keep_nan) == expected % scores
+    assert codec.compact(value) == expected % b"null,null,null"
+
+
+def test_compact_json_gives_a_float32_only_its_own_digits():
+    rows = np.float32([[0.1, 0.2], [0.3, 0.4]])
+    values = [rows.T, rows[0, 0], np.array(rows[0, 1]), "\ud800"]
+    assert codec.compact(values) == rb'[[[0.1,0.3],[0.2,0.4]],0.1,0.2,"\ud800"]'
+
+
+@pytest.mark.parametrize("text", ["+/8=", "-_8", "+/\r\n8=\n", "data:image/png;base64,+/8="])
+def test_base64_has_one_set_of_rules(text):
+    assert codec.from_base64(text) == b"\xfb\xff"
+    with pytest.raises(ValueError, match="base64"):
+        codec.from_base64(text + "?")
+
+
+def test_nested_parameters_move_up_unless_they_clash():
+    document = {"inputs": "a", "k": 1, "parameters": {"k": 1, "n": 2, "unset": None}}
+    assert codec.flatten(document, "parameters", "inputs") == {"inputs": "a", "k": 1, "n": 2}
+    with pytest.raises(BadRequest, match="k: given both in parameters and beside it"):
+        codec.flatten(document | {"k": 2}, "parameters")
 
 
 def test_numpy_values_go_out_as_their_lists_would():

@@ -1,12 +1,11 @@
 """What the built-in handlers make of a request. Whatever they cannot use is a 400 that says why."""
 
-import base64
-import json
 from typing import Any
 
 from PIL import Image
 
 from ts import _pictures, _rows
+from ts._decoding import from_base64, to_text
 from ts.utils.util import PredictionException
 
 
@@ -33,7 +32,7 @@ def read_text(value: Any) -> str:
     if not isinstance(value, bytes | bytearray):
         raise PredictionException(f"The input must be text, not a JSON {type(value).__name__}", 400)
     try:
-        return value.decode(json.detect_encoding(value))
+        return to_text(value)
     except UnicodeDecodeError as error:
         raise PredictionException(f"The input is not {error.encoding} text: {error.reason}", 400) from None
 
@@ -42,7 +41,7 @@ def read_image(value: Any, upright: bool = True) -> Image.Image:
     """From a file's bytes, or from the same in base64, with or without a `data:` prefix."""
     if isinstance(value, str):
         try:
-            value = base64.b64decode(read_text(value).rpartition(";base64,")[2])
+            value = from_base64(read_text(value))
         except ValueError as error:
             raise PredictionException(
                 f"The input is text, but not an image in base64: {error}", 400
