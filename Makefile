@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run install lint bytecode test test-slow test-macos-path test-processes test-all test-gpu benchmark
+.PHONY: run install lint bytecode test-quick test test-slow test-macos-path test-processes test-all test-gpu benchmark
 
 run: .venv/.installed-core
 	$(BIN)/uvicorn app.main:app
@@ -16,6 +16,10 @@ lint: .venv/.installed-test
 # The tests start hundreds of servers. Under PYTHONDONTWRITEBYTECODE, each would compile the source again.
 bytecode: .venv/.installed-test
 	$(BIN)/python -m compileall -q app relight workers
+
+# Each test of `make test` that needs no server.
+test-quick: bytecode
+	$(BIN)/pytest -n 2 --dist worksteal -m "not slow" --quick
 
 # The tests often wait on a server, so it takes three processes to keep two cores busy.
 test: bytecode

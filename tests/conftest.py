@@ -1,3 +1,4 @@
+import gc
 import os
 
 import hypothesis
@@ -9,6 +10,8 @@ pytest.register_assert_rewrite("tests.support", "tests.conformance.harness", "te
 
 from tests.support.faulty import Model  # noqa: E402
 from tests.support.server import Server  # noqa: E402
+
+pytest_plugins = ["tests.support.quick"]
 
 # Tests run side by side on few cores, where torch's idle threads would spin on a core that another needs.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
@@ -22,6 +25,17 @@ hypothesis.settings.register_profile(
     suppress_health_check=[hypothesis.HealthCheck.too_slow],
 )
 hypothesis.settings.load_profile("seeded")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """The imports make a million lasting objects, which every later collection would look through."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def pytest_collection_modifyitems(items):

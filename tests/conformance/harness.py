@@ -159,13 +159,13 @@ class Server:
         model_api: bool = True,
         snapshots: bool = False,
     ):
+        self.ports = dict(zip(LISTENERS, free_ports(len(LISTENERS)), strict=True))
         # Not pytest's tmp_path: Unix socket paths are limited to about 100 bytes.
         self.root = Path(tempfile.mkdtemp(prefix="srv")).resolve()
         self.home, self.store, self.tmp = (self.root / part for part in ("home", "store", "tmp"))
         for folder in (self.home, self.store, self.tmp):
             folder.mkdir()
         self.config_file = self.root / "config.properties"
-        self.ports = dict(zip(LISTENERS, free_ports(len(LISTENERS)), strict=True))
         self.properties = {
             "inference_address": self.url("inference"),
             "management_address": self.url("management"),

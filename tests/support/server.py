@@ -5,7 +5,6 @@ import json
 import os
 import shutil
 import signal
-import socket
 import subprocess
 import sys
 import tempfile
@@ -18,6 +17,7 @@ import httpx
 import psutil
 import tomli_w
 
+from tests.conformance import harness
 from tests.conformance.harness import OneShotTransport, wait_for
 
 ROOT = Path(__file__).parents[2]
@@ -31,8 +31,7 @@ ECHO = """
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as sock:
-        return sock.getsockname()[1]
+    return harness.free_ports(1)[0]
 
 
 def is_gone(process):
@@ -64,6 +63,7 @@ class Server:
     """
 
     def __init__(self, settings=None, *, env=None, args=(), app="app.main:app"):
+        self.port = free_port()
         # Not pytest's tmp_path: Unix socket paths are limited to about 100 bytes.
         self.root = Path(tempfile.mkdtemp(prefix="rl")).resolve()
         self.home, self.store, self.tmp, self.state = (
@@ -78,7 +78,6 @@ class Server:
             **(settings or {}),
         }
         self.env = dict(env or {})
-        self.port = free_port()
         self.url = f"http://127.0.0.1:{self.port}"
         self.command = [sys.executable, "-m", "uvicorn", app, "--port", str(self.port), *args]
         self.client = self._client({})
