@@ -10,8 +10,7 @@ from torch import nn
 from tests.gpu.support import ALLOWED, DEVICE, assert_close, assert_in_use, needs_cuda
 from tests.support.cuda_graphs import Card
 from workers.optimize import Optimizer
-from workers.optimize.model import GRAPHS
-from workers.optimize.optimizer import call
+from workers.optimize.model import GRAPHS, FastModel, call
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(DEVICE == "mps", reason="needs a CUDA device")]
 
@@ -47,7 +46,7 @@ def compare(row, model, inputs, *, level="exact", step=call, device=DEVICE, **ch
     """Gives the report of the fast paths, once every answer has proved to be a plain twin's."""
     twin = copy.deepcopy(model.to(device).eval())
     optimizer = Optimizer(level, device)
-    fast = optimizer.model(model, step, recorder=Card() if device == "cpu" else None, **choices)
+    fast = FastModel(optimizer, model, step, recorder=Card() if device == "cpu" else None, **choices)
     with torch.inference_mode():
         found, expected = zip(*((fast(x), step(twin, x.to(device))) for x in inputs), strict=True)
     assert_close(row, found, expected, ALLOWED[level])

@@ -1,7 +1,6 @@
 """A model's `optimize` setting: the fast paths, each guarded on every call and compared now and then.
 
-This is part of `ts` because handlers need it even when their archive has a `workers` package of its own.
-Importing it does not import torch.
+Importing the package does not import torch, though most of its modules do.
 """
 
 from workers.optimize.optimizer import Optimizer

@@ -26,11 +26,16 @@ MAX_FRESH_STARTS = 3  # In a row. Each costs a client the time that it takes to 
 Inputs = tuple[tuple[Any, ...], dict[str, Any]]
 
 
+def call(model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return model(*args, **kwargs)
+
+
 class FastModel:
     """Calling it gives what `step(model, ...)` gives, within the tolerance of what is in use.
 
     The paths are layers: graphs replay the copy in a lower precision, if there is one, or else the model.
-    Both are thrown away as soon as the model's state changes. `step` itself must depend on nothing that does.
+    Both are thrown away as soon as the model's state changes. `step` itself must depend on nothing that does,
+    and must use the model that it is given, which may be the copy.
 
     `batched` says that the first dimension of the inputs and outputs is a batch. `private` says that no
     handler of the user's can reach the model.
@@ -40,7 +45,7 @@ class FastModel:
         self,
         optimizer: Optimizer,
         model: Any,
-        step: Callable[..., Any],
+        step: Callable[..., Any] = call,
         *,
         batched: bool = False,
         private: bool = False,
@@ -49,6 +54,7 @@ class FastModel:
         graphs: bool = True,
         recorder: Recorder | None = None,
     ) -> None:
+        optimizer.prepare_device()
         self._optimizer = optimizer
         self._model = model
         self._step = step

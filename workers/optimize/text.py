@@ -5,7 +5,7 @@ Some models, such as FNet and ConvBERT, let padding change the answer. Those get
 
 import itertools
 from collections import defaultdict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -111,6 +111,24 @@ class TextModel:
                 row[start : start + len(text[name])] = text[name]
             features[name] = torch.from_numpy(rows)
         return features
+
+
+def text_model(
+    optimizer: Optimizer,
+    model: Any,
+    step: Callable[..., Any],
+    *,
+    pad: Mapping[str, int],
+    max_tokens: int,
+    encode: Callable[[list[str]], list[Encoded]],
+    left: bool = False,
+    vectors: bool = False,
+) -> TextModel:
+    """A quicker `step(model, features)`, which gives one row for each text. It takes unpadded texts."""
+    fast = FastModel(optimizer, model, step, batched=True, private=True, vectors=vectors, channels_last=False)
+    texts = TextModel(optimizer, fast, pad, max_tokens, left=left)
+    texts.settle(encode(SAMPLE_TEXTS))
+    return texts
 
 
 def _length(text: Encoded) -> int:

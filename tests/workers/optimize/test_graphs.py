@@ -6,7 +6,7 @@ from torch import nn
 
 from tests.support.cuda_graphs import Card
 from workers.optimize import Optimizer, graphs
-from workers.optimize.model import GRAPHS
+from workers.optimize.model import GRAPHS, FastModel
 from workers.optimize.text import PADDING, TextModel
 
 
@@ -17,7 +17,7 @@ class Peak(nn.Module):
 
 def graphed(model, recorder, level="exact", batched=True):
     optimizer = Optimizer(level, "cpu")
-    return optimizer.model(model.eval(), recorder=recorder, batched=batched), optimizer
+    return FastModel(optimizer, model.eval(), recorder=recorder, batched=batched), optimizer
 
 
 def assert_right(fast, model, sizes, tolerance=1e-5):
@@ -96,7 +96,7 @@ def texts_of(*lengths):
 
 def text_model(step, max_tokens, recorder, left=False):
     optimizer, model = Optimizer("exact", "cpu"), nn.Embedding(100, 3)
-    fast = optimizer.model(model, step, batched=True, recorder=recorder)
+    fast = FastModel(optimizer, model, step, batched=True, recorder=recorder)
     (forward := TextModel(optimizer, fast, {"input_ids": 99}, max_tokens, left=left)).settle(texts_of(2, 9))
     return forward, model, optimizer
 

@@ -17,7 +17,7 @@ from torch import nn
 
 from tests.support.cuda_graphs import Card
 from workers.optimize import Optimizer, state
-from workers.optimize.model import GRAPHS
+from workers.optimize.model import GRAPHS, FastModel
 from workers.optimize.optimizer import MODEL_PATHS
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit")
@@ -73,8 +73,8 @@ def serve(request):
 
     def serve(model):
         optimizer = Optimizer("exact" if request.param == "graphs" else "fast", "cpu")
-        return optimizer.model(
-            model.eval(), recorder=Card() if "graphs" in request.param else None
+        return FastModel(
+            optimizer, model.eval(), recorder=Card() if "graphs" in request.param else None
         ), optimizer
 
     return serve
@@ -154,7 +154,7 @@ class Scripted(nn.Linear):
 @pytest.mark.parametrize("level", ["exact", "fast"])
 def test_torchscripts_attributes_are_guarded(as_on_a_gpu, level):
     model, optimizer = torch.jit.script(Scripted()), Optimizer(level, "cpu")
-    fast = optimizer.model(model, recorder=Card())
+    fast = FastModel(optimizer, model, recorder=Card())
     assert_same(fast, model, batches(QUIET_CALLS))
     assert GRAPHS in report(optimizer)["inUse"]
     model.gains = [5.0]
@@ -206,7 +206,7 @@ def test_a_librarys_model_that_only_we_hold_is_checked_after_its_python_has_run(
 
     (model := nn.Linear(128, 128)).table = torch.arange(4.0)
     twin = functools.partial(step, copy.deepcopy(model))
-    fast = Optimizer("exact", "cpu").model(model, step, private=True, recorder=(card := Card()))
+    fast = FastModel(Optimizer("exact", "cpu"), model, step, private=True, recorder=(card := Card()))
     assert_same(fast, twin, [*batches(QUIET_CALLS), *batches(1, 9, 128), *batches(6)])
     assert card.shapes == [(2, 128)] * 2
 
@@ -217,7 +217,7 @@ def test_a_tensor_that_a_librarys_cache_lets_go_of_stays_for_the_graph():
     def step(model, x):
         return model(x) + table(len(x))
 
-    fast = Optimizer("exact", "cpu").model(model := nn.Linear(128, 128), step, recorder=(card := Card()))
+    fast = FastModel(Optimizer("exact", "cpu"), model := nn.Linear(128, 128), step, recorder=(card := Card()))
     assert_same(
         fast, functools.partial(step, model), [*batches(QUIET_CALLS), *batches(1, 9, 128), *batches(6)]
     )
@@ -244,7 +244,7 @@ cached = functools.lru_cache(torch.ones)
 def test_code_that_a_graph_could_not_follow_gets_none(forward, reason):
     model, optimizer = nn.Module(), Optimizer("exact", "cpu")
     model.forward = forward
-    fast = optimizer.model(model, recorder=(card := Card()))
+    fast = FastModel(optimizer, model, recorder=(card := Card()))
     for x in batches(6):
         fast(x)
     assert not card.replays and reason in report(optimizer)["notInUse"][GRAPHS]
@@ -271,7 +271,7 @@ def test_ordinary_models_still_get_graphs(form):
         model = torch.export.export(model, (torch.randn(shape),)).module()
     elif form == "torchvision":
         model, shape = pytest.importorskip("torchvision").models.resnet18().eval(), (2, 3, 32, 32)
-    fast = (optimizer := Optimizer("exact", "cpu")).model(model, recorder=Card())
+    fast = FastModel(optimizer := Optimizer("exact", "cpu"), model, recorder=Card())
     assert_same(fast, model, batches(6, *shape))
     assert report(optimizer) == {"level": "exact", "inUse": ["channels-last", GRAPHS], "notInUse": {}}
 
@@ -294,7 +294,7 @@ def test_channels_last_is_undone_for_a_shape_that_cannot_have_it():
             return super().forward(x).view(len(x), -1)
 
     twin = copy.deepcopy(model := Flat(3, 4, 3))
-    fast = (optimizer := Optimizer("exact", "cpu")).model(model)
+    fast = FastModel(optimizer := Optimizer("exact", "cpu"), model)
     assert_same(fast, twin, batches(2, 2, 3, 3, 3))
     assert report(optimizer)["inUse"] == ["channels-last"]
     assert_same(fast, twin, batches(2, 2, 3, 8, 8))

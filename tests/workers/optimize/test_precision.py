@@ -10,6 +10,7 @@ from torch import nn
 from workers.optimize import Optimizer
 from workers.optimize import model as fast_model
 from workers.optimize.checks import Differs, Judge
+from workers.optimize.model import FastModel
 from workers.optimize.optimizer import MODEL_PATHS
 from workers.optimize.own_model import find_model
 from workers.optimize.precision import Int8Linear
@@ -26,13 +27,13 @@ def report(optimizer):
 @pytest.mark.parametrize("level", ["off", "exact"])
 def test_only_fast_changes_any_digit(level):
     model, x = wide(), torch.randn(8, 128)
-    fast = Optimizer(level, "cpu").model(model)
+    fast = FastModel(Optimizer(level, "cpu"), model)
     assert all(torch.equal(fast(x), model(x)) for _ in range(3))
 
 
 def test_fast_uses_int8_on_a_cpu_and_leaves_the_model_as_it_is(always_quicker):
     model, x, optimizer = wide(), torch.randn(8, 128), Optimizer("fast", "cpu")
-    expected, fast = model(x), optimizer.model(model)
+    expected, fast = model(x), FastModel(optimizer, model)
     assert torch.equal(fast(x), expected)
     assert 0.999 < torch.cosine_similarity(fast(x), expected).min() < 1
     assert torch.equal(model(x), expected)
@@ -42,7 +43,7 @@ def test_fast_uses_int8_on_a_cpu_and_leaves_the_model_as_it_is(always_quicker):
 def test_a_cpu_gives_up_no_digits_for_no_gain(always_quicker, monkeypatch):
     monkeypatch.setattr(fast_model, "_speed_up", lambda *_: 0.5)
     model, x, optimizer = wide(), torch.randn(8, 128), Optimizer("fast", "cpu")
-    fast = optimizer.model(model)
+    fast = FastModel(optimizer, model)
     assert all(torch.equal(fast(x), model(x)) for _ in range(2))
     assert "0.50 times" in report(optimizer)["notInUse"]["int8"]
 
@@ -63,7 +64,7 @@ def test_the_layer_that_rounding_would_spoil_stays_in_float32(always_quicker):
         layers[0].weight[1] = layers[0].weight[0]
         layers[1].weight[:, :2] = torch.tensor([100.0, -100.0])
     model, x, optimizer = nn.Sequential(*layers), torch.randn(8, 128), Optimizer("fast", "cpu")
-    fast = optimizer.model(model)
+    fast = FastModel(optimizer, model)
     fast(x)
     assert 0.995 < torch.cosine_similarity(fast(x), model(x)).min() < 1
     assert report(optimizer)["inUse"] == ["int8"]
@@ -71,7 +72,7 @@ def test_the_layer_that_rounding_would_spoil_stays_in_float32(always_quicker):
 
 def test_a_later_difference_is_found_and_answered_plainly(as_on_a_gpu, caplog):
     model, optimizer = nn.Linear(128, 128, bias=False), Optimizer("fast", "cpu")
-    fast = optimizer.model(model)
+    fast = FastModel(optimizer, model)
     fast(torch.randn(8, 128))
     assert torch.equal(fast(tiny := torch.randn(8, 128) * 1e-9), model(tiny))
     assert "off by" in report(optimizer)["notInUse"]["float16"] and "Running without float16" in caplog.text
@@ -84,7 +85,7 @@ def test_one_clients_large_numbers_do_not_round_anothers_away():
 
 
 def test_a_clients_own_nan_does_not_end_half_precision(as_on_a_gpu):
-    fast = (optimizer := Optimizer("fast", "cpu")).model(wide())
+    fast = FastModel(optimizer := Optimizer("fast", "cpu"), wide())
     for _ in range(4):
         assert fast(torch.randn(2, 128)).dtype == torch.float32
     assert fast(torch.full((2, 128), math.nan)).isnan().all()
