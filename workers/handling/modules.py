@@ -12,7 +12,13 @@ from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any
 
-_on_show: set[str] = set()  # The private names that `sys.modules` holds just now, whoever's they are.
+_OUR_ROOT = Path(__file__).parents[2]
+_OUR_PACKAGES = frozenset({"relight", "workers"})  # Those that a child uses.
+_OUR_FOLDERS = tuple(
+    f"{root / package}{os.sep}" for package in _OUR_PACKAGES for root in (_OUR_ROOT, _OUR_ROOT.resolve())
+)
+
+_shown_names: set[str] = set()  # The private names that `sys.modules` holds just now, of any model.
 
 
 def own_module_file(model_dir: Path, name: str) -> Path | None:
@@ -71,22 +77,84 @@ class _Loader(SourceFileLoader):
         super().exec_module(module)
 
 
+def import_from_archive(model_dir: Path, names: frozenset[str]) -> None:
+    """In a child: from now on these names mean the archive's modules, even where we have the same name."""
+    sys.meta_path.insert(0, OwnFinder(model_dir, names))
+    if (shadowed := names & _OUR_PACKAGES) and not model_dir.samefile(_OUR_ROOT):
+        builtins.__import__ = _ShadowedPackages(model_dir, shadowed).import_
+
+
+class _ShadowedPackages:
+    """Our packages whose names an archive has taken. Import statements in our own files still find them.
+
+    Importing them all beforehand would bring torch and pydantic, so this goes on loading them on demand.
+    Those that the archive has no file for stay in `sys.modules` too, where pickle looks for a class.
+    """
+
+    def __init__(self, model_dir: Path, names: frozenset[str]) -> None:
+        self._model_dir = model_dir
+        self._names = names
+        self._lock = threading.RLock()
+        self._usual_import = builtins.__import__
+        self._modules = {name: each for name, each in sys.modules.items() if name.partition(".")[0] in names}
+        for name in self._modules:
+            if own_module_file(model_dir, name):
+                del sys.modules[name]
+
+    def import_(
+        self,
+        name: str,
+        globals: Mapping[str, Any] | None = None,
+        locals: Mapping[str, Any] | None = None,
+        fromlist: Sequence[str] | None = (),
+        level: int = 0,
+    ) -> ModuleType:
+        by_us = str((globals or {}).get("__file__")).startswith(_OUR_FOLDERS)
+        # We import a submodule only with `from`. Without it, pickle is asking for one of the archive's.
+        if not (by_us and (name.partition(".")[0] if fromlist else name) in self._names):
+            return self._usual_import(name, globals, locals, fromlist, level)
+        with self._lock:
+            module = self._load(name)
+            for item in fromlist or ():
+                if not hasattr(module, item):
+                    self._load(f"{name}.{item}")
+        return module
+
+    def _load(self, name: str) -> ModuleType:
+        package, _, last = name.rpartition(".")
+        parent = self._load(package) if package else None  # Its own imports may load `name`.
+        if name not in self._modules:
+            spec = PathFinder.find_spec(name, parent.__path__ if parent else [os.fspath(_OUR_ROOT)])
+            assert spec is not None and spec.loader is not None
+            module = self._modules[name] = importlib.util.module_from_spec(spec)
+            if not own_module_file(self._model_dir, name):
+                sys.modules[name] = module
+            try:
+                spec.loader.exec_module(module)
+            except BaseException:
+                del self._modules[name]
+                raise
+            if parent:
+                setattr(parent, last, module)
+        return self._modules[name]
+
+
 class PrivateModules:
     """Between `show` and `hide` they sit in `sys.modules` under their real names, as pickles need.
 
     At other times only their own `import` statements find them. Only one set may be shown at a time:
-    the caller of `show` holds the turn to load, and `take_turn` gets it for a module imported late.
+    the caller of `show` holds the load lock, and `take_lock` gets it for a module imported late.
     """
 
     def __init__(
         self,
         model_dir: Path,
         names: frozenset[str],
-        take_turn: Callable[[], contextlib.AbstractContextManager[None]],
+        take_lock: Callable[[], contextlib.AbstractContextManager[None]],
     ) -> None:
         self._model_dir = model_dir
         self._names = names
-        self._take_turn = take_turn
+        self._take_lock = take_lock
         self._modules: dict[str, ModuleType] = {}
         self._finder = OwnFinder(model_dir, names, {**vars(builtins), "__import__": self._import})
         self._lock = threading.Lock()
@@ -99,7 +167,7 @@ class PrivateModules:
     def show(self) -> None:
         with self._lock:
             self._path_before = list(sys.path)
-            _on_show.update(self._names)
+            _shown_names.update(self._names)
             sys.modules.update(self._modules)
             sys.meta_path = [self._finder, *sys.meta_path]  # A new list: other threads are walking the old.
 
@@ -116,7 +184,7 @@ class PrivateModules:
             added = set(sys.path) - set(self._path_before)
             sys.path[:] = [entry for entry in sys.path if entry not in added or not self._is_inside(entry)]
             self._path_before = None
-            _on_show.difference_update(self._names)
+            _shown_names.difference_update(self._names)
 
     def release_import_locks(self) -> None:
         """A hung import would block every later import of its name, though that is another model's file."""
@@ -130,7 +198,7 @@ class PrivateModules:
 
     @contextlib.contextmanager
     def _shown(self) -> Iterator[None]:
-        with self._take_turn():
+        with self._take_lock():
             try:
                 self.show()
                 yield
@@ -154,7 +222,7 @@ class PrivateModules:
             module = self._modules.get(absolute)
             if module is not None and all(hasattr(module, item) for item in fromlist or ()):
                 return module if fromlist else self._modules[top]
-        elif top not in _on_show:
+        elif top not in _shown_names:
             module = builtins.__import__(name, globals, locals, fromlist, level)
             if not isinstance(getattr(module, "__loader__", None), _Loader):  # Else a load began meanwhile.
                 return module

@@ -20,7 +20,7 @@ from workers import host, logs
 from workers.failures import Failure
 from workers.handling.handler import Handler
 from workers.handling.kinds import handler_class
-from workers.handling.modules import OwnFinder
+from workers.handling.modules import import_from_archive
 from workers.outcome import Fault, Outcome, Remedy
 from workers.runners.process import output, wire
 from workers.runners.process.channels import ChildChannel, receive_calls
@@ -141,11 +141,7 @@ def _enter_model(setup: Setup) -> None:
     # The Python programs that the handler starts find the same modules.
     search = (os.environ.get("PYTHONPATH"), *folders, *spec.site_dirs)
     os.environ["PYTHONPATH"] = os.pathsep.join(os.fspath(entry) for entry in search if entry)
-    sys.meta_path.insert(0, OwnFinder(spec.model_dir, setup.own_modules))
-    for name in list(sys.modules):
-        # TorchServe has no `workers`, so an archive is free to. Ours is fully imported by now.
-        if name.partition(".")[0] == "workers" and "workers" in setup.own_modules:
-            del sys.modules[name]
+    import_from_archive(spec.model_dir, setup.own_modules)
 
 
 def _add_search_paths(spec: ModelSpec, folders: tuple[Path, ...]) -> None:
