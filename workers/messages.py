@@ -35,7 +35,8 @@ class Request:
     path: str = ""  # What follows the model's version in the URL.
     sequence: InSequence | None = None
     callers: tuple[str, ...] = ()  # The models whose handlers wait for this request, outermost first.
-    deadline: float = math.inf  # By `time.monotonic`, when a calling model stops waiting.
+    deadline: float = math.inf  # When a calling model stops waiting.
+    background: bool = False  # Nobody waits for its answer, so it gives way to every other request.
 
     @property
     def alone(self) -> bool:

@@ -18,6 +18,7 @@ def test_every_field_of_a_request_crosses():
         "sequence": InSequence(b"talk", start=True),
         "callers": ("outer",),
         "deadline": 12.5,
+        "background": True,
     }
     assert list(values) == [field.name for field in dataclasses.fields(Request)]
     sent = [Request(**values), Request("two", [])]

@@ -159,6 +159,7 @@ class _Call:
             fields_of(body, fields),
             callers=tuple(dict.fromkeys(model for each in self._requests for model in each.callers)),
             deadline=max((each.deadline for each in self._requests), default=math.inf),
+            background=bool(self._requests) and all(each.background for each in self._requests),
         )
         return Query(str(name), None if version is None else str(version), request, streamed)
 

@@ -72,7 +72,7 @@ def _built_in(value: Any) -> Any:
 
 def pack_request(r: Request) -> Packed:
     fields, at = list(map(tuple, r.fields)), r.sequence and tuple(r.sequence)
-    return r.id, fields, r.headers, r.envelope, r.operation, r.path, at, r.callers, r.deadline
+    return r.id, fields, r.headers, r.envelope, r.operation, r.path, at, r.callers, r.deadline, r.background
 
 
 def unpack_request(packed: Packed) -> Request:
