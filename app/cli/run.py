@@ -17,7 +17,7 @@ from app.config.settings import Settings, SettingsError
 from app.hosting.logs import voice_for
 from app.hosting.sockets import bind, raise_open_file_limit
 from app.hosting.tls import server_context
-from app.supervision.plan import STOP_SIGNALS, TALLY_BYTES, Plan, ProcessSlot
+from app.supervision.plan import HANDLED_SIGNALS, TALLY_BYTES, Plan, ProcessSlot
 
 S = TypeVar("S", bound=Settings)
 
@@ -32,7 +32,7 @@ def supervise(
 ) -> int:
     """Open the ports and become the supervisor, or return 1 after saying why not.
 
-    Each server's process calls `serve`, which must pickle, with the settings and its seat. The other
+    Each server's process calls `serve`, which must pickle, with the settings and its slot. The other
     arguments are the plan's.
     """
     addresses = [Address.parse(settings.inference_address), *own_addresses(settings)]
@@ -62,7 +62,7 @@ def supervise(
             os.set_inheritable(descriptor, True)
         raise_open_file_limit()  # The supervisor holds two sockets for each pair of processes.
         sys.stdout.flush()
-        signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+        signal.pthread_sigmask(signal.SIG_BLOCK, HANDLED_SIGNALS)
         # The process keeps its id and its locks, and sheds all that it has imported.
         command = [sys.executable, "-P", "-m", "app.supervision", str(file.fileno()), *sys.argv]
         return os.execv(sys.executable, command)

@@ -16,7 +16,7 @@ from app.processes.link import Link
 from app.processes.mesh import Mesh
 from app.processes.pool import SpreadPool
 from app.server import Server
-from app.supervision.plan import ProcessSlot
+from app.supervision.plan import ALIVE, ProcessSlot
 from workers.manager import PoolManager
 from workers.pools.monitor import CrashMonitor
 from workers.pools.observer import Observer
@@ -46,6 +46,7 @@ class SpreadManager(PoolManager):
 
 class Member(Server, abc.ABC):
     def __init__(self, settings: Settings, monitor: CrashMonitor, slot: ProcessSlot) -> None:
+        self._slot = slot
         self.mesh = Mesh(slot, settings.processes)
         self.mesh.on_link, self.mesh.on_loss = self._on_link, self._on_loss
         self.caught_up = asyncio.Event()  # It knows the keys, and can take connections.
@@ -79,6 +80,7 @@ class Member(Server, abc.ABC):
     async def _share_health(self) -> None:
         while True:
             await anyio.sleep(HEALTH_EVERY_S)
+            self._slot.tell(ALIVE)
             if troubles := self.health.own_troubles():  # They never mend.
                 self.mesh.tell_all("troubles", troubles)
 

@@ -89,7 +89,7 @@ class Mesh:
 
     async def _meet(self) -> None:
         """The supervisor sends a socket for each process that is there, or comes later."""
-        line, loop = self._slot.line, asyncio.get_running_loop()
+        line, loop = self._slot.supervisor, asyncio.get_running_loop()
         self._slot.tell(MEETING)
         while True:
             await anyio.wait_readable(line)

@@ -1,4 +1,4 @@
-"""The server's side of its witness. The process is started with the first thread worker."""
+"""The server's side of its crash monitor. That process is started with the first thread worker."""
 
 import contextlib
 import faulthandler
@@ -20,22 +20,22 @@ from workers.pools.monitor import CrashMonitor, GilSample, ThreadInfo
 
 log = logging.getLogger("relight")
 
-_RETRY_S = 5.0  # The least time between two starts of the witness.
+_RETRY_S = 5.0  # The least time between two starts of the monitor.
 
 
 class MonitorLink(CrashMonitor):
     def __init__(self, voice: Voice, folders: Sequence[Path]) -> None:
-        self._case = monitor.Case(os.getpid(), threading.get_native_id(), voice, folders)
+        self._server = monitor.WatchedServer(os.getpid(), threading.get_native_id(), voice, folders)
         self._threads: dict[int, monitor.WorkerThread] = {}
-        self._untold: set[int] = set()  # Of `_threads`.
-        self._doubted: set[str] = set()
+        self._unsent: set[int] = set()  # Of `_threads`.
+        self._suspected: set[str] = set()
         self._lock = threading.Lock()
         self._running: tuple[subprocess.Popen[bytes], Connection, Connection] | None = None
         self._next_start = 0.0
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[CrashMonitor]:
-        evidence.prepare(self._case.folders)
+        evidence.prepare(self._server.folders)
         self._report_last_end()
         faulthandler.enable(2)  # With no thread workers there is nobody to suspect, and the dump is enough.
         if os.getpid() == 1:
@@ -45,16 +45,16 @@ class MonitorLink(CrashMonitor):
         finally:
             with self._lock:
                 self._next_start = float("inf")
-                self._dismiss()
+                self._stop()
 
     def suspects(self, identity: str) -> bool:
-        return identity in self._doubted or evidence.is_suspect(identity, self._case.folders)
+        return identity in self._suspected or evidence.is_suspect(identity, self._server.folders)
 
-    def note_thread(self, thread: threading.Thread, occupant: ThreadInfo) -> None:
+    def note_thread(self, thread: threading.Thread, info: ThreadInfo) -> None:
         if thread.ident and thread.native_id:
             with self._lock:
-                self._threads[thread.ident] = monitor.WorkerThread(thread.ident, thread.native_id, *occupant)
-                self._untold.add(thread.ident)
+                self._threads[thread.ident] = monitor.WorkerThread(thread.ident, thread.native_id, *info)
+                self._unsent.add(thread.ident)
                 self._send(None)
 
     def beat(self, busy: Iterable[threading.Thread]) -> GilSample | None:
@@ -71,32 +71,32 @@ class MonitorLink(CrashMonitor):
             if self._running is None and time.monotonic() >= self._next_start:
                 self._start()
             if self._running is not None:
-                line = self._running[1]
-                for ident in list(self._untold):
-                    line.send(self._threads[ident])
-                    self._untold.remove(ident)
+                connection = self._running[1]
+                for ident in list(self._unsent):
+                    connection.send(self._threads[ident])
+                    self._unsent.remove(ident)
                 if beat is not None:
-                    line.send(beat)
+                    connection.send(beat)
         except BlockingIOError:
             pass  # It is behind, and hears the rest with a later beat.
         except OSError as error:
-            log.warning("The witness, which explains crashes and freezes, will be started again: %s", error)
-            self._dismiss()
+            log.warning("The crash monitor has gone, and will be started again: %s", error)
+            self._stop()
 
     def _hear(self) -> GilSample | None:
         if self._running is None:
             return None
-        sightings = []
-        with contextlib.suppress(OSError, EOFError):  # The line does not block, so this ends the loop.
+        samples = []
+        with contextlib.suppress(OSError, EOFError):  # The connection does not block, so this ends the loop.
             while True:
-                sightings.append(self._running[1].recv())
-        return GilSample(len(sightings) * monitor.LOOK_EVERY_S, frozenset().union(*sightings))
+                samples.append(self._running[1].recv())
+        return GilSample(len(samples) * monitor.LOOK_EVERY_S, frozenset().union(*samples))
 
     def _start(self) -> None:
         self._next_start = time.monotonic() + _RETRY_S
-        (line, their_line), (their_dumps, dumps) = Pipe(), Pipe(duplex=False)
-        with their_line, their_dumps:
-            descriptors = their_line.fileno(), their_dumps.fileno()
+        (connection, their_connection), (their_dumps, dumps) = Pipe(), Pipe(duplex=False)
+        with their_connection, their_dumps:
+            descriptors = their_connection.fileno(), their_dumps.fileno()
             process = subprocess.Popen(
                 [sys.executable, "-m", monitor.__name__, *map(str, descriptors)],
                 stdin=subprocess.DEVNULL,
@@ -105,27 +105,27 @@ class MonitorLink(CrashMonitor):
                 cwd=Path(__file__).parents[2],  # From here it finds us, installed or not.
                 start_new_session=True,  # Ctrl+C and Ctrl+Z are for the server alone.
             )
-            line.send(self._case)
-        os.set_blocking(line.fileno(), False)
+            connection.send(self._server)
+        os.set_blocking(connection.fileno(), False)
         faulthandler.enable(dumps.fileno())
         faulthandler.register(monitor.DUMP_SIGNAL, dumps.fileno())
-        self._running, self._untold = (process, line, dumps), set(self._threads)
+        self._running, self._unsent = (process, connection, dumps), set(self._threads)
 
-    def _dismiss(self) -> None:
+    def _stop(self) -> None:
         if self._running is not None:
-            (process, line, dumps), self._running = self._running, None
+            (process, connection, dumps), self._running = self._running, None
             faulthandler.enable(2)
             faulthandler.unregister(monitor.DUMP_SIGNAL)
             process.kill()
             process.wait()
-            line.close()
+            connection.close()
             dumps.close()
 
     def _report_last_end(self) -> None:
-        if (end := evidence.take_last_end(self._case.folders)) is None:
+        if (end := evidence.take_last_end(self._server.folders)) is None:
             return
         for identity, label, stack in end.suspects:
-            self._doubted.add(identity)
+            self._suspected.add(identity)
             message = "The last server %s while this model was running in a thread"
             log.error(message, end.what, extra={"model": label, "traceback": stack})
         if not end.suspects:

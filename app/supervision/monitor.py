@@ -1,4 +1,4 @@
-"""The witness: a process that sees the server crash or freeze, which the server itself cannot report.
+"""The crash monitor: a process that reports a crash or a freeze, which the server itself cannot do.
 
 The server names the model in each worker's thread, and beats on every tick with the threads that are busy.
 `faulthandler`, which needs no GIL, sends every thread's stack down a second pipe on a crash or on request.
@@ -27,14 +27,14 @@ END_SIGNAL = signal.SIGXCPU  # For a container's first process, which SIGKILL ca
 
 LOOK_EVERY_S = 0.1
 NO_HANDLER_FREEZE_S = 120.0  # The limit when no handler holds the GIL, so that no timeout applies.
-_LOOKS_PER_VERDICT = 50  # So no freeze under 5 s ends the server: starting again would take as long.
+_LOOKS_PER_CHECK = 50  # So no freeze under 5 s ends the server: starting again would take as long.
 _ASKS = 4  # In one look. A thread that waits for the GIL wakes every 5 ms to ask for it again.
 
 _STACK = re.compile(r"^(Current thread|Thread) 0x([0-9a-f]+).*\n((?:  .*\n)*)", re.MULTILINE)
 _FATAL = re.compile(r"^Fatal Python error: (.*)$", re.MULTILINE)
 
 
-class Case(NamedTuple):
+class WatchedServer(NamedTuple):
     pid: int
     loop_native_id: int
     voice: Voice
@@ -50,10 +50,10 @@ class WorkerThread(NamedTuple):
 
 
 class ProcessMonitor:
-    def __init__(self, line: Connection, dumps: Connection) -> None:
-        self._line, self._dumps = line, dumps
-        self._case: Case = line.recv()
-        os.set_blocking(line.fileno(), False)
+    def __init__(self, connection: Connection, dumps: Connection) -> None:
+        self._connection, self._dumps = connection, dumps
+        self._server: WatchedServer = connection.recv()
+        os.set_blocking(connection.fileno(), False)
         self._threads: dict[int, WorkerThread] = {}
         self._busy: list[int] = []
         self._oom_kills = host.oom_kills()
@@ -73,21 +73,21 @@ class ProcessMonitor:
     def run(self) -> None:
         """Return when the server has ended. One that ends properly kills us first."""
         while True:
-            ready = wait([self._line, self._dumps], LOOK_EVERY_S)
-            gone = not self._hear() or os.getppid() != self._case.pid
+            ready = wait([self._connection, self._dumps], LOOK_EVERY_S)
+            gone = not self._hear() or os.getppid() != self._server.pid
             if self._dumps.poll() and _FATAL.search(dump := self._read_dump()):
                 return self._report(self._crash(dump))
             if gone:
                 return self._report(self._kill())
             if not ready and (frozen := self._look()):
                 self._report(frozen._replace(what=f"froze for {self._silent_s:.0f} s"))
-                return os.kill(self._case.pid, END_SIGNAL if self._case.pid == 1 else signal.SIGKILL)
+                return os.kill(self._server.pid, END_SIGNAL if self._server.pid == 1 else signal.SIGKILL)
 
     def _hear(self) -> bool:
-        """Return whether the line is still open."""
+        """Return whether the connection is still open."""
         try:
-            while self._line.poll():
-                if isinstance(message := self._line.recv(), list):
+            while self._connection.poll():
+                if isinstance(message := self._connection.recv(), list):
                     self._busy = message
                     self._reset()
                 else:
@@ -98,35 +98,35 @@ class ProcessMonitor:
 
     def _look(self) -> End | None:
         """The event loop is silent. Return the freeze, once it has gone on for too long."""
-        if psutil.Process(self._case.pid).status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP):
+        if psutil.Process(self._server.pid).status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP):
             return None
         self._looks += 1
         if self._looks > 1:  # One beat may be a little late.
-            self._testify()
-        return None if self._looks % _LOOKS_PER_VERDICT else self._judge()
+            self._send_gil_sample()
+        return None if self._looks % _LOOKS_PER_CHECK else self._check_frozen()
 
-    def _testify(self) -> None:
+    def _send_gil_sample(self) -> None:
         """Tell the server who waits for the GIL. It reads this when it runs again."""
-        ids = [self._case.loop_native_id, *(thread.native_id for thread in self._threads.values())]
+        ids = [self._server.loop_native_id, *(thread.native_id for thread in self._threads.values())]
         now = {each: activity for each in ids if (activity := host.thread_activity(each))}
         before, self._blocked = self._blocked, {each: now[each].times_blocked for each in now}
         waiting = {each for each, count in self._blocked.items() if count - before.get(each, count) >= _ASKS}
         self._waiting |= waiting
         self._computing = {each for each in now if now[each].running}
         if self._locks_out_the_loop(waiting):
-            with contextlib.suppress(OSError):  # The line is full, and has said enough.
-                self._line.send(waiting)
+            with contextlib.suppress(OSError):  # The connection is full, so the server will hear enough.
+                self._connection.send(waiting)
 
     def _locks_out_the_loop(self, waiting: set[int]) -> bool:
-        loop = self._case.loop_native_id
+        loop = self._server.loop_native_id
         return loop in waiting or loop not in self._blocked  # The second is a system that does not say.
 
-    def _judge(self) -> End | None:
+    def _check_frozen(self) -> End | None:
         waiting, self._waiting = self._waiting, set()
         locked_out = self._locks_out_the_loop(waiting)
         if not locked_out and self._silent_s < NO_HANDLER_FREEZE_S:
             return None
-        os.kill(self._case.pid, DUMP_SIGNAL)
+        os.kill(self._server.pid, DUMP_SIGNAL)
         dump = self._read_dump() if self._dumps.poll(1) else ""
         running = self._in_handlers(dump) if locked_out else []
         holding = [each for each in running if each[0].native_id not in waiting]
@@ -169,11 +169,11 @@ class ProcessMonitor:
         return _end("was killed, or left through os._exit,", busy, "")._replace(certain=False)
 
     def _report(self, end: End) -> None:
-        evidence.record(end, self._case.folders)
+        evidence.record(end, self._server.folders)
         self._say(end, end.what)
 
     def _say(self, end: End, what: str) -> None:
-        voice = self._case.voice
+        voice = self._server.voice
         for _, label, stack in end.suspects:
             voice.error(
                 f"The server {what} while this model was running in a thread", model=label, stack=stack

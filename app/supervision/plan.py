@@ -13,14 +13,16 @@ from app.supervision.voice import Voice
 # Tells a server not to wait for its requests. SIGINT cannot: a terminal sends the first Ctrl+C to the server
 # too, and that may arrive after the supervisor's own request to stop.
 HURRY = signal.SIGQUIT
-# Each process starts with these blocked, and unblocks them once it has handlers for them.
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, HURRY)
+# Each process starts with these blocked, and unblocks them once it has handlers for them.
+HANDLED_SIGNALS = (*STOP_SIGNALS, signal.SIGHUP)
 
 TALLY_BYTES = 4  # For each process, as a C int.
 
 # What a server tells the supervisor, one byte each.
 OPENED = b"o"  # It answers on every port.
 MEETING = b"m"  # It is ready to be given a socket to each of the others.
+ALIVE = b"a"  # Its event loop runs. One of several processes says so every second.
 LEAVING = b"x"  # It is about to exit by its own decision.
 
 
@@ -42,12 +44,12 @@ class ProcessSlot:
     """A server process's place under the supervisor."""
 
     index: int  # The process with 0 is the owner, and the only one unless `processes` is set.
-    line: socket.socket  # To the supervisor.
+    supervisor: socket.socket
     tally_fd: int
 
     def tell(self, news: bytes) -> None:
         with contextlib.suppress(OSError):
-            self.line.send(news)
+            self.supervisor.send(news)
 
 
 def read_plan(descriptor: int) -> Plan:

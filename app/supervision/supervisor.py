@@ -1,9 +1,8 @@
-"""The supervisor: it holds the ports, and starts a server process again when that dies."""
+"""The supervisor: it holds the ports, and starts a server process again when that dies or freezes."""
 
 import contextlib
 import math
 import os
-import shutil
 import signal
 import socket
 import subprocess
@@ -12,13 +11,19 @@ import tempfile
 import time
 from dataclasses import dataclass
 from multiprocessing.connection import wait
+from pathlib import Path
 
+import psutil
+
+from app.supervision.folders import LockedFolder, sweep
 from app.supervision.introductions import Introductions
-from app.supervision.plan import HURRY, LEAVING, MEETING, OPENED, STOP_SIGNALS, read_plan
+from app.supervision.plan import ALIVE, HANDLED_SIGNALS, HURRY, LEAVING, MEETING, OPENED, read_plan
 
 RESTART_DELAYS_S = (0, 1, 2, 4, 8)  # After one more death in a row, the supervisor gives up.
 STEADY_AFTER_S = 60  # A process that lived this long starts the count afresh.
 EXIT_GRACE_S = 10  # What a stopping server gets beyond `shutdown_timeout`, or after a second Ctrl+C.
+FROZEN_AFTER_S = 10  # How long one of several processes may stand still while another runs.
+_RUN_FOLDER = "relight-run-"
 
 
 @dataclass(eq=False)
@@ -27,10 +32,26 @@ class _Slot:
 
     index: int
     process: subprocess.Popen[bytes] | None = None
-    line: socket.socket | None = None
+    sock: socket.socket | None = None
     news: bytes = b""  # What it has told us in this life.
     start_at: float = 0.0  # When it started, or is due to.
     deaths: int = 0  # In a row.
+    heartbeats: int = 0
+    activity: object = None  # As it was at the last check.
+    frozen_s: int = 0
+
+    def has_run(self) -> bool:
+        """Whether it has done anything since this was last asked.
+
+        Without heartbeats it may be starting, or have a thread that holds the GIL, which is for its crash
+        monitor to judge. Both use the CPU, as a stopped or deadlocked process does not.
+        """
+        before, self.activity = self.activity, self.heartbeats
+        if self.process:
+            with contextlib.suppress(psutil.Error):
+                process = psutil.Process(self.process.pid)
+                self.activity = self.heartbeats, process.cpu_times(), process.num_ctx_switches()
+        return self.activity != before
 
 
 class Supervisor:
@@ -38,25 +59,28 @@ class Supervisor:
         self._plan_fd, self._plan = plan_fd, read_plan(plan_fd)
         self._slots = [_Slot(index) for index in range(self._plan.processes)]
         self._introductions = Introductions()
-        self._run_dir = ""
+        sweep(Path(tempfile.gettempdir()).glob(f"{_RUN_FOLDER}*"))  # Those of supervisors that were killed.
+        self._run_folder = LockedFolder(Path(tempfile.gettempdir()), _RUN_FOLDER)
         self._has_opened = self._stopping = self._gave_up = False
         self._kill_at = math.inf
+        self._check_at = 0.0 if len(self._slots) > 1 else math.inf
         self._status = 0
         # Their other ends close only when we die, and the server dies then too. A pipe signals one process.
         self._lifelines = [os.pipe()[0] for _ in self._slots]
         self._signals, self._wakeup = socket.socketpair()
         self._wakeup.setblocking(False)
         signal.set_wakeup_fd(self._wakeup.fileno(), warn_on_full_buffer=False)
-        for signum in (*STOP_SIGNALS, signal.SIGCHLD):
-            signal.signal(signum, lambda *_: None)  # Its number arrives through `_signals`.
+        for signum in (*HANDLED_SIGNALS, signal.SIGCHLD):
+            if signum != signal.SIGHUP or signal.getsignal(signum) != signal.SIG_IGN:  # As under `nohup`.
+                signal.signal(signum, lambda *_: None)  # Its number arrives through `_signals`.
 
     def run(self) -> int:
         """Return the exit status."""
         try:
             while not self._stopping or any(slot.process for slot in self._slots):
-                self._wait(self._do_what_is_due())
+                self._wait(min(self._do_what_is_due(), self._check_at))
         finally:
-            shutil.rmtree(self._run_dir, ignore_errors=True)
+            self._run_folder.close()
         for file in () if self._gave_up else self._plan.files:  # A pid file that stays shows a crash.
             with contextlib.suppress(OSError):
                 file.unlink()
@@ -69,6 +93,9 @@ class Supervisor:
             self._plan.voice.error("The server did not stop when it was told to, so it is killed")
             self._signal_all(signal.SIGKILL)
             self._kill_at = math.inf
+        if now >= self._check_at:
+            self._check_at = now + 1
+            self._kill_frozen()
         if self._stopping:
             return self._kill_at
         for slot in self._slots:
@@ -76,26 +103,38 @@ class Supervisor:
                 self._start(slot)
         return min((slot.start_at for slot in self._slots if slot.process is None), default=math.inf)
 
+    def _kill_frozen(self) -> None:
+        """Only a second in which another process ran counts, so a pause of the whole server kills nothing."""
+        running = [slot for slot in self._slots if slot.has_run()]
+        for slot in self._slots:
+            slot.frozen_s = 0 if slot in running else slot.frozen_s + bool(running)
+            if slot.process and slot.frozen_s >= FROZEN_AFTER_S:
+                slot.frozen_s = 0
+                how = f"has stood still for {FROZEN_AFTER_S} s while the others ran"
+                self._plan.voice.error(f"Server process {slot.index} {how}, so it is killed")
+                os.kill(slot.process.pid, signal.SIGKILL)
+
     def _start(self, slot: _Slot) -> None:
-        if not os.path.isdir(self._run_dir):
-            self._run_dir = tempfile.mkdtemp(prefix="relight-run-")
-        slot.line, theirs = socket.socketpair()
-        slot.line.setblocking(False)
+        if not self._run_folder.path.is_dir():
+            self._run_folder.close()
+            self._run_folder = LockedFolder(Path(tempfile.gettempdir()), _RUN_FOLDER)
+        slot.sock, theirs = socket.socketpair()
+        slot.sock.setblocking(False)
         slot.news, slot.start_at = b"", time.monotonic()
         descriptors = self._plan_fd, theirs.fileno(), self._lifelines[slot.index]
         arguments = map(str, (slot.index, *descriptors))
-        signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+        signal.pthread_sigmask(signal.SIG_BLOCK, HANDLED_SIGNALS)
         with theirs:
             slot.process = subprocess.Popen(
                 [sys.executable, "-P", "-u", "-m", "app.cli.supervised", *arguments],
                 pass_fds=[*descriptors, self._plan.tally_fd, *self._plan.sockets.values()],
-                env=os.environ | {"RELIGHT_RUN_DIR": self._run_dir},
+                env=os.environ | {"RELIGHT_RUN_DIR": os.fspath(self._run_folder.path)},
             )
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, HANDLED_SIGNALS)
 
     def _wait(self, until: float) -> None:
         timeout_s = None if math.isinf(until) else max(0.0, until - time.monotonic())
-        ready = wait([self._signals, *(slot.line for slot in self._slots if slot.line)], timeout_s)
+        ready = wait([self._signals, *(slot.sock for slot in self._slots if slot.sock)], timeout_s)
         for slot in self._slots:
             self._listen_to(slot)
         signals = self._signals.recv(256) if self._signals in ready else b""
@@ -105,27 +144,28 @@ class Supervisor:
         self._reap()
 
     def _listen_to(self, slot: _Slot) -> None:
-        if slot.line is None:
+        if slot.sock is None:
             return
         try:
-            told = slot.line.recv(16)
+            told = slot.sock.recv(4096)
         except BlockingIOError:
             return
         except OSError:
             told = b""
-        slot.news += told
+        slot.heartbeats += told.count(ALIVE)
+        slot.news += told.replace(ALIVE, b"")
         if not told:
             self._hang_up(slot)
         elif MEETING in told:
-            self._introductions.arrive(slot.index, slot.line)
+            self._introductions.arrive(slot.index, slot.sock)
         if not self._has_opened and all(OPENED in each.news for each in self._slots):
             self._announce()
 
     def _hang_up(self, slot: _Slot) -> None:
         self._introductions.depart(slot.index)
-        if slot.line:
-            slot.line.close()
-        slot.line = None
+        if slot.sock:
+            slot.sock.close()
+        slot.sock = None
 
     def _reap(self) -> None:
         """As a container's first process we also inherit every orphan."""
@@ -169,7 +209,7 @@ class Supervisor:
             self._stopping = True
             self._kill_at = time.monotonic() + self._plan.shutdown_timeout_s + EXIT_GRACE_S
             signum = signal.SIGTERM
-        elif signum != signal.SIGTERM:  # A second Ctrl+C.
+        elif signum in (signal.SIGINT, HURRY):  # A second Ctrl+C.
             signum = HURRY
             self._kill_at = min(self._kill_at, time.monotonic() + EXIT_GRACE_S)
         self._signal_all(signum)

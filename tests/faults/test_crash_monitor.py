@@ -56,16 +56,16 @@ def test_a_kill_keeps_what_was_running_out_of_threads_for_the_next_start_only(ga
             idle.wait_placed("thread")
 
 
-def test_a_witness_that_dies_is_replaced():
-    def witnesses():
+def test_a_monitor_that_dies_is_replaced():
+    def monitors():
         children = psutil.Process(server.process.pid).children()
         return [child for child in children if child.status() != psutil.STATUS_ZOMBIE]
 
     with Server() as server:
         model = Model(server)
-        (first,) = witnesses()
+        (first,) = monitors()
         first.kill()
-        wait_for(lambda: set(witnesses()) - {first}, "another witness")
+        wait_for(lambda: set(monitors()) - {first}, "another monitor")
         model.answer()
         with pytest.raises(httpx.TransportError):
             model.ask("segfault")

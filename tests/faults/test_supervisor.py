@@ -77,7 +77,17 @@ def test_the_supervisor_imports_no_server_and_takes_the_server_with_it():
         assert wait_for(lambda: is_refused(server.port), "the server to go")
 
 
-@pytest.mark.parametrize("signum", [signal.SIGINT, signal.SIGTERM])
+def test_a_killed_supervisors_folder_is_swept_by_the_next_and_a_running_ones_is_not():
+    with Supervised() as first:
+        (kept,) = first.tmp.glob("relight-run-*")
+        (left_over := first.tmp / "relight-run-left").mkdir()
+        second = Supervised()
+        second.env["TMPDIR"] = first.tmp
+        with second:
+            assert kept.is_dir() and not left_over.exists()
+
+
+@pytest.mark.parametrize("signum", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
 def test_a_signal_to_the_whole_group_closes_the_port_and_lets_the_running_request_finish(signum, gate):
     with Supervised() as server, ThreadPoolExecutor() as pool:
         running = pool.submit(Model(server).ask, "gate", gate=gate)
@@ -87,6 +97,16 @@ def test_a_signal_to_the_whole_group_closes_the_port_and_lets_the_running_reques
         gate.unlink()
         assert running.result().status_code == 200
         assert server.process.wait() == 0 and "Traceback" not in server.log
+
+
+def test_a_hangup_is_ignored_under_nohup():
+    server = Supervised()
+    server.command = ["nohup", *server.command]
+    with server:
+        os.killpg(server.process.pid, signal.SIGHUP)
+        server.server_processes()[0].kill()
+        server.wait_log("starts again")  # So the supervisor has had its signal, and is not stopping.
+        assert server.predict("shout", json="a").text == "A"
 
 
 def test_one_ctrl_c_that_reaches_the_server_after_the_supervisor_is_not_taken_for_two(gate):

@@ -3,13 +3,15 @@
 import json
 import os
 import signal
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
 import pytest
 
-from app.sources.scratch import sweep
+from app.supervision.folders import sweep
+from app.supervision.supervisor import FROZEN_AFTER_S
 from tests.support.faulty import Model
 from tests.support.server import wait_for
 from tests.support.several import Several
@@ -43,6 +45,30 @@ def test_only_the_requests_in_its_hands_are_lost(server, deploy, gate, index):
     wait_for(lambda: {w["pid"] for w in server.wait_ready(spread.name, 3)["workers"]} != {victim})
     with server.lines() as lines:
         assert all(line.answer(model, n=2)["n"] == 2 for line in lines for model in (spread, *singles))
+
+
+@pytest.mark.parametrize("index", [1, pytest.param(0, marks=pytest.mark.slow)], ids=["follower", "owner"])
+def test_a_frozen_process_is_replaced_and_the_requests_that_it_was_given_end(server, deploy, index):
+    singles, victim = [deploy() for _ in range(3)], server.pids()[index]
+    (lost,) = [model for model in singles if model.answer()["pid"] == victim]
+    with server.lines() as lines:
+        os.kill(victim, signal.SIGSTOP)
+        response = lines[2].call("POST", f"/predictions/{lost.name}", {})
+        assert response.status == 500 and "has died" in response.body
+        assert lines[2].answer(lost)["pid"] != victim
+    assert f"Server process {index} has stood still for {FROZEN_AFTER_S} s while the others ran" in server.log
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("with_supervisor", [False, True])
+def test_a_pause_of_every_process_replaces_none(server, deploy, with_supervisor):
+    model, pids = deploy(params={"initial_workers": 3}), server.pids()
+    paused = [*pids, server.process.pid] if with_supervisor else pids
+    for signum, seconds in (signal.SIGSTOP, FROZEN_AFTER_S + 2), (signal.SIGCONT, 2):
+        for pid in paused:
+            os.kill(pid, signum)
+        time.sleep(seconds)
+    assert model.answer(n=1)["n"] == 1 and server.pids() == pids
 
 
 def test_a_dead_owners_files_stay_for_as_long_as_a_worker_uses_them(tmp_path, gate):
