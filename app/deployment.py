@@ -4,24 +4,23 @@ import contextlib
 import logging
 import time
 from functools import partial
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import anyio
 from anyio import to_thread
-from pydantic import BaseModel, ValidationError
 
 from app.config.exposure import exposure_warnings
-from app.config.files import write_private
-from app.config.state import run_dir
-from app.config.validate import first_problem
-from app.registry import traffic
+from app.config.settings import TorchServeSettings
+from app.config.state import run_dir, state_dir
 from app.registry.model import Model
 from app.registry.registry import Registry
 from app.registry.reload.reloader import reload_on_change
 from app.registry.resolve import unmatched_overrides
+from app.registry.saved import JsonFormat, Saved
 from app.registry.snapshots import Snapshots
-from app.registry.state import RegistryState
-from app.workflows.registry import Workflows, WorkflowsState
+from app.registry.torchserve_format import TorchServeFormat, imported
+from app.workflows.registry import Workflows
 from app.workflows.reload import reloadables
 from workers.errors import ServingError
 
@@ -31,35 +30,21 @@ LOOK_EVERY_S = 1  # For a snapshot that is still to be written, and for files th
 RETRY_FILES_S = 60  # Putting files back may mean a download, so a failure is not repeated at once.
 
 
-class _State(BaseModel):
-    registry: RegistryState
-    workflows: WorkflowsState
-
-
 class Deployment:
-    """Snapshots carry the API's changes to the next start. The state in the run folder carries everything
-    to the server that the supervisor starts after a crash. Event loop only."""
+    """Event loop only."""
 
     def __init__(self, registry: Registry, workflows: Workflows) -> None:
         self._registry = registry
         self._workflows = workflows
-        self._snapshots = Snapshots(registry.settings)
-        self._state_file = folder / "models.json" if (folder := run_dir()) else None
-        self._state_is_stale = False
-        self._closed = False
+        self._snapshots: list[Snapshots[Any]] = []
 
     async def load(self) -> None:
-        registry, workflows, snapshots = self._registry, self._workflows, self._snapshots
+        registry = self._registry
         for warning in exposure_warnings(registry.settings):
             log.warning("%s", warning)
         log.info("The console is at %s/console", registry.settings.management_address or "")
-        if state := self._read_state():
-            log.info("Resuming with the models that the last server had")
-            await registry.resume(state.registry, partial(workflows.resume, state.workflows))
-            return
-        restored, registry.choices = snapshots.restore(), snapshots.choices
-        traffic.restore(registry, snapshots.traffic)
-        await registry.load_at_startup(restored, partial(workflows.load_at_startup, snapshots.workflows))
+        saved = self._open_snapshots()
+        await registry.load_at_startup(saved, partial(self._workflows.load_at_startup, saved))
         served: dict[str, list[str]] = {}
         for model in registry.models(hidden=True):
             served.setdefault(model.name, []).append(model.version)
@@ -68,11 +53,11 @@ class Deployment:
 
     def record(self) -> None:
         """Call it after each change, before that is answered."""
-        if self._registry.started and not self._closed:
-            self._snapshots.workflows = self._workflows.to_save()
-            self._snapshots.record(self._registry)
-            self._state_is_stale = True
-            self._catch_up()
+        if self._registry.started:  # Until then, some of the models would be saved in place of all.
+            self._workflows.add_to(saved := self._registry.saved())
+            for snapshots in self._snapshots:
+                snapshots.record(saved)
+            self._show_problem()
 
     async def maintain(self) -> None:
         async with anyio.create_task_group() as tasks:
@@ -80,45 +65,36 @@ class Deployment:
             tasks.start_soon(self._keep_files)
             while True:
                 await anyio.sleep(LOOK_EVERY_S)
-                if self._registry.started:
-                    self._snapshots.catch_up()
-                    self._catch_up()
+                for snapshots in self._snapshots:
+                    snapshots.catch_up()
+                self._show_problem()
 
     def close(self) -> None:
-        self._closed = True
-        self._snapshots.close()
+        """Stop recording, so that unloading the models is not taken for a change."""
+        while self._snapshots:
+            self._snapshots.pop().close()
 
-    def _read_state(self) -> _State | None:
-        if self._state_file is None:
-            return None
-        try:
-            return _State.model_validate_json(self._state_file.read_bytes())
-        except FileNotFoundError:
-            return None
-        except (OSError, ValidationError) as error:
-            log.warning("Starting afresh, since %s is unusable: %s", self._state_file, first_problem(error))
-            return None
+    def _open_snapshots(self) -> Saved:
+        """Choose where changes are saved, and return what to start from."""
+        settings, saved = self._registry.settings, None
+        if folder := run_dir():  # Under the supervisor, a crash loses nothing even with snapshots off.
+            self._snapshots.append(Snapshots(last_run := JsonFormat(folder / "snapshots", for_crashes=True)))
+            if saved := last_run.read():
+                log.info("Resuming with the models that the last server had")
+        if isinstance(settings, TorchServeSettings):
+            saved = saved or imported(settings)
+            if settings.snapshots:
+                self._snapshots.append(Snapshots(TorchServeFormat(settings, self._registry)))
+        elif settings.snapshots:
+            self._snapshots.append(Snapshots(own := JsonFormat(state_dir(settings) / "snapshots")))
+            saved = saved or own.read()
+        return saved or Saved.nothing()
 
-    def _catch_up(self) -> None:
-        self._warn("snapshot", self._snapshots.problem)
-        if self._state_file and (self._state_is_stale or not self._state_file.exists()):
-            state = _State(registry=self._registry.state(), workflows=self._workflows.state())
-            try:
-                write_private(self._state_file, state.model_dump_json(exclude_unset=True))
-            except OSError as error:
-                problem = f"Cannot write {self._state_file}, so a crash would undo changes: {error.strerror}"
-                if "state" not in self._registry.warnings:
-                    log.warning("%s", problem)
-                self._warn("state", problem)
-            else:
-                self._state_is_stale = False
-                self._warn("state", "")
-
-    def _warn(self, subject: str, problem: str) -> None:
-        if problem:
-            self._registry.warnings[subject] = problem
+    def _show_problem(self) -> None:
+        if problems := [snapshots.problem for snapshots in self._snapshots if snapshots.problem]:
+            self._registry.warnings["snapshot"] = problems[-1]
         else:
-            self._registry.warnings.pop(subject, None)
+            self._registry.warnings.pop("snapshot", None)
 
     async def _keep_files(self) -> None:
         """A worker checks its files before it loads. This is for those that read them later."""
@@ -145,7 +121,7 @@ class Deployment:
                     continue
                 remade[model] = model.opener.times_remade
                 log.warning("Its folder had vanished, and was made again", extra={"model": model.spec.label})
-                # The old workers stand in the deleted folder, but replacing them would end their sequences.
+                # The old workers' working directory is gone, but replacing them would end their sequences.
                 if not model.spec.sequence_batching:
                     with contextlib.suppress(OSError, ServingError):
                         await registry.manager.replace(model.pool, model.spec)

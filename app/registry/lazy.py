@@ -10,7 +10,7 @@ from workers.errors import InvalidModel, ServingError
 def resolve_for_listing(declared: ModelSettings, opener: Opener) -> Resolved:
     """As `resolve`, except that a lazy model's archive stays packed."""
     settings = opener.settings
-    if declared.lazy is not False and not settings.reload:  # Reloading watches the files from the start.
+    if declared.lazy is not False:
         is_lazy = declared.lazy or settings.lazy
         try:
             with previewing(opener, is_lazy=is_lazy) as previewer:

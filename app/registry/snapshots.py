@@ -1,82 +1,78 @@
-"""Snapshots: what was registered survives a restart, however the server ended."""
+"""Write a snapshot after each change, so that the change survives however the server ends."""
 
 import contextlib
 import logging
 import os
 import threading
 from pathlib import Path
+from typing import Generic, Protocol, TypeVar
 
 from app.config.files import write_private
-from app.config.settings import DefaultChoice, ModelSettings, Settings, TorchServeSettings, WorkflowSettings
-from app.config.traffic import TrafficChoice
-from app.registry.registry import Registry
-from app.registry.snapshot_formats import Contents, Occasion, OwnFormat, TorchServeFormat
+from app.registry.saved import Occasion, Saved
 
 log = logging.getLogger("relight.config")
 
+Contents = TypeVar("Contents")
 
-class Snapshots:
-    def __init__(self, settings: Settings) -> None:
-        self.workflows: list[WorkflowSettings] = []  # Read it after `restore`; set it before `record`.
-        self.choices: dict[str, DefaultChoice] = {}  # Read it after `restore`.
-        self.traffic: dict[str, TrafficChoice] = {}  # This too.
+
+class SnapshotFormat(Protocol[Contents]):
+    for_crashes: bool  # Its files are in the temporary folder, so they are written again if they vanish.
+
+    def contents(self, saved: Saved) -> Contents:
+        """What a file would hold. A new one is written only when this has changed."""
+
+    def render(self, contents: Contents, occasion: Occasion, /) -> tuple[Path, str] | None:
+        """The next file and its text, or None if it would say nothing new."""
+
+    def replaced_by(self, file: Path) -> list[Path]:
+        """The older files that can go once this one is on the disk."""
+
+
+class Snapshots(Generic[Contents]):
+    def __init__(self, file_format: SnapshotFormat[Contents]) -> None:
         self.problem = ""  # Why the last change is not in a snapshot yet.
-        self._enabled = settings.snapshots
-        self._format = (
-            TorchServeFormat(settings) if isinstance(settings, TorchServeSettings) else OwnFormat(settings)
-        )
-        self._recorded: Contents | None = None
+        self._format = file_format
         self._latest: Contents | None = None
+        self._file: Path | None = None  # The last that was written.
 
-    def restore(self) -> list[ModelSettings]:
-        """Return the models to add to the configuration's."""
-        saved = self._format.read()
-        self.workflows, self.choices, self.traffic = saved.workflows, saved.choices, saved.traffic
-        return saved.models
-
-    def record(self, registry: Registry) -> None:
-        """Write a snapshot if anything changed. Unless that leaves a `problem`, SIGKILL cannot lose it."""
-        # During start-up, half of the models would replace all of them.
-        if self._enabled and registry.started:
-            self._latest = self._format.contents(registry, list(self.workflows))
-            self.catch_up()
+    def record(self, saved: Saved) -> None:
+        """Unless this leaves a `problem`, SIGKILL cannot lose the change."""
+        if (contents := self._format.contents(saved)) != self._latest:
+            self._latest = contents
+            self._write()
 
     def catch_up(self) -> None:
-        """Write the last change, if it is not written yet."""
-        if not (self._enabled and self._latest):
-            return
-        if self._latest == self._recorded or self._write(
-            "snapshot" if self._recorded else "startup", self._latest
-        ):
-            if self.problem:
-                log.info("The snapshot is up to date again")
-            self._recorded, self.problem = self._latest, ""
+        if self.problem or (self._format.for_crashes and self._file and not self._file.exists()):
+            self._write()
 
     def close(self) -> None:
-        """Stop recording, so that unloading the models is not taken for a change."""
-        self.catch_up()
         if self.problem:
+            self._write()
+        if not self.problem:
+            self._write(last=True)
+        elif not self._format.for_crashes:
             log.error("The last changes are lost. %s", self.problem)
-        elif self._enabled and self._recorded:
-            self._write("shutdown", self._recorded)
-        self._enabled = False
 
-    def _write(self, occasion: Occasion, contents: Contents) -> bool:
+    def _write(self, *, last: bool = False) -> None:
+        if self._latest is None:
+            return
+        occasion: Occasion = "shutdown" if last else "snapshot" if self._file else "startup"
         try:
-            if (rendered := self._format.render(occasion, contents)) is None:
-                return True
-            file, text = rendered
-            write_private(file, text)
+            if rendered := self._format.render(self._latest, occasion):
+                write_private(*rendered)
+                self._file = rendered[0]
+                threading.Thread(target=self._sync, args=[self._file], name="snapshot", daemon=True).start()
         except OSError as error:
             problem = f"Cannot write a snapshot, so a restart would forget the last changes: {error}"
             if not self.problem:
                 log.warning("%s", problem)
             self.problem = problem
-            return False
-        threading.Thread(target=self._settle, args=[file], name="snapshot", daemon=True).start()
-        return True
+        else:
+            if self.problem:
+                log.info("The snapshot is up to date again")
+            self.problem = ""
 
-    def _settle(self, file: Path) -> None:
+    def _sync(self, file: Path) -> None:
         """The slow part. Older snapshots go only when the new one would survive a power cut."""
         with contextlib.suppress(OSError):
             for path in file, file.parent:

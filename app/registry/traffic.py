@@ -10,15 +10,15 @@ from workers.failures import LoadFailed
 from workers.pools.pool import Status
 
 if TYPE_CHECKING:
-    from app.registry.changes import Changes
+    from app.registry.registry import Registry
 
 log = logging.getLogger("relight.registry")
 
 IS_A_SHADOW = "it is a shadow, which must not be able to stall or crash the server"
 
 
-async def set_split(registry: "Changes", name: str, split: Split | None) -> None:
-    """None ends it. As for a new default, a version that is loading is waited for."""
+async def set_split(registry: "Registry", name: str, split: Split | None) -> None:
+    """None ends the split. This waits for any version that is to answer and is still loading."""
     await registry.wait_started()
     if split is not None or name not in registry.traffic:
         default = registry.get(name)
@@ -40,14 +40,14 @@ async def set_split(registry: "Changes", name: str, split: Split | None) -> None
     registry.changed()
 
 
-def follow_default(registry: "Changes", model: Model) -> None:
-    """Whoever sets the default means it to answer, so the weights end. Another version's shadow goes on."""
+def follow_default(registry: "Registry", model: Model) -> None:
+    """A new default version ends the weights, so that it answers. A shadow of another version stays."""
     split = registry.traffic.pop(model.name, None)
     if split and split.shadow not in (None, model.version):
         registry.traffic[model.name] = Split(shadow=split.shadow)
 
 
-def review(registry: "Changes") -> None:
+def review(registry: "Registry") -> None:
     """Keep shadows out of the server's process, and warn of a configured split that cannot be followed."""
     before = {subject for subject in registry.warnings if subject.startswith("traffic of ")}
     for subject in before:
@@ -65,9 +65,8 @@ def review(registry: "Changes") -> None:
                 log.warning("%s", registry.warnings[subject])
 
 
-def choices(registry: "Changes") -> dict[str, TrafficChoice]:
+def choices(now: dict[str, Split], configured: dict[str, Split]) -> dict[str, TrafficChoice]:
     """What a snapshot must keep: where the API has departed from the configuration."""
-    now, configured = registry.traffic, registry.settings.traffic
     return {
         name: TrafficChoice(split=now.get(name), configured=configured.get(name))
         for name in sorted(now.keys() | configured.keys())
@@ -75,24 +74,23 @@ def choices(registry: "Changes") -> dict[str, TrafficChoice]:
     }
 
 
-def restore(registry: "Changes", saved: dict[str, TrafficChoice]) -> None:
+def restored(saved: dict[str, TrafficChoice], configured: dict[str, Split]) -> dict[str, Split]:
     """The API's choice holds until the configuration says something new about that model's traffic."""
-    configured = registry.settings.traffic
     kept = {name: each.split for name, each in saved.items() if each.configured == configured.get(name)}
-    registry.traffic = {name: split for name, split in (configured | kept).items() if split}
+    return {name: split for name, split in (configured | kept).items() if split}
 
 
 def _versions(split: Split) -> list[str]:
     return [*split.weights, *([split.shadow] if split.shadow else [])]
 
 
-def _answering(registry: "Changes", name: str, split: Split) -> list[Model]:
+def _answering(registry: "Registry", name: str, split: Split) -> list[Model]:
     """Raises if the split names a version that is not there."""
     models = [registry.get(name, version) for version in _versions(split)]
     return [model for model in models if split.weights.get(model.version)]
 
 
-def _problem(registry: "Changes", name: str, split: Split) -> str:
+def _problem(registry: "Registry", name: str, split: Split) -> str:
     shadow = registry.get(name, split.shadow) if split.shadow else None
     if shadow and not split.weights and registry.is_default(shadow):
         return f"{shadow.spec.label} answers the requests, so it cannot be their shadow"

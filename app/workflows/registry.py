@@ -4,18 +4,17 @@ import contextlib
 import dataclasses
 import functools
 import logging
-from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
+from collections.abc import AsyncIterator, Iterable, Iterator
 
 import anyio
 from anyio import to_thread
-from pydantic import BaseModel
 
 from app.config.settings import ModelSettings, WorkflowSettings
 from app.registry import limits
-from app.registry.changes import close_opener
 from app.registry.errors import Conflict
 from app.registry.model import Model
-from app.registry.registry import Registry
+from app.registry.registry import Registry, close_opener
+from app.registry.saved import Configured, Saved
 from app.sources.store import sweep_copies
 from app.sources.urls import public_url
 from app.workflows.archive import (
@@ -34,14 +33,6 @@ log = logging.getLogger("relight.workflows")
 
 DEFAULT_BATCH_DELAY_MS = 50
 MARK = " (workflow)"  # After a workflow's name, among the start-up errors.
-
-
-class WorkflowsState(BaseModel):
-    """The workflows as data, from which a server that has crashed is made again."""
-
-    listed: list[tuple[WorkflowSettings, bool]]  # With whether the API registered it.
-    unopened: dict[str, WorkflowSettings]
-    workers: dict[str, tuple[int, int]]  # The least and the most, by a node's model.
 
 
 class Workflows:
@@ -71,10 +62,17 @@ class Workflows:
             for workflow in self.listed.values():
                 await close_opener(workflow.opener, for_good=False)
 
-    def to_save(self) -> list[WorkflowSettings]:
-        """What a snapshot keeps. One start without the store mounted must not forget what was in it."""
-        registered = [workflow.declared for workflow in self.listed.values() if workflow.opener.from_api]
-        return [*registered, *self._unopened.values()]
+    def add_to(self, saved: Saved) -> None:
+        """What could not be opened is kept too: one start without the store mounted must not forget it."""
+        assert saved.configured
+        for workflow in self.listed.values():
+            (saved if workflow.opener.from_api else saved.configured).workflows.append(workflow.declared)
+        saved.workflows += self._unopened.values()
+        saved.configured.workflows += self.failed.values()
+        for name in self._unopened | self.failed:
+            saved.configured.errors.pop(name + MARK, None)
+        for model in self._nodes():
+            saved.configured.node_workers[model.name] = model.pool.min_workers, model.pool.max_workers
 
     async def find(self, name: str) -> Workflow:
         if name not in self.listed:
@@ -87,12 +85,16 @@ class Workflows:
             )
         raise WorkflowNotFound(f"Workflow not found: {name}")
 
-    async def load_at_startup(self, restored: Sequence[WorkflowSettings]) -> None:
+    async def load_at_startup(self, saved: Saved) -> None:
         """List what `load_workflows` names, then what the API had registered. A bad one raises nothing."""
-        for declared in await self._configured():
+        configured = saved.configured or Configured(workflows=await self._configured())
+        for declared in configured.workflows:
             await self._load_at_startup(declared, from_api=False)
-        for declared in restored:
+        for declared in saved.workflows:
             await self._load_at_startup(declared, from_api=True)
+        for model in self._nodes():
+            if model.name in configured.node_workers:
+                model.scale(*configured.node_workers[model.name])
 
     async def _configured(self) -> list[WorkflowSettings]:
         try:
@@ -100,21 +102,6 @@ class Workflows:
         except ServingError as error:
             self._registry.note_startup_error(f"all{MARK}", error)
             return named_workflows(self._registry.settings)
-
-    async def resume(self, state: WorkflowsState) -> None:
-        self._unopened = state.unopened
-        for declared, from_api in state.listed:
-            await self._load_at_startup(declared, from_api=from_api)
-        for model in self._nodes():
-            if model.name in state.workers:
-                model.scale(*state.workers[model.name])
-
-    def state(self) -> WorkflowsState:
-        return WorkflowsState(
-            listed=[(workflow.declared, workflow.opener.from_api) for workflow in self.listed.values()],
-            unopened=self._unopened,
-            workers={model.name: (model.pool.min_workers, model.pool.max_workers) for model in self._nodes()},
-        )
 
     async def reload(self, name: str) -> None:
         """Serve the workflow as its files are now. Until every node has loaded, the old graph answers."""
@@ -195,7 +182,7 @@ class Workflows:
             settled = declared.model_copy(update={"name": name, "url": url})
             workflow = Workflow(url=declared.url, declared=settled, archive=archive, opener=opener)
             with self._reserving(name):
-                # One by one: loads in threads take turns, and one kept waiting would be sent to a process.
+                # One by one: only one thread loads at a time, and a node that waits goes to a process.
                 for node in archive.spec.nodes.values():
                     workflow.models[node.name] = model = await self._add_node(workflow, node, at_startup)
                     undo.push_async_callback(self._registry.remove, model)

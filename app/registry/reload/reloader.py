@@ -13,11 +13,9 @@ import anyio
 from anyio import to_thread
 from anyio.abc import TaskGroup
 
-from app.registry import startup
 from app.registry.model import Model
 from app.registry.registry import Registry
 from app.registry.reload.files import Files, files_of, files_of_unopened
-from app.sources.opener import fallback_name
 from workers.errors import ServingError
 from workers.failures import LoadFailed
 from workers.scheduling.worker import WorkerView
@@ -107,14 +105,10 @@ class _Reloader:
         return path.suffix in (".py", "") or any(path in each.files.paths for each in self._watched.values())
 
     async def _follow_registry(self) -> None:
-        registry = self._registry
-        wanted = dict(self._others())
-        wanted.update((model, self._listed(model)) for model in registry.models())
-        if registry.startup_errors.keys() - self._watched.keys():
-            wanted |= await to_thread.run_sync(self._unopened)
-        for key in list(self._watched):
-            if key not in wanted and key not in registry.startup_errors:
-                self._watched.pop(key).swap.cancel()
+        wanted = {**self._others(), **self._unopened()}
+        wanted.update((model, self._listed(model)) for model in self._registry.models())
+        for key in self._watched.keys() - wanted.keys():
+            self._watched.pop(key).swap.cancel()
         for key, subject in wanted.items():
             if key not in self._watched:
                 self._watched[key] = watched = _Watched(subject, await to_thread.run_sync(subject.files))
@@ -131,18 +125,16 @@ class _Reloader:
         )
 
     def _unopened(self) -> dict[Hashable, Reloadable]:
-        registry, settings = self._registry, self._registry.settings
-        declared = startup.declared_models(settings)
-        with contextlib.suppress(ServingError):
-            declared += startup.store_models(settings)
+        registry = self._registry
         return {
             name: Reloadable(
                 name,
-                partial(files_of_unopened, each, settings.model_store),
-                partial(registry.register, each, from_api=False, synchronous=False),
+                partial(files_of_unopened, declared, registry.settings.model_store),
+                partial(registry.register, declared, from_api=False, synchronous=False),
             )
-            for each in declared
-            if (name := fallback_name(each)) in registry.startup_errors
+            for name, failed in registry.unopened.items()
+            for declared, from_api in failed
+            if not from_api
         }
 
     async def _look(self, watched: _Watched) -> None:

@@ -8,6 +8,7 @@ import pytest
 from app.config.settings import ModelOptions, ModelSettings, Settings
 from app.registry.errors import ModelApiOff
 from app.registry.registry import Registry
+from app.registry.saved import Saved
 from app.service import management
 from tests.support.server import write_mar
 from workers.errors import InvalidModel, ModelNotFound, Unavailable
@@ -41,7 +42,7 @@ def started(tmp_path, store, monkeypatch):
         defaults = {"model_store": store, "load_models": [], "state_dir": tmp_path / "state"}
         registry = Registry(Settings(**defaults | settings), PoolManager(ManagerOptions()))
         async with registry.running(), registry.manager.running():
-            await registry.load_at_startup(restored)
+            await registry.load_at_startup(Saved(format=1, models=restored))
             yield registry
         assert list(tmp_path.glob("relight-models-*")) == []
 
@@ -65,7 +66,7 @@ async def test_an_archive_that_cannot_be_opened_is_reported_until_someone_deals_
         page = await listing(registry)
         assert [model["modelName"] for model in page["models"]] == ["m"]
         assert "neither a zip nor a tar" in page["startupErrors"]["junk"] in caplog.text
-        assert registry.unopened["gone"] == [gone]
+        assert registry.saved().models == [gone]
         with pytest.raises(Unavailable, match="could not be opened at start-up"):
             registry.get("junk")
         await registry.register(idle("m.mar", name="junk"))

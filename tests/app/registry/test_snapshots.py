@@ -6,22 +6,31 @@ import os
 import shutil
 import signal
 import threading
+from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 import httpx
 import pytest
 
 from app.config.settings import Settings, WorkflowSettings
 from app.config.torchserve.load import load_properties
-from app.registry.snapshot_formats import KEPT
+from app.config.traffic import Split
+from app.deployment import Deployment
+from app.registry.registry import Registry
+from app.registry.saved import KEPT, Configured, JsonFormat, Saved
 from app.registry.snapshots import Snapshots
+from app.registry.torchserve_format import TorchServeFormat
 from app.service.access import Access, Keys
+from app.workflows.registry import Workflows
 from tests.app.workflows.support import write_war
 from tests.conformance import harness
 from tests.support.server import Server, wait_for, write_mar
+from workers.manager import PoolManager
+from workers.spec import ManagerOptions
 
 REAL_SNAPSHOT = Path(__file__).parents[1] / "config/fixtures/20261225072607844-shutdown.cfg"
-RELEASED = Path(__file__).with_name("fixtures")  # What the first release wrote.
+RELEASED = Path(__file__).with_name("fixtures")  # What the first release wrote, and in folders, later ones.
 VERSION = "def handle(data, context): return [context.manifest['model']['modelVersion']]"
 
 
@@ -212,54 +221,143 @@ def test_a_snapshot_that_cannot_be_written_is_a_warning_until_it_is():
         assert names(server.admin) == {"m"}
 
 
-class EmptyRegistry:
-    started = True
+@contextlib.asynccontextmanager
+async def deployed(settings):
+    """A registry that starts from its snapshots and writes them, with no server around it."""
+    registry = Registry(settings, PoolManager(ManagerOptions()))
+    deployment = Deployment(registry, workflows := Workflows(registry))
+    registry.on_change = deployment.record
+    async with workflows.running(), registry.running(), registry.manager.running():
+        with contextlib.closing(deployment):
+            await deployment.load()
+            yield registry, workflows
 
-    def __init__(self):
-        self.unopened, self.startup_errors, self.choices = {}, {}, {}
-        self.traffic, self.settings = {}, Settings()
 
-    def models(self):
-        return []
+def torchserve_settings(home, **flags):
+    return load_properties(restore=True, flags=flags, environ={}, cwd=home)
 
 
-@pytest.mark.parametrize("door", ["uvicorn", "torchserve"])
-def test_workflows_are_kept(tmp_path, door):
-    def start():
-        if door == "uvicorn":
-            snapshots = Snapshots(Settings(state_dir=tmp_path))
-        else:
-            snapshots = Snapshots(load_properties(restore=True, environ={}, cwd=tmp_path))
-        snapshots.restore()
-        return snapshots
+@pytest.fixture
+def anyio_backend():
+    return "asyncio"
 
-    first = start()
-    first.workflows = [WorkflowSettings(name="pipeline", url="pipeline.war")]
-    first.record(EmptyRegistry())
-    assert start().workflows == first.workflows
+
+@pytest.fixture
+def store(tmp_path, monkeypatch):
+    monkeypatch.setenv("TEMP", str(tmp_path))
+    (tmp_path / "store").mkdir()
+    write_archives(tmp_path / "store")
+    return tmp_path / "store"
+
+
+@pytest.fixture(params=["json", "cfg"])
+def door(request, tmp_path, store):
+    """Where the snapshots of one format go, and the settings of the next start."""
+    if request.param == "json":
+        settings = Settings(state_dir=tmp_path, model_store=store, load_models=[])
+        return Door("json", tmp_path / "snapshots", lambda: settings)
+    flags = {"model_store": str(store), "workflow_store": str(store), "state_dir": str(tmp_path)}
+    return Door("cfg", tmp_path / "logs/config", lambda: torchserve_settings(tmp_path, **flags))
+
+
+class Door(NamedTuple):
+    suffix: str
+    folder: Path
+    settings: Callable[[], Settings]
+
+
+@pytest.mark.anyio
+async def test_workflows_are_kept_even_through_a_start_that_cannot_open_them(door, store):
+    async with deployed(door.settings()) as (_, workflows):
+        await workflows.register(WorkflowSettings(name="pipeline", url="flow.war"))
+    (store / "flow.war").rename(store / "away")
+    async with deployed(door.settings()) as (_, workflows):
+        assert list(workflows.startup_errors) == ["pipeline"]
+    (store / "away").rename(store / "flow.war")
+    async with deployed(door.settings()) as (_, workflows):
+        assert list(workflows.listed) == ["pipeline"]
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("release", ["with-splits", "before-one-form"])
+async def test_a_stored_snapshot_opens_with_all_of_its_optional_fields(door, release):
+    """Each of these files was written by an earlier release, after the same calls to its API."""
+    door.folder.mkdir(parents=True)
+    shutil.copy(*(RELEASED / release).glob(f"*.{door.suffix}"), door.folder)
+    for _ in range(2):  # The second start reads what the first has written.
+        settings = door.settings()
+        if door.suffix == "json":
+            settings = settings.model_copy(update={"load_models": ["c=m-1.0.mar", "c=m-2.0.mar"]})
+        async with deployed(settings) as (registry, workflows):
+            old, new = registry.versions("m")
+            assert (registry.get("m"), registry.get("c").version) == (new, "2.0")
+            assert (new.spec.batch_size, new.spec.max_batch_delay_ms) == (3, 7)
+            assert (new.spec.response_timeout_s, new.spec.startup_timeout_s) == (30, 40)
+            assert (old.spec.lazy, old.spec.idle_timeout_s) == (True, 90)
+            assert (new.spec.autoscale, new.spec.scale_down_after_s, new.pool.max_workers) == (True, 15, 2)
+            assert registry.traffic == {"m": Split(weights={"1.0": 1, "2.0": 9}), "c": Split(shadow="1.0")}
+            assert registry.get("renamed").spec.handler == "handler.py:handle"
+            assert workflows.listed["flow"].declared.response_timeout == 20
+            assert (registry.startup_errors, registry.warnings) == ({}, {})
+
+
+@pytest.mark.anyio
+async def test_after_a_crash_what_could_not_be_opened_is_tried_again(tmp_path, store, monkeypatch):
+    monkeypatch.setenv("RELIGHT_RUN_DIR", str(tmp_path / "run"))
+    wanted = {"load_models": ["late.mar", "never.mar"], "load_workflows": ["late.war"]}
+    settings = Settings(model_store=store, snapshots=False, lazy=True, **wanted)
+    async with deployed(settings) as (registry, _):
+        assert set(registry.startup_errors) == {"late", "never", "late (workflow)"}
+    write_mar(store / "late.mar", VERSION)
+    (store / "flow.war").rename(store / "late.war")
+    async with deployed(settings) as (registry, workflows):
+        assert set(registry.startup_errors) == {"never"}
+        assert registry.get("late") and list(workflows.listed) == ["flow"]
+
+
+@pytest.mark.anyio
+async def test_after_a_crash_a_store_that_could_not_be_listed_is_still_an_error(tmp_path, store, monkeypatch):
+    monkeypatch.setenv("RELIGHT_RUN_DIR", str(tmp_path / "run"))
+    for _ in range(2):
+        async with deployed(Settings(model_store=store / "unmounted", snapshots=False)) as (registry, _):
+            assert list(registry.startup_errors) == ["model_store"]
+
+
+def test_what_a_crash_would_need_is_written_again_if_it_vanishes(tmp_path):
+    snapshots = Snapshots(last_run := JsonFormat(tmp_path / "run", for_crashes=True))
+    snapshots.record(saved := Saved(format=1, models=[], configured=Configured(digests={"m": "0"})))
+    shutil.rmtree(tmp_path / "run")
+    snapshots.catch_up()
+    assert last_run.read() == saved
 
 
 def test_a_snapshot_in_a_later_format_is_not_misread(tmp_path, caplog):
-    (tmp_path / "snapshots").mkdir()
-    (tmp_path / "snapshots/0000000001.json").write_text(json.dumps({"format": 2, "models": [{"url": "a"}]}))
-    assert Snapshots(Settings(state_dir=tmp_path)).restore() == []
+    (tmp_path / "0000000001.json").write_text(json.dumps({"format": 2, "models": [{"url": "a"}]}))
+    assert JsonFormat(tmp_path).read() is None
     assert "format" in caplog.text
 
 
-def test_an_edit_made_while_the_server_ran_counts_at_the_next_start(tmp_path):
-    (tmp_path / "config.properties").write_text("job_queue_size=1")
-    snapshots = Snapshots(load_properties(restore=True, environ={}, cwd=tmp_path))
-    (tmp_path / "config.properties").write_text("job_queue_size=2")
-    snapshots.record(EmptyRegistry())
+def write_empty_snapshot(settings):
+    snapshots = Snapshots(TorchServeFormat(settings, Registry(settings, PoolManager(ManagerOptions()))))
+    snapshots.record(Saved.nothing())
     snapshots.close()
-    assert load_properties(restore=True, environ={}, cwd=tmp_path).job_queue_size == 2
 
 
-def test_keys_fixed_in_config_properties_hold_after_a_restore(tmp_path):
+@pytest.mark.anyio
+async def test_an_edit_made_while_the_server_ran_counts_at_the_next_start(tmp_path):
+    (tmp_path / "config.properties").write_text("job_queue_size=1")
+    settings = torchserve_settings(tmp_path)
+    (tmp_path / "config.properties").write_text("job_queue_size=2")
+    write_empty_snapshot(settings)
+    assert torchserve_settings(tmp_path).job_queue_size == 2
+
+
+@pytest.mark.anyio
+async def test_keys_fixed_in_config_properties_hold_after_a_restore(tmp_path):
     (tmp_path / "config.properties").write_text("authorization=keys\ninference_key=hunter2")
     for _ in range(2):
-        Snapshots(load_properties(restore=True, environ={}, cwd=tmp_path)).record(EmptyRegistry())
-        settings = load_properties(restore=True, environ={}, cwd=tmp_path)
+        write_empty_snapshot(torchserve_settings(tmp_path))
+        settings = torchserve_settings(tmp_path)
         assert "hunter2" not in settings.restored_from.read_text()
         keys = Keys(settings.model_copy(update={"state_dir": tmp_path}))
         assert not keys.allows(Access.PREDICT, None)
