@@ -1,14 +1,17 @@
 """Measuring one combination, and choosing among them."""
 
-import asyncio
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from app.cli.bench.load import Load, send_load
+import anyio
+
+from app.cli.bench.client import HttpClient
 from app.cli.bench.server import CannotServe, TrialServer, serving
+from app.cli.bench.timing import Timing, time_clients
 from app.config.settings import Settings
+from workers.errors import ServingError
 from workers.scheduling.warmup import sample_request
 
 MAX_CLIENTS = 512
@@ -65,28 +68,37 @@ class Bench:
         head += f"Content-Length: {len(body.data)}\r\n"
         head += f"Content-Type: {body.content_type or 'application/octet-stream'}\r\n\r\n"
 
-        def load_for(seconds: float) -> Load:
-            limit_s = 2 * model["response_timeout"]
-            load = asyncio.run(
-                send_load(server.port, head.encode() + body.data, trial.clients, seconds, limit_s)
-            )
-            if load.error:
+        def run_for(seconds: float) -> Timing:
+            clients = [HttpClient(server.port, head.encode() + body.data) for _ in range(trial.clients)]
+            try:
+                return anyio.run(_time_over_http, clients, seconds, 2 * model["response_timeout"])
+            except ServingError as error:
                 failures = server.model().get("failures")
-                raise CannotServe(load.error + (f"\nThe cause: {failures[0]['summary']}" if failures else ""))
-            return load
+                cause = f"\nThe cause: {failures[0]['summary']}" if failures else ""
+                raise CannotServe(error.message + cause) from None
 
-        load_for(self.seconds / 4)  # The first batches pay for compiling, caches and checks.
+        run_for(self.seconds / 4)  # The first batches pay for compiling, caches and checks.
         before = server.model()
-        load = load_for(self.seconds)
+        timing = run_for(self.seconds)
         if not (before and (after := server.model())):
             raise CannotServe("The server stopped answering")
-        trial.requests = len(load.latencies_s)
-        trial.requests_per_s = trial.requests / load.elapsed_s
-        trial.p50_ms, trial.p95_ms, trial.p99_ms = map(load.percentile_ms, (0.5, 0.95, 0.99))
+        trial.requests = len(timing.latencies_s)
+        trial.requests_per_s = timing.requests_per_s
+        trial.p50_ms, trial.p95_ms, trial.p99_ms = map(timing.percentile_ms, (0.5, 0.95, 0.99))
         trial.within_limit = trial.p95_ms <= self.max_p95_ms
         trial.memory_mb = server.memory_bytes() / 1e6
-        _divide_time(trial, before["totals"], after["totals"], sum(load.latencies_s) / trial.requests)
+        _divide_time(trial, before["totals"], after["totals"], sum(timing.latencies_s) / trial.requests)
         return trial
+
+
+async def _time_over_http(clients: list[HttpClient], seconds: float, last_reply_s: float) -> Timing:
+    try:
+        with anyio.move_on_after(seconds + last_reply_s):
+            return await time_clients(clients, seconds)
+        raise ServingError(f"A reply had not ended after {last_reply_s:g} s")
+    finally:
+        for client in clients:
+            client.close()
 
 
 def best_of(trials: list[Trial]) -> Trial | None:

@@ -88,7 +88,7 @@ class ModelCheck:
         worker = pool.workers[-1]
         isolation, reason = worker.placement
         memory = _resident_mb(worker.pid)
-        self._report.add("entry", pool.about["entry"])
+        self._report.add("entry", (await pool.described()).entry)
         self._report.add("runs", f"on {worker.device}, in a {isolation}, because {reason}")
         self._report.add("load", f"{time.monotonic() - started:.2f} s, imports included")
         if isolation == "thread":
@@ -118,7 +118,7 @@ class ModelCheck:
             self._report.add(
                 "moved", f"to a process, because {pool.builder.placement.reason}. {advice}", "yellow"
             )
-        if pool.builder.mode.stateful or not (pool.takes_envelopes and pool.about.get("batches", True)):
+        if pool.builder.mode.stateful or not (pool.takes_envelopes and (await pool.described()).batches):
             self._report.add("batch of 2", "not tried, since this model does not take plain batches", "dim")
         else:
             await self._try_pair(pool, sample, alone)

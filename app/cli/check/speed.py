@@ -2,13 +2,12 @@
 
 import dataclasses
 import math
-import statistics
-import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import anyio
 
+from app.cli.bench.timing import time_clients
 from app.cli.check.report import Report, value_of
 from app.cli.output.samples import SampleInput
 from app.service.predictions import join
@@ -16,7 +15,6 @@ from workers.errors import ServingError
 from workers.failures import LoadFailed
 from workers.manager import PoolManager
 from workers.messages import Reply
-from workers.pools.pool import Pool
 from workers.scheduling.modes import choose_mode
 from workers.spec import ModelSpec
 
@@ -116,40 +114,29 @@ async def _measure(
     manager: PoolManager, spec: ModelSpec, sample: SampleInput, before_load: Callable[[], None]
 ) -> _Measured:
     crowd = spec.batch_size * BATCHES_IN_FLIGHT
-    pool = await manager.add(dataclasses.replace(spec, queue_size=crowd), at_startup=True)
+    spec = dataclasses.replace(spec, queue_size=crowd, max_batch_delay_ms=0)  # A backlog fills the batches.
+    pool = await manager.add(spec, at_startup=True)
     pool.before_load = before_load
+
+    async def client() -> Reply:
+        job = pool.submit(sample.request("speed"))
+        reply = await join(job, await job.next_reply(), spec.max_response_size)
+        if reply.status >= 400:
+            raise ServingError(reply.body[:200].decode(errors="replace"), status=reply.status)
+        return reply
+
     try:
         pool.scale(1, 1)
         await pool.wait_settled()
-        pool.queue.configure(dataclasses.replace(pool.spec, max_batch_delay_ms=0))
-        alone_s = await _seconds_each(pool, sample, 1, WARM_UP_CALLS)
-        answers = value_of(await _send(pool, sample, 1)), value_of(await _send(pool, sample, 1))
-        pool.queue.configure(pool.spec)
-        batched_s = await _seconds_each(pool, sample, crowd, 1) if spec.batch_size > 1 else None
-        return _Measured(answers, alone_s, batched_s, pool.about["optimizations"])
+        await time_clients([client], 0, WARM_UP_CALLS)
+        alone_s = (await time_clients([client], TIMING_S, MIN_CALLS)).percentile_ms(0.5) / 1000
+        answers, batched_s = (value_of(await client()), value_of(await client())), None
+        if spec.batch_size > 1:
+            await time_clients([client] * crowd, 0)
+            batched_s = 1 / (await time_clients([client] * crowd, TIMING_S, MIN_CALLS)).requests_per_s
+        return _Measured(answers, alone_s, batched_s, (await pool.described()).optimizations)
     finally:
         workers = list(pool.workers)
         await manager.remove(pool, 0)
         for worker in workers:
             await anyio.to_thread.run_sync(worker.thread.join, _STOP_S)
-
-
-async def _seconds_each(pool: Pool, sample: SampleInput, count: int, warm_ups: int) -> float:
-    for _ in range(warm_ups):
-        await _send(pool, sample, count)
-    times: list[float] = []
-    while len(times) < MIN_CALLS or sum(times) < TIMING_S:
-        started = time.perf_counter()
-        await _send(pool, sample, count)
-        times.append(time.perf_counter() - started)
-    return statistics.median(times) / count
-
-
-async def _send(pool: Pool, sample: SampleInput, count: int) -> Reply:
-    """Send that many at once, and return the last one's answer."""
-    requests = [sample.request(f"speed-{number + 1}") for number in range(count)]
-    for job in [pool.submit(request) for request in requests]:
-        reply = await join(job, await job.next_reply(), pool.spec.max_response_size)
-        if reply.status >= 400:
-            raise ServingError(reply.body[:200].decode(errors="replace"), status=reply.status)
-    return reply
