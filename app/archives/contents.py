@@ -1,6 +1,5 @@
 """Which files go into an archive, and under what names."""
 
-import ast
 import glob
 import itertools
 import json
@@ -22,6 +21,7 @@ from app.archives.manifest import (
 from app.archives.model_config import parse_model_config
 from app.archives.needs import needs_of
 from app.archives.private import PrivateFiles
+from workers.placement.source import Script
 
 Entries = dict[PurePosixPath, Path | bytes]
 
@@ -249,16 +249,10 @@ def _origin(source: Path | bytes) -> str:
 
 
 def _is_class(script: Path, name: str) -> bool:
-    """Found by reading the file: importing it would run it, and load torch."""
-    try:
-        tree = ast.parse(script.read_bytes(), script.name)
-    except (SyntaxError, ValueError) as error:
-        raise PackError(f"{script} is not valid Python: {error}") from None
-    definitions = (ast.ClassDef, ast.FunctionDef, ast.AsyncFunctionDef)
-    defined = {node.name: node for node in tree.body if isinstance(node, definitions)}
-    if name in defined:
-        return isinstance(defined[name], ast.ClassDef)
-    # Imported, assigned or defined under an `if`: its spelling is all that there is to go by.
-    if any(name in (getattr(node, key, None) for key in ("id", "name", "asname")) for node in ast.walk(tree)):
+    if (source := Script(script)).error:
+        raise PackError(f"{script} is not valid Python: {source.error}")
+    if name in (defined := source.definitions()):
+        return defined[name]
+    if source.mentions(name):  # It is imported, assigned or under an `if`, so only its spelling tells.
         return name[0].isupper()
     raise PackError(f"{script} has no class or function {name!r}; it has {', '.join(defined) or 'none'}")

@@ -1,6 +1,5 @@
 """A plain folder as a model. `serve`, `check` and `pack` all read it here, so that they agree."""
 
-import ast
 import os
 import zipfile
 from collections.abc import Mapping
@@ -10,6 +9,7 @@ from typing import Any
 from app.archives.manifest import MANIFEST_PATH, Manifest, peek_manifest
 from workers.errors import InvalidModel
 from workers.handling.modules import own_module_file
+from workers.placement.source import Script
 
 HANDLER = "handler.py"
 CONFIG = "model-config.yaml"
@@ -22,7 +22,7 @@ def handlers_in(folder: Path) -> list[str]:
     if os.path.isfile(folder / HANDLER):
         return [HANDLER]
     scripts = [file for file in sorted(folder.glob("[!.]*.py")) if not file.name.startswith("test_")]
-    return [file.name for file in scripts if _defines_handler(file)]
+    return [file.name for file in scripts if Script(file).defines_handler()]
 
 
 def is_one_model(folder: Path) -> bool:
@@ -49,7 +49,7 @@ def scripts_of(folder: Path, fields: Mapping[str, Any]) -> list[Path]:
 
 def has_own_handler(folder: Path) -> bool:
     """Whether `handler.py` is one of ours. A model from the hub may come with another program's."""
-    return _defines_handler(folder / HANDLER)
+    return Script(folder / HANDLER).defines_handler()
 
 
 def describe_folder(folder: Path) -> dict[str, str]:
@@ -102,19 +102,3 @@ def _may_be_state_dict(folder: Path, weights: list[str]) -> bool:
             return not any(name.endswith("/constants.pkl") for name in archive.namelist())  # TorchScript's.
     except (OSError, zipfile.BadZipFile):
         return True
-
-
-def _defines_handler(file: Path) -> bool:
-    try:
-        tree = ast.parse(file.read_bytes())
-    except (OSError, SyntaxError, ValueError, RecursionError):
-        return False
-    for node in tree.body:
-        if isinstance(node, ast.ClassDef):
-            methods = {getattr(member, "name", "") for member in node.body}
-            bases = [ast.unparse(base) for base in node.bases]
-            if "handle" in methods or methods >= {"load", "predict"} or any("Handler" in b for b in bases):
-                return True
-        elif getattr(node, "name", "") in ("predict", "handle"):
-            return True
-    return False

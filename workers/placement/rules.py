@@ -14,7 +14,8 @@ from typing import Literal, NamedTuple
 from workers.errors import InvalidModel
 from workers.placement import allowed
 from workers.placement.devices import Hardware
-from workers.placement.scan import IMPORT_CLASS, IMPORTERS, ScannedCode, Use
+from workers.placement.scan import ScannedCode
+from workers.placement.source import IMPORT_CLASS, IMPORTERS, Use, text_of
 from workers.spec import ModelSpec
 
 
@@ -31,9 +32,12 @@ def place(
     spec: ModelSpec, source: ScannedCode, device: str, hardware: Hardware, *, own_cwd: bool
 ) -> Placement:
     """Where a model starts. `own_cwd` says whether a thread can have its own working directory here."""
-    needed = next(_settings_reasons(spec, device), "")
+    setting, needed = next(_settings_reasons(spec, device, hardware), ("", ""))
     if spec.isolation == "thread" and needed:
-        raise InvalidModel(f"Model {spec.label} has isolation = thread, but needs a process because {needed}")
+        raise InvalidModel(
+            f"Model {spec.label} cannot have both isolation = thread and {setting}: "
+            f"it needs a process because {needed}"
+        )
     if spec.isolation != "auto":
         return Placement(spec.isolation, f"its isolation is set to {spec.isolation}")
     if not needed and hardware.gpus_present:
@@ -46,21 +50,24 @@ def place(
 # 1. Its device or its settings need one.
 
 
-def _settings_reasons(spec: ModelSpec, device: str) -> Iterator[str]:
+def _settings_reasons(spec: ModelSpec, device: str, hardware: Hardware) -> Iterator[tuple[str, str]]:
+    """Each with the name of the setting."""
     if device != "cpu":
-        yield f"its device is {device.partition(':')[0]}"
+        yield f"device = {spec.device}", f"its device is {device.partition(':')[0]}"
+    if spec.device_ids and spec.device == "auto" and hardware.gpus:
+        yield "device_ids", "it chooses its GPUs"
     if spec.site_dirs:
-        yield "it has its own requirements"
+        yield "install_py_dep_per_model", "it has its own requirements"
     if spec.hidden_env:
-        yield "blacklist_env_vars hides variables from it"
+        yield "blacklist_env_vars", "blacklist_env_vars hides variables from it"
     if spec.ranks:
-        yield "it is a group of torchrun ranks"
+        yield "parallelType", "it is a group of torchrun ranks"
     if spec.parallel_type == "custom":
-        yield "it starts ranks of its own"
+        yield "parallelType", "it starts ranks of its own"
     if spec.preprocess_workers:
-        yield "it forks helpers for preprocess"
+        yield "preprocess_workers", "it forks helpers for preprocess"
     if spec.recycle_above_mb:
-        yield "it is recycled by its memory, which only a process has to itself"
+        yield "recycle_above_mb", "it is recycled by its memory, which only a process has to itself"
 
 
 SLEEPS = "it may sleep, and only a process is sure to give all its memory back"
@@ -78,16 +85,9 @@ def _while_serving(pattern: str) -> Callable[[Use], bool]:
     return lambda use: use.while_serving and _named(pattern)(use)
 
 
-def _text(node: ast.expr) -> str:
-    try:
-        return ast.unparse(node)
-    except RecursionError:
-        return ""  # Matches nothing harmless.
-
-
 def _passes(use: Use, keyword: str, harmless: str) -> bool:
     keywords = use.call.keywords if use.call else []
-    return any(item.arg == keyword and _text(item.value) != harmless for item in keywords)
+    return any(item.arg == keyword and text_of(item.value) != harmless for item in keywords)
 
 
 def _forces(use: Use) -> bool:
@@ -105,7 +105,7 @@ _OWN_FOLDER = re.compile(
 
 def _edits_sys_path(use: Use) -> bool:
     if use.call and use.call.args and use.name in ("sys.path.append", "sys.path.insert"):
-        return not _OWN_FOLDER.fullmatch(_text(use.call.args[-1]))
+        return not _OWN_FOLDER.fullmatch(text_of(use.call.args[-1]))
     return _named(r"sys\.path\.(extend|remove|pop|clear)|site\.addsitedir")(use)
 
 

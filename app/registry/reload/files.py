@@ -3,24 +3,23 @@
 import contextlib
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
 from app.archives.folders import MODEL_SUFFIXES
 from app.archives.manifest import FILE_FIELDS, MANIFEST_PATH
-from app.archives.needs import imported_by
 from app.config.settings import ModelSettings
 from app.sources import urls
 from workers.handling.entry import handler_module
 from workers.placement.scan import read_source
+from workers.placement.source import Script
 from workers.spec import ModelSpec
 
 Stamp = tuple[int, int, int] | None  # Time of change, size and inode; None for a file that is not there.
 
 _DOCUMENTS = ("model-config.yaml", "index_to_name.json", MANIFEST_PATH)
-_WEIGHTS_NAME = re.compile(r"""["']([^"'\n{}]{1,200}\.(?:pt|pth|pt2|onnx|safetensors|bin|ckpt))["']""")
-_WRITES = re.compile(r"(save|dump|write|export)\w*\(")
+_WEIGHTS_NAME = re.compile(r"[^\n{}]{1,200}\.(pt|pth|pt2|onnx|safetensors|bin|ckpt)")
 
 
 @dataclass
@@ -103,7 +102,7 @@ def modules_of(spec: ModelSpec) -> list[Path]:
         while reached := [file for file in unseen if _top_name(file.relative_to(root)) in pending]:
             found += reached
             unseen = [file for file in unseen if file not in reached]
-            pending = {name for file in reached for name in imported_by(file.read_bytes())}
+            pending = {name for file in reached for name in Script(file).top_level_imports()}
     return found
 
 
@@ -111,12 +110,9 @@ def _top_name(relative: Path) -> str:
     return relative.parts[0].removesuffix(".py")
 
 
-def _weights_named(modules: list[Path]) -> Iterator[str]:
-    for module in modules:
-        with contextlib.suppress(OSError):
-            for line in module.read_text(errors="replace").splitlines():
-                if not _WRITES.search(line):
-                    yield from _WEIGHTS_NAME.findall(line)
+def _weights_named(modules: list[Path]) -> list[str]:
+    strings = (text for module in modules for text in Script(module).strings(written_files=False))
+    return list(filter(_WEIGHTS_NAME.fullmatch, strings))
 
 
 def _stamps(paths: Iterable[Path]) -> dict[Path, Stamp]:

@@ -182,10 +182,11 @@ def test_source_that_wants_the_process_to_itself_gets_one(placed, code, reason):
         ("import queue", {"queue.py": ""}, "'queue' is named like one of the server's"),
         ("import app", {"app.py": ""}, "'app' is named like one of the server's"),
         ("import yaml", {"yaml/__init__.py": ""}, "'yaml' is named like one of the server's"),
+        ("import workers.x", {"workers/x.py": ""}, "'workers' is named like one of the server's"),
         ("import fast", {"fast.so": ""}, "fast.so is native code"),
         ("import table", {"table.py": "#" * MAX_SOURCE_BYTES}, "too large to check"),
     ],
-    ids=range(11),
+    ids=range(12),
 )
 def test_the_modules_that_a_handler_imports_count_too(placed, code, files, reason):
     placement = placed(code, files)
@@ -216,8 +217,15 @@ def test_a_relative_path_needs_a_process_only_while_serving_in_a_shared_director
 def test_a_setting_that_needs_a_process_gets_one_and_refuses_an_explicit_thread(placed, options, reason):
     placement = placed(**options)
     assert placement.isolation == "process" and reason in placement.reason
-    with pytest.raises(InvalidModel, match=reason):
+    with pytest.raises(InvalidModel, match=f"both isolation = thread and .*{reason}"):
         placed(isolation="thread", **options)
+
+
+def test_a_choice_of_gpus_is_refused_with_a_thread_which_would_ignore_it(tmp_path):
+    spec = ModelSpec(name="m", model_dir=tmp_path, handler="h.py", isolation="thread", device_ids=(1,))
+    with pytest.raises(InvalidModel, match="isolation = thread and device_ids"):
+        place(spec, read_source(spec), "cpu", Hardware(2, gpus=2), own_cwd=False)
+    assert place(spec, read_source(spec), "cpu", Hardware(2), own_cwd=False).in_server
 
 
 def test_a_cpu_model_is_kept_from_a_machines_gpus(placed):
