@@ -13,8 +13,8 @@ from app.config.validate import nearest
 PREFIX = "RELIGHT_"
 REFERENCE = re.compile(r"\$\$([^$]+)\$\$")  # To a variable, in config.properties.
 
-# The commands read the first three. The last has no effect, and users' own scripts set it.
-_NOT_SETTINGS = {"RELIGHT_CONFIG", "RELIGHT_FOREGROUND", "RELIGHT_RUN_DIR", "RELIGHT_URL"}
+# The commands read these.
+_NOT_SETTINGS = {"RELIGHT_CONFIG", "RELIGHT_FOREGROUND", "RELIGHT_RUN_DIR"}
 # Kubernetes describes each Service in variables, so one named relight or relight-x lands under our prefix.
 _SERVICE_LINK = re.compile(r".*_(SERVICE_HOST|SERVICE_PORT(_\w+)?|PORT_\d+_(TCP|UDP|SCTP)(_\w+)?)")
 _SERVICE_URL = re.compile(r"(tcp|udp|sctp)://")

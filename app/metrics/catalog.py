@@ -41,15 +41,11 @@ UNITS = {  # As the lines of ts_metrics.log give them.
 }
 
 OURS: dict[str, tuple[Kind, str]] = {
-    "relight_requests_total": (
-        "counter",
-        "Predictions, refused ones too, by their final status.",
-    ),
+    "relight_requests_total": ("counter", "Predictions, refused ones too, by their final status."),
     "relight_shadow_requests_total": ("counter", "Copies for a shadow, by their status, or skipped."),
     "relight_response_seconds": ("histogram", "Time from a prediction's arrival to the end of its reply."),
     "relight_first_piece_seconds": ("histogram", "Time from a prediction's arrival to its stream's start."),
     "relight_stage_seconds_total": ("counter", "Time that handlers spent in each stage of their batches."),
-    "relight_request_duration_seconds": ("histogram", "Time to answer a prediction, queue included."),
     "relight_queue_wait_seconds": ("histogram", "Time that a prediction waited for a worker."),
     "relight_handler_duration_seconds": ("histogram", "Time that the handler took for a batch."),
     "relight_batch_size": ("histogram", "Requests in a batch."),
@@ -64,8 +60,6 @@ OURS: dict[str, tuple[Kind, str]] = {
     "relight_model_last_used_timestamp_seconds": ("gauge", "When the model's last request arrived."),
     "relight_wakes_total": ("counter", "Times that the model began to wake."),
     "relight_sleeps_total": ("counter", "Times that the model was put to sleep."),
-    "relight_refused_total": ("counter", "Predictions that were not let into the queue."),
-    "relight_timeouts_total": ("counter", "Batches that ran past the response timeout."),
     "relight_restarts_total": ("counter", "Workers that were rebuilt after a failure."),
     "relight_failures_total": ("counter", "Failures of loads, batches and workers, by kind."),
     "relight_dropped_log_lines_total": ("counter", "Lines that were dropped because nothing read the log."),

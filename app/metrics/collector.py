@@ -88,13 +88,11 @@ class Metrics(Observer):
         latency_us.value += total_s * 1e6
         # Refusals are instant: in the histograms, an overload would look like a speed-up.
         if queue_s is None:
-            model.refused.value += 1
             if self._log:
                 self._log.prediction_finished(spec.name, version_in_url or "default")
             return
         queue_s = queue_s or total_s
         queue_us.value += queue_s * 1e6
-        model.latency.observe(total_s)
         model.queue_wait.observe(queue_s)
         overhead_s = max(total_s - queue_s - model.last_batch_s, 0.0)
         self._overhead_ms.value = overhead_s * 1e3
@@ -135,10 +133,7 @@ class Metrics(Observer):
         self.of(spec).sleeps.value += 1
 
     def failed(self, spec: ModelSpec, failure: Failure) -> None:
-        model = self.of(spec)
-        model.failures[failure.kind].value += 1
-        if failure.kind == "timeout":
-            model.timeouts.value += 1
+        self.of(spec).failures[failure.kind].value += 1
 
     def batch_finished(
         self, spec: ModelSpec, size: int, handler_s: float, jobs: Sequence[Job] = (), stages: Stages = ()

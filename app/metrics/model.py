@@ -35,12 +35,9 @@ class ModelMetrics:
         self._warned: set[str] = set()
 
         self.labels: Labels = (("model_name", spec.name), ("model_version", spec.version))
-        self.latency = self._hold("relight_request_duration_seconds", self.labels)
         self.queue_wait = self._hold("relight_queue_wait_seconds", self.labels)
         self.handler_time = self._hold("relight_handler_duration_seconds", self.labels)
         self.batch_size = self._hold("relight_batch_size", self.labels)
-        self.refused = self._hold("relight_refused_total", self.labels)
-        self.timeouts = self._hold("relight_timeouts_total", self.labels)
         self.restarts = self._hold("relight_restarts_total", self.labels)
         self.wakes = self._hold("relight_wakes_total", self.labels)
         self.sleeps = self._hold("relight_sleeps_total", self.labels)

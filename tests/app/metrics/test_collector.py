@@ -63,7 +63,6 @@ def test_times_are_in_the_unit_that_each_name_promises():
         250,
         250,
     ]
-    assert found.value("relight_request_duration_seconds_sum", model_version="1.0") == 1
     assert found.value("relight_queue_wait_seconds_sum") == 0.5
     assert found.value("relight_handler_duration_seconds_sum") == 0.25
 
@@ -71,10 +70,11 @@ def test_times_are_in_the_unit_that_each_name_promises():
 def test_a_refusal_is_counted_and_makes_no_histogram_look_faster():
     metrics = collector()
     metrics.prediction_finished(M, None, 0.001, None)
+    metrics.request_answered(M, 503)
     found = scrape(metrics)
-    assert found.value("relight_refused_total") == 1
+    assert found.value("relight_requests_total", status="503") == 1
     assert found.value("ts_inference_requests_total", model_version="default") == 1
-    assert found.value("relight_request_duration_seconds_count") == 0
+    assert "relight_response_seconds" not in found.text
     assert found.value("relight_queue_wait_seconds_count") == 0
 
 

@@ -79,7 +79,7 @@ def test_an_overload_shows_as_waiting_and_as_refusals(server, tmp_path):
                 expect(server, "relight_queue_depth", 1, model_name="full")
                 assert server.predict("full", json={}).status_code == 503
             expect(server, "relight_queue_depth", 0, model_name="full")
-            expect(server, "relight_refused_total", 1, model_name="full")
+            expect(server, "relight_requests_total", 1, model_name="full", status="503")
             expect(server, "relight_queue_wait_seconds_count", 1, model_name="full")
             assert scrape(server).value("relight_queue_wait_seconds_sum", model_name="full") > 0
         finally:
@@ -91,7 +91,7 @@ def test_failures_timeouts_and_restarts_are_counted(server, tmp_path):
     assert server.predict("bad", json={"raise": True}).status_code == 503
     assert server.predict("bad", json={"until": str(tmp_path / "never")}).status_code == 504
     expect(server, "relight_failures_total", 1, model_name="bad", kind="handler")
-    expect(server, "relight_timeouts_total", 1, model_name="bad")
+    expect(server, "relight_failures_total", 1, model_name="bad", kind="timeout")
     expect(server, "relight_restarts_total", 1, model_name="bad")
     expect(server, "ts_inference_requests_total", 2, model_name="bad", model_version="default")
 
@@ -99,7 +99,7 @@ def test_failures_timeouts_and_restarts_are_counted(server, tmp_path):
 def test_an_unregistered_model_leaves_no_series(server):
     server.deploy("ephemeral", HANDLER, version='1"\\')
     server.predict("ephemeral", json={})
-    expect(server, "relight_request_duration_seconds_count", 1, model_version='1"\\')
+    expect(server, "relight_response_seconds_count", 1, model_version='1"\\')
     server.admin.delete("/models/ephemeral").raise_for_status()
     assert "ephemeral" not in scrape(server).text
 
