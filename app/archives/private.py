@@ -108,15 +108,13 @@ def _server_settings(file: Path) -> dict[str, Any]:
     """What the file holds, if it configures a server. A model may have a TOML file of its own."""
     if file.suffix not in _CONFIG_SUFFIXES or not os.path.isfile(file):
         return {}
-    try:
-        text = read_text(file)
-    except SettingsError:
-        return {}
     settings: dict[str, Any]
     try:
-        settings = tomllib.loads(text)
+        settings = tomllib.loads(text := read_text(file))
+    except SettingsError:
+        return {}
     except (ValueError, RecursionError):  # The lines of a broken TOML file read as properties, too.
-        settings = parse_properties(text.replace("\\u", "u"))
+        settings = parse_properties(text.replace("\\u", "u").replace("\0", ""))
     is_default = file.name == "config.toml" and settings.keys() <= Settings.model_fields.keys()
     return settings if is_default or settings.keys() & _TELLING_SETTINGS else {}
 

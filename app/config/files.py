@@ -18,11 +18,10 @@ WESTERN = ("cp1252", "latin_1")  # Windows saves the first, and Java reads the s
 
 
 def decode_text(data: bytes, encodings: Sequence[str]) -> str | None:
-    """Decode with the first of `encodings` that fits, and give plain newlines. None if it is not text."""
-    # A setting need not look like prose, so no reading is refused for looking unlikely.
-    fits = from_bytes(data, cp_isolation=list(encodings), threshold=99, preemptive_behaviour=False)
-    text = str(min(fits, key=lambda fit: encodings.index(fit.encoding), default="\0"))
-    return None if "\0" in text else text.replace("\r\n", "\n").replace("\r", "\n")
+    """Decode with the first of `encodings` that fits, if any does."""
+    # With no sample to judge, a setting is never misread because another reading looks more like prose.
+    fits = from_bytes(data, steps=1, chunk_size=0, cp_isolation=list(encodings), preemptive_behaviour=False)
+    return str(fits[0]) if fits else None
 
 
 def read_bytes(path: Path, limit: int) -> bytes:
@@ -35,12 +34,9 @@ def read_bytes(path: Path, limit: int) -> bytes:
 def read_text(path: Path) -> str:
     """Return a configuration file's text, however an editor saved it."""
     try:
-        text = decode_text(read_bytes(path, MAX_FILE_SIZE), UNICODE + WESTERN)
+        return decode_text(read_bytes(path, MAX_FILE_SIZE), UNICODE + WESTERN) or ""  # Latin-1 always fits.
     except OSError as error:
         raise SettingsError(f"Cannot read {path}: {error.strerror}") from None
-    if text is None:
-        raise SettingsError(f"{path} is not a text file; save it as UTF-8")
-    return text
 
 
 def write_private(path: Path, text: str) -> None:

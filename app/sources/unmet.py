@@ -38,7 +38,8 @@ def unmet_requirements(listing: str, model_dir: Path) -> list[str]:
 def _lines(file: Path, seen: set[Path], optional: bool = False) -> Iterator[tuple[str, bool]]:
     """Each requirement in pip's format, and whether it is only a constraint on what is installed."""
     seen.add(file.resolve())
-    for line in re.sub(r"(^|\s)#.*", "", read_text(file), flags=re.MULTILINE).replace("\\\n", "").split("\n"):
+    lines = [re.sub(r"(^|\s)#.*", "", line) for line in read_text(file).splitlines()]
+    for line in "\n".join(lines).replace("\\\n", "").split("\n"):
         line = _EDITABLE.sub("", line.strip())
         if include := _INCLUDE.match(line):
             is_constraint = include[1] in ("-c", "--constraint")

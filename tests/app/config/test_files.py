@@ -1,5 +1,6 @@
 import os
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -29,3 +30,17 @@ def test_unicode_is_never_taken_for_another_encoding(text, encoding):
 @given(st.text(st.characters(codec="cp1252", exclude_characters="\0\r")))
 def test_windows_text_is_read_however_unlike_prose_it_is(text):
     assert decode_text(f"é={text}".encode("cp1252"), UNICODE + WESTERN) == f"é={text}"
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        ("№ ½", "utf-8"),
+        ("# coding: latin-1 é", "utf-8"),
+        ("€=…", "cp1252"),
+        ("é\x81", "latin-1"),
+        ("", "utf-16"),
+    ],
+)
+def test_the_first_encoding_that_fits_wins_over_one_that_looks_likelier(text, encoding):
+    assert decode_text(text.encode(encoding), UNICODE + WESTERN) == text
