@@ -1,12 +1,12 @@
 """Waiting for work that cannot be interrupted, such as a name look-up or a trickle of headers."""
 
 import threading
-import time
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from typing import TypeVar
 
 from app.archives.unpack import Checkpoint
+from workers import clock
 
 T = TypeVar("T")
 THREAD_NAME = "download"
@@ -29,11 +29,11 @@ def run_abandonable(
             outcome.set_exception(error)
 
     threading.Thread(target=run, name=THREAD_NAME, daemon=True).start()
-    deadline = time.monotonic() + timeout_s
+    deadline = clock.now() + timeout_s
     try:
         while not wait([outcome], timeout=0.1).done:
             checkpoint()
-            if time.monotonic() > deadline:
+            if clock.now() > deadline:
                 raise too_slow
         return outcome.result()
     finally:

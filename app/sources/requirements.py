@@ -22,6 +22,7 @@ from typing import IO
 
 from app.archives.manifest import read_text
 from app.archives.unpack import Checkpoint, keep_going
+from workers import clock
 from workers.errors import InvalidModel
 from workers.failures import hide_url_secrets
 from workers.placement.scan import is_installed
@@ -48,11 +49,11 @@ def install(
 
     Safe to call from several threads and servers at once. An environment counts only once it is whole.
     """
-    deadline = time.monotonic() + timeout_s
+    deadline = clock.now() + timeout_s
 
     def check() -> None:
         checkpoint()
-        if time.monotonic() > deadline:
+        if clock.now() > deadline:
             raise TimeoutError(f"it took more than {timeout_s:g} s (install_timeout)")
 
     environment = cache / _key(requirements, model_dir, checkpoint)

@@ -1,10 +1,6 @@
-"""The folders that archives are unpacked into.
-
-Each process that uses a folder holds a shared lock on it. One that has none is left over, and is swept.
-"""
+"""The folders that archives are unpacked into."""
 
 import contextlib
-import fcntl
 import os
 import secrets
 import shutil
@@ -14,35 +10,10 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from app.config.state import surviving
+from app.supervision.folders import LockedFolder, open_folder, try_lock
+from app.supervision.folders import sweep as sweep
 
 _PREFIX = "relight-models-"
-
-
-class _LockedFolder:
-    def __init__(self, parent: Path) -> None:
-        # Locked before it has the name that a sweep looks for.
-        unnamed = Path(tempfile.mkdtemp(prefix=f".{_PREFIX}", dir=parent))
-        self._lock = os.open(unnamed, os.O_RDONLY)
-        try_lock(self._lock, shared=True)
-        self.path = unnamed.rename(unnamed.with_name(unnamed.name.removeprefix(".")))
-
-    def ensure(self) -> None:
-        """Make it again if it has vanished."""
-        with contextlib.suppress(FileNotFoundError):
-            if os.path.samestat(self.path.lstat(), os.fstat(self._lock)):
-                return
-        self.path.mkdir(0o700, parents=True, exist_ok=True)
-        descriptor = _open_folder(self.path)
-        if os.fstat(descriptor).st_uid != os.geteuid():
-            os.close(descriptor)
-            raise PermissionError(f"{self.path} vanished, and another user has taken its name")
-        try_lock(descriptor, shared=True)
-        os.close(self._lock)
-        self._lock = descriptor
-
-    def close(self) -> None:
-        shutil.rmtree(self.path, ignore_errors=True)
-        os.close(self._lock)
 
 
 class Scratch:
@@ -56,9 +27,9 @@ class Scratch:
         self._models = parent / "models" if like_torchserve else None
         for folder in filter(None, [parent, self._models]):
             sweep(folder.glob(f"{_PREFIX}*"))
-        self._root = _LockedFolder(parent)
+        self._root = LockedFolder(parent, _PREFIX)
         self.path = self._root.path
-        self._outside: dict[Path, _LockedFolder] = {}
+        self._outside: dict[Path, LockedFolder] = {}
         self._copies: dict[Path, tuple[Path, bytes]] = {}
         self._mutex = threading.RLock()
 
@@ -71,7 +42,7 @@ class Scratch:
         """An empty folder that lasts until `cleanup` closes."""
         with self._mutex:
             if self._models and _is_safe(self._models):
-                locked = _LockedFolder(self._models.resolve())
+                locked = LockedFolder(self._models.resolve(), _PREFIX)
                 self._outside[locked.path] = locked
                 cleanup.callback(lambda: self._outside.pop(locked.path).close())
                 return locked.path
@@ -125,7 +96,7 @@ class SharedLocks:
         """A folder that is held already is locked anew, since it may have vanished and been made again."""
         for folder in folders:
             with contextlib.suppress(OSError):  # Its process has just removed it.
-                try_lock(descriptor := _open_folder(folder), shared=True)
+                try_lock(descriptor := open_folder(folder), shared=True)
                 self.release([folder])
                 self._descriptors[folder] = descriptor
 
@@ -136,15 +107,6 @@ class SharedLocks:
     def close(self) -> None:
         self.release(folders := self.folders)
         sweep(folders)
-
-
-def try_lock(descriptor: int, *, shared: bool = False) -> bool:
-    """Take a lock that ends with this process, however that ends. False on a disk without locks."""
-    try:
-        fcntl.flock(descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
-    except OSError:
-        return False
-    return True
 
 
 def _temp_folder() -> Path:
@@ -160,19 +122,3 @@ def _is_safe(shared: Path) -> bool:
     except OSError:
         return False
     return owners <= {0, os.geteuid()} and os.access(shared, os.W_OK)
-
-
-def _open_folder(folder: Path) -> int:
-    return os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
-
-
-def sweep(folders: Iterable[Path]) -> None:
-    """Remove those of these scratch folders that no process has locked."""
-    for folder in folders:
-        with contextlib.suppress(OSError):  # Another user's, or just removed.
-            descriptor = _open_folder(folder)
-            try:
-                if os.fstat(descriptor).st_uid == os.getuid() and try_lock(descriptor):
-                    shutil.rmtree(folder, ignore_errors=True)
-            finally:
-                os.close(descriptor)

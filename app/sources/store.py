@@ -9,7 +9,7 @@ from pathlib import Path
 
 from app.archives.manifest import MANIFEST_FOLDER, MANIFEST_PATH
 from app.archives.unpack import content_root
-from app.sources.scratch import try_lock
+from app.supervision.folders import try_lock
 from workers.errors import ModelNotFound
 
 log = logging.getLogger("relight.registry")
