@@ -51,6 +51,3 @@ class Description(Facts):
     def native(self) -> bool:
         """Whether the handler has relight's own form, rather than TorchServe's."""
         return self.reader in ("plain", "typed")
-
-    def takes(self, name: str) -> bool:
-        return name in self.parameters

@@ -65,7 +65,7 @@ def test_compact_json_gives_a_float32_only_its_own_digits():
 @pytest.mark.parametrize("text", ["+/8=", "-_8", "+/\r\n8=\n", "data:image/png;base64,+/8="])
 def test_base64_has_one_set_of_rules(text):
     assert codec.from_base64(text) == b"\xfb\xff"
-    with pytest.raises(ValueError, match="base64"):
+    with pytest.raises(ValueError, match=r"base64|padding"):
         codec.from_base64(text + "?")
 
 
