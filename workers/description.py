@@ -46,6 +46,7 @@ class Description(Facts):
     optimizations: Json = field(default_factory=dict)
     preprocess_workers: int | None = None
     unshared_weights: bool = False  # It would share its weights if the model had several workers.
+    splits_batches: bool = False  # Whether several helpers can share one batch.
 
     @property
     def native(self) -> bool:

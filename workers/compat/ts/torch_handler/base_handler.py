@@ -22,6 +22,7 @@ from ts.torch_handler._model_file import choose_model_class, import_model_file
 from ts.torch_handler._profiler import profiling
 from ts.utils.util import PredictionException, load_label_mapping
 from workers.optimize.layout import ChannelsLast
+from workers.optimize.model import FastModel
 from workers.optimize.optimizer import Optimizer, is_ours
 from workers.optimize.sharing import share_weights
 
@@ -81,8 +82,8 @@ class BaseHandler:
             self.model = _compile.compiled(self.model, options)
         elif is_ours(type(self)) and (optimizer.on_cuda or optimizer.level == "fast"):
             channels_last = config.get("channelsLast") is not False
-            self._fast_model = optimizer.model(
-                self.model, private=True, channels_last=channels_last, graphs=self._fixed_shapes
+            self._fast_model = FastModel(
+                optimizer, self.model, private=True, channels_last=channels_last, graphs=self._fixed_shapes
             )
         self.mapping = load_label_mapping(Path(model_dir, "index_to_name.json"))
         self.initialized = True
