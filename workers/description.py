@@ -20,6 +20,7 @@ class Facts:
     max_input_tokens: int | None = None
     dimensions: int | None = None
     dtype: str | None = None
+    truncates: bool | None = None  # The model's own setting for a text that is too long, if it has one.
 
 
 @dataclass(frozen=True, kw_only=True)

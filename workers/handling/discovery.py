@@ -1,12 +1,26 @@
-"""Find the class or function to call in a handler's module, and tell which form it has."""
+"""Find a handler's module and the class or function to call in it, and tell which form it has."""
 
 import inspect
+from pathlib import Path, PurePath
 from types import ModuleType
 from typing import Any
 
+import ts
 from workers.handling import plain
+from workers.handling.modules import own_module_file
 from workers.handling.native import forms
 from workers.handling.native.forms import EntryPointError
+from workers.spec import ModelSpec
+
+_BUILT_INS = Path(ts.__file__).parent / "torch_handler"
+
+
+def handler_module(spec: ModelSpec) -> str:
+    """The name to import: the archive's own module, else a built-in, else an installed one."""
+    name = PurePath(spec.handler.partition(":")[0]).name.removesuffix(".py")
+    if own_module_file(spec.model_dir, name) is None and (_BUILT_INS / f"{name}.py").is_file():
+        return f"ts.torch_handler.{name}"
+    return name
 
 
 def find_target(module: ModuleType, file: str, wanted: str) -> Any:

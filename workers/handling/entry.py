@@ -5,19 +5,18 @@ import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path, PurePath
+from pathlib import Path
 from types import ModuleType
 from typing import Any, get_args
 
-import ts
 from relight.models import current_caller
 from relight.tasks import TASK_ATTRIBUTE
 from ts.context import Context
 from workers.formats import codec
 from workers.handling import discovery, plain
+from workers.handling.discovery import handler_module as handler_module
 from workers.handling.envelopes.readers import reader_of
 from workers.handling.exchange import Exchange
-from workers.handling.modules import own_module_file
 from workers.handling.native import forms
 from workers.handling.native.calls import Caller, Line
 from workers.handling.native.forms import EntryPointError, Shape
@@ -30,7 +29,6 @@ from workers.spec import ModelSpec
 
 Call = Callable[[Any, Context], Any]
 
-_BUILT_INS = Path(ts.__file__).parent / "torch_handler"
 _RELOADS = "%s.initialize never sets self.initialized = True, so the model is loaded again for every request"
 
 
@@ -81,14 +79,6 @@ class _PlainEntry(Entry):
         if isinstance(value, str) and isinstance(reply, Reply):
             reply.content_type = reply.content_type or "text/plain; charset=utf-8"
         return reply
-
-
-def handler_module(spec: ModelSpec) -> str:
-    """The name to import: the archive's own module, else a built-in, else an installed one."""
-    name = PurePath(spec.handler.partition(":")[0]).name.removesuffix(".py")
-    if own_module_file(spec.model_dir, name) is None and (_BUILT_INS / f"{name}.py").is_file():
-        return f"ts.torch_handler.{name}"
-    return name
 
 
 def load_entry(spec: ModelSpec, context: Context, open_line: OpenLine) -> Entry:
