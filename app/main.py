@@ -35,13 +35,11 @@ from workers.pools.monitor import CrashMonitor
 class App(Starlette):
     def __init__(self, settings: Settings | None, slot: ProcessSlot | None = None) -> None:
         super().__init__(routes=ROUTES, lifespan=self.lifespan)
-        self.router.redirect_slashes = False
         self.router.default = no_route
         self._settings, self._slot = settings, slot
 
     def build_middleware_stack(self) -> ASGIApp:
-        # The gateway renders errors, so Starlette's two layers for that would only cost time.
-        return Gateway(self.router, self.user_middleware)
+        return Gateway(self)
 
     @contextlib.asynccontextmanager
     async def lifespan(self, _app: object = None) -> AsyncIterator[None]:

@@ -5,10 +5,12 @@ from starlette.responses import Response
 
 from app.config.listen import Surface
 from app.http.bodies import read_fields
+from app.http.disconnects import unless_client_leaves
 from app.http.inputs import fit_fields
-from app.http.replies import answer
-from app.http.routing import Endpoint, server_of
+from app.http.responses import model_response
+from app.http.routing import Endpoint
 from app.service.access import Access
+from app.service.predictions import Predictions
 from workers import messages
 from workers.messages import Field, Operation
 from workers.pools.pool import Pool
@@ -18,44 +20,48 @@ METHODS = ["GET", "POST", "PUT", "PATCH", "DELETE"]  # TorchServe predicts on an
 
 async def predict(request: Request) -> Response:
     """Run a model on the request's body."""
-    return await run_model(request, await read_fields(request), request.path_params["model_name"])
+    return await answer(request, *await find_work(request, await read_fields(request)))
 
 
 async def explain(request: Request) -> Response:
     """Ask a model to explain its prediction for the request's body."""
-    fields = await read_fields(request)
-    return await run_model(request, fields, request.path_params["model_name"], explain=True)
+    return await answer(request, *await find_work(request, await read_fields(request), "explain"))
 
 
-async def run_model(
-    request: Request, fields: list[Field], name: str, *, explain: bool = False, envelope: str | None = None
-) -> Response:
-    version = request.path_params.get("model_version")
-    pool, fields = await find_pool(request, fields, name, version, envelope)
-    envelope = envelope if envelope and pool.takes_envelopes else None
-    work = prediction_request(request, fields, explain=explain, envelope=envelope)
-    return await answer(request, pool, work, version)
-
-
-async def find_pool(
-    request: Request, fields: list[Field], name: str, version: str | None, envelope: str | None
-) -> tuple[Pool, list[Field]]:
-    """The model's pool, and the fields as that model is to get them."""
-    predictions = server_of(request).predictions
+async def find_work(
+    request: Request,
+    fields: list[Field],
+    operation: Operation = "predict",
+    envelope: str | None = None,
+    name: str = "",
+    consumed: str = "",
+) -> tuple[Pool, messages.Request]:
+    """The pool of the model that the path or `name` gives, and the request as that model is to get it."""
+    scope = request.scope
+    predictions: Predictions = scope["relight.server"].predictions
+    in_path = scope["path_params"]
+    name, version = in_path.get("model_name", name), in_path.get("model_version")
     model = await predictions.find(name, version)
-    if len(fields) > 1 or "relight.encoded" in request.scope:
-        fields = await fit_fields(request, fields, model.pool, envelope)
+    if len(fields) > 1 or consumed or "relight.encoded" in scope:
+        fields = await fit_fields(request, fields, model.pool, envelope, consumed)
         if predictions.registry.listed(name, model.version) is not model:  # It was replaced meanwhile.
             model = await predictions.find(name, version)
-    return model.pool, fields
+    if envelope and not model.pool.takes_envelopes:  # The JSON passes through, as in TorchServe.
+        envelope = None
+    path = in_path.get("url_path", "")
+    return model.pool, messages.Request(
+        scope["relight.id"], fields, scope["headers"], envelope, operation, path
+    )
 
 
-def prediction_request(
-    request: Request, fields: list[Field], *, explain: bool, envelope: str | None
-) -> messages.Request:
-    scope, path = request.scope, request.path_params.get("url_path", "")
-    operation: Operation = "explain" if explain else "predict"
-    return messages.Request(scope["relight.id"], fields, scope["headers"], envelope, operation, path)
+async def answer(request: Request, pool: Pool, work: messages.Request) -> Response:
+    """Submit the work, and wait for enough of the reply to know its status."""
+    scope = request.scope
+    waiting = scope["relight.server"].predictions.submit(
+        pool, work, scope["path_params"].get("model_version")
+    )
+    job, first = await unless_client_leaves(request.receive, waiting)
+    return model_response(job, first, pool.spec)
 
 
 routes = [

@@ -1,28 +1,26 @@
-"""KServe's v1 protocol. It knows only a model's default version."""
+"""KServe's v1 protocol. Its paths name no version."""
 
 from starlette.requests import Request
 from starlette.responses import Response
 
-from app.api.inference import run_model
+from app.api.inference import answer, find_work
 from app.config.listen import Surface
 from app.http.bodies import read_fields
 from app.http.responses import json_response
 from app.http.routing import Endpoint, server_of
 from app.service import oip as oip_service
 from app.service.access import Access
-from workers.handling import envelopes
+from workers.handling.envelopes import V1
 
 
 async def predict(request: Request) -> Response:
     """Run a model on a request of KServe's v1 protocol."""
-    name = request.path_params["model_name"]
-    return await run_model(request, await read_fields(request), name, envelope=envelopes.V1)
+    return await answer(request, *await find_work(request, await read_fields(request), "predict", V1))
 
 
 async def explain(request: Request) -> Response:
     """Ask a model to explain its predictions for a request of KServe's v1 protocol."""
-    name = request.path_params["model_name"]
-    return await run_model(request, await read_fields(request), name, explain=True, envelope=envelopes.V1)
+    return await answer(request, *await find_work(request, await read_fields(request), "explain", V1))
 
 
 async def model_ready(request: Request) -> Response:

@@ -3,20 +3,19 @@
 from starlette.requests import Request
 from starlette.responses import Response
 
-from app.api.inference import find_pool, prediction_request
+from app.api.inference import answer, find_work
 from app.config.listen import Surface
 from app.http import compression
 from app.http.bodies import read_body, read_fields
 from app.http.forms import media_type_of
 from app.http.parameters import model_in
-from app.http.replies import answer
-from app.http.responses import json_response
+from app.http.responses import WholeReply, json_response
 from app.http.routing import Endpoint, server_of
 from app.service import oip as oip_service
 from app.service.access import Access
 from workers.formats import oip
 from workers.handling import envelopes
-from workers.messages import Field
+from workers.messages import Field, Operation
 
 
 async def server_metadata(request: Request) -> Response:
@@ -50,27 +49,26 @@ async def model_metadata(request: Request) -> Response:
 
 async def infer(request: Request) -> Response:
     """Run a model on tensors, given as JSON or in binary after it."""
-    return await _run(request, explain=False)
+    return await _run(request, "predict")
 
 
 async def explain(request: Request) -> Response:
     """Ask a model to explain its prediction for tensors."""
-    return await _run(request, explain=True)
+    return await _run(request, "explain")
 
 
-async def _run(request: Request, *, explain: bool) -> Response:
-    name, version = model_in(request)
-    pool, fields = await find_pool(request, await _read(request), name, version, envelopes.V2)
-    # Where no envelope can be opened JSON passes through, as in TorchServe, and the pool refuses raw tensors.
-    opened = pool.takes_envelopes or oip.HEADER_LENGTH in request.headers
-    work = prediction_request(request, fields, explain=explain, envelope=envelopes.V2 if opened else None)
+async def _run(request: Request, operation: Operation) -> Response:
+    pool, work = await find_work(request, await _read(request), operation, envelopes.V2)
+    if oip.HEADER_LENGTH in request.headers:  # Raw tensors never pass through, so a pool may refuse them.
+        work.envelope = envelopes.V2
     if pool.spec.sequence_batching:  # Only then is the body worth reading here: the queue needs the id.
         work.sequence = oip_service.sequence_of(oip.parameters_of(work))
-    response = await answer(request, pool, work, version)
+    response = await answer(request, pool, work)
     # Only for a client that asks for one coding by name. Most list several whether or not they care.
     coding = request.headers.get("accept-encoding", "").strip().lower()
-    if coding in compression.CODINGS and response.is_whole and "content-encoding" not in response.headers:
-        response.body = await compression.compress(response.body, coding)
+    has_body = isinstance(response, WholeReply) and response.body
+    if coding in compression.CODINGS and has_body and "content-encoding" not in response.headers:
+        response.body = await compression.compress(bytes(response.body), coding)
         response.headers.update({"content-encoding": coding, "content-length": str(len(response.body))})
     return response
 

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable
 from starlette.requests import Request
 from starlette.responses import Response
 
-from app.api.inference import METHODS, predict, run_model
+from app.api.inference import METHODS, answer, find_work, predict
 from app.config.listen import Surface
 from app.http.bodies import read_fields
 from app.http.responses import json_response
@@ -31,7 +31,8 @@ async def invoke(request: Request) -> Response:
                 "The parameter model_name is needed unless just one model was loaded at start-up"
             )
         (name,) = names
-    return await run_model(request, fields, name)
+    consumed = "model_name" if any(field.name == "model_name" for field in fields) else ""
+    return await answer(request, *await find_work(request, fields, name=name, consumed=consumed))
 
 
 async def execution_parameters(request: Request) -> Response:

@@ -7,6 +7,7 @@ from app.api.inference import METHODS
 from app.config.listen import Surface
 from app.config.settings import WorkflowSettings
 from app.http.bodies import read_fields
+from app.http.disconnects import unless_client_leaves
 from app.http.inputs import fit_fields
 from app.http.parameters import may_see_secrets, query_and_body, query_only
 from app.http.responses import json_response
@@ -31,10 +32,10 @@ async def predict(request: Request) -> Response:
     workflow = await server.workflows.find(request.path_params["workflow_name"])
     scope = request.scope
     with workflow.in_use():
-        fields = await fit_fields(request, fields, workflow.models[workflow.spec.start.name].pool, None)
+        fields = await fit_fields(request, fields, workflow.models[workflow.spec.start.name].pool)
     asked = messages.Request(scope["relight.id"], fields, scope["headers"])
     run = Run(workflow, asked, server.predictions)
-    reply = await run.result(request.receive)  # With the body read, it can only report a disconnect.
+    reply = await unless_client_leaves(request.receive, run.result())
     timing = ", ".join(f"{node};dur={seconds * 1000:.2f}" for node, seconds in run.durations_s.items())
     response = Response(reply.body, headers={"server-timing": timing})
     if reply.content_type:

@@ -1,6 +1,5 @@
 """Read a request's body within the limits, and cut it into the inputs that TorchServe would."""
 
-import asyncio
 from typing import Any
 
 import anyio
@@ -9,7 +8,7 @@ from starlette.requests import Request
 from app.http import forms
 from app.http.compression import decompress
 from app.http.on_uvicorn.shortcuts import take_whole_body
-from app.http.routing import server_of
+from workers import clock
 from workers.errors import ClientLeft, TimedOut, TooLarge, Unavailable
 from workers.formats import codec
 from workers.messages import Field
@@ -26,13 +25,17 @@ async def read_body(request: Request) -> bytes:
 
 
 async def read_json(request: Request) -> dict[str, Any]:
-    return codec.json_object(await read_body(request), "The body is not valid JSON")
+    return parse_json(await read_body(request))
+
+
+def parse_json(body: bytes) -> dict[str, Any]:
+    return codec.json_object(body, "The body is not valid JSON")
 
 
 async def read_fields(request: Request, *, always_decompress: bool = False) -> list[Field]:
     """The body's inputs, and then the query's parameters. Some may share a name: see `inputs`.
 
-    A body that is no form may be for the handler to read, so it is left compressed: see `transcoding`.
+    A body that is no form may be for the handler to read, so it is left compressed: see `inputs`.
     """
     body, scope = await read_raw_body(request), request.scope
     headers = dict(scope["headers"])
@@ -58,7 +61,7 @@ async def read_fields(request: Request, *, always_decompress: bool = False) -> l
 
 async def read_raw_body(request: Request) -> bytes:
     """The body as it was sent."""
-    settings = server_of(request).settings
+    settings = request.scope["relight.server"].settings
     limit = settings.max_request_size
     if (body := take_whole_body(request.receive)) is not None:
         request.scope["relight.body_read"] = True
@@ -68,7 +71,7 @@ async def read_raw_body(request: Request) -> bytes:
     if int(request.headers.get("content-length", 0)) > limit:
         raise _too_large(limit)
     try:
-        async with asyncio.timeout(settings.upload_timeout):
+        with clock.fail_after(settings.upload_timeout):
             return await _gather(request, limit)
     except TimeoutError:
         message = f"The body did not arrive within upload_timeout ({settings.upload_timeout:g} s)"

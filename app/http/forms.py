@@ -1,6 +1,6 @@
 """Cut a form, or a URL's query, into named inputs."""
 
-import contextlib
+import codecs
 import re
 from collections.abc import Iterable
 from typing import Any
@@ -9,15 +9,15 @@ from urllib.parse import unquote_to_bytes
 from python_multipart.multipart import MultipartParser, parse_options_header
 
 from workers.errors import BadRequest
-from workers.formats import codec
 from workers.messages import Field
 
 MEDIA_TYPES = ("application/x-www-form-urlencoded", "multipart/form-data")
 MAX_FIELDS = 1000
 
-_FIRST_NAME = re.compile(r"""[^\s="'<>{};,]+=""")
-_BINARY = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f]")
-_PADDED_BASE64 = re.compile(r"[A-Za-z0-9+/_\r\n-]{32,}+==?")  # A shorter one may be an empty field.
+_AROUND_JSON = b" \t\r\n\0" + codecs.BOM_UTF8 + codecs.BOM_UTF16  # In any of its encodings.
+_FIRST_NAME = re.compile(rb"""[^\s="'<>{};,]+=""")
+_BINARY = re.compile(rb"[\x00-\x08\x0b\x0c\x0e-\x1f]")
+_PADDED_BASE64 = re.compile(rb"[A-Za-z0-9+/_\r\n-]{32,}+==?")  # A shorter one may be an empty field.
 _SOME_ESCAPES = re.compile(rb"%?[^%]*+(?:%[^%]*+){0,4096}+")
 
 
@@ -25,12 +25,11 @@ def parse_form(body: bytes, content_type: str) -> list[Field]:
     """`curl -d` and `--data-binary` call any body a form, so one that is no form stays whole."""
     if content_type.lower().startswith("multipart/"):
         return _parse_multipart(body, content_type)
-    with contextlib.suppress(UnicodeError):
-        text = codec.text(body, "surrogateescape").lstrip().rstrip("\r\n")
-        if text[:1] + text.rstrip()[-1:] in ("{}", "[]"):
-            return [Field("body", body, "application/json")]
-        if _FIRST_NAME.match(text) and not (_BINARY.search(text) or _PADDED_BASE64.fullmatch(text.rstrip())):
-            return parse_pairs(text.encode(errors="surrogateescape"))
+    if (bare := body.strip(_AROUND_JSON))[:1] + bare[-1:] in (b"{}", b"[]"):
+        return [Field("body", body, "application/json")]
+    text = body.removeprefix(codecs.BOM_UTF8).lstrip().rstrip(b"\r\n")
+    if _FIRST_NAME.match(text) and not (_BINARY.search(text) or _PADDED_BASE64.fullmatch(text.rstrip())):
+        return parse_pairs(text)
     return [Field("body", body)]
 
 

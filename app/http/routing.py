@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Awaitable, Callable, Collection
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from starlette.datastructures import Headers
 from starlette.requests import Request
@@ -28,9 +28,8 @@ class MethodNotAllowed(ServingError):
     status = 405
     wire_type = "MethodNotAllowedException"
 
-    def __init__(self, message: str, allowed: Collection[str] = ()) -> None:
-        super().__init__(message)
-        self.allowed = allowed
+    def __init__(self, message: str, allowed: Collection[str]) -> None:
+        super().__init__(message, headers=[(b"allow", ", ".join(allowed).encode())])
 
 
 class Foreign(ServingError):
@@ -39,7 +38,10 @@ class Foreign(ServingError):
 
 
 class Endpoint(Route):
-    """`handler` returns a response or raises a ServingError. Its docstring describes the route."""
+    """`handler` returns a response or raises a ServingError. Its docstring describes the route.
+
+    `error_format` gives an error's JSON, on a route whose clients expect another server's.
+    """
 
     def __init__(
         self,
@@ -49,11 +51,13 @@ class Endpoint(Route):
         methods: Collection[str],
         surface: Surface,
         access: Access,
+        error_format: Callable[[ServingError], Any] | None = None,
     ) -> None:
         super().__init__(path, handler, methods=methods)
         self.path_regex = re.compile(self.path_regex.pattern, re.DOTALL)  # A parameter may hold a newline.
         self.surface = surface
         self.access = access
+        self.error_format = error_format
 
     def matches(self, scope: Scope) -> tuple[Match, Scope]:
         """Every parameter is text, so there is nothing to convert."""
@@ -66,7 +70,7 @@ class Endpoint(Route):
     async def handle(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["method"] not in (self.methods or ()):
             routes = [route for route in scope["app"].routes if route.matches(scope)[0] is not Match.NONE]
-            allowed = sorted({method for route in routes for method in route.methods})
+            allowed = sorted({method for route in routes for method in getattr(route, "methods", None) or ()})
             raise MethodNotAllowed(f"This path takes {', '.join(allowed)}, not {scope['method']}", allowed)
         request = Request(scope, receive, send)
         server: Server = scope["relight.server"]
@@ -85,11 +89,11 @@ async def no_route(scope: Scope, receive: Receive, send: Send) -> None:
 
 
 def path_of(scope: Scope) -> str:
-    """The path without the prefix that a proxy, or an app that mounts this one, has put before it."""
-    path: str = scope["path"]
+    """The path without a final slash, or the prefix that a proxy or an outer app has put before it."""
+    path: str = scope["path"].rstrip("/")
     if (root := scope.get("root_path")) and f"{path}/".startswith(f"{root}/"):
-        return path.removeprefix(root) or "/"
-    return path
+        path = path.removeprefix(root)
+    return path or "/"
 
 
 def server_of(request: Request) -> "Server":
@@ -103,8 +107,9 @@ def surfaces_of(scope: Scope) -> Surface:
     return surfaces
 
 
-def refuse_foreign_host(scope: Scope, server: "Server") -> None:
+def refuse_foreign_host(scope: Scope) -> None:
     """Where loopback is all that guards a server, a call with no key must use one of the server's names."""
+    server: Server = scope["relight.server"]
     for name, host in scope["headers"]:
         if name == b"host" and host not in server.hosts:
             # A sidecar reaches a listener on every interface through loopback, with its client's Host.

@@ -92,6 +92,8 @@ class Keys:
                 self._keys["management"] = key
         elif "management" in self._keys:
             log.warning("Authorization is off, so the configured management key is not asked for")
+        # No shorter header can hold a key. Renewing changes nothing here, since all tokens are equally long.
+        self._shortest = min((len(key.secret) for key in self._keys.values()), default=math.inf)
 
     def allows(self, access: Access, authorization: str | None) -> bool:
         roles = self._rules.get(access)
@@ -126,9 +128,10 @@ class Keys:
 
     def without_keys(self, headers: Headers) -> Headers:
         """The headers that may go further: those that hold none of the server's keys."""
-        if not (self._keys and self._is_in(b" ".join([value for _, value in headers]))):
-            return headers
-        return [header for header in headers if not self._is_in(header[1])]
+        for _, value in headers:
+            if len(value) >= self._shortest and self._is_in(value):
+                return [header for header in headers if not self._is_in(header[1])]
+        return headers
 
     def renew(self, role: str) -> None:
         """Replace one token. The old one stays valid if the new one cannot be written down."""
@@ -233,7 +236,7 @@ def _generated_key(file: Path) -> _Key | None:
     """Keep the key of the last run, so that scripts go on working after a restart."""
     try:
         secret = read_text(file).strip() if file.exists() else ""
-        if not (secret and secret.isascii()):
+        if not (secret and secret.isascii() and secret.isprintable()):
             secret = _new_secret()
             write_private(file, secret)
     except (OSError, SettingsError) as error:

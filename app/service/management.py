@@ -7,7 +7,6 @@ import logging
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, ClassVar, NamedTuple, Self, TypeVar
 
-import anyio
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
 from app.archives.manifest import check_runtime
@@ -19,6 +18,7 @@ from app.registry.limits import MAX_NUMBER, MAX_WORKERS, check_workers
 from app.registry.registry import Registry
 from app.service import predictions
 from app.service.documents import Document, describe_causes, describe_model, describe_url, describe_warnings
+from workers import clock
 from workers.errors import BadRequest, InvalidModel
 from workers.pools.pool import Status
 
@@ -286,5 +286,5 @@ def check_model_api(registry: Registry) -> None:
 
 
 async def wait_briefly_for_startup(registry: Registry) -> None:
-    with anyio.move_on_after(STARTUP_WAIT_S):
+    with clock.move_on_after(STARTUP_WAIT_S):
         await registry.wait_started()

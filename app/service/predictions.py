@@ -13,8 +13,8 @@ from app.registry.registry import Registry
 from app.service import traffic
 from app.tracing.records import RequestRecord, current_record
 from app.tracing.records import new_request_id as new_request_id
-from workers.errors import ClientLeft, ServingError, TooLarge
-from workers.job import Job, Watch
+from workers.errors import ClientLeft, ServingError, TooLarge, Unavailable
+from workers.job import Job
 from workers.messages import Headers, Reply, Request
 from workers.pools.pool import Pool
 
@@ -35,14 +35,14 @@ class Predictions:
         self.registry = registry
         self.tracer = tracer
         self._metrics = metrics
-        self._without_keys = without_keys
-        self._shadows = traffic.Shadows(registry, metrics)
+        self.without_keys = without_keys
+        self.shadows = traffic.Shadows(registry, metrics)
 
     def new_record(self, method: str, path: str, headers: Headers) -> RequestRecord:
         """For a client's request. The log and the traces quote some of its headers, but never a key."""
         record = RequestRecord(method, path, headers)
         if record.client_id or self.tracer:
-            return RequestRecord(method, path, self._without_keys(headers), record.id)
+            return RequestRecord(method, path, self.without_keys(headers), record.id)
         return record
 
     async def look_up(self, name: str, version: str | None = None) -> Model:
@@ -66,48 +66,43 @@ class Predictions:
             record.spec = model.spec
         return model
 
-    async def submit(
-        self,
-        pool: Pool,
-        request: Request,
-        version: str | None = None,
-        arrived: float = 0,
-        watch_client: Callable[[Job], Watch | None] | None = None,
-    ) -> tuple[Job, Reply]:
-        """Wait for the reply, or its first piece. A caller that leaves a stream must abandon the job."""
-        arrived, job = arrived or time.monotonic(), None
+    async def submit(self, pool: Pool, request: Request, version: str | None = None) -> tuple[Job, Reply]:
+        """Wait for the reply, or its first piece. Cancelling the wait abandons the job, as `finish` does."""
         record = current_record.get() or RequestRecord("", "", [])  # A test or a check has none.
+        # Each later part of a request is timed from its own start.
+        started, job = time.monotonic() if record.submitted else record.arrived, None
         is_split = not version and pool.spec.name in self.registry.traffic
         if is_split or (pool.spec.sequence_batching and not version):
             pool = traffic.keep_sequence(self.registry, pool, request)
         record.spec, record.submitted = pool.spec, True
-        request.headers = self._without_keys(request.headers)
+        request.headers = self.without_keys(request.headers)
         if self.tracer and record.method:
             request = self.tracer.carry(record, request)
         try:
             record.job = job = pool.submit(request)
             if is_split:
-                self._shadows.copy(pool, request)
-            first = await job.next_reply(watch_client(job) if watch_client else None)
+                self.shadows.copy(pool, request)
+            first = await job.next_reply()
             if first.more and not record.first_piece_s:
                 record.first_piece_s = time.monotonic() - record.arrived
             return job, first
         finally:
-            queue_s = job.queue_s if job and not job.refused else None
-            self._metrics.prediction_finished(pool.spec, version, time.monotonic() - arrived, queue_s)
+            queue_s = job.queue_s if job and not isinstance(job.error, Unavailable) else None
+            self._metrics.prediction_finished(pool.spec, version, time.monotonic() - started, queue_s)
 
     def finish(self, record: RequestRecord, status: int) -> None:
         """Count a request under the status that its client got, once the whole reply has gone."""
         if record.method == "GET" and not (record.submitted or record.span):  # It only asked about a model.
             return
         if record.job is not None:
+            record.job.abandon()  # It may be a stream that was not read to its end.
             taken_s = time.monotonic() - record.arrived
             self._metrics.request_answered(record.spec, status, taken_s, record.first_piece_s)
         elif status >= 400:
             self._metrics.request_answered(record.spec, status)
         if self.tracer:
             self.tracer.finish(record, status)
-        record.job = None  # An idle connection keeps its last visit, and should not keep that body.
+        record.job = None  # An idle connection keeps its last record, and should not keep that body.
 
     @contextlib.contextmanager
     def recording(self, record: RequestRecord) -> Iterator[None]:
@@ -149,12 +144,16 @@ async def join(job: Job, first: Reply, limit: int) -> Reply:
         body += piece.body
         if len(body) > limit:
             job.abandon()
-            raise TooLarge(f"The reply is larger than max_response_size ({limit} bytes); stream it instead")
+            raise too_large_to_join(limit)
     return replace(first, body=bytes(body), headers=piece.headers, more=False)  # The last has them all.
 
 
+def too_large_to_join(limit: int) -> TooLarge:
+    return TooLarge(f"The reply is larger than max_response_size ({limit} bytes); stream it instead")
+
+
 async def describe(pool: Pool, envelope: str | None = None) -> dict[str, Any]:
-    """What the handler says of itself, or nothing. The question takes its turn in the queue, uncounted."""
+    """What the handler says of itself, or nothing. The question waits in the queue, uncounted."""
     job = pool.submit(Request(new_request_id(), [], envelope=envelope, operation="describe"))
     reply = await join(job, await job.next_reply(), pool.spec.max_response_size)
     with contextlib.suppress(ValueError, RecursionError):

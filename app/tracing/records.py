@@ -58,17 +58,18 @@ class RequestRecord:
             headers.append((b"x-model-version", _as_header(self.spec.version)))
         return headers
 
-    def final_status(self, sent: int, *, complete: bool) -> int:
+    def final_status(self, sent: int, complete: bool) -> int:
         """A stream's status goes out before its fate is known. This is the one that it would have had."""
         error = self.job and self.job.error
         if sent >= 400 or (complete and (error is None or isinstance(error, ClientLeft))):
             return sent
         return error.status if error else ClientLeft.status
 
-    def log(self, status: int, *, always: bool) -> None:
-        """A failure's own line has only our id, so it is followed by one that has the client's too."""
-        if not (always or (self.client_id and status >= 500 and (self.job or status == 500))):
-            return
+    def explains_failure(self, status: int) -> bool:
+        """Whether to log it even with no access log. A failure's own line lacks the client's id."""
+        return bool(self.client_id and status >= 500 and (self.job or status == 500))
+
+    def log(self, status: int) -> None:
         seconds = {"duration_ms": time.monotonic() - self.arrived, "first_piece_ms": self.first_piece_s}
         if self.job is not None:
             seconds |= {"queue_ms": self.job.queue_s, "handler_ms": self.job.handler_s}
@@ -84,7 +85,7 @@ class RequestRecord:
         log.info("%s %s %d", self.method, self.path, status, extra={"request": self.id, "fields": fields})
 
 
-current_record: ContextVar[RequestRecord | None] = ContextVar("relight.visit", default=None)
+current_record: ContextVar[RequestRecord | None] = ContextVar("relight.record", default=None)
 
 
 @functools.lru_cache(maxsize=4096)

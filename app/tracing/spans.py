@@ -17,7 +17,7 @@ from opentelemetry.trace import Link, Span, SpanKind, StatusCode
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from app.tracing.records import RequestRecord
-from workers import __version__
+from workers import __version__, clock
 from workers.job import Job
 from workers.messages import Headers, Request
 from workers.outcome import Stages
@@ -37,7 +37,7 @@ class Tracer:
         self._batches: weakref.WeakKeyDictionary[Job, int] = weakref.WeakKeyDictionary()
 
     def carry(self, record: RequestRecord, request: Request) -> Request:
-        """The request with the visit's span in its headers."""
+        """The request with the record's span in its headers."""
         ours: dict[str, str] = {}
         _W3C.inject(ours, trace.set_span_in_context(self._span_of(record)))
         headers = [header for header in request.headers if header[0] not in (b"traceparent", b"tracestate")]
@@ -53,7 +53,7 @@ class Tracer:
         if not span.is_recording():
             return
         span.set_attributes(
-            {"relight.request_id": record.id, "relight.status": status, **_about(record.spec)}
+            {"relight.request_id": record.id, "relight.status": status, **_attributes_of(record.spec)}
         )
         if record.client_id:
             span.set_attribute("relight.client_request_id", record.client_id)
@@ -66,8 +66,8 @@ class Tracer:
         if status >= 500:
             span.set_status(StatusCode.ERROR, job.error.message if job and job.error else None)
         if job is not None:
-            taken = job.arrived + job.queue_s if job.queue_s else time.monotonic()
-            self._add("queue", span, job.arrived, taken)
+            queued = clock.to_monotonic(job.arrived)
+            self._add("queue", span, queued, queued + job.queue_s if job.queue_s else time.monotonic())
         span.end(_ns(time.monotonic()))
 
     def batch_ended(
@@ -79,7 +79,7 @@ class Tracer:
             return
         ended = time.monotonic()
         started = at = ended - handler_s
-        attributes = {**_about(spec), "relight.batch_size": len(jobs)}
+        attributes = {**_attributes_of(spec), "relight.batch_size": len(jobs)}
         links = [Link(span.get_span_context()) for span in requests]
         batch = self._add("batch", requests[0], started, ended, error, attributes=attributes, links=links)
         for stage, seconds in stages:
@@ -131,7 +131,7 @@ def _carrier(headers: Headers) -> dict[str, str]:
     return {name.decode("latin-1"): value.decode("latin-1") for name, value in headers}
 
 
-def _about(spec: ModelSpec | None) -> dict[str, str]:
+def _attributes_of(spec: ModelSpec | None) -> dict[str, str]:
     return {"relight.model": spec.name, "relight.model_version": spec.version} if spec else {}
 
 

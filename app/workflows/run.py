@@ -2,19 +2,19 @@
 
 import base64
 import time
-from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from typing import Any
 
-import anyio
 from anyio import to_thread
 from anyio.abc import TaskGroup
 
+from app.service.concurrency import failing_together
 from app.service.predictions import Predictions
 from app.tracing.records import RequestRecord, current_record
 from app.workflows.spec import Node
 from app.workflows.workflow import Workflow
-from workers.errors import ClientLeft, QueueFull, ServingError, TimedOut, TooLarge, Unavailable
+from workers import clock
+from workers.errors import QueueFull, ServingError, TimedOut, TooLarge, Unavailable
 from workers.formats import codec
 from workers.hub import cut_headers
 from workers.messages import Field, Reply, Request
@@ -32,36 +32,24 @@ class Run:
         self._request = request
         self._predictions = predictions
         self._outputs: dict[str, Reply] = {}
-        self._error: ServingError | None = None
 
-    async def result(self, client_left: Callable[[], Awaitable[object]] = anyio.sleep_forever) -> Reply:
-        """The leaves' output. The first node to fail, or `client_left` returning, abandons the others."""
+    async def result(self) -> Reply:
+        """The leaves' output. The first node to fail abandons the others."""
         with self._workflow.in_use():
-            async with anyio.create_task_group() as tasks:
-                tasks.start_soon(self._record, self._workflow.spec.start, tasks)
-                await client_left()
-                self._error = self._error or ClientLeft()
-                tasks.cancel_scope.cancel()
-        if self._error is not None:
-            raise self._error
+            async with failing_together() as tasks:
+                tasks.start_soon(self._run_node, self._workflow.spec.start, tasks)
         leaves = {name: self._outputs[name] for name in self._workflow.spec.leaves}
         is_large = sum(len(reply.body) for reply in leaves.values()) > _JOIN_INLINE_BYTES
         joined = await to_thread.run_sync(_joined, leaves) if is_large else _joined(leaves)
         return replace(joined, headers=cut_headers(self._outputs.values()))
 
-    async def _record(self, node: Node, tasks: TaskGroup) -> None:
+    async def _run_node(self, node: Node, tasks: TaskGroup) -> None:
         started = time.monotonic()
-        try:
-            self._outputs[node.name] = await self._with_retries(node)
-        except ServingError as error:
-            self._error = self._error or error
+        self._outputs[node.name] = await self._with_retries(node)
         self.durations_s[node.name] = time.monotonic() - started
-        if self._error is not None or len(self._outputs) == len(self._nodes):
-            tasks.cancel_scope.cancel()
-            return
         for child in map(self._nodes.__getitem__, node.children):
             if all(parent in self._outputs for parent in child.parents):
-                tasks.start_soon(self._record, child, tasks)
+                tasks.start_soon(self._run_node, child, tasks)
 
     async def _with_retries(self, node: Node) -> Reply:
         pool, request = self._workflow.models[node.name].pool, self._request_for(node)
@@ -90,7 +78,7 @@ class Run:
         return replace(self._request, fields=[Field(*pair) for pair in zip(names, outputs, strict=True)])
 
     async def _attempt(self, pool: Pool, request: Request, timeout_ms: int) -> Reply:
-        with anyio.move_on_after(timeout_ms / 1000):
+        with clock.move_on_after(timeout_ms / 1000):
             try:
                 return _as_input(await self._predictions.whole(pool, request))
             except TooLarge:

@@ -6,13 +6,11 @@ from pydantic import Field, PositiveInt
 from starlette.requests import Request
 from starlette.responses import Response
 
-from app.api.clients.endpoint import ClientEndpoint
-from app.api.clients.forms import BadParameter, ClientForm, parse
-from app.api.clients.replies import Json, reply, with_headers
-from app.api.clients.tasks import models, retrieval
-from app.http.bodies import read_json
-from app.http.routing import Endpoint
-from app.registry.model import Model
+from app.api.clients.endpoint import client_route, find
+from app.api.clients.forms import ClientForm, parse
+from app.api.clients.replies import reply
+from app.service.tasks import BadParameter, TaskModel
+from workers.description import Json
 from workers.errors import ServingError
 from workers.hub.forms import MAX_TEXTS, Text
 
@@ -30,24 +28,22 @@ class CohereRerankRequest(ClientForm):
     max_tokens_per_doc: PositiveInt | None = None
 
 
-async def rerank(request: Request) -> Response:
+async def rerank(request: Request, values: Json) -> Response:
     """Rank documents against a query, in the format of Cohere's API."""
-    form = parse(CohereRerankRequest, await read_json(request))
+    form = parse(CohereRerankRequest, values)
     documents = [{"text": each} if isinstance(each, str) else each for each in form.documents]
     texts = [_text(index, each, form.rank_fields) for index, each in enumerate(form.documents)]
-    model = await models.find(request, form.model, "reranking")
-    await model.pool.described()
+    model = await find(request, form.model, "reranking")
     _check_cut(model, form.max_tokens_per_doc, texts)
-    parameters = models.truncation_by_default(model)
-    scores, tokens, headers = await retrieval.rerank(request, model, form.query, texts, parameters)
+    scores, usage = await model.rerank(form.query, texts, model.cutting_by_default)
     results = [
         {"index": each["index"], "relevance_score": each["score"]}
         | ({"document": documents[each["index"]]} if form.return_documents else {})
         for each in scores[: form.top_n]
     ]
-    version = "2" if request.scope["path"].endswith("/v2/rerank") else "1"
-    meta = {"api_version": {"version": version}, "tokens": {"input_tokens": tokens}}
-    return with_headers(reply({"id": request.scope["relight.id"], "results": results, "meta": meta}), headers)
+    version = "2" if request.scope["route"].path == "/v2/rerank" else "1"
+    meta = {"api_version": {"version": version}, "tokens": {"input_tokens": usage.tokens}}
+    return reply({"id": request.scope["relight.id"], "results": results, "meta": meta}, usage.cut_headers)
 
 
 def _text(index: int, document: Any, fields: list[str]) -> str:
@@ -58,9 +54,9 @@ def _text(index: int, document: Any, fields: list[str]) -> str:
     return "\n".join(document[name] for name in dict.fromkeys(fields))
 
 
-def _check_cut(model: Model, most: int | None, texts: list[str]) -> None:
+def _check_cut(model: TaskModel, most: int | None, texts: list[str]) -> None:
     """A model cuts documents at its own length, so only a limit that would cut nothing more can be kept."""
-    own = model.pool.description and model.pool.description.max_input_tokens
+    own = model.description.max_input_tokens
     if (
         most is None
         or (own and own <= most)
@@ -74,6 +70,4 @@ def error_document(error: ServingError) -> Json:
     return {"message": error.message}
 
 
-routes: list[Endpoint] = [
-    ClientEndpoint(path, rerank, error_document) for path in ("/v1/rerank", "/v2/rerank")
-]
+routes = [client_route(path, rerank, error_document) for path in ("/v1/rerank", "/v2/rerank")]

@@ -1,87 +1,53 @@
 """What these routes share: errors in the client's own format, and work that stops when the client leaves."""
 
-import asyncio
-import contextlib
-import logging
+import functools
 from collections.abc import Awaitable, Callable
+from typing import Any
 
-import anyio
 from starlette.requests import Request
 from starlette.responses import Response
-from starlette.types import Message, Receive, Scope, Send
 
-from app.api.clients.replies import Json, event, reply
 from app.config.listen import Surface
-from app.http.responses import error_response
-from app.http.routing import Endpoint
+from app.http.bodies import read_json
+from app.http.disconnects import unless_client_leaves
+from app.http.routing import Endpoint, path_of, server_of
 from app.service.access import Access
-from workers.errors import ClientLeft, ServingError
-
-log = logging.getLogger("relight")
-
-ErrorFormat = Callable[[ServingError], Json]
-
-
-class ClientEndpoint(Endpoint):
-    """`errors` renders every error, a wrong key's too."""
-
-    def __init__(
-        self,
-        path: str,
-        handler: Callable[[Request], Awaitable[Response]],
-        errors: ErrorFormat,
-        *,
-        method: str = "POST",
-        access: Access = Access.PREDICT,
-    ) -> None:
-        super().__init__(path, handler, methods=[method], surface=Surface.INFERENCE, access=access)
-        self.errors = errors
-
-    async def handle(self, scope: Scope, receive: Receive, send: Send) -> None:
-        connection = _Connection(receive, send)
-        try:
-            with connection.waiting, contextlib.closing(connection):
-                await super().handle(scope, connection.receive, connection.send)
-            if not connection.responding:
-                raise ClientLeft
-        except ServingError as error:
-            if connection.responding:
-                # The response is left unfinished, so that it cannot look complete to any client.
-                log.warning("Broke off a stream: %s", error.message, extra={"request": scope["relight.id"]})
-                await send(
-                    {"type": "http.response.body", "body": event(self.errors(error)), "more_body": True}
-                )
-                return
-            response = reply(self.errors(error), error.status)
-            for name, value in error_response(error, scope["path"]).headers.items():
-                response.headers.setdefault(name, value)  # Such as Retry-After.
-            await response(scope, receive, send)
+from app.service.tasks import TaskModel, find_for_task
+from workers import messages
+from workers.description import Json
+from workers.errors import ServingError
 
 
-class _Connection:
-    """Cancels `waiting` if the client leaves after it has sent its body. That abandons the request's jobs."""
+def client_route(
+    path: str,
+    handler: Callable[[Request, Any], Awaitable[Response]],
+    errors: Callable[[ServingError], Json],
+    read: Callable[[Request], Awaitable[Any]] = read_json,
+) -> Endpoint:
+    """`handler` is given the request, and what `read` made of its body. `errors` renders every error."""
 
-    def __init__(self, receive: Receive, send: Send) -> None:
-        self.waiting = anyio.CancelScope()
-        self.responding = False
-        self._receive, self._send = receive, send
-        self._watch: asyncio.Future[Message] | None = None
+    @functools.wraps(handler)  # Its docstring describes the route.
+    async def answer(request: Request) -> Response:
+        body = await read(request)
+        return await unless_client_leaves(request.receive, handler(request, body))
 
-    async def receive(self) -> Message:
-        message = await self._receive()
-        if not message.get("more_body") and self._watch is None:
-            self._watch = asyncio.ensure_future(self._receive())
-            self._watch.add_done_callback(self._client_left)
-        return message
+    return Endpoint(
+        path, answer, methods=["POST"], surface=Surface.INFERENCE, access=Access.PREDICT, error_format=errors
+    )
 
-    def _client_left(self, watch: asyncio.Future[Message]) -> None:
-        if not watch.cancelled():
-            self.waiting.cancel()
 
-    async def send(self, message: Message) -> None:
-        self.responding = True
-        await self._send(message)
+def client_query(
+    path: str,
+    handler: Callable[[Request], Awaitable[Response]],
+    errors: Callable[[ServingError], Json],
+    access: Access = Access.PREDICT,
+) -> Endpoint:
+    return Endpoint(
+        path, handler, methods=["GET"], surface=Surface.INFERENCE, access=access, error_format=errors
+    )
 
-    def close(self) -> None:
-        if self._watch is not None:
-            self._watch.cancel()
+
+def find(request: Request, name: str | None, *tasks: str) -> Awaitable[TaskModel]:
+    scope = request.scope
+    caller = messages.Request(scope["relight.id"], [], scope["headers"], path=path_of(scope).lstrip("/"))
+    return find_for_task(server_of(request).predictions, caller, name, *tasks)

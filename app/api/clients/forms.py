@@ -4,20 +4,16 @@ from typing import Any, ClassVar, TypeVar
 
 from pydantic import BeforeValidator, ValidationError, model_validator
 
+from app.service.tasks import BadParameter
 from workers.errors import BadRequest
 from workers.formats import codec
 from workers.hub.forms import Form
+from workers.hub.generation.form import Settings
 
 # What OpenAI's clients say about the caller. None of it bears on the answer.
 CALLER_DETAILS = {"user", "metadata", "service_tier", "safety_identifier", "prompt_cache_key"}
 
 _NOT_SUPPORTED = "this server does not support it"
-
-
-class BadParameter(BadRequest):
-    def __init__(self, name: str, problem: str) -> None:
-        super().__init__(f"{name:.100}: {problem}")
-        self.parameter = name[:100]
 
 
 class ClientForm(Form):
@@ -46,6 +42,13 @@ class ClientForm(Form):
     def given(self, *names: str) -> dict[str, Any]:
         """Those of these parameters that the client set."""
         return self.model_dump(include=set(names), exclude_none=True)
+
+
+class GenerationForm(ClientForm, Settings):
+    def settings(self) -> dict[str, Any]:
+        """Many clients always send penalties of 0, which a handler need not know."""
+        given = self.given(*Settings.model_fields)
+        return {name: value for name, value in given.items() if value or "penalty" not in name}
 
 
 F = TypeVar("F", bound=ClientForm)

@@ -1,19 +1,19 @@
 """The API of Hugging Face's text-embeddings-inference."""
 
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from pydantic import PositiveInt
 from starlette.requests import Request
 from starlette.responses import Response
 
-from app.api.clients.endpoint import ClientEndpoint
+from app.api.clients.endpoint import client_query, client_route, find
 from app.api.clients.forms import ClientForm, parse
-from app.api.clients.replies import Json, encode_rows, reply, with_headers
-from app.api.clients.tasks import models, retrieval
-from app.http.bodies import read_json
-from app.http.routing import Endpoint, server_of
+from app.api.clients.replies import encode_rows, reply
+from app.http.routing import server_of
 from app.service.access import Access
+from app.service.tasks import Usage, hub_name
 from workers import __version__
+from workers.description import Json
 from workers.errors import QueueFull, ServingError, Unavailable
 from workers.hub.forms import MAX_TEXTS, Text, Texts
 
@@ -45,45 +45,41 @@ class RerankRequest(_Form):
     return_text: bool = False
 
 
-async def embed(request: Request) -> Response:
+async def embed(request: Request, values: Json) -> Response:
     """Embed texts, in the format of text-embeddings-inference."""
-    form = parse(EmbedRequest, await read_json(request))
-    model = await models.find(request, form.model or request.query_params.get("model"), "embeddings")
-    parameters = models.truncation_by_default(model) | form.parameters()
-    vectors, tokens, headers = await retrieval.embed(
-        request, model, form.inputs, parameters, form.normalize is not False
-    )
-    return with_headers(_counted(reply(await encode_rows(vectors)), tokens), headers)
+    form = parse(EmbedRequest, values)
+    model = await find(request, form.model or request.query_params.get("model"), "embeddings")
+    parameters = model.cutting_by_default | form.parameters()
+    vectors, usage = await model.embed(form.inputs, parameters, form.normalize is not False)
+    return _counted(await encode_rows(vectors), usage)
 
 
-async def rerank(request: Request) -> Response:
+async def rerank(request: Request, values: Json) -> Response:
     """Rank texts against a query, in the format of text-embeddings-inference."""
-    form = parse(RerankRequest, await read_json(request))
-    model = await models.find(request, form.model or request.query_params.get("model"), "reranking")
-    parameters = models.truncation_by_default(model) | form.given("truncate", "truncation_direction")
-    scores, tokens, headers = await retrieval.rerank(
-        request, model, form.query, form.texts, parameters, raw=form.raw_scores
-    )
+    form = parse(RerankRequest, values)
+    model = await find(request, form.model or request.query_params.get("model"), "reranking")
+    parameters = model.cutting_by_default | form.given("truncate", "truncation_direction")
+    scores, usage = await model.rerank(form.query, form.texts, parameters, raw=form.raw_scores)
     ranks = [{**each, "text": form.texts[each["index"]]} if form.return_text else each for each in scores]
-    return with_headers(_counted(reply(ranks), tokens), headers)
+    return _counted(ranks, usage)
 
 
 async def info(request: Request) -> Response:
     """What one model is and takes, in the format of text-embeddings-inference."""
     name = request.path_params.get("model_name") or request.query_params.get("model")
-    model = await (models.find(request, name) if name else models.find(request, None, *_MODEL_TYPES))
-    task, about = models.task_of(model) or "", await model.pool.described()
+    found = await (find(request, name) if name else find(request, None, *_MODEL_TYPES))
+    model, task = found.model, found.task
     return reply(
         {
-            "model_id": models.hub_name(model) or model.name,
+            "model_id": hub_name(model) or model.name,
             "served_model_name": model.name,
-            "model_dtype": about.dtype,
+            "model_dtype": found.description.dtype,
             "model_type": {_MODEL_TYPES.get(task, task): {}},
-            "max_input_length": about.max_input_tokens,
+            "max_input_length": found.description.max_input_tokens,
             "max_client_batch_size": MAX_TEXTS,
             "max_batch_requests": model.spec.batch_size,
             "max_concurrent_requests": model.pool.queue.limit,
-            "auto_truncate": task in _MODEL_TYPES and any(models.truncation_by_default(model).values()),
+            "auto_truncate": task in _MODEL_TYPES and any(found.cutting_by_default.values()),
             "version": __version__,
         }
     )
@@ -96,9 +92,8 @@ async def health(request: Request) -> Response:
     return reply({"status": "Ready"})
 
 
-def _counted(response: Response, tokens: int) -> Response:
-    response.headers["x-compute-tokens"] = str(tokens)
-    return response
+def _counted(document: Any, usage: Usage) -> Response:
+    return reply(document, [(b"x-compute-tokens", b"%d" % usage.tokens), *usage.cut_headers])
 
 
 def error_document(error: ServingError) -> Json:
@@ -108,9 +103,9 @@ def error_document(error: ServingError) -> Json:
     return {"error": error.message, "error_type": kind}
 
 
-routes: list[Endpoint] = [
-    ClientEndpoint("/embed", embed, error_document),
-    ClientEndpoint("/rerank", rerank, error_document),
-    ClientEndpoint("/info", info, error_document, method="GET"),
-    ClientEndpoint("/health", health, error_document, method="GET", access=Access.OPEN),
+routes = [
+    client_route("/embed", embed, error_document),
+    client_route("/rerank", rerank, error_document),
+    client_query("/info", info, error_document),
+    client_query("/health", health, error_document, Access.OPEN),
 ]

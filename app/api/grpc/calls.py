@@ -17,6 +17,7 @@ from app.registry.model import Model
 from app.server import Server
 from app.service.access import Access
 from app.tracing.records import RequestRecord, current_record
+from workers import clock
 from workers.errors import BadRequest, ClientLeft, ServingError, TimedOut
 from workers.hub import cut_headers
 from workers.messages import Headers, Reply
@@ -120,7 +121,7 @@ class Rpc:
     async def read_only_request(self) -> Message:
         limit_s = self.server.settings.upload_timeout
         try:
-            async with asyncio.timeout(limit_s):
+            with clock.fail_after(limit_s):
                 data = await self.read()
         except TimeoutError:
             message = f"The request did not arrive within upload_timeout ({limit_s:g} s)"
@@ -168,7 +169,8 @@ class Rpc:
         self.server.metrics.response_sent(status, self._scope() if self.server.metrics.logs_access else None)
         if status == 200 and record.job is not None:  # The handler may have set another status below 400.
             status = record.job.status
-        record.log(status, always=self.server.settings.access_log)
+        if self.server.settings.access_log or record.explains_failure(status):
+            record.log(status)
         self.server.predictions.finish(record, status)
 
     def _scope(self) -> dict[str, Any]:

@@ -63,9 +63,9 @@ class Duplex:
             previous, answered = None, anyio.Event()
             if lane is not None:
                 previous, self._last_answered[lane] = self._last_answered.get(lane), answered
-            self._tasks.start_soon(self._take_turn, request, lane, previous, answered)
+            self._tasks.start_soon(self._serve_in_order, request, lane, previous, answered)
 
-    async def _take_turn(
+    async def _serve_in_order(
         self,
         request: Message | BadRequest,
         lane: str | None,

@@ -5,8 +5,8 @@ from typing import Any
 
 from app.api.clients import cohere, tei
 from app.api.clients.openai import audio, completions, embeddings
-from app.api.clients.replies import Json
 from app.api.openapi.documents import BINARY, object_of
+from workers.description import Json
 
 _EVENTS = {"text/event-stream": {"schema": {"type": "string"}}}
 _TEXT = {kind: {"schema": {"type": "string"}} for kind in ("text/plain", "text/vtt")}

@@ -4,15 +4,17 @@ import asyncio
 import functools
 import math
 import sys
-import weakref
-from typing import Any
+from collections.abc import Awaitable
+from typing import Any, TypeVar
 
 import httptools
 import orjson
 import uvicorn
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
-from workers.job import Job
+from workers.errors import ClientLeft
+
+T = TypeVar("T")
 
 MAX_HEAD_BYTES = 2**16  # It is checked after each read, so a head that ends within the next one passes.
 
@@ -26,8 +28,6 @@ def extend_protocol(config: uvicorn.Config, head_timeout_s: float) -> None:
 class HttpProtocol(HttpToolsProtocol):
     """uvicorn alone would keep headers of any size, and wait for ever while they trickle in."""
 
-    job: weakref.ref[Job] | None = None  # It is abandoned if the client leaves.
-
     def __init__(self, head_timeout_s: float, **arguments: Any) -> None:
         super().__init__(**arguments)
         self._head_timeout_s = head_timeout_s
@@ -36,14 +36,33 @@ class HttpProtocol(HttpToolsProtocol):
         self._received = b""
         self._close_at = self._timer_at = math.inf
         self._timer: asyncio.TimerHandle | None = None
+        self._waiting: asyncio.Task[Any] | None = None
+
+    async def unless_lost(self, work: Awaitable[T]) -> T:
+        """Await `work`, or cancel it and raise ClientLeft if the connection is lost.
+
+        The task itself is cancelled, since a cancel scope would cost a small request a twentieth of its time.
+        """
+        self._waiting = task = asyncio.current_task(self.loop)
+        self.flow.resume_reading()  # A connection that is not read is never seen to close.
+        try:
+            return await work
+        except asyncio.CancelledError:
+            if task and self._waiting is None and not task.uncancel():
+                raise ClientLeft from None
+            raise
+        finally:
+            if self._waiting is task:
+                self._waiting = None
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         self._close_if_slow()
 
     def connection_lost(self, exc: Exception | None) -> None:
-        if self.job and (job := self.job()):
-            job.abandon()
+        if self._waiting:
+            self._waiting.cancel()
+            self._waiting = None
         if self._timer:
             self._timer.cancel()
         super().connection_lost(exc)

@@ -4,14 +4,12 @@ Each says whether it applied. It does not on another host, with h11, or behind a
 `receive` or `send`, and the caller then goes the ordinary way.
 """
 
-import weakref
 from typing import Any
 
 from starlette.types import Receive, Send
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, RequestResponseCycle
 
 from app.http.on_uvicorn.protocol import HttpProtocol
-from workers.job import Job
 from workers.messages import Headers
 
 
@@ -27,15 +25,11 @@ def take_whole_body(receive: Receive) -> bytes | None:
     return body
 
 
-def abandon_on_disconnect(receive: Receive, job: Job) -> bool:
-    """Abandon the job if the client leaves, which saves waiting on `receive`. The body has been read."""
+def connection_of(receive: Receive) -> HttpProtocol | None:
+    """The request's connection, which notices its own loss with no task waiting on `receive`."""
     cycle: Any = getattr(receive, "__self__", None)
     protocol = isinstance(cycle, RequestResponseCycle) and getattr(cycle.on_response, "__self__", None)
-    if not isinstance(protocol, HttpProtocol) or cycle.disconnected:
-        return False
-    protocol.job = weakref.ref(job)  # The connection may last for hours, and the job's body should not.
-    cycle.flow.resume_reading()
-    return True
+    return protocol if isinstance(protocol, HttpProtocol) and not cycle.disconnected else None
 
 
 def ready_for_whole(send: Send) -> RequestResponseCycle | None:

@@ -60,7 +60,7 @@ def row(server, **request):
         (FORM, b"comment=", {"comment": b""}),
         (FORM, b"text=caf\xe9 au\tlait", {"text": b"caf\xe9 au\tlait"}),
         (FORM, b"\xef\xbb\xbf a=1&b=2\r\n", {"a": b"1", "b": b"2"}),
-        (FORM, "a=1".encode("utf-16"), {"a": b"1"}),
+        (FORM, "[1]\r\n".encode("utf-16"), {"body": [1]}),
         (FORM, b"a=" + b"%41b" * 10_000, {"a": b"Ab" * 10_000}),
         (
             MULTIPART,

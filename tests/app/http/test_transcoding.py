@@ -104,3 +104,9 @@ def test_white_space_and_byte_order_marks_change_nothing(server, encoding, conte
         saved = f"\r\n {json.dumps(document, indent=2)}\r\n".encode(encoding)
         expected = server.client.post(path, json=document).json()
         assert post(server, path, saved, content_type, None).json() == expected
+
+
+@pytest.mark.parametrize("charset", ["punycode", "idna", "unicode_escape", "base64", "unheard-of"])
+def test_a_codec_that_is_no_charset_is_refused_by_name(server, charset):
+    response = post(server, "/predictions/plain", b"abc-", f"text/plain; charset={charset}", None)
+    assert charset in error_of(response, 415)

@@ -4,28 +4,29 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from app.api.clients import openai, tei
-from app.api.clients.endpoint import ClientEndpoint
+from app.api.clients.endpoint import client_query, client_route, find
 from app.api.clients.huggingface import generation, pipelines
-from app.api.clients.replies import Json, reply
-from app.api.clients.tasks import models
-from app.http.routing import Endpoint
+from app.api.clients.replies import reply
+from app.http.bodies import parse_json, read_body
+from app.http.routing import server_of
+from app.service.tasks import resolve_name
+from workers.description import Json
 from workers.errors import QueueFull, ServingError, Unavailable
-from workers.pools.pool import Status
 
 
-async def infer(request: Request) -> Response:
+async def infer(request: Request, body: bytes) -> Response:
     """Run a model for its task, in the formats of huggingface_hub's InferenceClient."""
-    model = await models.find(request, request.path_params["model_name"])
-    task = models.task_of(model) or ""
-    if task == "text-generation":
-        return await generation.generate(request, model)
-    return await pipelines.run(request, model, task)
+    model = await find(request, request.path_params["model_name"])
+    if model.task == "text-generation":
+        return await generation.generate(model, parse_json(body))
+    return await pipelines.run(model, body, request.headers.get("content-type", ""))
 
 
 async def health(request: Request) -> Response:
-    """Whether one model is ready."""
-    model = await models.find(request, request.path_params["model_name"])
-    if model.pool.status is not Status.READY:
+    """Whether one model is ready. One that is asleep counts as ready, and is not woken."""
+    predictions = server_of(request).predictions
+    model = await predictions.find(*await resolve_name(predictions, request.path_params["model_name"]))
+    if not model.pool.answers:
         raise Unavailable(f"Model {model.name} has no worker that is ready")
     return reply({"status": "Ready"})
 
@@ -40,9 +41,9 @@ def error_document(error: ServingError) -> Json:
 
 _MODEL = "/hf/{model_name:path}"  # A name on the hub holds a slash.
 
-routes: list[Endpoint] = [
-    ClientEndpoint(f"{_MODEL}/v1/chat/completions", openai.completions.chat, error_document),
-    ClientEndpoint(f"{_MODEL}/info", tei.info, error_document, method="GET"),
-    ClientEndpoint(f"{_MODEL}/health", health, error_document, method="GET"),
-    ClientEndpoint(_MODEL, infer, error_document),
+routes = [
+    client_route(f"{_MODEL}/v1/chat/completions", openai.completions.chat, error_document),
+    client_query(f"{_MODEL}/info", tei.info, error_document),
+    client_query(f"{_MODEL}/health", health, error_document),
+    client_route(_MODEL, infer, error_document, read_body),
 ]

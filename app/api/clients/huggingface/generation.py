@@ -4,15 +4,13 @@ import contextlib
 from collections.abc import AsyncGenerator
 from typing import ClassVar
 
-from starlette.requests import Request
 from starlette.responses import Response
 
-from app.api.clients.forms import ClientForm, parse
-from app.api.clients.replies import EventStream, Json, event, reply, with_headers
-from app.api.clients.tasks import generation
-from app.api.clients.tasks.generation import GenerationForm, Piece
-from app.http.bodies import read_json
-from app.registry.model import Model
+from app.api.clients.forms import ClientForm, GenerationForm, parse
+from app.api.clients.replies import event_stream, reply
+from app.http.responses import event
+from app.service.tasks import Piece, TaskModel
+from workers.description import Json
 from workers.hub import FINISH_HEADER
 from workers.hub.forms import Text
 
@@ -39,21 +37,20 @@ class _Form(ClientForm):
     stream: bool = False
 
 
-async def generate(request: Request, model: Model) -> Response:
-    form = parse(_Form, await read_json(request))
+async def generate(model: TaskModel, values: Json) -> Response:
+    form = parse(_Form, values)
     asked = {"prompt": form.inputs, **form.parameters.settings()}
     opening = form.inputs if form.parameters.return_full_text else ""
     if form.stream:
-        events = _events(generation.pieces(request, model, asked), opening, form.parameters)
-        return EventStream(events, model.spec.response_timeout_s)
-    piece = await generation.whole(request, model, asked)
+        return await event_stream(_events(model.stream(asked), opening, form.parameters), model)
+    piece = await model.generate(asked)
     details: Json = _details(piece, form.parameters) | {"prefill": [], "tokens": []}
     answer = {"generated_text": opening + piece.text} | (
         {"details": details} if form.parameters.details else {}
     )
     # Without details the body has no room for this. A user's handler may have given any text as its reason.
     reason = b"length" if piece.finish_reason == "length" else b"stop"
-    return with_headers(reply([answer]), [(FINISH_HEADER.encode(), reason)])
+    return reply([answer], [(FINISH_HEADER.encode(), reason)])
 
 
 async def _events(

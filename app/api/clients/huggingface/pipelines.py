@@ -1,21 +1,19 @@
 """`InferenceClient`'s other tasks. Most already answer in its shapes, which are the pipelines' own."""
 
-import base64
+import contextlib
 from typing import Any
 
 from pydantic import FiniteFloat
-from starlette.requests import Request
 from starlette.responses import Response
 
 from app.api.clients import tei
-from app.api.clients.forms import BadParameter, parse
-from app.api.clients.replies import Json, encode_rows, reply, with_headers
-from app.api.clients.tasks import calls, retrieval
-from app.http.bodies import read_body, read_json
-from app.registry.model import Model
-from workers.hub import cut_headers
+from app.api.clients.forms import parse
+from app.api.clients.replies import encode_rows, reply
+from app.http.bodies import parse_json
+from app.service.tasks import BadParameter, TaskModel
+from workers.description import Json
+from workers.formats import codec
 from workers.hub.forms import Text
-from workers.messages import Field
 
 _FILE_TASKS = {
     "automatic-speech-recognition",
@@ -36,30 +34,27 @@ class _Similarity(tei.EmbedRequest):
     source_sentence: Text
 
 
-async def run(request: Request, model: Model, task: str) -> Response:
-    if task in _FILE_TASKS:
-        fields = await _file_fields(request, model)
+async def run(model: TaskModel, body: bytes, content_type: str) -> Response:
+    """The client sends a file as it is, or in base64 if it has parameters to send."""
+    if model.task in _FILE_TASKS and not content_type.lower().startswith(codec.JSON):
+        answer, usage = await model.run({}, body)
+    elif model.task in _FILE_TASKS:
+        values = _values_in(body)
+        answer, usage = await model.run(values, _file_in(values.pop("inputs", None)))
+    elif model.task == "embeddings":
+        return await _embed(model, _values_in(body))
     else:
-        values = _flat(await read_json(request))
-        if task == "embeddings":
-            return await _embed(request, model, values)
-        if task in _TEXT_KEYS and "truncation" in values:
+        values = _values_in(body)
+        if model.task in _TEXT_KEYS and "truncation" in values:
             values["truncate"] = _truncates(values.pop("truncation"))
-        fields = calls.json_fields(values)
-    answer = await calls.ask(request, model, fields)
-    return with_headers(
-        reply(_in_its_shape(model, task, calls.value_of(model, answer))), cut_headers([answer])
-    )
+        answer, usage = await model.run(values)
+    return reply(_in_its_shape(model, answer), usage.cut_headers)
 
 
-def _flat(document: Json) -> Json:
+def _values_in(body: bytes) -> Json:
     """The inputs and the parameters, side by side. `options` were hints for Hugging Face's own hosting."""
-    values = {name: value for name, value in document.items() if name != "options" and value is not None}
-    for name in ("parameters", "generate_parameters", "generation_parameters", "inputs"):
-        if isinstance(values.get(name), dict):
-            for key, value in values.pop(name).items():
-                if value is not None and values.setdefault(key, value) != value:
-                    raise BadParameter(key, f"given both in {name} and beside it")
+    given = {name: each for name, each in parse_json(body).items() if name != "options" and each is not None}
+    values = codec.flatten(given, "parameters", "generate_parameters", "generation_parameters", "inputs")
     if values.get("multi_label") is False:  # The client always sends it, and a handler need not know it.
         del values["multi_label"]
     return values
@@ -71,33 +66,27 @@ def _truncates(strategy: Any) -> bool:
     return _TRUNCATES[strategy]
 
 
-async def _file_fields(request: Request, model: Model) -> list[Field]:
-    """The client sends the file as it is, or in base64 if it has parameters to send."""
-    if not request.headers.get("content-type", "").lower().startswith(calls.JSON):
-        return calls.file_fields(model, await read_body(request), {})
-    values = _flat(await read_json(request))
-    try:
-        file = base64.b64decode(values.pop("inputs", None), validate=True)
-    except (TypeError, ValueError):
-        raise BadParameter("inputs", "send the file in base64, or as the whole body") from None
-    return calls.file_fields(model, file, values)
+def _file_in(inputs: Any) -> bytes:
+    with contextlib.suppress(ValueError):
+        if isinstance(inputs, str):
+            return codec.from_base64(inputs)
+    raise BadParameter("inputs", "send the file in base64, or as the whole body")
 
 
-async def _embed(request: Request, model: Model, values: Json) -> Response:
+async def _embed(model: TaskModel, values: Json) -> Response:
     if "source_sentence" in values:
         pair = parse(_Similarity, {"inputs": values.pop("sentences", None), **values})
         texts = [pair.source_sentence, *pair.inputs]
-        vectors, _, headers = await retrieval.embed(request, model, texts, pair.parameters(), normalize=True)
-        return with_headers(reply(vectors[1:] @ vectors[0]), headers)
+        vectors, usage = await model.embed(texts, pair.parameters(), normalize=True)
+        return reply(vectors[1:] @ vectors[0], usage.cut_headers)
     form = parse(tei.EmbedRequest, values)
-    vectors, _, headers = await retrieval.embed(
-        request, model, form.inputs, form.parameters(), form.normalize
-    )
+    vectors, usage = await model.embed(form.inputs, form.parameters(), form.normalize)
     rows = await encode_rows(vectors) if isinstance(values["inputs"], list) else vectors[0]
-    return with_headers(reply(rows), headers)
+    return reply(rows, usage.cut_headers)
 
 
-def _in_its_shape(model: Model, task: str, answer: Any) -> Any:
+def _in_its_shape(model: TaskModel, answer: Any) -> Any:
+    task = model.task
     if task in _LABEL_TASKS:
         several = isinstance(answer, list) and not any(_is_label(each) for each in answer)
         rows = [_labels(model, each) for each in (answer if several else [answer])]
@@ -113,11 +102,11 @@ def _is_label(value: Any) -> bool:
     return isinstance(value, dict) and isinstance(value.get("label"), str)
 
 
-def _labels(model: Model, answer: Any) -> list[Json]:
+def _labels(model: TaskModel, answer: Any) -> list[Json]:
     listed = answer if isinstance(answer, list) else [answer]
     if all(map(_is_label, listed)):
         answer = {each["label"]: each.get("score") for each in listed}
-    scores = calls.shaped(model, answer, dict[str, FiniteFloat], "{label: score}")
+    scores = model.shaped(answer, dict[str, FiniteFloat], "{label: score}")
     return [
         {"label": label, "score": scores[label]}
         for label in sorted(scores, key=scores.__getitem__, reverse=True)

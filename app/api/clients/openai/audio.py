@@ -8,12 +8,14 @@ from pydantic import BaseModel, Field, NonNegativeFloat
 from starlette.requests import Request
 from starlette.responses import Response
 
-from app.api.clients.forms import BadParameter, ClientForm, parse
-from app.api.clients.replies import EventStream, Json, event, reply, with_headers
-from app.api.clients.tasks import calls, models
-from app.http.bodies import read_fields
+from app.api.clients.endpoint import find
+from app.api.clients.forms import ClientForm, parse
+from app.api.clients.replies import event_stream, reply
 from app.http.forms import refuse_repeats
-from workers import hub
+from app.http.responses import event
+from app.service.tasks import BadParameter
+from workers import messages
+from workers.description import Json
 
 _TIMED = ("verbose_json", "srt", "vtt")
 
@@ -45,33 +47,31 @@ class _Transcript(BaseModel):
     chunks: list[_Phrase] | None = None
 
 
-async def transcribe(request: Request) -> Response:
+async def transcribe(request: Request, fields: list[messages.Field]) -> Response:
     """Turn speech into text, in the format of OpenAI's API."""
-    file, form = await _read(request)
-    model = await models.find(request, form.model, "automatic-speech-recognition")
+    file, form = _read(fields)
+    model = await find(request, form.model, "automatic-speech-recognition")
     parameters = form.given("language", "prompt") | (
         {"temperature": form.temperature} if form.temperature else {}
     )
     if form.prompt:  # OpenAI reads only the end of a long one, and clients send all the text so far.
-        parameters |= models.truncation_by_default(model)
+        parameters |= model.cutting_by_default
     if timed := form.response_format in _TIMED:
         parameters["return_timestamps"] = True
-    answer = await calls.ask(request, model, calls.file_fields(model, file, parameters))
-    value = calls.value_of(model, answer)
-    value = {"text": value} if isinstance(value, str) else value
-    transcript = calls.shaped(model, value, _Transcript, 'text, or with {"text", "chunks"}')
+    answer, usage = await model.run(parameters, file)
+    answer = {"text": answer} if isinstance(answer, str) else answer
+    transcript = model.shaped(answer, _Transcript, 'text, or with {"text", "chunks"}')
     if timed and transcript.chunks is None:
         raise BadParameter(
             "response_format", "this model gives no timestamps, so it supports only json or text"
         )
     phrases = transcript.chunks or []
-    seconds = calls.number_in(answer, hub.SECONDS_HEADER) or (phrases[-1].timestamp[1] if phrases else 0)
-    response = (
-        EventStream(_events(transcript.text), model.spec.response_timeout_s)
-        if form.stream
-        else _formatted(form, transcript, seconds)
-    )
-    return with_headers(response, hub.cut_headers([answer]))
+    if form.stream:
+        response = await event_stream(_events(transcript.text), model)
+    else:
+        response = _formatted(form, transcript, usage.audio_s or (phrases[-1].timestamp[1] if phrases else 0))
+    response.raw_headers += usage.cut_headers
+    return response
 
 
 def _formatted(form: TranscriptionRequest, transcript: _Transcript, seconds: float) -> Response:
@@ -92,9 +92,9 @@ def _formatted(form: TranscriptionRequest, transcript: _Transcript, seconds: flo
             return Response("WEBVTT\n\n" + _subtitles(phrases, "."), media_type="text/vtt")
 
 
-async def _read(request: Request) -> tuple[bytes, TranscriptionRequest]:
+def _read(fields: list[messages.Field]) -> tuple[bytes, TranscriptionRequest]:
     file, values = None, {}
-    fields = [field._replace(name=field.name.removesuffix("[]")) for field in await read_fields(request)]
+    fields = [field._replace(name=field.name.removesuffix("[]")) for field in fields]
     refuse_repeats(field for field in fields if field.name != "timestamp_granularities")
     for field in fields:
         name = field.name

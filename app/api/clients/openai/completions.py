@@ -1,6 +1,5 @@
 """OpenAI's chat completions, and its older completions of a prompt."""
 
-import asyncio
 import contextlib
 import time
 from collections.abc import AsyncGenerator, Iterator
@@ -10,12 +9,13 @@ from pydantic import AliasChoices, BeforeValidator, Field, PositiveInt
 from starlette.requests import Request
 from starlette.responses import Response
 
-from app.api.clients.forms import CALLER_DETAILS, BadParameter, ClientForm, not_token_ids, parse
-from app.api.clients.replies import EventStream, Json, event, reply
-from app.api.clients.tasks import generation, models
-from app.api.clients.tasks.generation import GenerationForm, Piece
-from app.http.bodies import read_json
-from app.registry.model import Model
+from app.api.clients.endpoint import find
+from app.api.clients.forms import CALLER_DETAILS, ClientForm, GenerationForm, not_token_ids, parse
+from app.api.clients.replies import event_stream, reply
+from app.http.responses import event
+from app.service.concurrency import failing_together
+from app.service.tasks import BadParameter, Piece, TaskModel
+from workers.description import Json
 from workers.errors import ServingError
 from workers.hub.forms import MAX_TEXTS, Texts
 
@@ -82,15 +82,14 @@ class CompletionRequest(_Form):
     echo: bool = False
 
 
-async def chat(request: Request) -> Response:
+async def chat(request: Request, values: Json) -> Response:
     """Continue a conversation, in the format of OpenAI's API."""
-    values = await read_json(request)
     # Under /hf the path names the model, and the client fills `model` with a placeholder.
     named = {"model": request.path_params["model_name"]} if request.path_params else {}
     if values.get("max_completion_tokens") is not None:  # It is the newer name, and some clients send both.
         values.pop("max_tokens", None)
     form = parse(ChatRequest, values | named)
-    model = await models.find(request, form.model, "text-generation")
+    model = await find(request, form.model, "text-generation")
     messages = [
         {"role": "system" if each.role == "developer" else each.role, **each.given("content", "name")}
         for each in form.messages
@@ -98,32 +97,33 @@ async def chat(request: Request) -> Response:
     asked = {"messages": messages, **form.settings()}
     head = _head(request, "chatcmpl", form)
     if form.stream:
-        chunks = _chat_chunks(request, model, asked)
+        chunks = _chat_chunks(model, asked)
         events = _events(head | {"object": "chat.completion.chunk"}, chunks, form, values)
-        return EventStream(events, model.spec.response_timeout_s)
+        return await event_stream(events, model)
     with _in_the_clients_words(values):
-        piece = await generation.whole(request, model, asked)
+        piece = await model.generate(asked)
     choice = _choice(0, piece, message={"role": "assistant", "content": piece.text, "refusal": None})
     return reply(head | {"object": "chat.completion", "choices": [choice], "usage": _usage([piece])})
 
 
-async def complete(request: Request) -> Response:
+async def complete(request: Request, values: Json) -> Response:
     """Continue one or more prompts, in the format of OpenAI's API."""
-    values = await read_json(request)
     form = parse(CompletionRequest, values)
-    model = await models.find(request, form.model, "text-generation")
+    model = await find(request, form.model, "text-generation")
     asked = [{"prompt": prompt, **form.settings()} for prompt in form.prompt]
     head = _head(request, "cmpl", form) | {"object": "text_completion"}
     if form.stream:
-        events = _events(head, _text_chunks(request, model, asked, form.echo), form, values)
-        return EventStream(events, model.spec.response_timeout_s)
-    calls = [asyncio.ensure_future(generation.whole(request, model, each)) for each in asked]
-    try:
-        with _in_the_clients_words(values):
-            pieces = await asyncio.gather(*calls)
-    finally:
-        for call in calls:
-            call.cancel()
+        events = _events(head, _text_chunks(model, asked, form.echo), form, values)
+        return await event_stream(events, model)
+    pieces = [Piece(text="")] * len(asked)
+
+    async def generate(index: int) -> None:
+        pieces[index] = await model.generate(asked[index])
+
+    with _in_the_clients_words(values):
+        async with failing_together() as tasks:
+            for index in range(len(asked)):
+                tasks.start_soon(generate, index)
     choices = [
         _choice(index, piece, text=prompt + piece.text if form.echo else piece.text)
         for index, (prompt, piece) in enumerate(zip(form.prompt, pieces, strict=True))
@@ -134,18 +134,18 @@ async def complete(request: Request) -> Response:
 _Chunks = AsyncGenerator[tuple[Json, Piece], None]  # Each choice, with the piece that it was made from.
 
 
-async def _chat_chunks(request: Request, model: Model, asked: Json) -> _Chunks:
+async def _chat_chunks(model: TaskModel, asked: Json) -> _Chunks:
     opening = {"role": "assistant", "content": ""}
-    async with contextlib.aclosing(generation.pieces(request, model, asked)) as pieces:
+    async with contextlib.aclosing(model.stream(asked)) as pieces:
         async for piece in pieces:
             delta, opening = opening | ({"content": piece.text} if piece.text else {}), {}
             yield _choice(0, piece, delta=delta), piece
 
 
-async def _text_chunks(request: Request, model: Model, asked: list[Json], echo: bool) -> _Chunks:
+async def _text_chunks(model: TaskModel, asked: list[Json], echo: bool) -> _Chunks:
     for index, values in enumerate(asked):
         opening = values["prompt"] if echo else ""
-        async with contextlib.aclosing(generation.pieces(request, model, values)) as pieces:
+        async with contextlib.aclosing(model.stream(values)) as pieces:
             async for piece in pieces:
                 text, opening = opening + piece.text, ""
                 yield _choice(index, piece, text=text), piece

@@ -6,10 +6,10 @@ from pydantic import PositiveInt
 from starlette.requests import Request
 from starlette.responses import Response
 
+from app.api.clients.endpoint import find
 from app.api.clients.forms import CALLER_DETAILS, ClientForm, not_token_ids, parse
-from app.api.clients.replies import encode_rows, reply, with_headers
-from app.api.clients.tasks import models, retrieval
-from app.http.bodies import read_json
+from app.api.clients.replies import encode_rows, reply
+from workers.description import Json
 from workers.hub.forms import Texts
 
 
@@ -24,14 +24,12 @@ class EmbeddingRequest(ClientForm):
     truncate: bool | None = None
 
 
-async def embed(request: Request) -> Response:
+async def embed(request: Request, values: Json) -> Response:
     """Embed texts, in the format of OpenAI's API."""
-    form = parse(EmbeddingRequest, await read_json(request))
-    model = await models.find(request, form.model, "embeddings")
-    vectors, tokens, headers = await retrieval.embed(
-        request, model, form.input, form.given("dimensions", "prompt_name", "truncate")
-    )
+    form = parse(EmbeddingRequest, values)
+    model = await find(request, form.model, "embeddings")
+    vectors, usage = await model.embed(form.input, form.given("dimensions", "prompt_name", "truncate"))
     rows = await encode_rows(vectors, in_base64=form.encoding_format == "base64")
     data = [{"object": "embedding", "index": index, "embedding": row} for index, row in enumerate(rows)]
-    usage = {"prompt_tokens": tokens, "total_tokens": tokens}
-    return with_headers(reply({"object": "list", "data": data, "model": form.model, "usage": usage}), headers)
+    tokens = {"prompt_tokens": usage.tokens, "total_tokens": usage.tokens}
+    return reply({"object": "list", "data": data, "model": form.model, "usage": tokens}, usage.cut_headers)

@@ -1,0 +1,368 @@
+"""Models as other servers' clients see them: found by their task, and asked through a method for each task.
+
+What differs between models is read from their descriptions, so a hub model is like any other handler.
+"""
+
+import codecs
+import contextlib
+import functools
+import io
+import math
+from collections.abc import AsyncGenerator, Iterator
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, get_args
+
+from pydantic import BaseModel, FiniteFloat, NonNegativeInt, TypeAdapter, ValidationError
+from typing_extensions import TypedDict
+
+from app.registry.model import Model
+from app.registry.registry import Registry
+from app.service.predictions import Predictions, too_large_to_join
+from app.sources.hub.describe import PREFIX
+from relight.tasks import TaskName
+from workers import hub
+from workers.description import Description, Json
+from workers.errors import BadRequest, ModelNotFound, ServingError
+from workers.formats import codec
+from workers.hub.generation import EVENTS
+from workers.messages import Field, Headers, Reply, Request
+from workers.pools.pool import Status
+
+if TYPE_CHECKING:
+    import numpy as np
+
+T = TypeVar("T")
+
+MAX_WOKEN = 8  # The most sleeping models that one request may wake to learn their tasks.
+
+_KINDS = {
+    "embeddings": "an embedding model",
+    "reranking": "a reranking model",
+    "text-generation": "a generation model",
+    "automatic-speech-recognition": "a speech model",
+}
+# A long request is sent in parts, so that no answer passes max_response_size and other clients are served
+# in between. At the default size, these allow vectors of 6,000 numbers.
+_TEXTS_IN_A_PART = {hub.NPY: 256, codec.JSON: 32}
+_MAX_MESSAGE_BYTES = 1000
+# These describe the client's own body and the reply that it wants, which are not the model's.
+_NOT_PASSED_ON = {b"accept", b"content-type", b"content-length", b"content-encoding", b"transfer-encoding"}
+
+
+class BadParameter(BadRequest):
+    def __init__(self, name: str, problem: str) -> None:
+        super().__init__(f"{name:.100}: {problem}")
+        self.parameter = name[:100]
+
+
+class Scored(TypedDict):
+    index: int
+    score: FiniteFloat
+
+
+class Piece(BaseModel):
+    """Some new text. Only the last piece has a `finish_reason`, and any counts."""
+
+    text: str
+    finish_reason: str | None = None
+    stop_sequence: str | None = None
+    prompt_tokens: NonNegativeInt | None = None
+    completion_tokens: NonNegativeInt | None = None
+
+
+class Usage(NamedTuple):
+    """What a handler reported in the headers of its replies."""
+
+    tokens: int
+    audio_s: float
+    cut_headers: Headers  # They say whether an input or a reply was cut.
+
+
+@dataclass
+class TaskModel:
+    """The version that answers one client's request, in however many parts that is sent."""
+
+    model: Model
+    task: str
+    description: Description
+    _predictions: Predictions
+    _caller: Request  # The client's id, headers and path.
+    _version: str | None  # Set only if no split applies.
+
+    @property
+    def cutting_by_default(self) -> dict[str, bool]:
+        """The parameter for a protocol that cuts a long text by default. The model's setting comes first."""
+        return self._if_taken(truncate=self.description.truncates is not False)
+
+    async def embed(
+        self, texts: list[str], parameters: Json, normalize: bool | None = None
+    ) -> "tuple[np.ndarray, Usage]":
+        """A row of float32 for each text. If `normalize` is None, they are as the model gives them."""
+        import numpy as np
+
+        accept = hub.NPY if hub.NPY in (self.description.output or ()) else codec.JSON
+        parameters, size = parameters | self._if_taken(normalize=normalize), _TEXTS_IN_A_PART[accept]
+        parts, replies = [], []
+        for start in range(0, len(texts), size):
+            part = texts[start : start + size]
+            reply = await self._ask(_as_body({"inputs": part, **parameters}), accept)
+            parts.append(self._vectors(reply, len(part)))
+            replies.append(replace(reply, body=b""))
+        if len({part.shape[1] for part in parts}) > 1:
+            raise self._wrong_answer("vectors of one length")
+        vectors = np.concatenate(parts)
+        if parameters.get("dimensions") not in (None, vectors.shape[1]):
+            raise BadParameter("dimensions", f"this model's vectors have {vectors.shape[1]}")
+        if normalize and "normalize" not in parameters:
+            vectors /= np.linalg.norm(vectors, axis=1, keepdims=True).clip(min=1e-12)
+        return vectors, _usage(*replies)
+
+    async def rerank(
+        self, query: str, texts: list[str], parameters: Json, *, raw: bool = False
+    ) -> tuple[list[Scored], Usage]:
+        """The best comes first. The scores are from 0 to 1, unless `raw`."""
+        parameters = parameters | self._if_taken(function_to_apply="none" if raw else "sigmoid")
+        reply = await self._ask(_as_body({"query": query, "documents": texts, **parameters}))
+        expected = 'a score for each document, as numbers or as [{"index", "score"}]'
+        found = self._json(reply.body, expected)
+        if isinstance(found, list) and not any(isinstance(each, dict) for each in found):
+            found = [{"index": index, "score": score} for index, score in enumerate(found)]
+        scores = sorted(self.shaped(found, list[Scored], expected), key=lambda each: -each["score"])
+        if sorted(each["index"] for each in scores) != list(range(len(texts))):
+            raise self._wrong_answer(expected)
+        if not raw and not all(0 <= each["score"] <= 1 for each in scores):
+            for each in scores:
+                # This is the sigmoid, in a form that cannot overflow.
+                each["score"] = (1 + math.tanh(each["score"] / 2)) / 2
+        return scores, _usage(reply)
+
+    async def generate(self, values: Json) -> Piece:
+        """The whole text, and how it ended."""
+        texts, size, limit = [], 0, self.model.spec.max_response_size
+        async with contextlib.aclosing(self.stream(values | self._if_taken(stream=False))) as pieces:
+            async for piece in pieces:
+                texts.append(piece.text)
+                if (size := size + len(piece.text)) > limit:
+                    raise too_large_to_join(limit)
+        return piece.model_copy(update={"text": "".join(texts)})
+
+    async def stream(self, values: Json) -> AsyncGenerator[Piece, None]:
+        """Pieces with text, as they come, and then one without that says how it ended."""
+        work = self._work(_as_body(values), EVENTS)
+        decode = codecs.getincrementaldecoder("utf-8")("replace").decode
+        ending: Json = {"finish_reason": "stop"}
+        with _refusing_with_400():
+            async with self._predictions.stream(self.model.pool, work, self._version) as replies:
+                async for reply in replies:
+                    for piece in self._pieces(_checked(reply), decode(reply.body, not reply.more)):
+                        ending |= piece.model_dump(exclude={"text"}, exclude_none=True)
+                        if piece.text:
+                            yield Piece(text=piece.text)
+        yield Piece(text="", **ending)
+
+    async def run(self, values: Json, file: bytes | None = None) -> tuple[Any, Usage]:
+        """Any other task's JSON or text. Beside a file, the values go as `curl -F` would send them."""
+        if file is None:
+            fields = _as_body(values)
+        else:
+            fields = [Field("data", file), *(Field(name, _as_text(each)) for name, each in values.items())]
+        reply = await self._ask(fields)
+        if _media_type(reply) == codec.JSON:
+            return self._json(reply.body, "JSON or text"), _usage(reply)
+        try:
+            return reply.body.decode(), _usage(reply)
+        except UnicodeDecodeError:
+            raise self._wrong_answer("JSON or text") from None
+
+    def shaped(self, answer: Any, shape: type[T], expected: str) -> T:
+        """The answer as that type. If it is not, the error says that `expected` was wanted."""
+        try:
+            found: T = _adapter(shape).validate_python(answer)  # type: ignore[arg-type]
+        except ValidationError:
+            raise self._wrong_answer(expected) from None
+        return found
+
+    def _if_taken(self, **values: Any) -> Json:
+        """Those of our own parameters that the handler has."""
+        return {
+            name: each
+            for name, each in values.items()
+            if each is not None and name in self.description.parameters
+        }
+
+    def _work(self, fields: list[Field], accept: str) -> Request:
+        headers = [header for header in self._caller.headers if header[0] not in _NOT_PASSED_ON]
+        headers.append((b"accept", accept.encode()))
+        if fields[0].content_type:
+            headers.append((b"content-type", fields[0].content_type.encode()))
+        envelope = "body" if self.model.spec.envelope else None  # Its handler expects bare values, not rows.
+        return Request(self._caller.id, fields, headers, envelope, path=self._caller.path)
+
+    async def _ask(self, fields: list[Field], accept: str = codec.JSON) -> Reply:
+        with _refusing_with_400():
+            reply = await self._predictions.whole(self.model.pool, self._work(fields, accept), self._version)
+        return _checked(reply)
+
+    def _json(self, body: bytes, expected: str) -> Any:
+        """The content type is not asked, since many handlers call `json.dumps` themselves."""
+        try:
+            return codec.loads(body)
+        except (ValueError, RecursionError):
+            raise self._wrong_answer(expected) from None
+
+    def _vectors(self, reply: Reply, count: int) -> "np.ndarray":
+        import numpy as np
+
+        expected, body = "a vector of finite numbers for each of the inputs", reply.body
+        try:
+            found = np.load(io.BytesIO(body)) if _media_type(reply) == hub.NPY else self._json(body, expected)
+            vectors = np.asarray(found, dtype="<f4")
+        except (ValueError, TypeError, OverflowError, EOFError):
+            raise self._wrong_answer(expected) from None
+        if vectors.ndim != 2 or len(vectors) != count or not vectors.size or not np.isfinite(vectors).all():
+            raise self._wrong_answer(expected)
+        return vectors
+
+    def _pieces(self, reply: Reply, text: str) -> list[Piece]:
+        if (kind := _media_type(reply)) not in (codec.JSON, EVENTS):
+            return [Piece(text=text)]
+        expected = 'text, or with objects such as {"text": "..."}'
+        documents = reply.body.splitlines() if kind == EVENTS else [reply.body]
+        found = [self._json(document, expected) for document in documents if document.strip()]
+        found = [{"text": each} if isinstance(each, str) else each for each in found if each is not None]
+        return self.shaped(found, list[Piece], expected)
+
+    def _wrong_answer(self, expected: str) -> ServingError:
+        name = self.model.name
+        return ServingError(f"Model {name} declares the task {self.task}, so it must answer with {expected}")
+
+
+async def find_for_task(
+    predictions: Predictions, caller: Request, name: str | None, *tasks: str
+) -> TaskModel:
+    """The model of that name, which is woken if it has never loaded. With no `tasks`, any task will do."""
+    name, version = await resolve_name(predictions, name, tasks)
+    model = await predictions.find(name, version)
+    if task_of(model) is None or not tasks or task_of(model) in tasks:  # A wrong one is left asleep.
+        description = await model.pool.described()
+        if (task := task_of(model)) and (not tasks or task in tasks):
+            return TaskModel(model, task, description, predictions, caller, version)
+    kind = _KINDS[tasks[0]] if tasks else "served on this route"
+    why = (
+        f"its task is {task}"
+        if (task := task_of(model))
+        else "it declares no task; see the model option `task`"
+    )
+    raise BadRequest(f"Model {model.name} is not {kind}: {why}")
+
+
+async def resolve_name(
+    predictions: Predictions, name: str | None, tasks: tuple[str, ...] = ()
+) -> tuple[str, str | None]:
+    """The name and version for `Predictions.find`, given a name here, a name on the hub, or none."""
+    registry = predictions.registry
+    if name is None:
+        return await _only_name(registry, tasks), None
+    with contextlib.suppress(ModelNotFound):
+        return (await predictions.look_up(name)).name, None
+    wanted = tasks or get_args(TaskName)
+    same = [model for model in registry.models() if hub_name(model) == name.removeprefix(PREFIX)]
+    if model := max(
+        same, key=lambda model: (task_of(model) in wanted, _takes_traffic(registry, model)), default=None
+    ):
+        # The versions that take the name's traffic may be quite other models, so an idle one is named.
+        return model.name, None if _takes_traffic(registry, model) else model.version
+    others = _listed({model.name for model in registry.models() if task_of(model) in wanted})
+    raise ModelNotFound(f"There is no model {name!r:.200}. {_plural(tasks)} here: {others}")
+
+
+def task_of(model: Model) -> str | None:
+    """The task that its settings or its handler declare, as far as is known without waking it."""
+    description = model.pool.description
+    task = (description and description.task) or model.spec.task
+    return task if task in get_args(TaskName) else None
+
+
+def hub_name(model: Model) -> str | None:
+    return model.url.removeprefix(PREFIX).partition("@")[0] if model.url.startswith(PREFIX) else None
+
+
+async def _only_name(registry: Registry, tasks: tuple[str, ...]) -> str:
+    """That of the one model for the first of the tasks that has any."""
+    await registry.wait_started()
+    models = [model for model in registry.models() if _takes_traffic(registry, model)]
+    if not any(task_of(model) in tasks for model in models):  # A handler's code may declare its task.
+        unknown = [model for model in models if not (task_of(model) or model.pool.description)]
+        if (asleep := sum(model.pool.status is Status.SLEEPING for model in unknown)) > MAX_WOKEN:
+            raise BadRequest(
+                f"model: name one, since {asleep} models are asleep and their tasks are not known"
+            )
+        for model in unknown:
+            with contextlib.suppress(ServingError):
+                await model.pool.described()
+    for task in tasks:
+        names = {model.name for model in models if task_of(model) == task}
+        if len(names) > 1:
+            raise BadRequest(f"model: name one of {_listed(names)}, in the body or as ?model=")
+        if names:
+            return names.pop()
+    raise ModelNotFound(f"{_plural(tasks)} here: none")
+
+
+def _takes_traffic(registry: Registry, model: Model) -> bool:
+    split = registry.traffic.get(model.name)
+    return registry.is_default(model) or bool(split and split.weights.get(model.version))
+
+
+def _plural(tasks: tuple[str, ...]) -> str:
+    return f"{_KINDS[tasks[0]].partition(' ')[2].capitalize()}s" if tasks else "Models with a task"
+
+
+def _listed(names: set[str]) -> str:
+    return ", ".join(sorted(names)) or "none"
+
+
+def _as_body(values: Json) -> list[Field]:
+    return [Field("body", codec.compact(values), codec.JSON)]
+
+
+def _as_text(value: Any) -> bytes:
+    return value.encode(errors="replace") if isinstance(value, str) else codec.compact(value)
+
+
+def _media_type(reply: Reply) -> str:
+    return reply.content_type.partition(";")[0].strip().lower()
+
+
+@contextlib.contextmanager
+def _refusing_with_400() -> Iterator[None]:
+    """These APIs answer 400 to an input that does not fit. A status that a handler chose is left alone."""
+    try:
+        yield
+    except ServingError as error:
+        if error.status == 422 and error.wire_type != ServingError.wire_type:
+            raise BadRequest(error.message) from None
+        raise
+
+
+def _checked(reply: Reply) -> Reply:
+    """Raises if the handler set an error's status."""
+    if reply.status >= 400:
+        message = reply.body[:_MAX_MESSAGE_BYTES].decode(errors="replace")
+        raise ServingError(message or f"The handler answered with status {reply.status}", status=reply.status)
+    return reply
+
+
+def _usage(*replies: Reply) -> Usage:
+    tokens = sum(int(_number_in(reply, hub.TOKENS_HEADER)) for reply in replies)
+    return Usage(tokens, _number_in(replies[0], hub.SECONDS_HEADER), hub.cut_headers(replies))
+
+
+def _number_in(reply: Reply, header: str) -> float:
+    try:
+        return min(max(0.0, float(dict(reply.headers).get(header.encode(), 0))), 2.0**53)
+    except ValueError:
+        return 0.0
+
+
+_adapter = functools.cache(TypeAdapter)
