@@ -45,7 +45,7 @@ class Metrics(Observer):
         self._system = None
         if not settings.disable_system_metrics:
             self._system = SystemMonitor(store.host_labels, gpus=settings.number_of_gpu != 0)
-        # Scrapes take turns in one thread, and never wait behind a download for it.
+        # Scrapes have a thread of their own, so that they never wait behind downloads.
         self._limiter = anyio.CapacityLimiter(1)
         self._access_log: AccessLog | None = None
         self._log: MetricLog | None = None
@@ -109,14 +109,14 @@ class Metrics(Observer):
         if spec is None:
             return
         model = self.of(spec)
-        model.requests(status).value += 1
+        model.requests[status].value += 1
         if taken_s is not None:
             model.response_time.observe(taken_s)
         if first_piece_s:
             model.first_piece_time.observe(first_piece_s)
 
     def copy_ended(self, spec: ModelSpec, status: str) -> None:
-        self.of(spec).copies(status).value += 1
+        self.of(spec).copies[status].value += 1
 
     def worker_loaded(self, spec: ModelSpec, worker_id: int, load_s: float) -> None:
         self.of(spec).loaded(worker_id, load_s)

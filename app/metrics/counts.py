@@ -22,7 +22,7 @@ Counts = tuple[list[Count], dict[tuple[str, str], list[Count]]]  # The host's, a
 
 
 def take(held: Iterable[tuple[Family, Series]]) -> list[Count]:
-    """Leaves each series empty. For a gauge that is NaN, so that it is sent again only once it is set."""
+    """Empties each series. A gauge becomes NaN, so that it is sent again only after it is set again."""
     counts = []
     for family, series in held:
         is_gauge = family.kind == "gauge"

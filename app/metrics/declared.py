@@ -37,7 +37,7 @@ DEFAULT = Declared(
 )
 
 
-class _Entry(BaseModel):
+class _MetricTable(BaseModel):
     model_config = ConfigDict(coerce_numbers_to_str=True, str_strip_whitespace=True)
 
     name: str
@@ -45,7 +45,7 @@ class _Entry(BaseModel):
     dimensions: list[str] | None = None
 
 
-_Section = dict[Kind, list[_Entry] | None] | None
+_Section = dict[Kind, list[_MetricTable] | None] | None
 
 
 class _File(BaseModel):

@@ -40,7 +40,7 @@ class MetricLog:
         self._server_file.add(self._server_lines, time.time(), ((name, _HOST, 1.0),))
 
     def prediction_finished(self, name: str, version: str, *seconds: float) -> None:
-        """`seconds` are those in all, in the queue, and outside queue and handler; none if it was refused."""
+        """`seconds` has the total time, the time in the queue and the overhead. A refusal has none."""
         self._server_file.add(self._prediction_lines, time.time(), name, version, seconds)
 
     def worker_loaded(self, spec: ModelSpec, worker_id: int, load_s: float) -> None:

@@ -4,12 +4,13 @@ import contextlib
 import functools
 import logging
 import math
+from collections.abc import Callable, Iterable
 from typing import get_args
 
 from app.metrics import counts
 from app.metrics.counts import Count
 from app.metrics.series import Family, Labels, Series
-from app.metrics.store import MAX_TEXT_CHARS, Refused, Store
+from app.metrics.store import MAX_TEXT_CHARS, BadMetric, Store
 from workers import failures
 from workers.messages import Sample
 from workers.outcome import Stages
@@ -23,6 +24,19 @@ MAX_WARNINGS = 20
 MAX_LOAD_TIMES = 1024
 
 
+class _ByLabel(dict[object, Series]):
+    """A series for each value of one label, made on first use."""
+
+    def __init__(self, hold: Callable[[str], Series], first: Iterable[object], most: float) -> None:
+        self._hold, self._most = hold, most
+        self.update({value: hold(str(value)) for value in first})
+
+    def __missing__(self, value: object) -> Series:
+        if len(self) >= self._most and value != "other":
+            return self["other"]
+        return self.setdefault(value, self._hold(str(value).encode(errors="replace").decode()))
+
+
 class ModelMetrics:
     """Looks its series up once, so that counting a request is only arithmetic."""
 
@@ -31,7 +45,7 @@ class ModelMetrics:
         self._spec = spec
         self._held: list[tuple[Family, Series]] = []
         self._custom: dict[tuple[str, str, Labels], tuple[Family, Series]] = {}
-        self._added: dict[tuple[str, Labels], Series] = {}  # What other processes count in.
+        self._added: dict[tuple[str, Labels], Series] = {}  # The series that other processes' counts go into.
         self._warned: set[str] = set()
 
         self.labels: Labels = (("model_name", spec.name), ("model_version", spec.version))
@@ -41,16 +55,11 @@ class ModelMetrics:
         self.restarts = self._hold("relight_restarts_total", self.labels)
         self.wakes = self._hold("relight_wakes_total", self.labels)
         self.sleeps = self._hold("relight_sleeps_total", self.labels)
-        self.failures = {
-            kind: self._hold("relight_failures_total", (*self.labels, ("kind", kind)))
-            for kind in get_args(failures.Kind)
-        }
         # A series that began at 1 would hide the first failure from Prometheus's `increase`.
-        self._by_status: dict[int, Series] = {}
-        for status in 200, 500, 503, 504:
-            self.requests(status)
-        self._copies: dict[str, Series] = {}
-        self._by_stage: dict[str, Series] = {}
+        self.failures = self._by_label("relight_failures_total", "kind", get_args(failures.Kind))
+        self.requests = self._by_label("relight_requests_total", "status", (200, 500, 503, 504))
+        self.copies = self._by_label("relight_shadow_requests_total", "status")
+        self._stages = self._by_label("relight_stage_seconds_total", "stage", most=MAX_STAGES)
         # TorchServe tells requests apart by whether their URL named the version.
         self.by_default = self._request_counters("default")
         self.by_version = self._request_counters(spec.version)
@@ -68,19 +77,6 @@ class ModelMetrics:
     def first_piece_time(self) -> Series:
         return self._hold("relight_first_piece_seconds", self.labels)
 
-    def requests(self, status: int) -> Series:
-        if (series := self._by_status.get(status)) is None:
-            labels = (*self.labels, ("status", str(status)))
-            series = self._by_status[status] = self._hold("relight_requests_total", labels)
-        return series
-
-    def copies(self, status: str) -> Series:
-        if status not in self._copies:
-            self._copies[status] = self._hold(
-                "relight_shadow_requests_total", (*self.labels, ("status", status))
-            )
-        return self._copies[status]
-
     def loaded(self, worker_id: int, load_s: float) -> None:
         self.load_ms[worker_id] = load_s * 1e3
         if len(self.load_ms) > MAX_LOAD_TIMES:
@@ -88,7 +84,7 @@ class ModelMetrics:
 
     def batch_finished(self, size: int, handler_s: float, stages: Stages = ()) -> None:
         for stage, seconds in stages:
-            (self._by_stage.get(stage) or self._new_stage(stage)).value += seconds
+            self._stages[stage].value += seconds
         self.batch_size.observe(size)
         self.handler_time.observe(handler_s)
         self.last_batch_s = handler_s
@@ -103,7 +99,7 @@ class ModelMetrics:
             number = _as_float(value)
             family, series = self._custom.get((name, kind, labels)) or self._admit(name, kind, unit, labels)
             _update(family, series, number)
-        except Refused as reason:
+        except BadMetric as reason:
             self._warn(name, str(reason))
         except (TypeError, ValueError, AttributeError):
             self._warn(name, "its name, unit or dimensions are not text")
@@ -114,7 +110,7 @@ class ModelMetrics:
     def add_counts(self, taken: list[Count]) -> None:
         for count in taken:
             key = count.name, count.labels
-            with contextlib.suppress(Refused):  # Here another model has that name, for another kind.
+            with contextlib.suppress(BadMetric):  # In this process, that name is another kind of metric's.
                 if key not in self._added and len(self._added) < 2 * MAX_CUSTOM_SERIES:
                     self._held.append(self._store.same_as(count))
                     self._added[key] = self._held[-1][1]
@@ -129,13 +125,10 @@ class ModelMetrics:
         self._held.append(self._store.built_in(name, labels))
         return self._held[-1][1]
 
-    def _new_stage(self, stage: str) -> Series:
-        if len(self._by_stage) >= MAX_STAGES:
-            stage = "other"
-        if stage not in self._by_stage:
-            labels = (*self.labels, ("stage", stage.encode(errors="replace").decode()))
-            self._by_stage[stage] = self._hold("relight_stage_seconds_total", labels)
-        return self._by_stage[stage]
+    def _by_label(
+        self, name: str, label: str, first: Iterable[object] = (), most: float = math.inf
+    ) -> _ByLabel:
+        return _ByLabel(lambda value: self._hold(name, (*self.labels, (label, value))), first, most)
 
     def _request_counters(self, version: str) -> tuple[Series, Series, Series]:
         host = self._store.hostname
@@ -150,13 +143,13 @@ class ModelMetrics:
         labels = (("ModelName", self._spec.name), ("Level", "Model"))
         try:
             self._held.append(self._store.custom("PredictionTime", "gauge", "ms", labels))
-        except Refused:  # A metrics_config may leave it out.
+        except BadMetric:  # A metrics_config may leave it out.
             return None
         return self._held[-1]
 
     def _admit(self, name: str, kind: str, unit: str, labels: Labels) -> tuple[Family, Series]:
         if len(self._custom) >= MAX_CUSTOM_SERIES:
-            raise Refused(f"the model has {MAX_CUSTOM_SERIES} series; give dimensions fewer values")
+            raise BadMetric(f"the model has {MAX_CUSTOM_SERIES} series; give dimensions fewer values")
         held = self._custom[name, kind, labels] = self._store.custom(name, kind, unit, labels)
         return held
 
@@ -171,17 +164,17 @@ def _as_float(value: float) -> float:
     try:
         return float(value)
     except (TypeError, ValueError, OverflowError):
-        raise Refused("its value is not a number") from None
+        raise BadMetric("its value is not a number") from None
 
 
 def _update(family: Family, series: Series, value: float) -> None:
     if family.kind == "gauge":
         series.value = value
     elif not math.isfinite(value):
-        raise Refused("NaN or infinity would spoil its sum for good")
+        raise BadMetric("NaN or infinity would spoil its sum for good")
     elif family.kind == "histogram":
         series.observe(value)
     elif value < 0:
-        raise Refused("a counter cannot go down")
+        raise BadMetric("a counter cannot go down")
     else:
         series.value += value

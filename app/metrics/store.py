@@ -23,7 +23,7 @@ class Reading(NamedTuple):
     value: float
 
 
-class Refused(Exception):
+class BadMetric(Exception):
     """Why a handler's metric is left out, as a clause."""
 
 
@@ -41,11 +41,11 @@ class Store:
         return family, family.hold(self._relabel(name, labels))
 
     def custom(self, name: str, kind: str, unit: str, labels: Labels) -> tuple[Family, Series]:
-        """Hold the series for something a model recorded. Raises Refused."""
+        """Hold the series for something a model recorded. Raises BadMetric."""
         if len(labels) > MAX_LABELS:
-            raise Refused(f"it has more than {MAX_LABELS} dimensions")
+            raise BadMetric(f"it has more than {MAX_LABELS} dimensions")
         if any(len(text) > MAX_TEXT_CHARS for pair in ((name, unit), *labels) for text in pair):
-            raise Refused(f"its name, unit or a dimension is over {MAX_TEXT_CHARS} characters")
+            raise BadMetric(f"its name, unit or a dimension is over {MAX_TEXT_CHARS} characters")
         declaration = self._declared.model.get(name) or self._detect(kind, unit)
         family = self._custom_family(legal_name(name), declaration)
         named = _legal_labels(declaration.relabel(labels))
@@ -55,7 +55,7 @@ class Store:
         return family, family.hold(tuple(named.items()))
 
     def same_as(self, count: Count) -> tuple[Family, Series]:
-        """Hold the series that another process counted this in. Raises Refused."""
+        """Hold the series that another process counted this in. Raises BadMetric."""
         if count.name in catalog.BUILT_IN:
             family = self._families[count.name]
         else:
@@ -90,22 +90,22 @@ class Store:
 
     def _detect(self, kind: str, unit: str) -> Declaration:
         if not self._auto_detect:
-            raise Refused("metrics_config does not declare it and model_metrics_auto_detect is off")
+            raise BadMetric("metrics_config does not declare it and model_metrics_auto_detect is off")
         if kind not in _KINDS:
-            raise Refused("it is not a counter, a gauge or a histogram")
+            raise BadMetric("it is not a counter, a gauge or a histogram")
         return Declaration(_KINDS[kind], unit)
 
     def _custom_family(self, name: str, declaration: Declaration) -> Family:
         if name in catalog.BUILT_IN:
-            raise Refused("the server has a metric of that name")
+            raise BadMetric("the server has a metric of that name")
         if family := self._families.get(name):
             if family.kind != declaration.kind:
-                raise Refused(f"it is a {declaration.kind}, and a {family.kind} already has that name")
+                raise BadMetric(f"it is a {declaration.kind}, and a {family.kind} already has that name")
             return family
         unit = declaration.unit.strip()
         family = Family(name, declaration.kind, f"Recorded for a model{f', in {unit}' if unit else ''}.")
         if clash := family.sample_names & self._taken:
-            raise Refused(f"another metric already writes {min(clash)}")
+            raise BadMetric(f"another metric already writes {min(clash)}")
         self._families[name] = family
         self._taken |= family.sample_names
         return family
