@@ -22,6 +22,8 @@ def option(
     `name` is its key in a `[[models]]` table, if that is not the field's own. `yaml` is its key in
     model-config.yaml, if that is not the name in camelCase. `server` is the setting that gives every
     model's default, if there is one. `limits` are pydantic's, such as `gt=0`.
+
+    Keep the options in their order, since stored snapshots hold digests that depend on it.
     """
     about = {"name": name, "yaml": yaml, "toml": toml, "server": server, "limits": limits}
     return field(default=default, metadata=about)

@@ -23,7 +23,7 @@ MAX_DICTIONARY_BYTES = 2**26  # LZMA keeps this much of its output in memory. `x
 _LZMA_HEADER = struct.Struct("<4xBI")  # It has a version and a length, then the options and dictionary size.
 
 
-class Refused(Exception):
+class BadArchive(Exception):
     """Completes the sentence "Cannot unpack NAME: "."""
 
 
@@ -40,7 +40,7 @@ class ZipSource(io.BufferedReader):
 
     def read(self, size: int | None = -1, /) -> bytes:
         if size is not None and size > index_limit(self._max_entries):
-            raise Refused(f"its index is too large for {self._max_entries} entries (max_archive_entries)")
+            raise BadArchive(f"its index is too large for {self._max_entries} entries (max_archive_entries)")
         return super().read(size)
 
 
@@ -61,10 +61,10 @@ def _expanding(raw: IO[bytes], member: zipfile.ZipInfo) -> io.BufferedIOBase:
     if member.compress_type == zipfile.ZIP_BZIP2:
         return bz2.BZ2File(raw)
     if member.compress_type != zipfile.ZIP_LZMA:
-        raise Refused(f"the compression of {member.filename!r} is not deflate, bzip2 or LZMA")
+        raise BadArchive(f"the compression of {member.filename!r} is not deflate, bzip2 or LZMA")
     options, size = _LZMA_HEADER.unpack(raw.read(_LZMA_HEADER.size).ljust(_LZMA_HEADER.size))
     if (size := min(size, member.file_size)) > MAX_DICTIONARY_BYTES:
-        raise Refused(f"{member.filename!r} needs an LZMA dictionary of over {MAX_DICTIONARY_BYTES} bytes")
+        raise BadArchive(f"{member.filename!r} needs an LZMA dictionary of over {MAX_DICTIONARY_BYTES} bytes")
     bits = {"lc": options % 9, "lp": options // 9 % 5, "pb": options // 45}
     filters = [{"id": lzma.FILTER_LZMA1, "dict_size": max(size, 4096), **bits}]
     return lzma.LZMAFile(raw, format=lzma.FORMAT_RAW, filters=filters)
@@ -96,7 +96,7 @@ class _TarSource:
     def read(self, size: int) -> bytes:
         self.room -= size
         if self.room < 0:
-            raise Refused(f"the headers of a tar entry take more than {2 * MAX_HEADER_BYTES} bytes")
+            raise BadArchive(f"the headers of a tar entry take more than {2 * MAX_HEADER_BYTES} bytes")
         return self._file.read(size)
 
 
@@ -105,7 +105,7 @@ class _TarHeader(tarfile.TarInfo):
     def frombuf(cls, buf: bytes | bytearray, encoding: str, errors: str) -> Self:
         header = super().frombuf(buf, encoding, errors)
         if header.size < 0 or (not header.isfile() and header.size > MAX_HEADER_BYTES):
-            raise Refused(f"a tar header claims {header.size} bytes; the limit is {MAX_HEADER_BYTES}")
+            raise BadArchive(f"a tar header claims {header.size} bytes; the limit is {MAX_HEADER_BYTES}")
         return header
 
 
@@ -116,7 +116,7 @@ def tar_members(file: io.BufferedIOBase) -> Iterator[tuple[tarfile.TarInfo, IO[b
     while member := reader.next():
         reader.members.clear()  # It would keep every header that it has read.
         if sum(len(key) + len(value) for key, value in reader.pax_headers.items()) > MAX_GLOBAL_HEADER_BYTES:
-            raise Refused(f"its global tar headers take more than {MAX_GLOBAL_HEADER_BYTES} bytes")
+            raise BadArchive(f"its global tar headers take more than {MAX_GLOBAL_HEADER_BYTES} bytes")
         source.room = math.inf
         yield member, reader.extractfile(member) if member.isfile() else None
         source.room = 2 * MAX_HEADER_BYTES

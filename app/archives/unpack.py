@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import IO
 
-from app.archives.bounded import CHUNK_BYTES, Refused, ZipSource, index_limit, open_zip_member, tar_members
+from app.archives.bounded import CHUNK_BYTES, BadArchive, ZipSource, index_limit, open_zip_member, tar_members
 from workers.errors import InvalidModel
 
 Checkpoint = Callable[[], None]  # Called often during slow work, which it ends by raising.
@@ -44,13 +44,13 @@ def unpack(
 
     With `only`, it takes just the files that have one of these names.
     """
-    writer = _Writer(folder.resolve(), limits, checkpoint, only)
+    extractor = _Extractor(folder.resolve(), limits, checkpoint, only)
     try:
-        _reader_for(archive)(archive, writer)
-        writer.make_links()
+        _reader_for(archive)(archive, extractor)
+        extractor.make_links()
     except _DAMAGE as error:
         raise InvalidModel(f"Cannot unpack {archive.name}: it is damaged or cut short ({error})") from None
-    except (Refused, NotImplementedError, ValueError) as error:
+    except (BadArchive, NotImplementedError, ValueError) as error:
         raise InvalidModel(f"Cannot unpack {archive.name}: {error}") from None
     except RecursionError:
         raise InvalidModel(f"Cannot unpack {archive.name}: a tar entry has too many headers") from None
@@ -66,7 +66,7 @@ def content_root(folder: Path, marker: str) -> Path:
     return folder
 
 
-class _Writer:
+class _Extractor:
     """Links are made last, so that nothing is ever written through one."""
 
     def __init__(self, root: Path, limits: Limits, checkpoint: Checkpoint, only: Collection[str]) -> None:
@@ -100,18 +100,18 @@ class _Writer:
     def add_link(self, name: str, target: str) -> None:
         self._link_bytes += len(name) + len(target)
         if self._link_bytes > index_limit(most := self.limits.max_entries):
-            raise Refused(f"its links are too long for {most} entries (max_archive_entries)")
+            raise BadArchive(f"its links are too long for {most} entries (max_archive_entries)")
         self._links[self._new_entry(name)] = target
 
     def make_links(self) -> None:
         for path, target in self._links.items():
             if path.exists():
-                raise Refused(f"{str(path.relative_to(self._root))!r} is a link and also a file or folder")
+                raise BadArchive(f"{str(path.relative_to(self._root))!r} is a link and also a file or folder")
             path.symlink_to(target)
         for path, target in self._links.items():  # Only now, since one link may lead through another.
             if not Path(os.path.realpath(path)).is_relative_to(self._root):
                 name = str(path.relative_to(self._root))
-                raise Refused(f"the link {name!r} points outside the archive, to {target!r}")
+                raise BadArchive(f"the link {name!r} points outside the archive, to {target!r}")
 
     def read(self, source: IO[bytes] | gzip.GzipFile) -> bytes:
         """The next chunk. What really comes out is counted, since headers can lie."""
@@ -119,14 +119,14 @@ class _Writer:
         chunk = source.read(CHUNK_BYTES)
         self._bytes += len(chunk)
         if self._bytes > self.limits.max_bytes:
-            raise Refused(f"it holds more than {self.limits.max_bytes} bytes (max_archive_size)")
+            raise BadArchive(f"it holds more than {self.limits.max_bytes} bytes (max_archive_size)")
         return chunk
 
     def _new_entry(self, name: str) -> Path:
         self._checkpoint()
         self._entries += 1
         if self._entries > self.limits.max_entries:
-            raise Refused(f"it has more than {self.limits.max_entries} entries (max_archive_entries)")
+            raise BadArchive(f"it has more than {self.limits.max_entries} entries (max_archive_entries)")
         path = self._inside(name)
         path.parent.mkdir(parents=True, exist_ok=True)
         return path
@@ -134,13 +134,13 @@ class _Writer:
     def _inside(self, name: str) -> Path:
         relative = PurePosixPath(name.replace("\\", "/"))  # Some Windows tools write backslashes.
         if relative.is_absolute() or ".." in relative.parts:
-            raise Refused(f"the path {name!r} leads outside the archive")
+            raise BadArchive(f"the path {name!r} leads outside the archive")
         if len(relative.parts) > MAX_PATH_DEPTH:
-            raise Refused(f"a path is more than {MAX_PATH_DEPTH} folders deep")
+            raise BadArchive(f"a path is more than {MAX_PATH_DEPTH} folders deep")
         return self._root / relative
 
 
-def _reader_for(archive: Path) -> Callable[[Path, _Writer], None]:
+def _reader_for(archive: Path) -> Callable[[Path, _Extractor], None]:
     with archive.open("rb") as file:
         head = file.read(512)
     if head.startswith(b"PK"):
@@ -150,26 +150,26 @@ def _reader_for(archive: Path) -> Callable[[Path, _Writer], None]:
     if head[257:262] == b"ustar":
         return functools.partial(_read_tar, gzipped=False)
     if head.startswith(b"version https://git-lfs"):
-        raise Refused("it is a Git LFS pointer; run `git lfs pull` to get the archive")
-    raise Refused("it is neither a zip nor a tar file" if head else "the file is empty")
+        raise BadArchive("it is a Git LFS pointer; run `git lfs pull` to get the archive")
+    raise BadArchive("it is neither a zip nor a tar file" if head else "the file is empty")
 
 
-def _read_zip(archive: Path, writer: _Writer) -> None:
-    with ZipSource(archive, writer.limits.max_entries) as file, zipfile.ZipFile(file) as reader:
+def _read_zip(archive: Path, extractor: _Extractor) -> None:
+    with ZipSource(archive, extractor.limits.max_entries) as file, zipfile.ZipFile(file) as reader:
         for member in reader.infolist():
             name, mode = _zip_name(member), member.external_attr >> 16
-            if writer.skips(name):
+            if extractor.skips(name):
                 continue
             if name.endswith(("/", "\\")):
-                writer.add_folder(name)
+                extractor.add_folder(name)
                 continue
             if member.flag_bits & 1:
-                raise Refused(f"{name!r} is encrypted")
+                raise BadArchive(f"{name!r} is encrypted")
             with open_zip_member(reader, member) as source:
                 if stat.S_ISLNK(mode):
-                    writer.add_link(name, os.fsdecode(source.read(CHUNK_BYTES)))
+                    extractor.add_link(name, os.fsdecode(source.read(CHUNK_BYTES)))
                 else:
-                    writer.add_file(name, source, mode)
+                    extractor.add_file(name, source, mode)
 
 
 def _zip_name(member: zipfile.ZipInfo) -> str:
@@ -180,22 +180,22 @@ def _zip_name(member: zipfile.ZipInfo) -> str:
         return member.filename
 
 
-def _read_tar(archive: Path, writer: _Writer, *, gzipped: bool) -> None:
+def _read_tar(archive: Path, extractor: _Extractor, *, gzipped: bool) -> None:
     with gzip.open(archive) if gzipped else archive.open("rb") as file:
         for member, source in tar_members(file):
-            if writer.skips(member.name):
-                while source is not None and writer.read(source):  # It still counts against the limit.
+            if extractor.skips(member.name):
+                while source is not None and extractor.read(source):  # It still counts against the limit.
                     pass
             elif member.isdir():
-                writer.add_folder(member.name)
+                extractor.add_folder(member.name)
             elif member.issym():
-                writer.add_link(member.name, member.linkname)
+                extractor.add_link(member.name, member.linkname)
             elif member.islnk():
-                writer.add_hard_link(member.name, member.linkname)
+                extractor.add_hard_link(member.name, member.linkname)
             elif source is not None:
-                writer.add_file(member.name, source, member.mode)
+                extractor.add_file(member.name, source, member.mode)
             else:
-                raise Refused(f"{member.name!r} is a device or a pipe")
+                raise BadArchive(f"{member.name!r} is a device or a pipe")
         # gzip's checksum comes after the tar's end, and is all that would reveal damaged weights.
-        while writer.read(file):
+        while extractor.read(file):
             pass

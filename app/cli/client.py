@@ -18,7 +18,7 @@ TIMEOUT_S = 30
 MAX_REPLY_BYTES = 64 * 2**20
 
 
-class Client:
+class ManagementClient:
     """Exits with a message when a call fails."""
 
     def __init__(

@@ -28,9 +28,9 @@ def models(
     as_json: Annotated[bool, Option("--json", help="Print the management API's whole descriptions.")] = False,
 ) -> None:
     """Show a running server's models, workers and last errors."""
-    from app.cli.client import Client
+    from app.cli.client import ManagementClient
 
-    found = Client(shared.settings_for([], config, {}), url, key).models()
+    found = ManagementClient(shared.settings_for([], config, {}), url, key).models()
     if as_json:
         typer.echo(json.dumps(found, indent=2))
         return

@@ -10,7 +10,7 @@ from app.cli import targets as shared
 from app.cli.output.terminal import console, fail, plain
 
 if TYPE_CHECKING:
-    from app.cli.client import Client
+    from app.cli.client import ManagementClient
 
 Url = Annotated[str | None, Option(help="The management address, if not that of the settings here.")]
 Key = Annotated[str | None, Option(help="The management key, if not that of the settings here.")]
@@ -78,10 +78,10 @@ def rollback(
         fail(f"Nothing changed, since {model} had no split. To go back to an earlier version, name it")
 
 
-def _client(url: str | None, key: str | None, config: Path | None) -> "Client":
-    from app.cli.client import Client
+def _client(url: str | None, key: str | None, config: Path | None) -> "ManagementClient":
+    from app.cli.client import ManagementClient
 
-    return Client(shared.settings_for([], config, {}), url, key, address_as="--url URL")
+    return ManagementClient(shared.settings_for([], config, {}), url, key, address_as="--url URL")
 
 
 def _path(*parts: str) -> str:

@@ -26,7 +26,6 @@ Config = Annotated[
 ]
 _FOR_THE_SERVER_TOO = ("device", "isolation", "optimize")
 _INSTALL = "install_requirements"
-_FOR_THE_HUB = ("task", "trust_remote_code")
 
 
 def _model_flags(
@@ -101,9 +100,9 @@ def for_the_server(model_options: dict[str, Any]) -> dict[str, Any]:
 
 
 def _declare(target: str, options: dict[str, Any]) -> dict[str, Any]:
-    table = {name: value for name, value in options.items() if name != "trust_remote_code"}
-    if hub := {name: options[name] for name in _FOR_THE_HUB if name in options}:
-        table["config"] = {"hub": hub}
+    table = dict(options)
+    if table.pop("trust_remote_code", False):
+        table["config"] = {"hub": {"trust_remote_code": True}}
     if "workers" in table:
         table["min_workers"] = table.pop("workers")
     name, equals, rest = target.partition("=")

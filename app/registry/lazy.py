@@ -17,13 +17,13 @@ def resolve_for_listing(declared: ModelSettings, opener: Opener) -> Resolved:
                 if (listed := resolve(declared, previewer)).spec.lazy:
                     return listed
         except ServingError:
-            if is_lazy:  # Otherwise opening it says what is wrong.
+            if is_lazy:  # Any other model is opened below, which gives the better error.
                 raise
     return resolve(declared, opener)
 
 
 def open_listed(listed: Resolved, declared: ModelSettings, opener: Opener) -> Resolved:
-    """Do what listing left undone. A failure leaves nothing more on the disk, however often it is tried."""
+    """Unpack the model and install its requirements. A failure removes what it had put on the disk."""
     earlier = opener.cleanup.pop_all()
     try:
         resolved = resolve(declared, opener) if listed.partial else listed

@@ -1,9 +1,11 @@
 """One registered version of a model."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
+
+import anyio
 
 from app.config.options import OPTIONS
 from app.config.settings import ModelSettings
@@ -22,7 +24,8 @@ class Model:
     resolved: Resolved
     opener: Opener
     hidden: bool = False  # Served and described, but neither listed nor saved in snapshots.
-    workflow: str = ""  # Whose node it is. Then it comes, goes and is restored only with that workflow.
+    workflow: str = ""  # The workflow that it is a node of, which alone adds, removes and restores it.
+    opening: anyio.Lock = field(default_factory=anyio.Lock)  # A reload may meet a lazy model's first request.
 
     @property
     def spec(self) -> ModelSpec:

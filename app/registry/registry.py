@@ -52,7 +52,7 @@ class Registry:
         self.warnings: dict[str, str] = {}  # What is wrong just now, by subject.
         self._startup_ended = anyio.Event()
         self._in_progress: set[anyio.CancelScope] = set()
-        self._reserved: dict[tuple[str, str], str] = {}  # To the workflow that wants it, if one does.
+        self._reserved: dict[tuple[str, str], str] = {}  # Being registered, each with its workflow, if any.
         self._undecided: set[str] = set()  # Start-up may still list the version that is to be the default.
 
         # The rest are by the model's name.
@@ -138,7 +138,7 @@ class Registry:
         synchronous: bool = True,
         from_api: bool = True,
     ) -> Model:
-        """Add a model. If `synchronous`, nobody sees it until its workers are ready, or ever if they fail.
+        """Add a model. If `synchronous`, it is listed only once its workers are ready.
 
         `initial_workers` counts where neither `declared` nor model-config.yaml has a number. `from_api`
         limits the model to the store and `allowed_urls`, and has snapshots restore it.
@@ -148,7 +148,7 @@ class Registry:
         return await self.to_the_end(lambda: self.add(declared, opener, initial_workers, wait=synchronous))
 
     async def unregister(self, name: str, version: str | None = None) -> None:
-        """The name goes at once; this returns when the requests that it had accepted are answered."""
+        """Remove the name at once, and return when the requests that it had accepted are answered."""
         await self.wait_started()
         if name not in self._versions and self._forget_startup_error(name):
             self.changed()
@@ -175,9 +175,9 @@ class Registry:
         synchronous: bool = False,
         options: Mapping[str, Any] | None = None,
     ) -> Model:
-        """Also retries a model that failed. If that fails again, it stays listed with the cause.
+        """Set the numbers of workers, and the `options` for sleeping and growing.
 
-        It wakes a model that is asleep. `options` say when it sleeps and grows from now on.
+        This wakes a model that is asleep, and retries one that failed, which stays listed if it fails again.
         """
         await self.wait_started()
         model = self.get(name, version)
@@ -190,7 +190,7 @@ class Registry:
         return model
 
     async def set_default(self, name: str, version: str) -> Model:
-        """Traffic never moves to a version that is loading or has failed: this waits, or raises its cause."""
+        """Waits for a version that is loading, and refuses one that has failed."""
         await self.wait_started()
         model = self.get(name, version)
         if model.pool.status is Status.LOADING and not self.is_default(model):
@@ -208,14 +208,15 @@ class Registry:
 
     async def reload(self, model: Model, declared: ModelSettings | None = None) -> None:
         """Give the model workers that run its files as they are now. The old ones serve until then."""
-        opener, declared = model.opener, declared or model.declared
-        # What was unpacked for the old workers stays until they have gone.
-        previous = opener.cleanup.pop_all()
-        opener.cleanup.callback(previous.close)
-        same = declared.model_copy(update={"version": model.version})
-        resolved = await to_thread.run_sync(lambda: with_requirements(resolve(same, opener), opener))
-        await self.manager.replace(model.pool, resolved.spec)
-        model.resolved, model.declared = resolved, declared
+        opener = model.opener
+        async with model.opening:
+            # What was unpacked for the old workers stays until they have gone.
+            previous = opener.cleanup.pop_all()
+            opener.cleanup.callback(previous.close)
+            same = (declared or model.declared).model_copy(update={"version": model.version})
+            resolved = await to_thread.run_sync(lambda: with_requirements(resolve(same, opener), opener))
+            await self.manager.replace(model.pool, resolved.spec)
+            model.resolved, model.declared = resolved, declared or model.declared
         await model.pool.wait_settled()
         await to_thread.run_sync(previous.close)
 
@@ -263,17 +264,17 @@ class Registry:
         await self._retire(model)
 
     async def _open_lazy(self, model: Model) -> None:
-        declared = model.declared
-        resolved = await to_thread.run_sync(lazy.open_listed, model.resolved, declared, model.opener)
-        await self.manager.replace(model.pool, resolved.spec)
-        model.resolved = resolved
+        async with model.opening:
+            opened = await to_thread.run_sync(lazy.open_listed, model.resolved, model.declared, model.opener)
+            await self.manager.replace(model.pool, opened.spec)
+            model.resolved = opened
         # The management API may have changed these meanwhile.
         model.configure(model.declared.model_dump(include=set(ELASTIC_OPTIONS), exclude_none=True))
 
     def _worker_counts(self, resolved: Resolved, asked: int | None, opener: Opener) -> tuple[int, int]:
         if asked is None and not opener.at_startup:
             asked = self.settings.api_initial_workers
-            if resolved.spec.lazy:  # It starts with none anyway, and would stay a 503.
+            if resolved.spec.lazy:  # With 0 workers it could never wake, so 0 counts as unset.
                 asked = asked or None
         if asked is None:
             asked = self.settings.default_workers_per_model
@@ -291,7 +292,7 @@ class Registry:
         self.changed()  # Again, now that its pool has gone too.
 
     async def to_the_end(self, change: Callable[[], Awaitable[T]]) -> T:
-        """Run `change` in a task of ours, out of reach of whatever cancels the caller."""
+        """Run `change` in a task of its own, so that cancelling the caller does not stop it halfway."""
         outcome: Future[T] = Future()
         ended = anyio.Event()
 

@@ -43,7 +43,7 @@ class Resolved:
     partial: bool = False  # Only its documents were read, and `spec.model_dir` is gone.
 
     def worker_counts(self, default: int, autoscale_to: int = 0) -> tuple[int, int]:
-        """The least and the most workers. A stronger layer's bound moves a weaker one's out of its way."""
+        """The least and the most workers. Where two layers' bounds conflict, the stronger layer wins."""
         least, most = default, None
         for layer in self.layers:
             if layer.max_workers is not None:
@@ -223,7 +223,7 @@ def _lacking(files: ModelFiles, config: ModelConfig, settings: Settings) -> list
 
 def _in_server_terms(config: ModelConfig, folder: Path, settings: Settings) -> ModelConfig:
     changes: dict[str, Any] = {"parallel_level": config.parallelism}
-    if config.device == "gpu":  # To TorchServe this is a wish: without a GPU it means the CPU.
+    if config.device == "gpu":  # As in TorchServe, this means the CPU where there is no GPU.
         changes["device"] = "auto" if settings.device == "cpu" else settings.device
     if config.warmup:
         changes["warmup"] = [file_inside(folder, str(name)) for name in config.warmup]

@@ -19,12 +19,12 @@ class Unpacked:
         self._fill = fill
         self._entries = sorted(path.relative_to(folder) for path in folder.rglob("*"))  # Parents come first.
         # No handler opens its manifest again, so a cleaner that goes by age takes that file first.
-        self._canaries = [path for path in self._entries if path.name == "MANIFEST.json"][:1]
+        self._manifest = [path for path in self._entries if path.name == "MANIFEST.json"][:1]
 
     def restore(self, thorough: bool) -> bool:
         """Put back what is missing, and leave the rest. True if the folder itself had to be made again."""
         had_vanished = not self._folder.exists()
-        looked_for = self._entries if thorough else self._canaries
+        looked_for = self._entries if thorough else self._manifest
         if had_vanished or not all(os.path.lexists(self._folder / entry) for entry in looked_for):
             with contextlib.ExitStack() as temporary:
                 self._fill(fresh := self._scratch.new_folder(temporary))
@@ -44,6 +44,6 @@ def fingerprint(archive: Path, *, by_content: bool = False) -> object:
 
 
 def require_same(archive: Path, earlier: object) -> None:
-    """A model must never turn into another behind its name and version."""
+    """Refuse an archive that has changed: a name and version must keep meaning the same model."""
     if fingerprint(archive, by_content=isinstance(earlier, bytes)) != earlier:
         raise InvalidModel(f"{archive.name} has changed since it was unpacked; register the model again")

@@ -47,7 +47,7 @@ def read_source(spec: ModelSpec) -> ScannedCode:
     private = frozenset(name for name in modules | folders if not _is_taken(name))
     source = ScannedCode(names=private, top_level_files=entries, imports={handler})
     source.own_handler = handler.startswith("ts.") or handler.partition(".")[0] in modules | private
-    if handler.startswith("workers.hub."):  # Ours, like a built-in, and it keeps no state in its modules.
+    if handler.startswith("workers.hub."):  # It is ours, and its modules keep no state.
         source.own_handler, source.imports = True, {handler, "transformers"}
 
     model_file = ((spec.manifest or {}).get("model") or {}).get("modelFile") or ""

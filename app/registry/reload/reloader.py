@@ -54,7 +54,7 @@ async def reload_on_change(registry: Registry, others: Callable[[], Reloadables]
 
 
 class _Reloader:
-    """Events only say when to look. What decides is whether the files that a model is made of differ."""
+    """A file event only prompts a look. A model reloads if the files that it is made of differ."""
 
     def __init__(self, registry: Registry, others: Callable[[], Reloadables], tasks: TaskGroup) -> None:
         self._others = others
@@ -112,6 +112,9 @@ class _Reloader:
         for key, subject in wanted.items():
             if key not in self._watched:
                 self._watched[key] = watched = _Watched(subject, await to_thread.run_sync(subject.files))
+                if not watched.files.paths:
+                    message = "reload has no files to watch, since it comes from a URL or the hub"
+                    log.warning(message, extra={"model": subject.label})
                 loaded_at = min((worker.started_at for worker in subject.workers()), default=math.inf)
                 if edited := watched.files.written_since(loaded_at):
                     self._start(watched, edited)

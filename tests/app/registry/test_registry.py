@@ -8,6 +8,7 @@ import pytest
 from app.config.settings import ModelOptions, ModelSettings, Settings
 from app.registry.errors import ModelApiOff
 from app.registry.registry import Registry
+from app.registry.reload.reloader import reload_on_change
 from app.registry.saved import Saved
 from app.service import management
 from tests.support.server import write_mar
@@ -173,3 +174,25 @@ async def test_a_stalled_download_does_not_hold_up_a_shutdown(started, store, mo
             registry.abort()
         await connection.aclose()
     assert (registry.models(), list(store.glob("*slow*"))) == ([], [])
+
+
+async def test_with_reload_a_lazy_archive_stays_packed_and_is_still_watched(started, store, tmp_path):
+    async with started(load_models=["m.mar"], lazy=True, reload=True) as registry:
+        model = registry.get("m")
+        assert list(tmp_path.glob("relight-models-*/*/handler.py")) == []
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(reload_on_change, registry)
+            with anyio.fail_after(60):
+                while model.spec.batch_size != 5:  # An edit counts only once the watch has begun.
+                    write_mar(store / "m.mar", FILES, config={"batchSize": 5})
+                    await anyio.sleep(0.5)
+            tasks.cancel_scope.cancel()
+
+
+async def test_a_reload_that_meets_a_lazy_models_first_request_leaves_it_its_files(started):
+    async with started(load_models=["m.mar"], lazy=True, isolation="thread") as registry:
+        model = registry.get("m")
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(model.pool.described)
+            tasks.start_soon(registry.reload, model)
+        assert (model.spec.model_dir / "handler.py").exists()

@@ -1,4 +1,4 @@
-"""What was registered survives a restart, at both front doors."""
+"""What was registered survives a restart, in both formats."""
 
 import contextlib
 import json
@@ -251,42 +251,42 @@ def store(tmp_path, monkeypatch):
 
 
 @pytest.fixture(params=["json", "cfg"])
-def door(request, tmp_path, store):
+def kind(request, tmp_path, store):
     """Where the snapshots of one format go, and the settings of the next start."""
     if request.param == "json":
         settings = Settings(state_dir=tmp_path, model_store=store, load_models=[])
-        return Door("json", tmp_path / "snapshots", lambda: settings)
+        return SnapshotKind("json", tmp_path / "snapshots", lambda: settings)
     flags = {"model_store": str(store), "workflow_store": str(store), "state_dir": str(tmp_path)}
-    return Door("cfg", tmp_path / "logs/config", lambda: torchserve_settings(tmp_path, **flags))
+    return SnapshotKind("cfg", tmp_path / "logs/config", lambda: torchserve_settings(tmp_path, **flags))
 
 
-class Door(NamedTuple):
+class SnapshotKind(NamedTuple):
     suffix: str
     folder: Path
     settings: Callable[[], Settings]
 
 
 @pytest.mark.anyio
-async def test_workflows_are_kept_even_through_a_start_that_cannot_open_them(door, store):
-    async with deployed(door.settings()) as (_, workflows):
+async def test_workflows_are_kept_even_through_a_start_that_cannot_open_them(kind, store):
+    async with deployed(kind.settings()) as (_, workflows):
         await workflows.register(WorkflowSettings(name="pipeline", url="flow.war"))
     (store / "flow.war").rename(store / "away")
-    async with deployed(door.settings()) as (_, workflows):
+    async with deployed(kind.settings()) as (_, workflows):
         assert list(workflows.startup_errors) == ["pipeline"]
     (store / "away").rename(store / "flow.war")
-    async with deployed(door.settings()) as (_, workflows):
+    async with deployed(kind.settings()) as (_, workflows):
         assert list(workflows.listed) == ["pipeline"]
 
 
 @pytest.mark.anyio
 @pytest.mark.parametrize("release", ["with-splits", "before-one-form"])
-async def test_a_stored_snapshot_opens_with_all_of_its_optional_fields(door, release):
+async def test_a_stored_snapshot_opens_with_all_of_its_optional_fields(kind, release):
     """Each of these files was written by an earlier release, after the same calls to its API."""
-    door.folder.mkdir(parents=True)
-    shutil.copy(*(RELEASED / release).glob(f"*.{door.suffix}"), door.folder)
+    kind.folder.mkdir(parents=True)
+    shutil.copy(*(RELEASED / release).glob(f"*.{kind.suffix}"), kind.folder)
     for _ in range(2):  # The second start reads what the first has written.
-        settings = door.settings()
-        if door.suffix == "json":
+        settings = kind.settings()
+        if kind.suffix == "json":
             settings = settings.model_copy(update={"load_models": ["c=m-1.0.mar", "c=m-2.0.mar"]})
         async with deployed(settings) as (registry, workflows):
             old, new = registry.versions("m")
