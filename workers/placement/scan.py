@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from importlib.machinery import PathFinder
 from pathlib import Path
 
-from workers.handling.entry import handler_module
+from workers.handling.discovery import handler_module
 from workers.handling.modules import is_private, own_module_file
 from workers.placement.source import Script, Use, serving_functions
 from workers.spec import ModelSpec

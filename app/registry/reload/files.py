@@ -11,7 +11,7 @@ from app.archives.folders import MODEL_SUFFIXES
 from app.archives.manifest import FILE_FIELDS, MANIFEST_PATH
 from app.config.settings import ModelSettings
 from app.sources import urls
-from workers.handling.entry import handler_module
+from workers.handling.discovery import handler_module
 from workers.placement.scan import read_source
 from workers.placement.source import Script
 from workers.spec import ModelSpec
