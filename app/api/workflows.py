@@ -22,7 +22,7 @@ from app.workflows.workflow import Workflow
 from workers import messages
 
 
-class Registration(ArchiveArguments):
+class WorkflowRegistration(ArchiveArguments):
     workflow_name: str = ""
 
 
@@ -92,7 +92,7 @@ async def register_workflow(request: Request) -> Response:
     """Register a workflow archive, and wait for its nodes. Parameters come from the query or a JSON body."""
     server = server_of(request)
     management.check_model_api(server.registry)
-    asked = Registration.parse(await query_and_body(request))
+    asked = WorkflowRegistration.parse(await query_and_body(request))
     declared = WorkflowSettings(
         name=asked.workflow_name,
         url=asked.url,

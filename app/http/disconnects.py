@@ -24,9 +24,8 @@ def unless_client_leaves(receive: Receive, work: Awaitable[T]) -> Awaitable[T]:
 
 async def _unless_disconnected(receive: Receive, work: Awaitable[T]) -> T:
     async def watch() -> None:
-        while (await receive())["type"] != "http.disconnect":
-            pass
-        raise ClientLeft
+        if (await receive())["type"] == "http.disconnect":  # Some middleware gives the body again instead.
+            raise ClientLeft
 
     async with failing_together() as tasks:
         tasks.start_soon(watch)

@@ -23,7 +23,7 @@ from workers.formats import codec
 log = logging.getLogger("relight")
 
 _NEW_ROUTES = ("/v2/", "/console/")
-_OURS = (b"content-type", b"content-length", b"transfer-encoding", b"connection")
+_OURS = (b"content-type", b"content-length", b"content-encoding", b"transfer-encoding", b"connection")
 _CATCH_ALL = (500, Exception)  # Starlette's two keys for the handler of unexpected exceptions.
 
 

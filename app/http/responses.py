@@ -30,14 +30,14 @@ def event(document: Any) -> bytes:
     return b"data: %s\n\n" % codec.compact(document)
 
 
-def model_response(job: Job, first: Reply, spec: ModelSpec) -> "WholeReply | Stream":
+def model_response(job: Job, first: Reply, spec: ModelSpec) -> "WholeReply | StreamedReply":
     """The response for a job whose reply, or first piece, has come."""
     headers = first.headers.copy()
     if first.content_type and first.content_type != codec.LOOSE_JSON:
         headers.append((b"content-type", first.content_type.encode()))
     if first.more and first.status not in _NO_BODY:
         headers += (b"ts_stream_next", b"true"), (b"server-timing", b"queue;dur=%.2f" % (job.queue_s * 1000))
-        return Stream(first.body, _later_pieces(job), spec, headers, first.status)
+        return StreamedReply(first.body, _later_pieces(job), spec, headers, first.status)
     timing = b"queue;dur=%.2f, handler;dur=%.2f" % (job.queue_s * 1000, job.handler_s * 1000)
     headers.append((b"server-timing", timing))
     return WholeReply(first, headers)
@@ -62,7 +62,7 @@ class WholeReply(Response):
             await send({"type": "http.response.body", "body": self.body})
 
 
-class Stream(Response):
+class StreamedReply(Response):
     """The first piece comes before the status is sent, so that a refusal is an ordinary error.
 
     After a later failure the response is left unfinished. The connection is then dropped, so that the reply

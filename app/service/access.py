@@ -128,10 +128,10 @@ class Keys:
 
     def without_keys(self, headers: Headers) -> Headers:
         """The headers that may go further: those that hold none of the server's keys."""
-        for _, value in headers:
-            if len(value) >= self._shortest and self._is_in(value):
-                return [header for header in headers if not self._is_in(header[1])]
-        return headers
+        long_enough = [value for _, value in headers if len(value) >= self._shortest]
+        if not (long_enough and self._is_in(b" ".join(long_enough))):
+            return headers
+        return [header for header in headers if not self._is_in(header[1])]
 
     def renew(self, role: str) -> None:
         """Replace one token. The old one stays valid if the new one cannot be written down."""

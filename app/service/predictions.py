@@ -21,6 +21,8 @@ from workers.pools.pool import Pool
 if TYPE_CHECKING:
     from app.tracing.spans import Tracer
 
+MAX_QUOTED_BYTES = 2000  # Of the body that a handler sent with an error's status.
+
 
 class Predictions:
     """`version` is the one that the client named, if any, since the metrics tell those requests apart."""
@@ -146,6 +148,16 @@ async def join(job: Job, first: Reply, limit: int) -> Reply:
             job.abandon()
             raise too_large_to_join(limit)
     return replace(first, body=bytes(body), headers=piece.headers, more=False)  # The last has them all.
+
+
+def checked(reply: Reply) -> Reply:
+    """For a caller that cannot pass on a handler's error status with its body. Raises ServingError."""
+    if reply.status >= 400:
+        said = reply.body[:MAX_QUOTED_BYTES].decode(errors="replace")
+        error = ServingError(said, status=reply.status, headers=reply.headers)
+        error.message = said or error.wire_type
+        raise error
+    return reply
 
 
 def too_large_to_join(limit: int) -> TooLarge:

@@ -17,7 +17,7 @@ from typing_extensions import TypedDict
 
 from app.registry.model import Model
 from app.registry.registry import Registry
-from app.service.predictions import Predictions, too_large_to_join
+from app.service.predictions import Predictions, checked, too_large_to_join
 from app.sources.hub.describe import PREFIX
 from relight.tasks import TaskName
 from workers import hub
@@ -35,6 +35,7 @@ T = TypeVar("T")
 
 MAX_WOKEN = 8  # The most sleeping models that one request may wake to learn their tasks.
 
+_ALL_TASKS = get_args(TaskName)
 _KINDS = {
     "embeddings": "an embedding model",
     "reranking": "a reranking model",
@@ -44,7 +45,6 @@ _KINDS = {
 # A long request is sent in parts, so that no answer passes max_response_size and other clients are served
 # in between. At the default size, these allow vectors of 6,000 numbers.
 _TEXTS_IN_A_PART = {hub.NPY: 256, codec.JSON: 32}
-_MAX_MESSAGE_BYTES = 1000
 # These describe the client's own body and the reply that it wants, which are not the model's.
 _NOT_PASSED_ON = {b"accept", b"content-type", b"content-length", b"content-encoding", b"transfer-encoding"}
 
@@ -60,7 +60,7 @@ class Scored(TypedDict):
     score: FiniteFloat
 
 
-class Piece(BaseModel):
+class TextPiece(BaseModel):
     """Some new text. Only the last piece has a `finish_reason`, and any counts."""
 
     text: str
@@ -70,7 +70,7 @@ class Piece(BaseModel):
     completion_tokens: NonNegativeInt | None = None
 
 
-class Usage(NamedTuple):
+class Reported(NamedTuple):
     """What a handler reported in the headers of its replies."""
 
     tokens: int
@@ -96,7 +96,7 @@ class TaskModel:
 
     async def embed(
         self, texts: list[str], parameters: Json, normalize: bool | None = None
-    ) -> "tuple[np.ndarray, Usage]":
+    ) -> "tuple[np.ndarray, Reported]":
         """A row of float32 for each text. If `normalize` is None, they are as the model gives them."""
         import numpy as np
 
@@ -115,11 +115,11 @@ class TaskModel:
             raise BadParameter("dimensions", f"this model's vectors have {vectors.shape[1]}")
         if normalize and "normalize" not in parameters:
             vectors /= np.linalg.norm(vectors, axis=1, keepdims=True).clip(min=1e-12)
-        return vectors, _usage(*replies)
+        return vectors, _reported(*replies)
 
     async def rerank(
         self, query: str, texts: list[str], parameters: Json, *, raw: bool = False
-    ) -> tuple[list[Scored], Usage]:
+    ) -> tuple[list[Scored], Reported]:
         """The best comes first. The scores are from 0 to 1, unless `raw`."""
         parameters = parameters | self._if_taken(function_to_apply="none" if raw else "sigmoid")
         reply = await self._ask(_as_body({"query": query, "documents": texts, **parameters}))
@@ -134,9 +134,9 @@ class TaskModel:
             for each in scores:
                 # This is the sigmoid, in a form that cannot overflow.
                 each["score"] = (1 + math.tanh(each["score"] / 2)) / 2
-        return scores, _usage(reply)
+        return scores, _reported(reply)
 
-    async def generate(self, values: Json) -> Piece:
+    async def generate(self, values: Json) -> TextPiece:
         """The whole text, and how it ended."""
         texts, size, limit = [], 0, self.model.spec.max_response_size
         async with contextlib.aclosing(self.stream(values | self._if_taken(stream=False))) as pieces:
@@ -146,7 +146,7 @@ class TaskModel:
                     raise too_large_to_join(limit)
         return piece.model_copy(update={"text": "".join(texts)})
 
-    async def stream(self, values: Json) -> AsyncGenerator[Piece, None]:
+    async def stream(self, values: Json) -> AsyncGenerator[TextPiece, None]:
         """Pieces with text, as they come, and then one without that says how it ended."""
         work = self._work(_as_body(values), EVENTS)
         decode = codecs.getincrementaldecoder("utf-8")("replace").decode
@@ -154,13 +154,13 @@ class TaskModel:
         with _refusing_with_400():
             async with self._predictions.stream(self.model.pool, work, self._version) as replies:
                 async for reply in replies:
-                    for piece in self._pieces(_checked(reply), decode(reply.body, not reply.more)):
+                    for piece in self._pieces(checked(reply), decode(reply.body, not reply.more)):
                         ending |= piece.model_dump(exclude={"text"}, exclude_none=True)
                         if piece.text:
-                            yield Piece(text=piece.text)
-        yield Piece(text="", **ending)
+                            yield TextPiece(text=piece.text)
+        yield TextPiece(text="", **ending)
 
-    async def run(self, values: Json, file: bytes | None = None) -> tuple[Any, Usage]:
+    async def run(self, values: Json, file: bytes | None = None) -> tuple[Any, Reported]:
         """Any other task's JSON or text. Beside a file, the values go as `curl -F` would send them."""
         if file is None:
             fields = _as_body(values)
@@ -168,9 +168,9 @@ class TaskModel:
             fields = [Field("data", file), *(Field(name, _as_text(each)) for name, each in values.items())]
         reply = await self._ask(fields)
         if _media_type(reply) == codec.JSON:
-            return self._json(reply.body, "JSON or text"), _usage(reply)
+            return self._json(reply.body, "JSON or text"), _reported(reply)
         try:
-            return reply.body.decode(), _usage(reply)
+            return reply.body.decode(), _reported(reply)
         except UnicodeDecodeError:
             raise self._wrong_answer("JSON or text") from None
 
@@ -201,7 +201,7 @@ class TaskModel:
     async def _ask(self, fields: list[Field], accept: str = codec.JSON) -> Reply:
         with _refusing_with_400():
             reply = await self._predictions.whole(self.model.pool, self._work(fields, accept), self._version)
-        return _checked(reply)
+        return checked(reply)
 
     def _json(self, body: bytes, expected: str) -> Any:
         """The content type is not asked, since many handlers call `json.dumps` themselves."""
@@ -223,14 +223,14 @@ class TaskModel:
             raise self._wrong_answer(expected)
         return vectors
 
-    def _pieces(self, reply: Reply, text: str) -> list[Piece]:
+    def _pieces(self, reply: Reply, text: str) -> list[TextPiece]:
         if (kind := _media_type(reply)) not in (codec.JSON, EVENTS):
-            return [Piece(text=text)]
+            return [TextPiece(text=text)]
         expected = 'text, or with objects such as {"text": "..."}'
         documents = reply.body.splitlines() if kind == EVENTS else [reply.body]
         found = [self._json(document, expected) for document in documents if document.strip()]
         found = [{"text": each} if isinstance(each, str) else each for each in found if each is not None]
-        return self.shaped(found, list[Piece], expected)
+        return self.shaped(found, list[TextPiece], expected)
 
     def _wrong_answer(self, expected: str) -> ServingError:
         name = self.model.name
@@ -243,16 +243,13 @@ async def find_for_task(
     """The model of that name, which is woken if it has never loaded. With no `tasks`, any task will do."""
     name, version = await resolve_name(predictions, name, tasks)
     model = await predictions.find(name, version)
-    if task_of(model) is None or not tasks or task_of(model) in tasks:  # A wrong one is left asleep.
+    wanted, task = tasks or _ALL_TASKS, task_of(model)
+    if task is None or task in wanted:  # One that is known to be wrong is left asleep.
         description = await model.pool.described()
-        if (task := task_of(model)) and (not tasks or task in tasks):
+        if (task := task_of(model)) and task in wanted:
             return TaskModel(model, task, description, predictions, caller, version)
     kind = _KINDS[tasks[0]] if tasks else "served on this route"
-    why = (
-        f"its task is {task}"
-        if (task := task_of(model))
-        else "it declares no task; see the model option `task`"
-    )
+    why = f"its task is {task}" if task else "it declares no task; see the model option `task`"
     raise BadRequest(f"Model {model.name} is not {kind}: {why}")
 
 
@@ -265,12 +262,11 @@ async def resolve_name(
         return await _only_name(registry, tasks), None
     with contextlib.suppress(ModelNotFound):
         return (await predictions.look_up(name)).name, None
-    wanted = tasks or get_args(TaskName)
+    wanted = tasks or _ALL_TASKS
     same = [model for model in registry.models() if hub_name(model) == name.removeprefix(PREFIX)]
-    if model := max(
-        same, key=lambda model: (task_of(model) in wanted, _takes_traffic(registry, model)), default=None
-    ):
-        # The versions that take the name's traffic may be quite other models, so an idle one is named.
+    if same:
+        model = max(same, key=lambda model: (task_of(model) in wanted, _takes_traffic(registry, model)))
+        # If that version takes none of its name's traffic, those that do may be other models altogether.
         return model.name, None if _takes_traffic(registry, model) else model.version
     others = _listed({model.name for model in registry.models() if task_of(model) in wanted})
     raise ModelNotFound(f"There is no model {name!r:.200}. {_plural(tasks)} here: {others}")
@@ -280,7 +276,7 @@ def task_of(model: Model) -> str | None:
     """The task that its settings or its handler declare, as far as is known without waking it."""
     description = model.pool.description
     task = (description and description.task) or model.spec.task
-    return task if task in get_args(TaskName) else None
+    return task if task in _ALL_TASKS else None
 
 
 def hub_name(model: Model) -> str | None:
@@ -345,17 +341,9 @@ def _refusing_with_400() -> Iterator[None]:
         raise
 
 
-def _checked(reply: Reply) -> Reply:
-    """Raises if the handler set an error's status."""
-    if reply.status >= 400:
-        message = reply.body[:_MAX_MESSAGE_BYTES].decode(errors="replace")
-        raise ServingError(message or f"The handler answered with status {reply.status}", status=reply.status)
-    return reply
-
-
-def _usage(*replies: Reply) -> Usage:
+def _reported(*replies: Reply) -> Reported:
     tokens = sum(int(_number_in(reply, hub.TOKENS_HEADER)) for reply in replies)
-    return Usage(tokens, _number_in(replies[0], hub.SECONDS_HEADER), hub.cut_headers(replies))
+    return Reported(tokens, _number_in(replies[0], hub.SECONDS_HEADER), hub.cut_headers(replies))
 
 
 def _number_in(reply: Reply, header: str) -> float:

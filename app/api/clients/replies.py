@@ -8,7 +8,7 @@ import anyio.lowlevel
 import orjson
 from starlette.responses import Response
 
-from app.http.responses import Stream
+from app.http.responses import StreamedReply
 from app.service.tasks import TaskModel
 from workers.formats import codec
 from workers.messages import Headers
@@ -28,7 +28,7 @@ def reply(document: Any, headers: Headers | None = None) -> Response:
 
 
 async def event_stream(events: AsyncGenerator[bytes, None], model: TaskModel) -> Response:
-    return Stream(await anext(events), events, model.model.spec, _EVENT_HEADERS.copy())
+    return StreamedReply(await anext(events), events, model.model.spec, _EVENT_HEADERS.copy())
 
 
 async def encode_rows(rows: "np.ndarray", *, in_base64: bool = False) -> list[orjson.Fragment]:

@@ -11,7 +11,7 @@ from app.api.clients.forms import ClientForm, parse
 from app.api.clients.replies import encode_rows, reply
 from app.http.routing import server_of
 from app.service.access import Access
-from app.service.tasks import Usage, hub_name
+from app.service.tasks import Reported, hub_name
 from workers import __version__
 from workers.description import Json
 from workers.errors import QueueFull, ServingError, Unavailable
@@ -20,13 +20,13 @@ from workers.hub.forms import MAX_TEXTS, Text, Texts
 _MODEL_TYPES = {"embeddings": "embedding", "reranking": "reranker"}
 
 
-class _Form(ClientForm):
+class _TeiRequest(ClientForm):
     model: str | None = None
     truncate: bool | None = None
     truncation_direction: str | None = None
 
 
-class EmbedRequest(_Form):
+class EmbedRequest(_TeiRequest):
     ONLY: ClassVar = {"encoding_format": ("float",)}
 
     inputs: Texts
@@ -38,7 +38,7 @@ class EmbedRequest(_Form):
         return self.given("truncate", "truncation_direction", "dimensions", "prompt_name")
 
 
-class RerankRequest(_Form):
+class RerankRequest(_TeiRequest):
     query: Text
     texts: Texts
     raw_scores: bool = False
@@ -92,7 +92,7 @@ async def health(request: Request) -> Response:
     return reply({"status": "Ready"})
 
 
-def _counted(document: Any, usage: Usage) -> Response:
+def _counted(document: Any, usage: Reported) -> Response:
     return reply(document, [(b"x-compute-tokens", b"%d" % usage.tokens), *usage.cut_headers])
 
 

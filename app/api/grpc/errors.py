@@ -8,7 +8,6 @@ from grpc import StatusCode
 from app.registry.errors import ModelApiOff
 from app.service.access import InvalidKey
 from workers.errors import Header, ServingError
-from workers.messages import Reply
 
 # Clients refuse more than 8 KiB of trailers, and percent-encoding can triple the text.
 MAX_DETAILS_BYTES = 2000
@@ -44,13 +43,6 @@ def code_of(error: ServingError) -> StatusCode:
         return StatusCode.INVALID_ARGUMENT
     other = StatusCode.FAILED_PRECONDITION if 400 <= error.status < 500 else StatusCode.INTERNAL
     return _CODES.get(error.status, other)
-
-
-def raise_for_status(reply: Reply) -> None:
-    """A gRPC client knows of a failure only by the call's status, so the reply's body becomes its details."""
-    if reply.status >= 400:
-        message = reply.body[:MAX_DETAILS_BYTES].decode(errors="replace")
-        raise ServingError(message, status=reply.status, headers=reply.headers)
 
 
 def trailers_of(headers: Iterable[Header]) -> list[tuple[str, str]]:

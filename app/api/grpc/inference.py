@@ -3,12 +3,13 @@
 from app.api.grpc import schema
 from app.api.grpc.calls import Method, Rpc, Service
 from app.api.grpc.duplex import Duplex
-from app.api.grpc.errors import code_of, details_of, raise_for_status
+from app.api.grpc.errors import code_of, details_of
 from app.api.grpc.schema import Fields, Message
 from app.http.forms import MAX_FIELDS
 from app.http.inputs import refuse_unread_files
 from app.registry.model import Model
 from app.service.access import Access
+from app.service.predictions import checked
 from workers.errors import BadRequest, ServingError
 from workers.formats import codec
 from workers.messages import Field, InSequence, Reply, Request
@@ -26,8 +27,7 @@ async def ping(call: Rpc, request: Message) -> Fields:
 async def predict(call: Rpc, request: Message) -> Fields:
     model = await call.find_model(request)
     work = await _work(call, model, request, call.id)
-    reply = await call.server.predictions.whole(model.pool, work, request.model_version)
-    raise_for_status(reply)
+    reply = checked(await call.server.predictions.whole(model.pool, work, request.model_version))
     call.tell_of_cuts(reply)
     if reply.status != 200:
         call.trailers.append(("x-handler-status", str(reply.status)))
@@ -55,8 +55,7 @@ async def _stream(call: Rpc, model: Model, request: Message, request_id: str) ->
     work = await _work(call, model, request, request_id)
     async with call.server.predictions.stream(model.pool, work, request.model_version) as pieces:
         async for piece in pieces:
-            raise_for_status(piece)
-            await call.send(_response(model, request, piece))
+            await call.send(_response(model, request, checked(piece)))
     return piece
 
 

@@ -4,12 +4,13 @@ from dataclasses import replace
 
 from app.api.grpc.calls import Method, Rpc, Service
 from app.api.grpc.duplex import Duplex
-from app.api.grpc.errors import details_of, raise_for_status
+from app.api.grpc.errors import details_of
 from app.api.grpc.schema import Fields, Message
 from app.api.grpc.tensors import read_parameters, read_reply, read_request, response_fields
 from app.registry.model import Model
 from app.service import oip as oip_service
 from app.service.access import Access
+from app.service.predictions import checked
 from app.tracing.records import current_record
 from workers.errors import BadRequest, ModelNotFound, ServingError
 from workers.formats import oip
@@ -44,9 +45,8 @@ async def model_metadata(call: Rpc, request: Message) -> Fields:
 async def infer(call: Rpc, request: Message) -> Fields:
     model = await call.find_model(request)
     work = _work(call, request, call.id)
-    job, reply = await call.server.predictions.submit(model.pool, work, request.model_version)
+    _, reply = await call.server.predictions.submit(model.pool, work, request.model_version)
     if reply.more:  # Pieces of tensors cannot be joined.
-        job.abandon()
         raise BadRequest(f"Model {model.spec.label} streams its reply; call it with ModelStreamInfer")
     call.tell_of_cuts(reply)
     return _response(model, request, reply, call.id)
@@ -74,11 +74,13 @@ def _work(call: Rpc, request: Message, request_id: str) -> Request:
 
 
 def _response(model: Model, request: Message, reply: Reply, request_id: str, **parameters: bool) -> Fields:
-    raise_for_status(reply)
     record = current_record.get()
     spec = (record and record.spec) or model.spec  # A sequence may have kept it with another version.
     message = replace(
-        read_reply(reply), id=request.id or request_id, model_name=spec.name, model_version=spec.version
+        read_reply(checked(reply)),
+        id=request.id or request_id,
+        model_name=spec.name,
+        model_version=spec.version,
     )
     message.parameters.update(parameters)
     # A client that filled `contents`, as TorchServe's must, reads only that.

@@ -10,13 +10,14 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from app.api.openapi import models, page
-from app.api.openapi.details import ERROR, Json, load_details
+from app.api.openapi.details import ERROR, load_details
 from app.config.listen import Surface
 from app.http.responses import json_response
 from app.http.routing import Endpoint, server_of, surfaces_of
 from app.registry.model import Model
 from app.service.access import Access, Keys
 from workers import __version__
+from workers.description import Json
 
 METHODS = ("GET", "POST", "PUT", "PATCH", "DELETE", "OPTIONS")  # HEAD goes without saying.
 _ABOUT = "A PyTorch model server that speaks TorchServe's API. This describes the routes of one listener."

@@ -11,8 +11,7 @@ from app.api.openapi import clients, documents
 from app.api.openapi.documents import BINARY, object_of
 from app.config.traffic import Split
 from app.service.management import Inquiry, Page, Registration, Removal, Scaling
-
-Json = dict[str, Any]
+from workers.description import Json
 
 ERROR = {"$ref": "#/components/responses/Error"}
 _ANYTHING: Json = {"*/*": {}}
@@ -157,7 +156,9 @@ def load_details() -> Json:
             "The split as it is now.", json(Split), requestBody={"content": json(Split)}
         ),
         "get /workflows": _gives("One page.", json(documents.WorkflowList), parameters=_query(Page)),
-        "post /workflows": _gives("Every node is ready.", status, **_query_or_body(workflows.Registration)),
+        "post /workflows": _gives(
+            "Every node is ready.", status, **_query_or_body(workflows.WorkflowRegistration)
+        ),
         "get /workflows/{}": _gives("A list of one.", json(list[documents.Workflow])),
         "get /console /docs": _gives("The page.", {"text/html": _TEXT}),
         "get /console/assets/{} /docs/assets/{}": _gives("A script, a style sheet or an icon.", _ANYTHING),

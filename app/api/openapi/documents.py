@@ -105,12 +105,12 @@ class Model(ModelSummary):
     customized_metadata: dict[str, Any] | None = None
 
 
-class _Listing(_Camel):
+class _Paged(_Camel):
     next_page_token: str | None = Field(None, description="Absent on the last page.")
     startup_errors: dict[str, str] | None = Field(None, description="Why each could not be opened.")
 
 
-class ModelList(_Listing):
+class ModelList(_Paged):
     models: list[ModelSummary]
     warnings: list[str] | None = Field(None, description="What is wrong just now, as an unwritten snapshot.")
 
@@ -139,7 +139,7 @@ class Workflow(WorkflowSummary):
     nodes: list[WorkflowNode]
 
 
-class WorkflowList(_Listing):
+class WorkflowList(_Paged):
     workflows: list[WorkflowSummary]
 
 

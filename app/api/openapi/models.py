@@ -4,8 +4,9 @@ import re
 from typing import Any
 from urllib.parse import quote
 
-from app.api.openapi.details import ERROR, Json
+from app.api.openapi.details import ERROR
 from app.registry.model import Model
+from workers.description import Json
 
 _JSON = "application/json"
 _INVALID = {"description": "An input is missing or invalid, and the message names it.", **ERROR}

@@ -9,7 +9,7 @@ from starlette.responses import Response
 from app.api.clients.forms import ClientForm, GenerationForm, parse
 from app.api.clients.replies import event_stream, reply
 from app.http.responses import event
-from app.service.tasks import Piece, TaskModel
+from app.service.tasks import TaskModel, TextPiece
 from workers.description import Json
 from workers.hub import FINISH_HEADER
 from workers.hub.forms import Text
@@ -29,7 +29,7 @@ class _Parameters(GenerationForm):
     return_full_text: bool = False
 
 
-class _Form(ClientForm):
+class _GenerateRequest(ClientForm):
     IGNORED: ClassVar = {"options"}
 
     inputs: Text
@@ -38,7 +38,7 @@ class _Form(ClientForm):
 
 
 async def generate(model: TaskModel, values: Json) -> Response:
-    form = parse(_Form, values)
+    form = parse(_GenerateRequest, values)
     asked = {"prompt": form.inputs, **form.parameters.settings()}
     opening = form.inputs if form.parameters.return_full_text else ""
     if form.stream:
@@ -54,7 +54,7 @@ async def generate(model: TaskModel, values: Json) -> Response:
 
 
 async def _events(
-    pieces: AsyncGenerator[Piece, None], opening: str, parameters: _Parameters
+    pieces: AsyncGenerator[TextPiece, None], opening: str, parameters: _Parameters
 ) -> AsyncGenerator[bytes, None]:
     texts = [opening]
     async with contextlib.aclosing(pieces):
@@ -74,7 +74,7 @@ async def _events(
             yield event(document)
 
 
-def _details(last: Piece, parameters: _Parameters) -> Json:
+def _details(last: TextPiece, parameters: _Parameters) -> Json:
     reason = last.finish_reason
     if reason == "stop":
         reason = "stop_sequence" if last.stop_sequence else "eos_token"

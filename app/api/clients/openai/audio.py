@@ -36,15 +36,15 @@ class TranscriptionRequest(ClientForm):
     stream: bool = False
 
 
-class _Phrase(BaseModel, allow_inf_nan=False):
+class _Segment(BaseModel, allow_inf_nan=False):
     text: str
     timestamp: tuple[NonNegativeFloat, NonNegativeFloat]
 
 
-class _Transcript(BaseModel):
+class _Transcription(BaseModel):
     text: str
     language: str | None = None
-    chunks: list[_Phrase] | None = None
+    chunks: list[_Segment] | None = None
 
 
 async def transcribe(request: Request, fields: list[messages.Field]) -> Response:
@@ -60,7 +60,7 @@ async def transcribe(request: Request, fields: list[messages.Field]) -> Response
         parameters["return_timestamps"] = True
     answer, usage = await model.run(parameters, file)
     answer = {"text": answer} if isinstance(answer, str) else answer
-    transcript = model.shaped(answer, _Transcript, 'text, or with {"text", "chunks"}')
+    transcript = model.shaped(answer, _Transcription, 'text, or with {"text", "chunks"}')
     if timed and transcript.chunks is None:
         raise BadParameter(
             "response_format", "this model gives no timestamps, so it supports only json or text"
@@ -74,7 +74,7 @@ async def transcribe(request: Request, fields: list[messages.Field]) -> Response
     return response
 
 
-def _formatted(form: TranscriptionRequest, transcript: _Transcript, seconds: float) -> Response:
+def _formatted(form: TranscriptionRequest, transcript: _Transcription, seconds: float) -> Response:
     phrases = transcript.chunks or []
     document: Json = {"text": transcript.text, "usage": {"type": "duration", "seconds": math.ceil(seconds)}}
     match form.response_format:
@@ -115,14 +115,14 @@ async def _events(text: str) -> AsyncGenerator[bytes, None]:
     yield event({"type": "transcript.text.done", "text": text})
 
 
-def _segments(phrases: list[_Phrase]) -> list[Json]:
+def _segments(phrases: list[_Segment]) -> list[Json]:
     return [
         {"id": index, "start": phrase.timestamp[0], "end": phrase.timestamp[1], "text": phrase.text}
         for index, phrase in enumerate(phrases)
     ]
 
 
-def _subtitles(phrases: list[_Phrase], decimal_mark: str) -> str:
+def _subtitles(phrases: list[_Segment], decimal_mark: str) -> str:
     def clock(seconds: float) -> str:
         whole, millis = divmod(round(seconds * 1000), 1000)
         return f"{whole // 3600:02}:{whole // 60 % 60:02}:{whole % 60:02}{decimal_mark}{millis:03}"

@@ -14,7 +14,7 @@ from app.api.clients.forms import CALLER_DETAILS, ClientForm, GenerationForm, no
 from app.api.clients.replies import event_stream, reply
 from app.http.responses import event
 from app.service.concurrency import failing_together
-from app.service.tasks import BadParameter, Piece, TaskModel
+from app.service.tasks import BadParameter, TaskModel, TextPiece
 from workers.description import Json
 from workers.errors import ServingError
 from workers.hub.forms import MAX_TEXTS, Texts
@@ -28,7 +28,7 @@ class StreamOptions(ClientForm):
     include_usage: bool = False
 
 
-class _Form(GenerationForm):
+class _SamplingRequest(GenerationForm):
     IGNORED: ClassVar = CALLER_DETAILS
     ONLY: ClassVar = {"n": (1,), "logit_bias": ({},), "stop": ([], "")}
 
@@ -60,9 +60,9 @@ class ChatMessage(ClientForm):
     name: str | None = None
 
 
-class ChatRequest(_Form):
-    IGNORED: ClassVar = _Form.IGNORED | {"parallel_tool_calls"}
-    ONLY: ClassVar = _Form.ONLY | {
+class ChatRequest(_SamplingRequest):
+    IGNORED: ClassVar = _SamplingRequest.IGNORED | {"parallel_tool_calls"}
+    ONLY: ClassVar = _SamplingRequest.ONLY | {
         "tools": ([],),
         "tool_choice": ("none", "auto"),
         "logprobs": (False,),
@@ -75,8 +75,8 @@ class ChatRequest(_Form):
     messages: list[ChatMessage] = Field(min_length=1, max_length=MAX_TEXTS)
 
 
-class CompletionRequest(_Form):
-    ONLY: ClassVar = _Form.ONLY | {"best_of": (1,), "suffix": ("",), "logprobs": (False,)}
+class CompletionRequest(_SamplingRequest):
+    ONLY: ClassVar = _SamplingRequest.ONLY | {"best_of": (1,), "suffix": ("",), "logprobs": (False,)}
 
     prompt: Annotated[Texts, Field(max_length=MAX_PROMPTS), not_token_ids()]
     echo: bool = False
@@ -115,7 +115,7 @@ async def complete(request: Request, values: Json) -> Response:
     if form.stream:
         events = _events(head, _text_chunks(model, asked, form.echo), form, values)
         return await event_stream(events, model)
-    pieces = [Piece(text="")] * len(asked)
+    pieces = [TextPiece(text="")] * len(asked)
 
     async def generate(index: int) -> None:
         pieces[index] = await model.generate(asked[index])
@@ -131,7 +131,7 @@ async def complete(request: Request, values: Json) -> Response:
     return reply(head | {"choices": choices, "usage": _usage(pieces)})
 
 
-_Chunks = AsyncGenerator[tuple[Json, Piece], None]  # Each choice, with the piece that it was made from.
+_Chunks = AsyncGenerator[tuple[Json, TextPiece], None]  # Each choice, with the piece that it was made from.
 
 
 async def _chat_chunks(model: TaskModel, asked: Json) -> _Chunks:
@@ -151,7 +151,9 @@ async def _text_chunks(model: TaskModel, asked: list[Json], echo: bool) -> _Chun
                 yield _choice(index, piece, text=text), piece
 
 
-async def _events(head: Json, chunks: _Chunks, form: _Form, values: Json) -> AsyncGenerator[bytes, None]:
+async def _events(
+    head: Json, chunks: _Chunks, form: _SamplingRequest, values: Json
+) -> AsyncGenerator[bytes, None]:
     endings = []
     with _in_the_clients_words(values):
         async with contextlib.aclosing(chunks):
@@ -175,15 +177,15 @@ def _in_the_clients_words(values: Json) -> Iterator[None]:
         raise BadParameter(name, error.message.removeprefix("max_new_tokens").lstrip(": ")) from None
 
 
-def _head(request: Request, prefix: str, form: _Form) -> Json:
+def _head(request: Request, prefix: str, form: _SamplingRequest) -> Json:
     return {"id": f"{prefix}-{request.scope['relight.id']}", "created": int(time.time()), "model": form.model}
 
 
-def _choice(index: int, piece: Piece, **content: Any) -> Json:
+def _choice(index: int, piece: TextPiece, **content: Any) -> Json:
     return {"index": index, **content, "logprobs": None, "finish_reason": piece.finish_reason}
 
 
-def _usage(pieces: list[Piece]) -> Json:
+def _usage(pieces: list[TextPiece]) -> Json:
     """A handler that counts no tokens has used 0."""
     prompt = sum(piece.prompt_tokens or 0 for piece in pieces)
     completion = sum(piece.completion_tokens or 0 for piece in pieces)
