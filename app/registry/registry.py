@@ -233,11 +233,8 @@ class Registry:
         """Open a model and list it. Cancelling this undoes it. The model takes `opener` over."""
         async with contextlib.AsyncExitStack() as undo:
             undo.push_async_callback(close_opener, opener, for_good=not opener.at_startup)
-            # A workflow's nodes load with it, so that a broken one is refused.
-            resolved = await to_thread.run_sync(
-                resolve if workflow else lazy.resolve_for_listing, declared, opener
-            )
-            loads = bool(workflow) or not resolved.spec.lazy
+            resolved = await to_thread.run_sync(lazy.resolve_for_listing, declared, opener)
+            loads = not resolved.spec.lazy
             with self._reserving(resolved.spec.name, resolved.spec.version, workflow):
                 if loads:
                     resolved = await to_thread.run_sync(with_requirements, resolved, opener)

@@ -27,6 +27,7 @@ from app.workflows.archive import (
 )
 from app.workflows.spec import InvalidWorkflow, Node
 from app.workflows.workflow import Workflow
+from workers import clock
 from workers.errors import ServingError, Unavailable
 
 log = logging.getLogger("relight.workflows")
@@ -135,13 +136,13 @@ class Workflows:
         self._forget_startup_error(name)
 
     async def register(self, declared: WorkflowSettings) -> Workflow:
-        """Returns once every node is ready. If one fails, the others are removed again."""
+        """Returns once every node that is not lazy is ready. If one fails, the others are removed again."""
         await self._registry.wait_started()
         add = functools.partial(self.add, declared, from_api=True, at_startup=False)
         return await self._registry.to_the_end(add)
 
     async def unregister(self, name: str) -> None:
-        """The name goes at once; this returns when the requests that it had accepted are answered."""
+        """Remove the name at once, and return when the requests that it had accepted are answered."""
         await self._registry.wait_started()
         if self._forget_startup_error(name):
             self._registry.changed()
@@ -236,7 +237,7 @@ class Workflows:
             await self._registry.remove(model)
 
     async def _remove_nodes(self, workflow: Workflow, names: Iterable[str]) -> None:
-        with anyio.move_on_after(self._registry.settings.unregister_model_timeout):
+        with clock.move_on_after(self._registry.settings.unregister_model_timeout):
             await workflow.wait_idle()
         async with anyio.create_task_group() as tasks:
             for name in names:
@@ -264,7 +265,8 @@ def _declared(workflow: Workflow, node: Node) -> ModelSettings:
     values = workflow.declared.model_dump(include={"response_timeout", "startup_timeout"})
     archive, options = workflow.archive, node.options
     if node.url is None:
-        values |= {"url": str(archive.folder), "handler": f"{archive.handler}:{node.name}"}
+        # A function has nothing to unpack, and only loading it shows that the spec names it rightly.
+        values |= {"url": str(archive.folder), "handler": f"{archive.handler}:{node.name}", "lazy": False}
     else:
         delay_ms = options.max_batch_delay
         if delay_ms is None and options.batch_size:

@@ -5,15 +5,18 @@ import contextlib
 import anyio
 import pytest
 
-from app.config.settings import ModelOptions, ModelSettings, Settings
+from app.config.settings import ModelOptions, ModelSettings, Settings, WorkflowSettings
 from app.registry.errors import ModelApiOff
 from app.registry.registry import Registry
 from app.registry.reload.reloader import reload_on_change
 from app.registry.saved import Saved
 from app.service import management
+from app.workflows.registry import Workflows
+from tests.app.workflows.support import write_war
 from tests.support.server import write_mar
 from workers.errors import InvalidModel, ModelNotFound, Unavailable
 from workers.manager import PoolManager
+from workers.pools.pool import Status
 from workers.spec import ManagerOptions
 
 pytestmark = pytest.mark.anyio
@@ -196,3 +199,12 @@ async def test_a_reload_that_meets_a_lazy_models_first_request_leaves_it_its_fil
             tasks.start_soon(model.pool.described)
             tasks.start_soon(registry.reload, model)
         assert (model.spec.model_dir / "handler.py").exists()
+
+
+async def test_a_workflows_lazy_model_waits_for_its_first_request_and_its_functions_do_not(started, store):
+    write_war(store / "flow.war", "models: {m: {url: m.mar}}\ndag: {first: [m]}")
+    async with started(lazy=True) as registry, (workflows := Workflows(registry)).running():
+        nodes = (await workflows.register(WorkflowSettings(url="flow.war"))).models
+        assert (nodes["first"].pool.status, nodes["m"].pool.status) == (Status.READY, Status.SLEEPING)
+        await nodes["m"].pool.described()
+        assert nodes["m"].pool.has_loaded
