@@ -76,6 +76,13 @@ class QueueFull(Unavailable):
     """The model works, and has more to do than it can take."""
 
 
+class Preempted(Unavailable):
+    """For a background request."""
+
+    def __init__(self) -> None:
+        super().__init__("The request gave way to a client's")
+
+
 class TimedOut(ServingError):
     status = 504
     wire_type = "RequestTimeoutException"

@@ -1,13 +1,13 @@
 """A request on its way through a pool."""
 
-import asyncio
 import threading
-import time
 from collections import deque
 from collections.abc import Awaitable, Callable
+from functools import cached_property
 
 import anyio
 
+from workers import clock
 from workers.errors import ClientLeft, ServingError
 from workers.messages import Reply, Request
 
@@ -21,32 +21,30 @@ Watch = Callable[[], Awaitable[object]]
 class Job:
     """Ends exactly once: with its last reply, or with an error. Event loop only, unless a method says."""
 
+    refused = False
+
     def __init__(self, request: Request, on_done: Callable[["Job"], None]) -> None:
         self.request = request
-        self.arrived = time.monotonic()
-        self.size = sum([len(field.data) for field in request.fields])
+        self.arrived = clock.now()
         self.queued = False  # Guarded by the queue's lock.
         self.requeues = 0
         self.group: object = None  # After a worker's death, it is batched only with the jobs that share this.
-        self.queue_s = 0.0
-        self.handler_s = 0.0
+        self.queue_s = self.handler_s = 0.0
+        self.status = 0  # Of its first piece, once it has one.
         self.done = False
-        self.on_cancel: Callable[[], object] | None = None  # Tells a child that the job has ended early.
         self.error: ServingError | None = None
-        # These are for a job that crosses from one of the server's processes to another.
-        self.passed_by = 0  # A bit for each process that has had it.
-        self.refused = False  # The other process did not let it into the queue.
-        self.on_change: Callable[[Job], None] | None = None
-        self.on_read: Callable[[], None] | None = None
+        self.on_cancel: Callable[[], object] | None = None  # Tells whoever runs it that it has ended early.
         self._on_done = on_done
         self._replies: deque[Reply] = deque()
-        self._status = 0  # Of the first piece.
-        self._waiter: asyncio.Future[None] | None = None
+        self._waiter: anyio.Event | None = None
         self._watch: anyio.CancelScope | None = None
         # Each count has one writer, so neither needs a lock.
-        self._bytes_sent = 0
-        self._bytes_read = 0
+        self._bytes_sent = self._bytes_read = 0
         self._room: threading.Event | None = None
+
+    @cached_property
+    def size(self) -> int:
+        return sum([len(field.data) for field in self.request.fields])
 
     @property
     def streaming(self) -> bool:
@@ -58,28 +56,24 @@ class Job:
         """The newest reply or piece that the client has yet to take."""
         return self._replies[-1] if self._replies else None
 
-    @property
-    def status(self) -> int:
-        """That of its first piece, or 0 before it has one."""
-        return self._status
-
     def deliver(self, reply: Reply) -> None:
         """Ignored once the job is done: an overdue worker may still finish."""
         if self.done:
             return
-        self._status = self._status or reply.status
-        if reply.status >= 400 > self._status:  # The client has been told that all is well.
+        self.status = self.status or reply.status
+        if reply.status >= 400 > self.status:  # The client has been told that all is well.
             said = reply.body[:_MAX_QUOTED_BYTES].decode(errors="replace")
             message = f"The handler ended its stream with status {reply.status}: {said}".removesuffix(": ")
             self.fail(ServingError(message, status=reply.status))
         else:
             self._replies.append(reply)
-            self._changed(done=not reply.more)
+            self.done = not reply.more
+            self.changed()
 
     def fail(self, error: ServingError) -> None:
         if not self.done:
-            self.error = error
-            self._changed(done=True)
+            self.error, self.done = error, True
+            self.changed()
             if self.on_cancel is not None:
                 self.on_cancel()
 
@@ -95,8 +89,8 @@ class Job:
                 raise self.error
             try:
                 if client_left is None:
-                    self._waiter = asyncio.get_running_loop().create_future()
-                    await self._waiter
+                    self._waiter = anyio.Event()
+                    await self._waiter.wait()
                 else:
                     # The reply cancels the watch, so that one task does both and a request needs no other.
                     with anyio.CancelScope() as self._watch:
@@ -112,8 +106,6 @@ class Job:
     def take_reply(self) -> Reply:
         """The oldest piece that has not been read. There must be one."""
         reply = self._replies.popleft()
-        if self.on_read is not None:
-            self.on_read()
         if self._room is not None:
             self._bytes_read += len(reply.body) + _PIECE_OVERHEAD
             self._room.set()
@@ -129,15 +121,13 @@ class Job:
         self._bytes_sent += len(piece.body) + _PIECE_OVERHEAD
         return True
 
-    def _changed(self, *, done: bool) -> None:
-        if done:
-            self.done = True
+    def changed(self) -> None:
+        """Called after each piece, and at the end."""
+        if self.done:
             self._on_done(self)
             if self._room is not None:
                 self._room.set()
-        if self._waiter is not None and not self._waiter.done():
-            self._waiter.set_result(None)
+        if self._waiter is not None:
+            self._waiter.set()
         if self._watch is not None:
             self._watch.cancel()
-        if self.on_change is not None:
-            self.on_change(self)

@@ -7,16 +7,13 @@ import logging
 import os
 import socket
 import sys
-import time
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from weakref import WeakSet
 
 import anyio
 
-from workers import host
+from workers import clock, host
 from workers.errors import Unavailable
-from workers.failures import LoadFailed
 from workers.logs import log
 from workers.placement import devices
 from workers.policies.sizes import MEMORY
@@ -26,6 +23,7 @@ from workers.pools.observer import Observer
 from workers.pools.pool import Pool
 from workers.pools.watchdog import Watchdog
 from workers.scaling.scaler import Scaler
+from workers.scaling.tenant import Tenant
 from workers.scheduling.inbox import Inbox
 from workers.scheduling.worker import Worker
 from workers.spec import ManagerOptions, ModelSpec
@@ -36,21 +34,26 @@ JOIN_TIMEOUT_S = 2.0  # For stopped workers to end. A stuck thread never will.
 class PoolManager:
     """Usable inside `running()`, and on the event loop only."""
 
-    runs_policies = True  # Where a server has several processes, only one of them may.
-
     def __init__(
-        self, options: ManagerOptions, observer: Observer | None = None, monitor: CrashMonitor | None = None
+        self,
+        options: ManagerOptions,
+        observer: Observer | None = None,
+        monitor: CrashMonitor | None = None,
+        *,
+        worker_ids: Iterator[int] | None = None,
     ) -> None:
-        self.pools: list[Pool] = []
         self.gpu_count = 0
-        # Takes the server's end of each worker's line, over which its handler calls other models.
-        self.on_line: Callable[[socket.socket, ModelSpec], None] = lambda line, spec: line.close()
+        # Takes the server's end of each socket over which a worker's handler calls other models.
+        self.on_connection: Callable[[socket.socket, Worker], None] = lambda sock, worker: sock.close()
         self._options = options
         self._observer = observer or Observer()
         self._monitor = monitor or CrashMonitor()
-        self._leaving: WeakSet[Pool] = WeakSet()
-        # All pools but those asleep. It keeps one that was removed until its requests and threads have ended.
-        self._active: dict[Pool, None] = {}
+        self._worker_ids = worker_ids or itertools.count(options.first_worker_id)
+        self._tenants: dict[Pool, Tenant] = {}
+
+    @property
+    def pools(self) -> list[Pool]:
+        return list(self._tenants)
 
     @property
     def fatal(self) -> str:
@@ -59,25 +62,23 @@ class PoolManager:
 
     @property
     def running_threads(self) -> int:
-        return sum(
-            worker.thread.is_alive() for pool in self._watched() for worker in pool.workers + pool.stopped
-        )
+        pools = self._scaler.active_pools()
+        return sum(worker.thread.is_alive() for pool in pools for worker in pool.workers + pool.stopped)
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         # A relative entry would mean another folder in each thread that has its own working directory.
         sys.path[:] = [os.path.abspath(entry) for entry in sys.path]
         self._shared = await self._survey()
-        self._watchdog = Watchdog(self._watched, self._shared)
-        self._scaler = Scaler(self._watched, self._budgets(), self._observer)
+        self._scaler = Scaler(self._budgets(), self._observer)
+        self._watchdog = Watchdog(self._scaler.active_pools, self._shared)
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(self._watchdog.run)
-            if self.runs_policies:
-                tasks.start_soon(self._scaler.run, self._watchdog.guarded)
+            tasks.start_soon(self._scaler.run, self._watchdog.guarded)
             try:
                 yield
             finally:
-                ending = [worker for pool in self._watched() for worker in pool.workers]
+                ending = [worker for pool in self._scaler.active_pools() for worker in pool.workers]
                 self.abort("The server is shutting down")
                 with anyio.CancelScope(shield=True):
                     await _join(ending)
@@ -85,50 +86,46 @@ class PoolManager:
                     launcher.close()
                 tasks.cancel_scope.cancel()
 
-    async def add(self, spec: ModelSpec, *, at_startup: bool = False, opened: bool = True) -> Pool:
+    async def add(
+        self,
+        spec: ModelSpec,
+        *,
+        at_startup: bool = False,
+        opened: bool = True,
+        before_load: Callable[[], None] = lambda: None,
+        open: Callable[[], Awaitable[None]] | None = None,
+    ) -> Pool:
         """A pool with no workers yet. Raises InvalidModel if its device or isolation is impossible.
 
-        Unless the model's files are `opened`, set the pool's `open`, which ends by calling `replace`.
+        Each worker's thread calls `before_load` first. Unless the model's files are `opened`, its first
+        wake-up awaits `open`, which ends by calling `replace`.
         """
-        if opened:
-            builder = await anyio.to_thread.run_sync(Builder, spec, self._shared)
-        else:
-            builder = Builder(spec, self._shared, opened=False)
-        pool = self._new_pool(builder, at_startup=at_startup)
-        pool.on_demand_changed = functools.partial(self._stir, pool)
-        self._scaler.adopt(pool)
-        self.pools.append(pool)
-        self._active[pool] = None
-        with anyio.CancelScope(shield=True):  # The caller has to get the pool, to remove it again.
-            await self._scaler.weigh_files(pool)
-        return pool
+        build = functools.partial(Builder, spec, self._shared, before_load, opened=opened)
+        builder = await anyio.to_thread.run_sync(build) if opened else build()
+        scaler = self._scaler
+        tenant = Tenant(
+            builder, self._shared, scaler.budgets, scaler.on_changed, at_startup=at_startup, open=open
+        )
+        self._tenants[tenant.pool] = tenant
+        return tenant.pool
 
     async def replace(self, pool: Pool, spec: ModelSpec) -> None:
         """Start workers from `spec` and the files as they are now; the old ones serve until then."""
-        pool.replace(await anyio.to_thread.run_sync(Builder, spec, self._shared))
-        self._share_cpus()
-        await self._scaler.weigh_files(pool)
+        pool.replace(await anyio.to_thread.run_sync(Builder, spec, self._shared, pool.builder.before_load))
 
     async def remove(self, pool: Pool, timeout_s: float) -> None:
         """Finish the pool's requests, within the limit, and stop its workers."""
-        self.pools.remove(pool)
-        self._leaving.add(pool)
-        deadline = anyio.current_time() + timeout_s
+        tenant = self._tenants.pop(pool)
+        serving = [worker for worker in pool.workers if worker.loaded or worker.runner.killable]
+        pool.scale(0, 0)
         try:
-            if pool.wants_workers and pool.queue:  # Its requests still get their turn in memory.
-                pool.waking = True
-                with anyio.CancelScope(deadline=deadline), contextlib.suppress(LoadFailed):
-                    await pool.wait_settled()
+            with clock.move_on_after(timeout_s) as waiting:
+                await pool.wait_settled()
+            if waiting.cancelled_caught:
+                why = f"Model {pool.spec.label} was unregistered, and {timeout_s:g} s have passed"
+                pool.abort(Unavailable(why))
         finally:
-            serving = [worker for worker in pool.workers if worker.loaded or worker.runner.killable]
-            pool.scale(0, 0)
-            await self._scaler.release(pool)
-        with anyio.CancelScope(deadline=deadline) as waiting:
-            await pool.wait_settled()
-        if waiting.cancelled_caught:
-            pool.abort(
-                Unavailable(f"Model {pool.spec.label} was unregistered, and {timeout_s:g} s have passed")
-            )
+            await tenant.close()
         await _join(serving)
 
     def drain(self) -> None:
@@ -136,7 +133,7 @@ class PoolManager:
         self._watchdog.draining = True
 
     def abort(self, why: str) -> None:
-        for pool in dict.fromkeys([*self.pools, *self._watched()]):
+        for pool in dict.fromkeys([*self._tenants, *self._scaler.active_pools()]):
             pool.abort(Unavailable(why))
 
     @property
@@ -171,47 +168,30 @@ class PoolManager:
             observer=self._observer,
             monitor=self._monitor,
             devices_in_use=lambda: [
-                w.device for pool in self._active for w in pool.workers if not w.outdated
+                w.device for pool in self._scaler.active_pools() for w in pool.workers if not w.outdated
             ],
             targets_changed=self._share_cpus,
-            on_line=self.on_line,
-            worker_ids=self._worker_ids(),
+            on_connection=self.on_connection,
+            worker_ids=self._worker_ids,
         )
-
-    def _new_pool(self, builder: Builder, *, at_startup: bool) -> Pool:
-        return Pool(builder, self._shared, at_startup=at_startup)
-
-    def _worker_ids(self) -> Iterator[int]:
-        return itertools.count(self._options.first_worker_id)
-
-    def _watched(self) -> list[Pool]:
-        """The pools that have or want workers, so that a sleeping model costs no time."""
-        for pool in [pool for pool in self._active if not pool.target]:
-            if (pool.may_sleep or pool in self._leaving) and pool.at_rest and not pool.waking:
-                del self._active[pool]
-        return list(self._active)
-
-    def _stir(self, pool: Pool) -> None:
-        self._active[pool] = None
-        if pool.spec.elastic or pool.wants_workers or self._options.model_memory or self._options.gpu_memory:
-            self._scaler.stir()
 
     def _budgets(self) -> dict[str, int]:
         gpus = {f"cuda:{index}": self._options.gpu_memory for index in range(self.gpu_count)}
         return {name: most for name, most in {MEMORY: self._options.model_memory, **gpus}.items() if most}
 
     def _share_cpus(self) -> None:
-        computing = sum(pool.target for pool in self._active if pool.builder.takes_cores)
+        computing = sum(pool.target for pool in self.pools if pool.target and pool.builder.takes_cores)
         wanted = os.environ.get("OMP_NUM_THREADS", "")
         fixed = int(wanted) if wanted.isdigit() else 0
-        share = functools.cache(functools.partial(devices.thread_share, self._shared.hardware.cpus))
-        for pool in self._active:
+        for pool in self._scaler.active_pools():
             workers = computing if pool.builder.takes_cores else computing + pool.target
-            pool.torch_threads = pool.spec.torch_threads or fixed or share(workers)
+            pool.set_torch_threads(
+                pool.spec.torch_threads or fixed or devices.thread_share(self.cpus, workers)
+            )
 
 
 async def _join(workers: list[Worker]) -> None:
-    deadline = time.monotonic() + JOIN_TIMEOUT_S
+    deadline = clock.now() + JOIN_TIMEOUT_S
     for worker in workers:
         if worker.thread.is_alive():
-            await anyio.to_thread.run_sync(worker.thread.join, max(0.0, deadline - time.monotonic()))
+            await anyio.to_thread.run_sync(worker.thread.join, max(0.0, deadline - clock.now()))

@@ -1,8 +1,28 @@
 """What every protocol's health checks report: a list of reasons, empty when all is well."""
 
 from app.registry.registry import Registry
+from workers import clock
 from workers.manager import PoolManager
 from workers.pools.pool import Pool, Status
+from workers.scaling.tenant import loads_to_wake
+
+
+def can_answer(pool: Pool) -> bool:
+    """Whether a model counts as ready: it has a ready worker, or is asleep or waking as it was meant to."""
+    status = pool.status
+    return status in (Status.READY, Status.SLEEPING) or (status is Status.LOADING and loads_to_wake(pool))
+
+
+def is_healthy(pool: Pool) -> bool:
+    """A model that failed to wake may be fine at its next request, so requests must keep coming."""
+    expected = pool.target and (pool.has_loaded or pool.at_startup) and not loads_to_wake(pool)
+    return pool.status is not Status.FAILED or not expected
+
+
+def _is_starved(pool: Pool) -> bool:
+    """Requests wait, and it has had no ready worker for as long as a load may take."""
+    too_long = clock.now() - pool.unready_since > pool.spec.startup_timeout_s
+    return too_long and bool(pool.queue) and pool.status is not Status.READY
 
 
 class Health:
@@ -21,7 +41,7 @@ class Health:
         return [*reasons, self._manager.fatal] if self._manager.fatal else reasons
 
     def failed_models(self) -> list[str]:
-        pools = [pool for pool in self._answering() if not pool.healthy]
+        pools = [pool for pool in self._answering() if not is_healthy(pool)]
         return [
             *(f"model {name} could not be opened" for name in self._registry.startup_errors),
             *(f"model {pool.spec.label} has no worker, and its last load failed" for pool in pools),
@@ -42,7 +62,7 @@ class Health:
         reasons += [
             f"model {pool.spec.label} has had no ready worker for its startupTimeout, and requests wait"
             for pool in self._answering()
-            if pool.starved
+            if _is_starved(pool)
         ]
         return reasons + self.failed_models()
 

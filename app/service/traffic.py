@@ -1,14 +1,17 @@
 """Following a model's split: which version answers a request, and the copy that its shadow gets."""
 
-import asyncio
 import random
 from dataclasses import replace
+
+import anyio
+from anyio.abc import TaskGroup
 
 from app.config.traffic import Split
 from app.metrics.collector import Metrics
 from app.registry.model import Model
 from app.registry.registry import Registry
-from workers.errors import ServingError, TimedOut
+from workers import clock
+from workers.errors import Preempted, ServingError, TimedOut
 from workers.job import Job
 from workers.messages import Request
 from workers.pools.pool import Pool, Status
@@ -28,16 +31,21 @@ def choose(registry: Registry, default: Model, split: Split) -> Model:
 def keep_sequence(registry: Registry, chosen: Pool, request: Request) -> Pool:
     """The pool that has the state of the request's sequence, whatever the weights have become since."""
     pools = (model.pool for model in registry.listed_versions(chosen.spec.name))
-    return next((pool for pool in (chosen, *pools) if pool.queue.has_sequence_of(request)), chosen)
+    return next((pool for pool in (chosen, *pools) if pool.has_sequence_of(request)), chosen)
 
 
 class Shadows:
-    """Nothing here is waited for by a real request, and nothing here raises to one."""
+    """Copies are background requests. No client waits for anything here, and nothing here raises to one."""
+
+    _tasks: TaskGroup
 
     def __init__(self, registry: Registry, metrics: Metrics) -> None:
         self._registry = registry
         self._metrics = metrics
-        self._tasks: set[asyncio.Task[None]] = set()
+
+    async def run(self) -> None:
+        async with anyio.create_task_group() as self._tasks:
+            await anyio.sleep_forever()
 
     def copy(self, answering: Pool, request: Request) -> None:
         split = self._registry.traffic.get(answering.spec.name)
@@ -52,22 +60,24 @@ class Shadows:
         # With ids of its own, the copy's state is never taken for that of the real request or sequence.
         sequence = request.sequence and request.sequence._replace(id=b"shadow-" + request.sequence.id)
         try:
-            job = pool.submit(replace(request, id=f"{request.id}-shadow", sequence=sequence))
+            job = pool.submit(replace(request, id=f"{request.id}-shadow", sequence=sequence, background=True))
         except ServingError as error:
             self._metrics.copy_ended(pool.spec, str(error.status))
         else:
-            self._tasks.add(task := asyncio.create_task(self._drop_reply(pool, job), name="shadow"))
-            task.add_done_callback(self._tasks.discard)
+            self._tasks.start_soon(self._drop_reply, pool, job, name="shadow")
 
     async def _drop_reply(self, pool: Pool, job: Job) -> None:
+        spec = pool.spec
         try:
-            piece = await job.next_reply()
-            async with asyncio.timeout(pool.spec.response_timeout_s):  # No client will end an endless stream.
+            # A copy that clients keep overtaking, or an endless stream, has no client to end it.
+            with clock.fail_after(spec.startup_timeout_s + spec.response_timeout_s):
+                piece = await job.next_reply()
+            with clock.fail_after(spec.response_timeout_s):
                 while piece.more:
                     piece = await job.next_reply()
-            status = job.status
+            status = str(job.status)
         except ServingError as error:
-            status = error.status
+            status = "skipped" if isinstance(error, Preempted) else str(error.status)
         except TimeoutError:
-            status = TimedOut.status
-        self._metrics.copy_ended(pool.spec, str(status))
+            status = str(TimedOut.status)
+        self._metrics.copy_ended(spec, status)

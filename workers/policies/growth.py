@@ -34,7 +34,7 @@ class Trial(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Memory:
+class History:
     """What one decision leaves for the next."""
 
     calm_since: float  # When all the workers were last needed.
@@ -48,7 +48,7 @@ class Memory:
 class Decision(NamedTuple):
     workers: int
     why: str
-    memory: Memory
+    history: History
 
 
 def is_complete(window: Window, workers: int) -> bool:
@@ -57,34 +57,36 @@ def is_complete(window: Window, workers: int) -> bool:
 
 
 def decide(
-    window: Window, memory: Memory, *, workers: int, least: int, most: int, down_after_s: float, now: float
+    window: Window, history: History, *, workers: int, least: int, most: int, down_after_s: float, now: float
 ) -> Decision:
-    rate, trial = window.answered / window.seconds, memory.trial
-    memory = replace(memory, trial=None)
+    rate, trial = window.answered / window.seconds, history.trial
+    history = replace(history, trial=None)
     if trial and workers > trial.workers >= least and _did_not_help(window, trial, workers):
-        memory = Memory(now, 0, None, trial.workers, now + memory.hold_s, min(2 * memory.hold_s, MAX_HOLD_S))
+        history = History(
+            now, 0, None, trial.workers, now + history.hold_s, min(2 * history.hold_s, MAX_HOLD_S)
+        )
         why = (
             f"{workers} answered {rate:.0f} requests a second, and {trial.workers} answered {trial.rate:.0f}"
         )
-        return Decision(trial.workers, why, memory)
+        return Decision(trial.workers, why, history)
 
     needed = math.ceil(window.load(0.9))
     if needed >= workers:
-        memory = replace(memory, calm_since=now, needed=0)
-        most = min(most, memory.ceiling) if now < memory.ceiling_until else most
+        history = replace(history, calm_since=now, needed=0)
+        most = min(most, history.ceiling) if now < history.ceiling_until else most
         more = min(math.ceil(window.load(0.25)), workers + max(1, workers // 2), most)
         if more <= workers:
-            return Decision(workers, "", memory)
+            return Decision(workers, "", history)
         trial = Trial(workers, rate) if _is_telling(window, workers) else None
-        return Decision(more, "requests keep waiting", replace(memory, trial=trial))
+        return Decision(more, "requests keep waiting", replace(history, trial=trial))
 
     # However little the last worker has to do, it stays until a whole period has had no request.
-    needed = max(needed, memory.needed, min(window.answered, 1))
-    if now - memory.calm_since < down_after_s:
-        return Decision(workers, "", replace(memory, needed=needed))
+    needed = max(needed, history.needed, min(window.answered, 1))
+    if now - history.calm_since < down_after_s:
+        return Decision(workers, "", replace(history, needed=needed))
     fewer = max(needed, least, workers // 2)
     why = f"the last {down_after_s:g} s needed no more than {needed}" if fewer < workers else ""
-    return Decision(fewer, why, replace(memory, calm_since=now, needed=0))
+    return Decision(fewer, why, replace(history, calm_since=now, needed=0))
 
 
 def _is_telling(window: Window, workers: int) -> bool:

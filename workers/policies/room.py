@@ -1,9 +1,9 @@
-"""Which model sleeps: after its idle timeout, or to make room for another."""
+"""Which model sleeps to make room for another, and when no room can be made."""
 
 import enum
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -40,10 +40,6 @@ class Offer(NamedTuple):
     name: str
     way: Way
     frees: Amounts
-
-
-def has_idled_out(idle_timeout_s: float, last_used: float, now: float) -> bool:
-    return 0 < idle_timeout_s <= now - last_used
 
 
 def offers(residents: Sequence[Resident], waiting_since: float | None, now: float) -> list[Offer]:
@@ -92,7 +88,34 @@ def choose(need: Amounts, free: Amounts, offered: Sequence[Offer]) -> list[Offer
     return chosen
 
 
-def why_never(need: Amounts, budgets: Amounts, pinned: Amounts) -> str:
+def blocked_by(models: Collection[str], callers: Mapping[str, Collection[str]]) -> set[str]:
+    """The models that wait for one of `models`, directly or through others. `callers` is by called model."""
+    blocked: set[str] = set()
+    while found := {caller for model in (*models, *blocked) for caller in callers.get(model, ())} - blocked:
+        blocked |= found
+    return blocked
+
+
+def deadlocked(
+    needs: Mapping[str, Amounts],
+    callers: Mapping[str, Collection[str]],
+    held: Mapping[str, Amounts],
+    most: Amounts,
+) -> set[str]:
+    """Which of the called models in `needs` can never wake, because their callers hold the room.
+
+    A model that fits beside all the waiting callers will answer its own, and then those let go of theirs.
+    """
+    stuck = set(needs)
+    while True:
+        taken = sum((Counter(held.get(name, {})) for name in blocked_by(stuck, callers)), Counter[str]())
+        free = {resource: amount - taken[resource] for resource, amount in most.items()}
+        if not (fitting := {name for name in stuck if not lacking(needs[name], free)}):
+            return stuck
+        stuck -= fitting
+
+
+def why_never(need: Amounts, budgets: Amounts, pinned: Amounts, holders: str = "never sleep") -> str:
     """Why `need` cannot be met however long we wait, or nothing. `pinned` is held by models that stay."""
     for resource in lacking(need, {name: most - pinned.get(name, 0) for name, most in budgets.items()}):
         what, setting = ("memory", "model_memory") if resource == MEMORY else (resource, "gpu_memory")
@@ -100,7 +123,7 @@ def why_never(need: Amounts, budgets: Amounts, pinned: Amounts) -> str:
             f"it needs {in_words(need[resource])} of {what}, and {setting} is {in_words(budgets[resource])}"
         )
         if pinned.get(resource):
-            text += f", of which models that never sleep hold {in_words(pinned[resource])}"
+            text += f", of which models that {holders} hold {in_words(pinned[resource])}"
         return text
     return ""
 

@@ -9,6 +9,8 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
 
 from workers.placement import devices, rules
 from workers.placement.rules import Placement
@@ -23,7 +25,7 @@ from workers.runners.process.ranks import RankGroup
 from workers.runners.thread import ThreadRunner
 from workers.scheduling.inbox import Inbox
 from workers.scheduling.modes import choose_mode
-from workers.scheduling.worker import Owner, Worker
+from workers.scheduling.worker import Worker, WorkerPool
 from workers.spec import ManagerOptions, ModelSpec
 
 
@@ -39,7 +41,7 @@ class Shared:
     monitor: CrashMonitor
     devices_in_use: Callable[[], list[str]]
     targets_changed: Callable[[], None]
-    on_line: Callable[[socket.socket, ModelSpec], None]
+    on_connection: Callable[[socket.socket, Worker], None]
     worker_ids: Iterator[int] = field(default_factory=itertools.count)
     # As they were before any handler ran.
     environment: dict[str, str] = field(default_factory=lambda: dict(os.environ))
@@ -58,8 +60,13 @@ class Builder:
     One that is not `opened` stands in for a lazy model whose files are not there yet, and builds nothing.
     """
 
-    def __init__(self, spec: ModelSpec, shared: Shared, *, opened: bool = True) -> None:
+    def __init__(
+        self, spec: ModelSpec, shared: Shared, before_load: Callable[[], None], *, opened: bool = True
+    ) -> None:
         self.opened = opened
+        self.before_load = before_load  # Each worker's thread calls it first.
+        has_budget = shared.options.model_memory or shared.options.gpu_memory
+        self.file_bytes = _file_bytes(spec) if opened and has_budget else 0  # For a guess at its size.
         self.planned: list[str] = []  # The devices on which the memory budget has room for its workers.
         self.mode = choose_mode(spec)
         self._shared = shared
@@ -121,7 +128,7 @@ class Builder:
 
     def build(
         self,
-        owner: Owner,
+        pool: WorkerPool,
         *,
         at_startup: bool,
         process_reason: str = "",
@@ -144,25 +151,25 @@ class Builder:
                     self._source,
                     at_startup=at_startup,
                     on_start=lambda: self._note_thread(worker, spec.startup_timeout_s),
-                    open_line=self._open_line,
+                    on_connection=partial(self._on_connection, worker),
+                    on_death=pool.queue.wake_all,
                 )
-            return self._process_runner(worker, owner)
+            return self._process_runner(worker, pool)
 
+        worker_id = next(shared.worker_ids)
         return Worker(
-            next(shared.worker_ids), spec, self.mode, where, device, make_runner, owner, shared.inbox
+            worker_id, spec, self.mode, where, device, make_runner, self.before_load, pool, shared.inbox
         )
 
-    def _open_line(self) -> socket.socket:
-        ours, theirs = socket.socketpair()
-        self._shared.inbox.post(self._shared.on_line, ours, self.spec)
-        return theirs
+    def _on_connection(self, worker: Worker, connection: socket.socket) -> None:
+        self._shared.inbox.post(self._shared.on_connection, connection, worker)
 
     def _note_thread(self, worker: Worker, timeout_s: float) -> None:
         self._shared.monitor.note_thread(
             worker.thread, ThreadInfo(self._identity, self.spec.label, timeout_s)
         )
 
-    def _process_runner(self, worker: Worker, owner: Owner) -> Runner:
+    def _process_runner(self, worker: Worker, pool: WorkerPool) -> Runner:
         shared, spec, source = self._shared, worker.spec, self._source
         setup = child.Setup(
             spec=spec,
@@ -173,4 +180,14 @@ class Builder:
             uses_torch=source.uses_torch,
         )
         kind = RankGroup if spec.ranks else ProcessRunner
-        return kind(setup, self._launcher, worker.tags, owner.queue.wake_all, self._open_line)
+        return kind(
+            setup, self._launcher, worker.tags, pool.queue.wake_all, partial(self._on_connection, worker)
+        )
+
+
+def _file_bytes(spec: ModelSpec) -> int:
+    """The size of the model's weights on the disk, or else of its whole folder."""
+    weights = ((spec.manifest or {}).get("model") or {}).get("serializedFile")
+    root = spec.model_dir / weights if isinstance(weights, str) else spec.model_dir
+    files = [root, *(Path(folder, name) for folder, _, names in os.walk(root) for name in names)]
+    return sum(os.path.getsize(file) for file in files if os.path.isfile(file))

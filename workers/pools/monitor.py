@@ -1,4 +1,4 @@
-"""What the pools need of someone outside the interpreter, who still runs when a thread has frozen it."""
+"""What the pools need of a process outside the interpreter, which still runs when a thread has frozen it."""
 
 import threading
 from collections.abc import Iterable
@@ -23,8 +23,8 @@ class GilSample(NamedTuple):
 class CrashMonitor:
     """This one sees nothing. A server that has a process to itself gets the one in `app.supervision`."""
 
-    def note_thread(self, thread: threading.Thread, occupant: ThreadInfo) -> None:
-        """For any thread. The last word on each thread counts."""
+    def note_thread(self, thread: threading.Thread, info: ThreadInfo) -> None:
+        """For any thread. A later call for the same thread replaces an earlier one."""
 
     def beat(self, busy: Iterable[threading.Thread]) -> GilSample | None:
         """The event loop is alive. Return what was seen since the last beat, if anyone was looking."""

@@ -1,106 +1,345 @@
 """One model version's queue and workers."""
 
+import contextlib
+import enum
+import math
 import time
+from collections import deque
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any, Protocol
 
-from workers.errors import BadRequest, InvalidModel, QueueFull, ServingError, TimedOut
-from workers.failures import NO_ROOM, Failure
-from workers.handling.repeats import REMEDY, fail_together
+import anyio
+
+from workers import clock
+from workers.description import Description
+from workers.errors import BadRequest, InvalidModel, Preempted, QueueFull, ServingError, TimedOut, Unavailable
+from workers.failures import NO_ROOM, Failure, LoadFailed
+from workers.handling.repeats import REMEDY
 from workers.job import Job
-from workers.logs import log
+from workers.logs import Tags, log
 from workers.messages import Reply, Request
 from workers.optimize.optimizer import ALONE, SHARED_WEIGHTS
 from workers.outcome import Fault, Outcome, Remedy
 from workers.placement import rules
-from workers.policies import sizes
+from workers.policies.sizes import Size, largest
 from workers.pools.backoff import Backoff
-from workers.pools.builder import Builder
-from workers.pools.reruns import runs_one_batch
-from workers.pools.roster import REFUSING, Roster, Status
-from workers.scheduling.worker import State, Worker
+from workers.pools.builder import Builder, Shared
+from workers.pools.reruns import Reruns, fail_jobs
+from workers.scheduling.worker import State, Worker, WorkerView
 from workers.spec import ModelSpec
 
-__all__ = ["Pool", "Status"]
+KEPT_FAILURES = 10
+PREEMPT_AFTER_S = 1.0  # How long a client waits behind background work, unless a load takes longer.
 
 
-class Pool(Roster):
-    """Takes requests, and acts on what its workers and the watchdog report. Event loop only."""
+class Status(enum.Enum):
+    READY = enum.auto()
+    LOADING = enum.auto()  # Workers are on their way. Requests wait.
+    FAILED = enum.auto()  # No worker, and the last load failed. Requests are refused.
+    IDLE = enum.auto()  # Scaled to zero. Requests are refused.
+    SLEEPING = enum.auto()  # It has no workers, and nobody is asking for any.
+
+
+REFUSING = (Status.IDLE, Status.FAILED)
+
+
+class Scaling(Protocol):
+    """Decides how many workers a pool has, and says so through `Pool.set_target`."""
+
+    @property
+    def on_demand(self) -> bool:
+        """Whether the pool may be left without workers until they are needed."""
+
+    @property
+    def wanted(self) -> bool:
+        """Whether workers have been asked for, other than by a request."""
+
+    def on_scaled(self, *, wake: bool, target: int | None) -> None: ...
+
+    def on_changed(self) -> None:
+        """The pool has another target or size, or has requests and no target."""
+
+    def on_needed(self) -> None:
+        """A request has come, and the last load failed."""
+
+    def on_load_failed(self, failure: Failure, tags: Tags) -> bool:
+        """True if it has dealt with the failure. Otherwise the pool tries again by itself."""
+
+    def claim(self) -> contextlib.AbstractContextManager[None]:
+        """Count the block as a waiting request. Raises Unavailable where a request would fail."""
+
+    def too_large(self, worker: Worker) -> str:
+        """Why a worker that has just loaded exceeds a memory budget, or nothing. Its thread calls this."""
+
+
+class Pool:
+    """Queues requests, and starts and retires workers until it has `target` of them. Event loop only.
+
+    Start-up, scaling, rebuilding, reloading and moving to a process all go through `reconcile`.
+    Others read its attributes, and change them only through its methods.
+    """
+
+    def __init__(self, builder: Builder, shared: Shared, scaling: Scaling, *, at_startup: bool) -> None:
+        self.builder, self.spec = builder, builder.spec
+        self.at_startup = at_startup
+        self.queue = builder.mode.queue(builder.spec, builder.mode.call_size)
+        self.min_workers = self.max_workers = self.target = 0
+        self.torch_threads = 1
+        self.workers: list[Worker] = []
+        self.stopped: list[Worker] = []  # Those whose threads have not ended yet.
+
+        # What its loads have shown. It outlasts the workers.
+        self.has_loaded = False
+        self.load_failure: Failure | None = None  # Of the last load, if it failed.
+        self.size: Size | None = None  # Of one worker.
+        self.loaded_size: Size | None = None  # The same, before any request.
+        self.load_s = self.ready_since = 0.0
+        self.unready_since = math.inf  # Since when it has had a target and no ready worker.
+        self._description: Description | None = None
+
+        # What it has done.
+        self.last_used = 0.0  # By a client.
+        self.used_at: float | None = None  # By anyone, in seconds since the epoch.
+        self.answered = self.batches = self.restarts = 0
+        self.handler_s = 0.0
+        self.failures: deque[Failure] = deque(maxlen=KEPT_FAILURES)
+
+        # When and how the next worker starts.
+        self._backoff = Backoff()
+        self._proven = False  # Until one worker has loaded this code, no second one tries.
+        self._edited = False  # Its code was replaced, and has not loaded since.
+        self._awaited_reports = 0  # Of hung loads. No retry starts before we know where the last one hung.
+        self._next_in_process = self._always_in_process = ""  # Each is the reason, if there is one.
+
+        self._shared, self._scaling = shared, scaling
+        self._reruns = Reruns(self.queue)
+        self._watchers: list[Callable[[], None]] = []
+        self._changed = anyio.Event()
+
+    # Earlier spellings, until their users have moved.
+
+    needs_process = property(None, lambda self, reason: setattr(self, "_always_in_process", reason))
+    before_load = property(None, lambda self, call: setattr(self.builder, "before_load", call))
+    open = property(None, lambda self, call: setattr(self._scaling, "open", call))
+
+    @property
+    def answers(self) -> bool:
+        status, wakes = self.status, self._scaling.on_demand and (self.has_loaded or self.spec.lazy)
+        return status in (Status.READY, Status.SLEEPING) or (status is Status.LOADING and wakes)
+
+    @property
+    def healthy(self) -> bool:
+        return self.status is not Status.FAILED or not (self.target and (self.has_loaded or self.at_startup))
+
+    # Its state.
+
+    @property
+    def status(self) -> Status:
+        if not self.min_workers and not self.enabled:
+            return Status.IDLE
+        if self.target:
+            for worker in self.workers:
+                if worker.state is State.READY:
+                    return Status.READY
+        if self.load_failure:
+            return Status.FAILED
+        return Status.LOADING if self.target or self.queue or self._scaling.wanted else Status.SLEEPING
+
+    @property
+    def enabled(self) -> bool:
+        """False if it was scaled to zero."""
+        return bool(self.min_workers or (self.spec.autoscale and self.max_workers))
+
+    @property
+    def description(self) -> Description | None:
+        """What its code reported at its load. After a reload, the old one holds while old workers serve."""
+        return self._description or next((worker.description for worker in self._ready()), None)
 
     @property
     def takes_envelopes(self) -> bool:
         return not self.builder.mode.no_envelopes
 
     @property
-    def healthy(self) -> bool:
-        """A model that failed to wake is tried again by a request, so requests must keep coming."""
-        return self.status is not Status.FAILED or not (self.target and (self.has_loaded or self.at_startup))
+    def all_workers(self) -> Sequence[WorkerView]:
+        return self.workers
 
     @property
-    def starved(self) -> bool:
-        """Requests wait, and it has had no ready worker for as long as a load may take."""
-        return bool(self.queue) and time.monotonic() - self._unready_since > self.spec.startup_timeout_s
+    def backlog(self) -> int:
+        return len(self.queue)
 
-    # What the server asks of it.
+    @property
+    def next_try(self) -> float:
+        """No worker starts before this time. It is infinite once the pool has given up."""
+        return self._backoff.next_try
 
-    def submit(self, request: Request) -> Job:
-        if not self.target and self.load_failure and time.monotonic() >= self._backoff.next_try:
-            self.load_failure = None
-        status = self.status
-        if status in REFUSING or len(self.queue) >= self.queue.limit:
-            raise self._refusal(status)
-        if self.spec.refuse_when_busy and not self._has_free_worker(status):
-            raise QueueFull(f"Model {self.spec.label} has no idle worker, and useJobTicket forbids queueing")
+    @property
+    def settled(self) -> bool:
+        """Whether the workers are as many as asked for, and ready."""
+        if self.status is Status.LOADING or (not self.enabled and (self.target or self.queue)):
+            return False
+        # A load cannot be stopped safely in a thread, so one that is no longer wanted is not waited for.
+        present = [worker for worker in self.workers if worker.loaded or worker.state is State.LOADING]
+        return len(present) == self.target and all(w.state is State.READY and not w.outdated for w in present)
+
+    @property
+    def at_rest(self) -> bool:
+        """Whether time alone can change nothing about it."""
+        if self.stopped or self.queue.in_use or len(self.workers) != self.target or self._waiters:
+            return False
+        return not any(
+            worker.state is not State.READY or worker.outdated or worker.busy or worker.runner.asked_to_leave
+            for worker in self.workers
+        )
+
+    @property
+    def _waiters(self) -> int:
+        return self._changed.statistics().tasks_waiting
+
+    def _ready(self) -> list[Worker]:
+        return [worker for worker in self.workers if worker.state is State.READY]
+
+    # Requests.
+
+    def submit(
+        self, request: Request, make_job: Callable[[Request, Callable[[Job], None]], Job] = Job
+    ) -> Job:
+        """Raises ServingError if the request cannot be queued."""
+        queue = self.queue
         if request.envelope and (setting := self.builder.mode.no_envelopes):
             raise BadRequest(f"Model {self.spec.label} has {setting}, and so answers only at /predictions")
-        job = Job(request, self.queue.forget)
-        self.queue.put(job)
-        self.last_used, self.used_at = job.arrived, time.time()
+        if self.status is not Status.READY or len(queue) >= queue.limit or self.spec.refuse_when_busy:
+            self._admit(request)
+        queue.put(job := make_job(request, queue.forget))
+        self.used_at = time.time()
+        if not request.background:
+            self.last_used = job.arrived
         if not self.target:
-            self.on_demand_changed()
+            self._scaling.on_changed()
         return job
 
-    def scale(self, min_workers: int, max_workers: int, *, wake: bool = True) -> None:
-        """As in TorchServe: add workers up to the minimum, and remove those above the maximum.
+    def has_sequence_of(self, request: Request) -> bool:
+        return self.queue.has_sequence_of(request)
 
-        A model that is asleep has to find room first, and without `wake` stays asleep.
-        """
+    def refusal(self) -> Unavailable:
+        """What a request that it cannot take now is told."""
+        status, label, limit = self.status, self.spec.label, self.queue.limit
+        if status is Status.IDLE:
+            return Unavailable(f"Model {label} has zero workers; add some with the management API")
+        if status is Status.FAILED and self.load_failure:
+            return _not_loaded(label, self.load_failure)
+        if status is Status.LOADING:
+            return Unavailable(f"Model {label} is loading, and {limit} requests are already waiting for it")
+        return QueueFull(
+            f"The queue of model {label} is full at {limit}; add workers or raise job_queue_size"
+        )
+
+    def _admit(self, request: Request) -> None:
+        if self.status is Status.FAILED:
+            self._scaling.on_needed()
+        if self.status in REFUSING:
+            raise self.refusal()
+        if len(self.queue) >= self.queue.limit:
+            if request.background or not (background := self.queue.newest_background()):
+                raise self.refusal()
+            background.fail(Preempted())
+        if self.spec.refuse_when_busy and not self._has_free_worker():
+            raise QueueFull(f"Model {self.spec.label} has no idle worker, and useJobTicket forbids queueing")
+
+    def _has_free_worker(self) -> bool:
+        if self._scaling.on_demand and self.status is not Status.READY:  # Or it could never get one.
+            return True
+        free = sum(not any(_for_clients(worker.jobs)) for worker in self._ready())
+        return len(_for_clients(self.queue.waiting())) < free * self.spec.batch_size
+
+    # Waiting for it.
+
+    async def described(self) -> Description:
+        """Its description. If it has none yet, this waits for a worker, and is refused, as a request is."""
+        if description := self.description:
+            return description
+        with self._scaling.claim():
+            while not (description := self.description):
+                if self.status in REFUSING or self._waiters >= self.queue.limit:
+                    raise self.refusal()
+                await self._changed.wait()
+        return description
+
+    async def wait_settled(self) -> None:
+        """Raises LoadFailed."""
+        while True:
+            if self.enabled and self.load_failure:
+                raise LoadFailed(self.spec.label, self.load_failure)
+            if self.settled:
+                return
+            await self._changed.wait()
+
+    async def claim_workers(self) -> None:
+        """As `wait_settled`, but workers that are on their way get memory as they would for a request."""
+        with self._scaling.claim() if self.status is Status.LOADING else contextlib.nullcontext():
+            await self.wait_settled()
+
+    def watch(self, on_change: Callable[[], None]) -> None:
+        self._watchers.append(on_change)
+
+    def _announce_change(self) -> None:
+        if self._waiters:
+            self._changed.set()
+            self._changed = anyio.Event()
+        for on_change in self._watchers:
+            on_change()
+
+    # Changing it.
+
+    def scale(
+        self, min_workers: int, max_workers: int, *, wake: bool = True, target: int | None = None
+    ) -> None:
+        """Set its bounds, and forget earlier failures. `Tenant.on_scaled` explains the keywords."""
         self.min_workers, self.max_workers = min_workers, max_workers
-        asleep = not self.target and (self.may_sleep or not self.builder.opened)
-        self.waking = self.enabled and asleep and wake
-        self.target = min(max(self.target, self.least), max_workers) if self.enabled and not asleep else 0
-        if max_workers > 1 and not self.spec.sequence_batching:
-            self._replace_private_weights()
-        self.on_demand_changed()
-        self._shared.targets_changed()
-        self._try_afresh()
-
-    def _replace_private_weights(self) -> None:
-        """A worker that loaded while it was the only one would keep a whole copy beside the shared one."""
-        if self.about.get("optimizations", {}).get("notInUse", {}).get(SHARED_WEIGHTS) == ALONE:
+        self.load_failure, self._backoff = None, Backoff()
+        # A worker that loaded while it was the only one would keep a whole copy beside the shared one.
+        unshared = self.description and self.description.optimizations.get("notInUse", {}).get(SHARED_WEIGHTS)
+        if max_workers > 1 and unshared == ALONE and not self.spec.sequence_batching:
             for worker in self.workers:
                 worker.outdated |= worker.spec.weights_dir is None
+        self._scaling.on_scaled(wake=wake, target=target)
+
+    def set_target(self, target: int) -> None:
+        self.target = target
+        self._scaling.on_changed()
+        self._shared.targets_changed()
+        self.reconcile()
+
+    def set_torch_threads(self, threads: int) -> None:
+        self.torch_threads = threads
 
     def configure(self, spec: ModelSpec) -> None:
-        """Change when it sleeps and grows, and keep its workers. Call `scale` next."""
+        """Take a spec that differs only in how the model scales, and keep the workers. Call `scale` next."""
         self.builder.configure(spec)
         self.spec = spec
 
     def replace(self, builder: Builder) -> None:
         """Change to new code or settings. The old workers serve until new ones are ready."""
-        if builder.mode.queue is not self.builder.mode.queue:
+        if builder.spec.sequence_batching != self.spec.sequence_batching:
             raise InvalidModel(f"Register {self.spec.label} again to turn sequenceBatching on or off")
-        if self.needs_process:
-            builder.move(self.needs_process)
+        if self._always_in_process:
+            builder.move(self._always_in_process)
         self.builder, self.spec = builder, builder.spec
         self.queue.configure(builder.spec, builder.mode.call_size)
-        self._proven, self._edited = False, True
-        self.size = self.loaded_size = None
+        self._proven, self._edited, self._backoff = False, True, Backoff()
+        self._description = self.size = self.loaded_size = self.load_failure = None
         for worker in self.workers:
             worker.outdated = True
-        self._try_afresh()
+        self._shared.targets_changed()
+        self.reconcile()
 
-    def move(self, reason: str) -> bool:
-        """Go over to processes, if the model is free to. Its threads serve until the children are ready."""
+    def move(self, reason: str, *, for_good: bool = False) -> bool:
+        """Go over to processes, if the model is free to. Its threads serve until the children are ready.
+
+        New code gets a fresh chance in a thread, unless the move is `for_good`.
+        """
+        if for_good:
+            self._always_in_process = reason
         if not self.builder.move(reason):
             return False
         log.warning("Moving to a process because %s", reason, extra={"model": self.spec.label})
@@ -109,43 +348,130 @@ class Pool(Roster):
             worker.outdated |= worker.runner.shares_gil
         return True
 
+    def recycle(self, worker: Worker, after: str) -> None:
+        if worker.state is State.READY and not worker.outdated:
+            log.info("Recycling after %s", after, extra=worker.tags)
+            worker.outdated = True
+            self.reconcile()
+
+    def drop_background(self) -> None:
+        """End all background requests, and the children that are running nothing else."""
+        for job in [job for job in self.queue.unanswered if job.request.background]:
+            job.fail(Preempted())
+        for worker in [] if self.queue.has_client_sequences else list(self.workers):
+            if worker.runner.killable and worker.in_flight.close_if_background():
+                self._discard(worker, "a client needs it")
+                worker.interrupt()
+
     def abort(self, error: ServingError) -> None:
         """Answer every request with `error`, and stop every worker now."""
-        self.min_workers = self.max_workers = self.target = 0
-        self.waking = False
         for job in list(self.queue.unanswered):
             job.fail(error)
         for worker in list(self.workers):
             leaving = worker.state is State.DRAINING  # If it is stuck, the watchdog will no longer see it.
-            held = self._discard(worker, error.message)
-            if held or leaving or not worker.loaded:
-                worker.runner.interrupt(lambda location, stack: None)
-        self.reconcile()
+            if self._discard(worker, error.message) or leaving or not worker.loaded:
+                worker.interrupt()
+        self.scale(0, 0)
 
-    def _has_free_worker(self, status: Status) -> bool:
-        if self.may_sleep and status is not Status.READY:  # Or no request could ever wake it.
-            return True
-        free = sum(worker.state is State.READY and not worker.busy for worker in self.workers)
-        return len(self.queue) < free * self.spec.batch_size
+    def note_failed_load(self, failure: Failure, event: str, tags: Tags) -> None:
+        """Requests are refused from the next `reconcile` on, until `forget_failed_load` or a good load."""
+        self._proven, self.load_failure = False, failure
+        self._backoff.failed(clock.now())
+        self._record(failure, event, tags)
 
-    def _build_worker(self) -> Worker:
-        reason, self._next_in_process = self._next_in_process, ""
-        at_startup = self.at_startup and not self.has_loaded
-        taken = [worker.device for worker in self.workers if not worker.outdated]
-        return self.builder.build(
-            self, at_startup=at_startup, process_reason=reason, taken=taken, alone=self.max_workers == 1
-        )
+    def forget_failed_load(self) -> None:
+        self.load_failure = None
+
+    def note_size(self, worker: Worker, size: Size) -> None:
+        """Take a new measurement of a worker that is serving."""
+        worker.size = size
+        self.size = largest([each.size for each in self.workers if each.size and not each.outdated])
+
+    # Meeting the target.
+
+    def reconcile(self) -> None:
+        now = clock.now()
+        self._expire(now)
+        unready = self.target and self.status in (Status.LOADING, Status.FAILED)
+        self.unready_since = min(self.unready_since, now) if unready else math.inf
+        self.stopped = [worker for worker in self.stopped if worker.thread.is_alive()]
+        self._retire_surplus()
+        if now >= self.next_try and not self._awaited_reports:
+            self._start_missing()
+        self._announce_change()
+        if self.load_failure and not self._ready():
+            for job in self.queue.waiting():
+                job.fail(_not_loaded(self.spec.label, self.load_failure))
+        elif self.queue and not self.target:
+            self._scaling.on_changed()
+
+    def _expire(self, now: float) -> None:
+        if expired := self.queue.pop_expired(now):
+            limit = f"clientTimeoutInMills ({self.spec.client_timeout_ms:g} ms)"
+            _time_out(expired, f"The request waited for model {self.spec.label} past its {limit}")
+        self.queue.sweep(now, scaled_to_zero=not self.enabled)
+        self._reruns.expire(now)
+        if now - self.queue.client_waiting_since() > max(PREEMPT_AFTER_S, self.load_s):
+            held = [worker.jobs for worker in self._ready()]
+            if all(held) and any(job.request.background for jobs in held for job in jobs):
+                self.drop_background()
+
+    def _retire_surplus(self) -> None:
+        # An idle worker goes before a busy one, since its memory comes back at once.
+        ready = sorted(self._ready(), key=lambda worker: (worker.outdated, not worker.busy))
+        room = self.target - sum(not worker.outdated for worker in ready)
+        loading = [worker for worker in self.workers if worker.state is State.LOADING]
+        surplus = [*ready[self.target :], *[w for w in loading if not w.outdated][max(room, 0) :]]
+        # An outdated load is let finish: it may serve while its replacement starts.
+        for worker in surplus + [worker for worker in loading if worker.outdated and room <= 0]:
+            worker.become(State.DRAINING, "no longer needed")
+            if not worker.loaded and worker.runner.killable:
+                worker.interrupt()
+
+    def _start_missing(self) -> None:
+        current = [worker for worker in self.workers if not worker.outdated]
+        missing = self.target - len(current)
+        if missing > 0 and not self._proven:
+            missing = 0 if any(worker.state is State.LOADING for worker in current) else 1
+        for _ in range(missing):
+            reason, self._next_in_process = self._next_in_process, ""
+            worker = self.builder.build(
+                self,
+                at_startup=self.at_startup and not self.has_loaded,
+                process_reason=reason,
+                taken=[worker.device for worker in self.workers if not worker.outdated],
+                alone=self.max_workers <= 1,
+            )
+            self.workers.append(worker)
+            try:
+                worker.thread.start()
+            except RuntimeError as error:  # The machine has no thread to spare.
+                self._discard(worker, "could not start")
+                self._load_failed(worker, Failure.from_exception("load", error, self.spec.model_dir))
+                return
+
+    def _discard(self, worker: Worker, why: str) -> list[Job]:
+        """Stop it, and return the jobs that it held."""
+        self.workers.remove(worker)
+        self.stopped.append(worker)
+        jobs = worker.stop(why)
+        for batch in worker.in_flight.running:
+            self._shared.observer.batch_lost(self.spec, time.monotonic() - batch.started, batch.jobs, why)
+        return jobs
 
     # What workers report.
+
+    def too_large(self, worker: Worker) -> str:
+        return self._scaling.too_large(worker)
 
     def on_loaded(self, worker: Worker, outcome: Outcome, load_s: float) -> None:
         if worker.state is not State.LOADING:
             return
         if self.status is not Status.READY:
-            self.ready_since, self.load_s = time.monotonic(), load_s
-        self._note_size(worker)
+            self.ready_since, self.load_s = clock.now(), load_s
         worker.loaded = self.has_loaded = True
-        self.about = outcome.about
+        self._note_loaded_size(worker)
+        self._note_description(worker, outcome)
         self.builder.note_loaded(worker)
         worker.become(State.READY, "loaded")
         if not worker.outdated:
@@ -155,11 +481,6 @@ class Pool(Roster):
         self._shared.observer.worker_loaded(self.spec, worker.id, load_s)
         self._shared.observer.recorded(self.spec, outcome.samples)
         self.reconcile()
-
-    def _note_size(self, worker: Worker) -> None:
-        if worker.size and not worker.outdated:
-            self.loaded_size, self.size = worker.size, sizes.largest([worker.size, self.size or worker.size])
-            self.on_demand_changed()
 
     def on_outcome(self, worker: Worker, jobs: list[Job], outcome: Outcome) -> None:
         if outcome.fault is not None:
@@ -173,19 +494,21 @@ class Pool(Roster):
         if not worker.handled and self.load_failure is None:
             # Only now, or a worker that loads and then dies would restart in a spin.
             self._backoff = Backoff()
-        worker.handled += (answered := sum([job.done for job in jobs]))
-        self.answered += answered
+        for job in jobs:
+            worker.handled += job.done
+            self.answered += job.done
         self.batches += 1
+        self.handler_s += outcome.handler_s
         self._shared.observer.batch_finished(self.spec, len(jobs), outcome.handler_s, jobs, outcome.stages)
         if outcome.about:
-            self.about |= outcome.about
+            self._note_description(worker, outcome)
         if outcome.samples:
             self._shared.observer.recorded(self.spec, outcome.samples, jobs)
         if 0 < self.spec.recycle_after_requests <= worker.handled:
             self.recycle(worker, f"{worker.handled} requests")
 
     def on_stopped(self, worker: Worker, fault: Fault | None) -> None:
-        if worker.state is State.STOPPED:  # The watchdog has answered for it.
+        if worker.state is State.STOPPED:  # The pool has discarded it already.
             return
         unwanted_load = worker.state is State.DRAINING and not worker.loaded
         jobs = self._discard(worker, fault.message if fault else "drained")
@@ -193,49 +516,21 @@ class Pool(Roster):
             self._recover(worker, [job for job in jobs if not job.done], fault)
         self.reconcile()
 
-    def _recover(self, worker: Worker, jobs: list[Job], fault: Fault) -> None:
-        if fault.remedy is Remedy.MOVE_ONCE:
-            self._next_in_process = fault.message
-        elif fault.remedy is Remedy.MOVE:
-            self._leave_threads(worker, jobs, fault)
-        elif fault.failure is not None and fault.failure.type == NO_ROOM and worker.size:
-            self._note_size(worker)
-            self._load_failed(worker, fault.failure)
-        elif fault.failure is not None and not worker.loaded:
-            failure, again = replace(fault.failure, kind="load"), self.builder.may_have_left_something(worker)
-            if again and not worker.outdated and self.move(f"{rules.FAILED_AGAIN} ({failure.type})"):
-                self._record(failure, "Failed to load (trying in a process)", worker.tags)
-            else:
-                self._load_failed(worker, failure)
-        else:
-            unseen = fault.remedy is Remedy.REQUEUE
-            if (unseen or not jobs) and not worker.handled:
-                self._backoff.failed(time.monotonic())
-            self._report(worker, [] if unseen else jobs, fault)
-            lost = self._reruns.requeue(worker, jobs, fault)
-            self._answer(worker, lost, fault, splittable=not unseen and runs_one_batch(worker))
-            self._count_restart()
+    def _note_description(self, worker: Worker, outcome: Outcome) -> None:
+        names = {"preprocessWorkers": "preprocess_workers"}
+        told: dict[str, Any] = {names.get(k, k): v for k, v in outcome.about.items()}
+        worker.description = (
+            replace(worker.description, **told) if worker.description else Description(**told)
+        )
+        if not worker.outdated:
+            self._description = worker.description
 
-    def _leave_threads(self, worker: Worker, jobs: list[Job], fault: Fault) -> None:
-        self.move(fault.message)
-        if not (lost := self._reruns.requeue(worker, jobs, fault)):
-            return
-        log.warning("The requests in hand are not run again in the process. %s", REMEDY, extra=worker.tags)
-        for job in lost:
-            message = (
-                "The model had to move to a process in the middle of this request, and did not finish it"
-            )
-            job.fail(ServingError(f"{message} (request {job.request.id})"))
-        # Requests wait for the child: each of the other threads would lose some in the same way.
-        for other in self.workers:
-            if other.runner.shares_gil and other.state is State.READY:
-                other.become(State.DRAINING, fault.message)
+    def _note_loaded_size(self, worker: Worker) -> None:
+        if worker.size and not worker.outdated:
+            self.loaded_size, self.size = worker.size, largest([worker.size, self.size or worker.size])
+            self._scaling.on_changed()
 
     # What the watchdog reports.
-
-    def on_expired(self, jobs: list[Job]) -> None:
-        limit = f"clientTimeoutInMills ({self.spec.client_timeout_ms:g} ms)"
-        _time_out(jobs, f"The request waited for model {self.spec.label} past its {limit}")
 
     def on_overdue(self, worker: Worker) -> None:
         """Its clients are answered now. The line that it hung on is recorded once the runner has found it."""
@@ -266,28 +561,67 @@ class Pool(Roster):
 
         worker.runner.interrupt(lambda location, stack: self._shared.inbox.post(report, location, stack))
 
-    def on_stall(self, stalled_s: float, culprits: list[Worker]) -> None:
-        """The whole server stood still. That counts only against the deadlines of `culprits`."""
-        for worker in list(self.workers):
-            if worker not in culprits:
-                worker.extend_deadline(stalled_s)
-                continue
-            message = f"native code held the GIL, and the whole server stood still for {stalled_s:.1f} s"
-            self._record(Failure(kind="stall", type="Stall", message=message), "Stalled", worker.tags)
-            self.move(rules.STALLED)
-            # Requests wait for the child: serving them from the thread could stall the server again.
-            if not self.builder.placement.in_server and worker.state is State.READY:
-                worker.become(State.DRAINING, rules.STALLED)
+    def on_stall(self, worker: Worker, stalled_s: float) -> None:
+        message = f"native code held the GIL, and the whole server stood still for {stalled_s:.1f} s"
+        self._record(Failure(kind="stall", type="Stall", message=message), "Stalled", worker.tags)
+        self.move(rules.STALLED)
+        # Requests wait for the child: serving them from the thread could stall the server again.
+        if not self.builder.placement.in_server and worker.state is State.READY:
+            worker.become(State.DRAINING, rules.STALLED)
 
-    def recycle(self, worker: Worker, after: str) -> None:
-        if worker.state is State.READY and not worker.outdated:
-            log.info("Recycling after %s", after, extra=worker.tags)
-            worker.outdated = True
-            self.reconcile()
+    # Failures.
 
-    def _count_restart(self) -> None:
-        self.restarts += 1
-        self._shared.observer.worker_restarted(self.spec)
+    def _recover(self, worker: Worker, jobs: list[Job], fault: Fault) -> None:
+        if fault.remedy is Remedy.MOVE_ONCE:
+            self._next_in_process = fault.message
+        elif fault.remedy is Remedy.MOVE:
+            self._leave_threads(worker, jobs, fault)
+        elif fault.failure is not None and fault.failure.type == NO_ROOM and worker.size:
+            self._note_loaded_size(worker)
+            self._load_failed(worker, fault.failure)
+        elif fault.failure is not None and not worker.loaded:
+            failure, again = replace(fault.failure, kind="load"), self.builder.may_have_left_something(worker)
+            if again and not worker.outdated and self.move(f"{rules.FAILED_AGAIN} ({failure.type})"):
+                self._record(failure, "Failed to load (trying in a process)", worker.tags)
+            else:
+                self._load_failed(worker, failure)
+        else:
+            unseen = fault.remedy is Remedy.REQUEUE
+            if (unseen or not jobs) and not worker.handled:
+                self._backoff.failed(clock.now())
+            self._report(worker, [] if unseen else jobs, fault)
+            lost = self._reruns.requeue(worker, jobs, fault)
+            fail_jobs(worker, lost, fault)
+            self._count_restart()
+
+    def _leave_threads(self, worker: Worker, jobs: list[Job], fault: Fault) -> None:
+        self.move(fault.message)
+        if not (lost := self._reruns.requeue(worker, jobs, fault)):
+            return
+        log.warning("The requests in hand are not run again in the process. %s", REMEDY, extra=worker.tags)
+        message = "The model had to move to a process in the middle of this request, and did not finish it"
+        for job in lost:
+            job.fail(ServingError(f"{message} (request {job.request.id})"))
+        # Requests wait for the child: each of the other threads would lose some in the same way.
+        for other in self._ready():
+            if other.runner.shares_gil:
+                other.become(State.DRAINING, fault.message)
+
+    def _load_failed(self, worker: Worker, failure: Failure) -> None:
+        # An outdated worker's code or placement has been replaced since.
+        if worker.outdated or self._scaling.on_load_failed(failure, worker.tags):
+            return
+        self._proven, self.load_failure = False, failure
+        give_up_after_s = None if self.has_loaded else self.spec.max_retry_timeout_s
+        if self._edited and self.status is Status.READY:  # The old code serves until the next edit.
+            give_up_after_s = 0
+        self._backoff.failed(now := clock.now(), give_up_after_s=give_up_after_s)
+        then = "giving up" if math.isinf(self.next_try) else f"trying again in {self.next_try - now:.0f} s"
+        self._record(failure, f"Failed to load ({then})", worker.tags)
+
+    def _fail(self, worker: Worker, jobs: list[Job], fault: Fault) -> None:
+        self._report(worker, jobs, fault)
+        fail_jobs(worker, jobs, fault)
 
     def _report(self, worker: Worker, jobs: list[Job], fault: Fault) -> None:
         if fault.failure is not None:
@@ -295,17 +629,28 @@ class Pool(Roster):
             tags = worker.tags | {"request": jobs[0].request.id} if jobs else worker.tags
             self._record(fault.failure, event, tags)
 
-    def _fail(self, worker: Worker, jobs: list[Job], fault: Fault) -> None:
-        self._report(worker, jobs, fault)
-        self._answer(worker, jobs, fault, splittable=fault.remedy in (Remedy.SPLIT, Remedy.HALVE))
+    def _record(self, failure: Failure, event: str, tags: Tags) -> None:
+        last = self.failures[-1] if self.failures else None
+        repeat = failure.kind == "load" and last is not None and last.traceback == failure.traceback
+        self.failures.append(failure)
+        self._shared.observer.failed(self.spec, failure)
+        extra = {**tags, "traceback": "" if repeat else failure.traceback}
+        log.error("%s: %s", event, failure.summary, extra=extra)
+        self._announce_change()
 
-    def _answer(self, worker: Worker, jobs: list[Job], fault: Fault, *, splittable: bool) -> None:
-        """Jobs whose clients have left count too, since the fault may quote their requests."""
-        if len(jobs) > 1 and not all(job.done for job in jobs):
-            splittable &= not (worker.in_flight.mode.stateful or any(job.streaming for job in jobs))
-            fault = fail_together(fault, [job.request.id for job in jobs], worker.spec, splittable=splittable)
-        for job in jobs:
-            job.fail(fault.to_error(job.request.id))
+    def _count_restart(self) -> None:
+        self.restarts += 1
+        self._shared.observer.worker_restarted(self.spec)
+
+
+def _for_clients(jobs: list[Job]) -> list[Job]:
+    return [job for job in jobs if not job.request.background]
+
+
+def _not_loaded(label: str, failure: Failure) -> Unavailable:
+    if failure.type == NO_ROOM:
+        return Unavailable(f"Model {label} can never fit: {failure.message}")
+    return Unavailable(f"Model {label} failed to load ({failure.type}); its description has the cause")
 
 
 def _time_out(jobs: list[Job], message: str) -> None:

@@ -1,6 +1,7 @@
-"""What becomes of the jobs in the hands of a worker that dies: which run again, with whom, and until when."""
+"""What becomes of the jobs of a batch that fails: which run again, with which others, and until when."""
 
 from workers.errors import ServingError
+from workers.handling.repeats import fail_together
 from workers.job import Job
 from workers.outcome import Fault, Remedy
 from workers.scheduling.queue import BatchQueue
@@ -17,9 +18,8 @@ class Reruns:
 
     def requeue(self, worker: Worker, jobs: list[Job], fault: Fault) -> list[Job]:
         """Put back the jobs that may run again, and return those that must fail."""
-        if (
-            fault.remedy is not Remedy.REQUEUE and not worker.in_flight.mode.repeatable
-        ):  # The handler saw them.
+        handler_saw_them = fault.remedy is not Remedy.REQUEUE
+        if handler_saw_them and not worker.in_flight.mode.repeatable:
             return jobs
         if any(job.streaming for job in jobs) and fault.remedy is Remedy.REPLACE:
             return jobs
@@ -27,7 +27,7 @@ class Reruns:
         if fault.remedy is not Remedy.REPLACE and all(job.requeues < MAX_REQUEUES for job in fresh):
             for job in fresh:
                 job.requeues += 1
-        elif len(fresh) > 1 and runs_one_batch(worker) and not worker.in_flight.mode.stateful:
+        elif len(fresh) > 1 and _runs_one_batch(worker) and not worker.in_flight.mode.stateful:
             self._halve(fresh, worker.in_flight.deadline, fault)
         else:
             return jobs
@@ -42,7 +42,7 @@ class Reruns:
                 del self._limits[job]
 
     def _halve(self, jobs: list[Job], deadline: float, fault: Fault) -> None:
-        """One request may have killed the worker. Each death halves its company, until it is alone."""
+        """Split the batch after each death, until the request that causes it runs alone."""
         middle = len(jobs) // 2
         for half in jobs[:middle], jobs[middle:]:
             group = object()
@@ -51,6 +51,17 @@ class Reruns:
                 self._limits.setdefault(job, (deadline, fault.to_error(job.request.id)))
 
 
-def runs_one_batch(worker: Worker) -> bool:
+def fail_jobs(worker: Worker, jobs: list[Job], fault: Fault) -> None:
+    """Jobs whose clients have left count too, since the fault may quote their requests."""
+    if len(jobs) > 1 and not all(job.done for job in jobs):
+        killed_it = fault.remedy is Remedy.REPLACE and _runs_one_batch(worker)
+        splittable = killed_it or fault.remedy in (Remedy.SPLIT, Remedy.HALVE)
+        splittable &= not (worker.in_flight.mode.stateful or any(job.streaming for job in jobs))
+        fault = fail_together(fault, [job.request.id for job in jobs], worker.spec, splittable=splittable)
+    for job in jobs:
+        job.fail(fault.to_error(job.request.id))
+
+
+def _runs_one_batch(worker: Worker) -> bool:
     """Async calls are not one batch: their halves would be in the next worker together again."""
     return worker.in_flight.mode.in_order or not worker.in_flight.mode.depth

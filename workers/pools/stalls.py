@@ -9,7 +9,7 @@ from workers.pools.monitor import CrashMonitor, GilSample
 from workers.scheduling.worker import Worker
 
 MIN_STALL_S = 1.0
-_ENOUGH_LOCKED_OUT_S = 5.0  # A witness stops testifying in a long stall.
+_ENOUGH_LOCKED_OUT_S = 5.0  # The crash monitor stops sampling in a long stall.
 _PROBE_S = 0.002  # It is below the switch interval, so we keep the GIL throughout.
 
 
@@ -40,7 +40,7 @@ class StallDetector:
         used_s = {w: self._cpu_s[w] - cpu_s[w] for w in running if w in cpu_s and w in self._cpu_s}
         running = _still_suspect(running, used_s, seen, stalled_s)
         burning = [worker for worker in running if used_s.get(worker, 0) > stalled_s / 8]
-        # Loading a native library holds the GIL too, but only once. With no witness, it may be a pause.
+        # Loading a native library holds the GIL too, but only once. With no monitor, it may be a pause.
         explained = seen is None or any(not worker.loaded for worker in threads)
         return stalled_s, self._blame(burning or ([] if explained else running), stalled_s)
 

@@ -1,7 +1,6 @@
 """The one task that keeps time for every pool. It detects what is late or stuck, and tells the pool."""
 
 import contextlib
-import time
 from collections.abc import Callable
 from typing import TypeVarTuple
 from weakref import WeakKeyDictionary
@@ -9,6 +8,7 @@ from weakref import WeakKeyDictionary
 import anyio
 import psutil
 
+from workers import clock
 from workers.logs import log
 from workers.placement import rules
 from workers.pools.builder import Shared
@@ -17,7 +17,6 @@ from workers.pools.pool import Pool
 from workers.pools.stalls import StallDetector
 from workers.scheduling.worker import Worker
 
-TICK_S = 0.1
 STUCK_AFTER_S = 0.5  # How long an interrupted thread has to end.
 MEMORY_CHECK_S = 1.0
 
@@ -28,26 +27,33 @@ class Watchdog:
     def __init__(self, pools: Callable[[], list[Pool]], shared: Shared) -> None:
         self.fatal = ""  # Why only a restart of the server can help.
         self.draining = False
-        self._stalls, self._hogs = StallDetector(TICK_S, shared.monitor), HogDetector()
+        self._stalls, self._hogs = StallDetector(clock.TICK_S, shared.monitor), HogDetector()
         self._pools = pools
         self._shared = shared
         self._overdue_at: WeakKeyDictionary[Worker, float] = WeakKeyDictionary()
         self._next_memory_check = 0.0
 
     async def run(self) -> None:
-        while True:
-            await anyio.sleep(TICK_S)
-            pools = self._pools()
-            self.guarded(self._check_threads, pools)
-            # First, so that a batch that has finished is not taken for overdue.
-            self.guarded(self._drain_inbox)
-            now = time.monotonic()
-            for pool in pools:
-                if not pool.at_rest:
-                    self.guarded(self._check, pool, now)
-            if now >= self._next_memory_check:
-                self._next_memory_check = now + MEMORY_CHECK_S
-                self.guarded(_recycle_large, pools)
+        clock.tick()
+        try:
+            while True:
+                await anyio.sleep(clock.TICK_S)
+                self._tick(clock.tick())
+        finally:
+            clock.tick(last=True)
+
+    def _tick(self, paused_s: float) -> None:
+        pools = self._pools()
+        self.guarded(self._check_threads, pools, paused_s)
+        # First, so that a batch that has finished is not taken for overdue.
+        self.guarded(self._drain_inbox)
+        now = clock.now()
+        for pool in pools:
+            if not pool.at_rest:
+                self.guarded(self._check, pool, now)
+        if now >= self._next_memory_check:
+            self._next_memory_check = now + MEMORY_CHECK_S
+            self.guarded(_recycle_large, pools)
 
     def guarded(self, check: Callable[[*Args], None], *args: *Args) -> None:
         """After a bug of ours, the other deadlines are worth keeping until whoever watches /livez acts."""
@@ -65,17 +71,18 @@ class Watchdog:
         if error is not None:
             raise error
 
-    def _check_threads(self, pools: list[Pool]) -> None:
+    def _check_threads(self, pools: list[Pool], paused_s: float) -> None:
         workers = {worker: pool for pool in pools for worker in pool.workers}
         for hog in self._hogs.check(list(workers)):
             workers[hog].move(rules.HOGGED)
         stalled_s, culprits = self._stalls.check(list(workers))
-        for pool in pools if stalled_s else ():
-            pool.on_stall(stalled_s, culprits)
+        for worker in culprits:
+            worker.in_flight.charge(
+                paused_s
+            )  # The clock has left it out, which is right only for the others.
+            workers[worker].on_stall(worker, stalled_s)
 
     def _check(self, pool: Pool, now: float) -> None:
-        if expired := pool.queue.pop_expired(now):
-            pool.on_expired(expired)
         for worker in [worker for worker in pool.workers if now >= worker.deadline]:
             self._overdue_at[worker] = now
             pool.on_overdue(worker)

@@ -18,6 +18,6 @@ def usage_of(pool: Pool) -> Usage:
     return Usage(
         sum(size.own for size, _ in measured) + max((size.shared for size, _ in measured), default=0),
         sum(size.gpu * len(sizes.gpus_of(device)) for size, device in measured),
-        sizes.taken(pool.size, ["cpu"] * pool.least)[sizes.MEMORY] if pool.size else None,
+        sizes.taken(pool.size, ["cpu"] * max(pool.min_workers, 1))[sizes.MEMORY] if pool.size else None,
         pool.used_at,
     )

@@ -1,17 +1,17 @@
 """One batch in a worker's hands. To the handler it is a call, and the channel to its clients."""
 
-import math
 import time
 from collections.abc import Callable, Mapping
 from typing import Protocol
 
+from workers import clock
 from workers.job import Job
 from workers.messages import Reply
 from workers.outcome import Fault, Outcome
 
 
 class Holder(Protocol):
-    """The flight that a batch is part of."""
+    """The `InFlightBatches` that a batch is one of."""
 
     def send(self, batch: "Batch", pieces: Mapping[int, Reply | Fault]) -> None: ...
 
@@ -19,15 +19,16 @@ class Holder(Protocol):
 
 
 class Batch:
-    def __init__(self, key: int, jobs: list[Job], holder: Holder) -> None:
+    def __init__(self, key: int, jobs: list[Job], holder: Holder, allowed_s: float) -> None:
         self.key = key
         self.jobs = jobs
         self.requests = [job.request for job in jobs]
-        self.started = time.monotonic()
-        self.deadline = math.inf  # The flight sets it, and the watchdog reads it.
+        self.started = time.monotonic()  # For measuring, so a pause counts.
+        now = clock.now()
+        self.deadline = now + allowed_s  # Its holder moves it, and the watchdog reads it.
         self._holder = holder
         for job in jobs:
-            job.queue_s = job.queue_s or self.started - job.arrived
+            job.queue_s = job.queue_s or now - job.arrived
 
     def send(self, pieces: Mapping[int, Reply | Fault]) -> None:
         self._holder.send(self, pieces)

@@ -32,8 +32,8 @@ class Steps(InFlightBatches):
             return live
         return live + self._queue.take_now(room, self._consumer)
 
-    def _hold(self, jobs: list[Job], deadline: float) -> Batch | None:
-        if batch := super()._hold(jobs, deadline):
+    def _hold(self, jobs: list[Job], allowed_s: float) -> Batch | None:
+        if batch := super()._hold(jobs, allowed_s):
             # As in TorchServe, a request's payload is there on its first step only.
             batch.requests = [replace(j.request, fields=[]) if j.streaming else j.request for j in jobs]
         return batch

@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
+from workers import clock
 from workers.errors import TimedOut
 from workers.job import Job
 from workers.messages import Reply
@@ -54,7 +55,7 @@ class InFlightBatches:
         self._keys = itertools.count()
         self._batches: dict[int, Batch] = {}
         self._halves: deque[Batch] = deque()  # These are in `_batches` too, and have yet to run.
-        self._lock = threading.Lock()  # A batch is taken before the flight closes, or is put back.
+        self._lock = threading.Lock()  # A batch is taken before `close`, or is put back.
         self._changed = threading.Event()
         self._closed = False
         self._waiting_for_client = False
@@ -81,10 +82,17 @@ class InFlightBatches:
         deadlines = [] if self._waiting_for_client else [batch.deadline for batch in self.running]
         return min(deadlines, default=self._end_by)
 
-    def extend(self, seconds: float) -> None:
-        self._end_by += seconds
+    def charge(self, paused_s: float) -> None:
+        """Count a pause that this worker caused against its batches, as far as they were there for it."""
         for batch in self.batches:
-            batch.deadline += seconds
+            batch.deadline -= min(paused_s, time.monotonic() - batch.started)
+
+    def close_if_background(self) -> bool:
+        """Take no more batches if it is busy, and only with background requests. True if so."""
+        with self._lock:
+            if only_background := bool(jobs := self.jobs) and all(job.request.background for job in jobs):
+                self._closed = True
+        return only_background
 
     def close(self) -> None:
         """Take no more batches."""
@@ -110,11 +118,11 @@ class InFlightBatches:
                 self._changed.wait()
                 self._changed.clear()
             elif leaving:
-                self._end_by = time.monotonic() + WIND_DOWN_S
+                self._end_by = clock.now() + WIND_DOWN_S
                 return
             elif not (jobs := self._next_jobs()):
                 leaving = not self._halves and self._consumer.should_stop()
-            elif batch := self._hold(jobs, time.monotonic() + self._allowed_s):
+            elif batch := self._hold(jobs, self._allowed_s):
                 yield batch
 
     def send(self, batch: Batch, pieces: Mapping[int, Reply | Fault]) -> None:
@@ -127,21 +135,22 @@ class InFlightBatches:
                 self._inbox.post(job.deliver, piece)
                 received = True
         if received:  # Pieces that nobody receives buy no time.
-            batch.deadline = time.monotonic() + self._allowed_s
+            batch.deadline = clock.now() + self._allowed_s
 
     def finish(self, batch: Batch, outcome: Outcome) -> None:
         if outcome.fault is not None and self._should_split(batch.jobs, outcome.fault):
             middle = len(batch.jobs) // 2
             for half in batch.jobs[middle:], batch.jobs[:middle]:
                 jobs = [job for job in half if not job.done]
-                if jobs and (again := self._hold(jobs, batch.deadline)):  # The deadline is the whole's.
+                # The halves keep the deadline of the whole.
+                if jobs and (again := self._hold(jobs, batch.deadline - clock.now())):
                     self._halves.appendleft(again)
         else:
             self._inbox.post(self._on_outcome, batch.jobs, outcome)
         self.last_batch_times = (batch.started, time.monotonic())
         if self.mode.in_order:
             for waiting in self.batches:
-                waiting.deadline = time.monotonic() + self._allowed_s
+                waiting.deadline = clock.now() + self._allowed_s
         del self._batches[batch.key]
         if self.mode.depth:
             self._wake()
@@ -156,9 +165,8 @@ class InFlightBatches:
     def _should_not_wait(self) -> bool:
         return self._closed or bool(self._halves) or self._consumer.should_stop()
 
-    def _hold(self, jobs: list[Job], deadline: float) -> Batch | None:
-        batch = Batch(next(self._keys), jobs, self)
-        batch.deadline = deadline
+    def _hold(self, jobs: list[Job], allowed_s: float) -> Batch | None:
+        batch = Batch(next(self._keys), jobs, self, allowed_s)
         with self._lock:
             if not self._closed:
                 self._batches[batch.key] = batch
@@ -179,16 +187,17 @@ class InFlightBatches:
         """Block until the client has room for `piece`. False if it has left, or read nothing in time."""
         if job.wait_for_room(piece, 0):
             return not job.done
-        started, self._waiting_for_client = time.monotonic(), True
+        started, self._waiting_for_client = clock.now(), True
         try:
             while not job.wait_for_room(piece, 0.25):
                 limit_s = self._spec.response_timeout_s
                 if self._queue or len(self.jobs) > 1:
                     limit_s = min(limit_s, SLOW_CLIENT_S)
-                if time.monotonic() - started >= limit_s:
+                if clock.now() - started >= limit_s:
                     self._inbox.post(job.fail, TimedOut(f"The client read nothing for {limit_s:g} s"))
                     return False
             return not job.done
         finally:
-            self.extend(time.monotonic() - started)
+            for batch in self.batches:
+                batch.deadline += clock.now() - started
             self._waiting_for_client = False

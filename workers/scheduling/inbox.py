@@ -12,7 +12,8 @@ Args = TypeVarTuple("Args")
 class Inbox:
     """Runs posted calls on the loop, in order, with one wake-up for as many as have gathered.
 
-    It takes no lock: an overdue handler may be interrupted anywhere, also while it posts.
+    It takes no lock: an overdue handler may be interrupted anywhere, also while it posts. It wakes the
+    loop through asyncio, because `anyio.from_thread` would take a lock and wait for each call.
     """
 
     def __init__(self) -> None:

@@ -2,12 +2,12 @@
 
 import math
 import threading
-import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from itertools import islice
 from typing import Protocol
 
+from workers import clock
 from workers.job import Job
 from workers.messages import Request
 from workers.scheduling import policy
@@ -35,14 +35,14 @@ class Consumer(Protocol):
 
 
 class BatchQueue:
-    """A batch forms when a worker is free, from what is waiting then."""
+    """A batch forms when a worker is free, from what is waiting then. Background jobs wait at the back."""
 
     def __init__(self, spec: ModelSpec, call_size: int = 0) -> None:
         self.unanswered: set[Job] = set()  # Waiting or running. Only the event loop changes it.
-        self.open_elsewhere: frozenset[bytes] = frozenset()  # The sequences that another process runs.
         self._lock = threading.Lock()
         self._changed = threading.Condition(self._lock)
         self._waiting: deque[Job] = deque()
+        self._blocked = 0  # How many workers wait for `_changed`.
         self._expired: list[Job] = []
         self.configure(spec, call_size)
 
@@ -66,19 +66,31 @@ class BatchQueue:
     def open_sequences(self) -> frozenset[bytes]:
         return frozenset()
 
+    @property
+    def has_client_sequences(self) -> bool:
+        return False
+
+    def sequence_id(self, request: Request) -> bytes:
+        return b""
+
     def has_sequence_of(self, request: Request) -> bool:
         """Whether the request goes on with a sequence that this queue has open, or knows to be lost."""
         return False
 
     def put(self, job: Job) -> None:
         """The caller has checked that there is room."""
+        waiting = self._waiting
         with self._lock:
             job.queued = True
             self.unanswered.add(job)
-            self._waiting.append(job)
-            self._clients.arrived(len(self.unanswered))
+            if waiting and waiting[-1].request.background and not job.request.background:
+                waiting.insert(next(at for at, other in enumerate(waiting) if other.request.background), job)
+            else:
+                waiting.append(job)
+            if self._batch_size > 1:
+                self._clients.arrived(len(self.unanswered))
             # A worker is woken to start its clock and to leave, not for each job in between.
-            if len(self._waiting) == 1 or self._is_complete(self._waiting):
+            if self._blocked and (len(waiting) == 1 or self._is_complete(waiting)):
                 self._changed.notify()
 
     def put_back(self, jobs: Sequence[Job]) -> None:
@@ -114,6 +126,15 @@ class BatchQueue:
         with self._lock:
             return list(self._waiting)
 
+    def newest_background(self) -> Job | None:
+        with self._lock:
+            return self._waiting[-1] if self._waiting and self._waiting[-1].request.background else None
+
+    def client_waiting_since(self) -> float:
+        """When the first client in the queue came. Infinite if none waits."""
+        with self._lock:
+            return next((job.arrived for job in self._waiting if not job.request.background), math.inf)
+
     def pop_expired(self, now: float) -> list[Job]:
         """The jobs that have waited longer than their clients allow."""
         with self._lock:
@@ -133,14 +154,14 @@ class BatchQueue:
         """Block until there is a batch, or return none once `should_stop`. For worker threads."""
         with self._lock:
             jobs = self._next_batch(should_stop, consumer)
-            if self._waiting:
+            if self._blocked and self._waiting:
                 self._changed.notify()  # What is left, or the wake-up that we used, is another's.
             return jobs
 
     def take_now(self, limit: int, consumer: Consumer) -> list[Job]:
         """Up to `limit` of the jobs that are waiting already, to join a batch that is running."""
         with self._lock:
-            self._set_aside_expired(time.monotonic())
+            self._set_aside_expired(clock.now())
             offered = self._offered_to(consumer)
             return (
                 self._pop_batch(offered, limit, consumer) if offered and not offered[0].request.alone else []
@@ -154,12 +175,12 @@ class BatchQueue:
         limit = consumer.call_size if consumer else self._batch_size
         held_back = False
         while not should_stop():
-            now = time.monotonic()
+            now = clock.now()
             self._set_aside_expired(now)
             offered = self._offered_to(consumer)
             if not offered:
                 held_back = False
-                self._changed.wait()
+                self._wait(None)
                 continue
             if limit == 1 or self._is_complete(offered):
                 return self._pop_batch(offered, limit, consumer)
@@ -170,8 +191,15 @@ class BatchQueue:
                     self._clients.waited_out(len(self.unanswered))
                 return self._pop_batch(offered, limit, consumer)
             held_back = True
-            self._changed.wait(remaining_s)
+            self._wait(remaining_s)
         return []
+
+    def _wait(self, seconds: float | None) -> None:
+        self._blocked += 1
+        try:
+            self._changed.wait(seconds)
+        finally:
+            self._blocked -= 1
 
     def _is_complete(self, offered: Sequence[Job]) -> bool:
         return (
@@ -187,6 +215,8 @@ class BatchQueue:
         else:
             window, group = islice(offered, limit * policy.WINDOW_BATCHES), offered[0].group
             jobs = [job for job in window if job.group is group and not job.request.alone]
+            if jobs[-1].request.background and not jobs[0].request.background:
+                jobs = [job for job in jobs if not job.request.background]
             if self._by_size and len(jobs) > limit:
                 jobs = [jobs[index] for index in policy.choose_by_size([job.size for job in jobs], limit)]
             del jobs[limit:]

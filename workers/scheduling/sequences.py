@@ -1,13 +1,13 @@
 """Sequence batching: requests that share an id go to one worker, one at a time and in order."""
 
 import math
-import time
 import uuid
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from workers.errors import BadRequest, SequenceLost, Unavailable
+from workers import clock
+from workers.errors import BadRequest, Preempted, SequenceLost, Unavailable
 from workers.job import Job
 from workers.messages import Headers, InSequence, Request
 from workers.scheduling.queue import BatchQueue, Consumer
@@ -23,6 +23,7 @@ class _Sequence:
     id: bytes
     opened: float
     active: float
+    background: bool
     worker: Consumer | None = None  # The one that holds its state.
     jobs: list[Job] = field(default_factory=list)  # Unanswered, oldest first.
     taken: int = 0
@@ -40,7 +41,7 @@ class SequenceQueue(BatchQueue):
         self._open: dict[bytes, _Sequence] = {}
         self._sequence_of: dict[Job, _Sequence] = {}
         self._lost: dict[bytes, None] = {}  # In the order in which they were last asked for.
-        self._takers: dict[Consumer, float] = {}  # With the time by which each must leave.
+        self._consumers: dict[Consumer, float] = {}  # With the time by which each must leave.
 
     @property
     def in_use(self) -> bool:
@@ -59,14 +60,20 @@ class SequenceQueue(BatchQueue):
         with self._lock:
             return frozenset(self._open)
 
+    @property
+    def has_client_sequences(self) -> bool:
+        return not all(sequence.background for sequence in self._open.values())
+
+    def sequence_id(self, request: Request) -> bytes:
+        return (request.sequence and request.sequence.id) or _header(request.headers, self._id)
+
     def has_sequence_of(self, request: Request) -> bool:
-        sequence_id = (request.sequence and request.sequence.id) or _header(request.headers, self._id)
-        return any(sequence_id in known for known in (self._open, self._lost, self.open_elsewhere))
+        return (sequence_id := self.sequence_id(request)) in self._open or sequence_id in self._lost
 
     def put(self, job: Job) -> None:
         request, given = job.request, job.request.sequence or InSequence()
         place = InSequence(  # What the protocol did not say, a client may have put in headers.
-            given.id or _header(request.headers, self._id),
+            self.sequence_id(request),
             given.start or _is_set(request.headers, self._start),
             given.end or _is_set(request.headers, self._end),
         )
@@ -104,7 +111,7 @@ class SequenceQueue(BatchQueue):
         with self._lock:
             if sequence := self._sequence_of.pop(job, None):
                 sequence.jobs.remove(job)
-                sequence.active = time.monotonic()
+                sequence.active = clock.now()
                 sequence.closed |= reply is not None and (job.request.sequence or InSequence()).end
                 # Otherwise it would hold one of maxNumSequence places, and nobody could name it to end it.
                 sequence.closed |= sequence.invented and reply is None and not job.streaming
@@ -116,7 +123,7 @@ class SequenceQueue(BatchQueue):
     def sweep(self, now: float, *, scaled_to_zero: bool = False) -> None:
         orphans, self._scaled_to_zero = [], scaled_to_zero
         with self._lock:
-            self._takers = {w: by for w, by in self._takers.items() if not w.stopped}
+            self._consumers = {w: by for w, by in self._consumers.items() if not w.stopped}
             for sequence in list(self._open.values()):
                 if not sequence.jobs and self._has_ended(sequence, now):
                     del self._open[sequence.id]
@@ -124,7 +131,7 @@ class SequenceQueue(BatchQueue):
                     del self._open[sequence.id]
                     self._remember_lost(sequence.id)
                     orphans += [job for job in sequence.jobs if job.queued]
-            if any(worker.retiring for worker in self._takers):
+            if any(worker.retiring for worker in self._consumers):
                 self._changed.notify_all()
         for job in orphans:
             job.fail(self._lost_error())
@@ -132,7 +139,7 @@ class SequenceQueue(BatchQueue):
     def take(self, should_stop: Callable[[], bool], consumer: Consumer | None = None) -> list[Job]:
         assert consumer is not None
         with self._lock:
-            self._takers.setdefault(consumer, math.inf)
+            self._consumers.setdefault(consumer, math.inf)
         return super().take(lambda: should_stop() and not self._stays(consumer), consumer)
 
     def _admit(self, place: InSequence, job: Job) -> _Sequence:
@@ -144,12 +151,12 @@ class SequenceQueue(BatchQueue):
             raise self._lost_error()
         sequence = self._open.get(sequence_id)
         if sequence is None:
-            if len(self._open) >= spec.max_sequences:
+            if len(self._open) >= spec.max_sequences and (job.request.background or not self._preempt()):
                 raise Unavailable(
                     f"Model {spec.label} has maxNumSequence ({spec.max_sequences}) open already"
                 )
             self._lost.pop(sequence_id, None)
-            return _Sequence(sequence_id, job.arrived, job.arrived)
+            return _Sequence(sequence_id, job.arrived, job.arrived, job.request.background)
         if job.arrived - sequence.opened > self._lifetime_s:
             raise SequenceLost(
                 f"This sequence has outlived sequenceTimeoutMSec ({spec.sequence_timeout_ms:g})"
@@ -158,6 +165,16 @@ class SequenceQueue(BatchQueue):
             limit = f"maxSequenceJobQueueSize ({spec.max_sequence_queue_size})"
             raise Unavailable(f"This sequence has {limit} requests waiting already")
         return sequence
+
+    def _preempt(self) -> bool:
+        """End a background sequence, if there is one, to make room for a client's."""
+        if sequence := next((each for each in self._open.values() if each.background), None):
+            for job in list(sequence.jobs):
+                job.fail(Preempted())
+            with self._lock:
+                del self._open[sequence.id]
+                self._remember_lost(sequence.id)
+        return sequence is not None
 
     def _has_ended(self, sequence: _Sequence, now: float) -> bool:
         idle, old = now - sequence.active > self._max_idle_s, now - sequence.opened > self._lifetime_s
@@ -181,15 +198,15 @@ class SequenceQueue(BatchQueue):
         """A worker that is being retired keeps its sequences for up to one `responseTimeout`."""
         if not worker.retiring:
             return False
-        now = time.monotonic()
-        self._takers[worker] = leave_by = min(self._takers[worker], now + self._spec.response_timeout_s)
+        now = clock.now()
+        self._consumers[worker] = leave_by = min(self._consumers[worker], now + self._spec.response_timeout_s)
         own = [sequence for sequence in self._open.values() if sequence.worker is worker]
         return now < leave_by and any(sequence.jobs or not self._scaled_to_zero for sequence in own)
 
     def _offered_to(self, consumer: Consumer | None) -> Sequence[Job]:
         # New sequences go to whichever workers have the fewest.
         load = Counter(sequence.worker for sequence in self._open.values())
-        loads = {worker: load[worker] for worker in self._takers if not worker.should_stop()}
+        loads = {worker: load[worker] for worker in self._consumers if not worker.should_stop()}
         takes_new = consumer in loads and loads[consumer] == min(loads.values())
         # An async call whose client has left is answered for, and still runs.
         running = {job.request.id for job in consumer.jobs} if consumer else set()

@@ -8,7 +8,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Protocol
 
-from workers import host, logs
+from workers import clock, host, logs
+from workers.description import Description
 from workers.failures import NO_ROOM, Failure
 from workers.job import Job
 from workers.outcome import ENDS_WORKER, Fault, Interrupted, Outcome, Remedy
@@ -64,13 +65,13 @@ class WorkerView(Protocol):
     def size(self) -> Size | None: ...
 
 
-class Owner(Protocol):
-    """The pool, as a worker sees it. Its methods are posted to the event loop, never called."""
+class WorkerPool(Protocol):
+    """The pool, as a worker's thread sees it. The `on_` methods are posted to the loop, never called."""
 
     queue: BatchQueue
     torch_threads: int
-    before_load: Callable[[], None]  # These two are called.
-    too_large: Callable[["Worker"], str]
+
+    def too_large(self, worker: "Worker") -> str: ...
 
     def on_loaded(self, worker: "Worker", outcome: Outcome, load_s: float) -> None: ...
 
@@ -80,7 +81,7 @@ class Owner(Protocol):
 
 
 class Worker:
-    """The event loop owns `state`, and the worker's thread takes the batches of `flight`."""
+    """The event loop owns `state`, and the worker's thread takes the batches of `in_flight`."""
 
     gauge: Gauge  # Once it has a size.
 
@@ -92,7 +93,8 @@ class Worker:
         placement: Placement,
         device: str,
         make_runner: Callable[["Worker"], Runner],
-        owner: Owner,
+        before_load: Callable[[], None],
+        pool: WorkerPool,
         inbox: Inbox,
     ) -> None:
         self.id = worker_id
@@ -106,10 +108,12 @@ class Worker:
         self.outdated = False  # Serves only until its replacement is ready.
         self.handled = 0
         self.size: Size | None = None  # Measured once it has loaded.
+        self.description: Description | None = None
         self.cpu_clock: int | None = None
         self.runner = make_runner(self)
-        self.in_flight = mode.in_flight(spec, mode, owner.queue, self, inbox, partial(owner.on_outcome, self))
-        self._owner = owner
+        self.in_flight = mode.in_flight(spec, mode, pool.queue, self, inbox, partial(pool.on_outcome, self))
+        self._pool = pool
+        self._before_load = before_load
         self._inbox = inbox
         self._load_deadline = math.inf
         self._left_loading = threading.Event()
@@ -151,18 +155,18 @@ class Worker:
         self.state = state
         self.outdated |= state is State.DRAINING
         self._left_loading.set()
-        self._owner.queue.wake_all()
+        self._pool.queue.wake_all()
 
-    def extend_deadline(self, seconds: float) -> None:
-        self._load_deadline += seconds
-        self.in_flight.extend(seconds)
+    def interrupt(self) -> None:
+        """End its load or its call, when nobody needs to know which line that was on."""
+        self.runner.interrupt(lambda location, stack: None)
 
     def stop(self, why: str) -> list[Job]:
         """Return the jobs that it was running. Whatever it does from now on is dropped."""
         self.become(State.STOPPED, why)
         self.in_flight.close()
         running = dict.fromkeys(job for batch in self.in_flight.running for job in batch.jobs)
-        self._owner.queue.put_back([job for job in self.jobs if job not in running])
+        self._pool.queue.put_back([job for job in self.jobs if job not in running])
         return list(running)
 
     # The rest runs in the worker's thread.
@@ -184,47 +188,47 @@ class Worker:
             fault = Fault(Remedy.REPLACE, f"Worker died: {failure.type}", failure)
         finally:
             self.in_flight.close()
-            self._inbox.post(self._owner.on_stopped, self, fault)
+            self._inbox.post(self._pool.on_stopped, self, fault)
             self.runner.close()
 
     def _load(self) -> Fault | None:
         timeout_s = self.spec.startup_timeout_s
         if self.runner.killable:  # A thread waits only for others' loads, which are timed.
-            self._load_deadline = time.monotonic() + max(timeout_s, MIN_START_TIMEOUT_S)
-        self._owner.before_load()
+            self._load_deadline = clock.now() + max(timeout_s, MIN_START_TIMEOUT_S)
+        self._before_load()
         if (fault := self.runner.start()) or self.should_stop():
             return fault
         self.gauge = Gauge(self.runner.pids, self.device, in_server=self.placement.in_server)
-        started = time.monotonic()
+        started = clock.now()
         self._load_deadline = started + timeout_s
-        outcome = self.runner.load(self._owner.torch_threads)
+        outcome = self.runner.load(self._pool.torch_threads)
         fault = outcome.fault or warm_up(
-            self.runner, self.spec.warmup, self._owner.torch_threads, outcome.about
+            self.runner, self.spec.warmup, self._pool.torch_threads, outcome.about
         )
-        load_s = time.monotonic() - started
+        load_s = clock.now() - started
         fault = fault or self._weigh()
         self._load_deadline = math.inf
         if outcome.pace is not None:
             self.in_flight.set_pace(outcome.pace)
         if fault is None:
-            self._inbox.post(self._owner.on_loaded, self, outcome, load_s)
+            self._inbox.post(self._pool.on_loaded, self, outcome, load_s)
             # The pool may still discard a worker that it takes to be loading, so that must hold no job.
             self._left_loading.wait()
         return fault
 
     def _weigh(self) -> Fault | None:
         self.size = self.gauge.after_load()
-        why = self._owner.too_large(self)
+        why = self._pool.too_large(self)
         return Fault(Remedy.REPLACE, why, Failure(kind="load", type=NO_ROOM, message=why)) if why else None
 
     def _serve(self) -> Fault | None:
         """Run batches until the worker should stop, or return the fault that ends it."""
         if self.in_flight.mode.depth and not self.should_stop():
-            return self.runner.serve(self.in_flight, self._owner.torch_threads)
+            return self.runner.serve(self.in_flight, self._pool.torch_threads)
         tags = logs.current.tags
         for batch in self.in_flight:
             tags["request"] = batch.requests[0].id
-            outcome = self.runner.run(batch.requests, batch, self._owner.torch_threads)
+            outcome = self.runner.run(batch.requests, batch, self._pool.torch_threads)
             del tags["request"]
             if outcome.fault is not None and outcome.fault.remedy in ENDS_WORKER:
                 return outcome.fault

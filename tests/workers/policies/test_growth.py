@@ -4,20 +4,20 @@ import random
 import pytest
 
 from workers.policies import growth
-from workers.policies.growth import Memory, Trial, Window
+from workers.policies.growth import History, Trial, Window
 
 
 def window(load, answered=100):
     return Window([load] * 10 if isinstance(load, int | float) else load, answered, answered, 1.0)
 
 
-def decide(seen, workers, memory=None, *, least=1, most=8, now=0):
-    memory = memory or Memory(calm_since=0)
-    return growth.decide(seen, memory, workers=workers, least=least, most=most, down_after_s=60, now=now)
+def decide(seen, workers, history=None, *, least=1, most=8, now=0):
+    history = history or History(calm_since=0)
+    return growth.decide(seen, history, workers=workers, least=least, most=most, down_after_s=60, now=now)
 
 
 @pytest.mark.parametrize(
-    ("seen", "workers", "memory", "now", "expected"),
+    ("seen", "workers", "history", "now", "expected"),
     [
         (window(1), 1, None, 0, 1),  # Busy, and nobody waits.
         (window(9), 1, None, 0, 2),
@@ -25,19 +25,19 @@ def decide(seen, workers, memory=None, *, least=1, most=8, now=0):
         (window(4.5), 4, None, 0, 5),
         (window(20), 8, None, 0, 8),
         (window([0] * 7 + [9] * 3), 1, None, 0, 1),  # A burst.
-        (window(9, 190), 2, Memory(0, trial=Trial(1, 100)), 0, 3),
-        (window(9, 110), 2, Memory(0, trial=Trial(1, 100)), 0, 1),
-        (window(1, 100), 2, Memory(0, trial=Trial(1, 100)), 0, 2),  # It has caught up.
-        (window(9), 1, Memory(0, ceiling=1, ceiling_until=50), 49, 1),
-        (window(9), 1, Memory(0, ceiling=1, ceiling_until=50), 50, 2),
+        (window(9, 190), 2, History(0, trial=Trial(1, 100)), 0, 3),
+        (window(9, 110), 2, History(0, trial=Trial(1, 100)), 0, 1),
+        (window(1, 100), 2, History(0, trial=Trial(1, 100)), 0, 2),  # It has caught up.
+        (window(9), 1, History(0, ceiling=1, ceiling_until=50), 49, 1),
+        (window(9), 1, History(0, ceiling=1, ceiling_until=50), 50, 2),
         (window(0, 0), 8, None, 59, 8),
         (window(0, 0), 8, None, 60, 4),
-        (window(0, 0), 8, Memory(0, needed=6), 60, 6),
+        (window(0, 0), 8, History(0, needed=6), 60, 6),
         (window(0, 0), 1, None, 60, 1),
     ],
 )
-def test_the_next_number_of_workers(seen, workers, memory, now, expected):
-    decision = decide(seen, workers, memory, now=now)
+def test_the_next_number_of_workers(seen, workers, history, now, expected):
+    decision = decide(seen, workers, history, now=now)
     assert (decision.workers, bool(decision.why)) == (expected, expected != workers)
 
 
@@ -47,9 +47,9 @@ def test_the_last_worker_goes_only_when_nothing_is_asked(answered, expected):
 
 
 def an_hour_of(seen_with):
-    workers, memory, counts = 1, None, []
+    workers, history, counts = 1, None, []
     for now in range(3600):
-        workers, _, memory = decide(seen_with(workers), workers, memory, now=now)
+        workers, _, history = decide(seen_with(workers), workers, history, now=now)
         counts.append(workers)
     return counts, sum(before != after for before, after in itertools.pairwise(counts))
 

@@ -68,10 +68,22 @@ def test_only_a_model_on_the_full_device_sleeps():
 
 
 @pytest.mark.parametrize(
-    ("timeout_s", "last_used", "expected"), [(0, 0, False), (10, 91, False), (10, 90, True)]
+    ("callers", "most", "expected"),
+    [
+        ({"x": {"a"}}, 20, set()),
+        ({"x": {"a"}}, 19, {"x"}),
+        ({"x": {"a", "b"}}, 29, {"x"}),
+        ({"x": {"a"}, "a": {"b"}}, 29, {"x"}),  # b waits behind a request that waits for x.
+        ({"x": {"a"}, "y": {"b"}}, 29, {"x", "y"}),
+        ({"x": {"a"}, "y": {"b"}}, 30, set()),
+        ({"x": {"a"}, "small": {"b"}}, 21, set()),  # Once b has its answer, x fits.
+    ],
 )
-def test_idling_out(timeout_s, last_used, expected):
-    assert room.has_idled_out(timeout_s, last_used, NOW) is expected
+def test_a_called_model_is_deadlocked_if_waiting_callers_hold_its_room(callers, most, expected):
+    sizes = {"x": 10, "y": 10, "small": 1}
+    needs = {name: {"memory": sizes[name]} for name in callers.keys() & sizes}
+    held = {name: {"memory": 10} for name in "ab"}
+    assert room.deadlocked(needs, callers, held, {"memory": most}) == expected
 
 
 @pytest.mark.parametrize(

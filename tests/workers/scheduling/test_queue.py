@@ -9,9 +9,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
+from workers import clock
 from workers.job import Job
 from workers.messages import Field, Reply, Request
-from workers.scheduling import policy, queue
+from workers.scheduling import policy
 from workers.scheduling.queue import BatchQueue
 from workers.spec import ModelSpec
 
@@ -71,7 +72,7 @@ class QueueMachine(RuleBasedStateMachine):
     @rule()
     def take(self):
         oldest, asked = self.waiting[0], self.clock.now
-        with mock.patch.object(queue, "time", types.SimpleNamespace(monotonic=lambda: self.clock.now)):
+        with mock.patch.object(clock, "now", lambda: self.clock.now):
             batch = self.queue.take(lambda: False)
         assert batch[0] is oldest, "the oldest job always leaves, so none starves"
         assert batch == [job for job in self.waiting if job in batch], "each once, and in order"
