@@ -21,8 +21,8 @@ from app.service.hosts import Hosts
 from app.service.predictions import Predictions
 from app.tracing import open_tracer
 from app.workflows.registry import Workflows
+from workers import clock
 from workers.manager import PoolManager
-from workers.messages import Headers
 from workers.pools.monitor import CrashMonitor
 from workers.spec import ManagerOptions
 
@@ -35,18 +35,25 @@ Args = TypeVarTuple("Args")
 class Server:
     """Create it on the event loop."""
 
-    def __init__(self, settings: Settings, monitor: CrashMonitor | None = None) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        monitor: CrashMonitor | None = None,
+        *,
+        keys: Keys | None = None,
+        make_manager: Callable[[ManagerOptions, Metrics, CrashMonitor | None], PoolManager] = PoolManager,
+    ) -> None:
         self.settings = settings
-        self.keys = self._new_keys()
+        self.keys = keys or Keys(settings)
         self.hosts = Hosts(settings)
         self.metrics = Metrics(settings)
-        self.manager = self._new_manager(monitor)
-        self.registry = self._new_registry()
+        self.manager = make_manager(manager_options(settings), self.metrics, monitor)
+        self.registry = Registry(settings, self.manager)
         self.tracer = open_tracer(os.environ)
         self.metrics.on_batch = self.tracer.batch_ended if self.tracer else None
-        self.predictions = Predictions(self.registry, self.metrics, self.tracer, self._without_keys)
+        self.predictions = Predictions(self.registry, self.metrics, self.tracer, self.keys.without_keys)
         self.calls = Calls(self.predictions, self.manager, settings.max_request_size)
-        self.manager.on_line = self.calls.accept
+        self.manager.on_connection = self.calls.accept
         self.workflows = Workflows(self.registry)
         self.deployment = Deployment(self.registry, self.workflows)
         self.health = Health(self.registry, self.manager)
@@ -62,7 +69,7 @@ class Server:
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         """Models load in the background, so that health checks answer meanwhile."""
-        self.registry.on_change = self._registry_changed
+        self.registry.on_change = self.on_registry_change
         async with (
             self.workflows.running(),
             self.registry.running(),
@@ -70,7 +77,8 @@ class Server:
             anyio.create_task_group() as self._tasks,
         ):
             self.spawn("shutdown", self._end_drain)
-            with self._deploying():
+            self.spawn("shadows", self.predictions.shadows.run)
+            with self.deploying():
                 try:
                     yield
                 finally:
@@ -100,37 +108,24 @@ class Server:
         self.health.draining = True
         self._draining.set()
 
-    def _without_keys(self, headers: Headers) -> Headers:
-        return self.keys.without_keys(headers)  # A follower's `keys` are replaced by the owner's.
-
     async def _end_drain(self) -> None:
         limit_s = self.settings.shutdown_timeout
         await self._draining.wait()
         self.manager.drain()
-        await anyio.sleep(limit_s)
+        await clock.sleep(limit_s)
         log.warning("Giving up on unfinished requests after shutdown_timeout (%g s)", limit_s)
         self.registry.abort()
         self.manager.abort(f"The server is shutting down, and shutdown_timeout ({limit_s:g} s) has passed")
 
-    # With several processes, these differ from one to another.
-
-    def _new_keys(self) -> Keys:
-        return Keys(self.settings)
-
-    def _new_manager(self, monitor: CrashMonitor | None) -> PoolManager:
-        return PoolManager(manager_options(self.settings), self.metrics, monitor)
-
-    def _new_registry(self) -> Registry:
-        return Registry(self.settings, self.manager)
-
     @contextlib.contextmanager
-    def _deploying(self) -> Iterator[None]:
+    def deploying(self) -> Iterator[None]:
+        """Load the models and keep them in step with the disk. A follower mirrors the owner instead."""
         self.spawn("start-up", self.deployment.load)
         self.spawn("deployment", self.deployment.maintain)
         with contextlib.closing(self.deployment):
             yield
 
-    def _registry_changed(self) -> None:
+    def on_registry_change(self) -> None:
         self.deployment.record()
         self.metrics.keep_only(self.manager.pools)
 

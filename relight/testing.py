@@ -159,7 +159,7 @@ async def _running(settings: Settings, stand_ins: Mapping[str, StandIn]) -> Asyn
     """This is not the app's lifespan, which would take over the test's logging and signals."""
     server = Server(settings)
     server.calls = calls = _WithStandIns(server.predictions, server.manager, settings.max_request_size)
-    calls.stand_ins, server.manager.on_line = stand_ins, calls.accept
+    calls.stand_ins, server.manager.on_connection = stand_ins, calls.accept
     async with server.running():
         yield server
 

@@ -1,41 +1,56 @@
-"""Jobs that one process has and another runs. Replies, cancellation and a stream's pace all carry over."""
+"""Jobs that one process has and another runs. Replies, cancellation and backpressure all carry over."""
 
 import itertools
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
 
-from app.processes.link import Link, PackedError, ProcessLost, pack_error, unpack_error
+from app.processes.link import PeerLink, ProcessLost
+from workers import clock, wire
 from workers.errors import ServingError
 from workers.job import Job
 from workers.messages import Reply, Request
-from workers.runners.process.wire import Packed, pack_request, unpack_request
+
+
+class MovableJob(Job):
+    """A job whose client and worker may be in different processes."""
+
+    passed_by = 0  # A bit for each process that has had it.
+    refused = False  # The process that it was sent to did not let it into the queue.
+    on_change: Callable[["MovableJob"], None] | None = None
+    on_read: Callable[[], None] | None = None
+
+    def changed(self) -> None:
+        Job.changed(self)
+        if self.on_change is not None:
+            self.on_change(self)
+
+    def take_reply(self) -> Reply:
+        if self.on_read is not None:
+            self.on_read()
+        return Job.take_reply(self)
+
 
 # It is given the pool's key, the request, and a bit for each process that has passed the request on.
-Accept = Callable[[str, Request, int], Job]
-
-
-class _Sent(NamedTuple):
-    job: Job
-    on_end: Callable[[], None]
-    on_refusal: Callable[[Job], None] | None
+Accept = Callable[[str, Request, int], MovableJob]
+# Called when a job has left the other process. If that refused it, this gets the error and must deal with it.
+OnEnd = Callable[[ServingError | None], None]
 
 
 class Forwarding:
     """Both directions of one link."""
 
-    def __init__(self, link: Link, accept: Accept) -> None:
-        self._link = link
+    def __init__(self, link: PeerLink, accept: Accept) -> None:
+        self.link = link
         self._accept = accept
         self._numbers = itertools.count()
-        self._sent: dict[int, _Sent] = {}
-        self._taken: dict[int, Job] = {}
+        self._sent: dict[int, tuple[MovableJob, OnEnd]] = {}
+        self._taken: dict[int, MovableJob] = {}
         link.handlers |= {
-            "job": self._on_job,
-            "read": self._on_read,
-            "cancel": self._on_cancel,
-            "reply": self._on_reply,
-            "error": self._on_error,
+            wire.JOB: self._on_job,
+            wire.READ: self._on_read,
+            wire.CANCEL: self._on_cancel,
+            wire.REPLY: self._on_reply,
+            wire.ERROR: self._on_error,
         }
 
     def close(self) -> None:
@@ -46,71 +61,66 @@ class Forwarding:
 
     # The side that has the client.
 
-    def send(
-        self,
-        pool_key: str,
-        job: Job,
-        on_end: Callable[[], None],
-        on_refusal: Callable[[Job], None] | None = None,
-    ) -> None:
-        """A job that the other process refuses goes to `on_refusal` after `on_end`, or else fails."""
+    def send(self, pool_key: str, job: MovableJob, on_end: OnEnd) -> None:
         number = next(self._numbers)
-        self._sent[number] = _Sent(job, on_end, on_refusal)
+        self._sent[number] = job, on_end
         job.on_cancel = partial(self._cancel, number)
-        self._link.send("job", number, pool_key, job.arrived, job.passed_by, pack_request(job.request))
+        waited_s = clock.now() - job.arrived
+        self.link.send(wire.JOB, number, pool_key, wire.pack_request(job.request), waited_s, job.passed_by)
 
-    def _ended(self, number: int) -> Job:
-        sent = self._sent.pop(number)
-        sent.on_end()
-        return sent.job
+    def _ended(self, number: int, refusal: ServingError | None = None) -> MovableJob:
+        job, on_end = self._sent.pop(number)
+        on_end(refusal)
+        return job
 
     def _cancel(self, number: int) -> None:
         if number in self._sent:
             self._ended(number)
-            self._link.send("cancel", number)
+            self.link.send(wire.CANCEL, number)
 
-    def _on_reply(self, number: int, queue_s: float, handler_s: float, *parts: Any) -> None:
+    def _on_reply(self, number: int, packed: wire.Packed, queue_s: float, handler_s: float) -> None:
         if number not in self._sent:
             return
-        reply = Reply(*parts)
+        reply = Reply(*packed)
         if reply.more:
-            job = self._sent[number].job
-            job.on_read = partial(self._link.send, "read", number)
+            job = self._sent[number][0]
+            job.on_read = partial(self.link.send, wire.READ, number)
         else:
             job = self._ended(number)
         job.queue_s, job.handler_s = queue_s, handler_s
         job.deliver(reply)
 
-    def _on_error(self, number: int, queue_s: float | None, error: PackedError) -> None:
+    def _on_error(self, number: int, packed: wire.Packed, queue_s: float | None) -> None:
         if number not in self._sent:
             return
-        on_refusal, job = self._sent[number].on_refusal, self._ended(number)
-        if on_refusal and queue_s is None:
-            on_refusal(job)
+        if queue_s is None:
+            self._ended(number, wire.unpack_error(packed))
         else:
-            job.queue_s, job.refused = queue_s or 0.0, queue_s is None
-            job.fail(unpack_error(error))
+            job = self._ended(number)
+            job.queue_s = queue_s
+            job.fail(wire.unpack_error(packed))
 
     # The side that has the worker.
 
-    def _on_job(self, number: int, pool_key: str, arrived: float, passed_by: int, request: Packed) -> None:
+    def _on_job(self, number: int, key: str, request: wire.Packed, waited_s: float, passed_by: int) -> None:
         try:
-            job = self._taken[number] = self._accept(pool_key, unpack_request(request), passed_by)
+            job = self._taken[number] = self._accept(key, wire.unpack_request(request), passed_by)
         except ServingError as error:
-            self._link.send("error", number, None, pack_error(error))
+            self.link.send(wire.ERROR, number, wire.pack_error(error), None)
         else:
-            job.arrived = arrived  # All processes share the monotonic clock.
+            job.arrived -= waited_s
             job.on_change = partial(self._relay, number)
 
-    def _relay(self, number: int, job: Job) -> None:
+    def _relay(self, number: int, job: MovableJob) -> None:
         """A piece stays unread here until the client has read it there, so the handler still waits."""
         if job.done:
             del self._taken[number]
         if job.error is not None:
-            self._link.send("error", number, None if job.refused else job.queue_s, pack_error(job.error))
+            self.link.send(
+                wire.ERROR, number, wire.pack_error(job.error), None if job.refused else job.queue_s
+            )
         elif (reply := job.unread_reply) is not None:
-            parts = reply.body, reply.content_type, reply.status, reply.headers, reply.more
-            self._link.send("reply", number, job.queue_s, job.handler_s, *parts)
+            self.link.send(wire.REPLY, number, wire.pack_result(reply), job.queue_s, job.handler_s)
 
     def _on_read(self, number: int) -> None:
         if job := self._taken.get(number):

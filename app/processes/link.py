@@ -1,20 +1,19 @@
-"""Messages between two server processes. All that one turn of the event loop sends travels in one frame."""
+"""Messages between two server processes.
+
+All that one pass of the event loop sends is pickled into one frame. Both ends run only our own code.
+"""
 
 import asyncio
 import itertools
 import logging
 import pickle
-import struct
 from collections.abc import Awaitable, Callable
 from typing import Any, cast
 
+from workers import wire
 from workers.errors import ServingError
 
 log = logging.getLogger("relight")
-
-_LENGTH = struct.Struct("<Q")
-
-PackedError = tuple[type[ServingError], dict[str, Any]]
 
 
 class ProcessLost(ServingError):
@@ -23,19 +22,7 @@ class ProcessLost(ServingError):
         super().__init__(f"The server process that had {which} has died; the log has the cause")
 
 
-def pack_error(error: ServingError) -> PackedError:
-    """Pickling it whole would call its class with the wrong arguments."""
-    return type(error), vars(error)
-
-
-def unpack_error(packed: PackedError) -> ServingError:
-    kind, attributes = packed
-    error = kind.__new__(kind, attributes["message"])
-    vars(error).update(attributes)
-    return error
-
-
-class Link(asyncio.Protocol):
+class PeerLink(asyncio.Protocol):
     """A message is a name and arguments, for the other side's handler of that name. Event loop only."""
 
     def __init__(self, index: int, on_close: Callable[[], None]) -> None:
@@ -78,8 +65,7 @@ class Link(asyncio.Protocol):
             return
         messages, self._outgoing = self._outgoing, []
         if messages and not self._transport.is_closing():
-            data = pickle.dumps(messages, pickle.HIGHEST_PROTOCOL)
-            self._transport.write(_LENGTH.pack(len(data)) + data)
+            self._transport.write(wire.frame(pickle.dumps(messages, pickle.HIGHEST_PROTOCOL)))
 
     def close(self) -> None:
         self.flush()
@@ -91,15 +77,10 @@ class Link(asyncio.Protocol):
         self.flush()
 
     def data_received(self, data: bytes) -> None:
-        incoming, handlers = self._incoming, self.handlers
-        incoming += data
-        while len(incoming) >= _LENGTH.size:
-            end = _LENGTH.size + _LENGTH.unpack_from(incoming)[0]
-            if len(incoming) < end:
-                return
-            messages = pickle.loads(incoming[_LENGTH.size : end])
-            del incoming[:end]
-            for message in messages:
+        handlers = self.handlers
+        self._incoming += data
+        for payload in wire.take_payloads(self._incoming):
+            for message in pickle.loads(payload):
                 try:
                     handlers[message[0]](*message[1:])
                 except Exception:  # Raising would close the link, and nothing would open it again.
@@ -122,15 +103,15 @@ class Link(asyncio.Protocol):
         try:
             self.send("answer", key, await answering, None)
         except ServingError as error:
-            self.send("answer", key, None, pack_error(error))
+            self.send("answer", key, None, wire.pack_error(error))
         except Exception as error:
             log.exception("Failed to answer for server process %d", self.index)
             unexpected = ServingError(f"The server met an unexpected {type(error).__name__}")
-            self.send("answer", key, None, pack_error(unexpected))
+            self.send("answer", key, None, wire.pack_error(unexpected))
 
-    def _on_answer(self, key: int, value: object, error: PackedError | None) -> None:
+    def _on_answer(self, key: int, value: object, error: wire.Packed | None) -> None:
         if (answer := self._asked.get(key)) and not answer.done():
-            answer.set_exception(unpack_error(error)) if error else answer.set_result(value)
+            answer.set_exception(wire.unpack_error(error)) if error else answer.set_result(value)
 
     def _on_never_mind(self, key: int) -> None:
         if task := self._answering.get(key):

@@ -9,14 +9,14 @@ from functools import partial
 
 import anyio
 
-from app.processes.forwarding import Forwarding
-from app.processes.link import Link
+from app.processes.forwarding import Forwarding, MovableJob
+from app.processes.link import PeerLink
 from app.processes.parts import Part, Report
 from app.processes.pool import SpreadPool
 from app.processes.shares import OWNER
 from app.supervision.plan import MEETING, ProcessSlot
+from workers.description import Description
 from workers.errors import Unavailable
-from workers.job import Job
 from workers.messages import Request
 
 log = logging.getLogger("relight")
@@ -24,13 +24,13 @@ log = logging.getLogger("relight")
 REPORT_EVERY_S = 0.025  # At most. Nothing is sent while nothing changes.
 
 
-class Mesh:
+class ProcessMesh:
     def __init__(self, slot: ProcessSlot, processes: int) -> None:
         self.index, self.processes = slot.index, processes
-        self.links: dict[int, Link] = {}
+        self.links: dict[int, PeerLink] = {}
         self.pools: dict[str, SpreadPool] = {}  # By key. One that is leaving stays until it has gone.
-        self.on_link: Callable[[Link], None] = lambda link: None  # It may add handlers.
-        self.on_loss: Callable[[Link], None] = lambda link: None
+        self.on_link: Callable[[PeerLink], None] = lambda link: None  # It may add handlers.
+        self.on_loss: Callable[[PeerLink], None] = lambda link: None
         self.before_reports: Callable[[], None] = lambda: None
         self._slot = slot
         self._parts: dict[str, dict[int, Part]] = {}  # A report may arrive before the pool is made here.
@@ -80,39 +80,42 @@ class Mesh:
         self.before_reports()
         touched, self._touched = self._touched, set()
         for pool in [pool for pool in touched if self.pools.get(pool.key) is pool]:
-            pool.hand_over()
+            if pool.local.queue:
+                pool.hand_over()
+                pool.local.reconcile()
             if (report := pool.report()) != self._told.get(pool.key):
-                self._told[pool.key] = report._replace(about=dict(report.about))
+                self._told[pool.key] = report
                 self.tell_all("report", pool.key, report)
             if report.unanswered or any(worker.busy for worker in report.workers):
                 self.touch(pool)
 
     async def _meet(self) -> None:
         """The supervisor sends a socket for each process that is there, or comes later."""
-        line, loop = self._slot.supervisor, asyncio.get_running_loop()
+        supervisor, loop = self._slot.supervisor, asyncio.get_running_loop()
         self._slot.tell(MEETING)
         while True:
-            await anyio.wait_readable(line)
-            (index,), (descriptor,), _, _ = socket.recv_fds(line, 1, 1)
+            await anyio.wait_readable(supervisor)
+            (index,), (descriptor,), _, _ = socket.recv_fds(supervisor, 1, 1)
             sock = socket.socket(fileno=descriptor)
             sock.set_inheritable(False)
             with contextlib.suppress(OSError):  # It has died already.
                 await loop.connect_accepted_socket(partial(self._new_link, index), sock)
 
-    def _new_link(self, index: int) -> Link:
+    def _new_link(self, index: int) -> PeerLink:
         if old := self.links.get(index):  # Something that the dead process forked holds its end open.
             old.close()
             old.connection_lost(None)
-        link = Link(index, lambda: self._lose(link, forwarding))
+        link = PeerLink(index, lambda: self._lose(link, forwarding))
         forwarding = Forwarding(link, self._accept)
         link.handlers["report"] = partial(self._on_report, index, forwarding)
+        link.handlers["describe"] = self._describe
         self.links[index] = link
         self.on_link(link)
         for key, report in self._told.items():
             link.send("report", key, report)
         return link
 
-    def _lose(self, link: Link, forwarding: Forwarding) -> None:
+    def _lose(self, link: PeerLink, forwarding: Forwarding) -> None:
         if self.links.get(link.index) is link:
             del self.links[link.index]
             for key in list(self._parts):
@@ -125,17 +128,26 @@ class Mesh:
             return self._drop_part(key, index)
         part = self.parts_of(key).setdefault(index, Part(index, forwarding, report))
         part.report, part.load = report, max(report.unanswered, part.ours)
-        return pool.hear() if (pool := self.pools.get(key)) else None
+        return pool.on_report() if (pool := self.pools.get(key)) else None
 
     def _drop_part(self, key: str, index: int) -> None:
         parts = self.parts_of(key)
         had_it = parts.pop(index, None)
         if (pool := self.pools.get(key)) and had_it:
-            pool.hear()
+            pool.on_report()
         elif pool is None and not parts:
             del self._parts[key]
 
-    def _accept(self, key: str, request: Request, passed_by: int) -> Job:
+    def _accept(self, key: str, request: Request, passed_by: int) -> MovableJob:
         if (pool := self.pools.get(key)) is None:
-            raise Unavailable(f"Model {key.rpartition('#')[0]} was unregistered")
+            raise _unregistered(key)
         return pool.submit(request, passed_by)
+
+    async def _describe(self, key: str) -> Description:
+        if (pool := self.pools.get(key)) is None:
+            raise _unregistered(key)
+        return await pool.described()
+
+
+def _unregistered(key: str) -> Unavailable:
+    return Unavailable(f"Model {key.rpartition('#')[0]} was unregistered")

@@ -2,30 +2,23 @@
 
 import asyncio
 import contextlib
-import time
-from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator
-from typing import TypeVar
-
-import anyio
+from typing import TypeVar, cast
 
 from app.config.settings import Settings
 from app.http.routing import Endpoint
 from app.processes import proxy
-from app.processes.link import Link, ProcessLost
-from app.processes.member import Member, SpreadManager
-from app.processes.pool import OwnedPool
+from app.processes.link import PeerLink, ProcessLost
+from app.processes.member import Member
+from app.processes.parts import Assignment
+from app.processes.pool import SpreadPool
 from app.processes.snapshot import Listing, PoolConfig, RegistrySnapshot
-from app.registry.model import Model
-from app.server import manager_options
 from app.service.access import Access
 from app.supervision.plan import ProcessSlot
+from workers import clock
 from workers.errors import ServingError
 from workers.failures import Failure
-from workers.manager import PoolManager
-from workers.pools.builder import Builder
 from workers.pools.monitor import CrashMonitor
-from workers.pools.pool import Pool
 
 # How long a call waits for a follower. One that was frozen catches up as soon as it runs again.
 READ_TIMEOUT_S, CHANGE_TIMEOUT_S = 2.0, 10.0
@@ -33,28 +26,13 @@ READ_TIMEOUT_S, CHANGE_TIMEOUT_S = 2.0, 10.0
 T = TypeVar("T")
 
 
-class _OwningManager(SpreadManager):
-    registrations: Counter[str]
-
-    def _new_pool(self, builder: Builder, *, at_startup: bool) -> Pool:
-        mesh, label = self._mesh, builder.spec.label
-        self.registrations[label] += 1
-        # The next owner counts the same way, and so finds the pools that the followers have kept.
-        key = f"{label}#{self.registrations[label]}"
-        pool = mesh.pools[key] = OwnedPool(builder, self._shared, at_startup, mesh, key, mesh.parts_of(key))
-        pool.code = time.monotonic_ns()
-        pool.kept_whole = bool(self._options.model_memory)  # One process keeps the budget's books.
-        pool.preferred_home = (self.registrations.total() - 1) % mesh.processes
-        return pool
-
-
 class Owner(Member):
     def __init__(self, settings: Settings, monitor: CrashMonitor, slot: ProcessSlot) -> None:
         super().__init__(settings, monitor, slot)
         self.mesh.before_reports = self._publish_if_changed
         self.caught_up.set()
-        self._published: dict[Link, dict[str, PoolConfig]] = {}
-        self._orders: list[object] = []
+        self._published: dict[PeerLink, dict[str, PoolConfig]] = {}
+        self._assignments: list[Assignment] | None = None  # Those published, unless the registry has changed.
         self._routes: list[Endpoint] = []
 
     def adapt(self, routes: list[Endpoint]) -> list[Endpoint]:
@@ -73,78 +51,63 @@ class Owner(Member):
                 await self._hear_from_all(CHANGE_TIMEOUT_S)
 
     async def _hear_from_all(self, timeout_s: float) -> None:
-        with anyio.move_on_after(timeout_s):
+        with clock.move_on_after(timeout_s):
             await asyncio.gather(*map(self._catch_up, self.mesh.links.values()))
 
-    async def _catch_up(self, link: Link) -> None:
+    async def _catch_up(self, link: PeerLink) -> None:
         with contextlib.suppress(ProcessLost):
             await link.ask("catch up")
 
-    def _new_manager(self, monitor: CrashMonitor | None) -> PoolManager:
-        manager = _OwningManager(manager_options(self.settings), self.metrics, monitor, self.mesh)
-        manager.registrations = Counter()
-        return manager
-
-    def _registry_changed(self) -> None:
-        super()._registry_changed()
-        self._orders = []
+    def on_registry_change(self) -> None:
+        super().on_registry_change()
+        self._assignments = None
         self.mesh.wake()
 
-    def _on_link(self, link: Link) -> None:
-        super()._on_link(link)
+    def on_link(self, link: PeerLink) -> None:
+        super().on_link(link)
         link.handlers |= {
             "http": lambda *request: proxy.answer(self, self._routes, *request),
-            "failure": self._on_failure,
-            "restart": self._on_restart,
+            "failures": self._on_failures,
             "counts": lambda counts: self.metrics.add_counts(counts, self.manager.pools),
         }
         self._published[link] = {}
         self._publish()
 
-    def _on_loss(self, link: Link) -> None:
-        super()._on_loss(link)
+    def on_loss(self, link: PeerLink) -> None:
+        super().on_loss(link)
         del self._published[link]
 
-    def _on_failure(self, key: str, failure: Failure) -> None:
+    def _on_failures(self, key: str, failures: list[Failure], restarts: int) -> None:
         if pool := self.mesh.pools.get(key):
-            pool.failures.append(failure)
-
-    def _on_restart(self, key: str) -> None:
-        if pool := self.mesh.pools.get(key):
-            pool.restarts += 1
+            pool.note_failures(failures, restarts)
 
     def _publish_if_changed(self) -> None:
-        if self._orders != (
-            orders := [len(self.manager.pools), *(p.orders for p in self.mesh.pools.values())]
-        ):
-            self._orders = orders
+        assignments = [pool.assignment for pool in self.manager.spread.values()]
+        if assignments != self._assignments:
+            self._assignments = assignments
             self._publish()
 
     def _publish(self) -> None:
-        registry, current = self.registry, set(self.manager.pools)
-        listings = {model.pool: listing for model, listing in self._listings()}
-        pools = {pool: pool for pool in self.mesh.pools.values() if pool in current and pool.orders.revision}
-        blueprints = {
-            pool.key: PoolConfig(
-                pool.spec, pool.at_startup, pool.builder.opened, pool.orders, listings.get(pool)
+        registry, listings = self.registry, dict(self._listings())
+        pools = {key: pool for key, pool in self.manager.spread.items() if pool.assignment.revision}
+        configs = {
+            key: PoolConfig(
+                pool.spec, pool.at_startup, pool.builder.opened, pool.assignment, listings.get(key)
             )
-            for pool in [*(pools[listed] for listed in listings if listed in pools), *pools.values()]
+            for key in [*listings, *pools]
+            if (pool := pools.get(key))
         }
         for link, known in self._published.items():
-            changed = {key: blueprint for key, blueprint in blueprints.items() if known.get(key) != blueprint}
-            whole = registry.started, registry.startup_errors, registry.traffic, self.keys
-            link.send(
-                "edition", RegistrySnapshot(list(blueprints), changed, *whole, registry.scratch.folders)
-            )
-            self._published[link] = blueprints
+            changed = {key: config for key, config in configs.items() if known.get(key) != config}
+            rest = registry.started, registry.startup_errors, registry.traffic, self.keys
+            link.send("snapshot", RegistrySnapshot(list(configs), changed, *rest, registry.scratch.folders))
+            self._published[link] = configs
 
-    def _listings(self) -> Iterator[tuple[Model, Listing]]:
+    def _listings(self) -> Iterator[tuple[str, Listing]]:
         for model in self.registry.models(hidden=True):
             with contextlib.suppress(ServingError):  # Start-up has yet to settle its default version.
                 is_default = self.registry.get(model.name) is model
-                yield (
-                    model,
-                    Listing(
-                        model.url, model.declared, model.resolved, model.hidden, model.workflow, is_default
-                    ),
+                listing = Listing(
+                    model.url, model.declared, model.resolved, model.hidden, model.workflow, is_default
                 )
+                yield cast(SpreadPool, model.pool).key, listing

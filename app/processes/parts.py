@@ -1,9 +1,12 @@
 """What a process knows of the other processes' parts of a pool."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from functools import partial
+from typing import NamedTuple
 
-from app.processes.forwarding import Forwarding
+from app.processes.forwarding import Forwarding, MovableJob, OnEnd
+from workers.description import Description
+from workers.errors import ServingError
 from workers.failures import Failure
 from workers.placement.rules import Placement
 from workers.policies.sizes import Size
@@ -20,10 +23,10 @@ class Assignment(NamedTuple):
     home: int  # The process that gets the first worker.
     whole: bool  # It lives in that process alone.
     code: int  # It changes when the workers are to be replaced.
-    revision: int  # It changes with every order, so that a report can say which it answers.
+    revision: int  # It changes with every decision, so that a report can say which it answers.
 
 
-class FarWorker(NamedTuple):
+class RemoteWorker(NamedTuple):
     id: int
     pid: int
     state: State
@@ -35,7 +38,7 @@ class FarWorker(NamedTuple):
     size: Size | None
 
     @classmethod
-    def of(cls, worker: WorkerView) -> "FarWorker":
+    def of(cls, worker: WorkerView) -> "RemoteWorker":
         return cls(*(getattr(worker, name) for name in cls._fields))
 
 
@@ -48,12 +51,12 @@ class Report(NamedTuple):
     load_failure: Failure | None
     has_loaded: bool
     moved_because: str  # Why it has given up on threads, if it has.
-    last_used: float
+    used_at: float | None
     unanswered: int
     waiting: int
-    workers: tuple[FarWorker, ...]
+    workers: tuple[RemoteWorker, ...]
     sequences: frozenset[bytes]
-    about: dict[str, Any]
+    description: Description | None
 
 
 @dataclass(slots=True, eq=False)
@@ -64,10 +67,17 @@ class Part:
     load: int = 0  # The jobs that it last reported, corrected by what we have sent and got back since.
     ours: int = 0  # The jobs of ours that it has.
 
-    def job_sent(self) -> None:
+    def send(self, key: str, job: MovableJob, on_end: OnEnd | None = None) -> None:
+        """Without `on_end`, a job that it refuses fails."""
         self.load += 1
         self.ours += 1
+        self.forwarding.send(key, job, partial(self._ended, job, on_end))
 
-    def job_ended(self) -> None:
+    def _ended(self, job: MovableJob, on_end: OnEnd | None, refusal: ServingError | None) -> None:
         self.ours -= 1
         self.load = max(self.ours, self.load - 1)
+        if on_end:
+            on_end(refusal)
+        elif refusal:
+            job.refused = True
+            job.fail(refusal)

@@ -1,26 +1,37 @@
-"""A pool whose workers are spread over the server's processes. Each process has one, for its own part."""
+"""A model whose workers are spread over the server's processes. Each process has a pool for its own part."""
 
+import contextlib
+import math
 import time
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Iterable, Sequence
 from functools import partial
-from typing import Protocol
+from typing import Any, Protocol, TypeVar, cast
+
+import anyio
 
 from app.processes import shares
-from app.processes.parts import Assignment, FarWorker, Part, Report
-from workers.failures import Failure
+from app.processes.forwarding import MovableJob
+from app.processes.link import ProcessLost
+from app.processes.parts import Assignment, Part, RemoteWorker, Report
+from workers import clock
+from workers.description import Description
+from workers.errors import ServingError, Unavailable
+from workers.failures import Failure, LoadFailed
 from workers.job import Job
-from workers.logs import Tags
 from workers.messages import Request
-from workers.outcome import Outcome
-from workers.pools.builder import Builder, Shared
-from workers.pools.pool import Pool, Status
-from workers.scheduling.worker import Worker, WorkerView
+from workers.policies.sizes import Size
+from workers.pools.pool import KEPT_FAILURES, Pool, Status
+from workers.scheduling.worker import WorkerView
+from workers.spec import ModelSpec
 
 SHORT_WAIT_S = 0.005  # Forwarding costs both event loops, so it is not worth it to save less.
 HAND_OVER_AFTER_S = 0.05  # A job that has waited this long goes to a process with an idle worker.
 
+T = TypeVar("T")
 
-class Mesh(Protocol):
+
+class Peers(Protocol):
     """The other processes, as a pool sees them."""
 
     index: int
@@ -35,160 +46,315 @@ class Mesh(Protocol):
     def tell_owner(self, *message: object) -> None: ...
 
 
-class SpreadPool(Pool):
-    """`target`, `status` and the views are the whole model's. `workers` and `queue` are this part's."""
+class SpreadPool:
+    """Stands where a `Pool` would. It holds this process's pool, and routes each request to the best part.
+
+    What it defines is the whole model's. Anything else, such as `workers`, is the local pool's.
+    """
 
     def __init__(
-        self, builder: Builder, shared: Shared, at_startup: bool, mesh: Mesh, key: str, parts: dict[int, Part]
+        self, local: Pool, peers: Peers, key: str, parts: dict[int, Part], *, home: int, kept_whole: bool
     ) -> None:
-        super().__init__(builder, shared, at_startup=at_startup)
-        self.key = key
-        self.parts = parts
-        self.leaving = False  # A follower's part that is going has only its own requests to wait for.
-        self._mesh = mesh
-        self._handed_over = 0  # The jobs that left this queue for another process, and may come back.
+        """The owner gives its first worker to `home`, unless it lives in the owner or is `kept_whole`."""
+        self.local, self.spec, self.key, self.parts = local, local.spec, key, parts
+        self.failures: deque[Failure] = deque(maxlen=KEPT_FAILURES)
+        self.restarts = 0
+        self.has_loaded = False
+        self.unready_since = math.inf
+        self.handed_over = 0  # The jobs that left this queue for another process, and may come back.
+        self._peers, self._home, self._kept_whole = peers, home, kept_whole
+        self._changed = anyio.Event()
+        self._first_placement = local.builder.placement
+        self._last_failure: Failure | None = None
+        self._local_restarts = self._answered = 0
+        self._handler_s = 0.0
         self._job_s = SHORT_WAIT_S  # What the handler has lately taken for a job.
-        self._first_placement = builder.placement
-        self._take_orders(Assignment(0, 0, 0, shares.OWNER, True, 0, 0))
+        self._assign(Assignment(0, 0, 0, shares.OWNER, True, time.monotonic_ns(), 0))
+        local.watch(self._on_local_change)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.local, name)
+
+    needs_process = property(None, lambda self, reason: setattr(self.local, "needs_process", reason))
+    before_load = property(None, lambda self, call: setattr(self.local, "before_load", call))
+    open = property(None, lambda self, call: setattr(self.local, "open", call))
+
+    # The whole model's state.
 
     @property
-    def share(self) -> int:
-        return self._shares[self._mesh.index]
+    def target(self) -> int:
+        return self.local.target if self._scales_itself else self.assignment.target * self.local.enabled
 
     @property
     def status(self) -> Status:
-        if self._is_far:
-            home = self.parts.get(self.orders.home)
+        if self._is_remote:
+            home = self.parts.get(self.assignment.home)
             return home.report.status if home else Status.LOADING
-        status = super().status
-        if status is Status.READY or not self.target:
+        status = self.local.status
+        if status is Status.READY or self.assignment.whole or not self.target:
             return status
-        if any(part.report.status is Status.READY for part in self.parts.values()):
+        if any(report.status is Status.READY for report in self._reports):
             return Status.READY
-        return status
+        return Status.FAILED if self.load_failure else Status.LOADING
 
     @property
-    def wants_workers(self) -> bool:
-        return not self._is_far and super().wants_workers
+    def load_failure(self) -> Failure | None:
+        return self.local.load_failure if self._holds[self._peers.index] else self._remote_failure
 
     @property
-    def _is_far(self) -> bool:
-        """The model lives wholly in another process, which alone decides when it sleeps and wakes."""
-        return self.orders.whole and self._mesh.index != self.orders.home
+    def description(self) -> Description | None:
+        return self.local.description or _first(report.description for report in self._reports)
+
+    @property
+    def size(self) -> Size | None:
+        return self.local.size or _first(worker.size for worker in self.all_workers)
+
+    @property
+    def used_at(self) -> float | None:
+        times = [self.local.used_at, *(report.used_at for report in self._reports)]
+        return max(filter(None, times), default=None)
 
     @property
     def all_workers(self) -> Sequence[WorkerView]:
-        far = (worker for part in self.parts.values() for worker in part.report.workers)
-        workers: list[WorkerView] = [*self.workers, *far]
-        return sorted(workers, key=lambda worker: worker.id)
+        workers: list[WorkerView] = [worker for report in self._reports for worker in report.workers]
+        return sorted([*self.local.workers, *workers], key=lambda worker: worker.id)
 
     @property
     def backlog(self) -> int:
-        return len(self.queue) + sum(part.report.waiting for part in self.parts.values())
+        return len(self.local.queue) + sum(report.waiting for report in self._reports)
 
-    def follow(self, orders: Assignment) -> None:
-        self._take_orders(orders)
-        self.min_workers, self.max_workers, self.target = orders[:3]
-        self._shared.targets_changed()
-        self._try_afresh()
+    def has_sequence_of(self, request: Request) -> bool:
+        sequence = self.local.queue.sequence_id(request)
+        is_elsewhere = any(sequence in report.sequences for report in self._reports)
+        return is_elsewhere or self.local.has_sequence_of(request)
+
+    @property
+    def _reports(self) -> list[Report]:
+        return [part.report for part in self.parts.values()]
+
+    @property
+    def _current_reports(self) -> list[Report]:
+        return [report for report in self._reports if report.revision == self.assignment.revision]
+
+    @property
+    def _remote_failure(self) -> Failure | None:
+        return _first(report.load_failure for report in self._current_reports)
+
+    @property
+    def _is_remote(self) -> bool:
+        """The model lives wholly in another process, which alone decides when it sleeps and wakes."""
+        return self.assignment.whole and self._peers.index != self.assignment.home
+
+    @property
+    def _scales_itself(self) -> bool:
+        return self.assignment.whole and self._peers.index == self.assignment.home
+
+    # Waiting for it.
+
+    async def described(self) -> Description:
+        """Until the model has loaded, this asks a process that runs it, which wakes it if it must."""
+        give_up_at = clock.now() + self.spec.startup_timeout_s
+        while not (description := self.description):
+            if self._holds[self._peers.index] or not self.local.enabled:
+                return await self.local.described()
+            if part := self._least_loaded(0):
+                with contextlib.suppress(ProcessLost):
+                    return cast(Description, await part.forwarding.link.ask("describe", self.key))
+            with clock.move_on_after(give_up_at - clock.now()) as waiting:
+                await self._changed.wait()
+            if waiting.cancelled_caught:
+                raise Unavailable(f"The server process that runs model {self.spec.label} has not come back")
+        return description
+
+    async def wait_settled(self) -> None:
+        """Raises LoadFailed."""
+        while True:
+            if self.local.enabled and (failure := self.local.load_failure or self._remote_failure):
+                raise LoadFailed(self.spec.label, failure)
+            if self._is_settled():
+                return
+            await self._changed.wait()
+
+    async def claim_workers(self) -> None:
+        await self.local.claim_workers()
+        await self.wait_settled()
+
+    def _is_settled(self) -> bool:
+        if not self.local.settled or (self.handed_over and not self.local.enabled):
+            return False
+        if self._peers.index != shares.OWNER:  # A follower waits only for its own part to leave.
+            return True
+        expected = {index for index, share in enumerate(self._shares) if share and index != shares.OWNER}
+        settled = sum(report.settled for report in self._current_reports)
+        return settled == len(self.parts) and expected <= self.parts.keys()
+
+    # Changing it. The registry calls these in the owner, and a follower calls `follow` with the result.
+
+    def configure(self, spec: ModelSpec) -> None:
+        self.local.configure(spec)
+        self.spec = spec
+
+    def scale(self, min_workers: int, max_workers: int, *, wake: bool = True) -> None:
+        whole = self._must_be_whole()
+        target = min(max(self.target, min_workers), max_workers) if min_workers else 0
+        home = shares.OWNER if whole else self._home
+        code, revision = self.assignment.code, time.monotonic_ns()
+        self.follow(Assignment(min_workers, max_workers, target, home, whole, code, revision), wake=wake)
+
+    def replaced(self) -> None:
+        """Call it when the local pool has been given new code."""
+        self.spec, self._first_placement = self.local.spec, self.local.builder.placement
+        if self._peers.index == shares.OWNER:
+            self._assign(self.assignment._replace(code=(now := time.monotonic_ns()), revision=now))
+            if self.assignment.whole != self._must_be_whole():
+                self.scale(self.local.min_workers, self.local.max_workers)
+            self._peers.touch(self)
+
+    def follow(self, assignment: Assignment, *, wake: bool = False) -> None:
+        self._assign(assignment)
+        target = None if self._scales_itself else self._shares[self._peers.index]
+        self.local.scale(assignment.min_workers, assignment.max_workers, wake=wake, target=target)
+
+    def _must_be_whole(self) -> bool:
+        on_cpu, processes = self.local.builder.on_cpu, self._peers.processes
+        return self._kept_whole or shares.needs_one_process(self.spec, on_cpu=on_cpu, processes=processes)
+
+    def _assign(self, assignment: Assignment) -> None:
+        self.assignment, indices = assignment, range(self._peers.processes)
+        if assignment.whole:
+            self._holds = [index == assignment.home for index in indices]
+            self._shares = [assignment.target * holds for holds in self._holds]
+        else:
+            self._shares = shares.shares(assignment.target, assignment.home, len(indices))
+            self._holds = [share > 0 for share in self._shares]
+        weights = [share or holds for share, holds in zip(self._shares, self._holds, strict=True)]
+        self._rooms = [max(room, 1) for room in shares.split(self.local.queue.limit, weights)]
+
+    # What the processes tell each other.
 
     def report(self) -> Report:
-        placement = self.builder.placement
+        local = self.local
+        if answered := local.answered - self._answered:
+            job_s = (local.handler_s - self._handler_s) / answered
+            self._job_s += (job_s - self._job_s) * min(answered / 8, 1)
+            self._answered, self._handler_s = local.answered, local.handler_s
+        placement = local.builder.placement
         return Report(
-            revision=self.orders.revision,
-            status=super().status,
-            settled=super()._is_settled(),
-            load_failure=self.load_failure if self._holds(self._mesh.index) else None,
+            revision=self.assignment.revision,
+            status=local.status,
+            settled=local.settled,
+            load_failure=local.load_failure if self._holds[self._peers.index] else None,
             has_loaded=self.has_loaded,
             moved_because=placement.reason if placement != self._first_placement else "",
-            last_used=self.last_used if self.workers else 0.0,
-            unanswered=len(self.queue.unanswered),
-            waiting=len(self.queue),
-            workers=tuple(map(FarWorker.of, self.workers)),
-            sequences=self.queue.open_sequences,
-            about=self.about if self.workers else {},
+            used_at=local.used_at,
+            unanswered=len(local.queue.unanswered),
+            waiting=len(local.queue),
+            workers=tuple(map(RemoteWorker.of, local.workers)),
+            sequences=local.queue.open_sequences,
+            description=local.description,
         )
 
-    def hear(self) -> None:
-        """A part has reported, or gone."""
-        current = [p.report for p in self.parts.values() if p.report.revision == self.orders.revision]
-        for report in current:
+    def on_report(self) -> None:
+        """Another part has reported, or gone."""
+        for report in self._current_reports:
             self.has_loaded |= report.has_loaded
-            self.last_used = max(self.last_used, report.last_used)
-            self.size = self.size or next((worker.size for worker in report.workers if worker.size), None)
-            self.about = self.about if self.workers and self.about else report.about or self.about
             if report.moved_because:
-                self.move(report.moved_because)
-        self.queue.open_elsewhere = frozenset().union(*(p.report.sequences for p in self.parts.values()))
-        if not self._holds(self._mesh.index):
-            self.load_failure = next((report.load_failure for report in current if report.load_failure), None)
+                self.local.move(report.moved_because)
         self.hand_over()
-        self.reconcile()
+        self.local.reconcile()
+
+    def note_failures(self, failures: list[Failure], restarts: int) -> None:
+        """The owner keeps those of all the parts."""
+        self.failures += failures
+        self.restarts += restarts
+        self._peers.tell_owner("failures", self.key, failures, restarts)
+
+    def _on_local_change(self) -> None:
+        local, assignment = self.local, self.assignment
+        # The local pool also changes by itself: it sleeps, wakes and grows, and shutting down empties it.
+        least, most, target = local.min_workers, local.max_workers, self.target
+        if assignment[:3] != (least, most, target):
+            self._assign(assignment._replace(min_workers=least, max_workers=most, target=target))
+        if local.failures and local.failures[-1] is not self._last_failure:  # Each one is announced.
+            self._last_failure = local.failures[-1]
+            self.note_failures([self._last_failure], 0)
+        if local.restarts > self._local_restarts:
+            self.note_failures([], local.restarts - self._local_restarts)
+            self._local_restarts = local.restarts
+        if local.load_failure and local.status is not Status.READY:
+            self.hand_over(after_s=0)  # It is about to refuse whatever waits.
+        for job in local.queue.waiting() if self._is_remote and not local.enabled else ():
+            job.fail(local.refusal())  # The local pool would start a worker for them.
+        self.has_loaded |= local.has_loaded
+        unready = self.target and self.status is not Status.READY
+        self.unready_since = min(self.unready_since, clock.now()) if unready else math.inf
+        self._announce_change()
+
+    def _announce_change(self) -> None:
+        self._peers.touch(self)
+        if self._changed.statistics().tasks_waiting:
+            self._changed.set()
+            self._changed = anyio.Event()
 
     # Routing.
 
-    def submit(self, request: Request, passed_by: int = 0) -> Job:
-        self._mesh.touch(self)
-        passed_by |= 1 << self._mesh.index
-        is_full = len(self.queue) >= self._rooms[self._mesh.index]
-        if (part := self._better_part(passed_by, is_full=is_full)) is None:
-            if is_full and self.share:
-                raise self._refusal(self.status)
-            job = super().submit(request)
+    def submit(self, request: Request, passed_by: int = 0) -> MovableJob:
+        """`passed_by` has a bit for each process that has passed the request on."""
+        local, peers = self.local, self._peers
+        peers.touch(self)
+        passed_by |= 1 << peers.index
+        is_full = len(local.queue) >= self._rooms[peers.index]
+        if part := self._better_part(passed_by, is_full=is_full):
+            job = MovableJob(request, lambda job: None)
             job.passed_by = passed_by
-            if self.spec.sequence_batching:  # Its next request may reach any process, under a split too.
-                self._mesh.report()
+            part.send(self.key, job)
+        elif is_full and not self.assignment.whole and self._holds[peers.index]:
+            raise local.refusal()
         else:
-            job = Job(request, _nothing)
+            job = local.submit(request, MovableJob)  # type: ignore[assignment]
             job.passed_by = passed_by
-            self._forward(job, part)
+            if local.spec.sequence_batching:  # Its next request may reach any process, under a split too.
+                peers.report()
         return job
 
-    def hand_over(self) -> None:
+    def hand_over(self, after_s: float = HAND_OVER_AFTER_S) -> None:
         """Move waiting jobs to where they can run now, as one queue would have had it."""
-        too_old = time.monotonic() - HAND_OVER_AFTER_S
-        for job in self.queue.waiting():
-            if self._holds(self._mesh.index):
-                # One that may have killed a worker keeps its place, and its count of tries.
-                due = job.arrived < too_old and not job.requeues and job.group is None
-                part = self._least_loaded(1 << self._mesh.index) if due else None
-                part = part if part and self._could_start(part) else None
-            else:
-                part = self._least_loaded(1 << self._mesh.index)
-                part = part if part and self._has_room(part) else None
-            if part and self.queue.withdraw(job):
-                self._hand_to(job, part)
+        index, too_old = self._peers.index, clock.now() - after_s
+        for job in self.local.queue.waiting():
+            assert isinstance(job, MovableJob)
+            # One that may have killed a worker keeps its place, and its count of tries.
+            if self._holds[index] and (job.arrived > too_old or job.requeues or job.group is not None):
+                continue
+            part = self._least_loaded(1 << index)
+            takes = part and (self._could_start(part) if self._holds[index] else self._has_room(part))
+            if not (part and takes and self.local.queue.withdraw(job)):
+                continue
+            if self.assignment.whole:  # Only its home has a real queue, and decides what that accepts.
+                part.send(self.key, job)
+            else:  # This queue has accepted the job, so it takes the job back if the other part refuses it.
+                self.handed_over += 1
+                part.send(self.key, job, partial(self._hand_over_ended, job))
 
-    def _hand_to(self, job: Job, part: Part) -> None:
-        """This queue has accepted the job, so it takes the job back if the other part refuses it."""
-        if self.orders.whole:  # Only its home has a real queue, and decides what that accepts.
-            self._forward(job, part)
-        else:
-            self._handed_over += 1
-            part.job_sent()
-            part.forwarding.send(self.key, job, partial(self._hand_over_ended, part), self._take_back)
-
-    def _hand_over_ended(self, part: Part) -> None:
-        part.job_ended()
-        self._handed_over -= 1
+    def _hand_over_ended(self, job: Job, refusal: ServingError | None) -> None:
+        self.handed_over -= 1
+        if refusal and self.status is Status.FAILED:
+            job.fail(refusal)
+        elif refusal:
+            self.local.queue.put_back([job])
+            self.local.reconcile()
         self._announce_change()
-
-    def _take_back(self, job: Job) -> None:
-        self.queue.put_back([job])
-        self.on_demand_changed()
-        self.reconcile()
 
     def _better_part(self, passed_by: int, *, is_full: bool) -> Part | None:
         """Where to forward a new job, or None to keep it."""
-        index = self._mesh.index
-        if not self._holds(index):
+        local, index = self.local, self._peers.index
+        if not self._holds[index]:
             return self._least_loaded(passed_by)
-        is_ready = super().status is Status.READY
+        is_ready = local.status is Status.READY
         may_stay = is_ready and not is_full
         if may_stay and passed_by != 1 << index:  # It has been forwarded already.
             return None
-        share, load = self.share, len(self.queue.unanswered)
-        if may_stay and (load < share * self.spec.batch_size or load * self._job_s < SHORT_WAIT_S * share):
+        share, load = self._shares[index], len(local.queue.unanswered)
+        if may_stay and (load < share * local.spec.batch_size or load * self._job_s < SHORT_WAIT_S * share):
             return None
         if (part := self._least_loaded(passed_by)) is None:
             return None
@@ -200,8 +366,9 @@ class SpreadPool(Pool):
 
     def _least_loaded(self, passed_by: int) -> Part | None:
         # A process that is frozen refuses nothing, so what we give it has a limit of its own.
-        most = 2 * self.queue.limit + self.target * max(self.spec.batch_size, self.builder.mode.depth)
-        parts = [p for p in self.parts.values() if self._holds(p.index) and not passed_by >> p.index & 1]
+        local, holds = self.local, self._holds
+        most = 2 * local.queue.limit + self.target * max(local.spec.batch_size, local.builder.mode.depth)
+        parts = [p for p in self.parts.values() if holds[p.index] and not passed_by >> p.index & 1]
         return min(
             (part for part in parts if part.ours < most),
             key=lambda p: (p.report.status is not Status.READY, p.load / (self._shares[p.index] or 1)),
@@ -214,94 +381,10 @@ class SpreadPool(Pool):
     def _could_start(self, part: Part) -> bool:
         """Whether a job would start sooner there than here."""
         capacity = self._shares[part.index] * self.spec.batch_size
-        if super().status is not Status.READY:
+        if self.local.status is not Status.READY:
             capacity += self._rooms[part.index]
         return part.report.status is Status.READY and part.load < capacity
 
-    def _holds(self, index: int) -> bool:
-        return index == self.orders.home if self.orders.whole else self._shares[index] > 0
 
-    def _forward(self, job: Job, part: Part) -> None:
-        part.job_sent()
-        part.forwarding.send(self.key, job, part.job_ended)
-
-    # What a pool does anyway, and the others need to hear of.
-
-    def reconcile(self) -> None:
-        if self.orders[:3] != (self.min_workers, self.max_workers, self.target):
-            self._retarget()
-        super().reconcile()
-        self._mesh.touch(self)
-
-    def replace(self, builder: Builder) -> None:
-        self._first_placement = builder.placement
-        super().replace(builder)
-
-    def on_outcome(self, worker: Worker, jobs: list[Job], outcome: Outcome) -> None:
-        self._job_s += (outcome.handler_s / (len(jobs) or 1) - self._job_s) / 8
-        super().on_outcome(worker, jobs, outcome)
-
-    def _record(self, failure: Failure, event: str, tags: Tags) -> None:
-        super()._record(failure, event, tags)
-        self._mesh.tell_owner("failure", self.key, failure)
-
-    def _count_restart(self) -> None:
-        super()._count_restart()
-        self._mesh.tell_owner("restart", self.key)
-
-    def _retarget(self) -> None:
-        """Take the worker counts from the pool itself, as when it is removed or aborted."""
-        self._take_orders(Assignment(self.min_workers, self.max_workers, self.target, *self.orders[3:]))
-
-    def _take_orders(self, orders: Assignment) -> None:
-        self.orders = orders
-        self._shares = shares.shares(orders.target, orders.home, self._mesh.processes)
-        if orders.whole:
-            self._shares = [orders.target * (index == orders.home) for index in range(self._mesh.processes)]
-        holders = [share or self._holds(index) for index, share in enumerate(self._shares)]
-        self._rooms = [max(room, 1) for room in shares.split(self.queue.limit, holders)]
-
-    def _wanted(self) -> int:
-        return 0 if self._is_far else super()._wanted()
-
-    def _is_settled(self) -> bool:
-        for index, share in enumerate([] if self.leaving else self._shares):
-            if part := self.parts.get(index):
-                if part.report.revision != self.orders.revision or not part.report.settled:
-                    return False
-            elif share and index != self._mesh.index:
-                return False
-        return not (self._handed_over and not self.enabled) and super()._is_settled()
-
-    def _failed_load(self) -> Failure | None:
-        reports = (part.report for part in self.parts.values())
-        failures = (report.load_failure for report in reports if report.revision == self.orders.revision)
-        return self.load_failure or next(filter(None, failures), None)
-
-
-class OwnedPool(SpreadPool):
-    """The owner's part. The registry scales and replaces it as it would any pool, and that makes orders."""
-
-    code = 0
-    preferred_home = shares.OWNER
-    kept_whole = False
-
-    def replace(self, builder: Builder) -> None:
-        self.code = time.monotonic_ns()
-        super().replace(builder)
-
-    def _try_afresh(self) -> None:
-        self._retarget()
-        super()._try_afresh()
-
-    def _retarget(self) -> None:
-        whole = self.kept_whole or shares.needs_one_process(
-            self.spec, on_cpu=self.builder.on_cpu, processes=self._mesh.processes
-        )
-        home = shares.OWNER if whole else self.preferred_home
-        counts = self.min_workers, self.max_workers, self.target
-        self._take_orders(Assignment(*counts, home, whole, self.code, time.monotonic_ns()))
-
-
-def _nothing(job: Job) -> None:
-    pass
+def _first(values: Iterable[T | None]) -> T | None:
+    return next(filter(None, values), None)

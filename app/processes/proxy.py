@@ -1,6 +1,5 @@
 """Routes that only the owner can answer. A follower passes their requests on, after checking the key."""
 
-import asyncio
 import copy
 import functools
 from collections.abc import Awaitable, Callable
@@ -12,11 +11,11 @@ from starlette.responses import Response
 from starlette.types import Message
 
 from app.http.bodies import read_raw_body
+from app.http.disconnects import unless_client_leaves
 from app.http.routing import Endpoint
-from app.processes.link import Link
+from app.processes.link import PeerLink
 from app.server import Server
 from app.service.access import Access
-from workers.errors import ClientLeft
 from workers.messages import Headers
 
 _MANAGING = (Access.READ, Access.METRICS, Access.CHANGE, Access.TOKEN)
@@ -28,7 +27,7 @@ _CARRIED = (
 Answer = tuple[int, Headers, bytes]
 
 
-def to_owner(route: Endpoint, number: int, owner: Callable[[], Awaitable[Link]]) -> Endpoint:
+def to_owner(route: Endpoint, number: int, owner: Callable[[], Awaitable[PeerLink]]) -> Endpoint:
     """For a follower. `number` is the route's place in the table."""
     if route.access not in _MANAGING and not route.path.startswith("/wfpredict/"):
         return route
@@ -36,21 +35,8 @@ def to_owner(route: Endpoint, number: int, owner: Callable[[], Awaitable[Link]])
     async def pass_on(request: Request) -> Response:
         body = await read_raw_body(request)
         scope = {name: request.scope[name] for name in _CARRIED if name in request.scope}
-        answer: Answer | None = None
-
-        async def cancel_when_the_client_leaves() -> None:
-            await request.receive()
-            asking.cancel()
-
         link = await owner()
-        with anyio.CancelScope() as asking:
-            watching = asyncio.create_task(cancel_when_the_client_leaves())
-            try:
-                answer = await link.ask("http", number, scope, body)
-            finally:
-                watching.cancel()
-        if answer is None:
-            raise ClientLeft
+        answer: Answer = await unless_client_leaves(request.receive, link.ask("http", number, scope, body))
         response = Response(answer[2], answer[0])
         response.raw_headers = answer[1]
         return response

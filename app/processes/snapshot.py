@@ -26,7 +26,7 @@ class PoolConfig(NamedTuple):
     spec: ModelSpec
     at_startup: bool
     opened: bool
-    orders: Assignment
+    assignment: Assignment
     listing: Listing | None  # It is None while the model is being registered.
 
 
@@ -34,7 +34,7 @@ class RegistrySnapshot(NamedTuple):
     """Everything, as of one moment."""
 
     keys: list[str]  # Of the pools that there are, in the catalog's order.
-    changed: dict[str, PoolConfig]  # Since the edition that this follower got last.
+    changed: dict[str, PoolConfig]  # Since the snapshot that this follower got last.
     started: bool
     startup_errors: dict[str, str]
     traffic: dict[str, Split]

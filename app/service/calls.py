@@ -5,7 +5,6 @@ import contextlib
 import math
 import pickle
 import socket
-import time
 from collections.abc import AsyncGenerator, Iterator
 from dataclasses import dataclass, field
 
@@ -13,6 +12,7 @@ import anyio
 
 from app.service.predictions import Predictions, join
 from app.tracing.records import RequestRecord, new_request_id
+from workers import clock
 from workers.errors import ServingError, TimedOut, TooLarge
 from workers.handling.native.calls import CANCEL, LENGTH, Query, framed
 from workers.job import Job
@@ -22,6 +22,7 @@ from workers.messages import Headers, Reply
 from workers.outcome import Fault, Remedy
 from workers.pools.pool import Pool
 from workers.scheduling.batch import Batch
+from workers.scheduling.worker import Worker
 from workers.spec import ModelSpec
 
 MAX_CALL_DEPTH = 8  # The most models in one chain of calls.
@@ -45,10 +46,10 @@ class Calls:
         self._workers: set[_Worker] = set()
         self._tasks: set[asyncio.Task[None]] = set()
 
-    def accept(self, line: socket.socket, spec: ModelSpec) -> None:
+    def accept(self, line: socket.socket, worker: Worker) -> None:
         """Take the server's end of a worker's line. The task ends when the worker does."""
         # This is a plain callback of the loop's, and anyio starts a task only from inside another.
-        self._tasks.add(task := asyncio.create_task(self._serve(line, spec), name="calls"))
+        self._tasks.add(task := asyncio.create_task(self._serve(line, worker.spec), name="calls"))
         task.add_done_callback(self._tasks.discard)
 
     async def _serve(self, line: socket.socket, spec: ModelSpec) -> None:
@@ -154,7 +155,7 @@ class Calls:
 
 @contextlib.contextmanager
 def _until(deadline: float) -> Iterator[None]:
-    with anyio.move_on_after(deadline - time.monotonic()) as scope:
+    with clock.move_on_after(deadline - clock.now()) as scope:
         yield
     if scope.cancelled_caught:
         raise TimedOut("The calling model ran out of time first")

@@ -22,7 +22,7 @@ from workers.handling.kinds import handler_class
 from workers.handling.modules import PrivateModules
 from workers.handling.repeats import may_repeat
 from workers.messages import Request
-from workers.outcome import Call, Channel, Fault, Interrupted, OpenLine, Outcome, Remedy
+from workers.outcome import Call, Channel, Fault, Interrupted, Outcome, Remedy
 from workers.placement import rules
 from workers.placement.scan import ScannedCode
 from workers.runners import interrupts, leftovers
@@ -49,7 +49,8 @@ class ThreadRunner:
         *,
         at_startup: bool,
         on_start: Callable[[], None],
-        open_line: OpenLine,
+        on_connection: Callable[[socket.socket], None],
+        on_death: Callable[[], None],
     ) -> None:
         self.pid = os.getpid()
         self.pids = [self.pid]
@@ -60,7 +61,7 @@ class ThreadRunner:
         self._wait_s = STARTUP_TURN_WAIT_S if at_startup else TURN_WAIT_S
         self._modules: PrivateModules | None = PrivateModules(spec.model_dir, source.names, self._late_turn)
         self._handler: Handler | None = None
-        self._open_line = open_line
+        self._on_connection, self._on_death = on_connection, on_death
         self._lines = contextlib.ExitStack()
         self._thread_id = 0
         self._own_cwd = False
@@ -181,7 +182,9 @@ class ThreadRunner:
             time.sleep(0.05)
 
     def _line(self) -> socket.socket:
-        line = self._lines.enter_context(self._open_line())
+        ours, line = socket.socketpair()
+        self._on_connection(ours)
+        self._lines.enter_context(line)
         self._lines.callback(_hang_up, line)
         return line
 

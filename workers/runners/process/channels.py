@@ -3,9 +3,9 @@
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
 
+from workers import wire
 from workers.messages import Reply, Request
 from workers.outcome import Fault, Outcome
-from workers.runners.process import wire
 
 
 class ChildChannel:
@@ -50,8 +50,8 @@ def receive_calls(link: wire.Link) -> Iterator[ChildCall]:
     with contextlib.suppress(EOFError, OSError):  # The server has closed the link.
         while (message := link.receive())[0] != wire.END:
             kind, key, content = message
-            if kind == wire.CALL:
-                running[key] = ChildCall(link, key, wire.unpack_requests(content), running)
+            if kind == wire.BATCH:
+                running[key] = ChildCall(link, key, list(map(wire.unpack_request, content)), running)
                 yield running[key]
             elif call := running.get(key):
                 call.left = content

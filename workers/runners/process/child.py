@@ -16,13 +16,13 @@ from dataclasses import dataclass, replace
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-from workers import host, logs
+from workers import host, logs, wire
 from workers.failures import Failure
 from workers.handling.handler import Handler
 from workers.handling.kinds import handler_class
 from workers.handling.modules import import_from_archive
 from workers.outcome import Fault, Outcome, Remedy
-from workers.runners.process import output, wire
+from workers.runners.process import output
 from workers.runners.process.channels import ChildChannel, receive_calls
 from workers.spec import ModelSpec
 
@@ -88,7 +88,7 @@ def _follow_the_server(lifeline: Connection) -> None:
 
 
 def _serve(link: wire.Link, line: socket.socket) -> None:
-    setup: Setup = pickle.loads(link.receive()[0])
+    setup: Setup = pickle.loads(link.receive()[1])
     os.environ.clear()
     os.environ.update(setup.environment)
     sys.path[:] = setup.path
@@ -98,7 +98,7 @@ def _serve(link: wire.Link, line: socket.socket) -> None:
     handler = handler_class(setup.spec)(setup.spec, setup.device)
     handler.open_line = lambda: line
     channel = ChildChannel(link)
-    link.send(wire.STARTED)
+    link.send(wire.OUTCOME, wire.pack_outcome(Outcome()))
     while True:
         match link.receive():
             case (wire.LOAD, threads):
@@ -106,7 +106,7 @@ def _serve(link: wire.Link, line: socket.socket) -> None:
                 host.trim_heap()
                 _follow_decoding_switch(handler)
             case (wire.RUN, packed, threads):
-                requests = wire.unpack_requests(packed)
+                requests = list(map(wire.unpack_request, packed))
                 logs.current.tags["request"] = requests[0].id
                 outcome = handler.run(requests, channel, threads)
                 _follow_decoding_switch(handler)

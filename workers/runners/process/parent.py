@@ -14,12 +14,12 @@ from multiprocessing import Pipe
 from multiprocessing.connection import Connection, wait
 from queue import SimpleQueue
 
-from workers import host
+from workers import host, wire
 from workers.handling import deaths
 from workers.logs import Tags
 from workers.messages import Request
-from workers.outcome import Call, Channel, Fault, OpenLine, Outcome, Remedy
-from workers.runners.process import child, wire
+from workers.outcome import Call, Channel, Fault, Outcome, Remedy
+from workers.runners.process import child
 from workers.runners.process.launch import Child, Launcher
 from workers.runners.process.output import OutputLog
 
@@ -37,9 +37,9 @@ class ProcessRunner:
         launcher: Launcher,
         tags: Tags,
         on_death: Callable[[], None],
-        open_line: OpenLine,
+        on_connection: Callable[[socket.socket], None],
     ) -> None:
-        self._open_line = open_line
+        self._on_connection = on_connection
         self.pid = 0
         self.asked_to_leave = False
         self.death: Fault | None = None
@@ -58,14 +58,16 @@ class ProcessRunner:
         return [self.pid]
 
     def start(self) -> Fault | None:
-        self._socket, their_socket = socket.socketpair()
-        self._link = wire.Link(self._socket)
+        our_socket, their_socket = socket.socketpair()
+        self._link = wire.Link(our_socket)
         self._resources.callback(self._link.close)
         with their_socket, contextlib.ExitStack() as theirs:
             log, their_log = self._pipe(self._resources, theirs)
             dumps, their_dumps = self._pipe(self._resources, theirs)
             lifeline, _ = self._pipe(theirs, self._resources)
-            line = theirs.enter_context(self._open_line())
+            ours, line = socket.socketpair()
+            theirs.enter_context(line)
+            self._on_connection(ours)
             process = self._launcher.start([their_socket, line, their_log, their_dumps, lifeline])
         self.pid = process.pid
         name = f"monitor-{self._tags.get('worker')}"
@@ -75,7 +77,7 @@ class ProcessRunner:
         self._monitor.start()
         try:
             if self._report is None:  # Else we were interrupted before there was a child to signal.
-                self._link.send(pickle.dumps(self._setup))
+                self._link.send(wire.SETUP, pickle.dumps(self._setup))
                 self._link.receive()
                 return None
         except (EOFError, OSError):
@@ -92,7 +94,7 @@ class ProcessRunner:
     def run(self, requests: list[Request], channel: Channel, threads: int) -> Outcome:
         started = False
         try:
-            self._link.send(wire.RUN, wire.pack_requests(requests), threads)
+            self._link.send(wire.RUN, list(map(wire.pack_request, requests)), threads)
             while (message := self._link.receive())[0] != wire.OUTCOME:
                 started = True
                 self._relay(message, channel)
@@ -139,7 +141,7 @@ class ProcessRunner:
 
     def close(self) -> None:
         if self._monitor is not None:
-            self._hang_up()
+            self._link.hang_up()
             self._wait_for_death()
         self._resources.close()
 
@@ -155,7 +157,7 @@ class ProcessRunner:
         with contextlib.suppress(OSError):  # The child has died, which `serve` reports.
             for call in calls:
                 running[call.key] = call
-                self._link.send(wire.CALL, call.key, wire.pack_requests(call.requests))
+                self._link.send(wire.BATCH, call.key, list(map(wire.pack_request, call.requests)))
                 call.watch(partial(cancelled.put, call.key))
                 if call.departed():
                     cancelled.put(call.key)
@@ -166,7 +168,7 @@ class ProcessRunner:
         with contextlib.suppress(OSError):
             while (key := cancelled.get()) is not None:
                 if call := running.get(key):
-                    self._link.send(wire.CANCEL, key, call.departed())
+                    self._link.send(wire.DEPARTED, key, call.departed())
 
     @staticmethod
     def _pipe(reader: contextlib.ExitStack, writer: contextlib.ExitStack) -> tuple[Connection, Connection]:
@@ -200,7 +202,7 @@ class ProcessRunner:
         with self._lock:
             self.death = death
             self._send_report()
-        self._hang_up()
+        self._link.hang_up()
         self._on_death()
 
     def _keep_dump(self, data: bytes) -> None:
@@ -212,10 +214,6 @@ class ProcessRunner:
             failure = self.death and self.death.failure
             self._report(*((failure.location, failure.traceback) if failure else ("", "")))
             self._report = lambda location, stack: None
-
-    def _hang_up(self) -> None:
-        with contextlib.suppress(OSError):
-            self._socket.shutdown(socket.SHUT_RDWR)
 
     def _signal(self, signum: int) -> None:
         with contextlib.suppress(ProcessLookupError):

@@ -12,7 +12,7 @@ from workers import host
 from workers.failures import Failure
 from workers.logs import Tags
 from workers.messages import Reply, Request
-from workers.outcome import ENDS_WORKER, Call, Channel, Fault, OpenLine, Outcome, Remedy
+from workers.outcome import ENDS_WORKER, Call, Channel, Fault, Outcome, Remedy
 from workers.runners.process.child import Setup
 from workers.runners.process.launch import Launcher
 from workers.runners.process.parent import ProcessRunner
@@ -27,14 +27,19 @@ class RankGroup:
     killable, shares_gil = True, False
 
     def __init__(
-        self, setup: Setup, launcher: Launcher, tags: Tags, on_death: Callable[[], None], open_line: OpenLine
+        self,
+        setup: Setup,
+        launcher: Launcher,
+        tags: Tags,
+        on_death: Callable[[], None],
+        on_connection: Callable[[socket.socket], None],
     ) -> None:
         self._pipeline = setup.spec.parallel_type == "pp"
         self.death: Fault | None = None  # The first, since the others' follow from it.
         self._on_death = on_death
         self._ending = False
         self._ranks = [
-            ProcessRunner(each, launcher, tags, functools.partial(self._rank_died, number), open_line)
+            ProcessRunner(each, launcher, tags, functools.partial(self._rank_died, number), on_connection)
             for number, each in enumerate(_setups(setup))
         ]
         self._threads = ThreadPoolExecutor(len(self._ranks), f"ranks-{tags.get('worker')}")

@@ -2,9 +2,10 @@
 
 import dataclasses
 import marshal
+import math
 
+from workers import wire
 from workers.messages import Field, InSequence, Request
-from workers.runners.process import wire
 
 
 def test_every_field_of_a_request_crosses():
@@ -17,11 +18,11 @@ def test_every_field_of_a_request_crosses():
         "path": "v1/chat",
         "sequence": InSequence(b"talk", start=True),
         "callers": ("outer",),
-        "deadline": 12.5,
+        "deadline": math.inf,
         "background": True,
     }
     assert list(values) == [field.name for field in dataclasses.fields(Request)]
     sent = [Request(**values), Request("two", [])]
-    full, bare = wire.unpack_requests(marshal.loads(marshal.dumps(wire.pack_requests(sent))))
+    full, bare = [wire.unpack_request(marshal.loads(marshal.dumps(wire.pack_request(r)))) for r in sent]
     assert [full, bare] == sent
     assert full.fields[0].filename == "cat.png" and full.sequence.start
