@@ -1,9 +1,8 @@
 """A request on its way through a pool."""
 
 import threading
-from collections import deque
 from collections.abc import Awaitable, Callable
-from functools import cached_property
+from functools import cache, cached_property
 
 import anyio
 
@@ -16,6 +15,12 @@ _MAX_QUOTED_BYTES = 1000  # Of a last piece that has an error's status.
 _PIECE_OVERHEAD = 256  # So that tiny pieces also fill the allowance.
 
 Watch = Callable[[], Awaitable[object]]
+
+
+@cache
+def _event_class() -> type[anyio.Event]:
+    """`anyio.Event()` looks for the running backend each time, which is four fifths of what it costs."""
+    return type(anyio.Event())
 
 
 class Job:
@@ -35,7 +40,7 @@ class Job:
         self.error: ServingError | None = None
         self.on_cancel: Callable[[], object] | None = None  # Tells whoever runs it that it has ended early.
         self._on_done = on_done
-        self._replies: deque[Reply] = deque()
+        self._replies: list[Reply] = []
         self._waiter: anyio.Event | None = None
         self._watch: anyio.CancelScope | None = None
         # Each count has one writer, so neither needs a lock.
@@ -89,7 +94,7 @@ class Job:
                 raise self.error
             try:
                 if client_left is None:
-                    self._waiter = anyio.Event()
+                    self._waiter = _event_class()()
                     await self._waiter.wait()
                 else:
                     # The reply cancels the watch, so that one task does both and a request needs no other.
@@ -105,7 +110,7 @@ class Job:
 
     def take_reply(self) -> Reply:
         """The oldest piece that has not been read. There must be one."""
-        reply = self._replies.popleft()
+        reply = self._replies.pop(0)
         if self._room is not None:
             self._bytes_read += len(reply.body) + _PIECE_OVERHEAD
             self._room.set()

@@ -113,6 +113,9 @@ class Pool:
         self._next_in_process = self._always_in_process = ""  # Each is the reason, if there is one.
 
         self._shared, self._scaling = shared, scaling
+        self._accepting = (
+            False  # Nothing but a full queue can refuse a request. It saves each one the checks.
+        )
         self._reruns = Reruns(self.queue)
         self._watchers: list[Callable[[], None]] = []
         self._changed = anyio.Event()
@@ -208,7 +211,7 @@ class Pool:
         queue = self.queue
         if request.envelope and (setting := self.builder.mode.no_envelopes):
             raise BadRequest(f"Model {self.spec.label} has {setting}, and so answers only at /predictions")
-        if self.status is not Status.READY or len(queue) >= queue.limit or self.spec.refuse_when_busy:
+        if not self._accepting or len(queue.unanswered) >= queue.limit:
             self._admit(request)
         queue.put(job := make_job(request, queue.forget))
         self.used_at = time.time()
@@ -260,7 +263,7 @@ class Pool:
             return description
         with self._scaling.claim():
             while not (description := self.description):
-                if self.status in REFUSING or self._waiters >= self.queue.limit:
+                if self.status in REFUSING:
                     raise self.refusal()
                 await self._changed.wait()
         return description
@@ -392,7 +395,9 @@ class Pool:
     def reconcile(self) -> None:
         now = clock.now()
         self._expire(now)
-        unready = self.target and self.status in (Status.LOADING, Status.FAILED)
+        status = self.status
+        self._accepting = status is Status.READY and not self.spec.refuse_when_busy
+        unready = self.target and status in (Status.LOADING, Status.FAILED)
         self.unready_since = min(self.unready_since, now) if unready else math.inf
         self.stopped = [worker for worker in self.stopped if worker.thread.is_alive()]
         self._retire_surplus()

@@ -104,6 +104,8 @@ class Tenant:
 
     @contextlib.contextmanager
     def claim(self) -> Iterator[None]:
+        if len(self._claims) >= self.pool.queue.limit:
+            raise self.pool.refusal()
         self.on_needed()
         with anyio.CancelScope() as scope:
             self._claims[scope] = clock.now()

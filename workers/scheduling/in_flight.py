@@ -52,6 +52,7 @@ class InFlightBatches:
         self.last_batch_times = (0.0, 0.0)  # The start and the end of the batch that finished last.
         self._spec, self.mode, self._queue, self._consumer, self._inbox = spec, mode, queue, consumer, inbox
         self._on_outcome = on_outcome
+        self._allowed_s = spec.response_timeout_s + mode.grace_s
         self._keys = itertools.count()
         self._batches: dict[int, Batch] = {}
         self._halves: deque[Batch] = deque()  # These are in `_batches` too, and have yet to run.
@@ -105,6 +106,7 @@ class InFlightBatches:
     def set_pace(self, pace: Pace) -> None:
         """Call it before the first batch."""
         self.mode = replace(self.mode, **pace._asdict())
+        self._allowed_s = self._spec.response_timeout_s + self.mode.grace_s
 
     def __iter__(self) -> Iterator[Batch]:
         leaving = False
@@ -154,10 +156,6 @@ class InFlightBatches:
         del self._batches[batch.key]
         if self.mode.depth:
             self._wake()
-
-    @property
-    def _allowed_s(self) -> float:
-        return self._spec.response_timeout_s + self.mode.grace_s
 
     def _next_jobs(self) -> list[Job]:
         return self._queue.take(self._should_not_wait, self._consumer)

@@ -175,8 +175,8 @@ class BatchQueue:
         limit = consumer.call_size if consumer else self._batch_size
         held_back = False
         while not should_stop():
-            now = clock.now()
-            self._set_aside_expired(now)
+            if self._max_wait_s != math.inf:
+                self._set_aside_expired(clock.now())
             offered = self._offered_to(consumer)
             if not offered:
                 held_back = False
@@ -185,7 +185,7 @@ class BatchQueue:
             if limit == 1 or self._is_complete(offered):
                 return self._pop_batch(offered, limit, consumer)
             # Never hold a job back until it expires.
-            remaining_s = offered[0].arrived + min(self._delay_s, self._max_wait_s / 2) - now
+            remaining_s = offered[0].arrived + min(self._delay_s, self._max_wait_s / 2) - clock.now()
             if remaining_s <= 0:
                 if held_back:
                     self._clients.waited_out(len(self.unanswered))

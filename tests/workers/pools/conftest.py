@@ -1,0 +1,1 @@
+from tests.workers.pools.fakes import rig as rig
