@@ -1,7 +1,7 @@
 """A request on its way through a pool."""
 
 import threading
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from functools import cache, cached_property
 
 import anyio
@@ -14,8 +14,6 @@ MAX_UNREAD_BYTES = 2**20  # Of a stream. Past it, the handler waits for the clie
 _MAX_QUOTED_BYTES = 1000  # Of a last piece that has an error's status.
 _PIECE_OVERHEAD = 256  # So that tiny pieces also fill the allowance.
 
-Watch = Callable[[], Awaitable[object]]
-
 
 @cache
 def _event_class() -> type[anyio.Event]:
@@ -25,8 +23,6 @@ def _event_class() -> type[anyio.Event]:
 
 class Job:
     """Ends exactly once: with its last reply, or with an error. Event loop only, unless a method says."""
-
-    refused = False
 
     def __init__(self, request: Request, on_done: Callable[["Job"], None]) -> None:
         self.request = request
@@ -42,7 +38,6 @@ class Job:
         self._on_done = on_done
         self._replies: list[Reply] = []
         self._waiter: anyio.Event | None = None
-        self._watch: anyio.CancelScope | None = None
         # Each count has one writer, so neither needs a lock.
         self._bytes_sent = self._bytes_read = 0
         self._room: threading.Event | None = None
@@ -87,25 +82,17 @@ class Job:
         if not self.done:
             self.fail(ClientLeft())
 
-    async def next_reply(self, client_left: Watch | None = None) -> Reply:
-        """The reply, or its next piece. Abandons the job on cancellation, or if `client_left` returns."""
+    async def next_reply(self) -> Reply:
+        """The reply, or its next piece. Cancelling the wait abandons the job."""
         while not self._replies:
             if self.error is not None:
                 raise self.error
+            self._waiter = _event_class()()
             try:
-                if client_left is None:
-                    self._waiter = _event_class()()
-                    await self._waiter.wait()
-                else:
-                    # The reply cancels the watch, so that one task does both and a request needs no other.
-                    with anyio.CancelScope() as self._watch:
-                        await client_left()
-                        self.abandon()
+                await self._waiter.wait()
             except BaseException:
                 self.abandon()
                 raise
-            finally:
-                self._waiter = self._watch = None
         return self.take_reply()
 
     def take_reply(self) -> Reply:
@@ -134,5 +121,3 @@ class Job:
                 self._room.set()
         if self._waiter is not None:
             self._waiter.set()
-        if self._watch is not None:
-            self._watch.cancel()

@@ -115,8 +115,7 @@ class PoolManager:
 
     async def remove(self, pool: Pool, timeout_s: float) -> None:
         """Finish the pool's requests, within the limit, and stop its workers."""
-        tenant = self._tenants.pop(pool)
-        serving = [worker for worker in pool.workers if worker.loaded or worker.runner.killable]
+        tenant, stopped_earlier = self._tenants.pop(pool), set(pool.stopped)
         pool.scale(0, 0)
         try:
             with clock.move_on_after(timeout_s) as waiting:
@@ -126,7 +125,9 @@ class PoolManager:
                 pool.abort(Unavailable(why))
         finally:
             await tenant.close()
-        await _join(serving)
+        await _join(
+            [w for w in {*pool.workers, *pool.stopped} - stopped_earlier if w.loaded or w.runner.killable]
+        )
 
     def drain(self) -> None:
         """The server is shutting down, so a child that was told the same needs no replacement."""

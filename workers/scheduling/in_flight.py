@@ -74,7 +74,7 @@ class InFlightBatches:
 
     @property
     def running(self) -> list[Batch]:
-        """The batches that the handler may be at work on. The others only wait their turn."""
+        """The batches that the handler may be at work on. The others are waiting to run."""
         return self.batches[:1] if self.mode.in_order else self.batches
 
     @property

@@ -137,6 +137,12 @@ class Worker:
         return bool(self.in_flight.batches)
 
     @property
+    def in_background(self) -> bool:
+        """Whether it runs, or is loading for, background requests only."""
+        jobs = self.jobs if self.loaded else self._pool.queue.waiting()
+        return bool(jobs) and all(job.request.background for job in jobs)
+
+    @property
     def stopped(self) -> bool:
         return self.state is State.STOPPED
 

@@ -23,9 +23,9 @@ def make_queue(**options):
     return BatchQueue(ModelSpec(name="m", model_dir=Path("/m"), handler="h.py", **options))
 
 
-def make_job(line, size=0, alone=False):
+def make_job(queue, size=0, alone=False):
     return Job(
-        Request("id", [Field("body", bytes(size))], operation="explain" if alone else "predict"), line.forget
+        Request("id", [Field("body", bytes(size))], operation="explain" if alone else "predict"), queue.forget
     )
 
 
@@ -129,25 +129,25 @@ def test_similar_sizes_go_together():
     assert policy.choose_by_size([10, 1000, 12, 900, 9, 11], 3) == [0, 2, 4]
 
 
-def test_a_lone_client_waits_once_and_waiting_returns_with_company():
-    patience, strict = policy.ClientCount(strict=False), policy.ClientCount(strict=True)
-    assert patience.expects_more(1)
-    for each in patience, strict:
+def test_a_lone_client_waits_once_and_waiting_returns_with_more_clients():
+    learning, strict = policy.ClientCount(strict=False), policy.ClientCount(strict=True)
+    assert learning.expects_more(1)
+    for each in learning, strict:
         each.waited_out(1)
         each.arrived(1)
-    assert not patience.expects_more(1) and strict.expects_more(1)
-    patience.arrived(2)
-    assert patience.expects_more(2)
+    assert not learning.expects_more(1) and strict.expects_more(1)
+    learning.arrived(2)
+    assert learning.expects_more(2)
 
 
 @settings(max_examples=20)
 @given(st.integers(1, 4), st.integers(1, 8), st.lists(SIZES, min_size=1, max_size=200))
 def test_real_threads_take_each_job_once_and_miss_no_wake_up(workers, batch_size, sizes):
-    line, taken = make_queue(batch_size=batch_size, max_batch_delay_ms=1), []
+    queue, taken = make_queue(batch_size=batch_size, max_batch_delay_ms=1), []
     finished = threading.Event()
 
     def work():
-        while batch := line.take(finished.is_set):
+        while batch := queue.take(finished.is_set):
             taken.extend(batch)
             if len(taken) >= len(sizes):
                 finished.set()
@@ -155,10 +155,10 @@ def test_real_threads_take_each_job_once_and_miss_no_wake_up(workers, batch_size
     threads = [threading.Thread(target=work, daemon=True) for _ in range(workers)]
     for thread in threads:
         thread.start()
-    for job in (jobs := [make_job(line, size) for size in sizes]):
-        line.put(job)
+    for job in (jobs := [make_job(queue, size) for size in sizes]):
+        queue.put(job)
     assert finished.wait(30)
-    line.wake_all()
+    queue.wake_all()
     for thread in threads:
         thread.join()
     assert sorted(map(id, taken)) == sorted(map(id, jobs))
