@@ -12,6 +12,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
+from workers.handling.modes import choose_mode
 from workers.placement import devices, rules
 from workers.placement.rules import Placement
 from workers.placement.scan import ScannedCode, read_source
@@ -24,7 +25,6 @@ from workers.runners.process.parent import ProcessRunner
 from workers.runners.process.ranks import RankGroup
 from workers.runners.thread import ThreadRunner
 from workers.scheduling.inbox import Inbox
-from workers.scheduling.modes import choose_mode
 from workers.scheduling.worker import Worker, WorkerPool
 from workers.spec import ManagerOptions, ModelSpec
 
@@ -68,7 +68,7 @@ class Builder:
         has_budget = shared.options.model_memory or shared.options.gpu_memory
         self.file_bytes = _file_bytes(spec) if opened and has_budget else 0  # For a guess at its size.
         self.planned: list[str] = []  # The devices on which the memory budget has room for its workers.
-        self.mode = choose_mode(spec)
+        self.mode = choose_mode(spec)  # As far as the settings tell. A worker's own is chosen after its load.
         self._shared = shared
         self._source: ScannedCode = read_source(spec) if opened else ScannedCode()
         self._uses_torch = self._source.uses_torch

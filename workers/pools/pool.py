@@ -7,25 +7,26 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, Protocol
+from typing import Protocol
 
 import anyio
 
 from workers import clock
 from workers.description import Description
-from workers.errors import BadRequest, InvalidModel, Preempted, QueueFull, ServingError, TimedOut, Unavailable
+from workers.errors import InvalidModel, Preempted, QueueFull, ServingError, TimedOut, Unavailable
 from workers.failures import NO_ROOM, Failure, LoadFailed
 from workers.handling.repeats import REMEDY
 from workers.job import Job
 from workers.logs import Tags, log
 from workers.messages import Reply, Request
-from workers.optimize.optimizer import ALONE, SHARED_WEIGHTS
 from workers.outcome import Fault, Outcome, Remedy
 from workers.placement import rules
 from workers.policies.sizes import Size, largest
 from workers.pools.backoff import Backoff
 from workers.pools.builder import Builder, Shared
 from workers.pools.reruns import Reruns, fail_jobs
+from workers.scheduling.queue import BatchQueue
+from workers.scheduling.sequences import SequenceQueue
 from workers.scheduling.worker import State, Worker, WorkerView
 from workers.spec import ModelSpec
 
@@ -83,7 +84,8 @@ class Pool:
     def __init__(self, builder: Builder, shared: Shared, scaling: Scaling, *, at_startup: bool) -> None:
         self.builder, self.spec = builder, builder.spec
         self.at_startup = at_startup
-        self.queue = builder.mode.queue(builder.spec, builder.mode.call_size)
+        queue_class = SequenceQueue if self.spec.sequence_batching else BatchQueue
+        self.queue = queue_class(self.spec, builder.mode.call_size)
         self.min_workers = self.max_workers = self.target = 0
         self.torch_threads = 1
         self.workers: list[Worker] = []
@@ -122,6 +124,7 @@ class Pool:
 
     # Earlier spellings, until their users have moved.
 
+    takes_envelopes = True
     needs_process = property(None, lambda self, reason: setattr(self, "_always_in_process", reason))
     before_load = property(None, lambda self, call: setattr(self.builder, "before_load", call))
     open = property(None, lambda self, call: setattr(self._scaling, "open", call))
@@ -158,10 +161,6 @@ class Pool:
     def description(self) -> Description | None:
         """What its code reported at its load. After a reload, the old one holds while old workers serve."""
         return self._description or next((worker.description for worker in self._ready()), None)
-
-    @property
-    def takes_envelopes(self) -> bool:
-        return not self.builder.mode.no_envelopes
 
     @property
     def all_workers(self) -> Sequence[WorkerView]:
@@ -209,8 +208,6 @@ class Pool:
     ) -> Job:
         """Raises ServingError if the request cannot be queued."""
         queue = self.queue
-        if request.envelope and (setting := self.builder.mode.no_envelopes):
-            raise BadRequest(f"Model {self.spec.label} has {setting}, and so answers only at /predictions")
         if not self._accepting or len(queue.unanswered) >= queue.limit:
             self._admit(request)
         queue.put(job := make_job(request, queue.forget))
@@ -301,8 +298,8 @@ class Pool:
         self.min_workers, self.max_workers = min_workers, max_workers
         self.load_failure, self._backoff = None, Backoff()
         # A worker that loaded while it was the only one would keep a whole copy beside the shared one.
-        unshared = self.description and self.description.optimizations.get("notInUse", {}).get(SHARED_WEIGHTS)
-        if max_workers > 1 and unshared == ALONE and not self.spec.sequence_batching:
+        unshared = self.description and self.description.unshared_weights
+        if max_workers > 1 and unshared and not self.spec.sequence_batching:
             for worker in self.workers:
                 worker.outdated |= worker.spec.weights_dir is None
         self._scaling.on_scaled(wake=wake, target=target)
@@ -505,7 +502,7 @@ class Pool:
         self.batches += 1
         self.handler_s += outcome.handler_s
         self._shared.observer.batch_finished(self.spec, len(jobs), outcome.handler_s, jobs, outcome.stages)
-        if outcome.about:
+        if outcome.description:
             self._note_description(worker, outcome)
         if outcome.samples:
             self._shared.observer.recorded(self.spec, outcome.samples, jobs)
@@ -522,11 +519,7 @@ class Pool:
         self.reconcile()
 
     def _note_description(self, worker: Worker, outcome: Outcome) -> None:
-        names = {"preprocessWorkers": "preprocess_workers"}
-        told: dict[str, Any] = {names.get(k, k): v for k, v in outcome.about.items()}
-        worker.description = (
-            replace(worker.description, **told) if worker.description else Description(**told)
-        )
+        worker.description = outcome.description
         if not worker.outdated:
             self._description = worker.description
 

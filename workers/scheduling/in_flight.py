@@ -6,13 +6,13 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
 
 from workers import clock
 from workers.errors import TimedOut
+from workers.handling.modes import Mode
 from workers.job import Job
 from workers.messages import Reply
-from workers.outcome import Fault, Outcome, Pace, Remedy
+from workers.outcome import Fault, Outcome, Remedy
 from workers.scheduling.batch import Batch
 from workers.scheduling.inbox import Inbox
 from workers.scheduling.queue import BatchQueue, Consumer
@@ -20,21 +20,6 @@ from workers.spec import ModelSpec
 
 SLOW_CLIENT_S = 5.0  # How long a client that reads nothing may hold up other requests.
 WIND_DOWN_S = 3.0  # How long a retired worker has to end after its last batch.
-
-
-@dataclass(frozen=True, kw_only=True)
-class Mode:
-    """How a model's jobs are scheduled. `modes.py` chooses one."""
-
-    call_size: int  # The most requests in one call of the handler.
-    queue: type[BatchQueue]
-    in_flight: type["InFlightBatches"]
-    depth: int = 0  # The most batches in flight, taken through `serve`. With 0 the handler is called in turn.
-    grace_s: float = 0  # Added to a deadline that the handler's side keeps too.
-    in_order: bool = False  # Batches reach the model one by one, so only the oldest is on the clock.
-    stateful: bool = False  # Each call builds on the last.
-    repeatable: bool = False  # Whether a request that the handler has seen may run again.
-    no_envelopes: str = ""  # The setting that rules envelopes out, if there is one.
 
 
 class InFlightBatches:
@@ -102,11 +87,6 @@ class InFlightBatches:
         self._wake()
 
     # These run in the worker's threads.
-
-    def set_pace(self, pace: Pace) -> None:
-        """Call it before the first batch."""
-        self.mode = replace(self.mode, **pace._asdict())
-        self._allowed_s = self._spec.response_timeout_s + self.mode.grace_s
 
     def __iter__(self) -> Iterator[Batch]:
         leaving = False

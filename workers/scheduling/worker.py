@@ -11,13 +11,15 @@ from typing import Protocol
 from workers import clock, host, logs
 from workers.description import Description
 from workers.failures import NO_ROOM, Failure
+from workers.handling.modes import Mode, choose_mode
 from workers.job import Job
 from workers.outcome import ENDS_WORKER, Fault, Interrupted, Outcome, Remedy
 from workers.placement.rules import Placement
 from workers.policies.sizes import Size
 from workers.runners.base import Runner
 from workers.runners.gauge import Gauge
-from workers.scheduling.in_flight import Mode
+from workers.scheduling.continuous import Steps
+from workers.scheduling.in_flight import InFlightBatches
 from workers.scheduling.inbox import Inbox
 from workers.scheduling.queue import BatchQueue
 from workers.scheduling.warmup import warm_up
@@ -111,10 +113,10 @@ class Worker:
         self.description: Description | None = None
         self.cpu_clock: int | None = None
         self.runner = make_runner(self)
-        self.in_flight = mode.in_flight(spec, mode, pool.queue, self, inbox, partial(pool.on_outcome, self))
         self._pool = pool
         self._before_load = before_load
         self._inbox = inbox
+        self.in_flight = self._new_in_flight(mode)  # It stays empty, and is replaced after the load.
         self._load_deadline = math.inf
         self._left_loading = threading.Event()
         # A daemon, so that a thread that never stops cannot keep the server from exiting.
@@ -175,6 +177,12 @@ class Worker:
         self._pool.queue.put_back([job for job in self.jobs if job not in running])
         return list(running)
 
+    def _new_in_flight(self, mode: Mode) -> InFlightBatches:
+        kind = Steps if mode.executor == "stepped" else InFlightBatches
+        return kind(
+            self.spec, mode, self._pool.queue, self, self._inbox, partial(self._pool.on_outcome, self)
+        )
+
     # The rest runs in the worker's thread.
 
     def should_stop(self) -> bool:
@@ -207,16 +215,13 @@ class Worker:
         self.gauge = Gauge(self.runner.pids, self.device, in_server=self.placement.in_server)
         started = clock.now()
         self._load_deadline = started + timeout_s
-        outcome = self.runner.load(self._pool.torch_threads)
-        fault = outcome.fault or warm_up(
-            self.runner, self.spec.warmup, self._pool.torch_threads, outcome.about
-        )
+        threads = self._pool.torch_threads
+        outcome = warm_up(self.runner, self.spec, threads, self.runner.load(threads))
         load_s = clock.now() - started
-        fault = fault or self._weigh()
+        fault = outcome.fault or self._weigh()
         self._load_deadline = math.inf
-        if outcome.pace is not None:
-            self.in_flight.set_pace(outcome.pace)
         if fault is None:
+            self.in_flight = self._new_in_flight(choose_mode(self.spec, outcome.description))
             self._inbox.post(self._pool.on_loaded, self, outcome, load_s)
             # The pool may still discard a worker that it takes to be loading, so that must hold no job.
             self._left_loading.wait()

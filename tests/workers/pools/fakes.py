@@ -7,6 +7,7 @@ import anyio
 import pytest
 
 from workers import clock, host
+from workers.description import Description
 from workers.errors import ServingError
 from workers.failures import Failure
 from workers.manager import PoolManager
@@ -70,7 +71,7 @@ class FakeRunner:
             return Outcome(fault=Fault(Remedy.REPLACE, "OSError", failure))
         if self.model.loads <= self.model.deaths_after_load:
             self.die()
-        return Outcome(about={"entry": self.code})
+        return Outcome(description=Description(entry=self.code))
 
     def run(self, requests, channel, threads):
         self.model.batches.append(texts := [request.id for request in requests])
