@@ -14,11 +14,9 @@ Kind = Literal["load", "handler", "timeout", "death", "stall"]
 
 MAX_TEXT_CHARS = 20_000  # Of a message or a traceback.
 _HANDLING = Path(__file__).with_name("handling")
-_CALLERS = {str(_HANDLING / file) for file in ("handler.py", "async_handler.py")}
-_LOADERS = (
-    str(_HANDLING / file) for file in ("discovery.py", "entry.py", "modules.py", "plain.py", "native")
-)
-_IMPORTERS = ("<frozen importlib", importlib.__file__, *_LOADERS)
+# Every call of a handler, and its load, passes through one of these.
+_CALLERS = tuple(str(_HANDLING / name) for name in ("handler.py", "executors", "stages"))
+_HIDDEN = ("<frozen importlib", importlib.__file__, f"{_HANDLING}/")
 
 # A password or a query may hold an apostrophe, so only one that looks like a closing quote ends a URL.
 _URL = re.compile(r"(?<=://)(?:[^\s'\"<>]++|'(?![\s\"<>,;:.)\]}]|\w+://|$))+")
@@ -41,7 +39,7 @@ class Failure:
     @classmethod
     def from_exception(cls, kind: Kind, error: BaseException, model_dir: Path) -> "Failure":
         report = traceback.TracebackException.from_exception(error)
-        report.stack = below_us(report.stack)
+        report.stack = _handlers_part(report.stack, model_dir)
         location = locate(report.stack, model_dir)
         if isinstance(error, SyntaxError) and error.filename:
             location = f"{error.filename}:{error.lineno}"
@@ -73,10 +71,19 @@ class LoadFailed(ServingError):
         self.failure = failure
 
 
-def below_us(stack: list[traceback.FrameSummary]) -> traceback.StackSummary:
+def _handlers_part(stack: list[traceback.FrameSummary], model_dir: Path) -> traceback.StackSummary:
     """Without the frames that lead up to the handler, or that import it: they are the same every time."""
-    start = max((index + 1 for index, frame in enumerate(stack) if frame.filename in _CALLERS), default=0)
-    kept = [frame for frame in stack[start:] if not frame.filename.startswith(_IMPORTERS)]
+    start = 0
+    for index, frame in enumerate(stack):
+        if frame.filename.startswith(_CALLERS):
+            start = index + 1
+        elif (
+            start
+            and not frame.filename.startswith(_HIDDEN)
+            and Path(frame.filename).is_relative_to(model_dir)
+        ):
+            break  # Any frame of ours below this one was called by the handler.
+    kept = [frame for frame in stack[start:] if not frame.filename.startswith(_HIDDEN)]
     return traceback.StackSummary.from_list(kept if start else kept or stack)
 
 
@@ -86,7 +93,7 @@ def in_handler(dumped_stack: str) -> bool:
 
 def describe_stack(stack: list[traceback.FrameSummary], model_dir: Path) -> tuple[str, str]:
     """The line that a handler is on, and how it got there."""
-    stack = below_us(stack)
+    stack = _handlers_part(stack, model_dir)
     return locate(stack, model_dir), clip("".join(stack.format()))
 
 

@@ -4,15 +4,12 @@ import enum
 import socket
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import Protocol
 
+from workers.description import Description
 from workers.errors import Header, ServingError, TimedOut
 from workers.failures import Failure
 from workers.messages import Reply, Request, Sample
-
-MAX_ASYNC_CALLS = 256  # In one worker. More wait in the queue.
-# An async handler's event loop ends an overdue call by itself. If it has not this much later, it is blocked.
-BLOCKED_AFTER_S = 0.3
 
 # Gives a worker its end of a socket to the server, over which its handler calls other models. Call it once.
 OpenLine = Callable[[], socket.socket]
@@ -58,15 +55,6 @@ class Fault:
         return error
 
 
-class Pace(NamedTuple):
-    """How a handler wants to be called, where only its load can tell."""
-
-    call_size: int  # The most requests in one call.
-    depth: int = 0  # The most calls in flight, which it takes through `serve`. With 0 it is called in turn.
-    grace_s: float = 0  # Added to a deadline that the handler's side keeps too.
-    in_order: bool = False  # Calls in flight reach the model one by one, so only the oldest is on the clock.
-
-
 @dataclass(slots=True)
 class Outcome:
     """What came of one load or one call: a result for each request, or one fault for them all."""
@@ -75,9 +63,7 @@ class Outcome:
     fault: Fault | None = None
     samples: Sequence[Sample] = ()
     handler_s: float = 0.0
-    # Plain data. A load reports its "entry", and any "task", "example" and "schema". A call may update it.
-    about: dict[str, Any] = field(default_factory=dict)
-    pace: Pace | None = None
+    description: Description | None = None  # A load has one, and a call only if it has changed.
     stages: Stages = ()
 
 

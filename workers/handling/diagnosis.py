@@ -9,14 +9,14 @@ from collections.abc import Iterator
 from typing import Any
 
 from ts.utils.util import PredictionException
-from workers.errors import ServingError
+from workers.errors import ServingError, TimedOut
 from workers.failures import Failure, clip
 from workers.handling.native.refusals import refusal_of
 from workers.outcome import Fault, Remedy
 from workers.spec import ModelSpec
 
 # TorchServe answers 503 when a handler raises, and clients' retry rules are written to match.
-_HANDLER_FAILED = 503
+HANDLER_FAILED = 503
 _OUT_OF_MEMORY = 507
 
 _NO_MEMORY = re.compile(
@@ -35,7 +35,17 @@ _RUNTIMES = ("onnxruntime", "tensorrt", "cupy", "triton", "pycuda")
 _MAX_CAUSES = 20
 
 
+class Diagnosed(PredictionException):
+    """Raised in the worker for what went wrong in a helper."""
+
+    def __init__(self, fault: Fault) -> None:
+        super().__init__(fault.message, fault.status)
+        self.fault = fault
+
+
 def from_exception(error: BaseException, spec: ModelSpec, device: str) -> Fault:
+    if isinstance(error, Diagnosed):
+        return error.fault
     name = type(error).__name__
     causes = list(itertools.islice(_causes(error), _MAX_CAUSES))
     said = "\n".join(filter(None, map(_runtime_message, causes)))
@@ -56,7 +66,7 @@ def from_exception(error: BaseException, spec: ModelSpec, device: str) -> Fault:
     failure = Failure.from_exception("handler", error, spec.model_dir)
     if no_memory:
         return Fault(Remedy.HALVE, "Prediction failed: out of memory", failure, _OUT_OF_MEMORY)
-    return Fault(Remedy.SPLIT, f"Prediction failed: the handler raised {name}", failure, _HANDLER_FAILED)
+    return Fault(Remedy.SPLIT, f"Prediction failed: the handler raised {name}", failure, HANDLER_FAILED)
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:
@@ -105,11 +115,18 @@ def from_wrong_results(results: Any, expected: int, spec: ModelSpec) -> Fault:
         f"returned {actual}. The likely cause is {cause}"
     )
     failure = Failure(kind="handler", type="WrongResults", message=text)
-    return Fault(Remedy.NONE, f"Prediction failed: {text}", failure, _HANDLER_FAILED)
+    return Fault(Remedy.NONE, f"Prediction failed: {text}", failure, HANDLER_FAILED)
+
+
+def from_timeout(spec: ModelSpec, remedy: Remedy, what: str, location: str, stack: str) -> Fault:
+    limit = f"responseTimeout ({spec.response_timeout_s:g} s)"
+    message = f"{what} within {limit}"
+    failure = Failure(kind="timeout", type="Timeout", message=message, location=location, traceback=stack)
+    return Fault(remedy, f"Model {spec.label} did not answer within its {limit}", failure, TimedOut.status)
 
 
 def from_unsendable(error: Exception) -> Fault:
     text = clip(f"the handler's result cannot be sent: {error}")
     failure = Failure(kind="handler", type=type(error).__name__, message=text)
-    status = 500 if isinstance(error, OverflowError) else _HANDLER_FAILED
+    status = 500 if isinstance(error, OverflowError) else HANDLER_FAILED
     return Fault(Remedy.NONE, f"Prediction failed: {text}", failure, status)

@@ -8,27 +8,37 @@ import time
 import traceback
 from collections.abc import Callable, Iterable
 from dataclasses import replace
-from operator import attrgetter
-from typing import Any
 
 import ts
+from relight.models import current_caller
 from ts.context import Context
 from ts.metrics.recorder import MetricsRecorder
-from workers import host
+from workers import clock, host
 from workers.failures import Failure
 from workers.handling import diagnosis
 from workers.handling.current_gpu import CurrentGpu
-from workers.handling.entry import Entry, load_entry
-from workers.handling.envelopes.dispatch import Envelopes
-from workers.handling.exchange import Exchange
+from workers.handling.entry import Entry
+from workers.handling.executors.inline import InlineExecutor, Loaded
+from workers.handling.executors.overlapping import OverlappingExecutor
+from workers.handling.executors.staged import StagedExecutor
+from workers.handling.loading import load_entry
+from workers.handling.loop import close_event_loop, event_loop
+from workers.handling.modes import choose_mode
+from workers.handling.native.calls import Caller, Line
+from workers.handling.stages.plan import with_helpers
 from workers.handling.torch_threads import TorchThreads
-from workers.messages import Reply, Request, Sample
+from workers.messages import Request
 from workers.optimize import Optimizer
-from workers.outcome import Call, Channel, Fault, Interrupted, OpenLine, Outcome, Remedy, Stages
+from workers.optimize.own_model import speed_up_own_model
+from workers.outcome import Call, Channel, Fault, Interrupted, Outcome, Remedy
 from workers.spec import ModelSpec
 
-MAX_STAGE_CHARS = 64
-_envelope_of = attrgetter("envelope")
+_EXECUTORS = {
+    "inline": InlineExecutor,
+    "stepped": InlineExecutor,  # The worker makes the steps, and the entry says which is a request's last.
+    "overlapping": OverlappingExecutor,
+    "staged": StagedExecutor,
+}
 _PICKLED_CLASS = (
     "A pickle names a class by the module that it was in when saved, and this server has no such class. "
     "Save the model's state_dict() alone, or define the class in the archive's model file"
@@ -36,162 +46,100 @@ _PICKLED_CLASS = (
 
 
 class Handler:
-    """Whatever the handler's code does, short of `Interrupted`, comes back as an outcome."""
+    """An entry and its executor. Whatever the model's code does, short of `Interrupted`, is an outcome."""
 
-    entry: Entry  # Once loaded.
-    open_line: OpenLine  # The runner sets it before the load.
-    _envelopes: Envelopes
+    entry: Entry  # These two, once it has loaded.
+    _executor: InlineExecutor
 
     def __init__(
-        self, spec: ModelSpec, device: str, thread_only: Callable[[BaseException], str] = lambda error: ""
+        self,
+        spec: ModelSpec,
+        device: str,
+        connection: Line,
+        thread_only: Callable[[BaseException], str] = lambda error: "",
     ) -> None:
         """`thread_only` gives a reason to use a process, if a process would not have met that error."""
         self.spec = spec
         self._device = device
+        self._connection = connection
         self._thread_only = thread_only
         self._threads = TorchThreads()
-        self._gpu = CurrentGpu(device)
-        self._metrics = MetricsRecorder(spec.name, spec.metrics_config and os.fspath(spec.metrics_config))
-        self.context = _make_context(spec, device, self._metrics)
-        self.optimizer = Optimizer.of(self.context)
-        self.optimizer.mapped_files = host.mapped_files
 
     def load(self, threads: int) -> Outcome:
         try:
-            self._gpu.install()
-            self._threads.apply(threads)
-            if "torch" in sys.modules:  # Before the handler's own code, which may choose otherwise.
-                self.optimizer.prepare_device()
-            self.entry = load_entry(self.spec, self.context, self.open_line)
-            self._envelopes = Envelopes(self.spec, self.entry, self.fault)
-            self.optimizer.own_model(self.entry.target)
+            loaded = self._load_entry(threads)
+            loaded.description = with_helpers(
+                self.spec, loaded.description, self.entry.target, self._device, threads
+            )
+            self._executor = _EXECUTORS[choose_mode(self.spec, loaded.description).executor](loaded)
         except Interrupted:
             raise
         except BaseException as error:
+            close_event_loop()
             failure = Failure.from_exception("load", error, self.spec.model_dir)
             if _is_unpickling_a_stranger(error):
                 failure = replace(failure, message=f"{failure.message}. {_PICKLED_CLASS}")
             return Outcome(fault=self._move(error) or Fault(Remedy.REPLACE, failure.type, failure))
-        # Only a worker with a process of its own runs in the main thread.
-        if self.spec.optimize != "off" and threading.current_thread() is threading.main_thread():
+        if self.spec.optimize != "off" and _has_own_process():
             host.keep_freed_memory()
-        about = self.entry.about | self.optimizer.news()
-        return Outcome(samples=self.samples(), about=about, pace=self.entry.pace)
+        return Outcome(samples=loaded.samples(), description=loaded.redescribe() or loaded.description)
 
     def run(self, requests: list[Request], channel: Channel, threads: int) -> Outcome:
-        exchanges = self.begin(self.context, requests, channel)
-        started = time.perf_counter()
-        try:
-            self._threads.apply(threads)
-            outcome = self.outcome(exchanges, self.call(requests, self.context))
-        except Interrupted:
-            raise
-        except BaseException as error:
-            outcome = Outcome(fault=self.fault(error))
-        return self.end(self.context, outcome, started)
+        self._threads.apply(threads)
+        return self._executor.run(requests, channel)
 
     def serve(self, calls: Iterable[Call], threads: int) -> Outcome:
-        """Take calls as they come, for a mode in which they overlap. A fault in the result ends the worker.
+        """For a mode with a depth. It returns when the calls end, or with the fault that ends the worker."""
+        if self._device != "cpu":  # Beside a GPU, torch's idle threads would spin on the helpers' cores.
+            threads = max(threads - (self._executor.loaded.description.preprocess_workers or 0), 1)
+        self._threads.apply(threads)
+        if _has_own_process():  # These executors keep deadlines, and only the server has a watchdog.
+            threading.Thread(target=_tick_for_ever, name="clock", daemon=True).start()
+        return Outcome(fault=self._executor.serve(calls))
 
-        Iterating blocks. It ends once the worker should stop and every call is finished.
-        """
-        raise NotImplementedError
+    def _load_entry(self, threads: int) -> Loaded:
+        spec, gpu, caller = self.spec, CurrentGpu(self._device), Caller(self._connection)
+        metrics = MetricsRecorder(spec.name, spec.metrics_config and os.fspath(spec.metrics_config))
+        context = _make_context(spec, self._device, metrics)
+        optimizer = Optimizer.of(context)
+        gpu.install()
+        self._threads.apply(threads)
+        if "torch" in sys.modules:  # Before the handler's own code, which may choose otherwise.
+            optimizer.prepare_device()
+        if spec.async_handler:
+            event_loop()  # vLLM's handler keeps the loop that it finds, and expects requests to run on it.
+        current_caller.set(caller)
+        self.entry = load_entry(spec, context, self._diagnose)
+        speed_up_own_model(optimizer, self.entry.target)
+        return Loaded(
+            spec=spec,
+            device=self._device,
+            entry=self.entry,
+            description=self.entry.describe(),
+            context=context,
+            caller=caller,
+            optimizer=optimizer,
+            metrics=metrics,
+            gpu=gpu,
+            diagnose=self._diagnose,
+        )
 
-    # The steps of a call, which the kinds of handler share.
-
-    def begin(self, context: Context, requests: list[Request], channel: Channel) -> list[Exchange]:
-        self._gpu.apply()
-        exchanges = [Exchange(request, self.spec.sequence_headers) for request in requests]
-        context.request_ids = {index: request.id for index, request in enumerate(requests)}
-        context.request_processor = list(exchanges)
-        context.cl_socket = _Stream(channel, exchanges, self.entry)
-        context.stage_marks = []
-        return exchanges
-
-    def call(self, requests: list[Request], context: Context) -> Any:
-        # Decoded anew for each call: a handler may spoil its rows, and a split batch runs again.
-        items = None if self.needs_envelopes(requests) else list(map(self.entry.decode, requests))
-        context.begin_stage("predict")
-        results = self._envelopes.call(requests, context) if items is None else self.entry.run(items, context)
-        context.begin_stage("encode")
-        return results
-
-    def needs_envelopes(self, requests: list[Request]) -> bool:
-        return not self.entry.opens_envelopes and bool(self.spec.envelope or any(map(_envelope_of, requests)))
-
-    def outcome(self, exchanges: list[Exchange], results: Any) -> Outcome:
-        if isinstance(results, list) and len(results) == len(exchanges):
-            return Outcome(list(map(self._result, exchanges, results)))
-        return Outcome(fault=diagnosis.from_wrong_results(results, len(exchanges), self.spec))
-
-    def fault(self, error: BaseException) -> Fault:
+    def _diagnose(self, error: BaseException) -> Fault:
         return self._move(error) or diagnosis.from_exception(error, self.spec, self._device)
-
-    def end(self, context: Context, outcome: Outcome, started: float) -> Outcome:
-        if isinstance(context.cl_socket, _Stream):
-            context.cl_socket.close()
-        context.cl_socket = None
-        ended = time.perf_counter()
-        outcome.handler_s = ended - started
-        outcome.stages = _stages(started, context.stage_marks, ended)
-        outcome.samples = self.samples()
-        outcome.about = self.optimizer.news()
-        return outcome
-
-    def samples(self) -> list[Sample]:
-        """What the handler has recorded since this was last called."""
-        return list(map(Sample._make, self._metrics.drain()))
-
-    def _result(self, exchange: Exchange, value: Any) -> Reply | Fault:
-        if isinstance(value, Fault):  # An envelope refused this one request.
-            return value
-        try:
-            return self.entry.encode(exchange, value)
-        except Exception as error:
-            return diagnosis.from_unsendable(error)
 
     def _move(self, error: BaseException) -> Fault | None:
         reason = self._thread_only(error)
         return Fault(Remedy.MOVE, reason) if reason else None
 
 
-class _Stream:
-    """The context's `cl_socket`, through which `ts` streams pieces and asks after clients."""
-
-    def __init__(self, channel: Channel, exchanges: list[Exchange], entry: Entry) -> None:
-        self._channel = channel
-        self._exchanges = exchanges
-        self._entry = entry
-        self._lock = threading.Lock()  # A handler may stream from threads of its own.
-        self._closed = False
-
-    def send(self, results: dict[int, Any]) -> None:
-        pieces = {
-            int(index): self._entry.encode(self._exchanges[index], result, more=True)
-            for index, result in results.items()
-        }
-        with self._lock:
-            if not self._closed:
-                self._channel.send(pieces)
-
-    def client_left(self, idx: int) -> bool:
-        with self._lock:
-            return self._closed or idx in self._channel.departed()
-
-    def close(self) -> None:
-        """A thread that outlives its call must not reach the clients of the next."""
-        with self._lock:
-            self._closed = True
+def _has_own_process() -> bool:
+    return threading.current_thread() is threading.main_thread()
 
 
-def _stages(started: float, marks: list[tuple[str, float]], ended: float) -> Stages:
-    stages, name, since = [], "decode", started
-    for following, at in marks:
-        if following != "preprocess" or name != "predict":  # What comes before preprocess counts with it.
-            stages.append((name, at - since))
-            since = at
-        name = str(following)[:MAX_STAGE_CHARS]
-    return [*stages, (name, ended - since)]
+def _tick_for_ever() -> None:
+    while True:
+        clock.tick()
+        time.sleep(clock.TICK_S)
 
 
 def _is_unpickling_a_stranger(error: BaseException) -> bool:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from workers.handling.entry import handler_module
+from workers.handling.discovery import handler_module
 from workers.handling.modules import own_module_file
 from workers.logs import log
 from workers.outcome import Fault

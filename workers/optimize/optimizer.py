@@ -13,7 +13,8 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 PINNED, MODEL_PATHS = "pinned copies", "fast paths for the model"
-SHARED_WEIGHTS, ALONE = "shared weights", "the model has one worker"
+# The modules of the built-in and hub handlers.
+OUR_HANDLERS = ("ts.torch_handler.", "workers.hub.")
 MAX_REASON_CHARS = 300
 
 
@@ -23,7 +24,7 @@ class Unsafe(Exception):
 
 def is_ours(code: Any) -> bool:
     """Whether a class or a method belongs to a built-in or hub handler, whose habits we know."""
-    return str(getattr(code, "__module__", "")).startswith(("ts.torch_handler.", "workers.hub."))
+    return str(getattr(code, "__module__", "")).startswith(OUR_HANDLERS)
 
 
 def call(model: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -36,7 +37,7 @@ class Optimizer:
     def __init__(self, level: str, device: str) -> None:
         self.level = level
         self.device = device
-        self.mapped_files: Callable[[], list[range]] = list  # The server sets it, as only Linux can tell.
+        self.unshared_weights = False  # It would share them if the model had several workers.
         self._paths: dict[str, str] = {}  # Why each is not in use, or nothing if it is.
         self._changed = True
 
@@ -81,13 +82,6 @@ class Optimizer:
         texts.settle(encode(SAMPLE_TEXTS))
         return texts
 
-    def own_model(self, handler: object) -> None:
-        """With `fast`, speed up the `self.model` of a handler that we did not write."""
-        if self.level == "fast" and not is_ours(type(handler)):
-            from workers.optimize.own_model import find_model, speed_up
-
-            speed_up(self, find_model(handler))
-
     def prepare_device(self) -> None:
         """cuDNN's attention builds a plan for each new shape, which takes far longer than it saves."""
         if self.on_cuda:
@@ -129,11 +123,12 @@ class Optimizer:
             logger.warning("Running without %s: %s", path, reason)
 
     def news(self) -> dict[str, Any]:
-        """The record as the model's description shows it, or nothing if it is as it was when last asked."""
+        """The record as fields of the model's description, or nothing if it has not changed since last asked."""
         if not self._changed:
             return {}
         self._changed = False
         paths = self._paths.copy()  # Another thread may be adding to it.
         in_use = [path for path, reason in paths.items() if not reason]
         not_in_use = {path: reason for path, reason in paths.items() if reason}
-        return {"optimizations": {"level": self.level, "inUse": in_use, "notInUse": not_in_use}}
+        record = {"level": self.level, "inUse": in_use, "notInUse": not_in_use}
+        return {"optimizations": record, "unshared_weights": self.unshared_weights}

@@ -7,7 +7,7 @@ import threading
 import types
 from typing import Any
 
-from workers.optimize.optimizer import MODEL_PATHS, Optimizer
+from workers.optimize.optimizer import MODEL_PATHS, Optimizer, is_ours
 
 
 def find_model(handler: Any) -> Any:
@@ -22,24 +22,29 @@ def find_model(handler: Any) -> Any:
     return next((each for each in found if each is not None), None)
 
 
-def speed_up(optimizer: Optimizer, model: Any) -> None:
-    """Replace its `forward`. It stays the same object, so the handler's other uses of it work as before."""
-    torch = sys.modules.get("torch")
+def speed_up_own_model(optimizer: Optimizer, handler: Any) -> None:
+    """Replace the model's `forward`. It stays the same object, so the handler's other uses work as before."""
+    if optimizer.level != "fast" or is_ours(type(getattr(handler, "__self__", handler))):
+        return None
+    torch, model = sys.modules.get("torch"), find_model(handler)
     if torch is None or not isinstance(model, torch.nn.Module):
         return optimizer.drop(MODEL_PATHS, "neither self.model nor a global `model` is a torch module")
     if hasattr(model, "_orig_mod"):
         return optimizer.drop(MODEL_PATHS, "it is compiled with torch.compile")
     if "forward" in vars(model) and not isinstance(model, torch.jit.ScriptModule):
         return optimizer.drop(MODEL_PATHS, "something else has replaced its forward method")
+    from workers.optimize.checks import tensors_in  # These import torch.
+    from workers.optimize.model import FastModel
+
     plain = model.forward
-    fast = optimizer.model(model, lambda m, /, *args, **kw: (plain if m is model else m.forward)(*args, **kw))
+    fast = FastModel(
+        optimizer, model, lambda m, /, *args, **kw: (plain if m is model else m.forward)(*args, **kw)
+    )
     parts = [part for part in model.modules() if part is not model]
     busy = threading.Lock()  # For a model that calls itself, or that several threads call.
     used = False
 
     def obstacle(inputs: Any) -> str:
-        from workers.optimize.checks import tensors_in
-
         if torch.is_grad_enabled():
             return "the handler calls it with gradients on; call it under torch.inference_mode()"
         if any(part._forward_hooks or part._forward_pre_hooks for part in parts):

@@ -16,8 +16,10 @@ from typing import Any
 
 import torch
 
-from workers.optimize.optimizer import ALONE, SHARED_WEIGHTS, Optimizer
+from workers import host
+from workers.optimize.optimizer import Optimizer
 
+SHARED_WEIGHTS = "shared weights"
 MIN_MODEL_BYTES = 16 * 2**20  # Less is nothing beside what a worker takes anyway.
 MIN_TENSOR_BYTES = 16 * 2**10
 _ALIGNMENT = 64  # As torch's allocator has it, so that the same kernels run.
@@ -32,11 +34,12 @@ def share_weights(model: Any, context: Any) -> None:
         return
     optimizer = Optimizer.of(context)
     # transformers maps the weights that it need not convert, and those are shared as they are.
-    groups = _by_storage(model, optimizer.mapped_files())
+    groups = _by_storage(model, host.mapped_files())
     if sum(len(_bytes_of(group)) for group in groups) < MIN_MODEL_BYTES:
         return
     if not properties["weights_dir"]:
-        optimizer.leave_out(SHARED_WEIGHTS, ALONE)
+        optimizer.unshared_weights = True
+        optimizer.leave_out(SHARED_WEIGHTS, "the model has one worker")
         return
     try:
         differing = _share(groups, Path(properties["weights_dir"]))

@@ -28,15 +28,14 @@ TORCH = """
 
 WORKER = """
     import json, pathlib, sys
-    from workers.handling.kinds import handler_class
+    from workers.handling.handler import Handler
     from workers.messages import Field, Request
     from workers.spec import ModelSpec
 
     if sys.argv[1] == "early":
         import torch
     spec = ModelSpec(name="m", model_dir=pathlib.Path.cwd(), handler="handler.py", optimize="off")
-    handler = handler_class(spec)(spec, "cuda:1")
-    handler.open_line = None
+    handler = Handler(spec, "cuda:1", None)
     assert (fault := handler.load(1).fault) is None, fault
     for body in sys.argv[2:]:
         outcome = handler.run([Request("r", [Field("body", body.encode())])], None, 1)

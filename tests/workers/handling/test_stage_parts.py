@@ -9,7 +9,11 @@ from ts.torch_handler.array_handler import ArrayHandler
 from ts.torch_handler.image_classifier import ImageClassifier
 from ts.torch_handler.text_classifier import TextClassifier
 from workers.handling.stages import transfer
-from workers.handling.stages.plan import Unfit, make_plan
+from workers.description import Description
+from workers.errors import InvalidModel
+from workers.handling.modes import choose_mode
+from workers.handling.stages.plan import with_helpers
+from workers.handling.stages.state import HandlerState
 from workers.handling.stages.transfer import Parted
 from workers.spec import ModelSpec
 
@@ -24,9 +28,10 @@ class OwnPreprocess(ImageClassifier):
 
 
 def plan(handler, device, cores=16, **settings):
-    return make_plan(
-        ModelSpec(name="m", model_dir=Path("/"), handler="", **settings), handler(), device, cores
-    )
+    """The description, and the mode."""
+    spec = ModelSpec(name="m", model_dir=Path("/"), handler="", **settings)
+    description = with_helpers(spec, Description(entry=""), handler(), device, cores)
+    return description, choose_mode(spec, description)
 
 
 @pytest.mark.parametrize(
@@ -47,27 +52,88 @@ def plan(handler, device, cores=16, **settings):
     ],
 )
 def test_helpers_are_automatic_only_for_our_own_handlers_on_a_gpu(handler, device, cores, asked, helpers):
-    found = plan(handler, device, cores, preprocess_workers=asked)
-    assert (found.helpers if found else 0) == helpers
-
-
-def test_a_batch_is_shared_only_where_rows_are_known_to_be_apart():
-    shared, whole = (
-        plan(kind, "cpu", preprocess_workers=8, batch_size=32) for kind in (Subclass, OwnPreprocess)
+    description, mode = plan(handler, device, cores, preprocess_workers=asked)
+    assert (description.preprocess_workers or 0, mode.executor) == (
+        helpers,
+        "staged" if helpers else "inline",
     )
-    assert (shared.by_row, shared.depth) == (True, 4)
-    assert (whole.by_row, whole.depth) == (False, 10)
+
+
+@pytest.mark.parametrize(("kind", "shared", "depth"), [(Subclass, True, 4), (OwnPreprocess, False, 10)])
+def test_a_batch_is_shared_only_where_rows_are_known_to_be_apart(kind, shared, depth):
+    description, mode = plan(kind, "cpu", preprocess_workers=8, batch_size=32)
+    assert (description.splits_batches, mode.depth) == (shared, depth)
 
 
 def test_nothing_is_forked_once_metal_has_started():
-    with pytest.raises(Unfit, match="Metal"):
+    with pytest.raises(InvalidModel, match=r"preprocessWorkers.*mps.*Metal"):
         plan(ImageClassifier, "mps", preprocess_workers=2)
 
 
 def test_sequences_are_never_staged():
-    assert plan(ImageClassifier, "cuda:0", sequence_batching=True) is None
-    with pytest.raises(Unfit, match="sequenceBatching"):
+    assert plan(ImageClassifier, "cuda:0", sequence_batching=True)[1].executor == "inline"
+    with pytest.raises(InvalidModel, match=r"preprocessWorkers.*sequenceBatching"):
         plan(ImageClassifier, "cpu", sequence_batching=True, preprocess_workers=1)
+
+
+def with_handle(body):
+    names = {}
+    exec(f"def handle(self, rows, context):\n    {body}", names)
+    return type("Own", (), {"handle": names["handle"], "preprocess": list})
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "return self.postprocess(self.inference(self.preprocess(rows)))",
+        "self.context = context; return [len(row) for row in self.preprocess(rows)]",
+        "rows = self.preprocess(rows)\n    try: return rows\n    finally: print()",
+    ],
+)
+def test_a_handle_that_begins_with_preprocess_needs_no_other_setting(body):
+    assert plan(with_handle(body), "cpu", preprocess_workers=1)[1].executor == "staged"
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "self.charge(); return self.preprocess(rows)",
+        "return self.preprocess(self.charge(rows))",
+        "return self.preprocess(rows) if self.ready else self.charge()",
+        "try: return self.preprocess(rows)\n    finally: self.charge()",
+    ],
+)
+def test_a_handle_that_a_helper_would_repeat_is_refused_unless_it_allows_that(body):
+    with pytest.raises(InvalidModel, match=r"preprocessWorkers.*before it calls preprocess.*splitFailed"):
+        plan(with_handle(body), "cpu", preprocess_workers=1)
+    assert plan(with_handle(body), "cpu", preprocess_workers=1, split_failed_batches=True)[1].depth
+
+
+class Stateful:
+    def __init__(self):
+        self.scale, self.calls, self.sums, self.counts = 1, 0, torch.zeros(2), np.zeros(2)
+
+    def preprocess(self, rows):
+        return self.scaled(rows)
+
+    def scaled(self, rows):
+        return rows * self.scale
+
+
+def test_only_a_write_to_what_the_stage_reads_outdates_the_helpers():
+    state = HandlerState(Path("/nowhere"), handler := Stateful(), object(), "preprocess")
+    handler.calls += 1
+    assert state.changed_since_fork() == ""
+    handler.scale = 2
+    assert state.changed_since_fork() == "self.scale"
+
+
+def test_a_write_inside_a_tensor_an_array_or_the_rows_is_seen():
+    state, rows = HandlerState(Path("/nowhere"), handler := Stateful(), object(), "preprocess"), [{}]
+    assert state.watch(lambda: handler.sums.add_(1), rows)[1] == "self.sums"
+    assert state.watch(lambda: handler.counts.fill(1), rows)[1] == "self.counts"
+    assert state.watch(lambda: rows[0].update(seen=True), rows)[1] == "its argument"
+    assert state.watch(lambda: 7, rows) == (7, "")
 
 
 @pytest.mark.parametrize("room", [transfer.SHARED_BYTES, 100])

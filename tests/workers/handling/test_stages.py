@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from tests.support.faulty import error_of, line_of
-from tests.support.server import Server, wait_for
+from tests.support.faulty import FAULTY, error_of, line_of
+from tests.support.server import Server, wait_for, write_mar
 from tests.workers.compat.vision_cases import MODELS, encoded, picture
 
 HELPERS = "preprocess helpers"
@@ -75,10 +75,11 @@ def with_preprocess(body):
 
 @pytest.fixture
 def staged(deploy):
-    """A model whose helpers have passed their check."""
+    """A model whose worker has watched one request, and whose helpers have prepared another."""
 
     def staged(source=STAGED, **config):
         model = deploy(source, **{"preprocessWorkers": 2, "splitFailedBatches": True, **config})
+        model.answer()
         model.pid = model.answer()["pid"]
         return model
 
@@ -90,8 +91,8 @@ def optimizations(model):
 
 
 def helper_pids(model):
-    (template,) = psutil.Process(model.pid).children()
-    return {each.pid for each in template.children() if each.status() != psutil.STATUS_ZOMBIE}
+    (fork_server,) = psutil.Process(model.pid).children()
+    return {each.pid for each in fork_server.children() if each.status() != psutil.STATUS_ZOMBIE}
 
 
 def prepared_by(response):
@@ -100,13 +101,12 @@ def prepared_by(response):
 
 
 def test_preprocess_runs_in_helpers_and_each_client_gets_its_own_answer(staged):
-    model = staged(batchSize=4, maxBatchDelay=5)
+    model = staged(batchSize=4, maxBatchDelay=5, splitFailedBatches=False)
     with ThreadPoolExecutor(12) as pool:
         responses = list(pool.map(lambda n: model.ask(n=n), range(60)))
     assert [response.json()["n"] for response in responses] == list(range(60))
     assert {response.json()["pid"] for response in responses} == {model.pid}
-    # The worker prepares the few batches that it checks.
-    assert set(map(prepared_by, responses)) - {model.pid} == helper_pids(model)
+    assert set(map(prepared_by, responses)) == helper_pids(model)
     assert model.describe()["handler"]["preprocessWorkers"] == 2
     assert optimizations(model) == {"level": "exact", "inUse": [HELPERS], "notInUse": {}}
     assert model.placements() == [("process", "READY")]
@@ -194,7 +194,6 @@ def test_a_worker_that_can_fork_no_more_helpers_is_rebuilt_without_losing_a_requ
         ("globals()['LAST'] = data", "writes to handler.LAST"),
         ("Staged.last = data", "writes to handler.Staged.last"),
         ("self.notes['deep'].sizes.append(len(data))", "writes to self.notes"),
-        ("data[0]['body']['by'] = os.getpid()", "another result"),
         ("data[0]['body']['call'] = lambda: 0", "pickle"),
         ("assert os.getpid() == self.pid, 'CUDA does not survive a fork'", "raised AssertionError"),
         ("os.getpid() == self.pid or ctypes.string_at(0)", "SIGSEGV"),
@@ -205,15 +204,92 @@ def test_a_preprocess_that_helpers_would_get_wrong_runs_in_the_worker(staged, bo
     assert reason in model.wait_logged(f"Running without {HELPERS}")
     assert reason in optimizations(model)["notInUse"][HELPERS]
     assert prepared_by(model.ask()) == model.pid
-    assert psutil.Process(model.pid).children() == []
+    wait_for(lambda: not psutil.Process(model.pid).children(), "the helpers to end")
 
 
-def test_a_handler_that_may_not_repeat_a_request_prepares_it_once_and_says_so(deploy, tmp_path):
-    source = with_preprocess(f"print('ran', file=open({str(tmp_path / 'seen')!r}, 'a'), flush=True)")
-    model = deploy(source, preprocessWorkers=2)
-    assert model.answer(n=3)["n"] == 3
-    assert (tmp_path / "seen").read_text() == "ran\n"
-    assert "splitFailedBatches: true" in optimizations(model)["notInUse"][HELPERS]
+def counting(file, then="pass"):
+    """A handler that notes each request that its `preprocess` sees."""
+    return with_preprocess(f"print(data[0]['body']['n'], file=open({str(file)!r}, 'a'), flush=True); {then}")
+
+
+def test_asking_for_helpers_is_enough_and_no_request_is_prepared_twice(deploy, tmp_path):
+    model = deploy(counting(tmp_path / "seen"), preprocessWorkers=2)
+    responses = [model.ask(n=n, pre="fail" if n == 4 else "") for n in range(6)]
+    assert responses.pop(4).status_code == 503
+    assert [prepared_by(each) == each.json()["pid"] for each in responses] == [True] + [False] * 4
+    assert (tmp_path / "seen").read_text().split() == list("012345")
+
+
+def test_a_write_that_only_a_later_request_makes_is_neither_lost_nor_repeated(deploy, tmp_path):
+    source = counting(tmp_path / "seen", "data[0]['body']['n'] < 2 or self.notes.update(last=data)")
+    model = deploy(source, preprocessWorkers=1)
+    responses = [model.ask(n=n) for n in range(4)]
+    assert "writes to self.notes" in error_of(responses[2], 503)
+    assert prepared_by(responses[3]) == responses[3].json()["pid"]
+    assert (tmp_path / "seen").read_text().split() == list("0123")
+    assert model.describe()["handler"]["preprocessWorkers"] == 0
+
+
+def test_helpers_that_never_work_cost_three_requests_and_repeat_none(deploy, tmp_path):
+    model = deploy(counting(tmp_path / "seen", "assert os.getpid() == self.pid"), preprocessWorkers=1)
+    assert [model.ask(n=n).status_code for n in range(5)] == [200, 503, 503, 503, 200]
+    assert (tmp_path / "seen").read_text().split() == list("01234")
+
+
+def test_what_the_model_writes_reaches_a_preprocess_that_reads_it(deploy):
+    source = """
+        class Own:
+            offset = 0
+
+            def preprocess(self, rows):
+                return [row["body"]["n"] + self.offset for row in rows]
+
+            def handle(self, rows, context):
+                numbers = self.preprocess(rows)
+                if numbers == [3]:
+                    self.offset = 100
+                return [{"n": n} for n in numbers]
+    """
+    model = deploy(source, preprocessWorkers=1)
+    assert [model.answer(n=n)["n"] for n in range(1, 6)] == [1, 2, 3, 104, 105]
+    assert "writes to self.offset" in optimizations(model)["notInUse"][HELPERS]
+
+
+NATIVE = """
+    import os, relight
+
+    class Model:
+        def prepare(self, job: dict):
+            if job["n"] < 0:
+                raise relight.HTTPError(422, "too small")
+            n = relight.model(job["ask"]).predict(n=job["n"]) if "ask" in job else job["n"]
+            return {"n": n, "helper": os.getpid()}
+
+        def predict(self, jobs: list):
+            return [job | {"pid": os.getpid()} for job in jobs]
+"""
+
+
+def test_a_native_prepare_runs_in_helpers_and_a_refusal_fails_alone(deploy):
+    model = deploy(NATIVE, preprocessWorkers=2, batchSize=4, maxBatchDelay=5)
+    model.answer(n=0)
+    with ThreadPoolExecutor(8) as pool:
+        refused, *responses = pool.map(lambda n: model.ask(n=n), range(-1, 15))
+    assert "too small" in error_of(refused, 422)
+    assert [each.json()["n"] for each in responses] == list(range(15))
+    assert all(each.json()["helper"] != each.json()["pid"] for each in responses)
+
+
+def test_helpers_that_call_another_model_at_once_each_get_their_own_answer(deploy):
+    slow = deploy(
+        "import asyncio\nasync def predict(n: int):\n    await asyncio.sleep(0.3 / n)\n    return n"
+    )
+    model = deploy(NATIVE, preprocessWorkers=3)
+    model.answer(n=9, ask=slow.name)
+    with ThreadPoolExecutor(3) as pool:
+        answers = list(pool.map(lambda n: model.answer(n=n, ask=slow.name), range(1, 7)))
+    assert [each["n"] for each in answers] == list(range(1, 7))
+    assert len({each["helper"] for each in answers} - {answers[0]["pid"]}) > 1
 
 
 def test_a_helpers_error_is_quoted_in_the_log_alone(staged):
@@ -222,10 +298,19 @@ def test_a_helpers_error_is_quoted_in_the_log_alone(staged):
     assert "private" not in optimizations(model)["notInUse"][HELPERS]
 
 
-def test_a_handler_with_no_preprocess_is_served_without_helpers_and_says_so(deploy):
-    model = deploy(preprocessWorkers=2)
-    assert model.answer(n=3)["n"] == 3
-    assert "preprocess method" in optimizations(model)["notInUse"][HELPERS]
+@pytest.mark.parametrize(
+    ("source", "other"),
+    [
+        (FAULTY, "preprocess method"),
+        ("def predict(text: str): return text", "no prepare"),
+        (with_preprocess("next(IDS)") + "    IDS = iter(range(9))", "iterator or file handler.IDS"),
+    ],
+    ids=["no preprocess", "no prepare", "an iterator"],
+)
+def test_helpers_that_cannot_be_had_fail_the_load_by_both_names(server, source, other):
+    write_mar(server.store / "unfit.mar", source, config={"preprocessWorkers": 2})
+    message = server.register("unfit.mar").json()["message"]
+    assert "preprocessWorkers" in message and other in message
 
 
 def test_a_handler_with_its_own_handle_and_an_envelope_is_staged(deploy, server):
@@ -241,9 +326,7 @@ def test_a_handler_with_its_own_handle_and_an_envelope_is_staged(deploy, server)
                 self.context = context
                 return [[row, os.getpid()] for row in self.preprocess(rows)]
     """
-    server.deploy(
-        "own", source, config={"preprocessWorkers": 1, "splitFailedBatches": True, "envelope": "json"}
-    )
+    server.deploy("own", source, config={"preprocessWorkers": 1, "envelope": "json"})
     responses = [server.predict("own", json={"instances": [n, 5]}) for n in range(4)]
     for n, response in enumerate(responses):
         (first, pid), (second, _) = response.json()["predictions"]
@@ -275,7 +358,7 @@ def test_helpers_share_a_built_in_handlers_batch_and_change_no_answer(server):
 
 def test_it_works_the_way_that_macos_starts_children():
     with Server(env={"_RELIGHT_PLATFORM": "darwin"}) as server:
-        server.deploy("m", STAGED, config={"preprocessWorkers": 1, "splitFailedBatches": True})
+        server.deploy("m", STAGED, config={"preprocessWorkers": 1})
         responses = [server.predict("m", json={"n": n}) for n in range(4)]
         assert prepared_by(responses[-1]) != responses[-1].json()["pid"]
         assert server.predict("m", json={"run": "segfault"}).status_code == 500

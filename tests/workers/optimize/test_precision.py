@@ -12,7 +12,7 @@ from workers.optimize import model as fast_model
 from workers.optimize.checks import Differs, Judge
 from workers.optimize.model import FastModel
 from workers.optimize.optimizer import MODEL_PATHS
-from workers.optimize.own_model import find_model
+from workers.optimize.own_model import find_model, speed_up_own_model
 from workers.optimize.precision import Int8Linear
 
 
@@ -126,7 +126,7 @@ def test_a_score_near_zero_is_judged_by_the_usual_size_of_scores():
 
 
 def own(model):
-    (optimizer := Optimizer("fast", "cpu")).own_model(SimpleNamespace(model=model))
+    speed_up_own_model(optimizer := Optimizer("fast", "cpu"), SimpleNamespace(model=model))
     return optimizer
 
 

@@ -1,8 +1,8 @@
-"""Stages: while the model runs one batch, helpers prepare the next and a thread encodes the last.
+"""Helpers: while the model runs one batch, other processes prepare the next ones.
 
     worker: the model, and a thread for each helper
-       template: a fork of the loaded worker, which does nothing but fork
-          helpers: run the handler as far as its `preprocess`
+       fork server: a copy of the loaded worker, which does nothing but fork
+          helpers: run the handler's `prepare`, or its `preprocess`
 
-Nothing here imports torch, since a handler need not use it.
+Importing this imports neither torch nor numpy, since a handler need not use them.
 """

@@ -12,13 +12,13 @@ from concurrent.futures import Future, wait
 from dataclasses import dataclass, field, replace
 from multiprocessing.connection import Connection
 
-from workers.errors import TimedOut
+from workers import clock
 from workers.failures import Failure
-from workers.handling import deaths
-from workers.handling.handler import Handler
+from workers.handling import deaths, diagnosis
+from workers.handling.executors.inline import Loaded
 from workers.handling.stages import helper, transfer
 from workers.handling.stages.fork_server import HelperForkServer
-from workers.handling.stages.plan import Plan
+from workers.handling.stages.stage import Stage, Unsafe
 from workers.logs import log
 from workers.messages import Request
 from workers.outcome import Fault, Remedy
@@ -34,7 +34,7 @@ class Share:
     """One helper's part of a batch."""
 
     requests: list[Request]
-    answer: Future[helper.Answer | Fault] = field(default_factory=Future)
+    answer: Future[helper.Answer] = field(default_factory=Future)
 
 
 class _Slot:
@@ -51,23 +51,21 @@ class _Slot:
 class Helpers:
     """Creating it forks, so do that before the worker has threads at work. Raises OSError."""
 
-    def __init__(self, handler: Handler, plan: Plan, *, pinned: bool) -> None:
-        self._spec = handler.spec
-        self._pinned = pinned
-        self._waiting: queue.SimpleQueue[Share | None] = queue.SimpleQueue()  # Bounded by the plan's depth.
-        self._slots = slots = [_Slot() for _ in range(plan.helpers)]
+    def __init__(self, loaded: Loaded, stage: Stage, count: int) -> None:
+        self._spec = loaded.spec
+        self._pinned = loaded.optimizer.on_cuda
+        self._waiting: queue.SimpleQueue[Share | None] = queue.SimpleQueue()  # Bounded by the mode's depth.
+        self._slots = slots = [_Slot() for _ in range(count)]
         self._seconds_a_row = MIN_SHARE_S
-        self._closed = False
-        self._template = HelperForkServer(
-            lambda at, link: helper.main(
-                handler, plan.method, Connection(link), slots[at].memory, slots[at].dumps
-            )
+        self._fork_server = HelperForkServer(
+            lambda at, link: helper.main(loaded, stage, Connection(link), slots[at].memory, slots[at].dumps)
         )
+        self._all_done = threading.Barrier(count, self._fork_server.close)
         try:
             for slot in slots:
                 self._start(slot)
         except OSError:
-            self._template.close()
+            self._fork_server.close()
             raise
         for slot in slots:
             threading.Thread(target=self._attend, args=[slot], name="helper", daemon=True).start()
@@ -81,19 +79,18 @@ class Helpers:
             self._waiting.put(share)
         return shares
 
-    def collect(self, shares: list[Share], timeout_s: float) -> list[helper.Answer] | Fault:
+    def collect(self, shares: list[Share], timeout_s: float) -> list[helper.Answer]:
         """Wait for one batch. Helpers that are still at it after `timeout_s` are replaced."""
-        if late := wait([share.answer for share in shares], timeout_s).not_done:
-            return self._stop([share for share in shares if share.answer in late])
-        answers = [share.answer.result() for share in shares]
-        faults = [each for each in answers if isinstance(each, Fault)]
-        return faults[0] if faults else [each for each in answers if not isinstance(each, Fault)]
+        deadline = clock.now() + timeout_s
+        while late := wait([share.answer for share in shares], deadline - clock.now()).not_done:
+            if clock.now() >= deadline:
+                return [self._stop([share for share in shares if share.answer in late])]
+        return [share.answer.result() for share in shares]
 
     def close(self) -> None:
-        self._closed = True
+        """The helpers end once they have done what was submitted. Submit nothing afterwards."""
         for _ in self._slots:
             self._waiting.put(None)
-        self._template.close()
 
     def _stop(self, late: list[Share]) -> Fault:
         running = [share for share in late if not share.answer.cancel()]
@@ -105,28 +102,27 @@ class Helpers:
             done = wait([share.answer for share in running], DUMP_S).done
         ends = (each.result() for each in done)
         stuck = next((end.failure for end in ends if isinstance(end, Fault) and end.failure), None)
-        limit = f"responseTimeout ({self._spec.response_timeout_s:g} s)"
-        failure = Failure(kind="timeout", type="Timeout", message=f"no answer from preprocess within {limit}")
-        if stuck:
-            failure = replace(failure, location=stuck.location, traceback=stuck.traceback)
-        message = f"Model {self._spec.label} did not answer within its {limit}"
-        return Fault(Remedy.NONE, message, failure, TimedOut.status)
+        where = (stuck.location, stuck.traceback) if stuck else ("", "")
+        return diagnosis.from_timeout(self._spec, Remedy.NONE, "no answer from a preprocess helper", *where)
 
     # The rest runs in a slot's thread.
 
     def _attend(self, slot: _Slot) -> None:
-        while not self._closed:
+        while True:
             try:
                 share = self._waiting.get(timeout=IDLE_CHECK_S)
             except queue.Empty:
                 with contextlib.suppress(OSError):  # The next share meets the same error, and reports it.
                     self._revive(slot)
                 continue
-            if share is not None and share.answer.set_running_or_notify_cancel():
+            if share is None:
+                break
+            if share.answer.set_running_or_notify_cancel():
                 share.answer.set_result(self._answer(slot, share))
+        self._all_done.wait()
         slot.link.close()
 
-    def _answer(self, slot: _Slot, share: Share) -> helper.Answer | Fault:
+    def _answer(self, slot: _Slot, share: Share) -> helper.Answer:
         try:
             self._revive(slot)
             return self._ask(slot, share)
@@ -136,9 +132,9 @@ class Helpers:
             )
             return Fault(Remedy.REQUEUE, "Worker died: it could not replace a preprocess helper", failure)
         except Exception as error:  # Such as a request that cannot be pickled, or no memory to pin.
-            return helper.Failed.by("passing a batch", error)
+            return Unsafe.by("passing a batch", error)
 
-    def _ask(self, slot: _Slot, share: Share) -> helper.Answer | Fault:
+    def _ask(self, slot: _Slot, share: Share) -> helper.Answer:
         slot.share = share
         try:
             slot.link.send(share.requests)
@@ -148,6 +144,8 @@ class Helpers:
             return Fault(Remedy.SPLIT, f"Prediction failed: {failure.message}", failure)
         finally:
             slot.share = None
+        if isinstance(answer, Unsafe):  # No other batch may see what it has written.
+            self._replace(slot)
         if not isinstance(answer, helper.Prepared):
             return answer
         self._seconds_a_row += (answer.seconds / len(share.requests) - self._seconds_a_row) / 4
@@ -162,7 +160,7 @@ class Helpers:
     def _replace(self, slot: _Slot) -> Failure:
         pid, slot.pid = slot.pid, 0
         slot.link.close()
-        code = self._template.reap(pid)
+        code = self._fork_server.reap(pid)
         slot.dumps.seek(0)
         dump = slot.dumps.read(MAX_DUMP_BYTES).decode(errors="replace")
         self._start(slot)
@@ -175,5 +173,5 @@ class Helpers:
         slot.dumps.truncate()
         ours, theirs = socket.socketpair()
         with ours, theirs:
-            slot.pid = self._template.start(self._slots.index(slot), theirs.fileno())
+            slot.pid = self._fork_server.start(self._slots.index(slot), theirs.fileno())
             slot.link = Connection(ours.detach())

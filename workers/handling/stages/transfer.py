@@ -1,4 +1,4 @@
-"""What `preprocess` returned, on its way from a helper: tensors by shared memory, and the rest by pickle."""
+"""What a helper prepared, on its way to the worker: tensors by shared memory, and the rest by pickle."""
 
 import io
 import mmap
@@ -7,12 +7,9 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
 # For each helper. Only the pages that get used take memory, and what does not fit goes through the socket.
 SHARED_BYTES = 2**28
 MIN_SHARED_ARRAY_BYTES = 2**12
-TOLERANCE = 1e-4  # The worker may have done on a GPU what a helper does on the CPU.
 
 Stored = tuple[Any, tuple[int, ...], int | bytes]  # A dtype, a shape, and an offset or the data itself.
 
@@ -29,21 +26,13 @@ class Parted(NamedTuple):
     arrays: list[Any]
 
     @classmethod
-    def of(cls, value: Any, *, comparable: bool = False) -> "Parted":
+    def of(cls, value: Any) -> "Parted":
         pickler = _Pickler(file := io.BytesIO())
-        pickler.fast = comparable  # Or the bytes would depend on which equal strings are one object.
         pickler.dump(value)
         return cls(file.getvalue(), pickler.arrays)
 
     def joined(self) -> Any:
         return _Unpickler(self.rest, self.arrays.__getitem__).load()
-
-    def same_as(self, other: "Parted") -> bool:
-        if len(self.arrays) != len(other.arrays) or not all(map(_close, self.arrays, other.arrays)):
-            return False
-        return self.rest == other.rest or bool(
-            _Unpickler(self.rest, int).load() == _Unpickler(other.rest, int).load()
-        )
 
 
 def store(arrays: Sequence[Any], memory: mmap.mmap) -> list[Stored]:
@@ -54,7 +43,7 @@ def store(arrays: Sequence[Any], memory: mmap.mmap) -> list[Stored]:
         if offset + len(data) > len(memory):
             stored.append((array.dtype, tuple(array.shape), data.tobytes()))
         else:
-            np.frombuffer(memory, np.uint8, len(data), offset)[:] = data
+            memory[offset : offset + len(data)] = data
             stored.append((array.dtype, tuple(array.shape), offset))
             offset += len(data)
     return stored
@@ -64,6 +53,8 @@ def fetch(stored: Sequence[Stored], memory: mmap.mmap, *, pinned: bool) -> list[
     """Copies, so the helper can go on at once. numpy makes them, with neither the GIL nor torch's threads."""
     arrays = []
     for dtype, shape, place in stored:
+        import numpy as np
+
         if isinstance(dtype, np.dtype):
             arrays.append(np.empty(shape, dtype))
         else:
@@ -76,6 +67,8 @@ def fetch(stored: Sequence[Stored], memory: mmap.mmap, *, pinned: bool) -> list[
 
 def _bytes_of(array: Any) -> Any:
     """A view of its memory, if that is contiguous."""
+    import numpy as np
+
     if isinstance(array, np.ndarray):
         return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
     if not array.numel():
@@ -84,24 +77,15 @@ def _bytes_of(array: Any) -> Any:
     return flat.view(sys.modules["torch"].uint8).numpy()
 
 
-def _close(one: Any, other: Any) -> bool:
-    if (type(one), one.dtype, one.shape) != (type(other), other.dtype, other.shape):
-        return False
-    if isinstance(one, np.ndarray):
-        return np.array_equal(one, other, equal_nan=True)
-    if one.is_floating_point():
-        return bool(one.cpu().allclose(other.cpu(), TOLERANCE, TOLERANCE, equal_nan=True))
-    return bool(one.cpu().equal(other.cpu()))
-
-
 class _Pickler(pickle.Pickler):
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file, pickle.HIGHEST_PROTOCOL)
         self.arrays: list[Any] = []
+        self._numpy: Any = sys.modules.get("numpy")
         self._torch: Any = sys.modules.get("torch")
 
     def reducer_override(self, value: Any) -> Any:
-        if type(value) is np.ndarray:
+        if self._numpy and type(value) is self._numpy.ndarray:
             apart = value.dtype.kind in "biufc" and value.nbytes >= MIN_SHARED_ARRAY_BYTES
         elif self._torch and type(value) is self._torch.Tensor:
             apart = value.layout is self._torch.strided and not (value.requires_grad or value.is_quantized)

@@ -1,0 +1,178 @@
+"""Decide where each batch is prepared: in the helpers, or in the worker.
+
+No request is prepared twice unless the handler allows that. So the worker prepares its first batch itself and
+watches, and only a stage that was safe there goes to the helpers. They go on watching, and so does the worker.
+"""
+
+import enum
+import itertools
+import threading
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from workers.failures import Failure
+from workers.handling.diagnosis import HANDLER_FAILED, Diagnosed
+from workers.handling.executors.inline import Loaded, OpenCall
+from workers.handling.modes import conflict
+from workers.handling.repeats import REMEDY, may_repeat
+from workers.handling.stages.helper import Answer, Prepared
+from workers.handling.stages.helpers import Helpers, Share
+from workers.handling.stages.stage import Prepare, Stage, Unsafe
+from workers.handling.stages.transfer import Parted
+from workers.logs import log
+from workers.messages import Reply, Request
+from workers.outcome import Fault, Outcome, Remedy
+
+HELPERS = "preprocess helpers"
+FIRST_ANSWER_S = 30.0  # After this the worker prepares a batch itself, if helpers have never answered one.
+MAX_FIRST_FAILURES = 3  # If helpers fail this many batches before any succeeds, the fork is to blame.
+
+
+class Trust(enum.Enum):
+    WATCHING = enum.auto()  # The worker prepares each batch, until one succeeds.
+    UNPROVEN = enum.auto()  # The helpers get the batches, and have yet to succeed with one.
+    PROVEN = enum.auto()
+    DROPPED = enum.auto()  # The worker prepares every later batch.
+
+
+class Preparer:
+    """`submit` is called in the feeder's thread, and the rest in the model's."""
+
+    def __init__(self, loaded: Loaded) -> None:
+        """Raises InvalidModel or OSError if helpers were asked for and cannot be had."""
+        self.stage = stage = Stage(loaded)
+        self._loaded = loaded
+        self._may_repeat = may_repeat(loaded.spec)
+        self._lock = threading.Lock()  # So that nothing is submitted to helpers that have been closed.
+        self._trust = Trust.WATCHING
+        self._first_failures = 0
+        # Where the stage leaves each tensor in the worker. None until it has succeeded there.
+        self._devices: list[Any] | None = None
+        if name := stage.state.unshareable():
+            other = f"the iterator or file {name} in {stage.name}"
+            raise conflict(loaded.spec, "preprocessWorkers", other, "each helper would use a copy of it")
+        try:
+            self._helpers = Helpers(loaded, stage, loaded.description.preprocess_workers or 0)
+            loaded.optimizer.use(HELPERS)
+        except OSError as error:
+            if loaded.spec.preprocess_workers:
+                raise
+            self._note_dropped(Unsafe(str(error)))
+
+    def submit(self, requests: list[Request]) -> list[Share]:
+        """Nothing, if the worker is to prepare this batch."""
+        divisible = self._loaded.description.splits_batches and not self._in_envelopes(requests)
+        with self._lock:
+            if self._trust in (Trust.WATCHING, Trust.DROPPED) or requests[0].alone:
+                return []
+            return self._helpers.submit(requests, divisible=divisible)
+
+    def collect(self, shares: list[Share]) -> list[Answer]:
+        timeout_s = self._loaded.spec.response_timeout_s
+        if self._may_repeat and self._trust is Trust.UNPROVEN:  # Leave the worker time to prepare it.
+            timeout_s = min(timeout_s / 2, FIRST_ANSWER_S)
+        return self._helpers.collect(shares, timeout_s) if shares else []
+
+    def run(self, call: OpenCall, answers: list[Answer]) -> Any:
+        is_stale = self._trust is Trust.DROPPED and self._may_repeat
+        if answers and None not in answers and not is_stale:
+            return self.stage.run(call, partial(self._from_helpers, answers))
+        return self.stage.run(call, self._in_the_worker)
+
+    def review(self, requests: list[Request], outcome: Outcome) -> None:
+        """Call it after each batch, to settle where later ones are prepared."""
+        answered = any(isinstance(result, Reply) for result in outcome.results)
+        if answered and not (self.stage.reached or self._in_envelopes(requests) or requests[0].alone):
+            self._drop(Unsafe(f"the handler does not call {self.stage.name}"))
+        if self._trust is not Trust.DROPPED and (name := self.stage.state.changed_since_fork()):
+            self._drop(Unsafe(f"the handler writes to {name}, which {self.stage.name} would not see"))
+        if self._trust is Trust.WATCHING and self._devices is not None:
+            self._trust = Trust.UNPROVEN
+
+    def _in_envelopes(self, requests: list[Request]) -> bool:
+        """Around TorchServe's form an envelope decides what the rows are, and needs the whole batch."""
+        named = self._loaded.spec.envelope or any(request.envelope for request in requests)
+        return bool(named) and not self.stage.native
+
+    def _in_the_worker(self, prepare: Prepare) -> Any:
+        if self._trust is not Trust.WATCHING:
+            return prepare()
+        value, parted = self.stage.watch(prepare)
+        if isinstance(parted, Unsafe):
+            self._drop(parted)
+        elif not self._faults_in(value):
+            self._devices = [None if getattr(each, "is_cpu", True) else each.device for each in parted.arrays]
+        return value
+
+    def _from_helpers(self, answers: list[Answer], prepare: Prepare) -> Any:
+        trouble = next((each for each in answers if isinstance(each, Unsafe | Fault)), None)
+        value = trouble or self._joined([each for each in answers if isinstance(each, Prepared)])
+        if isinstance(value, Unsafe):
+            self._drop(value)
+            value = prepare() if self._may_repeat else _not_run_again(value)
+        elif failure := next((each.failure for each in self._faults_in(value) if each.failure), None):
+            unproven = self._trust is Trust.UNPROVEN
+            self._first_failures += unproven
+            # A crash or a hang is not risked in the worker once the helpers have shown that they work.
+            if self._may_repeat and (failure.kind == "handler" or unproven):
+                value = prepare()  # If this fails too, the input is to blame.
+                spoilt = not self._faults_in(value)
+            else:
+                spoilt = unproven and self._first_failures >= MAX_FIRST_FAILURES
+            if spoilt:
+                what = f"a helper raised {failure.type}" if failure.kind == "handler" else failure.message
+                self._drop(Unsafe(what, failure.summary))
+        elif self._trust is Trust.UNPROVEN and not self._faults_in(value):
+            self._trust = Trust.PROVEN
+        if isinstance(value, Fault):
+            raise Diagnosed(value)
+        return value
+
+    def _faults_in(self, value: Any) -> list[Fault]:
+        """A native handler's stage does not raise. It leaves a fault in place of each item that failed."""
+        items = value if self.stage.native and isinstance(value, list) else [value]
+        return [item for item in items if isinstance(item, Fault)]
+
+    def _joined(self, answers: list[Prepared]) -> Any:
+        """The stage's result, or Unsafe. The worker's context gets the statuses and headers that it set."""
+        try:
+            values = [Parted(each.rest, self._placed(each.arrays)).joined() for each in answers]
+        except Exception as error:
+            return Unsafe.by("using a helper's result", error)
+        rows = self._loaded.context.request_processor or ()
+        responses = (response for each in answers for response in each.responses)
+        for row, (status, headers) in zip(rows, responses, strict=True):
+            if status != 200:
+                row.report_status(status)
+            row.get_response_headers().update(headers)
+        return values[0] if len(values) == 1 else list(itertools.chain.from_iterable(values))
+
+    def _placed(self, arrays: list[Any]) -> list[Any]:
+        """Raises ValueError if the stage uses several devices, and the number of its tensors has changed."""
+        devices = self._devices or [None]
+        if len(set(devices)) == 1:
+            devices = devices[:1] * len(arrays)
+        return [
+            each.to(device, non_blocking=device.type == "cuda") if device and hasattr(each, "to") else each
+            for each, device in zip(arrays, devices, strict=True)
+        ]
+
+    def _drop(self, unsafe: Unsafe) -> None:
+        with self._lock:
+            if self._trust is not Trust.DROPPED:
+                self._helpers.close()
+                self._note_dropped(unsafe)
+
+    def _note_dropped(self, unsafe: Unsafe) -> None:
+        self._trust = Trust.DROPPED
+        self._loaded.description = replace(self._loaded.description, preprocess_workers=0)
+        self._loaded.optimizer.drop(HELPERS, unsafe.reason)
+        if unsafe.detail:
+            log.warning("What went wrong with the helpers: %s", unsafe.detail)
+
+
+def _not_run_again(unsafe: Unsafe) -> Fault:
+    text = f"{unsafe.reason}. Later requests are prepared without helpers"
+    failure = Failure(kind="handler", type="UnsafeInHelper", message=f"{text}. {REMEDY}")
+    return Fault(Remedy.NONE, f"Prediction failed: {text}", failure, HANDLER_FAILED)

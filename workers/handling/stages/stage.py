@@ -1,0 +1,67 @@
+"""The part of a call that can run elsewhere: a native handler's `prepare`, or TorchServe's `preprocess`."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+from workers.handling.executors.inline import Loaded, OpenCall
+from workers.handling.stages.plan import stage_of
+from workers.handling.stages.state import HandlerState
+from workers.handling.stages.transfer import Parted
+from workers.optimize.optimizer import is_ours
+
+Prepare = Callable[[], Any]  # Runs the stage for one call.
+
+
+class Unsafe(NamedTuple):
+    """The stage cannot run in a helper, so the worker does without them from now on."""
+
+    reason: str  # The model's description shows it to everyone.
+    detail: str = ""  # For the log alone, since it may quote a request.
+
+    @classmethod
+    def by(cls, what: str, error: Exception) -> "Unsafe":
+        return cls(f"{what} raised {type(error).__name__}", str(error))
+
+
+class Stage:
+    def __init__(self, loaded: Loaded) -> None:
+        self.native = loaded.description.native
+        self.target: Any = getattr(loaded.entry.target, "__self__", loaded.entry.target)
+        self.name = stage_of(loaded.description, self.target)
+        self.state = HandlerState(loaded.spec.model_dir, self.target, loaded.context, self.name)
+        self.reached = self.native  # Whether the last call got as far as the stage.
+        self._arguments: Any = None  # Those that `handle` passed, if it may go on to read them.
+
+    def watch(self, prepare: Prepare) -> tuple[Any, Parted | Unsafe]:
+        """Run the stage. Return its result, and either that made ready to leave a helper or why it may not."""
+        value, name = self.state.watch(prepare, self._arguments)
+        if name:
+            return value, Unsafe(f"{self.name} writes to {name}, which the rest of the handler would not see")
+        try:
+            return value, Parted.of(value)
+        except Exception as error:
+            return value, Unsafe.by(f"given the result of {self.name}, pickle", error)
+
+    def run(self, call: OpenCall, instead: Callable[[Prepare], Any]) -> Any:
+        """Run a call, with `instead(prepare)` in the place of its stage. That is called once at most."""
+        if self.native:
+            return call.run(instead(call.prepare))
+        # TorchServe's `handle` calls the stage itself, so the method is swapped for the length of the call.
+        attributes, method = vars(self.target), getattr(self.target, self.name)
+        was_set, self.reached = self.name in attributes, False
+
+        def restore() -> None:
+            attributes.pop(self.name, None)
+            attributes.update({self.name: method} if was_set else {})
+
+        def swapped(*args: Any, **kwargs: Any) -> Any:
+            restore()
+            self.reached, self._arguments = True, None if is_ours(self.target.handle) else args
+            return instead(partial(method, *args, **kwargs))
+
+        attributes[self.name] = swapped
+        try:
+            return call.run(call.prepare())
+        finally:
+            restore()
