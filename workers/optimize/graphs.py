@@ -34,7 +34,7 @@ class _Graph:
     recording: Recording
     # A graph holds only addresses. This keeps the memory at them, even if a cache lets go of its tensor.
     memory: list[torch.UntypedStorage]
-    checked: set[bool] = field(default_factory=set)  # Whether with padding, without, or both.
+    checked: set[bool] = field(default_factory=set)  # True once checked padded, False once unpadded.
     proven: bool = False  # Whether it has been checked on inputs other than those it was recorded with.
 
     @property
@@ -68,7 +68,7 @@ class Graphs:
         self._too_large = math.inf  # Inputs of this many bytes run without a graph.
 
     def find(self, inputs: Any) -> Callable[[], Any] | None:
-        """What gives the output for these inputs from a graph. A shape gets its graph when it comes again."""
+        """The function that replays a graph for these inputs. A shape is recorded when it comes again."""
         leaves, layout = pytree.tree_flatten(inputs)
         tensors = [each for each in leaves if isinstance(each, torch.Tensor)]
         counts = {len(each) if each.dim() else 0 for each in tensors}

@@ -17,7 +17,7 @@ class ChannelsLast:
     def __init__(self, optimizer: Optimizer, model: Any) -> None:
         self._optimizer = optimizer
         self._model = model
-        self._strides: list[tuple[torch.Tensor, tuple[int, ...]]] = []  # Each weight's own, while in use.
+        self._strides: list[tuple[torch.Tensor, tuple[int, ...]]] = []  # The original ones, to go back to.
 
     def adopt(self, run: Callable[[], Any]) -> None:
         """Store the convolutions' weights channels-last, unless `run` then fails or gives another result."""
@@ -28,7 +28,7 @@ class ChannelsLast:
             with torch.inference_mode():
                 expected = run()
             self._strides = [(weight, weight.stride()) for weight in weights]
-            with torch.inference_mode(False):  # Or explanations could not differentiate through the copies.
+            with torch.inference_mode(False):  # Explanations must differentiate through the copies.
                 for weight in weights:
                     weight.data = weight.data.to(memory_format=torch.channels_last)
             with torch.inference_mode():

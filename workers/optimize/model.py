@@ -16,10 +16,10 @@ from workers.optimize.layout import ChannelsLast
 from workers.optimize.operations import WRITES, Operations
 from workers.optimize.optimizer import MODEL_PATHS, Optimizer, Unsafe
 from workers.optimize.schedule import CHECK_EVERY, Schedule
-from workers.optimize.state import State
+from workers.optimize.state import ModelState
 
 GRAPHS = "CUDA graphs"
-MIN_SPEED_UP = 1.1  # For which a CPU gives up any digits.
+MIN_SPEED_UP = 1.1  # A CPU keeps its full precision unless a lower one is this much quicker.
 TIMING_ROUNDS = 3
 MAX_FRESH_STARTS = 3  # In a row. Each costs a client the time that it takes to choose the paths again.
 
@@ -67,12 +67,12 @@ class FastModel:
         self._may_record = graphs and (optimizer.on_cuda or recorder is not None)
         has_paths = self._wants_layout or self._may_record or optimizer.level == "fast"
         self._settled = optimizer.level == "off" or not (has_paths and isinstance(model, torch.nn.Module))
-        self._state: State | None = None  # The model as it was when the next two were made.
+        self._state: ModelState | None = None  # The model as it was when the copy and graphs were made.
         self._copy: precision.Copy | None = None
         self._graphs: Graphs | None = None
         self._judge, self._schedule = Judge(), Schedule()
         self._fresh_starts = 0
-        self._has_run = True  # Whether the model's own Python has, since its state was last checked.
+        self._has_run = True  # Whether the model's Python has run since its state was last checked.
 
     @property
     def wants_few_shapes(self) -> bool:
@@ -181,7 +181,7 @@ class FastModel:
     def _settle(self, inputs: Inputs) -> Any:
         """The first input that the model accepts gets the plain answer, and decides what later ones get."""
         try:
-            state = State(self._model)
+            state = ModelState(self._model)
         except Unsafe as obstacle:
             self._settled = True
             self._optimizer.drop(MODEL_PATHS, obstacle)
@@ -204,16 +204,16 @@ class FastModel:
         if self._wants_layout:
             self._wants_layout = False
             self._layout.adopt(lambda: self._run(self._model, copied(sample)))
-        self._state = state = State(self._model)
+        self._state = state = ModelState(self._model)
         if self._optimizer.level == "fast":
             self._choose_precision(state, sample, expected)
-            self._state = State(self._model)  # Python leaves a note on each class that it copies.
+            self._state = ModelState(self._model)  # Python leaves a note on each class that it copies.
         if self._may_record and state.doubt:
             self._may_record = False
             self._optimizer.drop(GRAPHS, f"{state.doubt}, and a graph would not follow that")
         self._layer_graphs()
 
-    def _choose_precision(self, state: State, sample: Inputs, expected: Any) -> None:
+    def _choose_precision(self, state: ModelState, sample: Inputs, expected: Any) -> None:
         """A GPU takes the first that is right. A CPU takes the quickest, if that beats the plain model."""
         device = self._optimizer.device
         watch = not self._private or bool(state.doubt)  # Such code may load weights in a thread of its own.
@@ -242,7 +242,7 @@ class FastModel:
             chosen.writes.forgive()
         self._copy = chosen
 
-    def _gain(self, state: State, copy: precision.Copy, sample: Inputs) -> float:
+    def _gain(self, state: ModelState, copy: precision.Copy, sample: Inputs) -> float:
         def guarded(inputs: Inputs) -> None:
             if not self._private or state.has_own_code:
                 state.change(), copy.writes.happened()
@@ -265,7 +265,7 @@ class FastModel:
 
 
 def _speed_up(function: Callable[[Inputs], Any], plain: Callable[[Inputs], Any], inputs: Inputs) -> float:
-    """By each one's best round, in this thread's CPU time, since other loads may be running."""
+    """Compares each one's best round. It counts this thread's CPU time, since other loads may be running."""
 
     def seconds(timed: Callable[[Inputs], Any]) -> float:
         own = copied(inputs)

@@ -13,7 +13,7 @@ import torch
 
 from workers.optimize.checks import Judge, copied, map_tensors
 from workers.optimize.optimizer import Unsafe
-from workers.optimize.state import State
+from workers.optimize.state import ModelState
 from workers.optimize.writes import WeightWrites
 
 Run = Callable[[Any], Any]  # Runs the given model on a sample.
@@ -43,7 +43,7 @@ class Copy:
         self,
         precision: Precision,
         model: torch.nn.Module,
-        state: State,
+        state: ModelState,
         run: Callable[[Any, Any], Any],
         sample: Any,
         *,
@@ -54,7 +54,7 @@ class Copy:
         shared = {id(each): each for each in state.opaque}
         self._model = precision.make(model, lambda model: run(model, copied(sample)), shared)
         self._run = run
-        self._state = State(self._model)
+        self._state = ModelState(self._model)
         held = set(map(id, self._state.tensors))
         self.writes = WeightWrites(each for each in state.tensors if watch_weights and id(each) not in held)
 

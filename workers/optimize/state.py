@@ -49,7 +49,7 @@ _WRAPPERS = (tuple, frozenset, slice, types.MethodType, property, staticmethod, 
 _GONE = object()
 
 
-class State:
+class ModelState:
     """The model's attributes and tensors, and the classes, globals and closures of its author's code.
 
     Raises Unsafe if there is too much of it.

@@ -11,7 +11,7 @@ import anyio
 from anyio import from_thread, to_thread
 
 from app.cli.check.model import Events, ModelCheck
-from app.cli.check.report import Report
+from app.cli.check.report import CheckReport
 from app.cli.check.workflow import check_workflow
 from app.cli.output.progress import showing_progress
 from app.cli.output.samples import SampleInput
@@ -56,7 +56,7 @@ async def _check_all(
     workflows: list[WorkflowSettings],
     sample: SampleInput | None,
 ) -> tuple[bool, bool]:
-    events, reports = Events(), list[Report]()
+    events, reports = Events(), list[CheckReport]()
     served: dict[str, list[str]] = {}
     # With no crash folder: a check must not change where the real server places a model.
     manager = PoolManager(manager_options(settings), events)
@@ -84,9 +84,9 @@ async def _check_all(
 
 
 @contextlib.contextmanager
-def _reporting(title: str, reports: list[Report]) -> Iterator[Report]:
+def _reporting(title: str, reports: list[CheckReport]) -> Iterator[CheckReport]:
     """Show progress while the block fills a new report, and then print that."""
-    reports.append(report := Report(title))
+    reports.append(report := CheckReport(title))
     with showing_progress(lambda: [report.title], sys.__stderr__ or sys.stderr):
         yield report
     console().print("\n" * (len(reports) > 1), report.render(), sep="")
@@ -98,7 +98,7 @@ async def _check_one(
     manager: PoolManager,
     events: Events,
     sample: SampleInput | None,
-    report: Report,
+    report: CheckReport,
     served: dict[str, list[str]],
 ) -> None:
     try:

@@ -10,7 +10,7 @@ from typing import Any
 import anyio
 import psutil
 
-from app.cli.check.report import Report, shown, value_of
+from app.cli.check.report import CheckReport, shown, value_of
 from app.cli.check.speed import compare_with_exact
 from app.cli.output.samples import SampleInput, find_sample
 from app.registry.resolve import Resolved
@@ -51,7 +51,7 @@ class Events(Observer):
 
 
 class ModelCheck:
-    def __init__(self, model: Resolved, manager: PoolManager, events: Events, report: Report) -> None:
+    def __init__(self, model: Resolved, manager: PoolManager, events: Events, report: CheckReport) -> None:
         self._spec = dataclasses.replace(model.spec, client_timeout_ms=0, refuse_when_busy=False)
         self._manager = manager
         self._events = events
@@ -192,7 +192,7 @@ class ModelCheck:
         return failure.summary if failure else f"status {error.status}: {error.message}", failure
 
 
-async def check_rebuild(pools: Sequence[Pool], report: Report) -> None:
+async def check_rebuild(pools: Sequence[Pool], report: CheckReport) -> None:
     """Load again where the first load ran, as the server does after a timeout or a crash."""
     started = time.monotonic()
     for pool in pools:

@@ -15,7 +15,7 @@ from workers.messages import Reply
 MAX_SHOWN_CHARS = 400
 
 
-class Report:
+class CheckReport:
     def __init__(self, title: str) -> None:
         self.title = title
         self.passed = True

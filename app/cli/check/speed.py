@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import anyio
 
 from app.cli.bench.timing import time_clients
-from app.cli.check.report import Report, value_of
+from app.cli.check.report import CheckReport, value_of
 from app.cli.output.samples import SampleInput
 from app.service.predictions import join
 from workers.errors import ServingError
@@ -38,7 +38,7 @@ async def compare_with_exact(
     spec: ModelSpec,
     sample: SampleInput | None,
     before_load: Callable[[], None],
-    report: Report,
+    report: CheckReport,
 ) -> None:
     """The two are loaded one after the other, so that each has all the cores and all the memory."""
     if sample is None:

@@ -3,7 +3,7 @@
 import time
 
 from app.cli.check.model import Events, check_rebuild
-from app.cli.check.report import Report, shown
+from app.cli.check.report import CheckReport, shown
 from app.cli.output.samples import SampleInput
 from app.config.settings import Settings, WorkflowSettings
 from app.metrics.collector import Metrics
@@ -23,7 +23,7 @@ async def check_workflow(
     manager: PoolManager,
     events: Events,
     sample: SampleInput | None,
-    report: Report,
+    report: CheckReport,
     served: dict[str, list[str]],
 ) -> None:
     """`served` gains the names and versions of its nodes."""
@@ -50,7 +50,7 @@ async def check_workflow(
             await workflows.retire(workflow)
 
 
-def _describe(workflow: Workflow, report: Report) -> None:
+def _describe(workflow: Workflow, report: CheckReport) -> None:
     report.title = f"{workflow.name} (workflow)"
     for warning in workflow.spec.warnings:
         report.add("warning", warning, "yellow")
@@ -62,7 +62,11 @@ def _describe(workflow: Workflow, report: Report) -> None:
 
 
 async def _try(
-    workflow: Workflow, predictions: Predictions, events: Events, sample: SampleInput | None, report: Report
+    workflow: Workflow,
+    predictions: Predictions,
+    events: Events,
+    sample: SampleInput | None,
+    report: CheckReport,
 ) -> None:
     if sample is None:
         report.add("sample", "none sent; give one with --sample FILE", "dim")
@@ -79,7 +83,7 @@ async def _try(
 
 
 async def _try_again(
-    workflow: Workflow, predictions: Predictions, events: Events, sample: SampleInput, report: Report
+    workflow: Workflow, predictions: Predictions, events: Events, sample: SampleInput, report: CheckReport
 ) -> None:
     """A second load can skip a step that the first one did, and fail only on a request."""
     events.reset()

@@ -13,7 +13,7 @@ from typing import IO, Any, NamedTuple
 from workers.handling import diagnosis
 from workers.handling.executors.inline import Loaded, OpenCall
 from workers.handling.stages import transfer
-from workers.handling.stages.stage import Prepare, Stage, Unsafe
+from workers.handling.stages.stage import Prepare, Stage, Unfit
 from workers.messages import Request, Sample
 from workers.outcome import Fault
 
@@ -29,7 +29,7 @@ class Prepared(NamedTuple):
 
 
 # A fault is what the stage raised. None says that the call ended before it reached the stage.
-Answer = Prepared | Unsafe | Fault | None
+Answer = Prepared | Unfit | Fault | None
 
 
 class _Stop(BaseException):
@@ -79,7 +79,7 @@ class _Helper:
         return self._answer
 
     def send(self, pieces: Any) -> None:
-        self._answer = Unsafe(f"the handler streams before {self._stage.name} has returned")
+        self._answer = Unfit(f"the handler streams before {self._stage.name} has returned")
         raise _Stop
 
     def departed(self) -> list[int]:
@@ -96,7 +96,7 @@ class _Helper:
             _, parted = self._stage.watch(prepare)
         except Exception as error:
             return diagnosis.from_exception(error, loaded.spec, "cpu")
-        if isinstance(parted, Unsafe):
+        if isinstance(parted, Unfit):
             return parted
         rows = loaded.context.request_processor or ()
         responses = [(row.get_response_status_code(), row.get_response_headers()) for row in rows]

@@ -18,7 +18,7 @@ from workers.handling import deaths, diagnosis
 from workers.handling.executors.inline import Loaded
 from workers.handling.stages import helper, transfer
 from workers.handling.stages.fork_server import HelperForkServer
-from workers.handling.stages.stage import Stage, Unsafe
+from workers.handling.stages.stage import Stage, Unfit
 from workers.logs import log
 from workers.messages import Request
 from workers.outcome import Fault, Remedy
@@ -37,7 +37,7 @@ class Share:
     answer: Future[helper.Answer] = field(default_factory=Future)
 
 
-class _Slot:
+class _HelperSlot:
     """What one helper and all its replacements use. Only its thread changes it."""
 
     def __init__(self) -> None:
@@ -55,7 +55,7 @@ class Helpers:
         self._spec = loaded.spec
         self._pinned = loaded.optimizer.on_cuda
         self._waiting: queue.SimpleQueue[Share | None] = queue.SimpleQueue()  # Bounded by the mode's depth.
-        self._slots = slots = [_Slot() for _ in range(count)]
+        self._slots = slots = [_HelperSlot() for _ in range(count)]
         self._seconds_a_row = MIN_SHARE_S
         self._fork_server = HelperForkServer(
             lambda at, link: helper.main(loaded, stage, Connection(link), slots[at].memory, slots[at].dumps)
@@ -107,7 +107,7 @@ class Helpers:
 
     # The rest runs in a slot's thread.
 
-    def _attend(self, slot: _Slot) -> None:
+    def _attend(self, slot: _HelperSlot) -> None:
         while True:
             try:
                 share = self._waiting.get(timeout=IDLE_CHECK_S)
@@ -122,7 +122,7 @@ class Helpers:
         self._all_done.wait()
         slot.link.close()
 
-    def _answer(self, slot: _Slot, share: Share) -> helper.Answer:
+    def _answer(self, slot: _HelperSlot, share: Share) -> helper.Answer:
         try:
             self._revive(slot)
             return self._ask(slot, share)
@@ -132,9 +132,9 @@ class Helpers:
             )
             return Fault(Remedy.REQUEUE, "Worker died: it could not replace a preprocess helper", failure)
         except Exception as error:  # Such as a request that cannot be pickled, or no memory to pin.
-            return Unsafe.by("passing a batch", error)
+            return Unfit.by("passing a batch", error)
 
-    def _ask(self, slot: _Slot, share: Share) -> helper.Answer:
+    def _ask(self, slot: _HelperSlot, share: Share) -> helper.Answer:
         slot.share = share
         try:
             slot.link.send(share.requests)
@@ -144,20 +144,20 @@ class Helpers:
             return Fault(Remedy.SPLIT, f"Prediction failed: {failure.message}", failure)
         finally:
             slot.share = None
-        if isinstance(answer, Unsafe):  # No other batch may see what it has written.
+        if isinstance(answer, Unfit):  # No other batch may see what it has written.
             self._replace(slot)
         if not isinstance(answer, helper.Prepared):
             return answer
         self._seconds_a_row += (answer.seconds / len(share.requests) - self._seconds_a_row) / 4
         return answer._replace(arrays=transfer.fetch(answer.arrays, slot.memory, pinned=self._pinned))
 
-    def _revive(self, slot: _Slot) -> None:
+    def _revive(self, slot: _HelperSlot) -> None:
         if not slot.pid:
             self._start(slot)
         elif slot.link.poll():  # An idle helper says nothing, so this is the end of its socket.
             log.warning("While it was idle, %s. It has been replaced", self._replace(slot).summary)
 
-    def _replace(self, slot: _Slot) -> Failure:
+    def _replace(self, slot: _HelperSlot) -> Failure:
         pid, slot.pid = slot.pid, 0
         slot.link.close()
         code = self._fork_server.reap(pid)
@@ -168,7 +168,7 @@ class Helpers:
         assert failure is not None
         return replace(failure, message=f"a preprocess helper died: {failure.message}")
 
-    def _start(self, slot: _Slot) -> None:
+    def _start(self, slot: _HelperSlot) -> None:
         slot.dumps.seek(0)
         slot.dumps.truncate()
         ours, theirs = socket.socketpair()

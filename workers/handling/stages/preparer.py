@@ -18,7 +18,7 @@ from workers.handling.modes import conflict
 from workers.handling.repeats import REMEDY, may_repeat
 from workers.handling.stages.helper import Answer, Prepared
 from workers.handling.stages.helpers import Helpers, Share
-from workers.handling.stages.stage import Prepare, Stage, Unsafe
+from workers.handling.stages.stage import Prepare, Stage, Unfit
 from workers.handling.stages.transfer import Parted
 from workers.logs import log
 from workers.messages import Reply, Request
@@ -58,7 +58,7 @@ class Preparer:
         except OSError as error:
             if loaded.spec.preprocess_workers:
                 raise
-            self._note_dropped(Unsafe(str(error)))
+            self._note_dropped(Unfit(str(error)))
 
     def submit(self, requests: list[Request]) -> list[Share]:
         """Nothing, if the worker is to prepare this batch."""
@@ -84,9 +84,9 @@ class Preparer:
         """Call it after each batch, to settle where later ones are prepared."""
         answered = any(isinstance(result, Reply) for result in outcome.results)
         if answered and not (self.stage.reached or self._in_envelopes(requests) or requests[0].alone):
-            self._drop(Unsafe(f"the handler does not call {self.stage.name}"))
+            self._drop(Unfit(f"the handler does not call {self.stage.name}"))
         if self._trust is not Trust.DROPPED and (name := self.stage.state.changed_since_fork()):
-            self._drop(Unsafe(f"the handler writes to {name}, which {self.stage.name} would not see"))
+            self._drop(Unfit(f"the handler writes to {name}, which {self.stage.name} would not see"))
         if self._trust is Trust.WATCHING and self._devices is not None:
             self._trust = Trust.UNPROVEN
 
@@ -99,16 +99,16 @@ class Preparer:
         if self._trust is not Trust.WATCHING:
             return prepare()
         value, parted = self.stage.watch(prepare)
-        if isinstance(parted, Unsafe):
+        if isinstance(parted, Unfit):
             self._drop(parted)
         elif not self._faults_in(value):
             self._devices = [None if getattr(each, "is_cpu", True) else each.device for each in parted.arrays]
         return value
 
     def _from_helpers(self, answers: list[Answer], prepare: Prepare) -> Any:
-        trouble = next((each for each in answers if isinstance(each, Unsafe | Fault)), None)
+        trouble = next((each for each in answers if isinstance(each, Unfit | Fault)), None)
         value = trouble or self._joined([each for each in answers if isinstance(each, Prepared)])
-        if isinstance(value, Unsafe):
+        if isinstance(value, Unfit):
             self._drop(value)
             value = prepare() if self._may_repeat else _not_run_again(value)
         elif failure := next((each.failure for each in self._faults_in(value) if each.failure), None):
@@ -122,7 +122,7 @@ class Preparer:
                 spoilt = unproven and self._first_failures >= MAX_FIRST_FAILURES
             if spoilt:
                 what = f"a helper raised {failure.type}" if failure.kind == "handler" else failure.message
-                self._drop(Unsafe(what, failure.summary))
+                self._drop(Unfit(what, failure.summary))
         elif self._trust is Trust.UNPROVEN and not self._faults_in(value):
             self._trust = Trust.PROVEN
         if isinstance(value, Fault):
@@ -135,11 +135,11 @@ class Preparer:
         return [item for item in items if isinstance(item, Fault)]
 
     def _joined(self, answers: list[Prepared]) -> Any:
-        """The stage's result, or Unsafe. The worker's context gets the statuses and headers that it set."""
+        """The stage's result, or Unfit. The worker's context gets the statuses and headers that it set."""
         try:
             values = [Parted(each.rest, self._placed(each.arrays)).joined() for each in answers]
         except Exception as error:
-            return Unsafe.by("using a helper's result", error)
+            return Unfit.by("using a helper's result", error)
         rows = self._loaded.context.request_processor or ()
         responses = (response for each in answers for response in each.responses)
         for row, (status, headers) in zip(rows, responses, strict=True):
@@ -158,21 +158,21 @@ class Preparer:
             for each, device in zip(arrays, devices, strict=True)
         ]
 
-    def _drop(self, unsafe: Unsafe) -> None:
+    def _drop(self, unfit: Unfit) -> None:
         with self._lock:
             if self._trust is not Trust.DROPPED:
                 self._helpers.close()
-                self._note_dropped(unsafe)
+                self._note_dropped(unfit)
 
-    def _note_dropped(self, unsafe: Unsafe) -> None:
+    def _note_dropped(self, unfit: Unfit) -> None:
         self._trust = Trust.DROPPED
         self._loaded.description = replace(self._loaded.description, preprocess_workers=0)
-        self._loaded.optimizer.drop(HELPERS, unsafe.reason)
-        if unsafe.detail:
-            log.warning("What went wrong with the helpers: %s", unsafe.detail)
+        self._loaded.optimizer.drop(HELPERS, unfit.reason)
+        if unfit.detail:
+            log.warning("What went wrong with the helpers: %s", unfit.detail)
 
 
-def _not_run_again(unsafe: Unsafe) -> Fault:
-    text = f"{unsafe.reason}. Later requests are prepared without helpers"
-    failure = Failure(kind="handler", type="UnsafeInHelper", message=f"{text}. {REMEDY}")
+def _not_run_again(unfit: Unfit) -> Fault:
+    text = f"{unfit.reason}. Later requests are prepared without helpers"
+    failure = Failure(kind="handler", type="UnfitForHelpers", message=f"{text}. {REMEDY}")
     return Fault(Remedy.NONE, f"Prediction failed: {text}", failure, HANDLER_FAILED)

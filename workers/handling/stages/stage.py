@@ -13,14 +13,14 @@ from workers.optimize.optimizer import is_ours
 Prepare = Callable[[], Any]  # Runs the stage for one call.
 
 
-class Unsafe(NamedTuple):
+class Unfit(NamedTuple):
     """The stage cannot run in a helper, so the worker does without them from now on."""
 
     reason: str  # The model's description shows it to everyone.
     detail: str = ""  # For the log alone, since it may quote a request.
 
     @classmethod
-    def by(cls, what: str, error: Exception) -> "Unsafe":
+    def by(cls, what: str, error: Exception) -> "Unfit":
         return cls(f"{what} raised {type(error).__name__}", str(error))
 
 
@@ -33,15 +33,15 @@ class Stage:
         self.reached = self.native  # Whether the last call got as far as the stage.
         self._arguments: Any = None  # Those that `handle` passed, if it may go on to read them.
 
-    def watch(self, prepare: Prepare) -> tuple[Any, Parted | Unsafe]:
+    def watch(self, prepare: Prepare) -> tuple[Any, Parted | Unfit]:
         """Run the stage. Return its result, and either that made ready to leave a helper or why it may not."""
         value, name = self.state.watch(prepare, self._arguments)
         if name:
-            return value, Unsafe(f"{self.name} writes to {name}, which the rest of the handler would not see")
+            return value, Unfit(f"{self.name} writes to {name}, which the rest of the handler would not see")
         try:
             return value, Parted.of(value)
         except Exception as error:
-            return value, Unsafe.by(f"given the result of {self.name}, pickle", error)
+            return value, Unfit.by(f"given the result of {self.name}, pickle", error)
 
     def run(self, call: OpenCall, instead: Callable[[Prepare], Any]) -> Any:
         """Run a call, with `instead(prepare)` in the place of its stage. That is called once at most."""
