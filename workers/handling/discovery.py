@@ -6,10 +6,9 @@ from types import ModuleType
 from typing import Any
 
 import ts
-from workers.handling import plain
+from workers.handling.entry import EntryPointError
 from workers.handling.modules import own_module_file
-from workers.handling.native import forms
-from workers.handling.native.forms import EntryPointError
+from workers.handling.native import signatures
 from workers.spec import ModelSpec
 
 _BUILT_INS = Path(ts.__file__).parent / "torch_handler"
@@ -43,7 +42,7 @@ def is_torchserves(module: ModuleType, target: Any, wanted: str) -> bool:
     if inspect.isclass(target):
         return not hasattr(target, "predict") or hasattr(target, "handle") or hasattr(target, "initialize")
     is_predict = not wanted and target is not getattr(module, "handle", None)
-    return forms.is_torchserves(target, by_default=not is_predict)
+    return signatures.is_torchserves(target, by_default=not is_predict)
 
 
 def _unnamed(module: ModuleType, file: str) -> Any:
@@ -54,7 +53,6 @@ def _unnamed(module: ModuleType, file: str) -> Any:
     # In this order, so that a file keeps its meaning when it gains a helper named `predict`.
     found = (
         _only_leaf(_having(own, "handle"), file)
-        or (predict if plain.is_plain(predict) else None)
         or _only_leaf(_having(own, "initialize"), file)  # It sets `handle` on its instances.
         or _only_leaf(_having(classes, "handle", "initialize"), file)  # The file only imports it.
         or (predict if callable(predict) else None)

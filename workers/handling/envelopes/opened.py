@@ -1,11 +1,8 @@
-"""One request with its envelope opened."""
+"""One request as the items that its handler is called with, and the way back from their results."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Awaitable, Callable, Hashable, Sequence
 from itertools import accumulate, pairwise
 from typing import Any
-
-from ts.context import Context, RequestProcessor
-from workers.handling.entry import Entry
 
 
 class WrongResults(Exception):
@@ -16,45 +13,32 @@ class WrongResults(Exception):
         self.expected = expected
 
 
-class OpenedRequest:
-    """As it stands, a request that is one row and takes its result as it is. Envelopes extend it."""
+class Opened:
+    """A request with no envelope is one item, whose result is its reply. Envelopes extend this."""
 
-    def __init__(self, rows: list[Any]) -> None:
-        self.rows = rows
-        self.key: Hashable = "rows"  # Requests with equal keys go to the handler in one call.
-        self.parameters: dict[str, Any] | None = None
+    key: Hashable = "items"  # Requests with equal keys go to the handler in one call.
+    any_count = False  # Whether, if it runs alone, it may have more or fewer results than items.
+    parameters: Any = None  # Those that its envelope holds.
+    streamed = False  # A piece of its reply has been sent, so it cannot run again.
 
-    def run(self, group: Sequence[Any], entry: Entry, context: Context) -> list[Any]:
-        """Call the handler for `group`, which this request leads, and return each member's results."""
-        rows = [row for opened in group for row in opened.rows]
-        results = entry.call(rows, context)
-        if not isinstance(results, list):
-            raise WrongResults(results, len(rows))
-        if len(results) != len(rows):
-            if len(group) == 1 and self.takes_any_count():
-                return [results]
-            raise WrongResults(results, len(rows))
-        return split(results, [len(opened.rows) for opened in group])
+    def __init__(self, request_id: str, items: Any) -> None:
+        self.request_id = request_id
+        self.items = items
+        self.reply_headers: dict[str, str] = {}
 
-    def takes_any_count(self) -> bool:
-        """Whether a request that ran alone may have more or fewer results than rows."""
-        return False
+    async def run(self, group: Sequence[Any], call: Callable[[Any], Awaitable[Any]]) -> list[Any]:
+        """Call the handler once for `group`, which this request leads, and return each member's results."""
+        items = [item for opened in group for item in opened.items]
+        results = await call(items)
+        if isinstance(results, list) and len(results) == len(items):
+            return split(results, [len(opened.items) for opened in group])
+        if isinstance(results, list) and len(group) == 1 and self.any_count:
+            return [results]
+        raise WrongResults(results, len(items))
 
-    def wrap(self, results: Any, response: RequestProcessor) -> Any:
-        """The reply's value. It may set the response's headers."""
+    def wrap(self, results: Any) -> Any:
+        """Return the reply's value, or a Fault. This may set `reply_headers`."""
         return results[0]
-
-
-class Answered(OpenedRequest):
-    """A request whose answer is known without the handler."""
-
-    def __init__(self, answer: Any) -> None:
-        super().__init__([])
-        self.key = "answered"
-        self._answer = answer
-
-    def run(self, group: Sequence["Answered"], entry: Entry, context: Context) -> list[Any]:
-        return [[opened._answer] for opened in group]
 
 
 def split(values: Any, counts: Sequence[int]) -> list[Any]:

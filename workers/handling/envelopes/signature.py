@@ -117,7 +117,7 @@ def discover(model: Any) -> Signature:
             ports = tuple(Port(each.name, optional=each.has_default_value()) for each in arguments)
             return Signature("pytorch_torchscript", ports)
         return Signature(inputs=_parameters(getattr(model, "_orig_mod", model).forward))
-    except (AttributeError, KeyError, TypeError, ValueError):  # A kind of model that does not say.
+    except Exception:  # A kind of model that does not say. That must not fail its load.
         return Signature()
 
 

@@ -1,1 +1,1 @@
-"""Handlers in plain Python, whose annotations say how to read a request and write its reply."""
+"""Handlers in relight's own form: `predict`, with an optional `load` and `prepare`. Hub models are such."""

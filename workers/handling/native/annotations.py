@@ -15,6 +15,7 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 class Kind(enum.Enum):
     TEXT = enum.auto()
+    TEXTS = enum.auto()  # `str | list[str]`.
     SCALAR = enum.auto()  # Any other single value that a query can spell.
     BYTES = enum.auto()
     IMAGE = enum.auto()
@@ -64,6 +65,8 @@ def kind_of(annotation: Any) -> Kind:
     cls = get_origin(annotation) or annotation
     if cls in (Union, UnionType):
         kinds = {kind_of(member) for member in get_args(annotation) if member is not NoneType}
+        if kinds == {Kind.TEXT, Kind.LIST}:
+            return Kind.TEXTS
         return Kind.SCALAR if kinds <= SCALARS else Kind.RECORD if kinds == {Kind.RECORD} else Kind.OTHER
     if cls is Literal:
         return Kind.SCALAR
@@ -105,14 +108,34 @@ def members_of(record: Any) -> dict[str, Any]:
     if get_origin(record) in (Union, UnionType):
         return {name: each for member in get_args(record) for name, each in members_of(member).items()}
     if hasattr(record, "model_fields"):
-        return {
-            alias if isinstance(alias := field.validation_alias, str) else name: field.annotation
-            for name, field in record.model_fields.items()
-        }
+        fields = record.model_fields
+        return {alias: fields[name].annotation for name in fields for alias in _names_of(record, name)}
     if not dataclasses.is_dataclass(record):
         return {}
     hints = typing.get_type_hints(record)
     return {field.name: hints[field.name] for field in dataclasses.fields(record)}
+
+
+def required_members(record: Any) -> list[str]:
+    """Those of a pydantic model. A dataclass has its required fields first anyway."""
+    fields = getattr(record := bare(record), "model_fields", {})
+    return [_names_of(record, name)[0] for name in fields if fields[name].is_required()]
+
+
+def _names_of(model: Any, name: str) -> list[str]:
+    """The names under which a pydantic model takes one of its fields. Of a path, that is its first part."""
+    alias = model.model_fields[name].validation_alias or name
+    names = [each if isinstance(each, str) else each.path[0] for each in getattr(alias, "choices", [alias])]
+    return [*names, name] if model.model_config.get("validate_by_name") else names
+
+
+def takes_other_names(annotation: Any) -> bool:
+    """Whether it is a model whose own `extra` setting allows or ignores names that it does not have."""
+    annotation = bare(annotation)
+    if get_origin(annotation) in (Union, UnionType):
+        return any(map(takes_other_names, get_args(annotation)))
+    config = getattr(annotation, "model_config", None) or getattr(annotation, "__pydantic_config__", {})
+    return config.get("extra") in ("allow", "ignore")
 
 
 def resolve(annotation: Any, namespace: dict[str, Any]) -> Any:

@@ -24,16 +24,15 @@ _BY_FORMAT = {
 }
 
 
-def example_for(schema: Json, definitions: Json, inputs: Inputs | None) -> Json:
+def example_for(schema: Json, definitions: Json, inputs: Inputs) -> Json:
     """An `example` is worth sending. A `template` only shows the shape, since some part is a wild guess."""
     maker = _Example(definitions)
     value = maker.make(schema, 0)
     try:
-        if inputs is not None:
-            inputs.combine([], value)
+        inputs.combine([], {}, value)
     except Exception:  # The handler's own validators run here too.
         maker.guessed = True
-    return {"template" if maker.guessed else "example": value}
+    return {"template": value} if maker.guessed else {"example": value, "example_is_made_up": True}
 
 
 def followed(schema: Json, definitions: Json) -> Json:

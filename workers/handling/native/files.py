@@ -1,6 +1,5 @@
 """The inputs that pydantic cannot make by itself: bytes, uploads, images, arrays and tensors."""
 
-import base64
 import importlib
 import io
 import math
@@ -8,6 +7,7 @@ from collections.abc import Callable
 from typing import Any, get_args, get_origin
 
 from relight import Upload
+from workers.formats import codec
 from workers.formats.oip import MAX_EMPTY_SIZE
 from workers.handling.native.annotations import FILES, Kind, bare, class_names, item_of, kind_of, members_of
 from workers.handling.native.values import Misfit, at, read_json
@@ -77,12 +77,10 @@ def _file(value: Any) -> Field:
     text = value.get("b64") if isinstance(value, dict) else value
     if not isinstance(text, str):
         raise Misfit(_NOT_A_FILE)
-    prefix, _, text = "".join(text.split()).rpartition(";base64,")
     try:
-        data = base64.b64decode(text + "=" * (-len(text) % 4), altchars=b"-_", validate=True)
+        return Field("", codec.from_base64(text), text.rpartition(";base64,")[0].removeprefix("data:"))
     except ValueError as error:
         raise Misfit(f"{_NOT_A_FILE}: {error}") from None
-    return Field("", data, prefix.removeprefix("data:"))
 
 
 def _upload(cls: Any, file: Field) -> Any:

@@ -10,7 +10,6 @@ from pathlib import Path, PurePath
 from typing import Any
 
 import orjson
-import pydantic_core
 
 from relight import Upload
 from workers.formats import codec
@@ -25,7 +24,6 @@ TEXT = "text/plain; charset=utf-8"
 BINARY = "application/octet-stream"
 NPY = "application/x-npy"
 
-_OPTIONS = orjson.OPT_NON_STR_KEYS | orjson.OPT_PASSTHROUGH_DATACLASS
 _PNG_MODES = ("1", "L", "LA", "P", "I;16", "RGB", "RGBA")
 _LINE_BREAK = re.compile(rb"\r\n|\r|\n")
 
@@ -34,7 +32,7 @@ def encode(value: Any, accept: str = "") -> tuple[bytes, str]:
     """The body and its Content-Type. Raises TypeError for what has no such form."""
     if isinstance(value, str):
         return value.encode(), TEXT
-    if hasattr(type(value), "__pydantic_serializer__") or isinstance(value, dict | list):
+    if isinstance(value, dict | list) or hasattr(type(value), "__pydantic_serializer__"):
         return to_json(value), JSON
     if NPY in accept and kind_of_class(type(value)) is Kind.ARRAY:
         import numpy as np
@@ -66,13 +64,8 @@ def as_file(value: Any) -> tuple[bytes, str] | None:
 
 
 def to_json(value: Any) -> bytes:
-    """Always valid JSON: NaN and infinity become null."""
-    if serializer := getattr(type(value), "__pydantic_serializer__", None):
-        return _serialized(value, serializer)
-    try:
-        return orjson.dumps(value, default=_for_orjson, option=_OPTIONS)
-    except orjson.JSONEncodeError:
-        return orjson.dumps(_prepared(value), option=_OPTIONS)
+    """As `codec.compact`, for a value that may also hold models, dataclasses and files."""
+    return codec.compact(value, _for_orjson)
 
 
 def _serialized(value: Any, serializer: Any) -> bytes:
@@ -82,31 +75,18 @@ def _serialized(value: Any, serializer: Any) -> bytes:
     return codec.compact(codec.loads(data)) if may_be_loose and not codec.is_json(data) else data
 
 
-def _prepared(value: Any) -> Any:
-    """The slow way, for what orjson never asks about: NumPy's keys and huge integers."""
-    if isinstance(value, dict):
-        return {codec.plain(key) if hasattr(key, "tolist") else key: _prepared(value[key]) for key in value}
-    if isinstance(value, list):
-        return list(map(_prepared, value))
-    if type(value) is int:
-        return orjson.Fragment(str(value))
-    if value is None or isinstance(value, str | bool | orjson.Fragment) or type(value) is float:
-        return value
-    return _prepared(_for_orjson(value))
-
-
 def _for_orjson(value: Any) -> Any:
-    if hasattr(type(value), "__pydantic_serializer__"):
-        return orjson.Fragment(to_json(value))
+    if serializer := getattr(type(value), "__pydantic_serializer__", None):
+        return orjson.Fragment(_serialized(value, serializer))
     if isinstance(value, Narrowed):
         return orjson.Fragment(_serialized(value.value, value.serializer))
     if dataclasses.is_dataclass(value):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    if isinstance(value, tuple | set | frozenset):
-        return list(value)
     try:
         return _simpler(value)
     except TypeError:
+        import pydantic_core  # It knows decimals, durations and the like. An untyped handler seldom needs it.
+
         return pydantic_core.to_jsonable_python(value, fallback=_simpler)
 
 

@@ -4,7 +4,6 @@ An annotation with no pydantic model, dataclass or TypedDict in it hides nothing
 """
 
 import dataclasses
-import inspect
 import typing
 from collections.abc import AsyncIterable, Callable, Iterable, Mapping
 from functools import partial
@@ -215,21 +214,16 @@ def _names(cls: Any) -> list[str]:
 
 
 def _hints(cls: type, *, include_extras: bool = False) -> dict[str, Any]:
-    """Each is resolved alone, since one may name a class that is imported only under TYPE_CHECKING."""
-    hints: dict[str, Any] = {}
-    for base in reversed(cls.__mro__):
-        for name, written in inspect.get_annotations(base).items():
-            holder = type("Holder", (), {"__annotations__": {name: written}, "__module__": base.__module__})
-            try:
-                hints |= typing.get_type_hints(holder, localns=_scope(base), include_extras=include_extras)
-            except NameError:
-                hints[name] = Any
-    return hints
+    """Raises NameError for a class that is imported only under TYPE_CHECKING."""
+    return typing.get_type_hints(
+        cls, localns={cls.__name__: cls} | _nested(cls), include_extras=include_extras
+    )
 
 
-def _scope(cls: type) -> dict[str, Any]:
-    """The names that a class's annotations may use, beyond those of its module."""
-    return {name: value for name, value in vars(cls).items() if isinstance(value, type)} | {cls.__name__: cls}
+def _nested(cls: type) -> dict[str, Any]:
+    """The classes that are defined inside this one and its bases."""
+    members = (each for base in reversed(cls.__mro__) for each in vars(base).items())
+    return {name: value for name, value in members if isinstance(value, type)}
 
 
 def _defaults(cls: Any) -> dict[str, Callable[[], Any]]:

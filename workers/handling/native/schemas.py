@@ -18,8 +18,8 @@ from workers.handling.native.annotations import (
     kind_of_class,
 )
 from workers.handling.native.examples import Json, example_for, followed
-from workers.handling.native.forms import Form
 from workers.handling.native.inputs import Inputs
+from workers.handling.native.signatures import Function
 
 _BINARY = {"type": "string", "format": "binary"}
 _IN_JSON: dict[Kind, Json] = {
@@ -42,35 +42,25 @@ class _WithFiles(GenerateJsonSchema):
         """A default that is not JSON is left out of the schema, which needs no remark."""
 
 
-def describe(form: Form, inputs: Inputs, *, tried: bool = True) -> Json:
-    """The part of a load's `about` that the signature tells, as plain JSON.
-
-    "input" and "output" have a schema for each media type, and "query" one for each name that can go with a
-    bare body. Only if `tried` is the example validated, which may import torch.
-    """
-    whole = inputs.adapter.json_schema(schema_generator=_WithFiles)
-    definitions = whole.get("$defs", {})
-    document = whole
-    if inputs.is_one_record:
-        document = followed(whole["properties"][inputs.first], definitions) | _only(whole, "$defs")
-    about: Json = {"input": {results.JSON: document} if inputs.types else {}, "output": _output(form)}
+def describe(predict: Function, inputs: Inputs) -> Json:
+    """The fields of a `Description` that the annotations tell."""
+    document = inputs.adapter.json_schema(schema_generator=_WithFiles)
+    definitions = document.get("$defs", {})
+    if inputs.is_whole:
+        document = followed(document["properties"][inputs.first], definitions) | _only(document, "$defs")
+    takes, query = {results.JSON: document} if inputs.types else {}, None
     properties, required = document.get("properties", {}), document.get("required", [])
-    files = {name: inputs.named[name] for name in properties if _holds_files(inputs.named.get(name))}
-    if files:
+    if files := {name: inputs.named[name] for name in properties if _holds_files(inputs.named.get(name))}:
         parts = {name: _part(annotation, properties[name]) for name, annotation in files.items()}
-        about["input"] = {"multipart/form-data": document | {"properties": properties | parts}} | about[
-            "input"
-        ]
-    kind = kind_of(inputs.types.get(inputs.first))
-    others = {name: schema for name, schema in properties.items() if name != inputs.first}
+        takes = {"multipart/form-data": document | {"properties": properties | parts}} | takes
+    others = {name: schema for name, schema in properties.items() if name != inputs.for_body}
     scalars = {name: schema for name, schema in others.items() if kind_of(inputs.named.get(name)) in SCALARS}
-    if kind in (*_AS_BODY, Kind.TEXT) and (others.keys() & set(required)) <= scalars.keys():
-        about["input"] |= (
-            {_AS_BODY[kind]: _BINARY} if kind in _AS_BODY else {"text/plain": {"type": "string"}}
-        )
-        about["query"] = {name: followed(schema, definitions) for name, schema in scalars.items()}
-    about |= example_for(document, definitions, inputs if tried else None) | {"doc": form.doc}
-    return dict(orjson.loads(results.to_json(about)))
+    kind = kind_of(inputs.named.get(inputs.for_body))
+    if kind in (*_AS_BODY, Kind.TEXT, Kind.TEXTS) and (others.keys() & set(required)) <= scalars.keys():
+        takes |= {_AS_BODY[kind]: _BINARY} if kind in _AS_BODY else {"text/plain": {"type": "string"}}
+        query = {name: followed(schema, definitions) for name, schema in scalars.items()}
+    found = {"input": takes, "query": query, "output": _output(predict), "doc": predict.doc}
+    return dict(orjson.loads(results.to_json(found | example_for(document, definitions, inputs))))
 
 
 def _holds_files(annotation: Any) -> bool:
@@ -85,24 +75,24 @@ def _part(annotation: Any, schema: Json) -> Json:
     return _only(schema, "title", "description") | ({"type": "array", "items": file} if is_list else file)
 
 
-def _output(form: Form) -> Json:
-    kind, schema = kind_of(form.returns), {}
+def _output(predict: Function) -> Json:
+    kind, schema = kind_of(predict.returns), {}
     # A result is sent whether or not pydantic knows it.
     with contextlib.suppress(pydantic.PydanticUserError):
         config = pydantic.ConfigDict(arbitrary_types_allowed=True)
         # In a list, since pydantic refuses a configuration for a model, which has its own.
-        adapter = pydantic.TypeAdapter(list[form.returns], config=config)  # type: ignore[name-defined]
+        adapter = pydantic.TypeAdapter(list[predict.returns], config=config)  # type: ignore[name-defined]
         found = adapter.json_schema(mode="serialization", schema_generator=_WithFiles)
         schema = followed(found["items"], found.get("$defs", {})) | _only(found, "$defs")
     if kind is Kind.TEXT:
         whole = {"text/plain": schema}
-    elif kind in _AS_REPLY and not (form.streams and kind in (Kind.IMAGE, Kind.PATH)):
+    elif kind in _AS_REPLY and not (predict.streams and kind in (Kind.IMAGE, Kind.PATH)):
         whole = {_AS_REPLY[kind]: _BINARY}
-    elif form.returns is Any or "starlette.responses.Response" in class_names(form.returns):
+    elif predict.returns is Any or "starlette.responses.Response" in class_names(predict.returns):
         whole = {"*/*": {}}
     else:
-        whole = {results.JSON_LINES if form.streams else results.JSON: schema}
-    if form.streams:
+        whole = {results.JSON_LINES if predict.streams else results.JSON: schema}
+    if predict.streams:
         return whole | {results.EVENTS: {"type": "string"}}
     return whole | ({results.NPY: _BINARY} if kind is Kind.ARRAY else {})
 

@@ -5,9 +5,14 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, get_args, get_origin
 
+from relight import HTTPError
+from ts._decoding import to_text
 from workers.formats import codec
 from workers.handling.native.annotations import FILES, SCALARS, Kind, bare, item_of, kind_of
 from workers.messages import Field
+
+MAX_PROBLEMS = 10  # In one 422. The rest are counted.
+MAX_ITEMS = 4096  # In one request that holds several, such as KServe's instances.
 
 
 class Misfit(Exception):
@@ -16,6 +21,24 @@ class Misfit(Exception):
     def __init__(self, message: str, *path: str | int) -> None:
         self.message = message
         self.path = path
+
+
+def refusal(problems: Sequence[tuple[str, str | None]]) -> HTTPError:
+    """The 422 for some names, each with what is wrong with its value, or None if the name is unknown."""
+    lines = [
+        f"{name or 'body':.300}: {problem:.300}"
+        if problem
+        else f"This model does not take the parameter {name!r:.300}"
+        for name, problem in problems[:MAX_PROBLEMS]
+    ]
+    if len(problems) > MAX_PROBLEMS:
+        lines.append(f"and {len(problems) - MAX_PROBLEMS} more")
+    return HTTPError(422, "; ".join(lines))
+
+
+def check_count(items: int) -> None:
+    if items > MAX_ITEMS:
+        raise HTTPError(400, f"One request may hold at most {MAX_ITEMS} items, and this has {items}")
 
 
 def at(key: str | int, convert: Callable[..., Any], *arguments: Any) -> Any:
@@ -28,6 +51,10 @@ def at(key: str | int, convert: Callable[..., Any], *arguments: Any) -> Any:
 
 def is_json(content_type: str) -> bool:
     return content_type.lower().endswith(("application/json", "+json"))
+
+
+def is_text(content_type: str) -> bool:
+    return content_type.lower().startswith("text/")
 
 
 def read_json(data: bytes) -> Any:
@@ -48,7 +75,7 @@ def collection_in(data: bytes) -> dict[str, Any] | list[Any] | None:
 
 def read_text(data: bytes) -> str:
     try:
-        return codec.text(data)
+        return to_text(data)
     except UnicodeDecodeError as error:
         raise Misfit(f"Input should be {error.encoding} text: {error.reason}") from None
 
@@ -56,6 +83,11 @@ def read_text(data: bytes) -> str:
 def from_fields(annotation: Any, fields: Sequence[Field]) -> Any:
     """The value of the fields that share a name. A file stays a `Field`, for `files.Readers`."""
     kind, field = kind_of(annotation), fields[-1]
+    if kind is Kind.TEXTS:
+        whole = None if len(fields) > 1 or is_text(field.content_type) else collection_in(field.data)
+        if isinstance(whole, list):
+            return whole
+        return [read_text(each.data) for each in fields] if len(fields) > 1 else read_text(field.data)
     if kind is Kind.LIST:
         item = item_of(annotation)
         whole = collection_in(field.data) if len(fields) == 1 and kind_of(item) not in FILES else None

@@ -1,6 +1,6 @@
 """What a function's signature says about how to call it."""
 
-import enum
+import contextlib
 import inspect
 import re
 import types
@@ -18,11 +18,11 @@ from dataclasses import dataclass
 from inspect import Parameter
 from typing import Any, Union, get_origin
 
+from workers.handling.entry import EntryPointError
 from workers.handling.native import annotations
 from workers.handling.native.annotations import SCALARS, Kind, class_names, item_of, kind_of
 
-_ITEMS = {Kind.IMAGE, Kind.UPLOAD, Kind.RECORD}  # A list of one of these is a typed batch.
-_SINGLES = {*SCALARS, *_ITEMS, Kind.BYTES}
+_SINGLES = {*SCALARS, Kind.IMAGE, Kind.UPLOAD, Kind.RECORD, Kind.BYTES}
 _STREAMS = (Iterator, Generator, AsyncIterator, AsyncGenerator)
 _BATCHES = (list, tuple, Sequence, Collection, Iterable)
 _QUALIFIERS = re.compile(r"\b(?:[A-Za-z_]\w*\.)+(?=[A-Z])")  # The modules that Python puts before a class.
@@ -30,53 +30,42 @@ _CONTEXT_NAMES = ("context", "ctx")
 _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 
 
-class EntryPointError(Exception):
-    """The handler's module does not say clearly what to call, or how."""
-
-
-class Shape(enum.Enum):
-    PLAIN = enum.auto()  # `predict(batch)`: a list of request bodies, as they came.
-    BATCH = enum.auto()  # `predict(batch: list[In])`: a list of validated items.
-    SINGLE = enum.auto()  # `predict(text: str, k: int = 3)`: one request's inputs.
-
-
 @dataclass(frozen=True, kw_only=True)
-class Form:
-    written: str  # The function's name and parameters, as its author would know them.
+class Function:
+    """A handler's `predict` or `prepare`."""
+
+    target: Callable[..., Any]
     doc: str
-    shape: Shape
+    batches: bool  # It takes a list with an item for each request, and otherwise one request's inputs.
+    untyped: bool  # Its sole input says nothing of what a request holds.
     inputs: list[Parameter]  # For a batch, one parameter with the annotation of its items.
     request: str  # The name of the parameter that takes the request, or a batch's requests.
     returns: Any  # The annotation of one request's result, or of one piece of it.
     is_async: bool
     streams: bool
 
-    def error(self, problem: str) -> EntryPointError:
-        return EntryPointError(f"Cannot call {self.written}: {problem}")
+    def item(self, value: Any) -> Any:
+        """What stands for a request whose only input is this: a batch's item, or else the arguments."""
+        return value if self.batches else {self.inputs[0].name: value}
 
 
-class _Unresolved:
-    """An annotation that cannot be evaluated, as when its name is imported under TYPE_CHECKING."""
-
-    def __init__(self, why: str) -> None:
-        self.why = why
-
-
-def parameters_of(function: Callable[..., Any]) -> list[Parameter]:
-    return [
-        each.replace(annotation=_resolved(each.annotation, function))
-        for each in inspect.signature(function).parameters.values()
-    ]
+def cannot_call(function: Callable[..., Any], problem: str) -> EntryPointError:
+    signature = inspect.signature(function).replace(return_annotation=Parameter.empty)
+    written = getattr(function, "__name__", "predict") + _QUALIFIERS.sub("", str(signature))
+    return EntryPointError(f"Cannot call {written}: {problem}")
 
 
 def is_torchserves(function: Any, *, by_default: bool) -> bool:
     """Whether it takes `(data, context)`. `by_default` decides where nothing in its signature does."""
     if not inspect.isroutine(function):
         return by_default
-    parameters = parameters_of(function)
+    parameters = inspect.signature(function).parameters.values()
     positional = [each for each in parameters if each.kind in _POSITIONAL]
     if len(positional) < 2:
         return by_default and any(each.kind is Parameter.VAR_POSITIONAL for each in parameters)
+    for index, each in enumerate(positional[:2]):
+        with contextlib.suppress(EntryPointError):  # TorchServe never evaluates annotations.
+            positional[index] = each.replace(annotation=_resolved(function, each.annotation, each.name))
     first, second = positional[:2]
     if "ts.context.Context" in class_names(second.annotation):
         return True
@@ -86,56 +75,52 @@ def is_torchserves(function: Any, *, by_default: bool) -> bool:
     return by_default and not is_typed
 
 
-def read_form(function: Callable[..., Any], *, declares_task: bool, has_task: bool) -> Form:
-    """The code may declare a task, and the model's settings may have one. Raises EntryPointError."""
-    parameters = parameters_of(function)
-    sole = [each for each in parameters if each.kind in _POSITIONAL]
-    requests = [each for each in parameters if _takes_request(each, is_sole=sole == [each])]
+def read_function(
+    function: Callable[..., Any], *, has_task: bool = False, may_batch: bool = True
+) -> Function:
+    """A sole positional parameter that is a list, or has no annotation, is a batch. Raises EntryPointError.
+
+    A task's request holds lists of its own, so there a list is a batch only under the name `batch`.
+    """
+    signature = inspect.signature(function)
+    parameters = [
+        each.replace(annotation=_resolved(function, each.annotation, repr(each.name)))
+        for each in signature.parameters.values()
+    ]
+    is_alone = sum(each.kind in _POSITIONAL for each in parameters) == 1
+    requests = [each for each in parameters if _takes_request(each, is_alone and each.kind in _POSITIONAL)]
     inputs = [each for each in parameters if each not in requests]
     positional = [each for each in inputs if each.kind in _POSITIONAL]
-    # A task's request holds lists of its own. Old archives have a `task` too, so there the name decides.
-    name = positional[0].name if positional and positional[0].annotation is not Any else "batch"
-    takes_task = (declares_task and name != "batch") or (has_task and name in ("inputs", "messages"))
-    shape = Shape.SINGLE if takes_task else _shape(positional)
+    sole = positional[0] if len(positional) == 1 else None
+    is_bare = sole is not None and signature.parameters[sole.name].annotation is Parameter.empty
+    is_list = sole is not None and kind_of(sole.annotation) is Kind.LIST
+    batches = may_batch and (is_bare or (is_list and (not has_task or positional[0].name == "batch")))
+    if problem := _problem(inputs, requests, batches=batches):
+        raise cannot_call(function, problem)
+
     layers = (function, inspect.unwrap(function))
     is_async_stream = any(map(inspect.isasyncgenfunction, layers))
-    returns = _resolved(inspect.signature(function).return_annotation, function)
+    returns = _resolved(function, signature.return_annotation, "the result")
     streams = is_async_stream or any(map(inspect.isgeneratorfunction, layers))
-    streams |= shape is Shape.SINGLE and get_origin(returns) in _STREAMS
+    streams |= not batches and get_origin(returns) in _STREAMS
     returns = item_of(returns) if streams else returns
-    if shape is Shape.SINGLE:
-        taken = [_typed_by_default(each) for each in inputs]
-    else:
-        item = item_of(inputs[0].annotation) if shape is Shape.BATCH else Any
-        taken = [Parameter(inputs[0].name, Parameter.KEYWORD_ONLY, annotation=item)]
+    if batches:
+        inputs = [Parameter(inputs[0].name, Parameter.KEYWORD_ONLY, annotation=item_of(inputs[0].annotation))]
         returns = item_of(returns) if get_origin(annotations.bare(returns)) in _BATCHES else Any
-    signature = inspect.signature(function).replace(return_annotation=Parameter.empty)
-    form = Form(
-        written=getattr(function, "__name__", "predict") + _QUALIFIERS.sub("", str(signature)),
+    return Function(
+        target=function,
         doc=inspect.cleandoc(function.__doc__ or "") if inspect.isroutine(function) else "",
-        shape=shape,
-        inputs=taken,
+        batches=batches,
+        untyped=inputs[0].annotation is Any if batches else is_bare and len(inputs) == 1,
+        inputs=list(map(_typed_by_default, inputs)),
         request=requests[0].name if requests else "",
-        returns=Any if isinstance(returns, _Unresolved) else _without_errors(returns),
+        returns=_without_errors(returns),
         is_async=is_async_stream or any(map(inspect.iscoroutinefunction, layers)),
         streams=streams,
     )
-    if problem := _problem(shape, inputs, requests):
-        raise form.error(problem)
-    return form
 
 
-def _shape(positional: list[Parameter]) -> Shape:
-    if len(positional) != 1:
-        return Shape.SINGLE
-    annotation = positional[0].annotation
-    kind = kind_of(annotation)
-    if kind is Kind.LIST and kind_of(item_of(annotation)) in _ITEMS:
-        return Shape.BATCH
-    return Shape.SINGLE if kind in _SINGLES else Shape.PLAIN
-
-
-def _takes_request(parameter: Parameter, *, is_sole: bool) -> bool:
+def _takes_request(parameter: Parameter, is_sole: bool) -> bool:
     annotation = parameter.annotation
     if Kind.REQUEST in (kind_of(annotation), kind_of(item_of(annotation))):
         return True
@@ -143,30 +128,21 @@ def _takes_request(parameter: Parameter, *, is_sole: bool) -> bool:
     return parameter.name in ("request", "requests") and is_free and not is_sole
 
 
-def _problem(shape: Shape, inputs: list[Parameter], requests: list[Parameter]) -> str:
+def _problem(inputs: list[Parameter], requests: list[Parameter], *, batches: bool) -> str:
     for each in inputs + requests:
         if each.kind in (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD):
             return f"a request fills only named parameters, so name each input in place of {each.name!r}"
-        if each.kind is Parameter.POSITIONAL_ONLY and (shape is Shape.SINGLE or each in requests):
+        if each.kind is Parameter.POSITIONAL_ONLY and (not batches or each in requests):
             return "inputs are passed by name, so remove the `/`"
     if len(requests) > 1:
         return "only one parameter can take the request"
-    if shape is not Shape.SINGLE:
+    if batches:
         if requests and kind_of(requests[0].annotation) is Kind.REQUEST:
             return f"a batch has several requests; annotate {requests[0].name!r} as list[relight.Request]"
         extras = [each.name for each in inputs[1:] if each.default is Parameter.empty]
         return _one_for_each(extras[0], inputs[0].name) if extras else ""
     if len(inputs) > 1 and inputs[0].name == "batch":
         return _one_for_each(inputs[1].name, "batch")
-    for each in inputs:
-        if isinstance(each.annotation, _Unresolved):
-            return (
-                f"the annotation of {each.name!r} is needed when the model loads, but {each.annotation.why}"
-            )
-        if Kind.PATH in (kind_of(each.annotation), kind_of(item_of(each.annotation))):
-            return f"a client cannot choose a path on the server; annotate {each.name!r} as relight.Upload"
-        if "starlette.requests.Request" in class_names(each.annotation):
-            return f"a handler runs apart from the connection; annotate {each.name!r} as relight.Request"
     return ""
 
 
@@ -192,10 +168,11 @@ def _without_errors(annotation: Any) -> Any:
     return kept[0] if len(kept) == 1 else annotation
 
 
-def _resolved(annotation: Any, function: Callable[..., Any]) -> Any:
+def _resolved(function: Callable[..., Any], annotation: Any, whose: str) -> Any:
     if annotation is Parameter.empty:
         return Any
     try:
         return annotations.resolve(annotation, getattr(inspect.unwrap(function), "__globals__", {}))
     except Exception as error:
-        return _Unresolved(str(error))
+        problem = f"the annotation of {whose} is needed when the model loads, but {error}"
+        raise cannot_call(function, problem) from None

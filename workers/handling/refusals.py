@@ -1,17 +1,17 @@
 """The errors with which a handler answers on purpose: our `HTTPError`, and Starlette's `HTTPException`."""
 
 import json
-import re
 import sys
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from relight import HTTPError
+from workers.errors import BadRequest
 from workers.failures import clip
+from workers.handling.headers import is_valid
 from workers.messages import Headers
 from workers.outcome import Fault, Remedy
 
-_HEADER = re.compile(r"[!#$%&'*+.^_`|~0-9a-z-]+:[^\x00-\x08\x0a-\x1f\x7f]*")
 _OURS = {"content-length", "content-type", "transfer-encoding", "connection"}  # They describe our own body.
 
 
@@ -27,9 +27,17 @@ def refusal_of(error: Any, remedy: Remedy = Remedy.NONE) -> Fault | None:
     return None
 
 
+def refusal_by(error: BadRequest) -> Fault:
+    """For a request that relight itself cannot read."""
+    return Fault(Remedy.NONE, clip(error.message), status=error.status)
+
+
 def first_refusal(results: Iterable[Any]) -> Fault | None:
-    """A request with several rows fails as a whole if the handler has refused one of them."""
-    return next(filter(None, (refusal_of(each) for each in results if isinstance(each, Exception))), None)
+    """A request with several items fails as a whole if one of them has failed."""
+    failed = (each for each in results if isinstance(each, Exception | Fault))
+    return next(
+        filter(None, (each if isinstance(each, Fault) else refusal_of(each) for each in failed)), None
+    )
 
 
 def _headers(given: Mapping[str, Any] | None) -> Headers:
@@ -38,5 +46,5 @@ def _headers(given: Mapping[str, Any] | None) -> Headers:
     return [
         (name.encode(), value.encode(errors="replace"))
         for name, value in pairs
-        if name not in _OURS and ":" not in name and _HEADER.fullmatch(f"{name}:{value}")
+        if name not in _OURS and is_valid(name, value)
     ]

@@ -1,0 +1,1 @@
+"""The adapter for handlers in TorchServe's form: `handle(data, context)`, as a function or a method."""
