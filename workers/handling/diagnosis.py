@@ -11,7 +11,7 @@ from typing import Any
 from ts.utils.util import PredictionException
 from workers.errors import ServingError, TimedOut
 from workers.failures import Failure, clip
-from workers.handling.native.refusals import refusal_of
+from workers.handling.refusals import refusal_of
 from workers.outcome import Fault, Remedy
 from workers.spec import ModelSpec
 

@@ -27,7 +27,6 @@ class Mode:
     in_order: bool = False  # Batches reach the model one by one, so only the oldest is on the clock.
     stateful: bool = False  # Each call builds on the last.
     repeatable: bool = False  # Whether a request that the handler has seen may run again.
-    no_envelopes: str = ""  # The setting that rules envelopes out, if there is one.
 
 
 def choose_mode(spec: ModelSpec, description: Description | None = None) -> Mode:
@@ -41,10 +40,8 @@ def choose_mode(spec: ModelSpec, description: Description | None = None) -> Mode
             size = 1
         depth = spec.batch_size if spec.async_batching else max(MAX_ASYNC_CALLS // size, 1)
         mode = replace(mode, executor="overlapping", call_size=size, depth=depth, grace_s=BLOCKED_AFTER_S)
-        if spec.async_handler and not spec.async_batching:
-            mode = replace(mode, no_envelopes="asyncCommunication")
     elif spec.continuous_batching:
-        mode = replace(mode, executor="stepped", no_envelopes="continuousBatching")
+        mode = replace(mode, executor="stepped")
     elif helpers := model.preprocess_workers:
         in_helpers = math.ceil(helpers / size) if model.splits_batches else helpers
         depth = max(in_helpers + 2, MIN_STAGED_DEPTH)
@@ -66,6 +63,7 @@ def _refuse_conflicts(spec: ModelSpec, model: Description, mode: Mode) -> None:
     ranks = f"ranks (parallelType: {spec.parallel_type})" if spec.ranks else ""
     helpers = "preprocessWorkers" if spec.preprocess_workers else ""
     envelope = f"the envelope {spec.envelope}" if spec.envelope else ""
+    unbatched = "asyncCommunication" if spec.async_handler and not spec.async_batching else ""
     native = "a native handler" if model.native else ""
     torchrun = spec.yaml_config.get("torchrun")
     nodes = str(torchrun.get("nnodes") or 1) if isinstance(torchrun, dict) else "1"
@@ -77,7 +75,7 @@ def _refuse_conflicts(spec: ModelSpec, model: Description, mode: Mode) -> None:
         (ranks, overlap, "the ranks could not keep in step; use parallelType: custom"),
         (steps, overlap, "steps run one after another, and async calls overlap"),
         (steps, native, "only TorchServe's form can set context.stopping_criteria; yield the pieces instead"),
-        (envelope, mode.no_envelopes, "the handler is given each body as it came"),
+        (envelope, steps or unbatched, "the handler is given each body as it came"),
         (helpers, overlap, "helpers work ahead of a model that runs one batch at a time"),
         (helpers, steps or sequences or ranks, "each batch must end before the next is prepared"),
         (lone_batching, "asyncCommunication: false", "it limits the calls that the other setting overlaps"),

@@ -123,7 +123,7 @@ class Optimizer:
             logger.warning("Running without %s: %s", path, reason)
 
     def news(self) -> dict[str, Any]:
-        """The record as fields of the model's description, or nothing if it has not changed since last asked."""
+        """The record as fields of the model's description, or nothing if it is as when last asked."""
         if not self._changed:
             return {}
         self._changed = False

@@ -17,6 +17,7 @@ from app.registry.resolve import Resolved
 from app.service.predictions import join
 from workers.errors import ServingError, TimedOut
 from workers.failures import Failure, LoadFailed
+from workers.handling.modes import choose_mode
 from workers.handling.repeats import REMEDY
 from workers.manager import PoolManager
 from workers.messages import Reply
@@ -58,11 +59,11 @@ class ModelCheck:
         self._report = report
 
     async def run(self, sample: SampleInput | None, before_load: Callable[[], None]) -> None:
-        pool = await self._manager.add(self._spec, at_startup=True)
+        mode = choose_mode(spec := self._spec)
+        # Splitting a failed batch would hide the very thing that we look for. Helpers may need the setting.
+        spec = spec if spec.preprocess_workers else dataclasses.replace(spec, split_failed_batches=False)
+        pool = await self._manager.add(spec, at_startup=True)
         pool.before_load = before_load
-        mode = pool.builder.mode
-        # Splitting a failed batch would hide the very thing that we look for.
-        pool.builder.mode = dataclasses.replace(mode, repeatable=False)
         try:
             if await self._load(pool):
                 answered = await self._try(pool, sample := sample or await find_sample(pool))
@@ -118,7 +119,8 @@ class ModelCheck:
             self._report.add(
                 "moved", f"to a process, because {pool.builder.placement.reason}. {advice}", "yellow"
             )
-        if pool.builder.mode.stateful or not (pool.takes_envelopes and (await pool.described()).batches):
+        mode = choose_mode(dataclasses.replace(self._spec, batch_size=2), await pool.described())
+        if mode.stateful or mode.call_size < 2:
             self._report.add("batch of 2", "not tried, since this model does not take plain batches", "dim")
         else:
             await self._try_pair(pool, sample, alone)

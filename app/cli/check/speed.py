@@ -13,9 +13,9 @@ from app.cli.output.samples import SampleInput
 from app.service.predictions import join
 from workers.errors import ServingError
 from workers.failures import LoadFailed
+from workers.handling.modes import choose_mode
 from workers.manager import PoolManager
 from workers.messages import Reply
-from workers.scheduling.modes import choose_mode
 from workers.spec import ModelSpec
 
 WARM_UP_CALLS = 6  # The first calls choose the fast paths, record graphs, and run both ways to compare.

@@ -8,10 +8,10 @@ import torch
 from ts.torch_handler.array_handler import ArrayHandler
 from ts.torch_handler.image_classifier import ImageClassifier
 from ts.torch_handler.text_classifier import TextClassifier
-from workers.handling.stages import transfer
 from workers.description import Description
 from workers.errors import InvalidModel
 from workers.handling.modes import choose_mode
+from workers.handling.stages import transfer
 from workers.handling.stages.plan import with_helpers
 from workers.handling.stages.state import HandlerState
 from workers.handling.stages.transfer import Parted

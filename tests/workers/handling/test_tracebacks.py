@@ -44,7 +44,8 @@ def test_a_traceback_starts_at_the_handlers_own_frame(tmp_path, monkeypatch, sou
     outcome = outcome if outcome.fault else handler.run([Request("r", [body])], NoClients(), 1)
     sys.modules.pop(file.stem, None)
     failure = (outcome.fault or outcome.results[0]).failure
-    assert re.search(r'File "(.+)", line \d+, in (.+)', failure.traceback).groups() == (str(file), function)
+    last = failure.traceback.rpartition("Traceback")[2]  # Any before it are its causes.
+    assert re.search(r'File "(.+)", line \d+, in (.+)', last).groups() == (str(file), function)
     assert failure.location.startswith(str(file))
 
 

@@ -1,7 +1,7 @@
 """Decide where each batch is prepared: in the helpers, or in the worker.
 
 No request is prepared twice unless the handler allows that. So the worker prepares its first batch itself and
-watches, and only a stage that was safe there goes to the helpers. They go on watching, and so does the worker.
+watches, and only a stage that was safe there goes to the helpers. Both sides go on watching.
 """
 
 import enum

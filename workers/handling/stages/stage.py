@@ -34,7 +34,7 @@ class Stage:
         self._arguments: Any = None  # Those that `handle` passed, if it may go on to read them.
 
     def watch(self, prepare: Prepare) -> tuple[Any, Parted | Unfit]:
-        """Run the stage. Return its result, and either that made ready to leave a helper or why it may not."""
+        """Run the stage. Return its result, and also that pickled, or why a helper could not give it."""
         value, name = self.state.watch(prepare, self._arguments)
         if name:
             return value, Unfit(f"{self.name} writes to {name}, which the rest of the handler would not see")

@@ -25,7 +25,7 @@ class HandlerState:
         self._at_fork = self._snapshot(only_read=True)
 
     def unshareable(self) -> str:
-        """The name of an iterator or an open file that the stage uses. Using one is a write that is hidden."""
+        """The name of an iterator or an open file that the stage uses. Using one changes it unseen."""
         return next((name for name, (value, _) in self._at_fork.items() if isinstance(value, Iterator)), "")
 
     def watch(self, prepare: Callable[[], Any], arguments: Any) -> tuple[Any, str]:
@@ -60,7 +60,7 @@ class HandlerState:
         elif value is self._handler or value is self._context or self._is_own(value):
             for key, part in list(getattr(value, "__dict__", {}).items()):
                 is_read = key in self._names_read or isinstance(part, type | types.ModuleType)
-                # Python keeps its own notes, such as the warnings that it has shown, under names like __this__.
+                # Python keeps its own notes, such as the warnings shown, under names like __this__.
                 if (is_read or not only_read) and not key.endswith("__"):
                     yield f"{name}.{key}", part
 
@@ -71,10 +71,10 @@ class HandlerState:
         return kind.__module__ in self._modules or isinstance(value, types.SimpleNamespace)
 
     def _names_used_by(self, stage: str) -> set[str]:
-        """Every name in the stage's code, and in that of each function of the model's that has such a name."""
+        """Every name in the stage's code, and in the model's functions that those names lead to."""
         members = (value for module in self._modules.values() for value in vars(module).values())
         classes = [value for value in members if isinstance(value, type) and self._is_own(value)]
-        codes = defaultdict(list)
+        codes = defaultdict[str, list[types.CodeType]](list)
         for owner in (*self._modules.values(), *classes, *type(self._handler).__mro__):
             for name, value in vars(owner).items():
                 if isinstance(value, property | staticmethod | classmethod):
