@@ -53,7 +53,6 @@ class Server:
         self.metrics.on_batch = self.tracer.batch_ended if self.tracer else None
         self.predictions = Predictions(self.registry, self.metrics, self.tracer, self.keys.without_keys)
         self.calls = Calls(self.predictions, self.manager, settings.max_request_size)
-        self.manager.on_connection = self.calls.accept
         self.workflows = Workflows(self.registry)
         self.deployment = Deployment(self.registry, self.workflows)
         self.health = Health(self.registry, self.manager)
@@ -73,10 +72,12 @@ class Server:
         async with (
             self.workflows.running(),
             self.registry.running(),
+            self.calls.running(),
             self.manager.running(),
             anyio.create_task_group() as self._tasks,
         ):
             self.spawn("shutdown", self._end_drain)
+            self.spawn("calls", self.calls.watch)
             self.spawn("shadows", self.predictions.shadows.run)
             with self.deploying():
                 try:

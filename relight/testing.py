@@ -21,13 +21,13 @@ import httpx
 from app.config.settings import ModelSettings, Settings
 from app.main import create_app
 from app.server import Server
-from app.service.calls import Calls
+from app.service.calls import Calls, ModelCall
 from app.service.predictions import new_request_id
 from relight import HTTPError
 from workers.errors import ServingError
 from workers.failures import LoadFailed
 from workers.handling.native import results
-from workers.handling.native.calls import Query, fields_of
+from workers.handling.native.calls import fields_of
 from workers.messages import Reply, Request
 
 Target = str | os.PathLike[str]
@@ -130,18 +130,18 @@ class Client:
 class _WithStandIns(Calls):
     stand_ins: Mapping[str, StandIn]
 
-    async def replies(self, worker: Any, query: Query) -> AsyncGenerator[Reply, None]:
-        if query.name not in self.stand_ins:
-            async with contextlib.aclosing(super().replies(worker, query)) as replies:
+    async def replies(self, call: ModelCall) -> AsyncGenerator[Reply, None]:
+        if call.name not in self.stand_ins:
+            async with contextlib.aclosing(super().replies(call)) as replies:
                 async for reply in replies:
                     yield reply
         else:
-            for reply in await anyio.to_thread.run_sync(_stand_in, self.stand_ins[query.name], query):
+            for reply in await anyio.to_thread.run_sync(_stand_in, self.stand_ins[call.name], call):
                 yield reply
 
 
-def _stand_in(function: StandIn, query: Query) -> list[Reply]:
-    body = query.request.fields[0]
+def _stand_in(function: StandIn, call: ModelCall) -> list[Reply]:
+    body = call.request.fields[0]
     try:
         answer = function(results.decode(body.data, body.content_type))
         if not isinstance(answer, Iterator):
@@ -151,7 +151,7 @@ def _stand_in(function: StandIn, query: Query) -> list[Reply]:
         raise ServingError(error.message, status=error.status) from None
     except Exception as error:
         raise ServingError(f"Its stand-in raised {error!r}") from None
-    return pieces if query.streamed else [Reply(b"".join(p.body for p in pieces), pieces[0].content_type)]
+    return pieces if call.streamed else [Reply(b"".join(p.body for p in pieces), pieces[0].content_type)]
 
 
 @contextlib.asynccontextmanager
@@ -159,7 +159,7 @@ async def _running(settings: Settings, stand_ins: Mapping[str, StandIn]) -> Asyn
     """This is not the app's lifespan, which would take over the test's logging and signals."""
     server = Server(settings)
     server.calls = calls = _WithStandIns(server.predictions, server.manager, settings.max_request_size)
-    calls.stand_ins, server.manager.on_connection = stand_ins, calls.accept
+    calls.stand_ins = stand_ins
     async with server.running():
         yield server
 

@@ -1,7 +1,6 @@
 """What comes of calling a handler, and how the handler reaches its clients meanwhile."""
 
 import enum
-import socket
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
@@ -11,8 +10,6 @@ from workers.errors import Header, ServingError, TimedOut
 from workers.failures import Failure
 from workers.messages import Reply, Request, Sample
 
-# Gives a worker its end of a socket to the server, over which its handler calls other models. Call it once.
-OpenLine = Callable[[], socket.socket]
 # The parts of a call, such as "inference", in the order in which they ran and each with its seconds.
 Stages = Sequence[tuple[str, float]]
 

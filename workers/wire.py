@@ -15,10 +15,11 @@ from itertools import starmap
 from typing import Any
 
 from workers import clock, errors
+from workers.description import Description
 from workers.errors import ServingError
 from workers.failures import Failure
 from workers.messages import Field, InSequence, Reply, Request, Sample
-from workers.outcome import Fault, Outcome, Pace, Remedy
+from workers.outcome import Fault, Outcome, Remedy
 
 # To a child: (SETUP, pickled setup), (LOAD, threads) and (RUN, requests, threads).
 # It answers each with (OUTCOME, outcome).
@@ -147,21 +148,19 @@ def pack_outcome(outcome: Outcome) -> Packed:
         outcome.fault and pack_result(outcome.fault),
         list(map(tuple, outcome.samples)),
         outcome.handler_s,
-        outcome.about,
-        outcome.pace and tuple(outcome.pace),
+        outcome.description and vars(outcome.description),
         outcome.stages,
     )
 
 
 def unpack_outcome(packed: Packed) -> Outcome:
-    results, fault, samples, handler_s, about, pace, stages = packed
+    results, fault, samples, handler_s, description, stages = packed
     return Outcome(
         list(map(unpack_result, results)),
         fault and unpack_result(fault),
         list(starmap(Sample, samples)),
         handler_s,
-        about,
-        pace and Pace(*pace),
+        description and Description(**description),
         stages,
     )
 

@@ -90,6 +90,7 @@ class Member(Server, abc.ABC):
         self._finished: set[int] = set()  # The processes that have answered their last client.
         self._all_finished = asyncio.Event()
         super().__init__(settings, monitor, keys=keys, make_manager=partial(SpreadManager, self.mesh))
+        self.calls.share_waits = partial(self.mesh.tell_all, "waits")
 
     @abc.abstractmethod
     def adapt(self, routes: list[Endpoint]) -> list[Endpoint]:
@@ -108,10 +109,12 @@ class Member(Server, abc.ABC):
 
     def on_link(self, link: PeerLink) -> None:
         link.handlers["troubles"] = partial(self.health.elsewhere.__setitem__, link.index)
+        link.handlers["waits"] = partial(self.calls.waits_elsewhere.__setitem__, link.index)
         link.handlers["finished"] = partial(self._on_finished, link.index)
 
     def on_loss(self, link: PeerLink) -> None:
         self.health.elsewhere.pop(link.index, None)
+        self.calls.waits_elsewhere.pop(link.index, None)
         self._check_finished()
 
     async def _share_health(self) -> None:

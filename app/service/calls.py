@@ -1,31 +1,33 @@
 """Calls between models, the server's side. Each goes through the called model's queue, like any request."""
 
-import asyncio
 import contextlib
+import marshal
 import math
-import pickle
 import socket
-from collections.abc import AsyncGenerator, Iterator
+import time
+from collections import defaultdict
+from collections.abc import AsyncGenerator, Callable, Iterator, Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import anyio
+from anyio.abc import UNIXSocketStream
 
 from app.service.predictions import Predictions, join
 from app.tracing.records import RequestRecord, new_request_id
-from workers import clock
-from workers.errors import ServingError, TimedOut, TooLarge
-from workers.handling.native.calls import CANCEL, LENGTH, Query, framed
+from workers import clock, wire
+from workers.errors import ClientLeft, ServingError, TimedOut, TooLarge
 from workers.job import Job
 from workers.logs import log
 from workers.manager import PoolManager
-from workers.messages import Headers, Reply
-from workers.outcome import Fault, Remedy
-from workers.pools.pool import Pool
-from workers.scheduling.batch import Batch
-from workers.scheduling.worker import Worker
-from workers.spec import ModelSpec
+from workers.messages import Reply, Request
+from workers.runners.load_lock import load_lock
+from workers.scheduling.worker import State, Worker
 
 MAX_CALL_DEPTH = 8  # The most models in one chain of calls.
+CHECK_EVERY_S = 0.05  # While any call waits.
+# With several processes, a wait counts only at this age. By then they have all heard of those that had ended.
+SETTLED_AFTER_S = 0.3
 
 
 class LoopDetected(ServingError):
@@ -33,139 +35,244 @@ class LoopDetected(ServingError):
 
 
 @dataclass(eq=False)
-class _Worker:
-    spec: ModelSpec
-    waits_for: list[Pool] = field(default_factory=list)
+class ModelCall:
+    worker: Worker  # The caller.
+    name: str
+    version: str | None
+    request: Request
+    streamed: bool
+    blocks_loop: bool  # An async handler has made it without `await`.
+    jobs: list[Job] = field(default_factory=list)  # Those that it is made for.
+    called: str = ""  # The label of the model, once that is found.
+    since: float = 0.0  # When its present wait began, by `time.monotonic`, which all processes share.
+    error: ServingError | None = None  # It is set to end that wait.
+
+
+class Wait(NamedTuple):
+    """A call that holds up a worker, as every process of the server sees it."""
+
+    since: float
+    worker: int
+    request: str
+    caller: str
+    called: str
+    holds: frozenset[str]  # The ids of the worker's requests that cannot finish meanwhile.
+    slots: int  # The worker takes no other request while this many of its batches wait.
 
 
 class Calls:
     def __init__(self, predictions: Predictions, manager: PoolManager, max_request_size: int) -> None:
+        # With several processes: the waits in each of the others, and how to tell them ours.
+        self.waits_elsewhere: dict[int, list[Wait]] = {}
+        self.share_waits: Callable[[list[Wait]], None] | None = None
         self._predictions = predictions
         self._manager = manager
         self._max_request_size = max_request_size
-        self._workers: set[_Worker] = set()
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._waiting: dict[ModelCall, anyio.CancelScope] = {}
+        self._has_waits = anyio.Event()
 
-    def accept(self, line: socket.socket, worker: Worker) -> None:
-        """Take the server's end of a worker's line. The task ends when the worker does."""
-        # This is a plain callback of the loop's, and anyio starts a task only from inside another.
-        self._tasks.add(task := asyncio.create_task(self._serve(line, worker.spec), name="calls"))
-        task.add_done_callback(self._tasks.discard)
+    @contextlib.asynccontextmanager
+    async def running(self) -> AsyncGenerator[None, None]:
+        """Take the workers' connections. They must have stopped before this ends."""
+        connected, connections = anyio.create_memory_object_stream[tuple[socket.socket, Worker]](math.inf)
 
-    async def _serve(self, line: socket.socket, spec: ModelSpec) -> None:
-        """Answer one worker until it closes its line, which cancels whatever it had asked."""
-        reader, writer = await asyncio.open_unix_connection(sock=line)
-        self._workers.add(worker := _Worker(spec))
-        running: dict[int, tuple[anyio.CancelScope, asyncio.Semaphore]] = {}
+        async def accept() -> None:
+            async for sock, worker in connections:
+                tasks.start_soon(self._serve, sock, worker)
 
-        async def relay(key: int, query: Query) -> None:
-            scope, wanted = running[key]
+        def on_connection(sock: socket.socket, worker: Worker) -> None:
+            sock.close() if worker.stopped else connected.send_nowait((sock, worker))
+
+        self._manager.on_connection = on_connection
+        async with connected, connections, anyio.create_task_group() as tasks:
+            tasks.start_soon(accept)
+            try:
+                yield
+            finally:
+                tasks.cancel_scope.cancel()
+
+    async def _serve(self, sock: socket.socket, worker: Worker) -> None:
+        """Answer one of a worker's processes until it hangs up, which cancels whatever it had asked."""
+        running: dict[int, tuple[anyio.CancelScope, anyio.Semaphore]] = {}
+        answered, answers = anyio.create_memory_object_stream[wire.Packed](math.inf)  # One for each call.
+
+        async def relay(number: int, call: ModelCall) -> None:
+            scope, read = running[number]
             with scope:
                 try:
-                    async with contextlib.aclosing(self.replies(worker, query)) as replies:
+                    async with contextlib.aclosing(self.replies(call)) as replies:
                         async for reply in replies:
-                            writer.write(framed(key, reply))
+                            answered.send_nowait((wire.REPLY, number, wire.pack_result(reply)))
                             if reply.more:
-                                await wanted.acquire()
+                                await read.acquire()
                 except ServingError as error:
-                    writer.write(framed(key, Fault(Remedy.NONE, error.message, status=error.status)))
-            del running[key]
+                    answered.send_nowait((wire.ERROR, number, wire.pack_error(error)))
+            del running[number]
+
+        async def write() -> None:
+            async for message in answers:
+                await stream.send(wire.encode(message))
 
         try:
-            async with anyio.create_task_group() as tasks:
-                while received := await _receive(reader):
-                    key, message = received
-                    if isinstance(message, Query):
-                        running[key] = anyio.CancelScope(), asyncio.Semaphore(0)
-                        tasks.start_soon(relay, key, message)
-                    elif key in running:
-                        scope, wanted = running[key]
-                        scope.cancel() if message == CANCEL else wanted.release()
+            stream, received = await UNIXSocketStream.from_socket(sock), bytearray()
+            async with stream, answered, answers, anyio.create_task_group() as tasks:
+                tasks.start_soon(write)
+                async for data in stream:
+                    received += data
+                    for kind, number, *content in map(marshal.loads, wire.take_payloads(received)):
+                        if kind == wire.JOB:
+                            (name, version), request, *how = content
+                            running[number] = anyio.CancelScope(), anyio.Semaphore(0)
+                            call = ModelCall(worker, name, version, wire.unpack_request(request), *how)
+                            tasks.start_soon(relay, number, call)
+                        elif number in running:
+                            scope, read = running[number]
+                            scope.cancel() if kind == wire.CANCEL else read.release()
                 tasks.cancel_scope.cancel()
-        except Exception:  # Closing the line fails this worker's calls.
-            log.exception("Its calls to other models have broken off", extra={"model": spec.label})
-        finally:
-            self._workers.discard(worker)
-            writer.close()
+        except* anyio.BrokenResourceError:  # The worker has died.
+            pass
+        except* Exception:  # The worker sees its connection close, and is rebuilt.
+            log.exception("Its calls to other models have broken off", extra=worker.tags)
 
-    async def replies(self, worker: _Worker, query: Query) -> AsyncGenerator[Reply, None]:
+    async def replies(self, call: ModelCall) -> AsyncGenerator[Reply, None]:
         """The pieces of the answer, or all of it as one. Raises ServingError."""
-        request = query.request
+        request, worker = call.request, call.worker
         if sum(len(each.data) for each in request.fields) > self._max_request_size:
             raise TooLarge(f"The body is larger than max_request_size ({self._max_request_size} bytes)")
         request.id = request.id or new_request_id()
         request.callers = (*request.callers, worker.spec.label)
-        if not query.streamed:  # A stream has no end in sight, since each piece renews its caller's time.
-            request.deadline = min(request.deadline, self._deadline_of(worker.spec, request.id))
-        trace = self._trace_of(worker.spec, request.id) if self._predictions.tracer else []
-        with self._predictions.recording(RequestRecord("call", query.name, trace, request.id)):
-            pool = (await self._predictions.find(query.name, query.version)).pool
-            with self._waiting(worker, pool, request.callers), _until(request.deadline):
-                job, reply = await self._predictions.submit(pool, request, query.version)
-                if not query.streamed:
+        batches = [b for b in worker.in_flight.batches if any(job.request.id == request.id for job in b.jobs)]
+        call.jobs = [job for batch in batches for job in batch.jobs]
+        request.background = all(j.request.background for j in call.jobs) if batches else worker.in_background
+        request.deadline = max((job.request.deadline for job in call.jobs), default=math.inf)
+        if batches and not call.streamed:  # Each piece of a stream may renew its caller's time.
+            request.deadline = min(request.deadline, max(batch.deadline for batch in batches))
+        headers = next((job.request.headers for job in call.jobs if job.request.id == request.id), [])
+        trace = [header for header in headers if header[0] in (b"traceparent", b"tracestate")]
+        with self._predictions.recording(RequestRecord("call", call.name, trace, request.id)):
+            with self._wait(call):
+                pool = (await self._predictions.find(call.name, call.version)).pool
+                call.called = pool.spec.label
+                _check_chain(request.callers, call.called)
+                job, reply = await self._predictions.submit(pool, request, call.version)
+                if not call.streamed:
                     reply = await join(job, reply, pool.spec.max_response_size)
             try:
                 yield reply
                 while reply.more:
-                    yield (reply := await job.next_reply())
+                    with self._wait(call):
+                        reply = await job.next_reply()
+                    yield reply
             finally:
                 job.abandon()
 
-    def _deadline_of(self, spec: ModelSpec, request_id: str) -> float:
-        """When the batch that holds this request runs out of time."""
-        return max((batch.deadline for batch, _ in self._holding(spec, request_id)), default=math.inf)
-
-    def _trace_of(self, spec: ModelSpec, request_id: str) -> Headers:
-        """The headers that name the calling request's span."""
-        headers = next((job.request.headers for _, job in self._holding(spec, request_id)), [])
-        return [header for header in headers if header[0] in (b"traceparent", b"tracestate")]
-
-    def _holding(self, spec: ModelSpec, request_id: str) -> Iterator[tuple[Batch, Job]]:
-        pools = (pool for pool in self._manager.pools if pool.spec.label == spec.label)
-        batches = (batch for pool in pools for worker in pool.workers for batch in worker.in_flight.batches)
-        return ((batch, job) for batch in batches for job in batch.jobs if job.request.id == request_id)
-
     @contextlib.contextmanager
-    def _waiting(self, worker: _Worker, pool: Pool, callers: tuple[str, ...]) -> Iterator[None]:
-        """Raises LoopDetected for a wait that would never end."""
-        chain = " -> ".join((*callers, pool.spec.label))
-        if pool.spec.label in callers:
-            raise LoopDetected(f"The models call each other in a cycle: {chain}")
-        if len(callers) >= MAX_CALL_DEPTH:
-            raise LoopDetected(f"A chain of calls may hold at most {MAX_CALL_DEPTH} models: {chain}")
-        worker.waits_for.append(pool)
-        try:
-            if self._is_stuck(pool, ()):
-                raise LoopDetected(f"The models wait for each other in a cycle of several requests: {chain}")
-            yield
-        finally:
-            worker.waits_for.remove(pool)
+    def _wait(self, call: ModelCall) -> Iterator[None]:
+        """Raises ServingError if the wait is pointless, now or when `watch` finds it so."""
+        if (error := _why_pointless(call)) is None:
+            call.since = time.monotonic()
+            self._has_waits.set()
+            try:
+                with anyio.CancelScope() as self._waiting[call]:
+                    yield
+                    return
+            finally:
+                del self._waiting[call]
+        raise error or call.error or ClientLeft()
 
-    def _is_stuck(self, pool: Pool, path: tuple[Pool, ...]) -> bool:
-        """Whether each of its workers waits on a cycle, as when one request goes A to B, another B to A."""
-        if pool in path:
-            return True
-        blocked = [each for each in self._workers if each.waits_for and each.spec.label == pool.spec.label]
-        if len(blocked) < max(len(pool.all_workers), 1) or any(
-            each.in_flight.mode.depth for each in pool.workers
-        ):
-            return False
-        return all(any(self._is_stuck(other, (*path, pool)) for other in each.waits_for) for each in blocked)
+    async def watch(self) -> None:
+        """End the waits that are pointless, or that could never end by themselves."""
+        while True:
+            await self._has_waits.wait()
+            await anyio.sleep(CHECK_EVERY_S)
+            for call in self._waiting:
+                self._end(call, _why_pointless(call))
+            self._break_deadlocks()
+            if not self._waiting:
+                self._has_waits = anyio.Event()
+
+    def _end(self, call: ModelCall, error: ServingError | None) -> None:
+        if error and not call.error:
+            call.error = error
+            self._waiting[call].cancel()
+
+    def _break_deadlocks(self) -> None:
+        newest = time.monotonic() - (SETTLED_AFTER_S if self.share_waits else 0)
+        calls = [call for call in self._waiting if call.since <= newest and not call.error]
+        ours = {call: _as_wait(call) for call in calls if call.jobs or not call.worker.loaded}
+        if self.share_waits:
+            self.share_waits(list(ours.values()))
+        waits = [*ours.values(), *(wait for each in self.waits_elsewhere.values() for wait in each)]
+        called = {wait.called for wait in waits}
+        pools = {pool.spec.label: pool for pool in self._manager.pools if pool.spec.label in called}
+
+        # A load in a thread keeps the load lock while it waits, so what it calls must not wait for that.
+        loads = {wait.request for call, wait in ours.items() if load_lock.holds(call.worker.runner)}
+        for label in {wait.called for wait in waits if wait.request in loads} & pools.keys():
+            load_lock.turn_away(worker.runner for worker in pools[label].workers)
+
+        workers = {
+            label: {each.id for each in pool.all_workers if each.state in (State.LOADING, State.READY)}
+            for label, pool in pools.items()
+        }
+        if cycle := deadlocked(waits, workers):
+            last = max(cycle)  # Every process picks the same, and the one that has it ends it.
+            steps = ", ".join(sorted({f"{wait.caller} -> {wait.called}" for wait in cycle}))
+            error = LoopDetected(f"The models wait for each other in a cycle of several requests: {steps}")
+            for call, wait in ours.items():
+                if wait in cycle and (wait.worker, wait.request) == (last.worker, last.request):
+                    self._end(call, error)
 
 
-@contextlib.contextmanager
-def _until(deadline: float) -> Iterator[None]:
-    with clock.move_on_after(deadline - clock.now()) as scope:
-        yield
-    if scope.cancelled_caught:
-        raise TimedOut("The calling model ran out of time first")
+def deadlocked(waits: list[Wait], workers: Mapping[str, set[int]]) -> list[Wait]:
+    """Those of the waits that hold each other up in a cycle. `workers` has each called model's."""
+    while waits:
+        callers, called = {wait.caller for wait in waits}, {wait.called for wait in waits}
+        # This quick test is enough for models that do not call each other in a circle.
+        kept = [wait for wait in waits if wait.called in callers and wait.caller in called]
+        if len(kept) == len(waits) and len(kept := _still_blocked(waits, workers)) == len(waits):
+            break
+        waits = kept
+    return waits
 
 
-async def _receive(reader: asyncio.StreamReader) -> tuple[int, Query | str] | None:
-    """None once the worker has gone."""
-    try:
-        (size,) = LENGTH.unpack(await reader.readexactly(LENGTH.size))
-        received: tuple[int, Query | str] = pickle.loads(await reader.readexactly(size))
-    except (asyncio.IncompleteReadError, OSError):
-        return None
-    return received
+def _still_blocked(waits: list[Wait], workers: Mapping[str, set[int]]) -> list[Wait]:
+    """Those that are held up by one of the others, and hold one up."""
+    batches, by_caller = defaultdict(set), defaultdict(list)
+    for wait in waits:
+        batches[wait.worker].add(wait.request)
+        by_caller[wait.caller].append(wait)
+    full = {wait.worker for wait in waits if len(batches[wait.worker]) >= wait.slots}
+    # A wait is held up by the worker that has its request, or by all of them if none could take it.
+    blockers = {
+        wait: by_caller[wait.called]
+        if (ids := workers.get(wait.called)) and ids <= full
+        else [other for other in by_caller[wait.called] if wait.request in other.holds]
+        for wait in waits
+    }
+    blocking = {other for others in blockers.values() for other in others}
+    return [wait for wait in waits if blockers[wait] and wait in blocking]
+
+
+def _as_wait(call: ModelCall) -> Wait:
+    worker, mode = call.worker, call.worker.in_flight.mode
+    overlaps = worker.loaded and mode.executor == "overlapping" and not call.blocks_loop
+    holds = frozenset(job.request.id for job in (call.jobs if overlaps else worker.jobs))
+    slots = mode.depth if overlaps else 1
+    return Wait(call.since, worker.id, call.request.id, worker.spec.label, call.called, holds, slots)
+
+
+def _why_pointless(call: ModelCall) -> ServingError | None:
+    if clock.now() >= call.request.deadline:
+        return TimedOut("The calling model ran out of time first")
+    if call.worker.stopped or (call.jobs and all(job.done for job in call.jobs)):
+        return ServingError("Nobody waits for this answer any longer", status=ClientLeft.status)
+    return None
+
+
+def _check_chain(callers: tuple[str, ...], called: str) -> None:
+    chain = " -> ".join((*callers, called))
+    if called in callers:
+        raise LoopDetected(f"The models call each other in a cycle: {chain}")
+    if len(callers) >= MAX_CALL_DEPTH:
+        raise LoopDetected(f"A chain of calls may hold at most {MAX_CALL_DEPTH} models: {chain}")

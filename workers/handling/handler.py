@@ -24,7 +24,7 @@ from workers.handling.executors.staged import StagedExecutor
 from workers.handling.loading import load_entry
 from workers.handling.loop import close_event_loop, event_loop
 from workers.handling.modes import choose_mode
-from workers.handling.native.calls import Caller, Line
+from workers.handling.native.calls import Caller, ServerConnection
 from workers.handling.stages.plan import with_helpers
 from workers.handling.torch_threads import TorchThreads
 from workers.messages import Request
@@ -55,7 +55,7 @@ class Handler:
         self,
         spec: ModelSpec,
         device: str,
-        connection: Line,
+        connection: ServerConnection,
         thread_only: Callable[[BaseException], str] = lambda error: "",
     ) -> None:
         """`thread_only` gives a reason to use a process, if a process would not have met that error."""

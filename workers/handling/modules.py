@@ -88,7 +88,6 @@ class _ShadowedPackages:
     """Our packages whose names an archive has taken. Import statements in our own files still find them.
 
     Importing them all beforehand would bring torch and pydantic, so this goes on loading them on demand.
-    Those that the archive has no file for stay in `sys.modules` too, where pickle looks for a class.
     """
 
     def __init__(self, model_dir: Path, names: frozenset[str]) -> None:
@@ -97,9 +96,9 @@ class _ShadowedPackages:
         self._lock = threading.RLock()
         self._usual_import = builtins.__import__
         self._modules = {name: each for name, each in sys.modules.items() if name.partition(".")[0] in names}
-        for name in self._modules:
-            if own_module_file(model_dir, name):
-                del sys.modules[name]
+        for name, module in self._modules.items():
+            del sys.modules[name]
+            self._publish(name, module)
 
     def import_(
         self,
@@ -127,8 +126,7 @@ class _ShadowedPackages:
             spec = PathFinder.find_spec(name, parent.__path__ if parent else [os.fspath(_OUR_ROOT)])
             assert spec is not None and spec.loader is not None
             module = self._modules[name] = importlib.util.module_from_spec(spec)
-            if not own_module_file(self._model_dir, name):
-                sys.modules[name] = module
+            self._publish(name, module)
             try:
                 spec.loader.exec_module(module)
             except BaseException:
@@ -137,6 +135,14 @@ class _ShadowedPackages:
             if parent:
                 setattr(parent, last, module)
         return self._modules[name]
+
+    def _publish(self, name: str, module: ModuleType) -> None:
+        """pickle finds a class through `sys.modules`, so ours are there too, under a name that is free."""
+        free_name = f"{name}_of_relight" if own_module_file(self._model_dir, name) else name
+        sys.modules[free_name] = module
+        for value in vars(module).values():
+            if isinstance(value, type) and value.__module__ == name:
+                value.__module__ = free_name
 
 
 class PrivateModules:

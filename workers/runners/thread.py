@@ -16,31 +16,35 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from workers import host, logs
-from workers.failures import describe_stack
+from workers.failures import Failure, describe_stack
 from workers.handling.handler import Handler
-from workers.handling.kinds import handler_class
 from workers.handling.modules import PrivateModules
+from workers.handling.native.calls import ServerConnection, disconnected
 from workers.handling.repeats import may_repeat
 from workers.messages import Request
 from workers.outcome import Call, Channel, Fault, Interrupted, Outcome, Remedy
 from workers.placement import rules
 from workers.placement.scan import ScannedCode
 from workers.runners import interrupts, leftovers
-from workers.runners.load_lock import turns
+from workers.runners.load_lock import load_lock
 from workers.runners.shared_state import SharedState
 from workers.spec import ModelSpec
 
 # How long one other load may keep us waiting before we go to a process instead.
-STARTUP_TURN_WAIT_S = 20.0
-TURN_WAIT_S = 0.5
+STARTUP_LOCK_WAIT_S = 20.0
+LOCK_WAIT_S = 0.5
 SAFE_POINT_WAIT_S = 0.15  # How long to look for a point at which a thread can be interrupted cleanly.
+_CALLED = (
+    "another model's load calls this one, and only one thread loads at a time. "
+    'Give one of the two models isolation = "process"'
+)
 
 _serving = threading.local()  # `.runner`, in a thread that serves without a working directory of its own.
 
 
 class ThreadRunner:
     killable, shares_gil, asked_to_leave = False, True, False
-    death: Fault | None = None  # A thread cannot die between calls.
+    death: Fault | None = None
 
     def __init__(
         self,
@@ -58,11 +62,13 @@ class ThreadRunner:
         self._source = source
         self._on_start = on_start
         self._may_move = spec.isolation == "auto"
-        self._wait_s = STARTUP_TURN_WAIT_S if at_startup else TURN_WAIT_S
-        self._modules: PrivateModules | None = PrivateModules(spec.model_dir, source.names, self._late_turn)
+        self._wait_s = STARTUP_LOCK_WAIT_S if at_startup else LOCK_WAIT_S
+        self._modules: PrivateModules | None = PrivateModules(
+            spec.model_dir, source.names, self._lock_for_late_import
+        )
         self._handler: Handler | None = None
         self._on_connection, self._on_death = on_connection, on_death
-        self._lines = contextlib.ExitStack()
+        self._connection = ServerConnection(self._connect, self._on_break)
         self._thread_id = 0
         self._own_cwd = False
         self._undo_load = contextlib.ExitStack()
@@ -75,21 +81,24 @@ class ThreadRunner:
     def start(self) -> Fault | None:
         self._thread_id = threading.get_ident()
         self._on_start()
-        self._handler = handler_class(self._spec)(self._spec, "cpu", self._thread_only)
-        self._handler.open_line = self._line
+        self._handler = Handler(self._spec, "cpu", self._connection, self._thread_only)
         if self._source.uses_torch:
-            importlib.import_module("torch")  # Outside the turn: it is slow, and the same for everyone.
+            importlib.import_module("torch")  # Outside the load lock: it is slow, and the same for everyone.
         self._own_cwd = host.detach_working_directory()
-        if not self._take_turn(self._wait_s):
-            return Fault(Remedy.MOVE_ONCE, rules.AFTER_HUNG_LOAD if turns.hung else rules.NO_TURN)
-        if self._may_move and turns.serving and rules.load_disturbs_others(self._source):
+        if not self._take_lock(self._wait_s):
+            if not (self._may_move or self._interrupted):
+                return Fault(
+                    Remedy.REPLACE, "Deadlock", Failure(kind="load", type="Deadlock", message=_CALLED)
+                )
+            return Fault(Remedy.MOVE_ONCE, rules.AFTER_HUNG_LOAD if load_lock.hung else rules.NO_TURN)
+        if self._may_move and load_lock.serving and rules.load_disturbs_others(self._source):
             return Fault(Remedy.MOVE_ONCE, rules.DISTURBS_OTHERS)
         return None
 
     def load(self, threads: int) -> Outcome:
         assert self._handler is not None and self._modules is not None
         with self._undo_load as undo:
-            undo.callback(turns.release, self)
+            undo.callback(load_lock.release, self)
             if not self._own_cwd:
                 with contextlib.suppress(FileNotFoundError):  # It was removed, so there is no way back.
                     undo.callback(os.chdir, os.getcwd())
@@ -102,7 +111,7 @@ class ThreadRunner:
             self._modules.show()
             outcome = self._guarded(self._load_watched if self._may_move else self._handler.load, threads)
             if outcome.fault is None:
-                turns.serving.add(self)
+                load_lock.serving.add(self)
         if not self._own_cwd and self._may_move:
             _watch_relative_paths()
             _serving.runner = self
@@ -124,25 +133,25 @@ class ThreadRunner:
         stack = traceback.extract_stack(frame) if frame else traceback.StackSummary()
         with self._lock:
             self._interrupted = True
-            turns.hung |= self._in_handler and turns.holds(self)
+            load_lock.hung |= self._in_handler and load_lock.holds(self)
         if not self._try_to_stop():
             threading.Thread(target=self._keep_trying_to_stop, name="interrupter", daemon=True).start()
-        if turns.holds(self) and self._modules is not None:
+        if load_lock.holds(self) and self._modules is not None:
             self._modules.hide()
             self._modules.release_import_locks()
             self._put_state_back()
             self._undo_load.pop_all().close()
-        turns.serving.discard(self)
-        turns.release(self)
+        load_lock.serving.discard(self)
+        load_lock.release(self)
         report(*describe_stack(stack, self._spec.model_dir))
 
     def close(self) -> None:
-        turns.serving.discard(self)
-        turns.release(self)
+        load_lock.serving.discard(self)
+        load_lock.release(self)
         _serving.runner = None
         logs.current.stdout.flush()
         logs.current.stderr.flush()
-        self._lines.close()
+        self._connection.close()
         modules, self._modules = self._modules, None
         # The handler goes first, so that its `__del__` finds its module whole.
         instances = weakref.WeakValueDictionary[int, Any]()
@@ -161,9 +170,9 @@ class ThreadRunner:
         return outcome
 
     def _put_state_back(self) -> str:
-        """Once the turn has passed on, a change may be another model's."""
+        """Once another has the load lock, a change may be another model's."""
         state, self._state_before = self._state_before, None
-        return state.put_back() if state is not None and turns.holds(self) else ""
+        return state.put_back() if state is not None and load_lock.holds(self) else ""
 
     def _try_to_stop(self) -> bool:
         with self._lock:
@@ -181,12 +190,14 @@ class ThreadRunner:
         while not self._try_to_stop():
             time.sleep(0.05)
 
-    def _line(self) -> socket.socket:
-        ours, line = socket.socketpair()
-        self._on_connection(ours)
-        self._lines.enter_context(line)
-        self._lines.callback(_hang_up, line)
-        return line
+    def _connect(self) -> socket.socket:
+        ours, theirs = socket.socketpair()
+        self._on_connection(theirs)
+        return ours
+
+    def _on_break(self) -> None:
+        self.death = disconnected()
+        self._on_death()
 
     def _guarded(self, call: Callable[..., Outcome], *args: Any) -> Outcome:
         with self._lock:
@@ -201,20 +212,20 @@ class ThreadRunner:
                 if self._interrupted:
                     interrupts.withdraw(self._thread_id)
 
-    def _take_turn(self, wait_s: float) -> bool:
+    def _take_lock(self, wait_s: float) -> bool:
         if self._may_move:
-            return turns.take(self, wait_s, lambda: self._interrupted or turns.hung)
-        return turns.take(self, math.inf, lambda: self._interrupted)
+            return load_lock.acquire(self, wait_s, lambda: self._interrupted or load_lock.hung)
+        return load_lock.acquire(self, math.inf, lambda: self._interrupted)
 
     @contextlib.contextmanager
-    def _late_turn(self) -> Iterator[None]:
+    def _lock_for_late_import(self) -> Iterator[None]:
         # A move costs the requests in hand, so another model's load is given time to finish.
-        if not self._take_turn(TURN_WAIT_S if may_repeat(self._spec) else self._spec.response_timeout_s / 2):
+        if not self._take_lock(LOCK_WAIT_S if may_repeat(self._spec) else self._spec.response_timeout_s / 2):
             self.leave(rules.LATE_IMPORT)
         try:
             yield
         finally:
-            turns.release(self)
+            load_lock.release(self)
 
     def check_path(self, path: object) -> None:
         if self._in_handler and isinstance(path, str | bytes) and not os.path.isabs(path):
@@ -226,12 +237,6 @@ class ThreadRunner:
 
     def _thread_only(self, error: BaseException) -> str:
         return rules.thread_only_reason(error, self._spec, self._source) if self._may_move else ""
-
-
-def _hang_up(line: socket.socket) -> None:
-    """Closing alone would not wake a thread that is reading from it."""
-    with contextlib.suppress(OSError):
-        line.shutdown(socket.SHUT_RDWR)
 
 
 @contextlib.contextmanager

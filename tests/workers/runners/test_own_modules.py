@@ -4,7 +4,7 @@ import pytest
 
 MINE = "ANSWER = 'mine'"
 # The package has files named like ours, among them some that a child imports only when it needs them.
-PACKAGE = {f"workers/{name}.py": MINE for name in ("__init__", "errors", "handling", "optimize")}
+PACKAGE = {f"workers/{name}.py": MINE for name in ("__init__", "errors", "messages", "handling", "optimize")}
 CALLS = """
     import {module}, relight
 

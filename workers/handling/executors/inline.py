@@ -88,7 +88,7 @@ class OpenCall:
         self._loaded, self._caller, self._channel = loaded, caller, channel
         self._lock = threading.Lock()
         self._closed = False
-        caller.requests, caller.channel = requests, self
+        caller.requests = requests
         context.stage_marks = []
         self._started = time.perf_counter()
 
@@ -110,7 +110,7 @@ class OpenCall:
     def close(self, outcome: Outcome) -> Outcome:
         with self._lock:  # A thread that outlives its call must not reach the clients of the next.
             self._closed = True
-        self._caller.requests, self._caller.channel = (), None
+        self._caller.requests = ()
         ended = time.perf_counter()
         outcome.handler_s = ended - self._started
         outcome.stages = _stages(self._started, self.context.stage_marks, ended)

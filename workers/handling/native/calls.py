@@ -1,167 +1,185 @@
 """Calls between models, the handler's side. The server's side is `app/service/calls.py`.
 
-A worker sends a `Query`, and then `NEXT` for each further piece, or `CANCEL`. The server answers each query
-and each `NEXT` with one message, so a handler that reads slowly holds back the model that it called.
+The server answers each JOB and each READ with one message, so a handler that reads slowly holds back the
+model that it called. The server also ends a call that has run out of time, or that nobody waits for.
 """
 
 import asyncio
-import concurrent.futures
 import contextlib
 import itertools
-import math
-import pickle
+import os
 import socket
-import struct
 import threading
-from collections.abc import AsyncGenerator, Generator
-from typing import Any, NamedTuple
+from collections.abc import AsyncGenerator, Callable, Generator, Sequence
+from concurrent.futures import Future
+from typing import Any
 
 from relight import ModelError
 from relight.models import Question
-from ts.context import Context
-from workers.errors import ClientLeft, Unavailable
+from workers import wire
+from workers.errors import ServingError, Unavailable
+from workers.failures import Failure
 from workers.messages import Field, Reply, Request
-from workers.outcome import Fault, OpenLine, Remedy
+from workers.outcome import Fault, Remedy
 
-NEXT, CANCEL = "next", "cancel"
-LENGTH = struct.Struct("<Q")  # It comes before each message.
-DEPARTURE_CHECK_S = 0.05  # How often a waiting handler looks whether its own clients are still there.
 NO_SERVER = "there is no server to ask"
 
-Answer = concurrent.futures.Future[Reply | Fault]
+Answer = Future[Reply | ServingError]
 
 
-class Query(NamedTuple):
-    name: str
-    version: str | None
-    request: Request  # Its callers do not yet include the model that asks.
-    streamed: bool
+def disconnected() -> Fault:
+    """What ends a worker that can call no other model any longer."""
+    message = "its connection to the server broke"
+    failure = Failure(kind="death", type="Disconnected", message=message)
+    return Fault(Remedy.REPLACE, f"Worker died: {message}", failure)
 
 
-def framed(key: int, message: object) -> bytes:
-    data = pickle.dumps((key, message))
-    return LENGTH.pack(len(data)) + data
+class ServerConnection:
+    """One worker's way to the server. Any thread may use it, and each fork gets a socket of its own.
+
+    `connect` returns a new socket to the server. `on_break` is to have the worker rebuilt.
+    """
+
+    def __init__(self, connect: Callable[[], socket.socket], on_break: Callable[[], None]) -> None:
+        self._connect, self._on_break = connect, on_break
+        self._sessions: dict[int, _Session] = {}  # By pid.
+
+    def session(self) -> "_Session":
+        pid = os.getpid()
+        if pid not in self._sessions:
+            self._sessions.setdefault(pid, _Session(self._connect, self._on_break))
+        return self._sessions[pid]
+
+    def close(self) -> None:
+        self.session().close()
 
 
-class Line:
-    """One worker's connection to the server, which is made when it is first needed. Any thread may use it."""
+class _Session:
+    """The calls of one process. It connects when the first is made."""
 
-    def __init__(self, open_line: OpenLine) -> None:
-        self.keys = itertools.count()
-        self._open_line = open_line
-        self._socket: socket.socket | None = None
+    def __init__(self, connect: Callable[[], socket.socket], on_break: Callable[[], None]) -> None:
+        self.numbers = itertools.count()
+        self._connect, self._on_break = connect, on_break
         self._lock = threading.Lock()
+        self._link: wire.Link | None = None
         self._waiting: dict[int, Answer] = {}
-        self._closed = False
+        self._has_server = False  # One that hangs up without ever answering takes no calls.
 
-    def send(self, key: int, message: Query | str) -> Answer:
-        answer = self._waiting[key] = Answer()
-        try:
-            with self._lock:
-                if self._socket is None:
-                    self._socket = self._open_line()
-                    threading.Thread(
-                        target=self._read, args=[self._socket], name="calls", daemon=True
-                    ).start()
-                self._socket.sendall(framed(key, message))
-        except OSError:
-            self._closed = True
-        if self._closed:
-            self._fail_all()
+    def ask(self, kind: str, number: int, *content: Any) -> Answer:
+        answer = Answer()
+        answer.set_running_or_notify_cancel()  # So that cancelling its waiter does not cancel it.
+        with self._lock:
+            try:
+                link = self._link = self._link or self._open()
+            except OSError:
+                self._on_break()
+                answer.set_result(Unavailable(NO_SERVER))
+                return answer
+            self._waiting[number] = answer
+        self._send(link, kind, number, *content)
         return answer
 
-    def cancel(self, key: int) -> None:
-        self.send(key, CANCEL)
-        self._waiting.pop(key, None)
+    def cancel(self, number: int) -> None:
+        self._waiting.pop(number, None)
+        if link := self._link:
+            self._send(link, wire.CANCEL, number)
 
-    def _read(self, line: socket.socket) -> None:
-        with contextlib.suppress(OSError, EOFError, struct.error), line.makefile("rb") as file:
-            while True:
-                (size,) = LENGTH.unpack(file.read(LENGTH.size))
-                self._settle(*pickle.loads(file.read(size)))
-        self._closed = True
-        self._fail_all()
+    def close(self) -> None:
+        self._on_break = lambda: None
+        if link := self._link:
+            link.hang_up()
 
-    def _fail_all(self) -> None:
-        for key in list(self._waiting):
-            self._settle(key, Fault(Remedy.NONE, NO_SERVER, status=Unavailable.status))
+    def _open(self) -> wire.Link:
+        link = wire.Link(self._connect())
+        threading.Thread(target=self._read, args=[link], name="calls", daemon=True).start()
+        return link
 
-    def _settle(self, key: int, message: Reply | Fault) -> None:
-        if answer := self._waiting.pop(key, None):
-            answer.set_result(message)
+    def _send(self, link: wire.Link, *message: Any) -> None:
+        try:
+            link.send(*message)
+        except OSError:
+            self._lose(link)
+
+    def _read(self, link: wire.Link) -> None:
+        with contextlib.suppress(OSError, EOFError), contextlib.closing(link):
+            try:
+                while True:
+                    kind, number, content = link.receive()
+                    self._has_server = True
+                    if answer := self._waiting.pop(number, None):
+                        unpack = wire.unpack_result if kind == wire.REPLY else wire.unpack_error
+                        answer.set_result(unpack(content))
+            finally:
+                self._lose(link)
+
+    def _lose(self, link: wire.Link) -> None:
+        with self._lock:
+            if self._link is not link:
+                return
+            if self._has_server:
+                self._on_break()
+            link.hang_up()
+            self._link = None
+            with contextlib.suppress(KeyError):
+                while True:
+                    self._waiting.popitem()[1].set_result(Unavailable(NO_SERVER))
 
 
 class Caller:
-    """What `relight.model` uses. It asks on behalf of the requests that the context holds at the time."""
+    """What `relight.model` uses. It calls on behalf of `requests`, of which a load has none."""
 
-    def __init__(self, line: Line, context: Context) -> None:
-        self.line = line
-        self._context = context
+    def __init__(self, connection: ServerConnection) -> None:
+        self.connection = connection
+        self.requests: Sequence[Request] = ()
 
     def ask(self, question: Question) -> Generator[Any, None, None]:
-        with contextlib.closing(_Call(self.line, self._context, question)) as call:
+        blocks_loop = asyncio._get_running_loop() is not None
+        with contextlib.closing(_Call(self, question, blocks_loop)) as call:
             while answer := call.request_more():
-                while not concurrent.futures.wait([answer], DEPARTURE_CHECK_S).done:
-                    call.check_clients()
                 yield from call.values_in(answer.result())
 
     async def ask_async(self, question: Question) -> AsyncGenerator[Any, None]:
-        with contextlib.closing(_Call(self.line, self._context, question)) as call:
+        with contextlib.closing(_Call(self, question, False)) as call:
             while answer := call.request_more():
-                awaited = asyncio.wrap_future(answer)
-                while not (await asyncio.wait([awaited], timeout=DEPARTURE_CHECK_S))[0]:
-                    call.check_clients()
-                for value in call.values_in(answer.result()):
+                for value in call.values_in(await asyncio.wrap_future(answer)):
                     yield value
 
 
 class _Call:
-    def __init__(self, line: Line, context: Context, question: Question) -> None:
-        self._line, self._key, self._question = line, next(line.keys), question
-        self._channel = context.cl_socket
-        exchanges: Any = context.request_processor if self._channel else ()  # A load has no requests.
-        self._requests: list[Request] = [exchange.request for exchange in exchanges]
-        self._next: Query | str | None = self._query()
+    def __init__(self, caller: Caller, question: Question, blocks_loop: bool) -> None:
+        name, version, body, fields, streamed = self._question = question
+        batch = caller.requests
+        callers = max((each.callers for each in batch), key=len, default=())
+        request = Request(batch[0].id if batch else "", fields_of(body, fields), callers=callers)
+        model = str(name), None if version is None else str(version)
+        self._session = caller.connection.session()
+        self._number = next(self._session.numbers)
+        self._read = wire.READ, self._number
+        self._next: wire.Packed | None
+        self._next = wire.JOB, self._number, model, wire.pack_request(request), streamed, blocks_loop
 
     def request_more(self) -> Answer | None:
         """None once the answer is complete."""
         if self._next is None:
             return None
-        self.check_clients()
-        message, self._next = self._next, NEXT
-        return self._line.send(self._key, message)
+        message, self._next = self._next, self._read
+        return self._session.ask(*message)
 
-    def check_clients(self) -> None:
-        if self._channel and all(map(self._channel.client_left, range(len(self._requests)))):
-            raise ModelError(ClientLeft.status, "Nobody waits for this answer any longer")
-
-    def values_in(self, reply: Reply | Fault) -> list[Any]:
+    def values_in(self, reply: Reply | ServingError) -> list[Any]:
         from workers.handling.native import results  # Most workers never need pydantic, which it imports.
 
-        if isinstance(reply, Fault) or not reply.more:
+        if not (isinstance(reply, Reply) and reply.more):
             self._next = None
-        if isinstance(reply, Fault) or reply.status >= 400:
-            text = reply.message if isinstance(reply, Fault) else reply.body[:2000].decode(errors="replace")
+        if isinstance(reply, ServingError) or reply.status >= 400:
+            text = reply.body[:2000].decode(errors="replace") if isinstance(reply, Reply) else reply.message
             raise ModelError(reply.status, f"The call to the model {self._question.name} failed: {text}")
         if self._question.streamed:
             return results.decode_piece(reply.body, reply.content_type)
         return [results.decode(reply.body, reply.content_type)]
 
     def close(self) -> None:
-        if self._next == NEXT:
-            self._line.cancel(self._key)
-
-    def _query(self) -> Query:
-        """A call from a batch takes the first request's id, and lasts while any of them is waited for."""
-        name, version, body, fields, streamed = self._question
-        request = Request(
-            self._requests[0].id if self._requests else "",
-            fields_of(body, fields),
-            callers=tuple(dict.fromkeys(model for each in self._requests for model in each.callers)),
-            deadline=max((each.deadline for each in self._requests), default=math.inf),
-            background=bool(self._requests) and all(each.background for each in self._requests),
-        )
-        return Query(str(name), None if version is None else str(version), request, streamed)
+        if self._next is self._read:
+            self._session.cancel(self._number)
 
 
 def fields_of(body: Any, named: dict[str, Any]) -> list[Field]:

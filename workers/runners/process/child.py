@@ -12,22 +12,24 @@ import site
 import socket
 import sys
 import threading
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
 
 from workers import host, logs, wire
 from workers.failures import Failure
 from workers.handling.handler import Handler
-from workers.handling.kinds import handler_class
 from workers.handling.modules import import_from_archive
+from workers.handling.native.calls import ServerConnection
 from workers.outcome import Fault, Outcome, Remedy
 from workers.runners.process import output
 from workers.runners.process.channels import ChildChannel, receive_calls
 from workers.spec import ModelSpec
 
 DUMP_SIGNAL = signal.SIGUSR2  # Makes a child write its stack and die.
-ASKED_TO_LEAVE = b"\0"  # What a child writes among its dumps when it gets SIGTERM.
+# What a child writes among its dumps when it gets SIGTERM, and when its connection for calls breaks.
+ASKED_TO_LEAVE, DISCONNECTED = b"\0", b"\1"
 
 
 @dataclass(frozen=True)
@@ -43,10 +45,10 @@ class Setup:
 
 
 def main(
-    link: Connection, line: Connection, log: Connection, dumps: Connection, lifeline: Connection
+    link: Connection, calls: Connection, log: Connection, dumps: Connection, lifeline: Connection
 ) -> None:
     os.setsid()  # Out of reach of Ctrl+C, and one group with whatever the handler starts.
-    for end in link, line, log, dumps, lifeline:
+    for end in link, calls, log, dumps, lifeline:
         os.set_inheritable(end.fileno(), False)
     _follow_the_server(lifeline)
     _leave_sigterm_to_the_server(dumps.fileno())
@@ -56,8 +58,9 @@ def main(
     # A handler finds the process as a program of its own would.
     sys.argv[:] = ["relight-worker"]
     multiprocessing.set_start_method(None, force=True)
+    connection = ServerConnection(partial(_connect, _as_socket(calls)), partial(_die_disconnected, dumps))
     with contextlib.suppress(EOFError, ConnectionError):  # The server has closed the link.
-        _serve(wire.Link(_as_socket(link)), _as_socket(line))
+        _serve(wire.Link(_as_socket(link)), connection)
     # Without this the resource tracker warns of leaked semaphores, such as tqdm's, when the server exits.
     multiprocessing.util._run_finalizers()  # type: ignore[attr-defined]
     atexit.unregister(multiprocessing.util._exit_function)  # type: ignore[attr-defined]  # It waits for forks.
@@ -68,6 +71,21 @@ def main(
 def _as_socket(end: Connection) -> socket.socket:
     with end:
         return socket.socket(fileno=os.dup(end.fileno()))
+
+
+def _connect(calls: socket.socket) -> socket.socket:
+    """Send the server one end of a new pair. That is a single write, so the child's forks can do it too."""
+    ours, theirs = socket.socketpair()
+    with theirs:
+        socket.send_fds(calls, [b"!"], [theirs.fileno()])
+        ours.recv(1)  # The server's receipt. macOS may close a socket that is only on its way to a process.
+    return ours
+
+
+def _die_disconnected(dumps: Connection) -> None:
+    with contextlib.suppress(OSError):
+        os.write(dumps.fileno(), DISCONNECTED)
+    os.killpg(0, signal.SIGKILL)
 
 
 def _leave_sigterm_to_the_server(dumps: int) -> None:
@@ -87,7 +105,7 @@ def _follow_the_server(lifeline: Connection) -> None:
     threading.Thread(target=watch, name="lifeline", daemon=True).start()
 
 
-def _serve(link: wire.Link, line: socket.socket) -> None:
+def _serve(link: wire.Link, connection: ServerConnection) -> None:
     setup: Setup = pickle.loads(link.receive()[1])
     os.environ.clear()
     os.environ.update(setup.environment)
@@ -95,8 +113,7 @@ def _serve(link: wire.Link, line: socket.socket) -> None:
     _add_search_paths(setup.spec, setup.spec.site_dirs)
     if setup.uses_torch:
         importlib.import_module("torch.multiprocessing")
-    handler = handler_class(setup.spec)(setup.spec, setup.device)
-    handler.open_line = lambda: line
+    handler = Handler(setup.spec, setup.device, connection)
     channel = ChildChannel(link)
     link.send(wire.OUTCOME, wire.pack_outcome(Outcome()))
     while True:
@@ -104,12 +121,10 @@ def _serve(link: wire.Link, line: socket.socket) -> None:
             case (wire.LOAD, threads):
                 outcome = _load(handler, setup, threads)
                 host.trim_heap()
-                _follow_decoding_switch(handler)
             case (wire.RUN, packed, threads):
                 requests = list(map(wire.unpack_request, packed))
                 logs.current.tags["request"] = requests[0].id
                 outcome = handler.run(requests, channel, threads)
-                _follow_decoding_switch(handler)
             case (wire.SERVE, threads):
                 logs.current.tags = {}
                 outcome = handler.serve(receive_calls(link), threads)
@@ -123,13 +138,6 @@ def _load(handler: Handler, setup: Setup, threads: int) -> Outcome:
         failure = Failure.from_exception("load", error, setup.spec.model_dir)
         return Outcome(fault=Fault(Remedy.REPLACE, failure.type, failure))
     return handler.load(threads)
-
-
-def _follow_decoding_switch(handler: Handler) -> None:
-    """TorchServe's worker reads this variable for each request, so its handlers can set it for themselves."""
-    decode = os.environ.get("TS_DECODE_INPUT_REQUEST", "true") == "true"
-    if decode != handler.spec.decode_input and hasattr(handler, "entry"):
-        handler.spec = handler.entry.spec = replace(handler.spec, decode_input=decode)
 
 
 def _enter_model(setup: Setup) -> None:

@@ -6,8 +6,7 @@ it reports the child's pid and later its exit code, and then the child's own end
 
 import contextlib
 import gc
-import importlib
-import multiprocessing  # Its contexts are those of torch.multiprocessing.
+import multiprocessing
 import os
 import signal
 import socket
@@ -25,20 +24,31 @@ _MAX_DESCRIPTORS = 16
 def main(control_fd: int, method: str) -> None:
     """Serve until the server closes its end."""
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # A server that is draining may still need a child.
-    if method == "forkserver":  # Each child starts with torch in memory, and CUDA untouched.
-        with contextlib.suppress(Exception):  # A child that needs it will say what is wrong.
-            importlib.import_module("torch.multiprocessing")
+    context = _context(method)
     gc.freeze()  # A child's collector would write to, and so copy, the pages that they share.
     os.set_inheritable(control_fd, False)
     resource_tracker.ensure_running()  # It cleans up after a killed child, so it cannot be the child's.
-    _Launcher(socket.socket(fileno=control_fd), forks=method != "spawn").serve()
+    _Launcher(socket.socket(fileno=control_fd), context).serve()
     os._exit(0)
 
 
+def _context(method: str) -> Any:
+    """A fork server's children come from torch.multiprocessing, with torch in memory and CUDA untouched.
+
+    The other launchers stay small without torch. Their contexts are the same objects that torch passes on.
+    """
+    if method == "forkserver":
+        with contextlib.suppress(Exception):  # A child that needs torch will say what is wrong with it.
+            import torch.multiprocessing
+
+            return torch.multiprocessing.get_context("fork")
+    return multiprocessing.get_context("spawn" if method == "spawn" else "fork")
+
+
 class _Launcher:
-    def __init__(self, control: socket.socket, *, forks: bool) -> None:
+    def __init__(self, control: socket.socket, context: Any) -> None:
         self._control = control
-        self._forks = forks
+        self._context = context
         self._reports: dict[BaseProcess, Connection] = {}
         # A process's own sentinel would stay open for as long as anything that it forked.
         self._woken, self._waker = socket.socketpair()
@@ -59,9 +69,9 @@ class _Launcher:
                 self._start(*map(Connection, descriptors))
 
     def _start(self, report: Connection, *ends: Connection) -> None:
-        context: Any = multiprocessing.get_context("fork" if self._forks else "spawn")
-        target: Callable[..., None] = self._forked if self._forks else child.main
-        process = context.Process(target=target, args=ends)
+        forks = self._context.get_start_method() == "fork"
+        target: Callable[..., None] = self._forked if forks else child.main
+        process = self._context.Process(target=target, args=ends)
         self._reports[process] = report
         try:
             process.start()

@@ -14,8 +14,9 @@ from multiprocessing import Pipe
 from multiprocessing.connection import Connection, wait
 from queue import SimpleQueue
 
-from workers import host, wire
+from workers import clock, host, wire
 from workers.handling import deaths
+from workers.handling.native.calls import disconnected
 from workers.logs import Tags
 from workers.messages import Request
 from workers.outcome import Call, Channel, Fault, Outcome, Remedy
@@ -52,6 +53,7 @@ class ProcessRunner:
         self._lock = threading.Lock()  # Between `interrupt` and the end of the monitor.
         self._report: Callable[[str, str], None] | None = None
         self._dump = b""
+        self._disconnected = False
 
     @property
     def pids(self) -> list[int]:
@@ -65,14 +67,14 @@ class ProcessRunner:
             log, their_log = self._pipe(self._resources, theirs)
             dumps, their_dumps = self._pipe(self._resources, theirs)
             lifeline, _ = self._pipe(theirs, self._resources)
-            ours, line = socket.socketpair()
-            theirs.enter_context(line)
-            self._on_connection(ours)
-            process = self._launcher.start([their_socket, line, their_log, their_dumps, lifeline])
+            calls, their_calls = socket.socketpair()
+            self._resources.enter_context(calls)
+            theirs.enter_context(their_calls)
+            process = self._launcher.start([their_socket, their_calls, their_log, their_dumps, lifeline])
         self.pid = process.pid
         name = f"monitor-{self._tags.get('worker')}"
         self._monitor = threading.Thread(
-            target=self._watch, args=(process, log, dumps), name=name, daemon=True
+            target=self._watch, args=(process, calls, log, dumps), name=name, daemon=True
         )
         self._monitor.start()
         try:
@@ -177,18 +179,23 @@ class ProcessRunner:
 
     def _wait_for_death(self) -> Fault:
         assert self._monitor is not None
-        self._monitor.join(GRACE_S)
+        kill_at = clock.now() + GRACE_S
+        while self._monitor.is_alive() and (left_s := kill_at - clock.now()) > 0:
+            self._monitor.join(left_s)
         self.kill()
         self._monitor.join()
         assert self.death is not None
         return self.death
 
-    def _watch(self, process: Child, log: Connection, dumps: Connection) -> None:
+    def _watch(self, process: Child, calls: socket.socket, log: Connection, dumps: Connection) -> None:
         oom_kills = host.oom_kills()
         output = OutputLog(self._tags)
         sinks: dict[Connection, Callable[[bytes], None]] = {log: output.feed, dumps: self._keep_dump}
+        listening = [calls]
         while not process.has_ended():
-            wait([*process.reports, *sinks], None if process.reports else ORPHAN_CHECK_S)
+            ready = wait([*process.reports, *sinks, *listening], None if process.reports else ORPHAN_CHECK_S)
+            if calls in ready and not self._accept(calls):
+                listening.clear()
             _read_ready(sinks)
         with contextlib.suppress(OSError):
             os.killpg(self.pid, signal.SIGKILL)  # Whatever the handler started.
@@ -200,10 +207,24 @@ class ProcessRunner:
         dump = self._dump.decode(errors="replace")
         death = deaths.explain(process.exit_code, dump, self._setup.spec.model_dir, oom_killed=oom_killed)
         with self._lock:
-            self.death = death
+            self.death = disconnected() if self._disconnected or child.DISCONNECTED in self._dump else death
             self._send_report()
         self._link.hang_up()
         self._on_death()
+
+    def _accept(self, calls: socket.socket) -> bool:
+        """Take the socket over which the child, or a fork of it, will call other models. False at the end."""
+        sent, descriptors, _, _ = socket.recv_fds(calls, 1, 1)
+        if sent and not descriptors:  # We have run out of them.
+            self._disconnected = True
+            self.kill()
+        for descriptor in descriptors:
+            os.set_inheritable(descriptor, False)
+            connection = socket.socket(fileno=descriptor)
+            with contextlib.suppress(OSError):  # Its process has died already.
+                connection.send(b"!")
+            self._on_connection(connection)
+        return bool(sent)
 
     def _keep_dump(self, data: bytes) -> None:
         self.asked_to_leave |= child.ASKED_TO_LEAVE in data

@@ -141,8 +141,8 @@ class _SameAnswers:
         self.channel = channel
         self._answers: dict[int, list[int]] = {}
 
-    def departed(self, turn: int) -> list[int]:
-        return self._answers.setdefault(turn, self.channel.departed())
+    def departed(self, nth: int) -> list[int]:
+        return self._answers.setdefault(nth, self.channel.departed())
 
 
 class _RankChannel:
