@@ -1,7 +1,6 @@
 """Where a model's files come from. To serve a new kind of target, add it to `_way_to_open`."""
 
 import contextlib
-import functools
 import os
 import re
 import threading
@@ -17,12 +16,14 @@ from app.archives.unpack import Checkpoint, Limits, content_root, keep_going, un
 from app.config.settings import ModelSettings, Settings, TorchServeSettings
 from app.sources import urls
 from app.sources.hub import describe as hub
-from app.sources.hub.tasks import is_saved_model
+from app.sources.hub.tasks import detect_task, is_saved_model
 from app.sources.progress import transferring
 from app.sources.scratch import Scratch
 from app.sources.store import StoreCopy, keep_copy, stem
 from app.sources.unpacked import Unpacked, fingerprint, require_same
+from relight.tasks import TaskName
 from workers.errors import BadRequest, InvalidModel, ModelNotFound
+from workers.hub.options import HubOptions
 
 ARRAY_HANDLER = "array_handler"  # For a file of weights that comes with no handler.
 
@@ -275,9 +276,8 @@ def _open_local(opener: Opener, declared: ModelSettings) -> ModelFiles:
     if not has_handler and (manifest := _as_own_folder(path, declared)):
         return ModelFiles(path.resolve(), manifest)
     if not has_handler and is_saved_model(path) and not (path / MANIFEST_FOLDER).exists():
-        return _described(
-            opener, functools.partial(hub.describe, path.name, path, None, hub.options_of(declared))
-        )
+        options = hub.options_of(declared)
+        return _hub_model(opener, path, options.task or detect_task(path.name, path), options)
     files = _packaged(path if path.is_dir() else opener.unpack(path))
     # TorchServe reads no file that a manifest does not name, and a workflow's folder is not a model's.
     is_bare = path.is_dir() and not files.manifest.document and not (files.folder / "WAR-INF").exists()
@@ -300,14 +300,13 @@ def _open_hub(opener: Opener, declared: ModelSettings) -> ModelFiles:
         raise InvalidModel(f"{url} takes no handler; a handler of your own can load the model itself")
     options = hub.options_of(declared)
     saved, task = hub.fetch(url, options, opener.settings, opener.checkpoint)
-    return _described(opener, functools.partial(hub.describe, url, saved, task, options))
+    return _hub_model(opener, saved, task, options)
 
 
-def _described(opener: Opener, describe: Callable[[Path], Manifest]) -> ModelFiles:
-    """`describe` fills an empty folder and returns its manifest."""
-    manifests: list[Manifest] = []
-    folder = opener.new_folder(lambda folder: manifests.append(describe(folder)), describe)
-    return ModelFiles(folder, manifests[0])
+def _hub_model(opener: Opener, saved: Path, task: TaskName, options: HubOptions) -> ModelFiles:
+    """Its folder is an empty one, since serving from `saved` would put the repository's code on the path."""
+    defaults = hub.defaults_for(saved, task, options)
+    return ModelFiles(opener.new_folder(lambda _: None), Manifest(), hub.handler_for(task), defaults)
 
 
 def _open_loose(opener: Opener, declared: ModelSettings) -> ModelFiles:

@@ -11,7 +11,6 @@ from app.archives.unpack import content_root, unpack
 from app.config.settings import ModelSettings
 from app.sources.hub import describe as hub
 from app.sources.opener import ModelFiles, Opener
-from workers.hub import HANDLER
 
 
 class NoPreview(Exception):
@@ -32,8 +31,10 @@ class Previewer(Opener):
         if not declared.url.startswith(hub.PREFIX):
             return super().open(declared)
         self.check_allowed(declared.url)
-        hub.options_of(declared)
-        return ModelFiles(self.scratch.new_folder(self.cleanup), Manifest(), HANDLER)
+        # Unless the settings name its task, only the download will tell, and with it the handler.
+        task = hub.options_of(declared).task
+        handler = hub.handler_for(task) if task else "workers.hub.task"
+        return ModelFiles(self.scratch.new_folder(self.cleanup), Manifest(), handler, {"task": task})
 
     def locate(self, target: str) -> Path:
         path = self.real.locate(target)

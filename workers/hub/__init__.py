@@ -1,13 +1,9 @@
-"""Handlers for Hugging Face models. Only `options`, `forms` and `schemas` work without the `hub` extra."""
+"""Handlers for Hugging Face models. Only `options` and `forms` can be imported without the `hub` extra."""
 
 from collections.abc import Iterable
 from typing import Literal
 
-from workers.hub import generation
 from workers.messages import Headers, Reply
-
-HANDLER = "workers.hub.handler"
-HANDLERS = (HANDLER, generation.HANDLER)
 
 NPY = "application/x-npy"  # A request that accepts this type gets its vectors as a NumPy file.
 TOKENS_HEADER = "x-input-tokens"

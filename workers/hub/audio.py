@@ -1,6 +1,5 @@
 """Decode a recording into the samples that a model takes."""
 
-import base64
 import io
 from typing import Any
 
@@ -8,7 +7,7 @@ import numpy as np
 import soundfile
 import soxr
 
-from workers.hub.inputs import refusal
+from workers.hub.task import refusal
 
 MIN_SECONDS = 0.1  # A model's first layers need about this much.
 MAX_RATE = 768_000
@@ -16,15 +15,8 @@ MAX_RATE = 768_000
 _BLOCK_SAMPLES = 2**20
 
 
-def read_audio(file: Any, rate: int, max_seconds: float) -> np.ndarray:
-    """One channel of float32 at `rate`, from a file's bytes or from the same in base64."""
-    if isinstance(file, str):
-        try:
-            file = base64.b64decode(file.rpartition(";base64,")[2])
-        except ValueError as error:
-            raise refusal(f"The input is text, but not a recording in base64: {error}") from None
-    if not isinstance(file, bytes | bytearray):
-        raise refusal(f"The input must be a recording, not a JSON {type(file).__name__}")
+def read_audio(file: bytes, rate: int, max_seconds: float) -> np.ndarray:
+    """One channel of float32 at `rate`."""
     try:
         with soundfile.SoundFile(io.BytesIO(file)) as recording:
             samples = _resampled(recording, rate, max_seconds)

@@ -1,9 +1,8 @@
 """Tell a text that the model ended from one that a limit ended."""
 
-from collections.abc import Iterable
 from typing import Any
 
-from ts.context import Context
+from relight import Request
 from workers.hub import FINISH_HEADER, FinishReason
 
 
@@ -20,11 +19,7 @@ def finish_of(row: list[int], generation_config: Any, max_new_tokens: int) -> Fi
     return "length" if end_tokens(generation_config).isdisjoint(chosen) else "stop"
 
 
-def finish_of_all(reasons: Iterable[FinishReason]) -> FinishReason:
-    return "length" if "length" in reasons else "stop"
-
-
-def report_finish(context: Context, index: int, reason: FinishReason | None) -> None:
-    """The rows of an envelope share one response, and its header must tell of any that was cut."""
-    if reason and context.get_response_headers(index).get(FINISH_HEADER) != "length":
-        context.set_response_header(index, FINISH_HEADER, reason)
+def report_finish(request: Request, reason: FinishReason) -> None:
+    """One reply can hold several texts, and its header says "length" if a limit ended any of them."""
+    if request.reply_headers.get(FINISH_HEADER) != "length":
+        request.reply_headers[FINISH_HEADER] = reason

@@ -1,19 +1,21 @@
-"""What a request may hold, for each task. The server reads these too, so they need no torch."""
+"""What a request may hold, for each task. The server imports this file too, so it must not import torch."""
 
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
-    AliasChoices,
     BaseModel,
     BeforeValidator,
     ConfigDict,
     Field,
     NonNegativeInt,
+    PlainValidator,
     PositiveInt,
+    TypeAdapter,
     model_validator,
 )
 
+from relight import Upload
 from workers.hub.options import HubOptions
 
 MAX_TEXTS = 2048  # In one request, as at OpenAI.
@@ -28,20 +30,38 @@ def _encodable(text: str) -> str:
 
 
 Text = Annotated[str, Field(min_length=1, max_length=MAX_TEXT_CHARS), AfterValidator(_encodable)]
-
-
 _List = Annotated[list[Text], Field(min_length=1, max_length=MAX_TEXTS)]
 
 
-def _listed(value: Any) -> Any:
+def listed(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value]
 
 
-Texts = Annotated[_List, BeforeValidator(_listed, json_schema_input_type=Text | _List)]
+def like(inputs: str | list[str], answers: Any) -> Any:
+    """A list of texts gets a list of answers, and a single text gets a single answer."""
+    return answers if isinstance(inputs, list) else answers[0]
+
+
+_ONE, _MANY = TypeAdapter(Text), TypeAdapter(_List)
+
+
+def _one_or_many(value: Any) -> Any:
+    """A plain union would report every mistake twice, once for each of its members."""
+    return (_MANY if isinstance(value, list) else _ONE).validate_python(value)
+
+
+Texts = Annotated[_List, BeforeValidator(listed, json_schema_input_type=Text | _List)]  # Always a list.
+TextOrTexts = Annotated[str | list[str], PlainValidator(_one_or_many, json_schema_input_type=Text | _List)]
+
+_ADA = "Ada Lovelace lived in London."
+_TOWER = (
+    "The tower is 330 metres tall. It was finished in 1889, and was the tallest structure in the world until "
+    "the Chrysler Building was built in 1930."
+)
 
 
 class Form(BaseModel):
-    """A request's JSON object, with its `parameters` beside its inputs."""
+    """A request's inputs and parameters, side by side. Any other name is refused."""
 
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False, protected_namespaces=())
 
@@ -62,16 +82,16 @@ class Truncation(Truncatable):
 
 
 class EmbedForm(Truncation):
-    inputs: Texts = Field(validation_alias=AliasChoices("inputs", "input", "text"))
+    inputs: TextOrTexts = Field(examples=["Hello, world"])
     dimensions: PositiveInt | None = None
     prompt_name: str | None = None
     normalize: bool | None = None
 
 
 class RerankForm(Truncation):
-    query: Text
-    documents: Texts = Field(validation_alias=AliasChoices("documents", "texts"))
-    top_k: PositiveInt | None = Field(None, validation_alias=AliasChoices("top_k", "top_n"))
+    query: Text = Field(examples=["Where is Oslo?"])
+    documents: Texts = Field(examples=[["Cats purr.", "Oslo is in Norway."]])
+    top_k: PositiveInt | None = None
     function_to_apply: Literal["sigmoid", "none"] | None = None  # None is the model's own.
 
 
@@ -84,34 +104,41 @@ class LabelsForm(Form):
 
 
 class ClassifyForm(LabelsForm, Truncation):
-    inputs: Texts = Field(validation_alias=AliasChoices("inputs", "text"))
+    inputs: TextOrTexts = Field(examples=["What a wonderful film"])
     text_pair: Texts | None = None
 
 
-def _split_at_commas(value: Any) -> Any:
-    return [label.strip() for label in value.split(",") if label.strip()] if isinstance(value, str) else value
-
-
 _Phrase = Annotated[Text, Field(max_length=MAX_HYPOTHESIS_CHARS)]
+_Phrases = Annotated[list[_Phrase], Field(min_length=1)]
+_PHRASES = TypeAdapter(_Phrases)
+
+
+def _split_at_commas(value: Any) -> list[str]:
+    """Labels may come as one string, in a query or from an older huggingface_hub."""
+    labels = list(filter(None, map(str.strip, value.split(",")))) if isinstance(value, str) else value
+    return _PHRASES.validate_python(labels)
+
+
+_Labels = Annotated[str | list[str], PlainValidator(_split_at_commas, json_schema_input_type=_Phrases | str)]
 
 
 class ZeroShotForm(Truncation):
-    inputs: Texts = Field(validation_alias=AliasChoices("inputs", "text"))
-    candidate_labels: Annotated[list[_Phrase], Field(min_length=1), BeforeValidator(_split_at_commas)]
+    inputs: TextOrTexts = Field(examples=["The match went to penalties"])
+    candidate_labels: _Labels = Field(examples=[["sport", "cooking"]])
     hypothesis_template: _Phrase = "This example is {}."
     multi_label: bool = False
 
 
 class EntitiesForm(Form):
-    inputs: Texts = Field(validation_alias=AliasChoices("inputs", "text"))
+    inputs: TextOrTexts = Field(examples=[_ADA])
     aggregation_strategy: Literal["none", "simple", "first", "average", "max"] = "simple"
     ignore_labels: list[str] = Field(["O"], max_length=MAX_TEXTS)
     stride: NonNegativeInt | None = None  # The tokens that two windows over a long text share.
 
 
 class QuestionForm(Form):
-    question: Text
-    context: Text
+    question: Text = Field(examples=["Where did Ada live?"])
+    context: Text = Field(examples=[_ADA])
     top_k: int = Field(1, ge=1, le=100)
     max_answer_len: PositiveInt = 15  # In tokens, as are the next two.
     max_seq_len: PositiveInt | None = None
@@ -123,12 +150,8 @@ class QuestionForm(Form):
 class Decoding(Form):
     """What a request may change of the model's own settings for `generate`."""
 
-    max_new_tokens: PositiveInt | None = Field(
-        None, validation_alias=AliasChoices("max_new_tokens", "max_length")
-    )
-    min_length: NonNegativeInt | None = Field(
-        None, validation_alias=AliasChoices("min_length", "min_new_tokens")
-    )
+    max_new_tokens: PositiveInt | None = None
+    min_length: NonNegativeInt | None = None
     num_beams: int | None = Field(None, ge=1, le=MAX_BEAMS)
     length_penalty: float | None = Field(None, ge=-10, le=10)
     repetition_penalty: float | None = Field(None, ge=0.1, le=10)
@@ -146,23 +169,21 @@ class Decoding(Form):
 
 
 class SummaryForm(Decoding, Truncatable):
-    inputs: Texts = Field(validation_alias=AliasChoices("inputs", "text"))
+    inputs: TextOrTexts = Field(examples=[_TOWER])
     clean_up_tokenization_spaces: bool = False
 
 
 class TranslationForm(SummaryForm):
+    inputs: TextOrTexts = Field(examples=["The house is wonderful."])
     src_lang: str | None = Field(None, max_length=32)
     tgt_lang: str | None = Field(None, max_length=32)
 
 
 class SpeechForm(Truncatable):
+    inputs: Upload
     return_timestamps: bool = False
     language: str | None = Field(None, max_length=32)  # None has Whisper detect it.
     task: Literal["transcribe", "translate"] = "transcribe"
     prompt: Text | None = None
     temperature: float = Field(0, ge=0, le=2)
     num_beams: int | None = Field(None, ge=1, le=MAX_BEAMS)
-
-
-class DetectionForm(Form):
-    threshold: float = Field(0.5, ge=0, le=1)

@@ -7,6 +7,8 @@ import torch
 
 from workers.hub.forms import Function, LabelsForm
 
+Scores = dict[str, float]
+
 
 class Labels:
     def __init__(self, config: Any, top_k: int) -> None:
@@ -17,14 +19,14 @@ class Labels:
             self._function = "none"
         elif config.problem_type == "multi_label_classification" or config.num_labels == 1:
             self._function = "sigmoid"
-        # A score with its indentation takes under 40 bytes.
-        self._entry_bytes = max(len(json.dumps(name)) for name in self._names.values()) + 40
+        # A score with its punctuation takes under 30 bytes.
+        self._entry_bytes = max(len(json.dumps(name)) for name in self._names.values()) + 30
 
-    def __call__(self, logits: torch.Tensor, form: LabelsForm) -> list[dict[str, float]]:
+    def __call__(self, logits: torch.Tensor, form: LabelsForm) -> list[Scores]:
         function = form.function_to_apply or self._function
         scores = {"softmax": logits.softmax(dim=1), "sigmoid": logits.sigmoid(), "none": logits}[function]
         best, classes = scores.topk(self._count(form))
-        rows: list[dict[str, float]] = [{} for _ in logits]
+        rows: list[Scores] = [{} for _ in logits]
         for row, numbers, values in zip(rows, classes.tolist(), best.tolist(), strict=True):
             for number, value in zip(numbers, values, strict=True):
                 row.setdefault(self._names[number], value)  # ImageNet has two classes called "crane".

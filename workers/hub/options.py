@@ -4,21 +4,7 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, PositiveInt
 
-TaskName = Literal[
-    "embeddings",
-    "reranking",
-    "text-generation",
-    "text-classification",
-    "zero-shot-classification",
-    "token-classification",
-    "question-answering",
-    "summarization",
-    "translation",
-    "automatic-speech-recognition",
-    "image-classification",
-    "object-detection",
-    "image-feature-extraction",
-]
+from relight.tasks import TaskName
 
 
 class HubOptions(BaseModel):

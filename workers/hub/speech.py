@@ -1,26 +1,38 @@
 """Speech to text, through the steps of transformers' pipeline."""
 
 import itertools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 import transformers
 from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
+from typing_extensions import TypedDict
 
-from ts.context import Context
+from relight import Request
 from workers.hub import SECONDS_HEADER, TRUNCATED_HEADER, FinishReason
 from workers.hub.audio import read_audio
-from workers.hub.finish import finish_of, finish_of_all
+from workers.hub.finish import finish_of, report_finish
 from workers.hub.forms import SpeechForm
-from workers.hub.inputs import as_file, parse, refusal, spread, too_long
 from workers.hub.loading import Loader
-from workers.hub.task import Task, in_groups, report_progress
+from workers.hub.task import HubHandler, add_to_header, in_groups, refusal, too_long
 from workers.optimize import Optimizer
 
 WINDOW_SECONDS = 30
 MAX_WINDOWS = 8  # In one pass.
 MAX_PROMPT_TOKENS = 180  # Whisper holds 448 tokens, and most of them must be left for the transcript.
 _START_TOKENS = 4  # With these Whisper is told the language, the task and whether to write timestamps.
+
+
+class Phrase(TypedDict):
+    text: str
+    timestamp: tuple[float, float]
+
+
+class Transcript(TypedDict, total=False):
+    text: str
+    chunks: list[Phrase]
+    finish_reason: FinishReason
 
 
 class _Piece(NamedTuple):
@@ -35,14 +47,14 @@ class _Piece(NamedTuple):
 
 
 class _Recording(NamedTuple):
-    form: SpeechForm
+    return_timestamps: bool
     pieces: list[_Piece]
     seconds: float
     truncated: bool  # Whether its prompt was cut.
 
 
-class SpeechRecognition(Task[_Recording, list[dict[str, Any]]]):
-    def __init__(self, loader: Loader) -> None:
+class SpeechRecognition(HubHandler):
+    def build(self, loader: Loader) -> None:
         Optimizer.of(loader.context).prepare_device()
         generates = (
             type(loader.pretrained(transformers.AutoConfig))
@@ -61,13 +73,10 @@ class SpeechRecognition(Task[_Recording, list[dict[str, Any]]]):
         self._rate: int = self._pipeline.feature_extractor.sampling_rate
         self._options = loader.options
 
-    def prepare(self, row: Any) -> _Recording:
-        file, values = as_file(row, SpeechForm)
-        nested = values.pop("generation_parameters", None)
-        form = parse(SpeechForm, spread(values, "generation_parameters", nested))
+    def prepare(self, form: SpeechForm) -> _Recording:
         settings = self._whisper_settings(form) if self._is_whisper else self._other_settings(form)
         prompt, truncated = self._prompt(form)
-        samples = read_audio(file, self._rate, self._options.max_audio_seconds)
+        samples = read_audio(form.inputs.data, self._rate, self._options.max_audio_seconds)
         seconds = len(samples) / self._rate
         long = seconds > WINDOW_SECONDS
         if self._is_whisper:
@@ -79,40 +88,43 @@ class SpeechRecognition(Task[_Recording, list[dict[str, Any]]]):
             settings["prompt_ids"] = prompt
         windows = self._pipeline.preprocess(samples, WINDOW_SECONDS if long and not self._is_whisper else 0)
         pieces = [_Piece(each, tuple(settings.items())) for each in windows]
-        return _Recording(form, pieces, seconds, truncated)
+        return _Recording(form.return_timestamps, pieces, seconds, truncated)
 
-    def run(self, inputs: list[_Recording], context: Context) -> list[list[dict[str, Any]]]:
+    def predict(self, batch: list[_Recording], requests: list[Request]) -> list[Transcript]:
         def run(pieces: list[_Piece]) -> list[dict[str, Any]]:
             passes = (pieces[start : start + MAX_WINDOWS] for start in range(0, len(pieces), MAX_WINDOWS))
-            return [output for each in passes for output in self._forward(each, context)]
+            return [output for each in passes for output in self._forward(each, requests[0].report_progress)]
 
         # Only pieces of one length run together, since padding changes what some models hear.
-        pieces = [piece for recording in inputs for piece in recording.pieces]
+        pieces = [piece for recording in batch for piece in recording.pieces]
         outputs = iter(in_groups(pieces, _kind, run))
-        return [[next(outputs) for _ in recording.pieces] for recording in inputs]
+        return [
+            self._transcript(recording, request, [next(outputs) for _ in recording.pieces])
+            for recording, request in zip(batch, requests, strict=True)
+        ]
 
-    def answer(self, prepared: _Recording, output: list[dict[str, Any]]) -> dict[str, Any]:
-        reason = self.finish_reason(prepared, output)
-        timestamps = prepared.form.return_timestamps and (self._is_whisper or "word")
+    def _transcript(self, prepared: _Recording, request: Request, output: list[dict[str, Any]]) -> Transcript:
+        add_to_header(request, SECONDS_HEADER, prepared.seconds)
+        if prepared.truncated:
+            request.reply_headers[TRUNCATED_HEADER] = "true"
+        reason = self._finish_reason(prepared, output) if self._generates else None
+        timestamps = prepared.return_timestamps and (self._is_whisper or "word")
         found = self._pipeline.postprocess(output, return_timestamps=timestamps)
-        answer: dict[str, Any] = {"text": found["text"].strip()}
+        answer: Transcript = {"text": found["text"].strip()}
         if timestamps:
             answer["chunks"] = [
                 {"text": chunk["text"], "timestamp": _within(chunk["timestamp"], prepared.seconds)}
                 for chunk in found["chunks"]
             ]
-        return answer | ({"finish_reason": reason} if reason else {})
+        if reason:
+            answer["finish_reason"] = reason
+            report_finish(request, reason)
+        return answer
 
-    def headers(self, prepared: _Recording) -> dict[str, str]:
-        cut = {TRUNCATED_HEADER: "true"} if prepared.truncated else {}
-        return {SECONDS_HEADER: f"{prepared.seconds:.3f}"} | cut
-
-    def finish_reason(self, prepared: _Recording, output: list[dict[str, Any]]) -> FinishReason | None:
-        if not self._generates:
-            return None
+    def _finish_reason(self, prepared: _Recording, output: list[dict[str, Any]]) -> FinishReason:
         config, rows = self._pipeline.model.generation_config, [each["tokens"][0].tolist() for each in output]
         if not self._is_whisper:
-            return finish_of_all(finish_of(row, config, len(row) - 1) for row in rows)
+            return "length" if "length" in (finish_of(row, config, len(row) - 1) for row in rows) else "stop"
         # Whisper's output has no end tokens. After a window that was cut it goes on from the last timestamp,
         # so words are lost only where one run of text filled the window. Special tokens follow the text's.
         settings = dict(prepared.pieces[0].settings)
@@ -120,7 +132,8 @@ class SpeechRecognition(Task[_Recording, list[dict[str, Any]]]):
         runs = itertools.groupby(rows[0], lambda token: token < self._pipeline.tokenizer.eos_token_id)
         return "length" if any(is_text and len(list(run)) >= room for is_text, run in runs) else "stop"
 
-    def _forward(self, pieces: list[_Piece], context: Context) -> list[dict[str, Any]]:
+    @torch.inference_mode()
+    def _forward(self, pieces: list[_Piece], progress: Callable[[], object]) -> list[dict[str, Any]]:
         batch: dict[str, Any] = {
             name: torch.cat([each.tensors[name] for each in pieces]) for name in pieces[0].tensors
         }
@@ -130,9 +143,9 @@ class SpeechRecognition(Task[_Recording, list[dict[str, Any]]]):
         if "prompt_ids" in settings:
             settings["prompt_ids"] = torch.tensor(settings["prompt_ids"], device=self._pipeline.device)
         if self._is_whisper:
-            settings["monitor_progress"] = lambda _: report_progress(context)
+            settings["monitor_progress"] = lambda _: progress()
         output = self._pipeline.forward(batch | {"is_last": True}, **settings)
-        report_progress(context)
+        progress()
         strides = [{"stride": stride} for stride in output.get("stride") or ()] or [{}] * len(pieces)
         return [
             {"tokens": row[None], **stride} for row, stride in zip(output["tokens"], strides, strict=True)
@@ -170,7 +183,7 @@ class SpeechRecognition(Task[_Recording, list[dict[str, Any]]]):
 
     def _other_settings(self, form: SpeechForm) -> dict[str, Any]:
         taken = {"truncate"} if self._generates else {"truncate", "return_timestamps"}
-        if asked := form.model_dump(exclude_defaults=True, exclude=taken):
+        if asked := form.model_dump(exclude_defaults=True, exclude={"inputs", *taken}):
             raise refusal(f"{next(iter(asked))}: this model does not take it, though Whisper's do")
         return {}
 
@@ -179,7 +192,7 @@ def _kind(piece: _Piece) -> Any:
     return piece.settings, "stride" in piece.inputs, tuple(each.shape for each in piece.tensors.values())
 
 
-def _within(timestamp: tuple[float | None, float | None], seconds: float) -> list[float]:
+def _within(timestamp: tuple[float | None, float | None], seconds: float) -> tuple[float, float]:
     """Whisper gives no end to a phrase that is cut off, and may count the silence that pads a window."""
     start, end = timestamp
-    return [min(start or 0.0, seconds), seconds if end is None else min(end, seconds)]
+    return min(start or 0.0, seconds), seconds if end is None else min(end, seconds)

@@ -1,59 +1,50 @@
-"""What every task is: prepare each request, run the batch, and answer each request."""
+"""What the handlers of all tasks share. Each is a typed class, as a user would write one."""
 
 import abc
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, Generic, TypeVar
+from dataclasses import replace
+from typing import TypeVar
 
+from relight import HTTPError, Request
 from ts.context import Context
-from workers.hub import FinishReason
+from workers.description import Facts
 from workers.hub.loading import Loader
+from workers.spec import ModelSpec
 
 Input = TypeVar("Input")
 Output = TypeVar("Output")
 
 
-class Task(abc.ABC, Generic[Input, Output]):
-    """Creating one loads the model."""
+class HubHandler(abc.ABC):
+    """A subclass adds `prepare` and `predict`, whose annotations are the model's schemas.
+
+    `prepare` may run in a helper process, so it uses no device and its result can be pickled.
+    """
+
+    def load(self, spec: ModelSpec, context: Context) -> Facts:
+        with Loader.of(spec, context) as loader:
+            return replace(self.build(loader) or Facts(), truncates=loader.options.truncate)
 
     @abc.abstractmethod
-    def __init__(self, loader: Loader) -> None: ...
-
-    @abc.abstractmethod
-    def prepare(self, row: Any) -> Input:
-        """Check and decode one request, or raise its refusal.
-
-        This may run in another process, so it uses no device and its result can be pickled.
-        """
-
-    @abc.abstractmethod
-    def run(self, inputs: list[Input], context: Context) -> Sequence[Output]:
-        """Run the model on a batch, and return each request's output on the CPU."""
-
-    @abc.abstractmethod
-    def answer(self, prepared: Input, output: Output) -> Any:
-        """One request's answer: a value that JSON can hold, or a float32 array."""
-
-    def about(self) -> dict[str, Any]:
-        """What the model's description says of it, beyond its task and its schemas."""
-        return {}
-
-    def headers(self, prepared: Input) -> dict[str, str]:
-        """What the reply says about how much was read."""
-        return {}
-
-    def finish_reason(self, prepared: Input, output: Output) -> FinishReason | None:
-        """How the answer's text ended, for a task in which a limit can end it."""
-        return None
-
-    def most_reply_bytes(self, prepared: Input, number_bytes: int) -> int:
-        """An upper bound, for a task whose answers can be large. A vector's number takes `number_bytes`."""
-        return 0
+    def build(self, loader: Loader) -> Facts | None:
+        """Load the model and whatever else the task needs."""
 
 
-def report_progress(context: Context) -> None:
-    """Start `response_timeout` again, as a streamed piece does, so that only a real hang runs out of time."""
-    if context.cl_socket is not None:
-        context.cl_socket.send({})
+def refusal(message: str) -> HTTPError:
+    """For a well-formed request that this model cannot take."""
+    return HTTPError(400, message)
+
+
+def too_long(what: str, tokens: int, limit: int) -> HTTPError:
+    return refusal(
+        f"{what} has {tokens} tokens, and this model takes {limit}; "
+        "shorten it, or set truncate to true in the request or in the model's config.hub"
+    )
+
+
+def add_to_header(request: Request, name: str, amount: float) -> None:
+    """A request with several instances has one reply, which reports their total."""
+    request.reply_headers[name] = str(round(type(amount)(request.reply_headers.get(name, 0)) + amount, 3))
 
 
 def in_groups(

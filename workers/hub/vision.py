@@ -1,61 +1,64 @@
 """The tasks that read a picture: classification, object detection and features."""
 
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Annotated, Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 import transformers
 from PIL import Image
+from pydantic import Field, PositiveInt
+from typing_extensions import TypedDict
 
-from ts.context import Context
-from ts.torch_handler._inputs import read_image, to_rgb
-from workers.hub.forms import DetectionForm, Form, LabelsForm
-from workers.hub.inputs import as_file, parse, refusal
-from workers.hub.labels import Labels
+from workers.hub.forms import Function, LabelsForm
+from workers.hub.labels import Labels, Scores
 from workers.hub.loading import Loader
-from workers.hub.task import Task, in_groups
+from workers.hub.task import HubHandler, in_groups, refusal
 from workers.optimize import Optimizer
+from workers.optimize.model import FastModel
 
 MAX_ASPECT_RATIO = 100  # Resizing by the shorter side would blow a thin strip up to gigabytes.
 
-F = TypeVar("F", bound=Form)
+Options = TypeVar("Options")
 
 
-class Picture(NamedTuple, Generic[F]):
-    form: F
+class Detection(TypedDict):
+    score: float
+    label: str
+    box: dict[str, int]
+
+
+class Picture(NamedTuple, Generic[Options]):
+    options: Options  # What the request asks of the answer.
     tensors: dict[str, torch.Tensor]  # The model's inputs, as a batch of one.
     size: tuple[int, int]  # Width and height, as a viewer shows it.
 
 
-class _PictureTask(Task[Picture[F], torch.Tensor]):
-    form: Any
+class _PictureHandler(HubHandler):
     kind: Any  # The class of transformers that loads the model.
 
-    def __init__(self, loader: Loader) -> None:
+    def build(self, loader: Loader) -> None:
         self.model = loader.model(self.kind)
         self.processor = loader.pretrained(transformers.AutoImageProcessor)
-        self._upright: bool = loader.context.system_properties["exif_orientation"]
         self._names = list(self.processor(images=Image.new("RGB", (64, 64))))
-        self._forward = Optimizer.of(loader.context).model(self.model, self._step, batched=True, private=True)
+        optimizer = Optimizer.of(loader.context)
+        self._forward = FastModel(optimizer, self.model, self._step, batched=True, private=True)
 
     @staticmethod
     def forward(model: Any, inputs: dict[str, torch.Tensor]) -> torch.Tensor:
         logits: torch.Tensor = model(**inputs).logits
         return logits
 
-    def prepare(self, row: Any) -> Picture[F]:
-        file, parameters = as_file(row, self.form)
-        form = parse(self.form, parameters)
-        image = to_rgb(read_image(file, upright=self._upright))
+    def _picture(self, image: Image.Image, options: Options) -> Picture[Options]:
         if max(image.size) > MAX_ASPECT_RATIO * min(image.size):
             raise refusal(f"The image's longer side is over {MAX_ASPECT_RATIO} times its shorter one")
-        return Picture(form, dict(self.processor(images=image, return_tensors="pt")), image.size)
+        return Picture(options, dict(self.processor(images=image, return_tensors="pt")), image.size)
 
-    def run(self, inputs: list[Picture[F]], context: Context) -> list[torch.Tensor]:
+    def _run(self, batch: list[Picture[Options]]) -> list[torch.Tensor]:
         # Some processors keep the aspect ratio. Padding them to one size would change the answers.
-        return in_groups(inputs, lambda picture: picture.tensors["pixel_values"].shape, self._run_together)
+        return in_groups(batch, lambda picture: picture.tensors["pixel_values"].shape, self._run_together)
 
-    def _run_together(self, pictures: list[Picture[F]]) -> list[torch.Tensor]:
+    @torch.inference_mode()
+    def _run_together(self, pictures: list[Picture[Options]]) -> list[torch.Tensor]:
         batch = (torch.cat([each.tensors[name] for each in pictures]) for name in self._names)
         return list(self._forward(*batch).float().cpu())
 
@@ -64,25 +67,29 @@ class _PictureTask(Task[Picture[F], torch.Tensor]):
         return self.forward(model, inputs | {"pixel_values": inputs["pixel_values"].to(model.dtype)})
 
 
-class ImageClassification(_PictureTask[LabelsForm]):
-    form = LabelsForm
+class ImageClassification(_PictureHandler):
     kind = transformers.AutoModelForImageClassification
 
-    def __init__(self, loader: Loader) -> None:
-        super().__init__(loader)
+    def build(self, loader: Loader) -> None:
+        super().build(loader)
         self._labels = Labels(self.model.config, loader.options.top_k)
 
-    def answer(self, prepared: Picture[LabelsForm], output: torch.Tensor) -> dict[str, float]:
-        return self._labels(output[None], prepared.form)[0]
+    def prepare(
+        self, inputs: Image.Image, top_k: PositiveInt | None = None, function_to_apply: Function | None = None
+    ) -> Picture[LabelsForm]:
+        return self._picture(inputs, LabelsForm(top_k=top_k, function_to_apply=function_to_apply))
+
+    def predict(self, batch: list[Picture[LabelsForm]]) -> list[Scores]:
+        outputs = zip(batch, self._run(batch), strict=True)
+        return [self._labels(logits[None], picture.options)[0] for picture, logits in outputs]
 
 
-class _Detections(NamedTuple):
+class _Predictions(NamedTuple):
     logits: torch.Tensor
     pred_boxes: torch.Tensor
 
 
-class ObjectDetection(_PictureTask[DetectionForm]):
-    form = DetectionForm
+class ObjectDetection(_PictureHandler):
     kind = transformers.AutoModelForObjectDetection
 
     @staticmethod
@@ -90,11 +97,19 @@ class ObjectDetection(_PictureTask[DetectionForm]):
         output = model(**inputs)
         return torch.cat([output.logits, output.pred_boxes], dim=2)
 
-    def answer(self, prepared: Picture[DetectionForm], output: torch.Tensor) -> list[dict[str, Any]]:
+    def prepare(
+        self, inputs: Image.Image, threshold: Annotated[float, Field(ge=0, le=1)] = 0.5
+    ) -> Picture[float]:
+        return self._picture(inputs, threshold)
+
+    def predict(self, batch: list[Picture[float]]) -> list[list[Detection]]:
+        return list(map(self._detections, batch, self._run(batch)))
+
+    def _detections(self, picture: Picture[float], output: torch.Tensor) -> list[Detection]:
         (found,) = self.processor.post_process_object_detection(
-            _Detections(output[None, :, :-4], output[None, :, -4:]),
-            prepared.form.threshold,
-            [prepared.size[::-1]],
+            _Predictions(output[None, :, :-4], output[None, :, -4:]),
+            threshold=picture.options,
+            target_sizes=[picture.size[::-1]],
         )
         columns = found["scores"].tolist(), found["labels"].tolist(), found["boxes"].int().tolist()
         names, corners = self.model.config.id2label, ("xmin", "ymin", "xmax", "ymax")
@@ -104,8 +119,7 @@ class ObjectDetection(_PictureTask[DetectionForm]):
         ]
 
 
-class ImageFeatures(_PictureTask[Form]):
-    form = Form
+class ImageFeatures(_PictureHandler):
     kind = transformers.AutoModel
 
     @staticmethod
@@ -115,5 +129,8 @@ class ImageFeatures(_PictureTask[Form]):
         vectors: torch.Tensor = output.last_hidden_state[:, 0] if pooled is None else pooled
         return vectors.flatten(1)
 
-    def answer(self, prepared: Picture[Form], output: torch.Tensor) -> np.ndarray:
-        return output.numpy()
+    def prepare(self, inputs: Image.Image) -> Picture[None]:
+        return self._picture(inputs, None)
+
+    def predict(self, batch: list[Picture[None]]) -> list[np.ndarray]:
+        return [vector.numpy() for vector in self._run(batch)]

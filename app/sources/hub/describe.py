@@ -1,27 +1,42 @@
-"""Turn `hf:ORG/NAME`, or a saved model's folder, into a model folder that the registry can resolve."""
+"""Turn `hf:ORG/NAME`, or a saved model's folder, into the handler and the settings that serve it."""
 
 import importlib.util
-import json
 from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 
-from app.archives.manifest import Manifest
 from app.archives.unpack import Checkpoint
 from app.config.extras import install_command
 from app.config.settings import ModelSettings, Settings
-from app.sources.hub.tasks import detect_task
+from relight.tasks import TaskName
 from workers.errors import InvalidModel
-from workers.hub import HANDLER, generation
-from workers.hub.options import HubOptions, TaskName
+from workers.hub.options import HubOptions
 
 PREFIX = "hf:"
 
 _LIBRARIES = ("transformers", "sentence_transformers")
+# Each has a module of its own, so that a model imports only the libraries of its task.
+_HANDLERS: dict[TaskName, str] = {
+    "embeddings": "text.embed:Embeddings",
+    "reranking": "text.rerank:Reranking",
+    "text-generation": "generation.handler:TextGeneration",
+    "text-classification": "text.classify:TextClassification",
+    "zero-shot-classification": "text.classify:ZeroShotClassification",
+    "token-classification": "text.entities:TokenClassification",
+    "question-answering": "text.questions:QuestionAnswering",
+    "summarization": "text.rewrite:Summarization",
+    "translation": "text.rewrite:Translation",
+    "automatic-speech-recognition": "speech:SpeechRecognition",
+    "image-classification": "vision:ImageClassification",
+    "object-detection": "vision:ObjectDetection",
+    "image-feature-extraction": "vision:ImageFeatures",
+}
 _BATCH_SIZES = {"embeddings": 32, "text-classification": 32, "token-classification": 32}
 _DEFAULT_BATCH_SIZE = 8  # In the other tasks, one request is already much work.
 _BATCH_DELAY_MS = 5
+# Each request is a call of its own, and `batch_size` of them generate together.
+_GENERATION = {"async_handler": True, "async_batching": True, "batch_size": 32, "max_batch_delay_ms": 0}
 
 
 def options_of(declared: ModelSettings) -> HubOptions:
@@ -47,22 +62,22 @@ def fetch(url: str, options: HubOptions, settings: Settings, checkpoint: Checkpo
     return Download(url.removeprefix(PREFIX), options, settings).run(checkpoint)
 
 
-def describe(name: str, saved: Path, task: TaskName | None, options: HubOptions, folder: Path) -> Manifest:
-    """Fill the empty `folder`. Serving from `saved` itself would put the repository's code on the path."""
-    task = task or options.task or detect_task(name, saved)
-    config: dict[str, Any] = {
-        "batchSize": _BATCH_SIZES.get(task, _DEFAULT_BATCH_SIZE),
-        "maxBatchDelay": _BATCH_DELAY_MS,
+def handler_for(task: TaskName) -> str:
+    return f"workers.hub.{_HANDLERS[task]}"
+
+
+def defaults_for(saved: Path, task: TaskName, options: HubOptions) -> dict[str, Any]:
+    """Fields of the model's spec. Its own settings may override them."""
+    defaults: dict[str, Any] = {
         "task": task,
-        "hub": {"task": task},
+        "saved_model": saved,
+        "batch_size": _BATCH_SIZES.get(task, _DEFAULT_BATCH_SIZE),
+        "max_batch_delay_ms": _BATCH_DELAY_MS,
     }
-    handler = HANDLER
     if task == "text-generation":
         if options.truncate:
             raise InvalidModel("config.hub.truncate does not go with text-generation: a prompt is never cut")
-        handler, config = generation.HANDLER, config | generation.MODEL_CONFIG
+        defaults |= _GENERATION
     if options.trust_remote_code or options.download_kernels:
-        config["isolation"] = "process"  # Placement has not read that code.
-    (folder / "model-config.yaml").write_text(json.dumps(config))
-    model = {"handler": handler, "serializedFile": str(saved), "configFile": "model-config.yaml"}
-    return Manifest.from_document({"runtime": "python", "model": model})
+        defaults["isolation"] = "process"  # Placement has not read that code.
+    return defaults

@@ -19,9 +19,10 @@ from app.sources.hub.files import CONFIG, MODULES, small_files, weight_files
 from app.sources.hub.tasks import detect_task
 from app.sources.progress import Transfer, transferring
 from app.sources.urls import DownloadFailed
+from relight.tasks import TaskName
 from workers.errors import InvalidModel, ModelNotFound
 from workers.failures import hide_url_secrets
-from workers.hub.options import HubOptions, TaskName
+from workers.hub.options import HubOptions
 
 log = logging.getLogger("relight.registry")
 

@@ -7,8 +7,8 @@ import yaml
 
 from app.archives.manifest import read_json
 from app.sources.hub.files import CARD, CONFIG, MODULES, WEIGHTS
+from relight.tasks import TaskName
 from workers.errors import InvalidModel
-from workers.hub.options import TaskName
 
 _OURS: dict[str, TaskName] = {name: name for name in get_args(TaskName)} | {
     "sentence-similarity": "embeddings",

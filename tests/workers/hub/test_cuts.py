@@ -76,6 +76,34 @@ def test_a_long_text_is_refused_unless_the_request_asks_to_cut_it(server, path, 
     assert (cut.status_code, cut.headers["x-truncated"]) == (200, "true")
 
 
+def test_a_query_or_a_form_is_honoured_and_anything_unread_is_refused(server):
+    def post(path, **request):
+        return server.client.post(f"/predictions/{path}", **request)
+
+    assert post("cuts?truncate=false", content=LONG).status_code == 400
+    assert len(post("embed?dimensions=4", content="a").json()) == 4
+    assert len(post("label", data={"data": "a", "top_k": "1"}).json()) == 1
+    events = post("write?max_new_tokens=3", content="a", headers={"Accept": EVENTS})
+    assert json.loads(events.text.splitlines()[-1])["completion_tokens"] == 3
+    broken = {"content": str({"inputs": "a"}), "headers": {"Content-Type": "application/json"}}
+    for model in "embed", "summary", "write":
+        assert post(model, **broken).status_code == 422
+        unknown = post(f"{model}?colour=red", content="a")
+        assert (unknown.status_code, "colour" in unknown.text) == (422, True)
+
+
+def test_kserves_protocols_need_no_envelope_and_count_every_text(server):
+    texts = ["a", "b c"]
+    plain = server.predict("label", json={"inputs": texts, "top_k": 1})
+    expected = [pytest.approx(each, abs=1e-5) for each in plain.json()]
+    v1 = server.client.post("/v1/models/label:predict", json={"instances": texts, "parameters": {"top_k": 1}})
+    tensor = {"name": "inputs", "datatype": "BYTES", "shape": [2], "data": texts}
+    v2 = server.client.post("/v2/models/label/infer", json={"inputs": [tensor], "parameters": {"top_k": 1}})
+    assert v1.json()["predictions"] == expected
+    assert list(map(json.loads, v2.json()["outputs"][0]["data"])) == expected
+    assert {each.headers["x-input-tokens"] for each in (plain, v1, v2)} == {"7"}
+
+
 def test_a_text_that_just_fits_is_not_marked(server):
     fits, over = (server.predict("cuts", json=["a " * count]) for count in (62, 63))
     assert ("x-truncated" in fits.headers, over.headers["x-truncated"]) == (False, "true")
@@ -122,8 +150,8 @@ def test_every_form_of_reply_has_one_default_length_and_says_what_ended_it(serve
 
 
 def test_the_header_tells_of_any_row_of_an_envelope_that_was_cut(server):
-    first = server.predict("write", json={"prompt": "a", "max_tokens": 5, "stream": False}).text[:1]
-    stops, runs_on = {"prompt": "a", "stop": first}, {"prompt": "a", "max_tokens": 2}
+    first = server.predict("write", json={"prompt": "a", "max_new_tokens": 5, "stream": False}).text[:1]
+    stops, runs_on = {"prompt": "a", "stop": first}, {"prompt": "a", "max_new_tokens": 2}
     for rows, reason in ([stops], "stop"), ([runs_on, stops], "length"):
         response = server.predict("rows", json={"instances": rows})
         assert response.headers["x-finish-reason"] == reason

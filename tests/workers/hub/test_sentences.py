@@ -181,14 +181,14 @@ def test_the_rows_of_one_envelope_count_towards_one_answer(tmp_path):
     served = Served(tmp_path, max_response_size=2000, envelope="json")
     assert np.shape(served({"instances": ["a"] * 3})["predictions"]) == (3, 16)
     with pytest.raises(ValueError, match=r"^400 .* max_response_size is 2000"):
-        served({"instances": ["a"] * 5})
+        served({"instances": ["a"] * 7})
 
 
 def test_a_batch_that_runs_in_parts_keeps_its_order(tmp_path, monkeypatch):
     tiny.save(tmp_path)
     served = Served(tmp_path, hub=CUT)
     whole = served(TEXTS)
-    monkeypatch.setattr("workers.hub.text.base.PROGRESS_TOKENS", 8)
+    monkeypatch.setattr("workers.hub.text.encoders.PROGRESS_TOKENS", 8)
     first, second = served.send(TEXTS[:4], TEXTS[4:])
     assert np.array(json.loads(first.body) + json.loads(second.body)) == same(whole)
 
@@ -213,5 +213,5 @@ def test_reranking_is_the_librarys(st, tmp_path, architecture, settings):
     assert served({"query": "pets", "documents": TEXTS}) == [
         {"index": each["corpus_id"], "score": pytest.approx(each["score"], abs=1e-4)} for each in ranked
     ]
-    (raw,) = served({"query": "pets", "documents": TEXTS, "top_n": 1, "function_to_apply": "none"})
+    (raw,) = served({"query": "pets", "documents": TEXTS, "top_k": 1, "function_to_apply": "none"})
     assert 1 / (1 + np.exp(-raw["score"])) == pytest.approx(ranked[0]["score"], abs=1e-4)

@@ -1,11 +1,13 @@
 """Real hub models on the fast paths."""
 
 from concurrent.futures import ThreadPoolExecutor
-from importlib import import_module
+from functools import partialmethod
+from pkgutil import resolve_name
 
 import pytest
 import torch
 
+from app.sources.hub.describe import handler_for
 from examples.archiver import download
 from tests.app.cli.commands import Serve
 from tests.support.cuda_graphs import Card
@@ -14,6 +16,8 @@ from ts.context import Context
 from workers.hub.forms import Truncation
 from workers.optimize import Optimizer, precision
 from workers.optimize import model as fast_model
+from workers.optimize.model import FastModel
+from workers.spec import ModelSpec
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
@@ -24,15 +28,15 @@ TEXTS = ["thanks", "No", "Paris", "Café ☕ 東京", "Two hours that I will nev
 
 def load(repository, task, level):
     """The text model of a hub handler, and its optimizer."""
-    folder = str(download(repository))
-    manifest, config = {"model": {"serializedFile": folder}}, {"hub": {"task": task}}
-    context = Context("m", folder, manifest, 32, None, "0", True, None, config)
-    context.system_properties.update(device="cpu", optimize=level, max_response_size=2**30)
-    (handler := import_module("workers.hub.handler").HubHandler()).initialize(context)
+    folder = download(repository)
+    spec = ModelSpec(name="m", model_dir=folder, handler=handler_for(task), task=task, saved_model=folder)
+    context = Context("m", str(folder), None, 32, None, "0", True, None, {})
+    context.system_properties.update(device="cpu", optimize=level)
+    (handler := resolve_name(spec.handler)()).load(spec, context)
 
     def run(texts):
-        tokens = handler._task.encoder.tokenize(texts, Truncation(truncate=True))
-        return handler._task.encoder.forward(tokens.texts, **dict(tokens.constants))
+        tokens = handler.encoder.tokenize(texts, Truncation(truncate=True))
+        return handler.encoder.forward(tokens.texts, **dict(tokens.constants))
 
     return run, Optimizer.of(context)
 
@@ -50,8 +54,8 @@ def test_int8_keeps_even_the_shortest_texts_at_a_cosine_of_0_98(monkeypatch):
 def test_the_librarys_models_can_be_recorded_and_bucketed(monkeypatch, repository, task):
     texts = TEXTS if task == "embeddings" else [("Was it good?", text) for text in TEXTS]
     plain, _ = load(repository, task, "off")
-    recorder, real = Card(), Optimizer.model
-    monkeypatch.setattr(Optimizer, "model", lambda *args, **kw: real(*args, **kw, recorder=recorder))
+    recorder = Card()
+    monkeypatch.setattr(FastModel, "__init__", partialmethod(FastModel.__init__, recorder=recorder))
     graphed, optimizer = load(repository, task, "exact")
     for count in (6, 5, 6, 5, 6):
         texts = texts[1:] + texts[:1]
@@ -78,7 +82,7 @@ def test_helpers_prepare_a_hub_models_requests_and_change_no_answer():
                 list(pool.map(lambda body, name=name: server.predict(name, content=body), sent))
                 for name in (f"{kind}0", f"{kind}2")
             )
-            assert [each.status_code for each in staged] == ([200] * 6 + [400]) * 3
+            assert [each.status_code for each in staged] == ([200] * 6 + [422]) * 3
             for one, other in zip(alone, staged, strict=True):
                 assert other.json() == (pytest.approx(one.json(), abs=1e-4) if one.is_success else one.json())
             report = server.describe(f"{kind}2")["handler"]["optimizations"]

@@ -9,6 +9,7 @@ from importlib.metadata import distribution
 from pathlib import Path
 
 import cohere
+import jsonschema
 import numpy as np
 import openai
 import pytest
@@ -37,6 +38,7 @@ MODELS = {
 }
 OPTIONS = {"summary": {"task": "summarization"}, "enveloped": {"envelope": "kservev2"}}
 OPTIONS |= {name: {"config": {"hub": {"truncate": True}}} for name in ("sentiment", "embed", "rerank")}
+JSON = {"Content-Type": "application/json"}
 ADA = "Ada Lovelace lived in London."
 TOWER = "The tower is 330 metres tall. It was finished in 1889, and was the tallest in the world until 1930."
 TEXTS = [
@@ -130,7 +132,7 @@ def test_the_most_texts_that_a_request_may_hold_are_answered_or_refused_first(se
 def test_vectors_are_plain_numbers_inside_an_envelope(server, vectors):
     tensor = {"name": "text", "datatype": "BYTES", "shape": [1], "data": TEXTS[:1]}
     (output,) = server.client.post("/v2/models/enveloped/infer", json={"inputs": [tensor]}).json()["outputs"]
-    assert (output["datatype"], output["shape"], output["data"]) == ("FP64", [384], vectors[0])
+    assert (output["datatype"], output["shape"], output["data"]) == ("FP32", [384], vectors[0])
 
 
 def test_reranking(server, transformers):
@@ -299,29 +301,35 @@ def test_image_features(server, transformers):
 
 
 @pytest.mark.parametrize(
-    ("model", "request_", "message"),
+    ("model", "request_", "status", "message"),
     [
-        ("sentiment", {"content": b""}, "inputs"),
-        ("sentiment", {"content": b'{"inputs": "a"'}, "not valid"),
-        ("sentiment", {"content": b'{"inputs": "\\ud800"}'}, "inputs"),
-        ("sentiment", {"json": {"input_s": "a"}}, "input_s"),
-        ("embed", {"json": {"inputs": ["a"] * 2049}}, "2048"),
-        ("rerank", {"json": {"query": "a"}}, "documents"),
-        ("entities", {"json": {"inputs": "a", "parameters": {"stride": 500}}}, "stride: at most 256"),
-        ("questions", {"json": {"question": "a " * 300, "context": "b"}}, "question: it takes 303 tokens"),
-        ("questions", {"json": {"question": "a", "context": " "}}, "context: it has no words"),
-        ("summary", {"json": {"inputs": "a", "parameters": {"max_new_tokens": 5000}}}, "at most 1024"),
-        ("translate", {"json": {"inputs": "a", "parameters": {"tgt_lang": "xx"}}}, "en to de, en to fr"),
-        ("translate", {"content": "word " * 600}, "this model takes 512"),
-        ("speech", {"content": b"not a recording"}, "not a WAV, FLAC, MP3 or Ogg"),
-        ("speech", {"json": {"inputs": "QQ==", "parameters": {"language": "xx"}}}, "language"),
-        ("objects", {"json": {"inputs": "QQ==", "parameters": {"threshold": 2}}}, "threshold"),
-        ("resnet", {"content": b"not an image"}, "image"),
+        ("sentiment", {"content": b""}, 422, "inputs"),
+        ("sentiment", {"content": b'{"inputs": "a"', "headers": JSON}, 422, "Invalid JSON"),
+        ("sentiment", {"content": b'{"inputs": "\\ud800"}'}, 422, "inputs"),
+        ("sentiment", {"json": {"input_s": "a"}}, 422, "input_s"),
+        ("embed", {"json": {"inputs": ["a"] * 2049}}, 422, "2048"),
+        ("rerank", {"json": {"query": "a"}}, 422, "documents"),
+        ("entities", {"json": {"inputs": "a", "parameters": {"stride": 500}}}, 400, "stride: at most 256"),
+        (
+            "questions",
+            {"json": {"question": "a " * 300, "context": "b"}},
+            400,
+            "it takes 303 tokens",
+        ),
+        ("questions", {"json": {"question": "a", "context": " "}}, 400, "context: it has no words"),
+        ("summary", {"json": {"inputs": "a", "parameters": {"max_new_tokens": 5000}}}, 400, "at most 1024"),
+        ("translate", {"json": {"inputs": "a", "parameters": {"tgt_lang": "xx"}}}, 400, "en to de, en to fr"),
+        ("translate", {"content": "word " * 600}, 400, "this model takes 512"),
+        ("speech", {"content": b"not a recording"}, 400, "not a WAV, FLAC, MP3 or Ogg"),
+        ("speech", {"json": {"inputs": "QQ==", "parameters": {"language": "xx"}}}, 400, "language"),
+        ("objects", {"content": png(Image.new("RGB", (8, 8))), "params": {"threshold": 2}}, 422, "threshold"),
+        ("resnet", {"content": b"not an image"}, 422, "image"),
     ],
+    ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_bad_input_is_a_400_that_names_the_cause(server, model, request_, message):
+def test_bad_input_is_refused_with_its_cause(server, model, request_, status, message):
     response = server.predict(model, **request_)
-    assert (response.status_code, message in response.json()["message"]) == (400, True), response.text
+    assert (response.status_code, message in response.json()["message"]) == (status, True), response.text
 
 
 def test_inference_client_reads_each_tasks_answer(server):
@@ -375,7 +383,22 @@ def test_embed_refuses_to_truncate_and_leaves_out_normalising_when_asked(server)
 def test_one_bad_request_spoils_no_other_in_its_batch(server):
     with ThreadPoolExecutor(3) as threads:
         responses = threads.map(lambda text: server.predict("sentiment", json=[text]), ["Good", 7, "Bad"])
-    assert [response.status_code for response in responses] == [200, 400, 200]
+    assert [response.status_code for response in responses] == [200, 422, 200]
+
+
+@pytest.mark.parametrize(
+    "model", ["sentiment", "embed", "rerank", "entities", "questions", "translate", "resnet"]
+)
+def test_a_models_example_and_its_answer_fit_its_schemas(server, model):
+    document = server.client.get("/openapi.json").json()
+    operation = document["paths"][f"/predictions/{model}"]["post"]
+    takes, gives = (
+        each["content"]["application/json"]
+        for each in (operation["requestBody"], operation["responses"]["200"])
+    )
+    answer = server.predict(model, json=takes["example"]).raise_for_status().json()
+    for value, schema in (takes["example"], takes["schema"]), (answer, gives["schema"]):
+        jsonschema.validate(value, schema | {"components": document["components"]})
 
 
 def test_the_printed_curl_lines_work(server):

@@ -7,6 +7,7 @@ from importlib import import_module
 import numpy as np
 import pytest
 
+from relight import HTTPError
 from tests.workers.hub import tiny
 from tests.workers.hub.sounds import RATE, recording, speech
 from tests.workers.hub.tiny import Served
@@ -114,8 +115,7 @@ def test_speech_with_a_ctc_model(transformers, tmp_path, repeats):
     ],
 )
 def test_a_recording_that_no_model_should_hear_is_refused(samples, message):
-    from ts.utils.util import PredictionException
     from workers.hub.audio import read_audio
 
-    with pytest.raises(PredictionException, match=message):
+    with pytest.raises(HTTPError, match=message):
         read_audio(recording(samples, "WAV"), RATE, max_seconds=2)

@@ -5,9 +5,9 @@ import string
 from importlib import import_module
 from types import SimpleNamespace
 
+from app.sources.hub.describe import handler_for
 from app.sources.hub.tasks import detect_task
 from workers.handling.handler import Handler
-from workers.hub import HANDLER
 from workers.messages import Field, Request
 from workers.outcome import Fault
 from workers.spec import ModelSpec
@@ -40,38 +40,25 @@ def change_json(file, **values):
     file.write_text(json.dumps(json.loads(file.read_text()) | values))
 
 
-class Served:
+class InProcess:
     """Raises RuntimeError, with the cause, if the model does not load."""
 
-    def __init__(self, folder, task=None, hub=None, **settings):
-        hub = {"task": task or detect_task("tiny", folder)} | (hub or {})
-        manifest = {"model": {"serializedFile": str(folder)}}
-        spec = ModelSpec(
-            name="tiny",
-            version="1",
-            model_dir=folder,
-            handler=HANDLER,
-            manifest=manifest,
-            yaml_config={"hub": hub},
-            **settings,
-        )
-        self._handler = Handler(spec, "cpu")
-        self._handler.open_line = None  # Hub handlers call no other model.
-        loaded = self._handler.load(1)
+    def __init__(self, spec):
+        self.handler = Handler(spec, "cpu", None)  # Hub handlers call no other model.
+        loaded = self.handler.load(1)
         if loaded.fault:
             raise RuntimeError(loaded.fault.failure.message)
-        self.about = loaded.about
+        self.description = loaded.description
 
     def send(self, *bodies, headers=()):
-        """The replies to one batch. A fault is raised as a ValueError that starts with its status."""
-        fields = [
-            Field("body", body)
-            if isinstance(body, bytes)
-            else Field("body", json.dumps(body).encode(), "application/json")
-            for body in bodies
-        ]
+        """The replies to one batch. A fault is raised as a ValueError that starts with its status.
+
+        A body is bytes, a value to send as JSON, or a tuple of fields.
+        """
         nobody = SimpleNamespace(send=lambda pieces: None, departed=list)
-        outcome = self._handler.run([Request("id", [field], list(headers)) for field in fields], nobody, 1)
+        outcome = self.handler.run(
+            [Request("id", _fields(each), list(headers)) for each in bodies], nobody, 1
+        )
         for fault in [outcome.fault, *outcome.results]:
             if isinstance(fault, Fault):
                 raise ValueError(f"{fault.status} {fault.message} {fault.failure or ''}")
@@ -79,3 +66,18 @@ class Served:
 
     def __call__(self, body):
         return json.loads(self.send(body)[0].body)
+
+
+class Served(InProcess):
+    def __init__(self, folder, task=None, hub=None, **settings):
+        task = task or detect_task("tiny", folder)
+        settings |= {"task": task, "saved_model": folder, "yaml_config": {"hub": hub or {}}}
+        super().__init__(ModelSpec(name="tiny", model_dir=folder, handler=handler_for(task), **settings))
+
+
+def _fields(body):
+    if isinstance(body, tuple):
+        return list(body)
+    if isinstance(body, bytes):
+        return [Field("body", body)]
+    return [Field("body", json.dumps(body).encode(), "application/json")]

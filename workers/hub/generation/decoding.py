@@ -13,8 +13,8 @@ from workers.hub import FinishReason
 from workers.hub.generation.sampling import Sampling
 from workers.hub.generation.text import NewText
 
-# A call takes this many turns of the event loop to start, and the next step would hold up each of them.
-_TURNS_BETWEEN_STEPS = 4
+# A new call needs this many iterations of the event loop to start, and a step would delay each of them.
+_ITERATIONS_BETWEEN_STEPS = 4
 _PROGRESS_EVERY_S = 0.25
 
 
@@ -117,7 +117,7 @@ class Decoder:
         try:
             await asyncio.sleep(self._backend.gather_s)
             while self._running:
-                for _ in range(_TURNS_BETWEEN_STEPS):
+                for _ in range(_ITERATIONS_BETWEEN_STEPS):
                     await asyncio.sleep(0)
                 self._drop_the_finished()
                 for prompt, token in self._backend.step() if self._running else ():

@@ -1,10 +1,10 @@
 """A request for generated text."""
 
-from typing import Annotated, Any, Self
+from typing import Annotated, Self
 
-from pydantic import AliasChoices, BeforeValidator, Field, NonNegativeInt, PositiveInt, model_validator
+from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, model_validator
 
-from workers.hub.forms import MAX_TEXT_CHARS, MAX_TEXTS, Form, Text
+from workers.hub.forms import MAX_TEXT_CHARS, MAX_TEXTS, Form, Text, listed
 
 MAX_STOPS = 16
 MAX_STOP_CHARS = 256
@@ -12,20 +12,13 @@ MAX_STOP_CHARS = 256
 _StopList = Annotated[
     list[Annotated[str, Field(min_length=1, max_length=MAX_STOP_CHARS)]], Field(max_length=MAX_STOPS)
 ]
-_Stops = Annotated[
-    _StopList,
-    BeforeValidator(
-        lambda value: [value] if isinstance(value, str) else value, json_schema_input_type=str | _StopList
-    ),
-]
+_Stops = Annotated[_StopList, BeforeValidator(listed, json_schema_input_type=str | _StopList)]
 
 
 class Settings(Form):
     """How to generate. None leaves a setting to the model."""
 
-    max_new_tokens: PositiveInt | None = Field(
-        None, validation_alias=AliasChoices("max_new_tokens", "max_tokens")
-    )
+    max_new_tokens: PositiveInt | None = None
     do_sample: bool | None = None
     temperature: float | None = Field(None, ge=0, le=100)
     top_k: NonNegativeInt | None = None
@@ -40,23 +33,16 @@ class Settings(Form):
 
 class Message(Form):
     role: Text
-    content: str = Field(max_length=MAX_TEXT_CHARS)  # An empty reply comes back in the next turn's history.
+    content: str = Field(
+        max_length=MAX_TEXT_CHARS
+    )  # An empty reply comes back in the history of the next request.
     name: str | None = Field(None, max_length=256)  # The speaker's, for a template that shows it.
 
 
 class GenerateForm(Settings):
-    prompt: Text | None = Field(None, validation_alias=AliasChoices("prompt", "inputs"))
+    prompt: Text | None = None
     messages: list[Message] | None = Field(None, min_length=1, max_length=MAX_TEXTS)
     stream: bool = True
-
-    @model_validator(mode="before")
-    @classmethod
-    def _chat_as_inputs(cls, values: dict[str, Any]) -> dict[str, Any]:
-        """As in transformers' pipeline, `inputs` may be a conversation."""
-        inputs = values.get("inputs")
-        if isinstance(inputs, list) and inputs and isinstance(inputs[0], dict) and "messages" not in values:
-            return {"messages" if name == "inputs" else name: value for name, value in values.items()}
-        return values
 
     @model_validator(mode="after")
     def _one_input(self) -> Self:

@@ -6,7 +6,7 @@ from typing import Any
 from workers.hub.generation.decoding import Prompt
 from workers.hub.generation.form import GenerateForm
 from workers.hub.generation.sampling import Sampling
-from workers.hub.inputs import refusal
+from workers.hub.task import refusal
 
 _INLINE_CHARS = 2**14  # A longer text is tokenized in a thread, so that it holds up nobody's tokens.
 

@@ -15,6 +15,7 @@ from workers.hub.loading.kernels import allow_downloads
 from workers.hub.loading.weights import apply_adapter, check_weights
 from workers.hub.options import HubOptions
 from workers.optimize.sharing import share_weights
+from workers.spec import ModelSpec
 
 _NO_LIMIT = 1_000_000  # Tokenizers give a huge length for "unknown".
 _DEFAULT_TOKEN_LIMIT = 8192
@@ -22,22 +23,22 @@ _DEFAULT_TOKEN_LIMIT = 8192
 
 @dataclass(frozen=True)
 class Loader:
+    spec: ModelSpec
     saved: Path
-    folder: Path  # What the libraries are shown of it.
+    folder: Path  # The view of `saved` that the libraries load from.
     device: str
     options: HubOptions
     context: Context
 
     @classmethod
     @contextlib.contextmanager
-    def of(cls, context: Context) -> Iterator[Self]:
-        assert context.manifest is not None and context.model_yaml_config is not None
+    def of(cls, spec: ModelSpec, context: Context) -> Iterator[Self]:
+        assert spec.saved_model is not None
         transformers.logging.disable_progress_bar()  # It would end up in the log.
-        saved = Path(context.manifest["model"]["serializedFile"])
-        options = HubOptions.model_validate(context.model_yaml_config["hub"])
+        options = HubOptions.model_validate(spec.yaml_config.get("hub", {}))
         allow_downloads(options.download_kernels)
-        with local_view(saved, options) as folder:
-            yield cls(saved, folder, context.system_properties["device"], options, context)
+        with local_view(spec.saved_model, options) as folder:
+            yield cls(spec, spec.saved_model, folder, context.system_properties["device"], options, context)
 
     @property
     def dtype(self) -> str:
@@ -88,7 +89,7 @@ class Loader:
     def _whole(self, kind: Any, dtype: str, subfolder: str = "") -> Any:
         model, report = self.pretrained(kind, dtype=dtype, subfolder=subfolder, output_loading_info=True)
         apply_adapter(model, self.saved / subfolder)
-        check_weights(model, report, self.options.task)
+        check_weights(model, report, self.spec.task)
         return model
 
 

@@ -1,47 +1,48 @@
 """Text classification, with the model's labels or with the request's. Both answer `{label: score}`."""
 
-from typing import Any
-
 import numpy as np
 import torch
 import transformers
 
-from workers.hub.forms import MAX_TEXT_CHARS, MAX_TEXTS, ClassifyForm, ZeroShotForm
-from workers.hub.inputs import as_object, parse, refusal
-from workers.hub.labels import Labels
+from relight import Request
+from workers.description import Facts
+from workers.hub.forms import MAX_TEXT_CHARS, MAX_TEXTS, ClassifyForm, ZeroShotForm, like, listed
+from workers.hub.labels import Labels, Scores
 from workers.hub.loading import Loader
-from workers.hub.text.base import Asked, TextTask, sent_a_list
+from workers.hub.task import HubHandler, refusal
 from workers.hub.text.encoders import PlainEncoder, logits_of
-from workers.hub.text.tokens import Tokens
+from workers.hub.text.tokens import Tokenized, Tokens
 
 MAX_PAIRED_CHARS = 10 * MAX_TEXT_CHARS  # Each text is tokenized again for each label.
 
 
-class TextClassification(TextTask[Asked[ClassifyForm]]):
-    def __init__(self, loader: Loader) -> None:
+class TextClassification(HubHandler):
+    def build(self, loader: Loader) -> Facts:
         self.encoder = PlainEncoder(loader, transformers.AutoModelForSequenceClassification, logits_of)
         self._labels = Labels(self.encoder.model.config, loader.options.top_k)
+        return self.encoder.facts()
 
-    def prepare(self, row: Any) -> Asked[ClassifyForm]:
-        values = as_object(row, "inputs")
-        form = parse(ClassifyForm, values)
-        if form.text_pair and len(form.text_pair) != len(form.inputs):
+    def prepare(self, form: ClassifyForm, request: Request) -> Tokenized[ClassifyForm]:
+        texts = listed(form.inputs)
+        if form.text_pair and len(form.text_pair) != len(texts):
             raise refusal("text_pair must have one text for each of the inputs")
-        pairs = list(zip(form.inputs, form.text_pair, strict=True)) if form.text_pair else None
-        return Asked(form, self.encoder.tokenize(pairs or form.inputs, form), sent_a_list(values))
+        request.reserve(size=len(texts) * self._labels.most_bytes(form))
+        pairs = list(zip(texts, form.text_pair, strict=True)) if form.text_pair else None
+        return Tokenized(form, self.encoder.tokenize(pairs or texts, form))
 
-    def answer(self, prepared: Asked[ClassifyForm], output: np.ndarray) -> Any:
-        answers = self._labels(torch.from_numpy(output), prepared.form)
-        return answers if prepared.as_list else answers[0]
+    def predict(
+        self, batch: list[Tokenized[ClassifyForm]], requests: list[Request]
+    ) -> list[Scores | list[Scores]]:
+        return [
+            like(form.inputs, self._labels(torch.from_numpy(logits), form))
+            for (form, _), logits in zip(batch, self.encoder.run(batch, requests), strict=True)
+        ]
 
-    def most_reply_bytes(self, prepared: Asked[ClassifyForm], number_bytes: int) -> int:
-        return len(prepared.tokens.texts) * self._labels.most_bytes(prepared.form)
 
-
-class ZeroShotClassification(TextTask[Asked[ZeroShotForm]]):
+class ZeroShotClassification(HubHandler):
     """A model that judges entailment is asked whether each text implies each label."""
 
-    def __init__(self, loader: Loader) -> None:
+    def build(self, loader: Loader) -> Facts:
         self.encoder = PlainEncoder(loader, transformers.AutoModelForSequenceClassification, logits_of)
         self._pipeline = transformers.ZeroShotClassificationPipeline(
             model=self.encoder.model, tokenizer=self.encoder.tokenizer, device=loader.device
@@ -51,16 +52,16 @@ class ZeroShotClassification(TextTask[Asked[ZeroShotForm]]):
             raise ValueError(
                 f"zero-shot classification needs a label for entailment, and the model has {labels}"
             )
+        return self.encoder.facts()
 
-    def prepare(self, row: Any) -> Asked[ZeroShotForm]:
-        values = as_object(row, "inputs")
-        form = parse(ZeroShotForm, values)
+    def prepare(self, form: ZeroShotForm) -> Tokenized[ZeroShotForm]:
+        texts = listed(form.inputs)
         labels = form.candidate_labels = list(dict.fromkeys(form.candidate_labels))
         if form.hypothesis_template.count("{}") != 1:
             raise refusal("hypothesis_template: it needs one {} where the label goes")
-        if len(labels) * len(form.inputs) > MAX_TEXTS:
+        if len(labels) * len(texts) > MAX_TEXTS:
             raise refusal(f"A request may have at most {MAX_TEXTS} pairs of a text and a label")
-        if len(labels) * sum(map(len, form.inputs)) > MAX_PAIRED_CHARS:
+        if len(labels) * sum(map(len, texts)) > MAX_PAIRED_CHARS:
             raise refusal(
                 f"The texts' characters times the number of labels may be at most {MAX_PAIRED_CHARS}"
             )
@@ -69,19 +70,27 @@ class ZeroShotClassification(TextTask[Asked[ZeroShotForm]]):
         tokenizer, room = self.encoder.tokenizer, self.encoder.max_tokens // 2
         if max(Tokens.of(tokenizer(hypotheses, verbose=False)).lengths) > room:
             raise refusal(f"candidate_labels: a label in its template may have at most {room} tokens")
-        pairs = [(text, hypothesis) for text in form.inputs for hypothesis in hypotheses]
+        pairs = [(text, hypothesis) for text in texts for hypothesis in hypotheses]
         # The longer side of a pair is cut first, so a hypothesis that fits in half of the room stays whole.
-        return Asked(form, self.encoder.tokenize(pairs, form), sent_a_list(values))
+        return Tokenized(form, self.encoder.tokenize(pairs, form))
 
-    def answer(self, prepared: Asked[ZeroShotForm], output: np.ndarray) -> Any:
-        form = prepared.form
-        logits = torch.from_numpy(output).reshape(len(form.inputs), len(form.candidate_labels), 1, -1)
+    def predict(
+        self, batch: list[Tokenized[ZeroShotForm]], requests: list[Request]
+    ) -> list[Scores | list[Scores]]:
+        return [
+            like(form.inputs, self._scores(form, logits))
+            for (form, _), logits in zip(batch, self.encoder.run(batch, requests), strict=True)
+        ]
+
+    def _scores(self, form: ZeroShotForm, output: np.ndarray) -> list[Scores]:
+        texts = listed(form.inputs)
+        logits = torch.from_numpy(output).reshape(len(texts), len(form.candidate_labels), 1, -1)
         answers = []
-        for text, rows in zip(form.inputs, logits, strict=True):
+        for text, rows in zip(texts, logits, strict=True):
             judged = [
                 {"sequence": text, "candidate_label": label, "logits": row}
                 for label, row in zip(form.candidate_labels, rows, strict=True)
             ]
             ranked = self._pipeline.postprocess(judged, multi_label=form.multi_label)
             answers.append(dict(zip(ranked["labels"], ranked["scores"], strict=True)))
-        return answers if prepared.as_list else answers[0]
+        return answers

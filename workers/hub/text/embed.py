@@ -6,16 +6,20 @@ import numpy as np
 import torch
 import transformers
 
-from workers.hub.forms import EmbedForm, Truncation
-from workers.hub.inputs import as_object, parse, refusal
+from relight import Request
+from workers.description import Facts
+from workers.hub.forms import EmbedForm, like, listed
 from workers.hub.loading import Loader
-from workers.hub.text.base import Asked, TextTask, sent_a_list
-from workers.hub.text.encoders import PlainEncoder
+from workers.hub.task import HubHandler, refusal
+from workers.hub.text.encoders import Encoder, PlainEncoder
 from workers.hub.text.sentences import load_sentence_model, sentence_encoder, sentence_model_type
+from workers.hub.text.tokens import Tokenized
 
 
-class Embeddings(TextTask[Asked[EmbedForm]]):
-    def __init__(self, loader: Loader) -> None:
+class Embeddings(HubHandler):
+    encoder: Encoder
+
+    def build(self, loader: Loader) -> Facts:
         self._normalizes = False
         width = None
         match sentence_model_type(loader):
@@ -27,36 +31,35 @@ class Embeddings(TextTask[Asked[EmbedForm]]):
                 self.encoder = PlainEncoder(loader, kind, _mean_of_tokens, vectors=True)
             case other:
                 raise ValueError(f"a {other} of sentence-transformers gives no single dense vector")
-        with torch.inference_mode():
-            sample = self.encoder.tokenize(["width"], Truncation(truncate=True))
-            (vectors,) = self._run([sample], loader.context)
+        form = EmbedForm(inputs="width", truncate=True)
+        (vectors,) = self.encoder.run([Tokenized(form, self.encoder.tokenize(["width"], form))], [Request()])
         self._width: int = vectors[:, :width].shape[1]
+        return self.encoder.facts(dimensions=self._width)
 
-    def prepare(self, row: Any) -> Asked[EmbedForm]:
-        values = as_object(row, "inputs")
-        form = parse(EmbedForm, values)
+    def prepare(self, form: EmbedForm, request: Request) -> Tokenized[EmbedForm]:
         if form.prompt_name is not None and form.prompt_name not in self.encoder.prompt_names:
             raise refusal(f"prompt_name: this model's prompts are {list(self.encoder.prompt_names)}")
         if (form.dimensions or 0) > self._width:
             raise refusal(f"dimensions: this model's vectors have {self._width}")
-        return Asked(form, self.encoder.tokenize(form.inputs, form, form.prompt_name), sent_a_list(values))
+        texts = listed(form.inputs)
+        # One more number for each vector covers its brackets.
+        request.reserve(numbers=len(texts) * ((form.dimensions or self._width) + 1))
+        return Tokenized(form, self.encoder.tokenize(texts, form, form.prompt_name))
 
-    def answer(self, prepared: Asked[EmbedForm], output: np.ndarray) -> np.ndarray:
-        form = prepared.form
+    def predict(self, batch: list[Tokenized[EmbedForm]], requests: list[Request]) -> list[np.ndarray]:
+        return [
+            like(form.inputs, self._vectors(form, output))
+            for (form, _), output in zip(batch, self.encoder.run(batch, requests), strict=True)
+        ]
+
+    def _vectors(self, form: EmbedForm, output: np.ndarray) -> np.ndarray:
         if self._normalizes and form.normalize is None:
             output = _unit_length(output)
         vectors = output[:, : form.dimensions or self._width]
         shortened = form.dimensions not in (None, self._width)
         if shortened if form.normalize is None else form.normalize:
             vectors = _unit_length(vectors)
-        return vectors if prepared.as_list else vectors[0]
-
-    def about(self) -> dict[str, Any]:
-        return super().about() | {"dimensions": self._width}
-
-    def most_reply_bytes(self, prepared: Asked[EmbedForm], number_bytes: int) -> int:
-        # One more for each vector covers its brackets.
-        return len(prepared.tokens.texts) * ((prepared.form.dimensions or self._width) + 1) * number_bytes
+        return vectors
 
     def _load_sentence_model(self, loader: Loader) -> Any:
         """Return the width that the model cuts its vectors to, if it has one."""
@@ -64,7 +67,7 @@ class Embeddings(TextTask[Asked[EmbedForm]]):
         from sentence_transformers.sentence_transformer.modules import Normalize
 
         model = load_sentence_model(loader, SentenceTransformer)
-        # `answer` takes over this last step, so that a request can ask for the vector without it.
+        # `_vectors` takes over this last step, so that a request can ask for the vector without it.
         self._normalizes = type(model[-1]) is Normalize
         if self._normalizes:
             del model[-1]

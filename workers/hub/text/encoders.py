@@ -2,21 +2,27 @@
 
 import abc
 import functools
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
+from relight import Request
+from workers.description import Facts
 from workers.hub.forms import Truncation
 from workers.hub.loading import Loader
 from workers.hub.task import in_groups
 from workers.hub.text.tokens import Tokens
 from workers.optimize import Optimizer
+from workers.optimize.text import text_model
 
 Pair = tuple[str, str]
 Step = Callable[..., torch.Tensor]  # From a model, a padded batch and any constants, to a row for each text.
 
 MAX_WINDOW_TOKENS = 512
+PROGRESS_TOKENS = 65_536  # A batch with more than this reports its progress as it goes.
 
 
 class Encoder(abc.ABC):
@@ -31,6 +37,33 @@ class Encoder(abc.ABC):
         self, texts: Sequence[str | Pair], form: Truncation, prompt_name: str | None = None
     ) -> Tokens:
         """Raises a refusal for a text that the model cannot take."""
+
+    def facts(self, dimensions: int | None = None) -> Facts:
+        dtype = str(next(self.model.parameters()).dtype).removeprefix("torch.")
+        return Facts(max_input_tokens=self.max_tokens, dimensions=dimensions, dtype=dtype)
+
+    def run(self, batch: Sequence[Any], requests: list[Request]) -> list[np.ndarray]:
+        """Each item has `tokens`, and its output has a row for each of those texts."""
+        for item, request in zip(batch, requests, strict=True):
+            item.tokens.report(request)
+        return in_groups(
+            [item.tokens for item in batch],
+            lambda tokens: tokens.constants,
+            lambda group: self._run_together(group, requests[0].report_progress),
+        )
+
+    @torch.inference_mode()
+    def _run_together(self, group: list[Tokens], progress: Callable[[], object]) -> list[np.ndarray]:
+        """The texts of all requests go to `forward` together, which sorts them into passes by length."""
+        texts = [text for tokens in group for text in tokens.texts]
+        outputs: list[np.ndarray] = []
+        for part in _parts([length for tokens in group for length in tokens.lengths]):
+            if outputs:
+                progress()
+            outputs.append(self.forward(texts[part], **dict(group[0].constants)).numpy())
+        rows = outputs[0] if len(outputs) == 1 else np.concatenate(outputs)
+        bounds = itertools.accumulate((len(tokens.texts) for tokens in group), initial=0)
+        return [rows[start:end] for start, end in itertools.pairwise(bounds)]
 
 
 class OptimizedEncoder(Encoder):
@@ -56,7 +89,8 @@ class OptimizedEncoder(Encoder):
             return self.tokenize(samples, Truncation(truncate=True))
 
         usual = dict(encode(["a"]).constants)  # The optimizer's own samples come without constants.
-        self.forward = Optimizer.of(loader.context).text_model(
+        self.forward = text_model(
+            Optimizer.of(loader.context),
             model,
             lambda model, batch, **constants: step(model, batch, **(constants or usual)),
             pad={"input_ids": tokenizer.pad_token_id},
@@ -108,6 +142,16 @@ class TokenEncoder(OptimizedEncoder):
             return torch.nn.functional.pad(logits, (0, 0, 0, self.max_tokens - logits.shape[1]))
 
         super().__init__(loader, model, tokenizer, whole_window)
+
+
+def _parts(lengths: list[int]) -> Iterator[slice]:
+    start = tokens = 0
+    for end, length in enumerate(lengths):
+        if tokens >= PROGRESS_TOKENS:
+            yield slice(start, end)
+            start, tokens = end, 0
+        tokens += length
+    yield slice(start, None)
 
 
 def _without_cache(model: Any) -> Any:

@@ -7,15 +7,27 @@ import numpy as np
 import torch
 import transformers
 from transformers.pipelines import AggregationStrategy
+from typing_extensions import TypedDict
 
-from workers.hub.forms import MAX_TEXTS, EntitiesForm
-from workers.hub.inputs import as_object, parse, refusal
+from relight import Request
+from workers.description import Facts
+from workers.hub.forms import MAX_TEXTS, EntitiesForm, like, listed
 from workers.hub.loading import Loader
-from workers.hub.text.base import TextTask, sent_a_list
+from workers.hub.task import HubHandler, refusal
 from workers.hub.text.encoders import TokenEncoder, logits_of
 from workers.hub.text.tokens import Tokens
 
-_ENTITY_BYTES = 200  # As indented JSON. At worst, every token is an entity.
+_ENTITY_BYTES = 200  # At worst, every token is an entity.
+
+
+class Entity(TypedDict, total=False):
+    entity_group: str
+    entity: str  # With `index`, when tokens are not grouped.
+    score: float
+    index: int
+    word: str
+    start: int
+    end: int
 
 
 class _Windows(NamedTuple):
@@ -24,25 +36,22 @@ class _Windows(NamedTuple):
     owners: list[int]  # For each window, the position of its text.
     offsets: list[list[tuple[int, int]]]
     special: list[list[int]]
-    as_list: bool
 
 
-class TokenClassification(TextTask[_Windows]):
-    def __init__(self, loader: Loader) -> None:
-        kind = transformers.AutoModelForTokenClassification
-        self.encoder = TokenEncoder(loader, kind, logits_of)
+class TokenClassification(HubHandler):
+    def build(self, loader: Loader) -> Facts:
+        self.encoder = TokenEncoder(loader, transformers.AutoModelForTokenClassification, logits_of)
         self._pipeline = transformers.TokenClassificationPipeline(
             model=self.encoder.model, tokenizer=self.encoder.tokenizer, device=loader.device
         )
+        return self.encoder.facts()
 
-    def prepare(self, row: Any) -> _Windows:
-        values = as_object(row, "inputs")
-        form = parse(EntitiesForm, values)
+    def prepare(self, form: EntitiesForm, request: Request) -> _Windows:
         most = self.encoder.max_tokens // 2
         if (form.stride or 0) > most:
             raise refusal(f"stride: at most {most} for this model")
         features = self.encoder.tokenizer(
-            form.inputs,
+            listed(form.inputs),
             truncation=True,
             stride=most // 2 if form.stride is None else form.stride,
             return_overflowing_tokens=True,
@@ -56,17 +65,19 @@ class TokenClassification(TextTask[_Windows]):
                 f"The texts fill {len(owners)} of the model's windows, and a request may fill {MAX_TEXTS}"
             )
         tokens = Tokens.of(features).within(self.encoder.max_tokens)
-        return _Windows(form, tokens, owners, offsets, special, sent_a_list(values))
+        request.reserve(size=tokens.total * _ENTITY_BYTES)
+        return _Windows(form, tokens, owners, offsets, special)
 
-    def answer(self, prepared: _Windows, output: np.ndarray) -> Any:
+    def predict(self, batch: list[_Windows], requests: list[Request]) -> list[list[Entity | list[Entity]]]:
+        return list(map(self._answer, batch, self.encoder.run(batch, requests)))
+
+    def _answer(self, prepared: _Windows, output: np.ndarray) -> Any:
+        texts = listed(prepared.form.inputs)
         answers = [
-            self._entities(prepared, prepared.form.inputs[owner], list(windows), output)
+            self._entities(prepared, texts[owner], list(windows), output)
             for owner, windows in itertools.groupby(range(len(output)), prepared.owners.__getitem__)
         ]
-        return answers if prepared.as_list else answers[0]
-
-    def most_reply_bytes(self, prepared: _Windows, number_bytes: int) -> int:
-        return prepared.tokens.total * _ENTITY_BYTES
+        return like(prepared.form.inputs, answers)
 
     def _entities(self, prepared: _Windows, text: str, windows: list[int], logits: np.ndarray) -> Any:
         outputs = [

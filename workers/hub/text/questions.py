@@ -6,11 +6,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 import transformers
+from typing_extensions import TypedDict
 
+from relight import Request
+from workers.description import Facts
 from workers.hub.forms import MAX_TEXTS, QuestionForm
-from workers.hub.inputs import as_object, parse, refusal
 from workers.hub.loading import Loader
-from workers.hub.text.base import TextTask
+from workers.hub.task import HubHandler, refusal
 from workers.hub.text.encoders import TokenEncoder
 from workers.hub.text.tokens import Tokens
 
@@ -19,6 +21,13 @@ WINDOW_TOKENS = 384
 SHARED_TOKENS = 128
 
 Span = tuple[int, int]  # Characters of the context.
+
+
+class Answer(TypedDict):
+    answer: str
+    score: float
+    start: int
+    end: int
 
 
 class _Window(NamedTuple):
@@ -32,13 +41,12 @@ class _Question(NamedTuple):
     windows: list[_Window]
 
 
-class QuestionAnswering(TextTask[_Question]):
-    def __init__(self, loader: Loader) -> None:
-        kind = transformers.AutoModelForQuestionAnswering
-        self.encoder = TokenEncoder(loader, kind, _start_and_end)
+class QuestionAnswering(HubHandler):
+    def build(self, loader: Loader) -> Facts:
+        self.encoder = TokenEncoder(loader, transformers.AutoModelForQuestionAnswering, _start_and_end)
+        return self.encoder.facts()
 
-    def prepare(self, row: Any) -> _Question:
-        form = parse(QuestionForm, as_object(row, "question"))
+    def prepare(self, form: QuestionForm) -> _Question:
         width, stride = self._sizes(form)
         features = self.encoder.tokenizer(
             [(form.question, form.context)],
@@ -54,7 +62,10 @@ class QuestionAnswering(TextTask[_Question]):
         windows = [_window(encoding, form.align_to_words) for encoding in features.encodings]
         return _Question(form, Tokens.of(features), windows)
 
-    def answer(self, prepared: _Question, output: np.ndarray) -> Any:
+    def predict(self, batch: list[_Question], requests: list[Request]) -> list[Answer | list[Answer]]:
+        return list(map(self._best, batch, self.encoder.run(batch, requests)))
+
+    def _best(self, prepared: _Question, output: np.ndarray) -> Answer | list[Answer]:
         form = prepared.form
         scores: dict[Span, float] = {}
         no_answer = 1.0
@@ -115,6 +126,6 @@ def _best_spans(
             yield span, score
 
 
-def _answer(context: str, span: Span, score: float) -> dict[str, Any]:
+def _answer(context: str, span: Span, score: float) -> Answer:
     text = context[span[0] : span[1]].lstrip()  # Some tokenizers count a word's space as part of it.
     return {"answer": text, "score": score, "start": span[1] - len(text), "end": span[1]}

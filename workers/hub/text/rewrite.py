@@ -1,19 +1,21 @@
 """Summaries and translations, by models with an encoder and a decoder. transformers has no pipeline."""
 
 import re
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import torch
 import transformers
+from typing_extensions import TypedDict
 
-from ts.context import Context
+from relight import Request
+from workers.description import Facts
 from workers.hub import FinishReason
-from workers.hub.finish import finish_of, finish_of_all
-from workers.hub.forms import Decoding, SummaryForm, TranslationForm
-from workers.hub.inputs import as_object, parse, refusal, spread
+from workers.hub.finish import finish_of, report_finish
+from workers.hub.forms import Decoding, SummaryForm, TranslationForm, like, listed
 from workers.hub.loading import Loader
 from workers.hub.padding import may_share_a_batch, padded
-from workers.hub.task import Task, in_groups, report_progress
-from workers.hub.text.base import sent_a_list
+from workers.hub.task import HubHandler, in_groups, refusal
 from workers.hub.text.tokens import Tokens
 from workers.optimize import Optimizer
 
@@ -21,18 +23,24 @@ MAX_REWRITES = 64  # Each is a whole generation.
 MAX_TOGETHER = 16  # Texts that are decoded at once, each with its beams.
 
 
+class Summary(TypedDict):
+    summary_text: str
+    finish_reason: FinishReason
+
+
+class Translated(TypedDict):
+    translation_text: str
+    finish_reason: FinishReason
+
+
 class _Rewrite(NamedTuple):
     form: SummaryForm
     tokens: Tokens
     settings: tuple[tuple[str, Any], ...]  # For `generate`. Requests with the same ones run together.
-    as_list: bool
 
 
-class Summarization(Task[_Rewrite, list[list[int]]]):
-    form: Any = SummaryForm
-    answer_key = "summary_text"
-
-    def __init__(self, loader: Loader) -> None:
+class _Rewriter(HubHandler):
+    def build(self, loader: Loader) -> Facts:
         Optimizer.of(loader.context).prepare_device()
         self._model = loader.model(transformers.AutoModelForSeq2SeqLM)
         self._tokenizer = loader.tokenizer(self._model)
@@ -44,16 +52,14 @@ class Summarization(Task[_Rewrite, list[list[int]]]):
         )
         positions = getattr(self._model.config, "max_position_embeddings", None)
         self._most_new_tokens = min(loader.options.max_new_tokens, positions - 1 if positions else 2**31)
+        return Facts(max_input_tokens=self._tokenizer.model_max_length)
 
-    def prepare(self, row: Any) -> _Rewrite:
-        values = as_object(row, "inputs")
-        nested = values.pop("generate_parameters", None)
-        form = parse(self.form, spread(values, "generate_parameters", nested))
-        if len(form.inputs) > MAX_REWRITES:
+    def _tokenize(self, form: SummaryForm, preset: dict[str, Any]) -> _Rewrite:
+        if len(listed(form.inputs)) > MAX_REWRITES:
             raise refusal(f"inputs: at most {MAX_REWRITES} texts for this task")
         if (form.max_new_tokens or 0) > self._most_new_tokens:
             raise refusal(f"max_new_tokens can be at most {self._most_new_tokens} for this model")
-        settings = self._preset(form) | form.model_dump(include=set(Decoding.model_fields), exclude_none=True)
+        settings = preset | form.model_dump(include=set(Decoding.model_fields), exclude_none=True)
         prefix = settings.pop("prefix", None) or ""
         # A length that is saved with the model counts the decoder's first token.
         saved = settings.pop("max_length", None) or self._model.generation_config.max_length
@@ -61,45 +67,35 @@ class Summarization(Task[_Rewrite, list[list[int]]]):
         default = self._model.generation_config.max_new_tokens or default
         settings.setdefault("max_new_tokens", min(default, self._most_new_tokens))
 
-        texts = [prefix + text for text in form.inputs]
+        texts = [prefix + text for text in listed(form.inputs)]
         tokens = Tokens.fitted(
             lambda truncate: self._tokenizer(texts, truncation=truncate, verbose=False),
             self._tokenizer.model_max_length,
             truncate=form.may_truncate(self._options),
         )
-        return _Rewrite(form, tokens, tuple(sorted(settings.items())), sent_a_list(values))
+        return _Rewrite(form, tokens, tuple(sorted(settings.items())))
 
-    def run(self, inputs: list[_Rewrite], context: Context) -> list[list[list[int]]]:
-        return in_groups(inputs, lambda each: each.settings, lambda group: self._generate(group, context))
+    def _rewrite(self, batch: list[_Rewrite], requests: list[Request], key: str) -> list[Any]:
+        """Each answer has its text under `key`."""
+        progress = requests[0].report_progress
+        outputs = in_groups(batch, lambda item: item.settings, lambda group: self._generate(group, progress))
+        return [self._answer(*each, key) for each in zip(batch, requests, outputs, strict=True)]
 
-    def answer(self, prepared: _Rewrite, output: list[list[int]]) -> Any:
-        clean_up = prepared.form.clean_up_tokenization_spaces
-        texts = self._tokenizer.batch_decode(
-            output, skip_special_tokens=True, clean_up_tokenization_spaces=clean_up
-        )
-        answers = [
-            {self.answer_key: text, "finish_reason": reason}
-            for text, reason in zip(texts, self._finish_reasons(prepared, output), strict=True)
-        ]
-        return answers if prepared.as_list else answers[0]
+    def _answer(self, item: _Rewrite, request: Request, rows: list[list[int]], key: str) -> Any:
+        item.tokens.report(request)
+        clean_up = item.form.clean_up_tokenization_spaces
+        answers = []
+        for row in rows:
+            text = self._tokenizer.decode(
+                row, skip_special_tokens=True, clean_up_tokenization_spaces=clean_up
+            )
+            reason = finish_of(row, self._model.generation_config, dict(item.settings)["max_new_tokens"])
+            report_finish(request, reason)
+            answers.append({key: text, "finish_reason": reason})
+        return like(item.form.inputs, answers)
 
-    def about(self) -> dict[str, Any]:
-        return {"max_input_tokens": self._tokenizer.model_max_length}
-
-    def headers(self, prepared: _Rewrite) -> dict[str, str]:
-        return prepared.tokens.headers()
-
-    def finish_reason(self, prepared: _Rewrite, output: list[list[int]]) -> FinishReason:
-        return finish_of_all(self._finish_reasons(prepared, output))
-
-    def _finish_reasons(self, prepared: _Rewrite, output: list[list[int]]) -> list[FinishReason]:
-        limit = dict(prepared.settings)["max_new_tokens"]
-        return [finish_of(row, self._model.generation_config, limit) for row in output]
-
-    def _preset(self, form: Any) -> dict[str, Any]:
-        return self._presets.get("summarization", {})
-
-    def _generate(self, group: list[_Rewrite], context: Context) -> list[list[list[int]]]:
+    @torch.inference_mode()
+    def _generate(self, group: list[_Rewrite], progress: Callable[[], object]) -> list[list[list[int]]]:
         texts = [text["input_ids"] for each in group for text in each.tokens.texts]
         settings = dict(group[0].settings) | {"max_length": None, "num_return_sequences": 1}
         by_length = sorted(range(len(texts)), key=lambda index: len(texts[index]))
@@ -108,23 +104,35 @@ class Summarization(Task[_Rewrite, list[list[int]]]):
             indices = by_length[start : start + self._together]
             batch = padded(self._model, self._tokenizer, [texts[index] for index in indices])
             found.update(zip(indices, self._model.generate(**batch, **settings).tolist(), strict=True))
-            report_progress(context)
+            progress()
         in_order = (found[index] for index in range(len(texts)))
         return [[next(in_order) for _ in each.tokens.texts] for each in group]
 
 
-class Translation(Summarization):
-    form = TranslationForm
-    answer_key = "translation_text"
+class Summarization(_Rewriter):
+    def prepare(self, form: SummaryForm) -> _Rewrite:
+        return self._tokenize(form, self._presets.get("summarization", {}))
 
-    def __init__(self, loader: Loader) -> None:
-        super().__init__(loader)
+    def predict(self, batch: list[_Rewrite], requests: list[Request]) -> list[Summary | list[Summary]]:
+        return self._rewrite(batch, requests, "summary_text")
+
+
+class Translation(_Rewriter):
+    def build(self, loader: Loader) -> Facts:
+        facts = super().build(loader)
         self._default_source: str | None = getattr(self._tokenizer, "src_lang", None)
         named = (re.fullmatch(r"translation_(\w+)_to_(\w+)", name) for name in self._presets)
         self._pairs = {(match[1], match[2]): self._presets[match[0]] for match in named if match}
         if not self._pairs:  # Marian's models know one pair.
             pair = (getattr(self._tokenizer, name, None) or "" for name in ("source_lang", "target_lang"))
             self._pairs = {(next(pair), next(pair)): {}}
+        return facts
+
+    def prepare(self, form: TranslationForm) -> _Rewrite:
+        return self._tokenize(form, self._preset(form))
+
+    def predict(self, batch: list[_Rewrite], requests: list[Request]) -> list[Translated | list[Translated]]:
+        return self._rewrite(batch, requests, "translation_text")
 
     def _preset(self, form: TranslationForm) -> dict[str, Any]:
         if self._default_source is not None:

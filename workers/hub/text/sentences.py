@@ -9,10 +9,9 @@ import torch
 
 from workers.hub import ADAPTER_CONFIG
 from workers.hub.forms import Truncation
-from workers.hub.inputs import refusal, too_long
 from workers.hub.loading import Loader, fit_tokenizer
 from workers.hub.loading.weights import apply_adapter
-from workers.hub.task import in_groups
+from workers.hub.task import in_groups, refusal, too_long
 from workers.hub.text.encoders import Encoder, OptimizedEncoder, Pair
 from workers.hub.text.tokens import Tokens
 from workers.optimize import Optimizer

@@ -1,10 +1,13 @@
 """One request's texts, tokenized and not yet padded."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
+from relight import Request
 from workers.hub import TOKENS_HEADER, TRUNCATED_HEADER
-from workers.hub.inputs import refusal, too_long
+from workers.hub.task import add_to_header, refusal, too_long
+
+F = TypeVar("F")
 
 
 class Tokens(NamedTuple):
@@ -23,7 +26,7 @@ class Tokens(NamedTuple):
 
     @staticmethod
     def fitted(tokenize: Callable[[bool], Mapping[str, Any]], limit: int, *, truncate: bool) -> "Tokens":
-        """`tokenize` is told whether to cut. The whole texts come first, since only they show the need."""
+        """`tokenize` is told whether to cut. Only the whole texts show whether that is needed."""
         tokens = Tokens.of(tokenize(False))
         if truncate and max(tokens.lengths) > limit:
             tokens = Tokens.of(tokenize(True))._replace(truncated=True)
@@ -33,8 +36,11 @@ class Tokens(NamedTuple):
     def total(self) -> int:
         return sum(self.lengths)
 
-    def headers(self) -> dict[str, str]:
-        return {TOKENS_HEADER: str(self.total)} | ({TRUNCATED_HEADER: "true"} if self.truncated else {})
+    def report(self, request: Request) -> None:
+        """Say in the reply's headers how much was read."""
+        add_to_header(request, TOKENS_HEADER, self.total)
+        if self.truncated:
+            request.reply_headers[TRUNCATED_HEADER] = "true"
 
     def within(self, limit: int) -> "Tokens":
         """Refuse texts that the model cannot take."""
@@ -43,3 +49,10 @@ class Tokens(NamedTuple):
         if not all(self.lengths):
             raise refusal("A text has no tokens for this model")
         return self
+
+
+class Tokenized(NamedTuple, Generic[F]):
+    """One request, as `prepare` returns it."""
+
+    form: F
+    tokens: Tokens

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from app.sources.hub.describe import describe
+from app.sources.hub.describe import defaults_for
 from app.sources.hub.files import is_complete
 from app.sources.hub.tasks import detect_task
 from workers.errors import InvalidModel
@@ -82,7 +82,7 @@ def test_a_cached_copy_is_not_whole_without_its_adapter_or_its_settings_for_gene
 
 def test_a_generation_model_cannot_be_told_to_cut_prompts(tmp_path):
     with pytest.raises(InvalidModel, match="truncate does not go with text-generation"):
-        describe("m", tmp_path, "text-generation", HubOptions(truncate=True), tmp_path)
+        defaults_for(tmp_path, "text-generation", HubOptions(truncate=True))
 
 
 def test_the_api_fetches_no_hub_model_that_allowed_urls_does_not_list(server):

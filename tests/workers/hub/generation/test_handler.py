@@ -10,7 +10,6 @@ import pytest
 import torch
 
 from tests.support.server import Server
-from workers.hub.generation import MODEL_CONFIG
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
@@ -20,12 +19,13 @@ COUNTING = "1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11,"  # The model goes on with it for
 # The real handler on a tiny model, whose every step is slow, and whose step hangs or fails on a word.
 FAULTY = """
     import time
+    from dataclasses import replace
+    from pathlib import Path
     from workers.hub.generation import handler
 
-    class Faulty(handler.GenerationHandler):
-        def initialize(self, context):
-            context.manifest["model"]["serializedFile"] = context.model_yaml_config["folder"]
-            super().initialize(context)
+    class Faulty(handler.TextGeneration):
+        def load(self, spec, context):
+            super().load(replace(spec, saved_model=Path(spec.yaml_config["folder"])), context)
             hang, fail = (self._tokenizer(word)["input_ids"][0] for word in ("hang", "fail"))
 
             def misbehave(module, tokens):
@@ -73,7 +73,8 @@ def together(server, requests):
 
 
 def counting(server, count):
-    return server.client.stream("POST", "/predictions/chat", json={"prompt": COUNTING, "max_tokens": count})
+    asked = {"prompt": COUNTING, "max_new_tokens": count}
+    return server.client.stream("POST", "/predictions/chat", json=asked)
 
 
 def test_greedy_text_is_that_of_generate(server, transformers):
@@ -113,7 +114,7 @@ def test_a_short_request_overtakes_a_long_one(server):
     with counting(server, 1000) as long, ThreadPoolExecutor(1) as threads:
         pieces = long.iter_text()
         next(pieces)
-        short = threads.submit(server.predict, "chat", json={"prompt": COUNTING, "max_tokens": 3})
+        short = threads.submit(server.predict, "chat", json={"prompt": COUNTING, "max_new_tokens": 3})
         meanwhile = "".join(itertools.takewhile(lambda _: not short.done(), pieces))
     assert (short.result().text, len(meanwhile) < 500) == (" 12", True)
 
@@ -122,7 +123,7 @@ def test_clients_that_leave_free_their_places(server):
     for _ in range(4):  # As many as there are places. Finishing these would take far longer than the timeout.
         with counting(server, 1000) as response:
             next(response.iter_text())
-    assert server.predict("chat", json={"prompt": COUNTING, "max_tokens": 3}, timeout=30).text == " 12"
+    assert server.predict("chat", json={"prompt": COUNTING, "max_new_tokens": 3}, timeout=30).text == " 12"
 
 
 def test_plain_text_is_streamed_unless_asked_for_whole_or_in_an_envelope(server):
@@ -136,20 +137,20 @@ def test_plain_text_is_streamed_unless_asked_for_whole_or_in_an_envelope(server)
 
 
 @pytest.mark.parametrize(
-    ("asked", "message"),
+    ("asked", "status", "message"),
     [
-        ({"prompt": "a " * 3000}, "takes 1 to 2047 (config.hub.cache_tokens)"),
-        ({"prompt": "a " * 20000}, "The prompt has 20001 tokens"),
-        ({"prompt": "a " * 1500, "max_new_tokens": 1000}, "at most 547"),
-        ({"prompt": "a", "max_new_tokens": 1025}, "at most 1024 for this model and prompt (config.hub.max_"),
-        ({"prompt": "a", "messages": QUESTION}, "either prompt or messages"),
-        ({"prompt": "a", "stop": [""]}, "stop"),
-        ({"messages": [{"role": "user", "content": "\ud800"}]}, "messages.0.content: "),
+        ({"prompt": "a " * 3000}, 400, "takes 1 to 2047 (config.hub.cache_tokens)"),
+        ({"prompt": "a " * 20000}, 400, "The prompt has 20001 tokens"),
+        ({"prompt": "a " * 1500, "max_new_tokens": 1000}, 400, "at most 547"),
+        ({"prompt": "a", "max_new_tokens": 1025}, 400, "1024 for this model and prompt (config.hub.max_"),
+        ({"prompt": "a", "messages": QUESTION}, 422, "either prompt or messages"),
+        ({"prompt": "a", "stop": [""]}, 422, "stop"),
+        ({"messages": [{"role": "user", "content": "\ud800"}]}, 422, "messages.0.content: "),
     ],
 )
-def test_bad_input_is_a_400_that_names_the_cause(server, asked, message):
+def test_bad_input_is_refused_with_its_cause(server, asked, status, message):
     response = server.predict("chat", content=json.dumps(asked))
-    assert (response.status_code, message in response.json()["message"]) == (400, True), response.text
+    assert (response.status_code, message in response.json()["message"]) == (status, True), response.text
 
 
 def test_a_prompt_that_cannot_fit_has_openais_code(client):
@@ -164,8 +165,8 @@ def test_a_hang_is_caught_a_failure_is_survived_and_slow_work_is_neither(server,
     config = transformers.LlamaConfig(vocab_size=49152, eos_token_id=None, **sizes)
     transformers.LlamaForCausalLM(config).save_pretrained(tmp_path)
     transformers.AutoTokenizer.from_pretrained(CHAT).save_pretrained(tmp_path)
-    options = {"folder": str(tmp_path), "hub": {}, "isolation": "thread", "responseTimeout": 2}
-    server.deploy("faulty", FAULTY, config=MODEL_CONFIG | options)
+    options = {"folder": str(tmp_path), "isolation": "thread", "responseTimeout": 2}
+    server.deploy("faulty", FAULTY, config=options | {"task": "text-generation", "batchSize": 32})
 
     def ask(prompt, count=2):
         return server.predict("faulty", json={"prompt": prompt, "max_new_tokens": count, "stream": False})
