@@ -29,7 +29,7 @@ from workers.formats import codec, oip
 from workers.handling.deaths import read_dump
 from workers.handling.envelopes import arrays
 from workers.handling.envelopes.instances import Instances
-from workers.messages import Field
+from workers.messages import Field, Request
 from workers.placement.devices import Hardware
 from workers.placement.rules import place
 from workers.placement.scan import read_source
@@ -231,7 +231,7 @@ def v2_tensors(data):
 @target('{"instances": [{"b64": "aGk="}, {"data": {"b64": "-_\\n8"}}, [1]], "parameters": {}}')
 def instances(data):
     with contextlib.suppress(BadRequest):
-        Instances(codec.decode(Field("body", data, "application/json")), decode_b64=True)
+        Instances(Request("id", [Field("body", data, "application/json")]), decode_b64=True)
 
 
 @target(

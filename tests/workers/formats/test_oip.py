@@ -10,7 +10,8 @@ from hypothesis.extra import numpy as hnp
 
 from workers.errors import BadRequest
 from workers.formats import oip
-from workers.handling.envelopes import arrays, v2
+from workers.handling.envelopes import arrays
+from workers.handling.torchserve import rows
 
 text = st.text(st.characters(), max_size=3)  # Halves of surrogate pairs too.
 values = st.recursive(
@@ -41,7 +42,7 @@ def test_a_request_is_read_whole_or_refused(request):
         message = oip.parse(*oip.split(*request), "inputs")
         for tensor in message.tensors:
             assert list(arrays.to_numpy(tensor).shape) == tensor.shape
-        assert json.loads(v2.as_json(message))["inputs"][0]["shape"] == message.tensors[0].shape
+        assert json.loads(rows.as_json(message))["inputs"][0]["shape"] == message.tensors[0].shape
 
 
 @given(

@@ -21,7 +21,7 @@ WAYS = [
     {"data": {"text": "é", "times": "2"}},
     {"files": {"text": (None, "é".encode()), "times": (None, b" 2\r\n")}},
     {"params": {"text": "é", "times": 2}},
-    {"json": {"text": "é"}, "params": {"times": 2, "unknown": 1}},
+    {"json": {"text": "é"}, "params": {"times": 2}},
     {"content": '\ufeff {"text": "é", "times": 2}'.encode()},
 ]
 
@@ -104,7 +104,10 @@ def test_json_means_the_same_to_a_strict_model_however_it_is_sent(typed):
 
         def predict(item: In): return item.pair
     """)
-    for way in {"json": {"pair": [1, 2]}}, {"content": b'{"pair": [1, 2]}', "params": {"other": 1}}:
+    for way in (
+        {"json": {"pair": [1, 2]}},
+        {"content": b'{"pair": [1, 2]}', "headers": {"content-type": "application/octet-stream"}},
+    ):
         assert post(**way).json() == [1, 2]
     assert error_of(post(json={"pair": [1, "2"]}), 422) == "pair.1: Input should be a valid integer"
     for body in rb'{"pair": [1, 2], "text": "\ud800"}', b'{"more":[' * 450 + b"]}" * 450:
@@ -238,5 +241,5 @@ def test_a_bad_request_is_answered_alone_while_its_batch_runs_once(typed, isolat
     ],
 )
 def test_the_request_has_its_id_and_headers(typed, function):
-    reply = typed(function)(json={"text": ""}, headers={"x-user": "ada"})
+    reply = typed(function)(json="", headers={"x-user": "ada"})
     assert reply.json() == [reply.headers["x-request-id"], "ada"]

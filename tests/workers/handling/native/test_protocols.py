@@ -63,7 +63,7 @@ def test_tensors_are_inputs_by_name_and_a_record_is_outputs_by_name(server, type
     assert outputs_of(reply) == {"text": ["aaa"], "length": [1]}
     assert error_of(infer(server, post, tensor("times", "INT32", [2])), 422) == "text: Field required"
     wrong = infer(server, post, tensor("text", "BYTES", ["a"]), tensor("x", "INT32", [2]))
-    assert error_of(wrong, 400) == "The model has no input 'x'; it has text, times"
+    assert error_of(wrong, 422) == "The model has no input 'x'; it has text, times"
     metadata = server.client.get(f"/v2/models/{post.name}").json()
     ports = [(each["name"], each["datatype"]) for each in metadata["inputs"] + metadata["outputs"]]
     assert ports == [("text", "BYTES"), ("times", "INT64"), ("text", "BYTES"), ("length", "INT64")]

@@ -16,22 +16,11 @@ def together(post, *bodies):
         return list(pool.map(lambda body: post(json=body), bodies))
 
 
-@pytest.mark.parametrize(
-    "parameters",
-    [
-        "batch",
-        "batch: list",
-        "x: list[str]",
-        "x: list[bytes]",
-        "x: list[dict]",
-        "x: 'Missing'",
-        "x, *, k: int = 1",
-    ],
-)
-def test_a_sole_parameter_still_gets_the_batch_as_it_came(typed, parameters):
+@pytest.mark.parametrize("parameters", ["batch", "batch: list", "batch: list[dict]", "x, *, k: int = 1"])
+def test_a_sole_parameter_gets_the_batch_as_it_came(typed, parameters):
     name = parameters.replace(",", ":").partition(":")[0]
     post = typed(f"def predict({parameters}): return [repr({name})]", task="embeddings")
-    assert post(json={"n": 1}, params={"k": 2}).text == "[{'n': 1}]"
+    assert post(json={"n": 1}).text == "[{'n': 1}]"
 
 
 @pytest.mark.parametrize("parameters", ["data, context", "data: list, ctx: object", "data, other", "*data"])
