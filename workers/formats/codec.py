@@ -62,11 +62,6 @@ def encode(value: Any, *, keep_nan: bool = False) -> tuple[bytes, str]:
     return _indented(value, keep_nan)
 
 
-def text(data: bytes | bytearray, errors: str = "strict") -> str:
-    """UTF-8, UTF-16 or UTF-32 without any byte-order mark, as a JSON parser would read it."""
-    return data.decode(json.detect_encoding(data), errors)
-
-
 def loads(data: bytes) -> Any:
     """What `json.loads` gives. orjson reads numbers six times as fast, so it is used where it agrees."""
     if data.translate(_DIGITS_TO_ZERO).find(b"0" * 19) < 0:  # orjson rounds integers beyond 64 bits.

@@ -1,5 +1,7 @@
 """From a request to TorchServe's rows. Its route, its settings and its handler choose the envelope."""
 
+import os
+import threading
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
@@ -27,6 +29,7 @@ class Rows:
         self._spec = spec
         self._target = target
         self._declared = signature.declared(spec.yaml_config)
+        self._has_own_process = threading.current_thread() is threading.main_thread()
 
     @cached_property
     def model(self) -> TensorModel | None:
@@ -41,7 +44,9 @@ class Rows:
 
     def row(self, request: Request) -> dict[str, Any]:
         """The row of a request with no envelope."""
-        if self._spec.decode_input:
+        # TorchServe's worker reads this variable for each request, so its handlers can set it for themselves.
+        switch = os.environ.get("TS_DECODE_INPUT_REQUEST") if self._has_own_process else None
+        if self._spec.decode_input if switch is None else switch == "true":
             return {field.name: codec.decode(field) for field in request.fields}
         return {field.name: bytearray(field.data) for field in request.fields}
 
