@@ -130,7 +130,7 @@ def compact(value: Any, simpler: Callable[[Any], Any] = plain) -> bytes:
     """
 
     def convert(unknown: Any) -> Any:
-        if type(unknown).__module__ == "numpy" and unknown.dtype == "float32":
+        if type(unknown).__name__ in ("ndarray", "float32") and unknown.dtype == "float32":
             # As Python's floats they would gain eight digits that mean nothing.
             return orjson.Fragment(orjson.dumps(unknown.copy()[()], option=orjson.OPT_SERIALIZE_NUMPY))
         return list(unknown) if isinstance(unknown, tuple | set | frozenset) else simpler(unknown)

@@ -127,7 +127,7 @@ class NativeEntry:
             return batch
         if len(pending) < len(batch):  # These need not wait for the rest of their batch.
             channel.send({position: each for position, each in enumerate(batch) if type(each) is not Pending})
-        if all([each.is_bare for each in pending]):  # noqa: C419
+        if all(each.is_bare for each in pending):
             results = await self._call([each.opened.items[0] for each in pending], pending, channel)
             if type(results) is not list or len(results) != len(pending):
                 return diagnosis.from_wrong_results(results, len(pending), self._spec)
@@ -154,8 +154,9 @@ class NativeEntry:
         if predict.streams:
             return await self._stream(results, owners, channel)
         if type(results) is not list:
-            if owners and isinstance(owners[0].opened, JoinedTensors):  # Its tensors go out whole.
-                return self._checked(results, self._narrow)
+            is_joined = owners and isinstance(owners[0].opened, JoinedTensors)
+            if is_joined and not (self._narrow and isinstance(results, tuple)):
+                return self._checked(results, self._narrow)  # Its tensors go out whole.
             if not _is_sequence(results):
                 return results
             results = results.cpu() if hasattr(results, "cpu") else results  # One copy, not one for each row.
@@ -243,7 +244,7 @@ def _stop_gradients() -> None:
 
 
 def _is_sequence(value: Any) -> bool:
-    return isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0
+    return isinstance(value, list | tuple) or (hasattr(value, "tolist") and getattr(value, "ndim", 0) > 0)
 
 
 def _whole(pieces: Any) -> Any:

@@ -128,7 +128,8 @@ class Inputs:
         elif body is not NO_BODY and target:
             others = {name: body[name] for name in self.types if isinstance(body, dict) and name in body}
             given = joined(given, ({} if self.is_whole else others) | {target: body})
-        if "parameters" not in self.named:
+        keeps_any_name = takes_other_names(self.types.get(self.first)) and not self.has_task
+        if "parameters" not in self.named and not keeps_any_name:
             given = codec.flatten(given, "parameters")
         return tasks.renamed(given, self.named, self.leading) if self.has_task else given, is_json
 
@@ -185,7 +186,7 @@ class Inputs:
             return kind is Kind.OTHER or not (target in document or self.has_task)
         if kind is not Kind.OTHER or target in document or (self.has_task and "inputs" in document):
             return False
-        return bool(target) and not document.keys() <= self.named.keys()
+        return bool(target and document.keys() - self.named.keys()) if document else target in self._required
 
     def _kind(self, name: str) -> Kind:
         return kind_of(self.named.get(name))

@@ -78,10 +78,14 @@ class Reader:
     ) -> Opened:
         _refuse([*named, *(field.name for field in beside)])
         batch = TensorBatch(request_id, message, self._signature)
-        if self._function.batches:
+        function = self._function
+        if function.batches and not (function.streams or function.request):
             return batch
         values.check_count(batch.size or 0)
-        return Tensors(request_id, list(map(self._function.item, batch.argument(batch.inputs))), message)
+        if function.batches:
+            batch.items = range(batch.size or 0)  # It is given a request, or yields a piece, for each row.
+            return batch
+        return Tensors(request_id, list(map(function.item, batch.argument(batch.inputs))), message)
 
     def _item(self, row: Any) -> Any:
         """The body, or the only upload under its customary name. A form with other fields stays a dict."""
@@ -125,7 +129,6 @@ class TensorBatch(JoinedTensors):
         if len(message.tensors) > 1:  # Each row becomes a dict of arrays, which are large objects.
             each_row = 2 + sum(1 + (len(tensor.shape) + 2) // 4 for tensor in message.tensors)
             arrays.check_objects(message.tensors, self.size * each_row)
-        self.items = range(self.size)  # They are made when the tensors have been joined.
 
     def argument(self, inputs: dict[str, Any]) -> Any:
         columns = [array.tolist() if array.dtype == object else array for array in inputs.values()]
