@@ -238,11 +238,15 @@ class Registry:
             with self._reserving(resolved.spec.name, resolved.spec.version, workflow):
                 if loads:
                     resolved = await to_thread.run_sync(with_requirements, resolved, opener)
-                pool = await self.manager.add(resolved.spec, at_startup=opener.at_startup, opened=loads)
+                pool = await self.manager.add(
+                    resolved.spec,
+                    at_startup=opener.at_startup,
+                    opened=loads,
+                    before_load=lambda: self.restore_files(model, thorough=True),
+                    open=lambda: self._open_lazy(model),
+                )
                 undo.push_async_callback(self.manager.remove, pool, 0)
                 model = Model(target_of(declared), pool, declared, resolved, opener, hidden, workflow)
-                pool.before_load = functools.partial(self.restore_files, model, thorough=True)
-                pool.open = functools.partial(self._open_lazy, model)
                 model.redeclare(name=model.name, url=opener.copy.path.name if opener.copy else declared.url)
                 model.scale(*self._worker_counts(resolved, initial_workers, opener), wake=loads)
                 if wait:

@@ -54,8 +54,7 @@ def review(registry: "Registry") -> None:
         del registry.warnings[subject]
     for name, split in registry.traffic.items():
         if split.shadow and (shadow := registry.listed(name, split.shadow)):
-            shadow.pool.needs_process = IS_A_SHADOW
-            shadow.pool.move(IS_A_SHADOW)
+            shadow.pool.move(IS_A_SHADOW, for_good=True)
         missing = [each for each in _versions(split) if registry.listed(name, each) is None]
         problem = f"it has no version {missing[0]}" if missing else _problem(registry, name, split)
         if problem and registry.started:

@@ -213,7 +213,8 @@ def _needs_working_directory(use: Use, source: ScannedCode) -> bool:
 # 3. It cannot load in a thread just now. These hold for one worker, not for the model.
 
 AFTER_HUNG_LOAD = "an earlier load hung in a thread, and may hold import locks"
-NO_TURN = "another model was taking long to load, and loads in threads take turns"
+LOAD_LOCK_BUSY = "another model was taking long to load, and loads in threads take turns"
+NO_TURN = LOAD_LOCK_BUSY
 DISTURBS_OTHERS = "its loader changes torch's default dtype for every thread, and others were serving"
 
 
