@@ -70,16 +70,18 @@ def test_a_thread_that_ends_lets_go_of_its_model_whoever_still_holds_its_code(de
 
 
 def test_a_pause_blames_nobody_and_times_nobody_out(server, deploy, gate):
-    model = deploy(responseTimeout=1.5)
+    model = deploy(responseTimeout=1.5, clientTimeoutInMills=1500)
     with ThreadPoolExecutor() as pool:
         running = pool.submit(model.ask, "gate", gate=gate)
         wait_for(gate.exists)
+        waiting = pool.submit(model.ask)
+        model.wait_queued(1)
         server.process.send_signal(signal.SIGSTOP)
         time.sleep(2)  # This is the pause itself.
         server.process.send_signal(signal.SIGCONT)
         assert server.client.get("/livez").status_code == 200
         gate.unlink()
-    assert running.result().status_code == 200
+    assert running.result().status_code == waiting.result().status_code == 200
     assert model.describe()["failures"] == [] and model.placements() == [("thread", "READY")]
 
 

@@ -106,6 +106,17 @@ def test_traffic_never_goes_to_a_version_that_cannot_answer(server, model):
     assert server.client.get(f"/traffic/{name}").json() == {"weights": {"1": 100}}
 
 
+def test_a_version_that_failed_to_wake_gets_its_share_back(server, model, gate):
+    name = model(second={"idleTimeout": 0.2, "broken_while": str(gate)})
+    split(server, name, weights={"2": 1})
+    wait_for(lambda: server.describe(f"{name}/2")["status"] == "SLEEPING")
+    gate.touch()
+    error_of(server.predict(name, json={}), 503)
+    gate.unlink()
+    assert answers(server, name, 1).keys() == {"1"}
+    wait_for(lambda: "2" in answers(server, name, 1), "it to answer again", timeout=30)
+
+
 @pytest.mark.parametrize("invented", [False, True])
 def test_a_sequence_stays_with_its_version_as_the_weights_change_and_end(server, model, invented):
     stateful = THREAD | {"sequenceBatching": True, "maxNumSequence": 8}

@@ -8,6 +8,7 @@ import pytest
 
 from app.config.load import SettingsError, load_settings
 from tests.support.faulty import error_of
+from tests.support.heavy import HEAVY
 from tests.support.server import ROOT, Server, wait_for, write_mar
 
 # A stand-in for the driver. Each process leaves what it has on the GPUs in a file named after it.
@@ -165,6 +166,35 @@ def test_autoscaling_stops_at_the_budget(heavy):
             done.set()
     assert [each.result() for each in crowd] == [None] * 8
     assert model.describe()["targetWorkers"] == 2
+
+
+def test_a_call_is_refused_if_it_cannot_fit_beside_its_caller(deploy, heavy):
+    source = """
+        import relight
+        weights = b"x" * 150 * 10**6
+        def predict(do: str, name: str) -> dict:
+            return relight.model(name).predict(do=do)
+    """
+    small, large, caller = heavy(10), heavy(180), deploy(source)
+    large.answer()
+    caller.answer(name=small.name)
+    assert "cannot fit beside the models that call it" in error_of(caller.ask(name=large.name), 503)
+
+
+def test_a_shadow_with_no_room_is_skipped_and_the_answering_version_stays(server):
+    for version in "1", "2":
+        server.deploy("shadowed", HEAVY, version=version, config={"handler": {"mb": 150}})
+    server.admin.put("/traffic/shadowed", json={"shadow": "2"}).raise_for_status()
+    pids = set()
+
+    def has_skipped_two():
+        pids.add(server.predict("shadowed", json={}).json()["pid"])
+        lines = server.admin.get("/metrics").text.splitlines()
+        skipped = sum(float(line.split()[-1]) for line in lines if '"skipped"' in line)
+        return skipped >= 2 and server.describe("shadowed/2")["awakeMemoryBytes"]
+
+    wait_for(has_skipped_two, timeout=30)
+    assert len(pids) == 1
 
 
 def test_each_gpu_has_its_own_budget():
