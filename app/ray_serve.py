@@ -20,6 +20,7 @@ from app.http.routing import Endpoint
 from app.main import create_app
 from app.server import Server
 from app.service.access import Access
+from app.service.health import is_healthy
 from workers.errors import ServingError
 from workers.failures import LoadFailed
 
@@ -122,7 +123,7 @@ async def _refuse(request: Request) -> Response:
 
 
 def _load_errors(server: Server) -> list[str]:
-    failed = [(pool.spec.label, pool.load_failure) for pool in server.manager.pools if not pool.healthy]
+    failed = [(pool.spec.label, pool.load_failure) for pool in server.manager.pools if not is_healthy(pool)]
     return [
         *server.registry.startup_errors.values(),
         *(str(LoadFailed(label, failure)) for label, failure in failed if failure),

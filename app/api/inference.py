@@ -46,8 +46,6 @@ async def find_work(
         fields = await fit_fields(request, fields, model.pool, envelope, consumed)
         if predictions.registry.listed(name, model.version) is not model:  # It was replaced meanwhile.
             model = await predictions.find(name, version)
-    if envelope and not model.pool.takes_envelopes:  # The JSON passes through, as in TorchServe.
-        envelope = None
     path = in_path.get("url_path", "")
     return model.pool, messages.Request(
         scope["relight.id"], fields, scope["headers"], envelope, operation, path

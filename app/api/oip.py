@@ -59,8 +59,6 @@ async def explain(request: Request) -> Response:
 
 async def _run(request: Request, operation: Operation) -> Response:
     pool, work = await find_work(request, await _read(request), operation, envelopes.V2)
-    if oip.HEADER_LENGTH in request.headers:  # Raw tensors never pass through, so a pool may refuse them.
-        work.envelope = envelopes.V2
     if pool.spec.sequence_batching:  # Only then is the body worth reading here: the queue needs the id.
         work.sequence = oip_service.sequence_of(oip.parameters_of(work))
     response = await answer(request, pool, work)

@@ -3,11 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
-from app.service.predictions import Predictions, describe
+from app.service.health import can_answer
+from app.service.predictions import Predictions
 from workers import __version__
 from workers.errors import BadRequest
-from workers.handling import envelopes
-from workers.handling.envelopes.signature import Signature
 from workers.messages import InSequence
 
 EXTENSIONS = ["binary_tensor_data", "parameters"]
@@ -19,18 +18,14 @@ def server_metadata() -> dict[str, Any]:
 
 async def model_ready(predictions: Predictions, name: str, version: str | None) -> bool:
     """Raises ModelNotFound."""
-    return (await predictions.look_up(name, version)).pool.answers
+    return can_answer((await predictions.look_up(name, version)).pool)
 
 
 async def model_metadata(predictions: Predictions, name: str, version: str | None) -> dict[str, Any]:
-    """Raises ModelNotFound, or Unavailable if the model has no worker to ask."""
+    """Only a load tells a model's tensors, so one that has never loaded is woken. Raises ServingError."""
     model = await predictions.look_up(name, version)
     versions = [each.version for each in predictions.registry.versions(name)]
-    if model.pool.takes_envelopes:  # Only a loaded model knows its tensors.
-        signature = await describe(model.pool, envelopes.METADATA)
-    else:
-        signature = Signature("python").document()
-    return {"name": model.name, "versions": versions, **signature}
+    return {"name": model.name, "versions": versions, **(await model.pool.described()).tensors}
 
 
 def sequence_of(parameters: Mapping[str, Any]) -> InSequence | None:

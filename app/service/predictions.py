@@ -164,9 +164,9 @@ def too_large_to_join(limit: int) -> TooLarge:
     return TooLarge(f"The reply is larger than max_response_size ({limit} bytes); stream it instead")
 
 
-async def describe(pool: Pool, envelope: str | None = None) -> dict[str, Any]:
+async def describe(pool: Pool) -> dict[str, Any]:
     """What the handler says of itself, or nothing. The question waits in the queue, uncounted."""
-    job = pool.submit(Request(new_request_id(), [], envelope=envelope, operation="describe"))
+    job = pool.submit(Request(new_request_id(), [], operation="describe"))
     reply = await join(job, await job.next_reply(), pool.spec.max_response_size)
     with contextlib.suppress(ValueError, RecursionError):
         if isinstance(answer := json.loads(reply.body), dict):

@@ -9,11 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import anyio
-
 from app.registry.startup import EXAMPLE
 from app.service.predictions import describe
 from app.sources.opener import ARRAY_HANDLER
+from workers import clock
 from workers.description import Description
 from workers.errors import ServingError
 from workers.handling.native.calls import NO_SERVER
@@ -64,7 +63,7 @@ async def find_sample(pool: Pool) -> SampleInput | None:
         return SampleInput(file.name, file)
     if (known := pool.description) and known.example is not None:
         label = json.dumps(known.example, ensure_ascii=False).replace(IMAGE, "<an image>")
-        return SampleInput(label, document=known.example, is_made_up=known.doc is not None)
+        return SampleInput(label, document=known.example, is_made_up=known.example_is_made_up)
     # Only our own is asked, since a stranger's handler may take the question for a prediction.
     if spec.handler == ARRAY_HANDLER and (shapes := (await _describe(pool)).get("inputShapes")):
         return _zeros(shapes)
@@ -116,7 +115,7 @@ def _form_options(schema: dict[str, Any], example: Any) -> Iterator[str]:
 
 
 async def _describe(pool: Pool) -> dict[str, Any]:
-    with contextlib.suppress(ServingError), anyio.move_on_after(DESCRIBE_TIMEOUT_S):
+    with contextlib.suppress(ServingError), clock.move_on_after(DESCRIBE_TIMEOUT_S):
         return await describe(pool)
     return {}
 

@@ -9,6 +9,7 @@ from app.api.clients.huggingface import generation, pipelines
 from app.api.clients.replies import reply
 from app.http.bodies import parse_json, read_body
 from app.http.routing import server_of
+from app.service.health import can_answer
 from app.service.tasks import resolve_name
 from workers.description import Json
 from workers.errors import QueueFull, ServingError, Unavailable
@@ -26,7 +27,7 @@ async def health(request: Request) -> Response:
     """Whether one model is ready. One that is asleep counts as ready, and is not woken."""
     predictions = server_of(request).predictions
     model = await predictions.find(*await resolve_name(predictions, request.path_params["model_name"]))
-    if not model.pool.answers:
+    if not can_answer(model.pool):
         raise Unavailable(f"Model {model.name} has no worker that is ready")
     return reply({"status": "Ready"})
 

@@ -12,6 +12,15 @@ EMBED = """
     def predict(texts: list[str]) -> list[list[float]]:
         return [[%s, 0.0] for _ in texts]
 """
+OPTIONS = """
+    import relight
+
+    @relight.task("embeddings")
+    def predict(texts: list[str], normalize: bool = False, truncate: bool = False) -> list[list[float]]:
+        if texts == ["refuse"]:
+            raise relight.HTTPError(422, "mine")
+        return [[2.0 + normalize, 2.0 + truncate] for _ in texts]
+"""
 LAZY = {"lazy": True}
 
 
@@ -87,6 +96,15 @@ def test_a_split_holds_with_no_name_and_for_every_part_of_a_long_request(server)
     for _ in range(5):
         reply = embed(server, ["a"] * 200)
         assert reply.json() == [[1 if reply.headers["x-model-version"] == "1.0" else -1, 0]] * 200
+
+
+def test_a_handler_is_given_the_options_that_it_names_and_refuses_others_with_a_400(server):
+    server.deploy("e", OPTIONS)
+    assert embed(server).json() == [[3, 3]]
+    assert embed(server, normalize=False, truncate=False).json() == [[2, 2]]
+    refusal = embed(server, prompt_name="query")
+    assert refusal.status_code == 400 and "prompt_name" in refusal.json()["error"]
+    assert embed(server, "refuse").status_code == 422
 
 
 def test_the_name_that_chooses_a_sagemaker_model_is_not_one_of_its_inputs(server):
