@@ -22,6 +22,10 @@ Document = dict[str, Any]
 
 WITHHELD = "The cause is in the log, and is shown here to the management key"
 
+_SHOWN = (  # Of a description. Its other fields are for the server's own use.
+    *("entry", "task", "batches", "doc", "input", "output", "query", "example", "template"),
+    *("max_input_tokens", "dimensions", "dtype", "optimizations"),
+)
 _WORKER_STATUS = {State.LOADING: "LOADING", State.READY: "READY", State.DRAINING: "UNLOADING"}
 
 
@@ -109,10 +113,11 @@ def _describe_failure(failure: Failure, secrets: bool) -> Document:
 
 
 def _describe_handler(description: Description | None, secrets: bool) -> Document:
-    facts = vars(description) if description else {}
+    if description is None:
+        return {}
+    facts = {name: getattr(description, name) for name in _SHOWN}
+    facts["preprocessWorkers"] = description.preprocess_workers
     document = {name: value for name, value in facts.items() if value not in (None, {})}
-    if "preprocess_workers" in document:  # It is spelt as the setting is in model-config.yaml.
-        document["preprocessWorkers"] = document.pop("preprocess_workers")
     if report := document.get("optimizations"):
         # A fast path may have been dropped for an exception, which its reason then quotes.
         causes = {path: hide_url_secrets(cause) for path, cause in report["notInUse"].items()}

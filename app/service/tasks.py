@@ -332,12 +332,12 @@ def _media_type(reply: Reply) -> str:
 
 @contextlib.contextmanager
 def _refusing_with_400() -> Iterator[None]:
-    """These APIs answer 400 to an input that does not fit. A status that a handler chose is left alone."""
+    """These APIs answer 400 to an input that does not fit. A PredictionException keeps its status."""
     try:
         yield
     except ServingError as error:
         if error.status == 422 and error.wire_type != ServingError.wire_type:
-            raise BadRequest(error.message) from None
+            raise BadRequest(error.message, headers=error.headers) from None
         raise
 
 

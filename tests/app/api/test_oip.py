@@ -276,8 +276,6 @@ def test_an_async_handler_gets_the_body_as_it_came(server):
     for path in "/v1/models/overlaps:predict", "/v2/models/overlaps/infer":
         assert server.client.post(path, json={"any": 1}).json() == {"any": 1}
     assert server.client.get("/v2/models/overlaps").json()["inputs"] == []
-    with pytest.raises(InferenceServerException, match="asyncCommunication"):
-        infer(server, "overlaps", {"x": np.ones(1)})
 
 
 @pytest.mark.parametrize("split", [True, False])

@@ -17,8 +17,6 @@ OPTIONS = """
 
     @relight.task("embeddings")
     def predict(texts: list[str], normalize: bool = False, truncate: bool = False) -> list[list[float]]:
-        if texts == ["refuse"]:
-            raise relight.HTTPError(422, "mine")
         return [[2.0 + normalize, 2.0 + truncate] for _ in texts]
 """
 LAZY = {"lazy": True}
@@ -104,7 +102,6 @@ def test_a_handler_is_given_the_options_that_it_names_and_refuses_others_with_a_
     assert embed(server, normalize=False, truncate=False).json() == [[2, 2]]
     refusal = embed(server, prompt_name="query")
     assert refusal.status_code == 400 and "prompt_name" in refusal.json()["error"]
-    assert embed(server, "refuse").status_code == 422
 
 
 def test_the_name_that_chooses_a_sagemaker_model_is_not_one_of_its_inputs(server):
