@@ -66,8 +66,8 @@ def handler_for(task: TaskName) -> str:
     return f"workers.hub.{_HANDLERS[task]}"
 
 
-def defaults_for(saved: Path, task: TaskName, options: HubOptions) -> dict[str, Any]:
-    """Fields of the model's spec. Its own settings may override them."""
+def defaults_for(saved: Path | None, task: TaskName, options: HubOptions) -> dict[str, Any]:
+    """Fields of the model's spec. Its own settings may override them. `saved` is None before a download."""
     defaults: dict[str, Any] = {
         "task": task,
         "saved_model": saved,
