@@ -325,13 +325,16 @@ def _open_loose(opener: Opener, declared: ModelSettings) -> ModelFiles:
     if declared.model_file and declared.model_file.parent.resolve() != folder:
         raise InvalidModel(f"{declared.model_file} must be in the handler's folder, {folder}")
     handler = f"{script.name if script else module}{colon}{entry}"
+    beside = folders.documents_in(folder)
     model = {
         "modelName": declared.name or legal_name(fallback_name(declared)),
         "modelVersion": declared.version or "1.0",
         "handler": handler,
         "serializedFile": declared.weights and _seen_from(folder, declared.weights),
         "modelFile": declared.model_file and declared.model_file.name,
-        "configFile": (folder / "model-config.yaml").is_file() and "model-config.yaml",
+        "configFile": beside.config_file,
+        # Unless asked to install it, this may well be a whole project's list, which the model need not meet.
+        "requirementsFile": script and opener.settings.install_py_dep_per_model and beside.requirements_file,
     }
     document = {"runtime": "python", "model": {key: value for key, value in model.items() if value}}
     return ModelFiles(folder, Manifest.from_document(document), handler)

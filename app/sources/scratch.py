@@ -10,8 +10,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from app.config.state import surviving
-from app.supervision.folders import LockedFolder, open_folder, try_lock
-from app.supervision.folders import sweep as sweep
+from app.supervision.folders import LockedFolder, open_folder, sweep, try_lock
 
 _PREFIX = "relight-models-"
 

@@ -1,9 +1,13 @@
+import contextlib
 import dataclasses
 
 import pytest
 
 from app.config.settings import ModelOptions, ModelSettings, Settings
+from app.registry.resolve import resolve as resolve_with
 from app.registry.startup import EXAMPLE, declared_models, store_models
+from app.sources.opener import Opener
+from app.sources.scratch import Scratch
 from tests.app.registry.support import resolved
 from tests.support.server import write_mar
 from workers.errors import ServingError
@@ -213,3 +217,15 @@ def test_which_models_load_at_startup(tmp_path, settings, expected):
 def test_the_example_loads_only_when_nothing_is_configured():
     assert [model.url for model in declared_models(Settings())] == [str(EXAMPLE)]
     assert declared_models(Settings(serve_example=False)) == []
+
+
+@pytest.mark.parametrize(("install", "listing"), [(True, "requirements.txt"), (False, "")])
+def test_a_lone_handler_has_the_requirements_beside_it_if_they_are_to_be_installed(
+    tmp_path, install, listing
+):
+    (tmp_path / "h.py").touch()
+    (tmp_path / "requirements.txt").write_text("no-such-package")
+    with contextlib.closing(Scratch()) as scratch:
+        opener = Opener(settings=Settings(install_py_dep_per_model=install), scratch=scratch)
+        model = resolve_with(ModelSettings(handler=str(tmp_path / "h.py")), opener)
+    assert model.manifest.requirements_file == listing

@@ -9,8 +9,9 @@ import pytest
 
 from app.config.settings import ModelSettings, Settings
 from app.sources.opener import Opener
-from app.sources.scratch import Scratch, SharedLocks, sweep
+from app.sources.scratch import Scratch, SharedLocks
 from app.sources.store import list_archives, sweep_copies
+from app.supervision.folders import sweep
 from tests.support.server import write_mar
 from workers.errors import ServingError
 
