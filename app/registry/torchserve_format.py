@@ -12,6 +12,7 @@ from app.registry.model import Model
 from app.registry.registry import Registry
 from app.registry.saved import Occasion, Saved
 from app.registry.startup import parse_entries
+from app.sources.hub.describe import PREFIX as HUB_PREFIX
 from app.sources.opener import fallback_name
 
 
@@ -77,6 +78,8 @@ class TorchServeFormat:
 
 def _full_entry(model: Model) -> ModelSettings:
     """TorchServe needs every one of these to read the snapshot."""
+    if model.url.startswith(HUB_PREFIX):  # TorchServe cannot run it, and a lazy one may not know these yet.
+        return model.declared
     now = {
         "batch_size": model.spec.batch_size,
         "max_batch_delay_ms": model.spec.max_batch_delay_ms,

@@ -31,10 +31,10 @@ class Previewer(Opener):
         if not declared.url.startswith(hub.PREFIX):
             return super().open(declared)
         self.check_allowed(declared.url)
-        # Unless the settings name its task, only the download will tell, and with it the handler.
-        task = hub.options_of(declared).task
-        handler = hub.handler_for(task) if task else "workers.hub.task"
-        return ModelFiles(self.scratch.new_folder(self.cleanup), Manifest(), handler, {"task": task})
+        options, folder = hub.options_of(declared), self.scratch.new_folder(self.cleanup)
+        if not (task := options.task):  # Only the download will tell its task, and with it the handler.
+            return ModelFiles(folder, Manifest(), "workers.hub.task")
+        return ModelFiles(folder, Manifest(), hub.handler_for(task), hub.defaults_for(None, task, options))
 
     def locate(self, target: str) -> Path:
         path = self.real.locate(target)

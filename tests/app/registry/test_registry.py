@@ -208,3 +208,22 @@ async def test_a_workflows_lazy_model_waits_for_its_first_request_and_its_functi
         assert (nodes["first"].pool.status, nodes["m"].pool.status) == (Status.READY, Status.SLEEPING)
         await nodes["m"].pool.described()
         assert nodes["m"].pool.has_loaded
+
+
+@pytest.mark.parametrize("reload", [False, True])
+async def test_a_lazy_hub_model_is_listed_and_checked_without_a_download(started, monkeypatch, reload):
+    monkeypatch.setattr("app.sources.hub.describe._LIBRARIES", ())
+    monkeypatch.delattr("app.sources.hub.describe.fetch")
+    models = [
+        ModelSettings(url="hf:org/unknown"),
+        ModelSettings(url="hf:org/embed", task="embeddings"),
+        ModelSettings(url="hf:org/cut", task="text-generation", config={"hub": {"truncate": True}}),
+        ModelSettings(url="hf:org/two", task="reranking", config={"hub": {"task": "embeddings"}}),
+    ]
+    overrides = {"embed": {"1.0": ModelOptions(max_batch_delay_ms=9)}}
+    async with started(models=models, model_overrides=overrides, lazy=True, reload=reload) as registry:
+        unknown, embed = (model.spec for model in registry.models())
+        assert (unknown.task, embed.task) == (None, "embeddings")
+        assert (embed.batch_size, embed.max_batch_delay_ms) == (32, 9)
+        assert "truncate does not go with text-generation" in registry.startup_errors["cut"]
+        assert "task is reranking, but the hub model's is embeddings" in registry.startup_errors["two"]

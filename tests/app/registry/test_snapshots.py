@@ -13,7 +13,7 @@ from typing import NamedTuple
 import httpx
 import pytest
 
-from app.config.settings import Settings, WorkflowSettings
+from app.config.settings import ModelSettings, Settings, WorkflowSettings
 from app.config.torchserve.load import load_properties
 from app.config.traffic import Split
 from app.deployment import Deployment
@@ -321,6 +321,15 @@ async def test_after_a_crash_a_store_that_could_not_be_listed_is_still_an_error(
     for _ in range(2):
         async with deployed(Settings(model_store=store / "unmounted", snapshots=False)) as (registry, _):
             assert list(registry.startup_errors) == ["model_store"]
+
+
+@pytest.mark.anyio
+async def test_a_snapshot_does_not_fix_the_batch_size_of_a_hub_model_that_never_woke(tmp_path, monkeypatch):
+    monkeypatch.setattr("app.sources.hub.describe._LIBRARIES", ())
+    settings = torchserve_settings(tmp_path, state_dir=str(tmp_path), allowed_urls="hf:.*")
+    async with deployed(settings) as (registry, _):
+        await registry.register(ModelSettings(url="hf:org/m", lazy=True))
+    assert [(each.name, each.batch_size) for each in torchserve_settings(tmp_path).models] == [("m", None)]
 
 
 def test_what_a_crash_would_need_is_written_again_if_it_vanishes(tmp_path):
