@@ -25,6 +25,7 @@ from workers.handling.loading import load_entry
 from workers.handling.loop import close_event_loop, event_loop
 from workers.handling.modes import choose_mode
 from workers.handling.native.calls import Caller, ServerConnection
+from workers.handling.stages.fork_server import sockets_and_pipes
 from workers.handling.stages.plan import with_helpers
 from workers.handling.torch_threads import TorchThreads
 from workers.messages import Request
@@ -68,9 +69,6 @@ class Handler:
     def load(self, threads: int) -> Outcome:
         try:
             loaded = self._load_entry(threads)
-            loaded.description = with_helpers(
-                self.spec, loaded.description, self.entry.target, self._device, threads
-            )
             self._executor = _EXECUTORS[choose_mode(self.spec, loaded.description).executor](loaded)
         except Interrupted:
             raise
@@ -102,6 +100,7 @@ class Handler:
         metrics = MetricsRecorder(spec.name, spec.metrics_config and os.fspath(spec.metrics_config))
         context = _make_context(spec, self._device, metrics)
         optimizer = Optimizer.of(context)
+        own_descriptors = sockets_and_pipes() if spec.preprocess_workers else None
         gpu.install()
         self._threads.apply(threads)
         if "torch" in sys.modules:  # Before the handler's own code, which may choose otherwise.
@@ -110,12 +109,15 @@ class Handler:
             event_loop()  # vLLM's handler keeps the loop that it finds, and expects requests to run on it.
         current_caller.set(caller)
         self.entry = load_entry(spec, context, self._diagnose)
-        speed_up_own_model(optimizer, self.entry.target)
+        target = getattr(self.entry.target, "__self__", self.entry.target)
+        speed_up_own_model(optimizer, target)
         return Loaded(
             spec=spec,
             device=self._device,
             entry=self.entry,
-            description=self.entry.describe(),
+            description=with_helpers(spec, self.entry.describe(), target, self._device, threads),
+            target=target,
+            own_descriptors=own_descriptors,
             context=context,
             caller=caller,
             optimizer=optimizer,

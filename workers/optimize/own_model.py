@@ -12,8 +12,6 @@ from workers.optimize.optimizer import MODEL_PATHS, Optimizer, is_ours
 
 def find_model(handler: Any) -> Any:
     """A class keeps it in `self.model`. A function has a global `model`, or a global object that has one."""
-    if inspect.ismethod(handler):
-        handler = handler.__self__
     if not inspect.isfunction(handler):
         return getattr(handler, "model", None)
     names = inspect.unwrap(handler).__globals__
@@ -24,7 +22,7 @@ def find_model(handler: Any) -> Any:
 
 def speed_up_own_model(optimizer: Optimizer, handler: Any) -> None:
     """Replace the model's `forward`. It stays the same object, so the handler's other uses work as before."""
-    if optimizer.level != "fast" or is_ours(type(getattr(handler, "__self__", handler))):
+    if optimizer.level != "fast" or is_ours(type(handler)):
         return None
     torch, model = sys.modules.get("torch"), find_model(handler)
     if torch is None or not isinstance(model, torch.nn.Module):

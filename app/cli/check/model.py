@@ -62,8 +62,7 @@ class ModelCheck:
         mode = choose_mode(spec := self._spec)
         # Splitting a failed batch would hide the very thing that we look for. Helpers may need the setting.
         spec = spec if spec.preprocess_workers else dataclasses.replace(spec, split_failed_batches=False)
-        pool = await self._manager.add(spec, at_startup=True)
-        pool.before_load = before_load
+        pool = await self._manager.add(spec, at_startup=True, before_load=before_load)
         try:
             if await self._load(pool):
                 answered = await self._try(pool, sample := sample or await find_sample(pool))

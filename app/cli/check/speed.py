@@ -115,8 +115,7 @@ async def _measure(
 ) -> _Measured:
     crowd = spec.batch_size * BATCHES_IN_FLIGHT
     spec = dataclasses.replace(spec, queue_size=crowd, max_batch_delay_ms=0)  # A backlog fills the batches.
-    pool = await manager.add(spec, at_startup=True)
-    pool.before_load = before_load
+    pool = await manager.add(spec, at_startup=True, before_load=before_load)
 
     async def client() -> Reply:
         job = pool.submit(sample.request("speed"))

@@ -38,6 +38,9 @@ async def check_workflow(
             return
         try:
             served |= {model.name: [model.version] for model in workflow.models.values()}
+            for model in workflow.models.values():  # A lazy one has not loaded yet.
+                model.scale(model.pool.min_workers, model.pool.max_workers)
+                await model.pool.claim_workers()
             _describe(workflow, report)
             report.add("load", f"{time.monotonic() - started:.2f} s, imports included")
             predictions = Predictions(registry, Metrics(settings))
@@ -46,6 +49,8 @@ async def check_workflow(
                 await check_rebuild([model.pool for model in workflow.models.values()], report)
             if report.passed and sample:
                 await _try_again(workflow, predictions, events, sample, report)
+        except LoadFailed as error:
+            report.fail("load", error.message, error.failure)
         finally:
             await workflows.retire(workflow)
 

@@ -1,5 +1,6 @@
 """`preprocess_workers`, in a real server."""
 
+import base64
 import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
@@ -253,6 +254,51 @@ def test_what_the_model_writes_reaches_a_preprocess_that_reads_it(deploy):
     model = deploy(source, preprocessWorkers=1)
     assert [model.answer(n=n)["n"] for n in range(1, 6)] == [1, 2, 3, 104, 105]
     assert "writes to self.offset" in optimizations(model)["notInUse"][HELPERS]
+
+
+def test_helpers_do_not_share_a_connection_that_the_load_opened(deploy):
+    source = """
+        import socket
+
+        def load():
+            global ours, theirs
+            ours, theirs = socket.socketpair()
+            theirs.sendall(b"ab")
+
+        def prepare(job: dict):
+            return ours.recv(1).decode() or "closed"
+
+        def predict(text):
+            return text
+    """
+    model = deploy(source, preprocessWorkers=1)
+    assert [model.ask().text for _ in range(2)] == ["a", "closed"]
+
+
+def test_a_typed_generator_has_helpers_with_pictures_models_envelopes_and_warm_up(server):
+    source = """
+        import os, pydantic
+        from PIL.Image import Image
+
+        class Seen(pydantic.BaseModel):
+            width: int
+            helper: int
+
+        def prepare(image: Image) -> Seen:
+            return Seen(width=image.width, helper=os.getpid())
+
+        def predict(seen: Seen):
+            yield f"{seen.width} "
+            yield str(seen.helper != os.getpid())
+    """
+    body = encoded(picture())
+    files = {"handler.py": source, "sample.png": body}
+    server.deploy("seen", files, config={"preprocessWorkers": 1, "warmup": ["sample.png"]})
+    texts = [server.predict("seen", content=body).text for _ in range(2)]
+    assert texts == [f"{picture().width} False", f"{picture().width} True"]
+    instances = [{"image": base64.b64encode(body).decode()}] * 2
+    reply = server.client.post("/v1/models/seen:predict", json={"instances": instances})
+    assert reply.json() == {"predictions": [texts[1]] * 2}
 
 
 NATIVE = """

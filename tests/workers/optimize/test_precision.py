@@ -187,7 +187,7 @@ def test_a_call_that_carries_state_is_never_repeated(as_on_a_gpu):
     [
         "model = MODEL\ndef target(batch): pass",
         "class H:\n    model = MODEL\n    def initialize(self): pass\none = H()\ndef target(d, c): pass",
-        "class H:\n    model = MODEL\n    def predict(self, batch): pass\ntarget = H().predict",
+        "class H:\n    model = MODEL\n    def predict(self, batch): pass\ntarget = H()",
     ],
 )
 def test_the_model_is_found_in_every_form_of_handler(source):

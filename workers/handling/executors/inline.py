@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -27,6 +27,7 @@ class Loaded:
     spec: ModelSpec
     device: str
     entry: Entry
+    target: Any  # The handler's instance, or its function.
     description: Description  # As it was last reported.
     context: Context
     caller: Caller
@@ -34,10 +35,11 @@ class Loaded:
     metrics: MetricsRecorder
     gpu: CurrentGpu
     diagnose: Callable[[BaseException], Fault]
+    own_descriptors: set[int] | None  # If it asks for helpers, the sockets and pipes from before its load.
 
-    def samples(self) -> list[Sample]:
+    def samples(self) -> Sequence[Sample]:
         """What the handler has recorded since this was last called."""
-        return list(map(Sample._make, self.metrics.drain()))
+        return list(map(Sample._make, recorded)) if (recorded := self.metrics.drain()) else ()
 
     def redescribe(self) -> Description | None:
         """The whole description, if a fast path has come or gone since this was last called."""

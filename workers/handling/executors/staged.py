@@ -20,8 +20,7 @@ class StagedExecutor(InlineExecutor):
         super().__init__(loaded)
         self._preparer = Preparer(loaded)
         # A user's results may be overwritten by the next batch, so those are encoded before it starts.
-        target = self._preparer.stage.target
-        steps = (getattr(target, name, type(target)) for name in ("handle", "postprocess"))
+        steps = (getattr(loaded.target, name, type(loaded.target)) for name in ("handle", "postprocess"))
         self._encodes_apart = all(map(is_ours, steps))
 
     def serve(self, calls: Iterable[Call]) -> Fault | None:

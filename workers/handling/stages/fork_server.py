@@ -5,11 +5,13 @@ would copy locks that its other threads hold. So the worker forks once, while it
 copy makes every helper, replacements included.
 """
 
+import contextlib
 import gc
 import importlib
 import os
 import signal
 import socket
+import stat
 import struct
 import sys
 import threading
@@ -28,12 +30,12 @@ _START, _REAP = b"s", b"r"
 class HelperForkServer:
     """Its methods raise OSError if it has died. It ends, with its helpers, when the worker does."""
 
-    def __init__(self, run_helper: Callable[[int, int], None]) -> None:
-        """`run_helper` runs in each helper, and is given its slot and the descriptor of its socket."""
+    def __init__(self, run_helper: Callable[[int, int], None], withheld: set[int]) -> None:
+        """`run_helper` is given its slot and its socket's descriptor. It finds those `withheld` closed."""
         self._lock = threading.Lock()
         self._socket, theirs = socket.socketpair()
         with theirs:
-            self._process = _fork(self._socket, partial(_serve, theirs, run_helper))
+            self._process = _fork(self._socket, partial(_serve, theirs, run_helper, withheld))
 
     def start(self, slot: int, descriptor: int) -> int:
         """Return the new helper's pid."""
@@ -56,10 +58,23 @@ class HelperForkServer:
         return int(_ANSWER.unpack(answer)[0])
 
 
-def _serve(worker: socket.socket, run_helper: Callable[[int, int], None]) -> None:
+def sockets_and_pipes() -> set[int]:
+    """The descriptors on which two processes would read each other's answers. UDP has none."""
+    found = set()
+    for descriptor in map(int, os.listdir("/dev/fd")):
+        with contextlib.suppress(OSError):  # The listing's own has been closed.
+            if stat.S_IFMT(os.fstat(descriptor).st_mode) in (stat.S_IFSOCK, stat.S_IFIFO):
+                found.add(descriptor)
+    return found - {connection.fd for connection in psutil.Process().net_connections("udp")}
+
+
+def _serve(worker: socket.socket, run_helper: Callable[[int, int], None], withheld: set[int]) -> None:
     gc.freeze()  # Collecting would copy the shared pages, and might free what belongs to the worker's GPU.
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    _leave_connections_to_the_worker()
+    closed, peer = socket.socketpair()
+    with closed, peer:  # A client library that finds its connection closed opens another.
+        for descriptor in withheld:
+            os.dup2(closed.fileno(), descriptor)
     helpers: dict[int, BaseProcess] = {}
     try:
         while (message := socket.recv_fds(worker, _COMMAND.size, 1))[0]:
@@ -74,14 +89,6 @@ def _serve(worker: socket.socket, run_helper: Callable[[int, int], None]) -> Non
     finally:
         for helper in helpers.values():
             _end(helper)
-
-
-def _leave_connections_to_the_worker() -> None:
-    """Helpers on one connection would read each other's answers. A client that finds it closed reconnects."""
-    closed, peer = socket.socketpair()
-    with closed, peer:
-        for connection in psutil.Process().net_connections("tcp"):
-            os.dup2(closed.fileno(), connection.fd)
 
 
 def _end(helper: BaseProcess) -> int:

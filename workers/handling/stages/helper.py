@@ -7,6 +7,7 @@ import os
 import signal
 import sys
 import time
+from collections.abc import Sequence
 from multiprocessing.connection import Connection
 from typing import IO, Any, NamedTuple
 
@@ -24,7 +25,7 @@ class Prepared(NamedTuple):
     rest: bytes
     arrays: list[Any]  # As stored, until the worker has fetched them.
     responses: list[tuple[int, dict[str, str]]]  # The status and headers that `preprocess` set for each row.
-    samples: list[Sample]
+    samples: Sequence[Sample]
     seconds: float
 
 
@@ -41,14 +42,14 @@ def main(loaded: Loaded, stage: Stage, link: Connection, memory: mmap.mmap, dump
     faulthandler.unregister(DUMP_SIGNAL)
     signal.signal(DUMP_SIGNAL, signal.SIG_DFL)
     faulthandler.register(DUMP_SIGNAL, dumps, chain=True)
-    _adapt_to_the_fork(loaded, stage.target)
+    _adapt_to_the_fork(loaded)
     helper = _Helper(loaded, stage, memory)
     with contextlib.suppress(EOFError, ConnectionError):
         while True:
             link.send(helper.answer(link.recv()))
 
 
-def _adapt_to_the_fork(loaded: Loaded, target: Any) -> None:
+def _adapt_to_the_fork(loaded: Loaded) -> None:
     """Neither a GPU nor a pool of threads survives a fork, and every fork would draw the same numbers."""
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
     loaded.context.system_properties.update(device="cpu", gpu_id=None)
@@ -60,8 +61,8 @@ def _adapt_to_the_fork(loaded: Loaded, target: Any) -> None:
         torch.set_num_threads(1)
         torch.cuda.is_available = lambda: False  # For handlers that choose their device on each call.
         for name in ("device", "map_location"):
-            if isinstance(device := getattr(target, "__dict__", {}).get(name), str | torch.device):
-                setattr(target, name, type(device)("cpu"))
+            if isinstance(device := getattr(loaded.target, "__dict__", {}).get(name), str | torch.device):
+                setattr(loaded.target, name, type(device)("cpu"))
 
 
 class _Helper:

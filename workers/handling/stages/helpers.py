@@ -17,7 +17,7 @@ from workers.failures import Failure
 from workers.handling import deaths, diagnosis
 from workers.handling.executors.inline import Loaded
 from workers.handling.stages import helper, transfer
-from workers.handling.stages.fork_server import HelperForkServer
+from workers.handling.stages.fork_server import HelperForkServer, sockets_and_pipes
 from workers.handling.stages.stage import Stage, Unfit
 from workers.logs import log
 from workers.messages import Request
@@ -58,7 +58,8 @@ class Helpers:
         self._slots = slots = [_HelperSlot() for _ in range(count)]
         self._seconds_a_row = MIN_SHARE_S
         self._fork_server = HelperForkServer(
-            lambda at, link: helper.main(loaded, stage, Connection(link), slots[at].memory, slots[at].dumps)
+            lambda at, link: helper.main(loaded, stage, Connection(link), slots[at].memory, slots[at].dumps),
+            withheld=sockets_and_pipes() - loaded.own_descriptors if loaded.own_descriptors else set(),
         )
         self._all_done = threading.Barrier(count, self._fork_server.close)
         try:

@@ -11,6 +11,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from workers.errors import InvalidModel
 from workers.failures import Failure
 from workers.handling.diagnosis import HANDLER_FAILED, Diagnosed
 from workers.handling.executors.inline import Loaded, OpenCall
@@ -41,7 +42,7 @@ class Preparer:
 
     def __init__(self, loaded: Loaded) -> None:
         """Raises InvalidModel or OSError if helpers were asked for and cannot be had."""
-        self.stage = stage = Stage(loaded)
+        self._stage = stage = Stage(loaded)
         self._loaded = loaded
         self._may_repeat = may_repeat(loaded.spec)
         self._lock = threading.Lock()  # So that nothing is submitted to helpers that have been closed.
@@ -49,13 +50,13 @@ class Preparer:
         self._first_failures = 0
         # Where the stage leaves each tensor in the worker. None until it has succeeded there.
         self._devices: list[Any] | None = None
-        if name := stage.state.unshareable():
-            other = f"the iterator or file {name} in {stage.name}"
-            raise conflict(loaded.spec, "preprocessWorkers", other, "each helper would use a copy of it")
         try:
+            if name := stage.state.unshareable():
+                other = f"the iterator or file {name} in {stage.name}"
+                raise conflict(loaded.spec, "preprocessWorkers", other, "each helper would use a copy of it")
             self._helpers = Helpers(loaded, stage, loaded.description.preprocess_workers or 0)
             loaded.optimizer.use(HELPERS)
-        except OSError as error:
+        except (InvalidModel, OSError) as error:
             if loaded.spec.preprocess_workers:
                 raise
             self._note_dropped(Unfit(str(error)))
@@ -77,28 +78,28 @@ class Preparer:
     def run(self, call: OpenCall, answers: list[Answer]) -> Any:
         is_stale = self._trust is Trust.DROPPED and self._may_repeat
         if answers and None not in answers and not is_stale:
-            return self.stage.run(call, partial(self._from_helpers, answers))
-        return self.stage.run(call, self._in_the_worker)
+            return self._stage.run(call, partial(self._from_helpers, answers))
+        return self._stage.run(call, self._in_the_worker)
 
     def review(self, requests: list[Request], outcome: Outcome) -> None:
         """Call it after each batch, to settle where later ones are prepared."""
         answered = any(isinstance(result, Reply) for result in outcome.results)
-        if answered and not (self.stage.reached or self._in_envelopes(requests) or requests[0].alone):
-            self._drop(Unfit(f"the handler does not call {self.stage.name}"))
-        if self._trust is not Trust.DROPPED and (name := self.stage.state.changed_since_fork()):
-            self._drop(Unfit(f"the handler writes to {name}, which {self.stage.name} would not see"))
+        if answered and not (self._stage.reached or self._in_envelopes(requests) or requests[0].alone):
+            self._drop(Unfit(f"the handler does not call {self._stage.name}"))
+        if self._trust is not Trust.DROPPED and (name := self._stage.state.changed_since_fork()):
+            self._drop(Unfit(f"the handler writes to {name}, which {self._stage.name} would not see"))
         if self._trust is Trust.WATCHING and self._devices is not None:
             self._trust = Trust.UNPROVEN
 
     def _in_envelopes(self, requests: list[Request]) -> bool:
         """Around TorchServe's form an envelope decides what the rows are, and needs the whole batch."""
         named = self._loaded.spec.envelope or any(request.envelope for request in requests)
-        return bool(named) and not self.stage.native
+        return bool(named) and not self._stage.native
 
     def _in_the_worker(self, prepare: Prepare) -> Any:
         if self._trust is not Trust.WATCHING:
             return prepare()
-        value, parted = self.stage.watch(prepare)
+        value, parted = self._stage.watch(prepare)
         if isinstance(parted, Unfit):
             self._drop(parted)
         elif not self._faults_in(value):
@@ -131,7 +132,7 @@ class Preparer:
 
     def _faults_in(self, value: Any) -> list[Fault]:
         """A native handler's stage does not raise. It leaves a fault in place of each item that failed."""
-        items = value if self.stage.native and isinstance(value, list) else [value]
+        items = value if self._stage.native and isinstance(value, list) else [value]
         return [item for item in items if isinstance(item, Fault)]
 
     def _joined(self, answers: list[Prepared]) -> Any:

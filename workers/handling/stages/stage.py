@@ -27,9 +27,9 @@ class Unfit(NamedTuple):
 class Stage:
     def __init__(self, loaded: Loaded) -> None:
         self.native = loaded.description.native
-        self.target: Any = getattr(loaded.entry.target, "__self__", loaded.entry.target)
-        self.name = stage_of(loaded.description, self.target)
-        self.state = HandlerState(loaded.spec.model_dir, self.target, loaded.context, self.name)
+        self._target = loaded.target
+        self.name = stage_of(loaded.description, self._target)
+        self.state = HandlerState(loaded.spec.model_dir, self._target, loaded.context, self.name)
         self.reached = self.native  # Whether the last call got as far as the stage.
         self._arguments: Any = None  # Those that `handle` passed, if it may go on to read them.
 
@@ -48,7 +48,7 @@ class Stage:
         if self.native:
             return call.run(instead(call.prepare))
         # TorchServe's `handle` calls the stage itself, so the method is swapped for the length of the call.
-        attributes, method = vars(self.target), getattr(self.target, self.name)
+        attributes, method = vars(self._target), getattr(self._target, self.name)
         was_set, self.reached = self.name in attributes, False
 
         def restore() -> None:
@@ -57,7 +57,7 @@ class Stage:
 
         def swapped(*args: Any, **kwargs: Any) -> Any:
             restore()
-            self.reached, self._arguments = True, None if is_ours(self.target.handle) else args
+            self.reached, self._arguments = True, None if is_ours(self._target.handle) else args
             return instead(partial(method, *args, **kwargs))
 
         attributes[self.name] = swapped
