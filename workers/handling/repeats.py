@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from workers.failures import OUR_HANDLERS
 from workers.handling.discovery import handler_module
 from workers.handling.modules import own_module_file
 from workers.logs import log
@@ -16,8 +17,7 @@ _WITHHELD = "The handler refused a batch that held this request and others; the 
 def runs_our_handler(spec: ModelSpec) -> bool:
     """Whether it is a built-in or a hub handler itself. A file that extends or imports one is the user's."""
     name = handler_module(spec)
-    ours = name.startswith(("ts.torch_handler.", "workers.hub."))
-    return ours and own_module_file(spec.model_dir, name) is None
+    return name.startswith(OUR_HANDLERS) and own_module_file(spec.model_dir, name) is None
 
 
 def may_repeat(spec: ModelSpec) -> bool:

@@ -1,20 +1,16 @@
 """What one worker may do for speed, and its record of what is in use."""
 
 import logging
-from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
+
+from workers.failures import OUR_HANDLERS
 
 if TYPE_CHECKING:
     import torch
 
-    from workers.optimize.model import FastModel
-    from workers.optimize.text import Encoded, TextModel
-
 logger = logging.getLogger(__name__)
 
 PINNED, MODEL_PATHS = "pinned copies", "fast paths for the model"
-# The modules of the built-in and hub handlers.
-OUR_HANDLERS = ("ts.torch_handler.", "workers.hub.")
 MAX_REASON_CHARS = 300
 
 
@@ -25,10 +21,6 @@ class Unsafe(Exception):
 def is_ours(code: Any) -> bool:
     """Whether a class or a method belongs to a built-in or hub handler, whose habits we know."""
     return str(getattr(code, "__module__", "")).startswith(OUR_HANDLERS)
-
-
-def call(model: Any, /, *args: Any, **kwargs: Any) -> Any:
-    return model(*args, **kwargs)
 
 
 class Optimizer:
@@ -53,34 +45,6 @@ class Optimizer:
     def on_cuda(self) -> bool:
         """Whether the fast paths for NVIDIA's GPUs apply."""
         return self.level != "off" and self.device.startswith("cuda")
-
-    # The fast paths.
-
-    def model(self, model: Any, step: Callable[..., Any] = call, **choices: Any) -> "FastModel":
-        """A quicker `step(model, *inputs)`. `step` must use the model it is given, which may be a copy."""
-        from workers.optimize.model import FastModel
-
-        self.prepare_device()
-        return FastModel(self, model, step, **choices)
-
-    def text_model(
-        self,
-        model: Any,
-        step: Callable[..., Any],
-        *,
-        pad: Mapping[str, int],
-        max_tokens: int,
-        encode: "Callable[[list[str]], list[Encoded]]",
-        left: bool = False,
-        vectors: bool = False,
-    ) -> "TextModel":
-        """The same for `step(model, features)`, which gives one row for each text, on unpadded texts."""
-        from workers.optimize.text import SAMPLE_TEXTS, TextModel
-
-        fast = self.model(model, step, batched=True, private=True, vectors=vectors, channels_last=False)
-        texts = TextModel(self, fast, pad, max_tokens, left=left)
-        texts.settle(encode(SAMPLE_TEXTS))
-        return texts
 
     def prepare_device(self) -> None:
         """cuDNN's attention builds a plan for each new shape, which takes far longer than it saves."""

@@ -1,6 +1,7 @@
 """Tiny models of transformers on the fast paths, with and without the stand-in's graphs."""
 
 import json
+from functools import partialmethod
 from importlib import import_module
 
 import pytest
@@ -8,8 +9,7 @@ import torch
 
 from tests.support.cuda_graphs import Card
 from tests.workers.hub import tiny
-from workers.optimize import Optimizer
-from workers.optimize.model import GRAPHS
+from workers.optimize.model import GRAPHS, FastModel
 from workers.optimize.text import PADDING
 
 pytestmark = pytest.mark.slow
@@ -31,13 +31,10 @@ TEXTS = ["a", "b c d", "e f g h i j k l m n o p q r s t", "u v w"]
 def test_a_text_gets_the_answer_that_it_has_alone(
     tmp_path, monkeypatch, architecture, settings, masks, graphs
 ):
-    transformers, real, made = import_module("transformers"), Optimizer.model, []
-
-    def model(optimizer, *args, **choices):
-        made.append(optimizer)
-        return real(optimizer, *args, **choices, recorder=Card() if graphs else None)
-
-    monkeypatch.setattr(Optimizer, "model", model)
+    transformers = import_module("transformers")
+    monkeypatch.setattr(
+        FastModel, "__init__", partialmethod(FastModel.__init__, recorder=Card() if graphs else None)
+    )
     folder = tiny.save(tmp_path, architecture, **settings)
     served = tiny.Served(tmp_path, "embeddings")
     plain, tokenizer = (
@@ -50,6 +47,6 @@ def test_a_text_gets_the_answer_that_it_has_alone(
         replies = served.send(*({"inputs": text, "normalize": False} for text in TEXTS[:count]))
         found = torch.tensor([json.loads(reply.body) for reply in replies])
         torch.testing.assert_close(found, alone[:count], atol=1e-4, rtol=1e-4)
-    paths = made[0]._paths
-    assert (PADDING not in paths) == masks
-    assert not (graphs and masks) or paths[GRAPHS] == ""
+    paths = served.handler._executor.loaded.description.optimizations
+    assert (PADDING not in paths["notInUse"]) == masks
+    assert not (graphs and masks) or GRAPHS in paths["inUse"]

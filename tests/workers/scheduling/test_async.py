@@ -178,3 +178,17 @@ def test_a_failed_load_leaves_no_event_loop_open(server):
     for _ in range(3):
         assert "no weights" in error_of(server.register("broken.mar", initial_workers=1), 500)
     wait_for(lambda: process.num_fds() <= before, "the descriptors to be closed")
+
+
+def test_a_call_sees_the_context_variables_that_the_load_set(deploy):
+    source = """
+        import contextvars
+        where = contextvars.ContextVar("where", default="lost")
+
+        def load():
+            where.set("kept")
+
+        async def predict(job: dict):
+            return [where.get()]
+    """
+    assert deploy(source).answer() == ["kept"]

@@ -7,6 +7,7 @@ import threading
 import traceback
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
 from typing import Any
 
 from relight.models import current_caller
@@ -41,7 +42,10 @@ class OverlappingExecutor(InlineExecutor):
         return self.loop.run_until_complete(_results(call))
 
     def serve(self, calls: Iterable[Call]) -> Fault | None:
-        threading.Thread(target=self._feed, args=[calls], name="feeder", daemon=True).start()
+        # Each call gets a copy of the feeder's context variables, which must be those that the load set.
+        threading.Thread(
+            target=copy_context().run, args=[self._feed, calls], name="feeder", daemon=True
+        ).start()
         self.loop.run_forever()
         if tasks := asyncio.all_tasks(self.loop):
             for task in tasks:
