@@ -82,3 +82,18 @@ def test_a_full_batch_keeps_others_waiting_until_a_place_is_free(model):
         model.wait_queued(1)
         assert not third.done()
     assert third.result()["step"] == 1
+
+
+def test_a_warm_up_sample_is_a_whole_sequence_and_is_stepped_to_its_end(server):
+    source = """
+        seen = []
+
+        def handle(data, context):
+            if data:
+                seen.append(context.get_sequence_id(0))
+                context.stopping_criteria = [lambda output: None if len(output) > 3 else len(output) == 3]
+                return [list(seen)]
+    """
+    config = {"continuousBatching": True, "sequenceBatching": True, "warmup": ["sample.txt"]}
+    server.deploy("warm", {"handler.py": source, "sample.txt": "hello"}, config=config)
+    assert server.predict("warm", content=b"hello").json()[:-1] == ["warm-up"] * 3

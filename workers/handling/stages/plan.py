@@ -21,13 +21,12 @@ def with_helpers(spec: ModelSpec, model: Description, target: Any, device: str, 
     helpers, mode = spec.preprocess_workers, choose_mode(spec, model)
     method = stage_of(model, target)
     if helpers is None:
-        in_step = mode.stateful or mode.depth or spec.ranks
         function = getattr(target, method, None)
         worthwhile = is_ours(type(target)) and function and not function.__module__.endswith("base_handler")
+        if not (device.startswith("cuda") and worthwhile) or mode.stateful or mode.depth or spec.ranks:
+            return model
         cores = host.cpu_quota() if spec.torch_threads else threads  # By default, the worker's share.
         helpers = min(max(cores - SPARE_CORES, int(cores > 1)), MAX_AUTOMATIC_HELPERS)
-        if in_step or not (device.startswith("cuda") and worthwhile):
-            return model
     elif helpers and (obstacle := _obstacle(model, target, device, repeatable=mode.repeatable)):
         raise conflict(spec, "preprocessWorkers", *obstacle)
     return replace(model, preprocess_workers=helpers or None, splits_batches=method != "preprocess")
@@ -46,11 +45,7 @@ def _obstacle(model: Description, target: Any, device: str, *, repeatable: bool)
         return "the device mps", "helpers are forked, and macOS cannot fork a process that has started Metal"
     if model.native:
         return None if model.prepares else ("a handler with no prepare", "that is what the helpers run")
-    if not (
-        callable(getattr(target, "preprocess", None))
-        and hasattr(target, "__dict__")
-        and hasattr(target, "handle")
-    ):
+    if not all(hasattr(target, name) for name in ("preprocess", "handle", "__dict__")):
         return "a handler that is not a class with a preprocess method", "that is what the helpers run"
     if "handle" in vars(target):
         return "micro-batching, or anything else that replaces handle", "helpers cannot find preprocess in it"
@@ -66,6 +61,8 @@ def _obstacle(model: Description, target: Any, device: str, *, repeatable: bool)
 
 def _only_leads_to_preprocess(handle: Any) -> bool:
     """Whether its first call is of `preprocess`, with no branch before it and no `try` around it."""
+    if not inspect.ismethod(handle):
+        return False
     code = dis.Bytecode(handle)
     before = list(itertools.takewhile(lambda step: "CALL" not in step.opname, code))
     names = [step.argval for step in before if step.opname in ("LOAD_ATTR", "LOAD_METHOD", "LOAD_GLOBAL")]
