@@ -15,7 +15,7 @@ from anyio.abc import UNIXSocketStream
 
 from app.service.predictions import Predictions, join
 from app.tracing.records import RequestRecord, new_request_id
-from workers import clock, wire
+from workers import wire
 from workers.errors import ClientLeft, ServingError, TimedOut, TooLarge
 from workers.job import Job
 from workers.logs import log
@@ -169,8 +169,8 @@ class Calls:
     @contextlib.contextmanager
     def _wait(self, call: ModelCall) -> Iterator[None]:
         """Raises ServingError if the wait is pointless, now or when `watch` finds it so."""
-        if (error := _why_pointless(call)) is None:
-            call.since = time.monotonic()
+        call.since, call.error = time.monotonic(), _why_pointless(call)
+        if call.error is None:
             self._has_waits.set()
             try:
                 with anyio.CancelScope() as self._waiting[call]:
@@ -178,7 +178,8 @@ class Calls:
                     return
             finally:
                 del self._waiting[call]
-        raise error or call.error or ClientLeft()
+        assert call.error is not None
+        raise call.error
 
     async def watch(self) -> None:
         """End the waits that are pointless, or that could never end by themselves."""
@@ -263,11 +264,12 @@ def _as_wait(call: ModelCall) -> Wait:
 
 
 def _why_pointless(call: ModelCall) -> ServingError | None:
-    if clock.now() >= call.request.deadline:
+    """A call needs no timer: its caller's jobs end at their deadline, and so does a load."""
+    if not (call.worker.stopped or (call.jobs and all(job.done for job in call.jobs))):
+        return None
+    if any(isinstance(job.error, TimedOut) for job in call.jobs):
         return TimedOut("The calling model ran out of time first")
-    if call.worker.stopped or (call.jobs and all(job.done for job in call.jobs)):
-        return ServingError("Nobody waits for this answer any longer", status=ClientLeft.status)
-    return None
+    return ServingError("Nobody waits for this answer any longer", status=ClientLeft.status)
 
 
 def _check_chain(callers: tuple[str, ...], called: str) -> None:

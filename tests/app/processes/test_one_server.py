@@ -212,3 +212,37 @@ def test_a_split_holds_in_every_process_and_a_sequence_stays_with_its_version(se
     assert versions("a") == {"2"}
     lines[2].json("PUT", "/traffic/split", {"weights": {"1": 1}})
     assert (versions("a"), versions("b")) == ({"2"}, {"1"})
+
+
+def test_models_that_wait_for_each_other_across_processes_are_told_so(server, deploy, tmp_path):
+    source = """
+        import relight, time
+        from pathlib import Path
+        def predict(*, other: str = "", gates: list[str] = []):
+            for gate in gates[:1]:
+                Path(gate).touch()
+            while not all(Path(gate).exists() for gate in gates):
+                time.sleep(0.01)
+            return relight.model(other).predict(other="") if other else "end"
+    """
+    names, gates = [deploy(source).name for _ in range(3)], [str(tmp_path / name) for name in "abc"]
+    assert len({server.describe(name)["workers"][0]["pid"] for name in names}) == 3
+    with ThreadPoolExecutor(3) as pool:
+        jobs = [{"other": names[at - 1], "gates": gates[at:] + gates[:at]} for at in range(3)]
+        responses = list(pool.map(lambda name, job: server.predict(name, json=job), names, jobs))
+    assert sorted(response.status_code for response in responses) == [200, 200, 508]
+
+
+def test_any_process_can_learn_what_a_lazy_model_is(deploy, lines):
+    source = """
+        import relight
+        @relight.task("embeddings")
+        def predict(texts: list[str]) -> list[list[float]]:
+            return [[len(text)] for text in texts]
+    """
+    for line in lines:
+        model = deploy(source, lazy=True)
+        assert model.describe()["status"] == "SLEEPING"
+        for each in line, *lines:
+            answer = each.json("POST", "/v1/embeddings", {"model": model.name, "input": "four"})
+            assert answer["data"][0]["embedding"] == [4.0]

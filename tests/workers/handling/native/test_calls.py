@@ -104,11 +104,7 @@ def test_a_cycle_a_long_chain_and_a_missing_model_are_errors(typed):
 
 def test_two_requests_that_cross_do_not_deadlock(typed, tmp_path):
     a, b = typed(RELAY, "a"), typed(RELAY, "b")
-    gates = [str(tmp_path / name) for name in "ab"]
-    with ThreadPoolExecutor(2) as pool:
-        one = pool.submit(a, json={"chain": ["b"], "gates": gates})
-        two = pool.submit(b, json={"chain": ["a"], "gates": gates[::-1]})
-        assert sorted([one.result().status_code, two.result().status_code]) == [200, 508]
+    assert cross(tmp_path, (a, ["b"]), (b, ["a"])) == [200, 508]
 
 
 def test_a_load_may_call_and_a_death_in_the_called_model_is_an_error_for_one_request(typed):
@@ -121,3 +117,119 @@ def test_a_load_may_call_and_a_death_in_the_called_model_is_an_error_for_one_req
     """)
     assert "inner failed: Worker died" in error_of(post(json=-1), 500)
     assert post(json=2).json() == 3
+
+
+# Each makes its calls in another way. A request's first gate says that it has arrived, and it waits for all.
+GATES = """
+    def meet(gates):
+        for gate in gates[:1]:
+            Path(gate).touch()
+        while not all(Path(gate).exists() for gate in gates):
+            time.sleep(0.01)
+"""
+CROSSERS = {
+    "stream": """
+    def predict(*, chain: list[str], gates: list[str] = []):
+        meet(gates)
+        return list(relight.model(chain[0]).stream(chain=chain[1:])) if chain else "end"
+    """,
+    "blocked loop": """
+    async def predict(*, chain: list[str], gates: list[str] = []):
+        meet(gates)
+        return relight.model(chain[0]).predict(chain=chain[1:]) if chain else "end"
+    """,
+}
+
+
+def cross(tmp_path, *requests):
+    """Send each model its chain, at the same time, and return the statuses."""
+    gates = [str(tmp_path / str(number)) for number in range(len(requests))]
+    with ThreadPoolExecutor(len(requests)) as pool:
+        futures = [
+            pool.submit(post, json={"chain": chain, "gates": gates[number:] + gates[:number]})
+            for number, (post, chain) in enumerate(requests)
+        ]
+        return sorted(future.result().status_code for future in futures)
+
+
+@pytest.mark.parametrize("way", CROSSERS)
+def test_crossing_requests_end_however_they_call(typed, tmp_path, way):
+    a, b = (typed(GATES + CROSSERS[way], name) for name in "ab")
+    assert cross(tmp_path, (a, ["b"]), (b, ["a"])) == [200, 508]
+
+
+def test_a_cycle_through_an_async_model_that_has_room_ends_too(typed, tmp_path):
+    a, c = typed(RELAY, "a"), typed(RELAY, "c")
+    typed("async def predict(*, chain: list[str]): return await relight.model('c').apredict(chain=[])", "b")
+    assert cross(tmp_path, (a, ["b"]), (c, ["a"])) == [200, 508]
+
+
+def test_a_load_that_calls_itself_fails_at_once(server):
+    source = "import relight\nrelight.model('selfish').predict(1)\ndef predict(n: int): return n"
+    server.deploy("selfish", source, {"initial_workers": 0}, config={"lazy": True, "minWorkers": 1})
+    error_of(server.predict("selfish", json=1), 503)
+    assert "cycle: selfish/1.0 -> selfish/1.0" in server.describe("selfish")["failures"][-1]["message"]
+    server.admin.delete("/models/selfish")
+
+
+def test_a_load_in_a_thread_may_call_a_model_that_has_yet_to_load(server, typed):
+    typed("def predict(n: int): return n + 1", "inner", "auto", lazy=True)
+    assert typed("two = relight.model('inner').predict(1)\ndef predict(): return two")().json() == 2
+
+
+def test_two_loads_that_must_both_be_threads_are_told_why_one_cannot_call_the_other(server, typed):
+    typed("def predict(n: int): return n + 1", "inner", lazy=True)
+    with pytest.raises(AssertionError, match="inner failed: Model inner/1.0 failed to load"):
+        typed("relight.model('inner').predict(1)\ndef predict(): ...")
+    assert "only one thread loads at a time" in server.describe("inner")["failures"][0]["message"]
+
+
+def test_each_fork_of_a_worker_gets_its_own_answers(typed):
+    typed("async def predict(n: int):\n  await asyncio.sleep(0.2 - n / 20)\n  return n", "inner")
+    source = """
+        import multiprocessing
+        inner = relight.model("inner")
+
+        def ask(n):
+            return inner.predict(n)
+
+        def predict():
+            first = ask(0)  # So the forks inherit a connection that is in use.
+            with multiprocessing.get_context("fork").Pool(3) as forks:
+                return [first, *forks.map(ask, [1, 2, 3], 1), ask(4)]
+    """
+    assert typed(source, isolation="process")().json() == [0, 1, 2, 3, 4]
+
+
+def test_helpers_get_their_own_answers(typed):
+    typed("async def predict(n: int):\n  await asyncio.sleep(0.2 - n / 20)\n  return n", "inner")
+    source = """
+        import os
+        class Handler:
+            def initialize(self, context): pass
+            def preprocess(self, rows):
+                return [[relight.model("inner").predict(row["body"]["n"]), os.getpid()] for row in rows]
+            def handle(self, rows, context):
+                return [[n, pid != os.getpid()] for n, pid in self.preprocess(rows)]
+    """
+    post = typed(source, isolation="process", preprocessWorkers=3)
+    wait_for(lambda: post(json={"n": 4}).json() == [4, True], "a helper to prepare a request")
+    with ThreadPoolExecutor(3) as pool:
+        assert [n for n, _ in pool.map(lambda n: post(json={"n": n}).json(), range(3))] == [0, 1, 2]
+
+
+def test_a_worker_whose_connection_breaks_is_rebuilt_and_says_why(server, typed, isolation):
+    typed("def predict(n: int): return n", "inner")
+    source = """
+        def predict(*, cut: bool):
+            if cut:
+                relight.models.current_caller.get().connection.session()._link.hang_up()
+            return relight.model("inner").predict(1)
+    """
+    post = typed(source, isolation=isolation)
+    assert post(json=False).json() == 1
+    assert post(json=True).status_code in (500, 503)
+    assert post(json=False).json() == 1
+    description = server.describe(post.name)
+    assert description["restarts"] == 1
+    assert description["failures"][-1]["message"] == "its connection to the server broke"
