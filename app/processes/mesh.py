@@ -146,7 +146,9 @@ class ProcessMesh:
     async def _describe(self, key: str) -> Description:
         if (pool := self.pools.get(key)) is None:
             raise _unregistered(key)
-        return await pool.described()
+        description = await pool.described()
+        self.report()  # So that the pool that asks has it too, by the time that the answer comes.
+        return description
 
 
 def _unregistered(key: str) -> Unavailable:

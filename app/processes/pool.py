@@ -75,10 +75,6 @@ class SpreadPool:
     def __getattr__(self, name: str) -> Any:
         return getattr(self.local, name)
 
-    needs_process = property(None, lambda self, reason: setattr(self.local, "needs_process", reason))
-    before_load = property(None, lambda self, call: setattr(self.local, "before_load", call))
-    open = property(None, lambda self, call: setattr(self.local, "open", call))
-
     # The whole model's state.
 
     @property
@@ -304,6 +300,8 @@ class SpreadPool:
         peers.touch(self)
         passed_by |= 1 << peers.index
         is_full = len(local.queue) >= self._rooms[peers.index]
+        if is_full and not request.background and local.queue.newest_background():
+            is_full = False  # A shadow's copies take no room from a client.
         if part := self._better_part(passed_by, is_full=is_full):
             job = MovableJob(request, lambda job: None)
             job.passed_by = passed_by

@@ -90,7 +90,7 @@ class ThreadRunner:
                 return Fault(
                     Remedy.REPLACE, "Deadlock", Failure(kind="load", type="Deadlock", message=_CALLED)
                 )
-            return Fault(Remedy.MOVE_ONCE, rules.AFTER_HUNG_LOAD if load_lock.hung else rules.NO_TURN)
+            return Fault(Remedy.MOVE_ONCE, rules.AFTER_HUNG_LOAD if load_lock.hung else rules.LOAD_LOCK_BUSY)
         if self._may_move and load_lock.serving and rules.load_disturbs_others(self._source):
             return Fault(Remedy.MOVE_ONCE, rules.DISTURBS_OTHERS)
         return None

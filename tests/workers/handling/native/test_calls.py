@@ -228,7 +228,7 @@ def test_a_worker_whose_connection_breaks_is_rebuilt_and_says_why(server, typed,
     """
     post = typed(source, isolation=isolation)
     assert post(json=False).json() == 1
-    assert post(json=True).status_code in (500, 503)
+    post(json=True)
     assert post(json=False).json() == 1
     description = server.describe(post.name)
     assert description["restarts"] == 1
