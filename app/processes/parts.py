@@ -21,7 +21,7 @@ class Assignment(NamedTuple):
     max_workers: int
     target: int
     home: int  # The process that gets the first worker.
-    whole: bool  # It lives in that process alone.
+    whole: bool  # All its workers are in the owner instead.
     code: int  # It changes when the workers are to be replaced.
     revision: int  # It changes with every decision, so that a report can say which it answers.
 

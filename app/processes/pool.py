@@ -55,21 +55,21 @@ class SpreadPool:
     def __init__(
         self, local: Pool, peers: Peers, key: str, parts: dict[int, Part], *, home: int, kept_whole: bool
     ) -> None:
-        """The owner gives its first worker to `home`, unless it lives in the owner or is `kept_whole`."""
+        """Its first worker goes to the process `home`. With `kept_whole`, all stay in the owner."""
         self.local, self.spec, self.key, self.parts = local, local.spec, key, parts
         self.failures: deque[Failure] = deque(maxlen=KEPT_FAILURES)
         self.restarts = 0
         self.has_loaded = False
         self.unready_since = math.inf
         self.handed_over = 0  # The jobs that left this queue for another process, and may come back.
-        self._peers, self._home, self._kept_whole = peers, home, kept_whole
+        self._peers, self._kept_whole = peers, kept_whole
         self._changed = anyio.Event()
         self._first_placement = local.builder.placement
         self._last_failure: Failure | None = None
         self._local_restarts = self._answered = 0
         self._handler_s = 0.0
         self._job_s = SHORT_WAIT_S  # What the handler has lately taken for a job.
-        self._assign(Assignment(0, 0, 0, shares.OWNER, True, time.monotonic_ns(), 0))
+        self._assign(Assignment(0, 0, 0, home, True, time.monotonic_ns(), 0))
         local.watch(self._on_local_change)
 
     def __getattr__(self, name: str) -> Any:
@@ -84,8 +84,8 @@ class SpreadPool:
     @property
     def status(self) -> Status:
         if self._is_remote:
-            home = self.parts.get(self.assignment.home)
-            return home.report.status if home else Status.LOADING
+            owner = self.parts.get(shares.OWNER)
+            return owner.report.status if owner else Status.LOADING
         status = self.local.status
         if status is Status.READY or self.assignment.whole or not self.target:
             return status
@@ -136,15 +136,6 @@ class SpreadPool:
     def _remote_failure(self) -> Failure | None:
         return _first(report.load_failure for report in self._current_reports)
 
-    @property
-    def _is_remote(self) -> bool:
-        """The model lives wholly in another process, which alone decides when it sleeps and wakes."""
-        return self.assignment.whole and self._peers.index != self.assignment.home
-
-    @property
-    def _scales_itself(self) -> bool:
-        return self.assignment.whole and self._peers.index == self.assignment.home
-
     # Waiting for it.
 
     async def described(self) -> Description:
@@ -193,8 +184,7 @@ class SpreadPool:
     def scale(self, min_workers: int, max_workers: int, *, wake: bool = True) -> None:
         whole = self._must_be_whole()
         target = min(max(self.target, min_workers), max_workers) if min_workers else 0
-        home = shares.OWNER if whole else self._home
-        code, revision = self.assignment.code, time.monotonic_ns()
+        home, code, revision = self.assignment.home, self.assignment.code, time.monotonic_ns()
         self.follow(Assignment(min_workers, max_workers, target, home, whole, code, revision), wake=wake)
 
     def replaced(self) -> None:
@@ -217,8 +207,11 @@ class SpreadPool:
 
     def _assign(self, assignment: Assignment) -> None:
         self.assignment, indices = assignment, range(self._peers.processes)
+        # A whole model lives in the owner, whose local pool alone decides when it sleeps, wakes and grows.
+        self._is_remote = assignment.whole and self._peers.index != shares.OWNER
+        self._scales_itself = assignment.whole and not self._is_remote
         if assignment.whole:
-            self._holds = [index == assignment.home for index in indices]
+            self._holds = [index == shares.OWNER for index in indices]
             self._shares = [assignment.target * holds for holds in self._holds]
         else:
             self._shares = shares.shares(assignment.target, assignment.home, len(indices))
@@ -327,7 +320,7 @@ class SpreadPool:
             takes = part and (self._could_start(part) if self._holds[index] else self._has_room(part))
             if not (part and takes and self.local.queue.withdraw(job)):
                 continue
-            if self.assignment.whole:  # Only its home has a real queue, and decides what that accepts.
+            if self.assignment.whole:  # Only the owner has a real queue, and decides what that accepts.
                 part.send(self.key, job)
             else:  # This queue has accepted the job, so it takes the job back if the other part refuses it.
                 self.handed_over += 1
@@ -364,11 +357,11 @@ class SpreadPool:
 
     def _least_loaded(self, passed_by: int) -> Part | None:
         # A process that is frozen refuses nothing, so what we give it has a limit of its own.
-        local, holds = self.local, self._holds
-        most = 2 * local.queue.limit + self.target * max(local.spec.batch_size, local.builder.mode.depth)
+        local, holds, most = self.local, self._holds, 2 * self.local.queue.limit
+        most += self.assignment.target * max(local.spec.batch_size, local.builder.mode.depth)
         parts = [p for p in self.parts.values() if holds[p.index] and not passed_by >> p.index & 1]
         return min(
-            (part for part in parts if part.ours < most),
+            [part for part in parts if part.ours < most],
             key=lambda p: (p.report.status is not Status.READY, p.load / (self._shares[p.index] or 1)),
             default=None,
         )

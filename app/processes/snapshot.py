@@ -12,7 +12,7 @@ from workers.spec import ModelSpec
 
 
 class Listing(NamedTuple):
-    """A model's entry in the catalog."""
+    """A model's entry in the registry."""
 
     url: str
     declared: ModelSettings
@@ -33,7 +33,7 @@ class PoolConfig(NamedTuple):
 class RegistrySnapshot(NamedTuple):
     """Everything, as of one moment."""
 
-    keys: list[str]  # Of the pools that there are, in the catalog's order.
+    keys: list[str]  # Of the pools that there are, in the registry's order.
     changed: dict[str, PoolConfig]  # Since the snapshot that this follower got last.
     started: bool
     startup_errors: dict[str, str]

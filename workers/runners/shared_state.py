@@ -115,7 +115,7 @@ _SWITCHES = [
 
 
 class SharedState:
-    """The state as it was when this was made. Make it and use it during the worker's turn to load."""
+    """The state as it was when this was made. Make it and use it while the worker has the load lock."""
 
     def __init__(self, spec: ModelSpec, source: ScannedCode) -> None:
         _import_libraries(source)

@@ -164,6 +164,13 @@ def test_a_cycle_through_an_async_model_that_has_room_ends_too(typed, tmp_path):
     assert cross(tmp_path, (a, ["b"]), (c, ["a"])) == [200, 508]
 
 
+def test_a_group_of_ranks_counts_as_one_worker_in_a_cycle(typed, tmp_path):
+    ranks = {"parallelType": "tp", "torchrun": {"nproc-per-node": 2}, "deviceType": "cpu"}
+    a, b = typed(RELAY, "a", "process", **ranks), typed(RELAY, "b")
+    assert cross(tmp_path, (a, ["b"]), (b, ["a"])) == [200, 508]
+    assert a(json={"chain": ["b"]}).text == "end"
+
+
 def test_a_load_that_calls_itself_fails_at_once(server):
     source = "import relight\nrelight.model('selfish').predict(1)\ndef predict(n: int): return n"
     server.deploy("selfish", source, {"initial_workers": 0}, config={"lazy": True, "minWorkers": 1})
@@ -179,7 +186,7 @@ def test_a_load_in_a_thread_may_call_a_model_that_has_yet_to_load(server, typed)
 
 def test_two_loads_that_must_both_be_threads_are_told_why_one_cannot_call_the_other(server, typed):
     typed("def predict(n: int): return n + 1", "inner", lazy=True)
-    with pytest.raises(AssertionError, match="inner failed: Model inner/1.0 failed to load"):
+    with pytest.raises(AssertionError, match=r"inner failed: Model inner/1\.0 failed to load"):
         typed("relight.model('inner').predict(1)\ndef predict(): ...")
     assert "only one thread loads at a time" in server.describe("inner")["failures"][0]["message"]
 
