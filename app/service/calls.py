@@ -74,12 +74,19 @@ class Calls:
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncGenerator[None, None]:
         """Take the workers' connections. They must have stopped before this ends."""
+        connected, connections = anyio.create_memory_object_stream[tuple[socket.socket, Worker]](math.inf)
 
-        def accept(sock: socket.socket, worker: Worker) -> None:
-            sock.close() if worker.stopped else tasks.start_soon(self._serve, sock, worker)
+        def on_connection(sock: socket.socket, worker: Worker) -> None:
+            """This is a plain callback of the loop's, and anyio starts a task only from inside another."""
+            sock.close() if worker.stopped else connected.send_nowait((sock, worker))
 
-        self._manager.on_connection = accept
-        async with anyio.create_task_group() as tasks:
+        async def accept() -> None:
+            async for sock, worker in connections:
+                tasks.start_soon(self._serve, sock, worker)
+
+        self._manager.on_connection = on_connection
+        async with connected, connections, anyio.create_task_group() as tasks:
+            tasks.start_soon(accept)
             try:
                 yield
             finally:
