@@ -58,7 +58,7 @@ class Request:
     has_left: Callable[[], bool] = field(default=bool, repr=False)
     # Starts `responseTimeout` again, so that only a real hang in a long call runs out of time.
     report_progress: Callable[[], object] = field(default=bool, repr=False)
-    on_reserve: Callable[[int, int], object] = field(default=max, repr=False)
+    on_reserve: Callable[[int, int], object] = field(default=lambda numbers, size: None, repr=False)
 
     @property
     def disconnected(self) -> bool:

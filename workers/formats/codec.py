@@ -57,8 +57,6 @@ def encode(value: Any, *, keep_nan: bool = False) -> tuple[bytes, str]:
         # A view is saved with all the memory behind it, which for a batch's row is other clients' results.
         torch.save(value.clone(), buffer := io.BytesIO())
         return buffer.getvalue(), "application/octet-stream"
-    if to_json := getattr(type(value), "__json_bytes__", None):  # The value has a faster way to write itself.
-        return to_json(value), JSON
     return _indented(value, keep_nan)
 
 
@@ -81,13 +79,12 @@ def is_json(data: bytes) -> bool:
     return True
 
 
-def json_object(value: Any, refusal: str = "The body is not JSON") -> dict[str, Any]:
-    """A body as a JSON object, whether or not it has been parsed yet. Raises BadRequest."""
-    if isinstance(value, str | bytes | bytearray):
-        try:
-            value = loads(value.encode() if isinstance(value, str) else bytes(value))
-        except (ValueError, RecursionError) as error:
-            raise BadRequest(f"{refusal}: {error}") from None
+def json_object(body: bytes, refusal: str = "The body is not JSON") -> dict[str, Any]:
+    """Raises BadRequest."""
+    try:
+        value = loads(body)
+    except (ValueError, RecursionError) as error:
+        raise BadRequest(f"{refusal}: {error}") from None
     if not isinstance(value, dict):
         raise BadRequest("The body must be a JSON object")
     return value

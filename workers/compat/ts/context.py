@@ -8,7 +8,7 @@ from typing import Any, Protocol
 MAX_STAGES = 32  # In one call. The time of any more goes to the last.
 
 
-class Channel(Protocol):
+class RowChannel(Protocol):
     """The way back to the clients of the batch that is running."""
 
     def send(self, results: dict[int, Any]) -> None: ...
@@ -89,7 +89,7 @@ class Context:
         self.request_ids: dict[int, str] | None = None
         self.request_processor: Sequence[RequestProcessor] | None = None
         self.stopping_criteria: Sequence[Callable[[Any], bool | None]] | None = None
-        self.cl_socket: Channel | None = None
+        self.cl_socket: RowChannel | None = None
         self.stage_marks: list[tuple[str, float]] = []  # When each stage of this call began.
         self.header_key_sequence_id = os.getenv("TS_REQUEST_SEQUENCE_ID", "ts_request_sequence_id")
         self.header_key_sequence_start = os.getenv("TS_REQUEST_SEQUENCE_START", "ts_request_sequence_start")

@@ -14,7 +14,6 @@ from workers.failures import Failure
 from workers.formats import codec
 from workers.handling import diagnosis
 from workers.handling.entry import Diagnose
-from workers.handling.envelopes import METADATA
 from workers.handling.envelopes.groups import Groups
 from workers.handling.envelopes.joined import JoinedTensors
 from workers.handling.loop import run_now
@@ -76,8 +75,7 @@ class NativeEntry:
 
     def decode(self, request: Request) -> Pending | Reply | Fault:
         if request.operation == "describe":
-            answer = self._description.tensors if request.envelope == METADATA else {}
-            return Reply(codec.compact(answer), codec.JSON)
+            return Reply(b"{}", codec.JSON)
         if request.operation == "explain":
             return Fault(Remedy.NONE, "This model gives no explanations", status=501)
         try:

@@ -26,10 +26,8 @@ class TypedReader(Reader):
     def __init__(self, spec: ModelSpec, function: Function, *, has_task: bool) -> None:
         super().__init__(spec, function)
         self._inputs = inputs = Inputs(function, has_task=has_task, upright=spec.exif_orientation)
-        is_spread = inputs.leading != inputs.first  # Then the first parameter only gathers other names.
-        self.named = {
-            name: each for name, each in inputs.named.items() if not is_spread or name != inputs.first
-        }
+        names = [name for name in inputs.named if name != inputs.first]  # It may only gather the others.
+        self.named = {name: inputs.named[name] for name in [inputs.leading, *names] if name}
 
     def describe(self, predict: Function) -> dict[str, Any]:
         """The tensors are as model-config.yaml declares them, or else as the annotations suggest."""

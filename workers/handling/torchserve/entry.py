@@ -10,10 +10,8 @@ from typing import Any
 from ts.context import Context
 from workers.description import Description
 from workers.errors import BadRequest
-from workers.formats import codec
 from workers.handling import diagnosis
 from workers.handling.entry import Diagnose
-from workers.handling.envelopes import METADATA
 from workers.handling.envelopes.groups import Groups
 from workers.handling.envelopes.joined import JoinedTensors
 from workers.handling.envelopes.opened import Opened
@@ -56,29 +54,23 @@ class TorchServeEntry:
             self._handle = _warn_if_reloading(module, target)
         # TorchServe's clients get its bytes, though a bare NaN is not JSON. It has no array handler.
         self._keeps_nan = type(self.target).__module__ != "ts.torch_handler.array_handler"
-        if type(self.target).__module__.startswith("workers."):
-            self._known, self._keeps_nan = replace(known, **self.target.about), False
         # Such a handler keeps state for each request, so it must see each as one row, as the client sent it.
         self._takes_one_row = not spec.async_batching if spec.async_handler else spec.continuous_batching
         self._rows = Rows(spec, self.target)
         self._groups = Groups(spec, diagnose)
 
     def describe(self) -> Description:
-        steps = [
-            getattr(self.target, name) for name in ("handle", "preprocess") if hasattr(self.target, name)
-        ]
+        steps = filter(None, (getattr(self.target, name, None) for name in ("handle", "preprocess")))
         modules = [getattr(inspect.unwrap(step), "__module__", None) or "" for step in steps]
-        is_built_in = modules and all(module.startswith(("ts.", "workers.")) for module in modules)
+        is_built_in = modules and all(module.startswith("ts.") for module in modules)
         tensors = self._rows.signature().document()
         return replace(self._known, reader="relight" if is_built_in else "handler", tensors=tensors)
 
-    def decode(self, request: Request) -> Exchange | Reply | Fault:
+    def decode(self, request: Request) -> Exchange | Fault:
         exchange = Exchange(request, self._spec.sequence_headers)
         if not (request.envelope or self._spec.envelope):
             exchange.row = self._rows.row(request)
             return exchange
-        if request.envelope == METADATA:
-            return Reply(codec.compact(self.describe().tensors), codec.JSON)
         try:
             if self._takes_one_row:
                 exchange.row = self._rows.row(self._rows.without_raw_tensors(request))
@@ -94,19 +86,22 @@ class TorchServeEntry:
         return item
 
     def run(self, items: list[Any], context: Context, channel: Channel) -> Any:
-        if self._spec.async_handler or any(getattr(item, "opened", None) for item in items):
-            running = self._run_opened(items, context, channel)
-            return running if self._spec.async_handler else run_now(running)
-        positions = [position for position, item in enumerate(items) if type(item) is Exchange]
-        exchanges = [items[position] for position in positions]
-        if not exchanges:
-            return items
-        self._show(exchanges, positions, context, channel)
+        rows = [item.row for item in items if type(item) is Exchange and item.opened is None]
+        if self._spec.async_handler:
+            return self._run_in_groups(items, context, channel)
+        if len(rows) < len(items) or self._takes_one_row:
+            return run_now(self._run_in_groups(items, context, channel))
+        # The usual batch is spared the work of grouping.
+        self._show(items, range(len(items)), context, channel)
         try:
-            results = self._handle([exchange.row for exchange in exchanges], context)
+            results = self._handle(rows, context)
         finally:
             context.cl_socket = None
-        return self._keep(exchanges, results, context) or items
+        if not (isinstance(results, list) and len(results) == len(items)):
+            return diagnosis.from_wrong_results(results, len(items), self._spec)
+        for exchange, result in zip(items, results, strict=False):
+            exchange.result = result
+        return items
 
     def encode(self, result: Any) -> Reply | Fault:
         if type(result) is not Exchange:
@@ -120,35 +115,38 @@ class TorchServeEntry:
             return diagnosis.from_unsendable(error)
         return reply
 
-    async def _run_opened(self, items: list[Any], context: Context, channel: Channel) -> list[Any]:
-        """Run a batch that has envelopes, or that must be awaited."""
+    async def _run_in_groups(self, items: list[Any], context: Context, channel: Channel) -> list[Any]:
         for item in items:
-            if isinstance(item, Exchange) and item.opened is None:
+            if type(item) is Exchange and item.opened is None:
                 item.opened = Opened(item.request.id, [item.row])
         batch = [getattr(item, "opened", item) for item in items]
         results = await self._groups.run(batch, partial(self._call, items, context, channel))
-        for item, result in zip(items, results, strict=True):
-            if isinstance(item, Exchange) and item.opened:
+        for item, opened, result in zip(items, batch, results, strict=True):
+            if type(item) is Exchange:
                 item.result = result
-                item.get_response_headers().update(item.opened.reply_headers)
+                item.get_response_headers().update(opened.reply_headers)
         return items
 
     async def _call(
         self, items: list[Any], context: Context, channel: Channel, rows: Any, positions: list[int]
     ) -> Any:
-        first = items[positions[0]]
-        self._show([items[position] for position in positions], positions, context, channel)
+        exchanges = [items[position] for position in positions]
+        opened, explain = exchanges[0].opened, exchanges[0].request.operation == "explain"
+        self._show(exchanges, positions, context, channel)
         try:
-            if isinstance(first.opened, JoinedTensors) and (model := self._rows.model):
-                return model.infer(
-                    rows, first.opened.datatypes, context, first.request.operation == "explain"
-                )
+            if isinstance(opened, JoinedTensors) and (model := self._rows.model):
+                return model.infer(rows, opened.datatypes, context, explain)
             results = self._handle(rows, context)
-            if self._spec.async_handler and inspect.isawaitable(results):
-                return await results
-            return results
+            if self._spec.async_handler:
+                return await results if inspect.isawaitable(results) else results
         finally:
             context.cl_socket = None
+        if self._spec.continuous_batching and (criteria := context.stopping_criteria):
+            if len(criteria) < len(rows):
+                raise ValueError(f"context.stopping_criteria has {len(criteria)} items for {len(rows)} rows")
+            for exchange, should_stop in zip(exchanges, criteria, strict=False):
+                exchange.should_stop = should_stop
+        return results
 
     def _show(
         self, exchanges: list[Exchange], positions: Sequence[int], context: Context, channel: Channel
@@ -156,34 +154,18 @@ class TorchServeEntry:
         """Let the handler find each row's request in the context, under the row's index."""
         context.request_ids = {row: exchange.request.id for row, exchange in enumerate(exchanges)}
         context.request_processor = list(exchanges)
-        context.cl_socket = _Stream(channel, exchanges, positions, self._reply)
-
-    def _keep(self, exchanges: list[Exchange], results: Any, context: Context) -> Fault | None:
-        """Give each exchange its result, or return why that cannot be done."""
-        if not (isinstance(results, list) and len(results) == len(exchanges)):
-            return diagnosis.from_wrong_results(results, len(exchanges), self._spec)
-        for exchange, result in zip(exchanges, results, strict=False):
-            exchange.result = result
-        if self._spec.continuous_batching and (criteria := context.stopping_criteria):
-            if len(criteria) < len(results):
-                raise ValueError(
-                    f"context.stopping_criteria has {len(criteria)} items for {len(results)} rows"
-                )
-            for exchange, should_stop in zip(exchanges, criteria, strict=False):
-                exchange.should_stop = should_stop
-        return None
+        context.cl_socket = _RowsToRequests(channel, exchanges, positions, self._reply)
 
     def _reply(self, exchange: Exchange, value: Any, more: bool) -> Reply | Fault:
         if isinstance(value, Fault):
             return value
         if isinstance(value, Exception) and (refusal := refusal_of(value)):
             return refusal
-        return exchange.reply(
-            value, max_size=self._spec.max_response_size, more=more, keep_nan=self._keeps_nan
-        )
+        limit = self._spec.max_response_size
+        return exchange.reply(value, max_size=limit, more=more, keep_nan=self._keeps_nan)
 
 
-class _Stream:
+class _RowsToRequests:
     """The context's `cl_socket`, through which `ts` streams pieces and asks after clients."""
 
     def __init__(

@@ -52,8 +52,8 @@ class Rows:
 
     def without_raw_tensors(self, request: Request) -> Request:
         """The request as JSON alone, for a handler that reads the protocol itself. Raises BadRequest."""
-        if request.envelope != V2 or oip.header_length_of(request) is None:
-            return request
+        if request.envelope != V2 or not request.fields or oip.header_length_of(request) is None:
+            return request  # With continuousBatching, a request has no fields after its first step.
         return replace(
             request, fields=[Field("body", as_json(read_message(request, self._spec)), codec.JSON)]
         )

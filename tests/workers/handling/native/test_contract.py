@@ -7,11 +7,13 @@ import re
 import subprocess
 import sys
 import textwrap
+from dataclasses import replace
 
 import pytest
 
 from tests.workers.handling.native.conftest import IMPORTS
 from ts.context import Context
+from workers.formats import oip
 from workers.handling import diagnosis
 from workers.handling.entry import EntryPointError
 from workers.handling.loading import load_entry
@@ -130,6 +132,8 @@ def test_an_item_that_is_a_dict_is_the_whole_body_or_form(load):
     document = {"batch": 1, "parameters": 2}
     assert [worker(document), worker({}), worker(a="1", b="2")] == [document, {}, {"a": 1, "b": 2}]
     assert worker(document, k="1") == unknown("k")
+    single = load("def predict(body: dict): return body")
+    assert [single(document), single({})] == [document, {}]
 
 
 @pytest.mark.parametrize("item", ["np.ndarray", "list[float]"])
@@ -157,6 +161,14 @@ def test_an_annotation_that_cannot_be_evaluated_fails_the_load(load, source):
 
 def test_torchserves_form_needs_no_annotation_evaluated(load):
     assert load("def handle(data: 'Rows', context: 'Missing'): return data")(1) == {"body": 1}
+
+
+def test_a_step_of_continuous_batching_takes_raw_tensors_as_json_once(load):
+    source = "def handle(data, context): return data and [list(row) for row in data]"
+    worker = load(source, continuous_batching=True)
+    body, length = oip.encode(oip.Message([oip.Tensor("x", "INT8", [1], b"\1")]), "inputs")
+    first = Request("id", [Field("body", body)], [(oip.HEADER_LENGTH.encode(), b"%d" % length)], "v2")
+    assert worker.answers(first, replace(first, fields=[])) == [["body"], []]
 
 
 def test_an_untyped_handler_gives_compact_json_and_needs_no_pydantic(load, tmp_path):
