@@ -15,10 +15,7 @@ from workers.handling.native.signatures import Function, cannot_call, read_funct
 from workers.logs import log
 from workers.spec import ModelSpec
 
-_OWN_HELPER = (
-    "The handler's own code uses `prepare`, so it is taken for a helper and is not run before `predict`. "
-    "If it is one, rename it. To make it a stage, stop calling it"
-)
+_NO_STAGE = "`prepare` is not run before the handler, since %s. To make it a stage, %s; otherwise rename it"
 
 
 class Parts:
@@ -41,8 +38,11 @@ class Parts:
         self.prepare: Function | None = None
         if (prepare := self._find("prepare")) is None or prepare == predict:
             return
+        if self._owner is module and ":" in spec.handler:  # In a workflow's file it may be another node.
+            log.warning(_NO_STAGE, f"the handler is one function, {spec.handler}", "name the file alone")
+            return
         if _is_own_helper(prepare, predict):
-            log.warning(_OWN_HELPER)
+            log.warning(_NO_STAGE, "the handler's own code uses it", "stop calling it")
             return
         self.prepare = read_function(prepare, may_batch=False)
         if self.prepare.is_async or self.prepare.streams:

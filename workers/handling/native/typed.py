@@ -61,10 +61,10 @@ class TypedReader(Reader):
         leading = self._inputs.leading
         if not isinstance(instance, dict) or (is_b64(instance) and "b64" not in self.named):
             return self._inputs.combine(beside, parameters | {leading: instance})
-        if kind_of(self.named.get(leading)) is not Kind.OTHER and leading not in instance:
-            # KServe's clients for TorchServe call the input `data` or `body`.
-            aliases = set(PAYLOAD_NAMES).difference(self.named)
-            instance = {leading if name in aliases else name: value for name, value in instance.items()}
+        # KServe's clients for TorchServe call the input `data` or `body`.
+        alias = next((name for name in PAYLOAD_NAMES if name in instance and name not in self.named), None)
+        if leading not in instance and kind_of(self.named.get(leading)) is not Kind.OTHER:
+            instance = {leading if name == alias else name: value for name, value in instance.items()}
         shared = {name: value for name, value in parameters.items() if name not in instance}
         return self._inputs.combine(beside, shared, instance)
 

@@ -78,11 +78,11 @@ def load(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr("workers.handling.native.entry._stop_gradients", bool)  # Later tests may need them.
 
-    def load(source, **settings):
+    def load(source, named="", **settings):
         name = f"native_handler{next(_numbers)}"
         (tmp_path / f"{name}.py").write_text(IMPORTS + textwrap.dedent(source))
         sys.path_importer_cache.pop(str(tmp_path), None)
-        return Worker(ModelSpec(name="m", model_dir=tmp_path, handler=f"{name}.py", **settings))
+        return Worker(ModelSpec(name="m", model_dir=tmp_path, handler=f"{name}.py{named}", **settings))
 
     return load
 
@@ -319,6 +319,16 @@ def test_a_helper_named_prepare_stays_a_helper(load, source):
 def test_a_prepare_that_cannot_be_a_stage_fails_the_load(load, source, told):
     with pytest.raises(EntryPointError, match=told):
         load(source)
+
+
+def test_a_named_function_has_no_stage_since_prepare_may_be_a_workflows_node(load):
+    assert load("def prepare(n: int): return 0\ndef predict(n: int): return n", ":predict")(1) == 1
+
+
+def test_an_instance_may_call_its_input_data_but_only_once(load):
+    worker = load("def predict(n: int): return n")
+    assert worker({"instances": [{"data": 1}]}, "v1") == {"predictions": [1]}
+    assert "'body'" in worker({"instances": [{"data": 1, "body": 2}]}, "v1")
 
 
 def test_a_reply_that_would_be_too_large_is_refused_before_the_work(load):
