@@ -7,7 +7,7 @@ import logging
 import os
 import socket
 import sys
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 import anyio
@@ -23,7 +23,7 @@ from workers.pools.observer import Observer
 from workers.pools.pool import Pool
 from workers.pools.watchdog import Watchdog
 from workers.scaling.scaler import Scaler
-from workers.scaling.tenant import Tenant
+from workers.scaling.tenant import Open, Tenant
 from workers.scheduling.inbox import Inbox
 from workers.scheduling.worker import Worker
 from workers.spec import ManagerOptions, ModelSpec
@@ -93,7 +93,7 @@ class PoolManager:
         at_startup: bool = False,
         opened: bool = True,
         before_load: Callable[[], None] = lambda: None,
-        open: Callable[[], Awaitable[None]] | None = None,
+        open: Open | None = None,
     ) -> Pool:
         """A pool with no workers yet. Raises InvalidModel if its device or isolation is impossible.
 

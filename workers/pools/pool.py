@@ -122,22 +122,6 @@ class Pool:
         self._watchers: list[Callable[[], None]] = []
         self._changed = anyio.Event()
 
-    # Earlier spellings, until their users have moved.
-
-    takes_envelopes = True
-    needs_process = property(None, lambda self, reason: setattr(self, "_always_in_process", reason))
-    before_load = property(None, lambda self, call: setattr(self.builder, "before_load", call))
-    open = property(None, lambda self, call: setattr(self._scaling, "open", call))
-
-    @property
-    def answers(self) -> bool:
-        status, wakes = self.status, self._scaling.on_demand and (self.has_loaded or self.spec.lazy)
-        return status in (Status.READY, Status.SLEEPING) or (status is Status.LOADING and wakes)
-
-    @property
-    def healthy(self) -> bool:
-        return self.status is not Status.FAILED or not (self.target and (self.has_loaded or self.at_startup))
-
     # Its state.
 
     @property
@@ -373,11 +357,15 @@ class Pool:
                 worker.interrupt()
         self.scale(0, 0)
 
-    def note_failed_load(self, failure: Failure, event: str, tags: Tags) -> None:
-        """Requests are refused from the next `reconcile` on, until `forget_failed_load` or a good load."""
+    def note_failed_load(self, failure: Failure, tags: Tags, *, on_demand: bool = False) -> None:
+        """Refuse requests from the next `reconcile` on. A load `on_demand` is never given up on."""
         self._proven, self.load_failure = False, failure
-        self._backoff.failed(clock.now())
-        self._record(failure, event, tags)
+        give_up_after_s = None if self.has_loaded or on_demand else self.spec.max_retry_timeout_s
+        if self._edited and self.status is Status.READY:  # The old code serves until the next edit.
+            give_up_after_s = 0
+        self._backoff.failed(now := clock.now(), give_up_after_s=give_up_after_s)
+        then = "giving up" if math.isinf(self.next_try) else f"trying again in {self.next_try - now:.0f} s"
+        self._record(failure, "Failed to wake" if on_demand else f"Failed to load ({then})", tags)
 
     def forget_failed_load(self) -> None:
         self.load_failure = None
@@ -520,7 +508,7 @@ class Pool:
 
     def _note_description(self, worker: Worker, outcome: Outcome) -> None:
         worker.description = outcome.description
-        if not worker.outdated:
+        if not (worker.outdated or worker.stopped):
             self._description = worker.description
 
     def _note_loaded_size(self, worker: Worker) -> None:
@@ -607,15 +595,8 @@ class Pool:
 
     def _load_failed(self, worker: Worker, failure: Failure) -> None:
         # An outdated worker's code or placement has been replaced since.
-        if worker.outdated or self._scaling.on_load_failed(failure, worker.tags):
-            return
-        self._proven, self.load_failure = False, failure
-        give_up_after_s = None if self.has_loaded else self.spec.max_retry_timeout_s
-        if self._edited and self.status is Status.READY:  # The old code serves until the next edit.
-            give_up_after_s = 0
-        self._backoff.failed(now := clock.now(), give_up_after_s=give_up_after_s)
-        then = "giving up" if math.isinf(self.next_try) else f"trying again in {self.next_try - now:.0f} s"
-        self._record(failure, f"Failed to load ({then})", worker.tags)
+        if not worker.outdated and not self._scaling.on_load_failed(failure, worker.tags):
+            self.note_failed_load(failure, worker.tags)
 
     def _fail(self, worker: Worker, jobs: list[Job], fault: Fault) -> None:
         self._report(worker, jobs, fault)

@@ -123,9 +123,8 @@ class Ledger:
     @cached_property
     def _stuck_leaving(self) -> Counter[str]:
         """Held by workers that were told to leave, and cannot until a call of theirs is answered."""
-        return sum(
-            (each.returning(at_work=True) for each in filter(self.is_blocked, self._tenants)), Counter()
-        )
+        blocked = filter(self.is_blocked, self._tenants)
+        return sum((each.returning(at_work=True) for each in blocked), Counter())
 
     @cached_property
     def _most(self) -> dict[str, int]:

@@ -90,7 +90,8 @@ class Scaler:
             if tenant.pool.builder.opened:
                 self._wake(tenant, ledger, tenants, now)
             else:
-                self._open(tenant, tasks)
+                for_client = tenant.wanted or tenant.client_jobs
+                tenant.start_opening(tasks, self._openers if for_client else self._background_opener)
         for tenant in awake:
             if tenant.pool.spec.autoscale and tenant.pool.target and (window := tenant.sample(now)):
                 self._autoscale(tenant, window, ledger, now)
@@ -101,16 +102,6 @@ class Scaler:
         if not self._measuring and (due := [t for t in stale if now - t.measured_at >= MEASURE_EVERY_S]):
             self._measuring = True
             tasks.start_soon(self._measure, due)
-
-    def _open(self, tenant: Tenant, tasks: TaskGroup) -> None:
-        if tenant.open is None:  # It has been unregistered, or its files are not ours to open.
-            tenant.pool.abort(tenant.pool.refusal())
-            return
-        for_client = tenant.wanted or tenant.client_jobs
-        tenant.opening = anyio.CancelScope()
-        tasks.start_soon(
-            tenant.open_files, tenant.opening, self._openers if for_client else self._background_opener
-        )
 
     def _wake(self, tenant: Tenant, ledger: Ledger, tenants: list[Tenant], now: float) -> None:
         pool, since = tenant.pool, tenant.oldest_request

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator
 
 import anyio
+from anyio.abc import TaskGroup
 
 from workers import clock
 from workers.errors import ServingError, Unavailable
@@ -21,6 +22,10 @@ from workers.scheduling.worker import State, Worker
 RETRY_UNASKED_S = (
     5.0  # After its backoff, a model that failed to wake waits this long for a request to retry.
 )
+
+Open = Callable[
+    [], Awaitable[None]
+]  # Gets a lazy model's files, and gives its pool a builder that is opened.
 
 
 def may_sleep(pool: Pool) -> bool:
@@ -43,10 +48,9 @@ class Tenant:
         on_changed: Callable[["Tenant"], None],
         *,
         at_startup: bool,
-        open: Callable[[], Awaitable[None]] | None,
+        open: Open | None,
     ) -> None:
         self.pool = Pool(builder, shared, self, at_startup=at_startup)
-        self.open = open  # Gets a lazy model's files, and gives the pool a builder that is opened.
         self.opening: anyio.CancelScope | None = None
         self.fixed = False  # Somebody else decides its target.
         self.asked_to_wake = False  # By a management call, which may not be waiting for it.
@@ -55,6 +59,7 @@ class Tenant:
         self.busy_at = -math.inf  # When it was last seen with a request.
         self.history: growth.History | None = None
         self._budgets, self._on_changed = budgets, on_changed
+        self._open_files = open
         self._claims: dict[anyio.CancelScope, float] = {}  # With the time at which each began to wait.
         self._opened = anyio.Event()
         self._woken_for_background = False
@@ -164,7 +169,7 @@ class Tenant:
     def fail_to_wake(self, failure: Failure, tags: Tags | None = None) -> None:
         """Answer those who wait, and give up the room."""
         self.asked_to_wake = False
-        self.pool.note_failed_load(failure, "Failed to wake", tags or {"model": self.pool.spec.label})
+        self.pool.note_failed_load(failure, tags or {"model": self.pool.spec.label}, on_demand=True)
         self.pool.set_target(0)
 
     def turn_away(self, before: float) -> None:
@@ -177,11 +182,18 @@ class Tenant:
             if job.arrived < before:
                 job.fail(self._no_room())
 
-    async def open_files(self, scope: anyio.CancelScope, limiter: anyio.CapacityLimiter) -> None:
+    def start_opening(self, tasks: TaskGroup, limiter: anyio.CapacityLimiter) -> None:
+        if self._open_files is None:  # It has been unregistered, or its files are not ours to open.
+            self.pool.abort(self.pool.refusal())
+        else:
+            self.opening = anyio.CancelScope()
+            tasks.start_soon(self._open, self._open_files, self.opening, limiter)
+
+    async def _open(self, open: Open, scope: anyio.CancelScope, limiter: anyio.CapacityLimiter) -> None:
         try:
             with scope:
                 async with limiter:
-                    await self.open() if self.open else None
+                    await open()
         except ServingError as error:
             self.fail_to_wake(Failure(kind="load", type=type(error).__name__, message=error.message))
         except Exception as error:
@@ -194,7 +206,7 @@ class Tenant:
 
     async def close(self) -> None:
         """Returns once nothing works on the model's files."""
-        self.open = None
+        self._open_files = None
         if self.opening:
             self.opening.cancel()
             with anyio.CancelScope(shield=True):
