@@ -173,7 +173,9 @@ class Worker:
         """Return the jobs that it was running. Whatever it does from now on is dropped."""
         self.become(State.STOPPED, why)
         self.in_flight.close()
-        running = dict.fromkeys(job for batch in self.in_flight.running for job in batch.jobs)
+        # Helpers may have prepared the batches that wait behind the running one.
+        seen = self.in_flight.running if self.in_flight.mode.repeatable else self.in_flight.batches
+        running = dict.fromkeys(job for batch in seen for job in batch.jobs)
         self._pool.queue.put_back([job for job in self.jobs if job not in running])
         return list(running)
 
