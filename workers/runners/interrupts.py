@@ -14,17 +14,10 @@ from itertools import compress
 from pathlib import Path
 from types import FrameType
 
+from workers.failures import OUR_HANDLERS
 from workers.outcome import Interrupted
 
-_COMPUTING = (
-    "torch.",
-    "torchvision.",
-    "numpy.",
-    "PIL.",
-    "transformers.models.",
-    "ts.torch_handler.",
-    "workers.hub.",
-)
+_COMPUTING = ("torch.", "torchvision.", "numpy.", "PIL.", "transformers.models.", *OUR_HANDLERS)
 _set_exception = ctypes.pythonapi.PyThreadState_SetAsyncExc
 _position = operator.attrgetter("f_code", "f_lasti", "f_back")
 
