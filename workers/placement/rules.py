@@ -214,7 +214,6 @@ def _needs_working_directory(use: Use, source: ScannedCode) -> bool:
 
 AFTER_HUNG_LOAD = "an earlier load hung in a thread, and may hold import locks"
 LOAD_LOCK_BUSY = "another model was taking long to load, and loads in threads take turns"
-NO_TURN = LOAD_LOCK_BUSY
 DISTURBS_OTHERS = "its loader changes torch's default dtype for every thread, and others were serving"
 
 
