@@ -1,5 +1,6 @@
 """Read a request's body within the limits, and cut it into the inputs that TorchServe would."""
 
+import functools
 from typing import Any
 
 import anyio
@@ -39,9 +40,7 @@ async def read_fields(request: Request, *, always_decompress: bool = False) -> l
     """
     body, scope = await read_raw_body(request), request.scope
     headers = dict(scope["headers"])
-    content_type = headers.get(b"content-type", b"").decode("latin-1")
-    media_type = forms.media_type_of(content_type)
-    is_form = media_type.lower() in forms.MEDIA_TYPES
+    content_type, media_type, is_form = _kind_of(headers.get(b"content-type", b""))
     if is_form or always_decompress:
         body = await decompress(request, body)
     if not body or not is_form:
@@ -57,6 +56,13 @@ async def read_fields(request: Request, *, always_decompress: bool = False) -> l
             scope["relight.whole_body"] = True
         fields += forms.parse_pairs(scope["query_string"])
     return fields
+
+
+@functools.lru_cache(maxsize=32)
+def _kind_of(header: bytes) -> tuple[str, str, bool]:
+    """The Content-Type as text, its media type, and whether that is a form's."""
+    media_type = forms.media_type_of(content_type := header.decode("latin-1"))
+    return content_type, media_type, media_type.lower() in forms.MEDIA_TYPES
 
 
 async def read_raw_body(request: Request) -> bytes:

@@ -82,7 +82,9 @@ class Gateway:
             return self._start_and_stop(scope, receive, send)
         if scope.get("method") == "OPTIONS" and _PREFLIGHT in dict(scope["headers"]):
             return Response()(scope, receive, send)  # Browsers send no key with these.
-        refuse_foreign_host(scope)
+        for name, value in scope["headers"]:
+            if name == b"host" and value not in scope["relight.server"].hosts:
+                refuse_foreign_host(scope, value)
         return self._router(scope, receive, send)
 
     async def _start_and_stop(self, scope: Scope, receive: Receive, send: Send) -> None:

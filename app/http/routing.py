@@ -107,19 +107,17 @@ def surfaces_of(scope: Scope) -> Surface:
     return surfaces
 
 
-def refuse_foreign_host(scope: Scope) -> None:
-    """Where loopback is all that guards a server, a call with no key must use one of the server's names."""
+def refuse_foreign_host(scope: Scope, host: bytes) -> None:
+    """For a Host that is not the server's. Where loopback is all that guards it, the call needs a key."""
     server: Server = scope["relight.server"]
-    for name, host in scope["headers"]:
-        if name == b"host" and host not in server.hosts:
-            # A sidecar reaches a listener on every interface through loopback, with its client's Host.
-            local = _came_by_loopback(scope) and not surfaces_of(scope) & server.exposed
-            keyed = server.keys.is_key(Headers(scope=scope).get("authorization"))
-            if (local or server.settings.allowed_hosts) and not keyed:
-                raise Foreign(
-                    f"This server does not answer to the name {host.decode('latin-1')!r:.100} without a key. "
-                    "Use localhost or an IP address, or add the name to allowed_hosts"
-                )
+    # A sidecar reaches a listener on every interface through loopback, with its client's Host.
+    local = _came_by_loopback(scope) and not surfaces_of(scope) & server.exposed
+    keyed = server.keys.is_key(Headers(scope=scope).get("authorization"))
+    if (local or server.settings.allowed_hosts) and not keyed:
+        raise Foreign(
+            f"This server does not answer to the name {host.decode('latin-1')!r:.100} without a key. "
+            "Use localhost or an IP address, or add the name to allowed_hosts"
+        )
 
 
 def _refuse_foreign_origin(request: Request, server: "Server") -> None:
