@@ -125,9 +125,8 @@ class PoolManager:
                 pool.abort(Unavailable(why))
         finally:
             await tenant.close()
-        await _join(
-            [w for w in {*pool.workers, *pool.stopped} - stopped_earlier if w.loaded or w.runner.killable]
-        )
+        ending = {*pool.workers, *pool.stopped} - stopped_earlier
+        await _join([worker for worker in ending if worker.loaded or worker.runner.killable])
 
     def drain(self) -> None:
         """The server is shutting down, so a child that was told the same needs no replacement."""
@@ -186,9 +185,8 @@ class PoolManager:
         fixed = int(wanted) if wanted.isdigit() else 0
         for pool in self._scaler.active_pools():
             workers = computing if pool.builder.takes_cores else computing + pool.target
-            pool.set_torch_threads(
-                pool.spec.torch_threads or fixed or devices.thread_share(self.cpus, workers)
-            )
+            share = devices.thread_share(self.cpus, workers)
+            pool.set_torch_threads(pool.spec.torch_threads or fixed or share)
 
 
 async def _join(workers: list[Worker]) -> None:

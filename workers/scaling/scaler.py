@@ -127,6 +127,9 @@ class Scaler:
         else:
             self._pause_s = WAITING_TICK_S
             self._crowded |= since is not None or tenant.wanted
+            for other in tenants if since is not None else ():
+                if other.returning(at_work=True):  # Background work must not keep a departing worker.
+                    other.pool.drop_background()
             if since is not None and since < (too_early := now - pool.spec.startup_timeout_s):
                 tenant.turn_away(too_early)
 

@@ -161,6 +161,13 @@ async def test_a_client_takes_a_shadows_room_first_and_without_waiting(rig, doin
     assert isinstance(copy.error, Preempted) and statuses(shadow, idle) == "SLEEPING READY"
 
 
+async def test_a_copy_does_not_keep_the_room_of_a_worker_that_is_leaving(rig):
+    wanted, shadow = await lazy(rig, "wanted", "shadow", mb=200)
+    copy = await rig.hold(shadow, background=True)
+    shadow.pool.scale(0, 0)
+    assert await answer(wanted.ask()) == "hi from first" and isinstance(copy.error, Preempted)
+
+
 async def test_a_shadow_that_turns_out_too_large_is_the_one_that_goes(rig):
     (live,) = await lazy(rig, "live", mb=200)
     shadow = await rig.add("shadow", mb=200, lazy=True)
