@@ -1,36 +1,24 @@
 """Load a handler and call it. Thread and process workers both run this."""
 
-import copy
-import os
-import sys
 import threading
 import time
 import traceback
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
-import ts
-from relight.models import current_caller
-from ts.context import Context
-from ts.metrics.recorder import MetricsRecorder
 from workers import clock, host
 from workers.failures import Failure
 from workers.handling import diagnosis
-from workers.handling.current_gpu import CurrentGpu
 from workers.handling.entry import Entry
-from workers.handling.executors.inline import InlineExecutor, Loaded
+from workers.handling.executors.inline import InlineExecutor
+from workers.handling.executors.loaded import Loaded
 from workers.handling.executors.overlapping import OverlappingExecutor
 from workers.handling.executors.staged import StagedExecutor
-from workers.handling.loading import load_entry
-from workers.handling.loop import close_event_loop, event_loop
+from workers.handling.loop import close_event_loop
 from workers.handling.modes import choose_mode
-from workers.handling.native.calls import Caller, ServerConnection
-from workers.handling.stages.fork_server import sockets_and_pipes
-from workers.handling.stages.plan import with_helpers
+from workers.handling.native.calls import ServerConnection
 from workers.handling.torch_threads import TorchThreads
 from workers.messages import Request
-from workers.optimize import Optimizer
-from workers.optimize.own_model import speed_up_own_model
 from workers.outcome import Call, Channel, Fault, Interrupted, Outcome, Remedy
 from workers.spec import ModelSpec
 
@@ -68,7 +56,9 @@ class Handler:
 
     def load(self, threads: int) -> Outcome:
         try:
-            loaded = self._load_entry(threads)
+            self._threads.apply(threads)
+            loaded = Loaded(self.spec, self._device, threads, self._connection, self._diagnose)
+            self.entry = loaded.entry
             self._executor = _EXECUTORS[choose_mode(self.spec, loaded.description).executor](loaded)
         except Interrupted:
             raise
@@ -95,37 +85,6 @@ class Handler:
             threading.Thread(target=_tick_for_ever, name="clock", daemon=True).start()
         return Outcome(fault=self._executor.serve(calls))
 
-    def _load_entry(self, threads: int) -> Loaded:
-        spec, gpu, caller = self.spec, CurrentGpu(self._device), Caller(self._connection)
-        metrics = MetricsRecorder(spec.name, spec.metrics_config and os.fspath(spec.metrics_config))
-        context = _make_context(spec, self._device, metrics)
-        optimizer = Optimizer.of(context)
-        own_descriptors = sockets_and_pipes() if spec.preprocess_workers else None
-        gpu.install()
-        self._threads.apply(threads)
-        if "torch" in sys.modules:  # Before the handler's own code, which may choose otherwise.
-            optimizer.prepare_device()
-        if spec.async_handler:
-            event_loop()  # vLLM's handler keeps the loop that it finds, and expects requests to run on it.
-        current_caller.set(caller)
-        self.entry = load_entry(spec, context, self._diagnose)
-        target = getattr(self.entry.target, "__self__", self.entry.target)
-        speed_up_own_model(optimizer, target)
-        return Loaded(
-            spec=spec,
-            device=self._device,
-            entry=self.entry,
-            description=with_helpers(spec, self.entry.describe(), target, self._device, threads),
-            target=target,
-            own_descriptors=own_descriptors,
-            context=context,
-            caller=caller,
-            optimizer=optimizer,
-            metrics=metrics,
-            gpu=gpu,
-            diagnose=self._diagnose,
-        )
-
     def _diagnose(self, error: BaseException) -> Fault:
         return self._move(error) or diagnosis.from_exception(error, self.spec, self._device)
 
@@ -148,31 +107,3 @@ def _is_unpickling_a_stranger(error: BaseException) -> bool:
     functions = (frame.f_code.co_name for frame, _ in traceback.walk_tb(error.__traceback__))
     missing = isinstance(error, ModuleNotFoundError | AttributeError)
     return missing and ("find_class" in functions or str(error).startswith("Can't get attribute"))
-
-
-def _make_context(spec: ModelSpec, device: str, metrics: MetricsRecorder) -> Context:
-    # Copies, since a handler may change what it is given, and its successor must not see that.
-    manifest, yaml_config = copy.deepcopy((spec.manifest, spec.yaml_config))
-    context = Context(
-        spec.name,
-        os.fspath(spec.model_dir),
-        manifest,
-        spec.batch_size,
-        int(device.partition(":")[2]) if device.startswith("cuda") else None,
-        ts.__version__,
-        spec.limit_max_image_pixels,
-        metrics,
-        yaml_config,
-    )
-    context.system_properties.update(
-        device=device,
-        trust_pickle=spec.trust_pickle,
-        optimize=spec.optimize,
-        exif_orientation=spec.exif_orientation,
-        max_response_size=spec.max_response_size,
-    )
-    if spec.share_weights and device == "cpu":
-        context.system_properties["weights_dir"] = os.fspath(spec.weights_dir or "")
-    names = spec.sequence_headers
-    context.header_key_sequence_id, context.header_key_sequence_start, context.header_key_sequence_end = names
-    return context

@@ -43,12 +43,7 @@ async def check_workflow(
                 await model.pool.claim_workers()
             _describe(workflow, report)
             report.add("load", f"{time.monotonic() - started:.2f} s, imports included")
-            predictions = Predictions(registry, Metrics(settings))
-            await _try(workflow, predictions, events, sample, report)
-            if report.passed:
-                await check_rebuild([model.pool for model in workflow.models.values()], report)
-            if report.passed and sample:
-                await _try_again(workflow, predictions, events, sample, report)
+            await _try(workflow, Predictions(registry, Metrics(settings)), events, sample, report)
         except LoadFailed as error:
             report.fail("load", error.message, error.failure)
         finally:
@@ -73,27 +68,18 @@ async def _try(
     sample: SampleInput | None,
     report: CheckReport,
 ) -> None:
-    if sample is None:
-        report.add("sample", "none sent; give one with --sample FILE", "dim")
-        return
-    report.add("sample", sample.label)
-    events.reset()
-    started = time.monotonic()
+    """The sample is sent after each load, since a second one can skip a step and fail only on a request."""
+    report.add("sample", *([sample.label] if sample else ["none sent; give one with --sample FILE", "dim"]))
+    label, preface, started = "answer", "", time.monotonic()
     try:
-        reply = await Run(workflow, sample.request("sample-1"), predictions).result()
+        if sample:
+            events.reset()
+            reply = await Run(workflow, sample.request("sample-1"), predictions).result()
+            report.add("answer", f"{shown(reply)}  ({(time.monotonic() - started) * 1000:.0f} ms)")
+        await check_rebuild([model.pool for model in workflow.models.values()], report)
+        if report.passed and sample:
+            events.reset()
+            label, preface = "rebuild", f"{workflow.name} fails on the sample after its second load: "
+            await Run(workflow, sample.request("sample-2"), predictions).result()
     except ServingError as error:
-        report.fail("answer", error.message, events.failure)
-    else:
-        report.add("answer", f"{shown(reply)}  ({(time.monotonic() - started) * 1000:.0f} ms)")
-
-
-async def _try_again(
-    workflow: Workflow, predictions: Predictions, events: Events, sample: SampleInput, report: CheckReport
-) -> None:
-    """A second load can skip a step that the first one did, and fail only on a request."""
-    events.reset()
-    try:
-        await Run(workflow, sample.request("sample-2"), predictions).result()
-    except ServingError as error:
-        cause = f"{workflow.name} fails on the sample after its second load: {error.message}"
-        report.fail("rebuild", cause, events.failure)
+        report.fail(label, preface + error.message, events.failure)

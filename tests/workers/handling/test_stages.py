@@ -409,3 +409,16 @@ def test_it_works_the_way_that_macos_starts_children():
         assert prepared_by(responses[-1]) != responses[-1].json()["pid"]
         assert server.predict("m", json={"run": "segfault"}).status_code == 500
         assert server.predict("m", json={"n": 5}).json()["n"] == 5
+
+
+def test_a_prepared_batch_is_not_prepared_again_when_its_worker_dies(deploy, gate, tmp_path):
+    model = deploy(counting(seen := tmp_path / "seen"), preprocessWorkers=1)
+    pid = model.answer(n=0)["pid"]
+    with ThreadPoolExecutor() as pool:
+        pool.submit(model.ask, run="gate", gate=gate, n=1)
+        wait_for(gate.exists, "the model to be busy")
+        behind = pool.submit(model.ask, n=2)
+        wait_for(lambda: "2" in seen.read_text(), "a helper to prepare the next")
+        os.kill(pid, signal.SIGKILL)
+    assert "Worker died" in error_of(behind.result(), 500)
+    assert model.answer(n=3) and seen.read_text().split() == list("0123")

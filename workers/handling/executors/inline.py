@@ -2,51 +2,16 @@
 
 import threading
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ts.context import Context
-from ts.metrics.recorder import MetricsRecorder
-from workers.description import Description
-from workers.handling.current_gpu import CurrentGpu
-from workers.handling.entry import Entry
+from workers.handling.executors.loaded import Loaded
 from workers.handling.native.calls import Caller
-from workers.messages import Reply, Request, Sample
-from workers.optimize import Optimizer
+from workers.messages import Reply, Request
 from workers.outcome import Call, Channel, Fault, Interrupted, Outcome, Stages
-from workers.spec import ModelSpec
 
 MAX_STAGE_CHARS = 64
-
-
-@dataclass(kw_only=True)
-class Loaded:
-    """A loaded entry, with all that its calls share."""
-
-    spec: ModelSpec
-    device: str
-    entry: Entry
-    target: Any  # The handler's instance, or its function.
-    description: Description  # As it was last reported.
-    context: Context
-    caller: Caller
-    optimizer: Optimizer
-    metrics: MetricsRecorder
-    gpu: CurrentGpu
-    diagnose: Callable[[BaseException], Fault]
-    own_descriptors: set[int] | None  # If it asks for helpers, the sockets and pipes from before its load.
-
-    def samples(self) -> Sequence[Sample]:
-        """What the handler has recorded since this was last called."""
-        return list(map(Sample._make, recorded)) if (recorded := self.metrics.drain()) else ()
-
-    def redescribe(self) -> Description | None:
-        """The whole description, if a fast path has come or gone since this was last called."""
-        if not (news := self.optimizer.news()):
-            return None
-        self.description = replace(self.description, **news)
-        return self.description
 
 
 class InlineExecutor:

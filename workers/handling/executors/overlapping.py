@@ -14,7 +14,8 @@ from relight.models import current_caller
 from workers import clock
 from workers.failures import describe_stack
 from workers.handling import diagnosis
-from workers.handling.executors.inline import InlineExecutor, Loaded, OpenCall
+from workers.handling.executors.inline import InlineExecutor, OpenCall
+from workers.handling.executors.loaded import Loaded
 from workers.handling.loop import close_event_loop, event_loop
 from workers.handling.modes import MAX_ASYNC_CALLS
 from workers.messages import Reply

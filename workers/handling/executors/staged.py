@@ -7,7 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from workers import logs
-from workers.handling.executors.inline import InlineExecutor, Loaded, OpenCall
+from workers.handling.executors.inline import InlineExecutor, OpenCall
+from workers.handling.executors.loaded import Loaded
 from workers.handling.stages.helper import Prepared
 from workers.handling.stages.helpers import Share
 from workers.handling.stages.preparer import Preparer

@@ -12,7 +12,8 @@ from multiprocessing.connection import Connection
 from typing import IO, Any, NamedTuple
 
 from workers.handling import diagnosis
-from workers.handling.executors.inline import Loaded, OpenCall
+from workers.handling.executors.inline import OpenCall
+from workers.handling.executors.loaded import Loaded
 from workers.handling.stages import transfer
 from workers.handling.stages.stage import Prepare, Stage, Unfit
 from workers.messages import Request, Sample

@@ -15,7 +15,8 @@ from multiprocessing.connection import Connection
 from workers import clock
 from workers.failures import Failure
 from workers.handling import deaths, diagnosis
-from workers.handling.executors.inline import Loaded
+from workers.handling.executors.loaded import Loaded
+from workers.handling.repeats import may_repeat
 from workers.handling.stages import helper, transfer
 from workers.handling.stages.fork_server import HelperForkServer, sockets_and_pipes
 from workers.handling.stages.stage import Stage, Unfit
@@ -131,7 +132,9 @@ class Helpers:
             failure = Failure(
                 kind="death", type=type(error).__name__, message=f"no helper can start: {error}"
             )
-            return Fault(Remedy.REQUEUE, "Worker died: it could not replace a preprocess helper", failure)
+            # Another helper may have prepared a part of the batch.
+            remedy = Remedy.REQUEUE if may_repeat(self._spec) else Remedy.REPLACE
+            return Fault(remedy, "Worker died: it could not replace a preprocess helper", failure)
         except Exception as error:  # Such as a request that cannot be pickled, or no memory to pin.
             return Unfit.by("passing a batch", error)
 

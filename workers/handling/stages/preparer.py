@@ -14,7 +14,8 @@ from typing import Any
 from workers.errors import InvalidModel
 from workers.failures import Failure
 from workers.handling.diagnosis import HANDLER_FAILED, Diagnosed
-from workers.handling.executors.inline import Loaded, OpenCall
+from workers.handling.executors.inline import OpenCall
+from workers.handling.executors.loaded import Loaded
 from workers.handling.modes import conflict
 from workers.handling.repeats import REMEDY, may_repeat
 from workers.handling.stages.helper import Answer, Prepared

@@ -4,7 +4,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
-from workers.handling.executors.inline import Loaded, OpenCall
+from workers.handling.executors.inline import OpenCall
+from workers.handling.executors.loaded import Loaded
 from workers.handling.stages.plan import stage_of
 from workers.handling.stages.state import HandlerState
 from workers.handling.stages.transfer import Parted
