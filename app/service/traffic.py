@@ -13,7 +13,7 @@ from app.registry.registry import Registry
 from workers import clock
 from workers.errors import Preempted, ServingError, TimedOut
 from workers.job import Job
-from workers.messages import Request
+from workers.messages import InSequence, Request
 from workers.pools.pool import Pool, Status
 
 MAX_WAITING_COPIES = 16  # Or one batch, if that is larger; and never more than half of the queue.
@@ -58,7 +58,9 @@ class Shadows:
             self._metrics.copy_ended(pool.spec, "skipped")
             return
         # With ids of its own, the copy's state is never taken for that of the real request or sequence.
-        sequence = request.sequence and request.sequence._replace(id=b"shadow-" + request.sequence.id)
+        sequence = request.sequence
+        if sequence_id := pool.queue.sequence_id(request) or (sequence and sequence.id):
+            sequence = (sequence or InSequence())._replace(id=b"shadow-" + sequence_id)
         try:
             job = pool.submit(replace(request, id=f"{request.id}-shadow", sequence=sequence, background=True))
         except ServingError as error:

@@ -342,7 +342,7 @@ class Pool:
         """End all background requests, and the children that are running nothing else."""
         for job in [job for job in self.queue.unanswered if job.request.background]:
             job.fail(Preempted())
-        for worker in [] if self.queue.has_client_sequences else list(self.workers):
+        for worker in [] if self.queue.open_sequences else list(self.workers):
             if worker.runner.killable and worker.in_flight.close_if_background():
                 self._discard(worker, "a client needs it")
                 worker.interrupt()

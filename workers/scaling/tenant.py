@@ -315,7 +315,7 @@ class Tenant:
         pool, oldest = self.pool, self.oldest_request
         running = (job for worker in pool.workers for job in worker.jobs if not job.request.background)
         # An open sequence is lost with its worker, and a call whose client has left may run for long.
-        if pool.queue.has_client_sequences or (oldest is None and any(running)):
+        if pool.queue.open_sequences or (oldest is None and any(running)):
             oldest = -math.inf
         ready_since = pool.ready_since if pool.status is Status.READY else math.inf
         return room.Resident(

@@ -64,17 +64,14 @@ class BatchQueue:
 
     @property
     def open_sequences(self) -> frozenset[bytes]:
+        """The ids of its clients' sequences. Those of background requests give it no claim to anything."""
         return frozenset()
-
-    @property
-    def has_client_sequences(self) -> bool:
-        return False
 
     def sequence_id(self, request: Request) -> bytes:
         return b""
 
     def has_sequence_of(self, request: Request) -> bool:
-        """Whether the request goes on with a sequence that this queue has open, or knows to be lost."""
+        """Whether the request goes on with a client's sequence that this queue has open, or has lost."""
         return False
 
     def put(self, job: Job) -> None:

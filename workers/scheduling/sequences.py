@@ -40,7 +40,8 @@ class SequenceQueue(BatchQueue):
         self._scaled_to_zero = False
         self._open: dict[bytes, _Sequence] = {}
         self._sequence_of: dict[Job, _Sequence] = {}
-        self._lost: dict[bytes, None] = {}  # In the order in which they were last asked for.
+        # Whether each was a background sequence, in the order in which they were last asked for.
+        self._lost: dict[bytes, bool] = {}
         self._consumers: dict[Consumer, float] = {}  # With the time by which each must leave.
 
     @property
@@ -58,17 +59,14 @@ class SequenceQueue(BatchQueue):
     @property
     def open_sequences(self) -> frozenset[bytes]:
         with self._lock:
-            return frozenset(self._open)
-
-    @property
-    def has_client_sequences(self) -> bool:
-        return not all(sequence.background for sequence in self._open.values())
+            return frozenset(each.id for each in self._open.values() if not each.background)
 
     def sequence_id(self, request: Request) -> bytes:
         return (request.sequence and request.sequence.id) or _header(request.headers, self._id)
 
     def has_sequence_of(self, request: Request) -> bool:
-        return (sequence_id := self.sequence_id(request)) in self._open or sequence_id in self._lost
+        sequence = self._open.get(sequence_id := self.sequence_id(request))
+        return not (sequence.background if sequence else self._lost.get(sequence_id, True))
 
     def put(self, job: Job) -> None:
         request, given = job.request, job.request.sequence or InSequence()
@@ -87,6 +85,7 @@ class SequenceQueue(BatchQueue):
                 self._open[place.id] = self._sequence_of[job] = sequence
                 sequence.jobs.append(job)
                 sequence.invented = invented
+                sequence.background &= request.background
         super().put(job)
         self.wake_all()
 
@@ -129,7 +128,7 @@ class SequenceQueue(BatchQueue):
                     del self._open[sequence.id]
                 elif sequence.worker is not None and sequence.worker.stopped:
                     del self._open[sequence.id]
-                    self._remember_lost(sequence.id)
+                    self._remember_lost(sequence)
                     orphans += [job for job in sequence.jobs if job.queued]
             if any(worker.retiring for worker in self._consumers):
                 self._changed.notify_all()
@@ -147,7 +146,7 @@ class SequenceQueue(BatchQueue):
         if len(sequence_id) > MAX_ID_BYTES:
             raise BadRequest(f"A sequence id may have {MAX_ID_BYTES} bytes, not {len(sequence_id)}")
         if sequence_id in self._lost and not place.start:
-            self._remember_lost(sequence_id)
+            self._lost[sequence_id] = self._lost.pop(sequence_id)
             raise self._lost_error()
         sequence = self._open.get(sequence_id)
         if sequence is None:
@@ -173,16 +172,15 @@ class SequenceQueue(BatchQueue):
                 job.fail(Preempted())
             with self._lock:
                 del self._open[sequence.id]
-                self._remember_lost(sequence.id)
+                self._remember_lost(sequence)
         return sequence is not None
 
     def _has_ended(self, sequence: _Sequence, now: float) -> bool:
         idle, old = now - sequence.active > self._max_idle_s, now - sequence.opened > self._lifetime_s
         return sequence.closed or idle or old
 
-    def _remember_lost(self, sequence_id: bytes) -> None:
-        self._lost.pop(sequence_id, None)
-        self._lost[sequence_id] = None
+    def _remember_lost(self, sequence: _Sequence) -> None:
+        self._lost[sequence.id] = sequence.background
         if len(self._lost) > MAX_LOST_IDS:
             del self._lost[next(iter(self._lost))]
 

@@ -160,6 +160,14 @@ def test_a_shadow_gets_copies_and_neither_holds_up_nor_fails_the_real_requests(s
     assert server.client.get(f"/traffic/{name}").json() == {"weights": {"1": 100}}
 
 
+def test_a_client_is_never_routed_to_a_sequence_that_a_copy_opened(server, model):
+    name = model(second={"sequenceBatching": True, "maxNumSequence": 8, "isolation": "process"})
+    split(server, name, shadow="2").raise_for_status()
+    for count, sequence in enumerate(["a", "a", "shadow-a"], 1):
+        assert answers(server, name, 1, headers={"ts_request_sequence_id": sequence}) == {"1": 1}
+        wait_for(lambda count=count: copies(server, name) == {"200": count})
+
+
 def test_a_lazy_shadow_wakes_in_a_process(server, model):
     name = model(second={"lazy": True})
     split(server, name, shadow="2").raise_for_status()

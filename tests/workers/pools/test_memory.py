@@ -5,7 +5,7 @@ import pytest
 
 from tests.workers.pools.fakes import BUDGET, answer, error
 from workers.errors import Preempted, Unavailable
-from workers.messages import InSequence
+from workers.messages import InSequence, Request
 
 pytestmark = pytest.mark.anyio
 OPTIONS = BUDGET
@@ -199,6 +199,9 @@ async def test_a_copy_keeps_a_worker_from_a_client_for_a_second_at_most(rig, opt
 async def test_a_copys_sequence_gives_its_place_to_a_clients(rig):
     model = await rig.add(sequence_batching=True)
     await answer(model.ask(sequence=InSequence(b"shadow-a"), background=True))
+    same_id = Request("id", [], sequence=InSequence(b"shadow-a"))
+    assert not model.pool.has_sequence_of(same_id)  # So no client is routed to it.
     assert await answer(model.ask(sequence=InSequence(b"b"))) == "hi from first"
+    assert not model.pool.has_sequence_of(same_id) and model.pool.queue.open_sequences == {b"b"}
     with pytest.raises(Unavailable, match="maxNumSequence"):
         model.ask(sequence=InSequence(b"shadow-c"), background=True)
