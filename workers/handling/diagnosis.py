@@ -1,11 +1,9 @@
 """From what a handler raised or returned to a fault: what to do, and who is told what."""
 
 import inspect
-import itertools
 import re
 import sys
 import traceback
-from collections.abc import Iterator
 from typing import Any
 
 from ts.utils.util import PredictionException
@@ -47,7 +45,9 @@ def from_exception(error: BaseException, spec: ModelSpec, device: str) -> Fault:
     if isinstance(error, Diagnosed):
         return error.fault
     name = type(error).__name__
-    causes = list(itertools.islice(_causes(error), _MAX_CAUSES))
+    causes = [error]
+    while len(causes) < _MAX_CAUSES and (cause := causes[-1].__cause__ or causes[-1].__context__) is not None:
+        causes.append(cause)
     said = "\n".join(filter(None, map(_runtime_message, causes)))
     no_memory = _NO_MEMORY.search(said) or any(
         isinstance(cause, MemoryError) or type(cause).__name__ == "OutOfMemoryError" for cause in causes
@@ -67,12 +67,6 @@ def from_exception(error: BaseException, spec: ModelSpec, device: str) -> Fault:
     if no_memory:
         return Fault(Remedy.HALVE, "Prediction failed: out of memory", failure, _OUT_OF_MEMORY)
     return Fault(Remedy.SPLIT, f"Prediction failed: the handler raised {name}", failure, HANDLER_FAILED)
-
-
-def _causes(error: BaseException | None) -> Iterator[BaseException]:
-    while error is not None:
-        yield error
-        error = error.__cause__ or error.__context__
 
 
 def _runtime_message(error: BaseException) -> str:

@@ -17,10 +17,6 @@ SHORT_ROW = 8  # A row of fewer numbers, such as one score, can be near zero by 
 REMEMBERED_ROWS = 64
 
 
-class Differs(Unsafe):
-    """A fast path's output is not the plain one's."""
-
-
 class Judge:
     """Compares the outputs of one model, each row by its own size.
 
@@ -32,15 +28,15 @@ class Judge:
         self._sizes: dict[int, deque[float]] = defaultdict(lambda: deque(maxlen=REMEMBERED_ROWS))
 
     def compare(self, found: Any, expected: Any, tolerance: float) -> None:
-        """Raises Differs."""
+        """Raises Unsafe."""
         (found, layout), (expected, expected_layout) = map(pytree.tree_flatten, (found, expected))
         if layout != expected_layout:
-            raise Differs("the output has another structure")
+            raise Unsafe("the output has another structure")
         for index, (one, other) in enumerate(zip(found, expected, strict=True)):
             if (error := self._error(index, one, other)) == math.inf:
-                raise Differs("the output has other shapes, whole numbers or non-finite values")
+                raise Unsafe("the output has other shapes, whole numbers or non-finite values")
             if error > tolerance:
-                raise Differs(f"the output is off by {error:.2g} of its size, and {tolerance:g} is allowed")
+                raise Unsafe(f"the output is off by {error:.2g} of its size, and {tolerance:g} is allowed")
 
     def distance(self, found: Any, expected: Any) -> float:
         """The greatest error among outputs of one structure."""

@@ -27,6 +27,7 @@ class CudaRecorder:
         self.budget = min(MAX_GRAPH_BYTES, torch.cuda.get_device_properties(self._device).total_memory // 8)
 
     def record(self, function: Callable[[], Any]) -> Recording:
+        """It calls the function several times, and records the last."""
         graph = torch.cuda.CUDAGraph()
         torch.cuda.synchronize(self._device)
         # Not `torch.cuda.graph`, which stays on the side stream after a failure, and frees all pinned memory.

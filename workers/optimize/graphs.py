@@ -4,28 +4,19 @@ import math
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch.utils import _pytree as pytree
 
 from workers.optimize import shapes
 from workers.optimize.checks import copied, map_tensors, tensors_in
-from workers.optimize.cuda import Recording
+from workers.optimize.cuda import CudaRecorder, Recording
 from workers.optimize.operations import Operations
 from workers.optimize.optimizer import Unsafe
 
 MAX_GRAPHS = 128
 MAX_REMEMBERED_SHAPES = 4096
-
-
-class Recorder(Protocol):
-    budget: int  # In bytes.
-
-    def record(self, function: Callable[[], Any]) -> Recording:
-        """It may call the function several times. The last is the one that it records."""
-
-    def release(self) -> None: ...
 
 
 @dataclass
@@ -37,10 +28,6 @@ class _Graph:
     checked: set[bool] = field(default_factory=set)  # True once checked padded, False once unpadded.
     proven: bool = False  # Whether it has been checked on inputs other than those it was recorded with.
 
-    @property
-    def input_bytes(self) -> int:
-        return _bytes(self.inputs)
-
 
 class Graphs:
     """Graphs of `function`. They are right only while the model is unchanged, which the caller checks.
@@ -51,7 +38,7 @@ class Graphs:
 
     def __init__(
         self,
-        recorder: Recorder,
+        recorder: CudaRecorder,
         function: Callable[[Any], Any],
         compare: Callable[[Any, Any], None],
         *,
@@ -74,7 +61,8 @@ class Graphs:
         counts = {len(each) if each.dim() else 0 for each in tensors}
         rows = counts.pop() if self._pads and len(counts) == 1 else 0
         padded = rows and shapes.bucket(rows)
-        key = (str(layout), _switches(), *(_signature(each, padded) for each in leaves))
+        autocast = torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda")
+        key = (str(layout), autocast, *(_signature(each, padded) for each in leaves))
         size = _bytes(tensors) * padded // rows if rows else _bytes(tensors)
         if key in self._graphs or self._should_record(key, size):
             return partial(self._run, key, inputs, tensors, rows, padded)
@@ -125,17 +113,10 @@ class Graphs:
 
     def _keep_to_budget(self) -> None:
         """Shared memory is freed only as a whole. The largest shape gains least, so it does not come back."""
-        if (
-            sum(each.recording.size + each.input_bytes for each in self._graphs.values())
-            > self._recorder.budget
-        ):
-            self._too_large = max(each.input_bytes for each in self._graphs.values())
+        graphs = self._graphs.values()
+        if sum(each.recording.size + _bytes(each.inputs) for each in graphs) > self._recorder.budget:
+            self._too_large = max(_bytes(each.inputs) for each in graphs)
             self.clear()
-
-
-def _switches() -> Hashable:
-    """What decides a call's kernels from outside the model."""
-    return torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda")
 
 
 def _signature(leaf: Any, padded: int) -> Hashable:

@@ -11,7 +11,7 @@ import torch
 from workers.optimize import precision
 from workers.optimize.checks import Judge, all_finite, copied, is_plain_data, map_tensors, noise
 from workers.optimize.cuda import CudaRecorder
-from workers.optimize.graphs import Graphs, Recorder
+from workers.optimize.graphs import Graphs
 from workers.optimize.layout import ChannelsLast
 from workers.optimize.operations import WRITES, Operations
 from workers.optimize.optimizer import MODEL_PATHS, Optimizer, Unsafe
@@ -52,7 +52,7 @@ class FastModel:
         vectors: bool = False,
         channels_last: bool = True,
         graphs: bool = True,
-        recorder: Recorder | None = None,
+        recorder: CudaRecorder | None = None,
     ) -> None:
         optimizer.prepare_device()
         self._optimizer = optimizer
@@ -217,30 +217,24 @@ class FastModel:
         """A GPU takes the first that is right. A CPU takes the quickest, if that beats the plain model."""
         device = self._optimizer.device
         watch = not self._private or bool(state.doubt)  # Such code may load weights in a thread of its own.
-        best, chosen = 0.0, None
+        gains: dict[precision.Copy, float] = {}
         for each in precision.candidates(device, vectors=self._vectors):
             try:
                 copy = precision.Copy(each, self._model, state, self._run, sample, watch_weights=watch)
                 self._judge.compare(copy(sample), expected, each.tolerance)
-                gain = self._gain(state, copy, sample) if device == "cpu" else math.inf
+                if (gain := self._gain(state, copy, sample) if device == "cpu" else math.inf) < MIN_SPEED_UP:
+                    raise Unsafe(f"it ran at only {gain:.2f} times the speed of float32")
+                gains[copy] = gain
             except Exception as error:
                 self._optimizer.drop(each.name, error)
-                continue
-            if chosen is not None and gain < best:
-                self._optimizer.drop(each.name, f"{chosen.name} is quicker")
-                continue
-            if gain < MIN_SPEED_UP:
-                self._optimizer.drop(each.name, f"it ran at only {gain:.2f} times the speed of float32")
-                continue
-            if chosen is not None:
-                self._optimizer.drop(chosen.name, f"{each.name} is quicker")
-            best, chosen = gain, copy
-            self._optimizer.use(each.name)
-            if device != "cpu":
+            if gains and device != "cpu":
                 break
-        if chosen is not None:
-            chosen.writes.forgive()
-        self._copy = chosen
+        if gains:
+            self._copy, *slower = sorted(gains, key=gains.__getitem__, reverse=True)
+            self._copy.writes.forgive()
+            self._optimizer.use(self._copy.name)
+            for copy in slower:
+                self._optimizer.drop(copy.name, f"{self._copy.name} is quicker")
 
     def _gain(self, state: ModelState, copy: precision.Copy, sample: Inputs) -> float:
         def guarded(inputs: Inputs) -> None:

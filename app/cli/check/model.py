@@ -146,7 +146,10 @@ class ModelCheck:
 
     async def _try_pair(self, pool: Pool, sample: SampleInput, alone: Reply) -> None:
         try:
-            await self._allow_pairs(pool, sample)
+            if self._spec.batch_size == 1:
+                for worker in pool.workers:
+                    worker.in_flight.mode = dataclasses.replace(worker.in_flight.mode, call_size=2)
+                await self._send(pool, sample, 1)  # A waiting worker has read the old limit already.
             pair = await self._send(pool, sample, 2)
         except ServingError as error:
             cause, failure = await self._cause(error)
@@ -164,13 +167,6 @@ class ModelCheck:
             self._report.add("batch of 2", "yes, with the same answers")
         else:
             self._report.add("batch of 2", "yes, but the answers differ from the one alone", "yellow")
-
-    async def _allow_pairs(self, pool: Pool, sample: SampleInput) -> None:
-        """A worker read its limit when it began to wait, so it sees a new one only after another request."""
-        if self._spec.batch_size == 1:
-            for worker in pool.workers:
-                worker.in_flight.mode = dataclasses.replace(worker.in_flight.mode, call_size=2)
-            await self._send(pool, sample, 1)
 
     async def _send(self, pool: Pool, sample: SampleInput, count: int) -> Sequence[Reply]:
         """As one batch, whatever the model's batch size."""

@@ -9,9 +9,9 @@ from torch import nn
 
 from workers.optimize import Optimizer
 from workers.optimize import model as fast_model
-from workers.optimize.checks import Differs, Judge
+from workers.optimize.checks import Judge
 from workers.optimize.model import FastModel
-from workers.optimize.optimizer import MODEL_PATHS
+from workers.optimize.optimizer import MODEL_PATHS, Unsafe
 from workers.optimize.own_model import find_model, speed_up_own_model
 from workers.optimize.precision import Int8Linear
 
@@ -96,14 +96,14 @@ def test_a_clients_own_nan_does_not_end_half_precision(as_on_a_gpu):
     "found", [torch.tensor([1, 3]), torch.tensor([1.0, 2.0]), torch.tensor([1]), [1, 2], None]
 )
 def test_whole_numbers_shapes_and_structure_must_be_the_same(found):
-    with pytest.raises(Differs):
+    with pytest.raises(Unsafe):
         Judge().compare(found, torch.tensor([1, 2]), tolerance=10)
 
 
 def test_one_wrong_row_is_not_hidden_by_many_right_ones():
     found = (expected := torch.ones(1000, 8)).clone()
     found[5] = 1.5
-    with pytest.raises(Differs, match=r"off by 0\.5"):
+    with pytest.raises(match=r"off by 0\.5"):
         Judge().compare(found, expected, tolerance=0.1)
 
 
@@ -111,10 +111,10 @@ def test_one_wrong_row_is_not_hidden_by_many_right_ones():
 @pytest.mark.parametrize("size", [1, 0.01])
 def test_a_large_output_excuses_no_error_in_a_small_one(width, size):
     judge, large, small = Judge(), torch.full((1, width), 1e4), torch.full((1, width), size * 1.0)
-    with pytest.raises(Differs):
+    with pytest.raises(Unsafe):
         Judge().compare(torch.cat([large, -small]), torch.cat([large, small]), tolerance=0.1)
     judge.compare(large, large, tolerance=0.1)
-    with pytest.raises(Differs):
+    with pytest.raises(Unsafe):
         judge.compare(-small, small, tolerance=0.1)
 
 

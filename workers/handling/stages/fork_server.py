@@ -22,9 +22,7 @@ from multiprocessing.process import BaseProcess
 
 import psutil
 
-_COMMAND = struct.Struct("<ci")  # What to do, and a slot or a pid.
-_ANSWER = struct.Struct("<i")
-_START, _REAP = b"s", b"r"
+_NUMBER = struct.Struct("<i")  # Each message: a slot with a descriptor, or else a pid or an exit code.
 
 
 class HelperForkServer:
@@ -39,23 +37,23 @@ class HelperForkServer:
 
     def start(self, slot: int, descriptor: int) -> int:
         """Return the new helper's pid."""
-        return self._ask(_START, slot, [descriptor])
+        return self._ask(slot, [descriptor])
 
     def reap(self, pid: int) -> int:
         """Kill the helper if it still runs, and return its exit code."""
-        return self._ask(_REAP, pid, [])
+        return self._ask(pid, [])
 
     def close(self) -> None:
         with self._lock:
             self._socket.close()
             self._process.join()
 
-    def _ask(self, command: bytes, number: int, descriptors: list[int]) -> int:
+    def _ask(self, number: int, descriptors: list[int]) -> int:
         with self._lock:
-            socket.send_fds(self._socket, [_COMMAND.pack(command, number)], descriptors)
-            if not (answer := self._socket.recv(_ANSWER.size)):
+            socket.send_fds(self._socket, [_NUMBER.pack(number)], descriptors)
+            if not (answer := self._socket.recv(_NUMBER.size)):
                 raise ConnectionError("the process that forks helpers has ended")
-        return int(_ANSWER.unpack(answer)[0])
+        return int(_NUMBER.unpack(answer)[0])
 
 
 def sockets_and_pipes() -> set[int]:
@@ -77,15 +75,15 @@ def _serve(worker: socket.socket, run_helper: Callable[[int, int], None], withhe
             os.dup2(closed.fileno(), descriptor)
     helpers: dict[int, BaseProcess] = {}
     try:
-        while (message := socket.recv_fds(worker, _COMMAND.size, 1))[0]:
-            command, number = _COMMAND.unpack(message[0])
-            if command == _START:
+        while (message := socket.recv_fds(worker, _NUMBER.size, 1))[0]:
+            (number,) = _NUMBER.unpack(message[0])
+            if message[1]:
                 helper = _fork(worker, partial(run_helper, number, message[1][0]))
                 helpers[answer := helper.pid or 0] = helper
                 os.close(message[1][0])
             else:
                 answer = _end(helpers.pop(number))
-            worker.sendall(_ANSWER.pack(answer))
+            worker.sendall(_NUMBER.pack(answer))
     finally:
         for helper in helpers.values():
             _end(helper)

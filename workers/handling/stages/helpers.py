@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import mmap
 import os
 import queue
 import signal
@@ -42,7 +43,7 @@ class _HelperSlot:
     """What one helper and all its replacements use. Only its thread changes it."""
 
     def __init__(self) -> None:
-        self.memory = transfer.shared_memory()
+        self.memory = mmap.mmap(-1, transfer.SHARED_BYTES)
         self.dumps = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
         self.pid = 0
         self.link: Connection

@@ -7,16 +7,12 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-# For each helper. Only the pages that get used take memory, and what does not fit goes through the socket.
+# For each helper. It has no name, so it needs no /dev/shm, which Docker keeps small and macOS lacks.
+# Only the pages that get used take memory, and what does not fit goes through the socket.
 SHARED_BYTES = 2**28
 MIN_SHARED_ARRAY_BYTES = 2**12
 
 Stored = tuple[Any, tuple[int, ...], int | bytes]  # A dtype, a shape, and an offset or the data itself.
-
-
-def shared_memory() -> mmap.mmap:
-    """It has no name, so it needs no /dev/shm, which Docker keeps small and macOS lacks, and cannot leak."""
-    return mmap.mmap(-1, SHARED_BYTES)
 
 
 class Parted(NamedTuple):
