@@ -58,16 +58,11 @@ class Request:
     has_left: Callable[[], bool] = field(default=bool, repr=False)
     # Starts `responseTimeout` again, so that only a real hang in a long call runs out of time.
     report_progress: Callable[[], object] = field(default=bool, repr=False)
-    on_reserve: Callable[[int, int], object] = field(default=lambda numbers, size: None, repr=False)
+    # `reserve(numbers=0, size=0)` announces that the reply will hold this many more float32 numbers and
+    # other bytes. It raises a 400 if the reply could then pass `max_response_size`, before work is wasted.
+    reserve: Callable[..., None] = field(default=lambda numbers=0, size=0: None, repr=False)
 
     @property
     def disconnected(self) -> bool:
         """Whether nobody waits for the answer any longer."""
         return self.has_left()
-
-    def reserve(self, numbers: int = 0, size: int = 0) -> None:
-        """Announce that the reply will hold this many more float32 numbers, and bytes besides them.
-
-        Raises a 400 if it could then pass `max_response_size`, so that no work is done in vain.
-        """
-        self.on_reserve(numbers, size)

@@ -1,7 +1,8 @@
 """The contract between a worker and a loaded handler. `native/` and `torchserve/` implement it."""
 
 from collections.abc import Callable
-from typing import Any, Protocol
+from types import ModuleType
+from typing import Any, NamedTuple, Protocol
 
 from ts.context import Context
 from workers.description import Description
@@ -14,6 +15,14 @@ Diagnose = Callable[[Exception], Fault]
 
 class EntryPointError(Exception):
     """The handler's module does not say clearly what to call, or how."""
+
+
+class Found(NamedTuple):
+    """A handler that has been imported, and is yet to be loaded."""
+
+    module: ModuleType
+    target: Any  # Its class or its function.
+    description: Description  # What is known so far: the entry's name, and any task.
 
 
 class Entry(Protocol):

@@ -10,7 +10,7 @@ from ts.context import Context
 from workers.description import Description
 from workers.handling import discovery
 from workers.handling.discovery import handler_module
-from workers.handling.entry import Diagnose, Entry, EntryPointError
+from workers.handling.entry import Diagnose, Entry, EntryPointError, Found
 from workers.handling.native.entry import NativeEntry
 from workers.handling.torchserve.entry import TorchServeEntry
 from workers.spec import ModelSpec
@@ -29,9 +29,8 @@ def load_entry(spec: ModelSpec, context: Context, diagnose: Diagnose) -> Entry:
     known = Description(
         entry=f"{kind} {getattr(target, '__name__', 'handle')} in {file}", task=_task_of(spec, target)
     )
-    return (TorchServeEntry if is_torchserves else NativeEntry)(
-        spec, module, target, known, context, diagnose
-    )
+    entry = TorchServeEntry if is_torchserves else NativeEntry
+    return entry(spec, Found(module, target, known), context, diagnose)
 
 
 def _task_of(spec: ModelSpec, target: Any) -> str | None:

@@ -60,6 +60,13 @@ def bare(annotation: Any) -> Any:
     return annotation
 
 
+def choices_of(annotation: Any) -> list[Any]:
+    """The members of a union, or else the annotation alone."""
+    if get_origin(annotation := bare(annotation)) not in (Union, UnionType):
+        return [annotation]
+    return [choice for each in get_args(annotation) for choice in choices_of(each)]
+
+
 def kind_of(annotation: Any) -> Kind:
     annotation = bare(annotation)
     cls = get_origin(annotation) or annotation
@@ -104,16 +111,20 @@ def item_of(annotation: Any) -> Any:
 
 def members_of(record: Any) -> dict[str, Any]:
     """The annotations of a model's or a dataclass's fields, under the names that a request uses."""
-    record = bare(record)
-    if get_origin(record) in (Union, UnionType):
-        return {name: each for member in get_args(record) for name, each in members_of(member).items()}
-    if hasattr(record, "model_fields"):
-        fields = record.model_fields
-        return {alias: fields[name].annotation for name in fields for alias in _names_of(record, name)}
-    if not dataclasses.is_dataclass(record):
-        return {}
-    hints = typing.get_type_hints(record)
-    return {field.name: hints[field.name] for field in dataclasses.fields(record)}
+    members: dict[str, Any] = {}
+    for cls in choices_of(record):
+        for name, field in getattr(cls, "model_fields", {}).items():
+            members |= dict.fromkeys(_names_of(cls, name), field.annotation)
+        if dataclasses.is_dataclass(cls):
+            members |= {field.name: hints_of(cls)[field.name] for field in dataclasses.fields(cls)}
+    return members
+
+
+def hints_of(cls: Any, *, include_extras: bool = False) -> dict[str, Any]:
+    """Raises NameError for a class that is imported only under TYPE_CHECKING."""
+    attributes = (each for base in reversed(cls.__mro__) for each in vars(base).items())
+    nested = {name: value for name, value in attributes if isinstance(value, type)}
+    return typing.get_type_hints(cls, localns={cls.__name__: cls} | nested, include_extras=include_extras)
 
 
 def required_members(record: Any) -> list[str]:
@@ -131,11 +142,10 @@ def _names_of(model: Any, name: str) -> list[str]:
 
 def takes_other_names(annotation: Any) -> bool:
     """Whether it is a model whose own `extra` setting allows or ignores names that it does not have."""
-    annotation = bare(annotation)
-    if get_origin(annotation) in (Union, UnionType):
-        return any(map(takes_other_names, get_args(annotation)))
-    config = getattr(annotation, "model_config", None) or getattr(annotation, "__pydantic_config__", {})
-    return config.get("extra") in ("allow", "ignore")
+    holders = [
+        (cls, name) for cls in choices_of(annotation) for name in ("model_config", "__pydantic_config__")
+    ]
+    return any(getattr(cls, name, {}).get("extra") in ("allow", "ignore") for cls, name in holders)
 
 
 def resolve(annotation: Any, namespace: dict[str, Any]) -> Any:

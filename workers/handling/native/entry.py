@@ -4,7 +4,6 @@ import inspect
 import sys
 from collections.abc import AsyncIterator
 from dataclasses import replace
-from types import ModuleType
 from typing import Any
 
 from ts.context import Context
@@ -13,7 +12,7 @@ from workers.errors import BadRequest
 from workers.failures import Failure
 from workers.formats import codec
 from workers.handling import diagnosis
-from workers.handling.entry import Diagnose
+from workers.handling.entry import Diagnose, Found
 from workers.handling.envelopes.groups import Groups
 from workers.handling.envelopes.joined import JoinedTensors
 from workers.handling.loop import run_now
@@ -33,19 +32,11 @@ _END = object()
 class NativeEntry:
     """Its items and its results are `Pending` requests."""
 
-    def __init__(
-        self,
-        spec: ModelSpec,
-        module: ModuleType,
-        target: Any,
-        known: Description,
-        context: Context,
-        diagnose: Diagnose,
-    ) -> None:
+    def __init__(self, spec: ModelSpec, found: Found, context: Context, diagnose: Diagnose) -> None:
         """The signatures are read first, so that a mistake in one does not wait for the weights."""
         self._spec, self._diagnose = spec, diagnose
         self._groups = Groups(spec, diagnose)
-        parts = Parts(spec, module, target, context, has_task=bool(known.task))
+        parts = Parts(spec, found, context)
         self._predict, self._prepare = predict, prepare = parts.predict, parts.prepare
         self.target: Any = predict.target
         if (first := prepare or predict).untyped:
@@ -53,22 +44,20 @@ class NativeEntry:
         else:
             from workers.handling.native.typed import TypedReader
 
-            self._reader = TypedReader(spec, first, has_task=bool(known.task))
+            self._reader = TypedReader(spec, first, has_task=bool(found.description.task))
+        returns = predict.returns
         try:
             may_list = predict.streams and not predict.batches  # It may still return its pieces as a list.
-            self._narrow = result_filter(list[predict.returns] if may_list else predict.returns)  # type: ignore[name-defined]
-            self._narrow_piece = result_filter(
-                predict.returns if predict.streams else piece_of(predict.returns)
-            )
+            self._narrow = result_filter(list[returns] if may_list else returns)  # type: ignore[valid-type]
+            self._narrow_piece = result_filter(returns if predict.streams else piece_of(returns))
         except NameError as error:
             raise cannot_call(self.target, f"the annotation of the result is needed, but {error}") from None
         told = self._reader.describe(predict)
         facts = {name: value for name, value in vars(parts.load()).items() if value is not None}
         if "example" in facts:
             told |= {"example_is_made_up": False, "template": None}
-        self._description = replace(
-            known, batches=predict.batches, is_async=predict.is_async, prepares=bool(prepare), **told | facts
-        )
+        told |= {"batches": predict.batches, "is_async": predict.is_async, "prepares": bool(prepare)}
+        self._description = replace(found.description, **told | facts)
 
     def describe(self) -> Description:
         return self._description
@@ -196,8 +185,8 @@ class NativeEntry:
                     if isinstance(ready, Fault):
                         kept[index] = ready
                         ended.add(owner.position)
-                if pieces:
-                    channel.send(pieces)
+                if any(piece is not None for piece in step):
+                    channel.send(pieces)  # A piece that is kept for later still renews the deadline.
         finally:
             if is_async and hasattr(source, "aclose"):
                 await source.aclose()
@@ -209,11 +198,12 @@ class NativeEntry:
         """What to send for one piece, if anything goes now."""
         if isinstance(piece := self._checked(piece, self._narrow_piece), Fault):
             return piece
-        if owner.stream_type is None:
+        try:
+            if owner.stream_type is not None:
+                return owner.piece(piece)
+            owner.count_kept(piece)
             kept.append(piece)
             return None
-        try:
-            return owner.piece(piece)
         except Exception as error:
             return diagnosis.from_unsendable(error)
 

@@ -68,11 +68,14 @@ class Inputs:
             cause = str(getattr(error, "message", error)).partition("\n")[0].partition(". Set `arbitrary")[0]
             raise cannot_call(function.target, f"a request cannot be read as those types. {cause}") from None
         self.named = self.types | self._members  # What a client can name.
+        self._kinds = {name: kind_of(annotation) for name, annotation in self.named.items()}
         # The model's main input. Pydantic lists inherited fields first, and those are usually options.
         required = required_members(self.types[self.first]) if self._spread else []
         usual = [name for name in tasks.INPUT_NAMES if name in self._members]
         self.leading = next(iter([*required, *usual, *self._members]), self.first)
         self.for_body = self.leading if has_task else self.first  # What a bare body usually is.
+        keeps_any_name = takes_other_names(self.types.get(self.first)) and not has_task
+        self._opens_parameters = "parameters" not in self.named and not keeps_any_name
         self._is_lenient = _has_lenient_model(self.adapter.core_schema)
         self._read_json = self._one_pass_reader()
 
@@ -112,14 +115,14 @@ class Inputs:
     def _gather(self, fields: Sequence[Field], named: Arguments, body: Any) -> tuple[Arguments, bool]:
         """Every value under the name that its client knows, and whether they all came from JSON."""
         by_name, bodies = self._sort(fields)
-        given = {name: at(name, values.from_fields, self.named.get(name), by_name[name]) for name in by_name}
+        given = {name: at(name, self._value, name, by_name[name]) for name in by_name}
         target = next((name for name in self._required if name not in given), self.first)
         target = self.for_body if target == self.first else target
         if len(bodies) == 1 and self._is_document(bodies[0], target):
             body = values.read_json(bodies[0].data)
         elif bodies and target:
             name = bodies[0].name if len(bodies) > 1 else target
-            given = joined(given, {target: at(name, values.from_fields, self.named[target], bodies)})
+            given = joined(given, {target: at(name, self._value, target, bodies)})
         elif given and body is NO_BODY and self._is_value(given, target) and len(self.types) == 1:
             given = {target: given}  # A form or a query fills a dict.
         is_json, given = not given, joined(given, named)
@@ -128,10 +131,9 @@ class Inputs:
         elif body is not NO_BODY and target:
             others = {name: body[name] for name in self.types if isinstance(body, dict) and name in body}
             given = joined(given, ({} if self.is_whole else others) | {target: body})
-        keeps_any_name = takes_other_names(self.types.get(self.first)) and not self.has_task
-        if "parameters" not in self.named and not keeps_any_name:
+        if self._opens_parameters:
             given = codec.flatten(given, "parameters")
-        return tasks.renamed(given, self.named, self.leading) if self.has_task else given, is_json
+        return tasks.renamed(given, self._kinds, self.leading) if self.has_task else given, is_json
 
     def _sort(self, fields: Sequence[Field]) -> tuple[dict[str, list[Field]], list[Field]]:
         """The fields that give a value by name, and those that stand for the request's body."""
@@ -188,8 +190,11 @@ class Inputs:
             return False
         return bool(target and document.keys() - self.named.keys()) if document else target in self._required
 
+    def _value(self, name: str, fields: list[Field]) -> Any:
+        return values.from_fields(self.named.get(name), self._kind(name), fields)
+
     def _kind(self, name: str) -> Kind:
-        return kind_of(self.named.get(name))
+        return self._kinds.get(name, Kind.OTHER)
 
     # Validating them.
 

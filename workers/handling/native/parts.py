@@ -9,7 +9,7 @@ from typing import Any
 
 from ts.context import Context
 from workers.description import Facts
-from workers.handling.entry import EntryPointError
+from workers.handling.entry import Found
 from workers.handling.loop import event_loop
 from workers.handling.native.signatures import Function, cannot_call, read_function
 from workers.logs import log
@@ -19,22 +19,19 @@ _NO_STAGE = "`prepare` is not run before the handler, since %s. To make it a sta
 
 
 class Parts:
-    """Raises EntryPointError. `target` is the handler's class, or its `predict` function."""
-
-    def __init__(
-        self, spec: ModelSpec, module: ModuleType, target: Any, context: Context, *, has_task: bool
-    ) -> None:
-        folder, device = Path(context.system_properties["model_dir"]), context.system_properties["device"]
+    def __init__(self, spec: ModelSpec, found: Found, context: Context) -> None:
+        """Raises EntryPointError."""
+        module, target, description = found
         self._offered = {
-            "model_dir": folder,
-            "device": device,
+            "model_dir": spec.model_dir,
+            "device": context.system_properties["device"],
             "config": context.model_yaml_config,
             "context": context,
             "spec": spec,
         }
         self._owner = self._call(target) if inspect.isclass(target) else module
         predict = self._owner.predict if inspect.isclass(target) else target
-        self.predict = read_function(predict, has_task=has_task)
+        self.predict = read_function(predict, has_task=bool(description.task))
         self.prepare: Function | None = None
         if (prepare := self._find("prepare")) is None or prepare == predict:
             return
@@ -73,10 +70,7 @@ class Parts:
         try:
             signature.bind(**arguments)
         except TypeError as error:
-            raise EntryPointError(
-                f"Cannot call {function.__name__}({', '.join(signature.parameters)}): {error}. "
-                "It may ask for model_dir, device and config"
-            ) from None
+            raise cannot_call(function, f"{error}. It may ask for model_dir, device and config") from None
         result = function(**arguments)
         return event_loop().run_until_complete(result) if inspect.iscoroutine(result) else result
 

@@ -27,6 +27,7 @@ class Pending:
     result: Any = None
     stream_type: str | None = None  # The Content-Type of the stream so far, once the handler has begun one.
     reserved_bytes: int = _FRAMING_BYTES
+    kept_bytes: int = 0
 
     @property
     def is_bare(self) -> bool:
@@ -48,7 +49,7 @@ class Pending:
             reply_headers=self.opened.reply_headers,
             has_left=lambda: channel is not None and self.position in channel.departed(),
             report_progress=partial(channel.send, {}) if channel else bool,
-            on_reserve=self._reserve,
+            reserve=self._reserve,
         )
 
     def reply(self) -> Reply:
@@ -69,13 +70,19 @@ class Pending:
         self.stream_type = self.stream_type or content_type
         return self._piece(body, content_type, more=True)
 
+    def count_kept(self, piece: Any) -> None:
+        """Raises if the pieces that wait to be joined are too large already, as an endless stream's get."""
+        self.kept_bytes += len(results.encode(piece)[0]) or 1
+        if self.kept_bytes > self.max_size:
+            raise OverflowError(f"the reply's pieces are more than max_response_size ({self.max_size} bytes)")
+
     def _piece(self, body: bytes, content_type: str, *, more: bool) -> Reply:
         headers = list(self.opened.reply_headers.items())
         if results.EVENTS in self.accept:
             content_type, headers = results.EVENTS, [*_NO_BUFFERING, *headers]
         return checked(Reply(body, content_type, more=more), headers, self.max_size)
 
-    def _reserve(self, numbers: int, size: int) -> None:
+    def _reserve(self, numbers: int = 0, size: int = 0) -> None:
         if self.is_bare and results.NPY in self.accept:
             width = 4
         else:  # The longest float32 with its comma. KServe v2 writes a float64's digits.

@@ -7,10 +7,17 @@ import dataclasses
 import typing
 from collections.abc import AsyncIterable, Callable, Iterable, Mapping
 from functools import partial
-from types import UnionType
 from typing import Any, NotRequired, Union, get_args, get_origin
 
-from workers.handling.native.annotations import Kind, bare, is_response, item_of, kind_of_class
+from workers.handling.native.annotations import (
+    Kind,
+    bare,
+    choices_of,
+    hints_of,
+    is_response,
+    item_of,
+    kind_of_class,
+)
 
 # Raises TypeError for a result that does not fit. The message holds none of the result's values.
 Filter = Callable[[Any], Any]
@@ -40,7 +47,7 @@ def result_filter(annotation: Any) -> Filter | None:
 
 def piece_of(annotation: Any) -> Any:
     """What each piece is, if a function with this return annotation gives an iterator."""
-    members = [each for each in _members(annotation) if _class_of(each) is not object] or [Any]
+    members = [each for each in choices_of(annotation) if _class_of(each) is not object] or [Any]
     series = [item_of(each) for each in members if _is_series(_class_of(each))]
     return _union[tuple(series or members)]
 
@@ -52,14 +59,14 @@ class _Filters:
     def of(self, annotation: Any) -> Filter | None:
         annotation = bare(annotation)
         cls, arguments = _class_of(annotation), get_args(annotation)
-        if get_origin(annotation) in (Union, UnionType):
-            return self._of_union(_members(annotation))
+        if len(choices := choices_of(annotation)) > 1:
+            return self._of_union(choices)
         if _is_pydantic(cls):
             return partial(_as_pydantic, cls)
         if _is_record(cls):
             return self._records.get(annotation) or self._of_record(annotation)
         if issubclass(cls, tuple) and Ellipsis not in arguments:
-            places = [self.of(each) for each in arguments or _hints(cls).values()]
+            places = [self.of(each) for each in arguments or hints_of(cls).values()]
             return partial(_by_place, places) if any(places) else None
         if issubclass(cls, Mapping) and len(arguments) == 2 and (held := self.of(arguments[1])):
             return partial(_each_value, held)
@@ -71,7 +78,7 @@ class _Filters:
         cls, members = _class_of(annotation), dict[str, Filter | None]()
         self._records[annotation] = narrow = partial(_as_record, cls, members, _defaults(cls))
         given = dict(zip(getattr(cls, "__parameters__", ()), get_args(annotation), strict=False))
-        hints = _hints(cls)
+        hints = hints_of(cls)
         members |= {name: self.of(_bound(hints.get(name, Any), given)) for name in _names(cls)}
         return narrow
 
@@ -187,13 +194,6 @@ def _class_of(annotation: Any) -> Any:
     return cls if isinstance(cls, type) and cls is not Any else object
 
 
-def _members(annotation: Any) -> list[Any]:
-    annotation = bare(annotation)
-    if get_origin(annotation) not in (Union, UnionType):
-        return [annotation]
-    return [member for each in get_args(annotation) for member in _members(each)]
-
-
 def _is_pydantic(cls: type) -> bool:
     return "__pydantic_fields__" in vars(cls)  # `BaseModel` itself has none, and stands for any model.
 
@@ -213,23 +213,10 @@ def _names(cls: Any) -> list[str]:
     return list(vars(cls).get("__pydantic_fields__", cls.__annotations__)) if _is_record(cls) else []
 
 
-def _hints(cls: type, *, include_extras: bool = False) -> dict[str, Any]:
-    """Raises NameError for a class that is imported only under TYPE_CHECKING."""
-    return typing.get_type_hints(
-        cls, localns={cls.__name__: cls} | _nested(cls), include_extras=include_extras
-    )
-
-
-def _nested(cls: type) -> dict[str, Any]:
-    """The classes that are defined inside this one and its bases."""
-    members = (each for base in reversed(cls.__mro__) for each in vars(base).items())
-    return {name: value for name, value in members if isinstance(value, type)}
-
-
 def _defaults(cls: Any) -> dict[str, Callable[[], Any]]:
     """For each field that a result may lack, what takes its place."""
     if not dataclasses.is_dataclass(cls):
-        hints = _hints(cls, include_extras=True)
+        hints = hints_of(cls, include_extras=True)
         optional = {*cls.__optional_keys__, *(n for n in hints if get_origin(hints[n]) is NotRequired)}
         return dict.fromkeys(optional, lambda: _MISSING)
     defaults: dict[str, Callable[[], Any]] = {}

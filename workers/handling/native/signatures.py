@@ -3,7 +3,6 @@
 import contextlib
 import inspect
 import re
-import types
 from collections.abc import (
     AsyncGenerator,
     AsyncIterator,
@@ -16,7 +15,7 @@ from collections.abc import (
 )
 from dataclasses import dataclass
 from inspect import Parameter
-from typing import Any, Union, get_origin
+from typing import Any, get_origin
 
 from workers.handling.entry import EntryPointError
 from workers.handling.native import annotations
@@ -162,10 +161,10 @@ def _typed_by_default(parameter: Parameter) -> Parameter:
 
 def _without_errors(annotation: Any) -> Any:
     """`Out | HTTPError` describes the results as `Out` does."""
-    if get_origin(annotation) not in (Union, types.UnionType):
-        return annotation
-    kept = [each for each in annotation.__args__ if "builtins.Exception" not in class_names(each)]
-    return kept[0] if len(kept) == 1 else annotation
+    kept = [
+        each for each in annotations.choices_of(annotation) if "builtins.Exception" not in class_names(each)
+    ]
+    return kept[0] if len(kept) == 1 and kept[0] is not annotations.bare(annotation) else annotation
 
 
 def _resolved(function: Callable[..., Any], annotation: Any, whose: str) -> Any:

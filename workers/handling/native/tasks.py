@@ -5,16 +5,16 @@ from typing import Any
 from relight import HTTPError
 from workers.formats import codec
 from workers.handling.envelopes.instances import is_b64
-from workers.handling.native.annotations import Kind, kind_of
+from workers.handling.native.annotations import Kind
 
 INPUT_NAMES = ("inputs", "prompt", "messages")  # What those routes call the main input.
 
 
-def renamed(given: dict[str, Any], named: dict[str, Any], leading: str) -> dict[str, Any]:
-    """`named` has the handler's names with their annotations, and `leading` is the first of them."""
+def renamed(given: dict[str, Any], named: dict[str, Kind], leading: str) -> dict[str, Any]:
+    """`named` has the handler's names with their kinds, and `leading` is the first of them."""
     inputs = given.get("inputs")
     if isinstance(inputs, dict) and not is_b64(inputs):
-        takes_objects = kind_of(named.get("inputs", named.get(leading))) in (Kind.OTHER, Kind.RECORD)
+        takes_objects = named.get("inputs", named.get(leading)) in (Kind.OTHER, Kind.RECORD)
         if not takes_objects or inputs.keys() <= named.keys():
             given = codec.flatten(given, "inputs")
     key = next((each for each in (*INPUT_NAMES, leading) if each in given), None)
@@ -22,11 +22,11 @@ def renamed(given: dict[str, Any], named: dict[str, Any], leading: str) -> dict[
         return given
     name, value = key if key in named else leading, given[key]
     is_chat = isinstance(value, list) and value and isinstance(value[0], dict)
-    if is_chat and "messages" in named and "messages" not in given and kind_of(named[name]) is Kind.TEXT:
+    if is_chat and "messages" in named and "messages" not in given and named[name] is Kind.TEXT:
         name = "messages"  # As in transformers' pipeline, `inputs` may be a conversation.
-    if isinstance(value, str) and kind_of(named[name]) is Kind.LIST:
+    if isinstance(value, str) and named[name] is Kind.LIST:
         value = [{"role": "user", "content": value} if name == "messages" else value]
-    elif key == "messages" and kind_of(named[name]) is Kind.TEXT:
+    elif key == "messages" and named[name] is Kind.TEXT:
         value = _prompt_in(value)
     return {other: given[other] for other in given if other != key} | {name: value}
 

@@ -80,20 +80,20 @@ def read_text(data: bytes) -> str:
         raise Misfit(f"Input should be {error.encoding} text: {error.reason}") from None
 
 
-def from_fields(annotation: Any, fields: Sequence[Field]) -> Any:
+def from_fields(annotation: Any, kind: Kind, fields: Sequence[Field]) -> Any:
     """The value of the fields that share a name. A file stays a `Field`, for `files.Readers`."""
-    kind, field = kind_of(annotation), fields[-1]
+    field = fields[-1]
     if kind is Kind.TEXTS:
         whole = None if len(fields) > 1 or is_text(field.content_type) else collection_in(field.data)
         if isinstance(whole, list):
             return whole
         return [read_text(each.data) for each in fields] if len(fields) > 1 else read_text(field.data)
     if kind is Kind.LIST:
-        item = item_of(annotation)
-        whole = collection_in(field.data) if len(fields) == 1 and kind_of(item) not in FILES else None
+        item_kind = kind_of(item := item_of(annotation))
+        whole = collection_in(field.data) if len(fields) == 1 and item_kind not in FILES else None
         if isinstance(whole, list):
             return whole
-        return [at(index, from_fields, item, [each]) for index, each in enumerate(fields)]
+        return [at(index, from_fields, item, item_kind, [each]) for index, each in enumerate(fields)]
     if len(fields) > 1 and (field.filename or len(set(fields)) > 1):  # The same text twice loses nothing.
         raise Misfit(f"Input should be sent once, not {len(fields)} times")
     if kind in FILES:

@@ -11,7 +11,7 @@ from ts.context import Context
 from workers.description import Description
 from workers.errors import BadRequest
 from workers.handling import diagnosis
-from workers.handling.entry import Diagnose
+from workers.handling.entry import Diagnose, Found
 from workers.handling.envelopes.groups import Groups
 from workers.handling.envelopes.joined import JoinedTensors
 from workers.handling.envelopes.opened import Opened
@@ -32,16 +32,9 @@ _RELOADS = "%s.initialize never sets self.initialized = True, so the model is lo
 class TorchServeEntry:
     """Its items and its results are `Exchange`s."""
 
-    def __init__(
-        self,
-        spec: ModelSpec,
-        module: ModuleType,
-        target: Any,
-        known: Description,
-        context: Context,
-        diagnose: Diagnose,
-    ) -> None:
-        self._spec, self._known = spec, known
+    def __init__(self, spec: ModelSpec, found: Found, context: Context, diagnose: Diagnose) -> None:
+        module, target, self._known = found
+        self._spec = spec
         self.target: Any = target
         if inspect.isclass(target):
             self.target = target()

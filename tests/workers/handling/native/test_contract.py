@@ -338,6 +338,13 @@ def test_a_reply_that_would_be_too_large_is_refused_before_the_work(load):
     assert (small, large[:32]) == (None, "400 The answer could take 1616 b")
 
 
+def test_pieces_that_are_joined_renew_the_deadline_and_have_a_limit(load):
+    worker = load("def predict(n: int): yield from 'a' * n", max_response_size=100)
+    assert (worker({"instances": [2]}, "v1"), worker.sent) == ({"predictions": ["aa"]}, [{}, {}])
+    assert "more than max_response_size" in worker({"instances": [10**6]}, "v1")
+    assert len(worker.sent) == 2 + 101
+
+
 def test_a_handler_reports_progress_and_what_its_load_found(load):
     worker = load("""
         from workers.description import Facts
