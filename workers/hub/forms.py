@@ -3,10 +3,8 @@
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
-    AfterValidator,
     BaseModel,
     BeforeValidator,
-    ConfigDict,
     Field,
     NonNegativeInt,
     PlainValidator,
@@ -24,12 +22,8 @@ MAX_HYPOTHESIS_CHARS = 500  # For a zero-shot label, and for its template.
 MAX_BEAMS = 8
 
 
-def _encodable(text: str) -> str:
-    text.encode()  # JSON can spell half of a surrogate pair, which tokenizers choke on.
-    return text
-
-
-Text = Annotated[str, Field(min_length=1, max_length=MAX_TEXT_CHARS), AfterValidator(_encodable)]
+# With a limit on its length, pydantic also refuses half of a surrogate pair, which tokenizers choke on.
+Text = Annotated[str, Field(min_length=1, max_length=MAX_TEXT_CHARS)]
 _List = Annotated[list[Text], Field(min_length=1, max_length=MAX_TEXTS)]
 
 
@@ -60,10 +54,8 @@ _TOWER = (
 )
 
 
-class Form(BaseModel):
+class Form(BaseModel, extra="forbid", allow_inf_nan=False, protected_namespaces=()):
     """A request's inputs and parameters, side by side. Any other name is refused."""
-
-    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, protected_namespaces=())
 
 
 class Truncatable(Form):

@@ -14,9 +14,8 @@ from workers.hub import SECONDS_HEADER, TRUNCATED_HEADER, FinishReason
 from workers.hub.audio import read_audio
 from workers.hub.finish import finish_of, report_finish
 from workers.hub.forms import SpeechForm
-from workers.hub.loading import Loader
+from workers.hub.loading.loader import Loader
 from workers.hub.task import HubHandler, add_to_header, in_groups, refusal, too_long
-from workers.optimize import Optimizer
 
 WINDOW_SECONDS = 30
 MAX_WINDOWS = 8  # In one pass.
@@ -55,7 +54,6 @@ class _Recording(NamedTuple):
 
 class SpeechRecognition(HubHandler):
     def build(self, loader: Loader) -> None:
-        Optimizer.of(loader.context).prepare_device()
         generates = (
             type(loader.pretrained(transformers.AutoConfig))
             in transformers.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING

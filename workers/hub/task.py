@@ -5,10 +5,16 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
+import transformers
+
 from relight import HTTPError, Request
 from ts.context import Context
 from workers.description import Facts
-from workers.hub.loading import Loader
+from workers.hub.loading.folders import local_view
+from workers.hub.loading.kernels import allow_downloads
+from workers.hub.loading.loader import Loader
+from workers.hub.options import HubOptions
+from workers.optimize import Optimizer
 from workers.spec import ModelSpec
 
 Input = TypeVar("Input")
@@ -21,9 +27,15 @@ class HubHandler(abc.ABC):
     `prepare` may run in a helper process, so it uses no device and its result can be pickled.
     """
 
-    def load(self, spec: ModelSpec, context: Context) -> Facts:
-        with Loader.of(spec, context) as loader:
-            return replace(self.build(loader) or Facts(), truncates=loader.options.truncate)
+    def load(self, spec: ModelSpec, device: str, context: Context) -> Facts:
+        assert spec.saved_model is not None
+        transformers.logging.disable_progress_bar()  # It would end up in the log.
+        options = HubOptions.model_validate(spec.yaml_config.get("hub", {}))
+        allow_downloads(options.download_kernels)
+        (optimizer := Optimizer.of(context)).prepare_device()
+        with local_view(spec.saved_model, options) as folder:
+            loader = Loader(spec, spec.saved_model, folder, device, options, context, optimizer)
+            return replace(self.build(loader) or Facts(), truncates=options.truncate)
 
     @abc.abstractmethod
     def build(self, loader: Loader) -> Facts | None:

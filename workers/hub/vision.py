@@ -1,5 +1,6 @@
 """The tasks that read a picture: classification, object detection and features."""
 
+from types import SimpleNamespace
 from typing import Annotated, Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -11,9 +12,8 @@ from typing_extensions import TypedDict
 
 from workers.hub.forms import Function, LabelsForm
 from workers.hub.labels import Labels, Scores
-from workers.hub.loading import Loader
+from workers.hub.loading.loader import Loader
 from workers.hub.task import HubHandler, in_groups, refusal
-from workers.optimize import Optimizer
 from workers.optimize.model import FastModel
 
 MAX_ASPECT_RATIO = 100  # Resizing by the shorter side would blow a thin strip up to gigabytes.
@@ -40,8 +40,7 @@ class _PictureHandler(HubHandler):
         self.model = loader.model(self.kind)
         self.processor = loader.pretrained(transformers.AutoImageProcessor)
         self._names = list(self.processor(images=Image.new("RGB", (64, 64))))
-        optimizer = Optimizer.of(loader.context)
-        self._forward = FastModel(optimizer, self.model, self._step, batched=True, private=True)
+        self._forward = FastModel(loader.optimizer, self.model, self._step, batched=True, private=True)
 
     @staticmethod
     def forward(model: Any, inputs: dict[str, torch.Tensor]) -> torch.Tensor:
@@ -84,11 +83,6 @@ class ImageClassification(_PictureHandler):
         return [self._labels(logits[None], picture.options)[0] for picture, logits in outputs]
 
 
-class _Predictions(NamedTuple):
-    logits: torch.Tensor
-    pred_boxes: torch.Tensor
-
-
 class ObjectDetection(_PictureHandler):
     kind = transformers.AutoModelForObjectDetection
 
@@ -107,7 +101,7 @@ class ObjectDetection(_PictureHandler):
 
     def _detections(self, picture: Picture[float], output: torch.Tensor) -> list[Detection]:
         (found,) = self.processor.post_process_object_detection(
-            _Predictions(output[None, :, :-4], output[None, :, -4:]),
+            SimpleNamespace(logits=output[None, :, :-4], pred_boxes=output[None, :, -4:]),
             threshold=picture.options,
             target_sizes=[picture.size[::-1]],
         )

@@ -179,14 +179,14 @@ def test_generation_fetches_kernels_only_when_asked_and_goes_on_without_them(
     transformers, kernels, tmp_path, looked_up, caplog, allowed
 ):
     from workers.hub.generation.backends import choose_backend
-    from workers.hub.generation.decoding import Limits
+    from workers.hub.generation.decoding import Capacity
 
     caplog.set_level(logging.INFO)
     tiny.save(tmp_path, "LlamaForCausalLM")
     model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype="bfloat16")
     kernels.allow_downloads(allowed)
     choose_backend(
-        model, transformers.AutoTokenizer.from_pretrained(tmp_path), Limits(2, 64, 64), optimize=True
+        model, transformers.AutoTokenizer.from_pretrained(tmp_path), Capacity(2, 64, 64), optimize=True
     )
     assert "Generating with continuous batching: 2 requests" in caplog.text
     assert (len(kernels.asked), looked_up) == (allowed, [])  # The first used up the time for all.
@@ -217,7 +217,7 @@ def test_flash_attention_that_is_installed_is_used_on_a_gpu(kernels, monkeypatch
 def test_the_engine_generates_with_an_adapter(transformers, tmp_path, dtype):
     from tests.workers.hub.generation.test_backends import directly, run
     from workers.hub.generation.backends import choose_backend
-    from workers.hub.generation.decoding import Limits, Prompt
+    from workers.hub.generation.decoding import Capacity, Prompt
     from workers.hub.generation.sampling import GREEDY
     from workers.hub.loading.weights import apply_adapter
 
@@ -229,7 +229,7 @@ def test_the_engine_generates_with_an_adapter(transformers, tmp_path, dtype):
     add_adapter(transformers, tuned, "LlamaForCausalLM", merged, lora_alpha=32)
     apply_adapter(model, tuned)
     engine = choose_backend(
-        model, transformers.AutoTokenizer.from_pretrained(tuned), Limits(2, 64, 64), optimize=True
+        model, transformers.AutoTokenizer.from_pretrained(tuned), Capacity(2, 64, 64), optimize=True
     )
     expected = directly(transformers.AutoModelForCausalLM.from_pretrained(merged, dtype=dtype), prompt)
     assert (type(engine).__name__, run(engine, [prompt])) == ("Engine", [expected])

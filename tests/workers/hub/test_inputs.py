@@ -105,6 +105,7 @@ def test_labels_may_be_listed_or_parted_by_commas(fields):
         ([body({"inputs": "a", "top_k": 1})], "422 .*top_k"),
         ([body({"inputs": "a"}), Field("top_k", b"1")], "422 .*top_k"),
         ([body({"inputs": ["a", 7]})], "422 inputs.1: Input should be a valid string $"),
+        ([body({"inputs": "\ud800"}), Field("dimensions", b"1")], "422 inputs: .*unicode"),
         ([body({"inputs": []})], "422 inputs: .*at least 1"),
     ],
 )

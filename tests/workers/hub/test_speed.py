@@ -32,7 +32,7 @@ def load(repository, task, level):
     spec = ModelSpec(name="m", model_dir=folder, handler=handler_for(task), task=task, saved_model=folder)
     context = Context("m", str(folder), None, 32, None, "0", True, None, {})
     context.system_properties.update(device="cpu", optimize=level)
-    (handler := resolve_name(spec.handler)()).load(spec, context)
+    (handler := resolve_name(spec.handler)()).load(spec, "cpu", context)
 
     def run(texts):
         tokens = handler.encoder.tokenize(texts, Truncation(truncate=True))

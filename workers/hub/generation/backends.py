@@ -7,13 +7,13 @@ from typing import Any
 import torch
 
 from workers.hub.generation.batches import Batches
-from workers.hub.generation.decoding import Limits, current_device
+from workers.hub.generation.decoding import Capacity, current_device
 from workers.hub.generation.engine import Engine, Unsupported
 from workers.hub.loading.kernels import flash_attentions
 from workers.logs import log
 
 
-def choose_backend(model: Any, tokenizer: Any, limits: Limits, *, optimize: bool) -> Engine | Batches:
+def choose_backend(model: Any, tokenizer: Any, limits: Capacity, *, optimize: bool) -> Engine | Batches:
     own = model.config._attn_implementation
     attentions = [*(flash_attentions(model) if optimize else ()), own]
     with_graphs = (True, False) if model.device.type == "cuda" and optimize else (False,)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import transformers
 
-from workers.hub.generation.decoding import Limits, Prompt, Step, current_device
+from workers.hub.generation.decoding import Capacity, Prompt, Step, current_device
 from workers.hub.generation.sampling import Draw, choose
 from workers.hub.padding import may_share_a_batch, padded
 from workers.logs import log
@@ -23,7 +23,7 @@ class Batches:
 
     gather_s = 0.005
 
-    def __init__(self, model: Any, tokenizer: Any, limits: Limits) -> None:
+    def __init__(self, model: Any, tokenizer: Any, limits: Capacity) -> None:
         self._model = model
         self._tokenizer = tokenizer
         self._limits = limits
@@ -85,9 +85,9 @@ class Batches:
             steps.put(error)
 
     def _generate(self, batch: list[Prompt], steps: _Steps) -> None:
-        two_halves = self._model.config.is_encoder_decoder
+        has_encoder = self._model.config.is_encoder_decoder
         start = [self._model.generation_config.decoder_start_token_id or 0]
-        draws = [Draw(each.sampling, start if two_halves else each.tokens, each.generated) for each in batch]
+        draws = [Draw(each.sampling, start if has_encoder else each.tokens, each.generated) for each in batch]
 
         def sample(tokens: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
             return scores.scatter(1, choose(scores, draws).unsqueeze(1), torch.inf)

@@ -18,7 +18,7 @@ _ITERATIONS_BETWEEN_STEPS = 4
 _PROGRESS_EVERY_S = 0.25
 
 
-class Limits(NamedTuple):
+class Capacity(NamedTuple):
     requests: int  # How many generate at once.
     context_tokens: int  # The most in one request, prompt included.
     cache_tokens: int | None  # The most in all of them together. None suits the device.

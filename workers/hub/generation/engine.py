@@ -13,8 +13,8 @@ import torch
 import transformers
 
 from workers import host
-from workers.hub.generation.decoding import Limits, Prompt, Step, current_device
-from workers.hub.generation.graphs import READ_TOKENS, Graphs
+from workers.hub.generation.decoding import Capacity, Prompt, Step, current_device
+from workers.hub.generation.graphs import READ_TOKENS, StepGraphs
 from workers.hub.generation.sampling import GREEDY, Draw, choose
 from workers.hub.padding import float_noise
 
@@ -47,7 +47,7 @@ class Engine:
     gather_s = 0.0
 
     @torch.inference_mode()
-    def __init__(self, model: Any, tokenizer: Any, limits: Limits, *, attention: str, graphs: bool) -> None:
+    def __init__(self, model: Any, tokenizer: Any, limits: Capacity, *, attention: str, graphs: bool) -> None:
         if model.config.is_encoder_decoder:
             raise Unsupported("it has an encoder")
         if model.device.type == "mps" and torch.__version__ < "2.14":  # Its reads of the cache are very slow.
@@ -76,7 +76,7 @@ class Engine:
         rules.do_processing = True
 
         self._processor = self._manager.batch_processor = self._manager._get_batch_processor()
-        self._graphs = Graphs(self._processor, model) if graphs else None
+        self._graphs = StepGraphs(self._processor, model) if graphs else None
         self.cache_tokens: int = self._processor.cache.max_single_request_tokens
         self.cache_bytes: int = self._processor.cache.cache_tensor.nbytes
         self._compare(trials, references)
@@ -158,7 +158,7 @@ class _KeepScores(NamedTuple):
         return scores
 
 
-def _engine_config(device: torch.device, limits: Limits, token_bytes: float, graphs: bool) -> Any:
+def _engine_config(device: torch.device, limits: Capacity, token_bytes: float, graphs: bool) -> Any:
     on_cuda = device.type == "cuda"
     sizes = _ON_CUDA if on_cuda else _ELSEWHERE
     free_bytes = torch.cuda.mem_get_info(device)[0] if on_cuda else host.available_memory()

@@ -15,7 +15,7 @@ _StopList = Annotated[
 _Stops = Annotated[_StopList, BeforeValidator(listed, json_schema_input_type=str | _StopList)]
 
 
-class Settings(Form):
+class GenerationSettings(Form):
     """How to generate. None leaves a setting to the model."""
 
     max_new_tokens: PositiveInt | None = None
@@ -31,7 +31,10 @@ class Settings(Form):
     stop: _Stops | None = None
 
 
-class Message(Form):
+Settings = GenerationSettings
+
+
+class PromptMessage(Form):
     role: Text
     content: str = Field(
         max_length=MAX_TEXT_CHARS
@@ -39,9 +42,9 @@ class Message(Form):
     name: str | None = Field(None, max_length=256)  # The speaker's, for a template that shows it.
 
 
-class GenerateForm(Settings):
+class GenerateForm(GenerationSettings):
     prompt: Text | None = None
-    messages: list[Message] | None = Field(None, min_length=1, max_length=MAX_TEXTS)
+    messages: list[PromptMessage] | None = Field(None, min_length=1, max_length=MAX_TEXTS)
     stream: bool = True
 
     @model_validator(mode="after")

@@ -16,7 +16,7 @@ from workers.optimize.cuda import refusing_to_wait
 READ_TOKENS = (4096, 8192, 16_384, 32_768, 65_536)  # How much of the cache a graph reads.
 
 
-class Graphs:
+class StepGraphs:
     """Creating one records them, and raises if the model cannot be recorded."""
 
     def __init__(self, processor: Any, model: Any) -> None:
@@ -28,7 +28,6 @@ class Graphs:
         rows = sorted({min(2**power, most_rows) for power in range(most_rows.bit_length() + 1)})
         # Flash attention finds a request's pages through a table, so one graph suits any length.
         reads = [0] if cache.max_block_table_length else self._reads
-        self.count = len(rows) * len(reads)
         with _failing_cleanly(self._runner):
             for read in reversed(reads):  # The largest come first, so that the others reuse their memory.
                 for count in reversed(rows):

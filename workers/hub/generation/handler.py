@@ -1,5 +1,6 @@
 """The handler of hub models that generate text. Each request is a call of its own, and they share steps."""
 
+import asyncio
 from collections.abc import AsyncGenerator
 from typing import Any
 
@@ -10,47 +11,71 @@ from workers.description import Facts
 from workers.hub.finish import end_tokens, report_finish
 from workers.hub.generation import EVENTS
 from workers.hub.generation.backends import choose_backend
-from workers.hub.generation.decoding import Completion, Decoder, Limits
+from workers.hub.generation.decoding import Capacity, Completion, Decoder, Prompt
 from workers.hub.generation.form import GenerateForm
-from workers.hub.generation.prompts import Prompts
+from workers.hub.generation.sampling import Sampling
 from workers.hub.generation.text import NewText
-from workers.hub.loading import Loader, token_limit
-from workers.hub.task import HubHandler
-from workers.optimize import Optimizer
+from workers.hub.loading.loader import Loader, token_limit
+from workers.hub.task import HubHandler, refusal
+
+_INLINE_CHARS = 2**14  # A longer text is tokenized in a thread, so that it holds up nobody's tokens.
 
 
 class TextGeneration(HubHandler):
     def build(self, loader: Loader) -> Facts:
-        self._two_halves = loader.pretrained(transformers.AutoConfig).is_encoder_decoder
-        model = loader.model(
-            transformers.AutoModelForSeq2SeqLM if self._two_halves else transformers.AutoModelForCausalLM
+        self._has_encoder = loader.pretrained(transformers.AutoConfig).is_encoder_decoder
+        self._model = model = loader.model(
+            transformers.AutoModelForSeq2SeqLM if self._has_encoder else transformers.AutoModelForCausalLM
         )
         self._tokenizer = tokenizer = loader.pretrained(transformers.AutoTokenizer)
         self._max_new_tokens = loader.options.max_new_tokens
-        limits = Limits(loader.spec.batch_size, token_limit(model, tokenizer), loader.options.cache_tokens)
-        optimizer = Optimizer.of(loader.context)
-        optimizer.prepare_device()
-        backend = choose_backend(model, tokenizer, limits, optimize=optimizer.level != "off")
+        limits = Capacity(loader.spec.batch_size, token_limit(model, tokenizer), loader.options.cache_tokens)
+        backend = choose_backend(model, tokenizer, limits, optimize=loader.optimizer.level != "off")
         self._decoder = Decoder(backend, end_tokens(model.generation_config))
-        max_tokens = min(limits.context_tokens, backend.cache_tokens)
-        self._prompts = Prompts(
-            model,
-            tokenizer,
-            max_tokens=max_tokens,
-            max_new_tokens=self._max_new_tokens,
-            limited_by="config.hub.cache_tokens" if max_tokens < limits.context_tokens else "",
-        )
+        self._max_tokens = min(limits.context_tokens, backend.cache_tokens)  # In one request.
+        self._limited_by = " (config.hub.cache_tokens)" if self._max_tokens < limits.context_tokens else ""
+        self._vocabulary = len(model.get_input_embeddings().weight)
         dtype = str(model.dtype).removeprefix("torch.")
-        return Facts(example=self._example(), max_input_tokens=max_tokens - 1, dtype=dtype)
+        return Facts(example=self._example(), max_input_tokens=self._max_tokens - 1, dtype=dtype)
 
     async def predict(self, form: GenerateForm, request: Request) -> str | AsyncGenerator[Any, None]:
-        prompt = await self._prompts.read(form)
-        follows = [] if self._two_halves or form.messages else prompt.tokens
+        prompt = await self._prompt(form)
+        follows = [] if self._has_encoder or form.messages else prompt.tokens
         text = NewText(self._tokenizer, follows, form.stop or ())
         completion = Completion(prompt, text, abandoned=request.has_left)
         as_events = request.headers.get("accept") == EVENTS
         pieces = self._generate(completion, request, stream=form.stream, as_events=as_events)
         return pieces if form.stream or as_events else "".join([piece async for piece in pieces])
+
+    async def _prompt(self, form: GenerateForm) -> Prompt:
+        """The tokens that the model continues. Raises a refusal if they are past its limits."""
+        text = form.prompt or self._chat(form)
+        options = {"add_special_tokens": form.messages is None, "verbose": False}
+        if len(text) > _INLINE_CHARS:
+            encoded = await asyncio.to_thread(self._tokenizer, text, **options)
+        else:
+            encoded = self._tokenizer(text, **options)
+        tokens = list(encoded["input_ids"])
+        if not 0 < len(tokens) < self._max_tokens:
+            most = f"{self._max_tokens - 1}{self._limited_by}"
+            raise refusal(f"The prompt has {len(tokens)} tokens, and this model takes 1 to {most}")
+        if max(tokens) >= self._vocabulary:  # It would fail the step, and with it every other request.
+            raise refusal(f"The model has no weights for the token {self._tokenizer.decode([max(tokens)])!r}")
+        room, why = self._max_tokens - (1 if self._has_encoder else len(tokens)), self._limited_by
+        if self._max_new_tokens < room:
+            room, why = self._max_new_tokens, " (config.hub.max_new_tokens)"
+        if (form.max_new_tokens or 0) > room:
+            raise refusal(f"max_new_tokens can be at most {room} for this model and prompt{why}")
+        return Prompt(tokens, form.max_new_tokens or room, Sampling.of(form, self._model.generation_config))
+
+    def _chat(self, form: GenerateForm) -> Any:
+        if not self._tokenizer.chat_template:
+            raise refusal("This model has no chat template; send a prompt instead of messages")
+        messages = [message.model_dump(exclude_none=True) for message in form.messages or ()]
+        try:
+            return self._tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+        except Exception as error:  # A template raises what it likes, as for roles out of order.
+            raise refusal(f"The model's chat template refused the messages: {error}") from None
 
     async def _generate(
         self, completion: Completion, request: Request, *, stream: bool, as_events: bool

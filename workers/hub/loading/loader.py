@@ -5,15 +5,14 @@ import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import transformers
 
 from ts.context import Context
-from workers.hub.loading.folders import local_view
-from workers.hub.loading.kernels import allow_downloads
 from workers.hub.loading.weights import apply_adapter, check_weights
 from workers.hub.options import HubOptions
+from workers.optimize import Optimizer
 from workers.optimize.sharing import share_weights
 from workers.spec import ModelSpec
 
@@ -29,16 +28,7 @@ class Loader:
     device: str
     options: HubOptions
     context: Context
-
-    @classmethod
-    @contextlib.contextmanager
-    def of(cls, spec: ModelSpec, context: Context) -> Iterator[Self]:
-        assert spec.saved_model is not None
-        transformers.logging.disable_progress_bar()  # It would end up in the log.
-        options = HubOptions.model_validate(spec.yaml_config.get("hub", {}))
-        allow_downloads(options.download_kernels)
-        with local_view(spec.saved_model, options) as folder:
-            yield cls(spec, spec.saved_model, folder, context.system_properties["device"], options, context)
+    optimizer: Optimizer
 
     @property
     def dtype(self) -> str:

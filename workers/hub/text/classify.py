@@ -8,7 +8,7 @@ from relight import Request
 from workers.description import Facts
 from workers.hub.forms import MAX_TEXT_CHARS, MAX_TEXTS, ClassifyForm, ZeroShotForm, like, listed
 from workers.hub.labels import Labels, Scores
-from workers.hub.loading import Loader
+from workers.hub.loading.loader import Loader
 from workers.hub.task import HubHandler, refusal
 from workers.hub.text.encoders import PlainEncoder, logits_of
 from workers.hub.text.tokens import Tokenized, Tokens

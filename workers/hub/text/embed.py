@@ -9,7 +9,7 @@ import transformers
 from relight import Request
 from workers.description import Facts
 from workers.hub.forms import EmbedForm, like, listed
-from workers.hub.loading import Loader
+from workers.hub.loading.loader import Loader
 from workers.hub.task import HubHandler, refusal
 from workers.hub.text.encoders import Encoder, PlainEncoder
 from workers.hub.text.sentences import load_sentence_model, sentence_encoder, sentence_model_type
@@ -26,8 +26,8 @@ class Embeddings(HubHandler):
             case "SentenceTransformer":
                 width = self._load_sentence_model(loader)
             case None | "CrossEncoder":
-                two_halves = loader.pretrained(transformers.AutoConfig).model_type in ("t5", "mt5", "umt5")
-                kind = transformers.AutoModelForTextEncoding if two_halves else transformers.AutoModel
+                is_t5 = loader.pretrained(transformers.AutoConfig).model_type in ("t5", "mt5", "umt5")
+                kind = transformers.AutoModelForTextEncoding if is_t5 else transformers.AutoModel
                 self.encoder = PlainEncoder(loader, kind, _mean_of_tokens, vectors=True)
             case other:
                 raise ValueError(f"a {other} of sentence-transformers gives no single dense vector")

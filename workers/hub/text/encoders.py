@@ -12,10 +12,9 @@ import torch
 from relight import Request
 from workers.description import Facts
 from workers.hub.forms import Truncation
-from workers.hub.loading import Loader
+from workers.hub.loading.loader import Loader
 from workers.hub.task import in_groups
 from workers.hub.text.tokens import Tokens
-from workers.optimize import Optimizer
 from workers.optimize.text import text_model
 
 Pair = tuple[str, str]
@@ -90,7 +89,7 @@ class OptimizedEncoder(Encoder):
 
         usual = dict(encode(["a"]).constants)  # The optimizer's own samples come without constants.
         self.forward = text_model(
-            Optimizer.of(loader.context),
+            loader.optimizer,
             model,
             lambda model, batch, **constants: step(model, batch, **(constants or usual)),
             pad={"input_ids": tokenizer.pad_token_id},

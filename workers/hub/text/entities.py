@@ -12,7 +12,7 @@ from typing_extensions import TypedDict
 from relight import Request
 from workers.description import Facts
 from workers.hub.forms import MAX_TEXTS, EntitiesForm, like, listed
-from workers.hub.loading import Loader
+from workers.hub.loading.loader import Loader
 from workers.hub.task import HubHandler, refusal
 from workers.hub.text.encoders import TokenEncoder, logits_of
 from workers.hub.text.tokens import Tokens

@@ -13,11 +13,10 @@ from workers.description import Facts
 from workers.hub import FinishReason
 from workers.hub.finish import finish_of, report_finish
 from workers.hub.forms import Decoding, SummaryForm, TranslationForm, like, listed
-from workers.hub.loading import Loader
+from workers.hub.loading.loader import Loader
 from workers.hub.padding import may_share_a_batch, padded
 from workers.hub.task import HubHandler, in_groups, refusal
 from workers.hub.text.tokens import Tokens
-from workers.optimize import Optimizer
 
 MAX_REWRITES = 64  # Each is a whole generation.
 MAX_TOGETHER = 16  # Texts that are decoded at once, each with its beams.
@@ -41,7 +40,6 @@ class _Rewrite(NamedTuple):
 
 class _Rewriter(HubHandler):
     def build(self, loader: Loader) -> Facts:
-        Optimizer.of(loader.context).prepare_device()
         self._model = loader.model(transformers.AutoModelForSeq2SeqLM)
         self._tokenizer = loader.tokenizer(self._model)
         self._options = loader.options

@@ -9,12 +9,11 @@ import torch
 
 from workers.hub import ADAPTER_CONFIG
 from workers.hub.forms import Truncation
-from workers.hub.loading import Loader, fit_tokenizer
+from workers.hub.loading.loader import Loader, fit_tokenizer
 from workers.hub.loading.weights import apply_adapter
 from workers.hub.task import in_groups, refusal, too_long
 from workers.hub.text.encoders import Encoder, OptimizedEncoder, Pair
 from workers.hub.text.tokens import Tokens
-from workers.optimize import Optimizer
 from workers.optimize.sharing import share_weights
 
 _ROUTER_CONFIGS = ("router_config.json", "config.json")  # The second is its older name.
@@ -73,14 +72,14 @@ def sentence_encoder(loader: Loader, model: Any, output: str) -> Encoder:
     if _starts_with_transformer(model):
         saved = _text_settings(model)
         if saved.get("padding") != "max_length" and not saved.keys() & {"padding_side", "pad_to_multiple_of"}:
-            return _InHalves(loader, model, output)
-    return _Whole(loader, model, output)
+            return _TwoStepEncoder(loader, model, output)
+    return _LibraryEncoder(loader, model, output)
 
 
-class _InHalves(OptimizedEncoder):
+class _TwoStepEncoder(OptimizedEncoder):
     """The library's `encode` and `predict` tokenize and run in one call, a fixed number of texts at a time.
 
-    We call its two halves apart, so that they can overlap and a pass can hold the texts of many requests.
+    We take those steps separately, so that they can overlap and a pass can hold the texts of many requests.
     """
 
     def __init__(self, loader: Loader, model: Any, output: str) -> None:
@@ -103,11 +102,10 @@ class _InHalves(OptimizedEncoder):
         )
 
 
-class _Whole(Encoder):
+class _LibraryEncoder(Encoder):
     """Any other model, such as a static or a routed one, or one that pads in its own way."""
 
     def __init__(self, loader: Loader, model: Any, output: str) -> None:
-        Optimizer.of(loader.context).prepare_device()
         self.model = model
         self.max_tokens = int(min(model.max_seq_length or 2**31, 2**31))  # A static model's is infinite.
         self.prompt_names = list(model.prompts)

@@ -60,7 +60,7 @@ def build(transformers, tokenizer):
         auto = transformers.AutoModelForSeq2SeqLM if kind == "t5" else transformers.AutoModelForCausalLM
         model = auto.from_config(config).to(device).eval()
         model.generation_config.update(**rules or {})
-        limits = ours("decoding").Limits(4, 512, cache_tokens)
+        limits = ours("decoding").Capacity(4, 512, cache_tokens)
         return model, ours("backends").choose_backend(model, tokenizer, limits, optimize=True)
 
     return build
@@ -217,7 +217,7 @@ def test_a_model_that_the_engine_cannot_run_keeps_batches_and_the_log_says_why(
 def test_prompts_share_no_batch_if_that_could_change_their_texts(build, tokenizer, kind, options):
     model, _ = build(kind, **options)
     model.generation_config.forced_eos_token_id = None
-    batches = ours("batches").Batches(model, tokenizer, ours("decoding").Limits(4, 512, 1024))
+    batches = ours("batches").Batches(model, tokenizer, ours("decoding").Capacity(4, 512, 1024))
     asked = prompts((5, 4), (20, 4), (5, 4))
     for prompt in asked:
         batches.add(prompt)
@@ -265,7 +265,7 @@ def recorded(transformers, monkeypatch):
 
 
 def with_graphs(model, tokenizer):
-    limits = ours("decoding").Limits(3, 4096, 8192)
+    limits = ours("decoding").Capacity(3, 4096, 8192)
     return ours("engine").Engine(model, tokenizer, limits, attention="sdpa", graphs=True)
 
 

@@ -24,8 +24,8 @@ FAULTY = """
     from workers.hub.generation import handler
 
     class Faulty(handler.TextGeneration):
-        def load(self, spec, context):
-            super().load(replace(spec, saved_model=Path(spec.yaml_config["folder"])), context)
+        def load(self, spec, device, context):
+            super().load(replace(spec, saved_model=Path(spec.yaml_config["folder"])), device, context)
             hang, fail = (self._tokenizer(word)["input_ids"][0] for word in ("hang", "fail"))
 
             def misbehave(module, tokens):
@@ -35,7 +35,7 @@ FAULTY = """
                 if fail in tokens[0]:
                     raise ValueError("a bad step")
 
-            self._prompts._model.get_input_embeddings().register_forward_pre_hook(misbehave)
+            self._model.get_input_embeddings().register_forward_pre_hook(misbehave)
 """
 
 
