@@ -136,7 +136,7 @@ def test_settings_for_generation_that_cannot_be_read_stop_the_load(tmp_path):
 
 def test_a_decoder_that_makes_one_pass_keeps_no_cache(tmp_path):
     tiny.save(tmp_path, "LlamaModel")
-    model = Served(tmp_path).handler.entry.target.encoder.model
+    model = Served(tmp_path).task.encoder.model
     assert model(torch.ones(1, 2, dtype=torch.long)).past_key_values is None
 
 

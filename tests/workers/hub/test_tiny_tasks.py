@@ -11,6 +11,8 @@ from relight import HTTPError
 from tests.workers.hub import tiny
 from tests.workers.hub.sounds import RATE, recording, speech
 from tests.workers.hub.tiny import Served
+from workers.handling.repeats import may_repeat
+from workers.handling.stages.plan import with_helpers
 
 pytestmark = pytest.mark.slow
 
@@ -50,6 +52,15 @@ def test_zero_shot_classification(transformers, tmp_path, multi_label):
             expected["labels"],
             pytest.approx(expected["scores"], abs=1e-4),
         )
+
+
+def test_a_hub_handler_counts_as_known_code(tmp_path):
+    tiny.save(tmp_path)
+    served = Served(tmp_path)
+    spec, helpers = served.handler.spec, {}
+    for device in "cpu", "cuda:0":
+        helpers[device] = with_helpers(spec, served.description, served.task, device, 6).preprocess_workers
+    assert (may_repeat(spec), helpers) == (True, {"cpu": None, "cuda:0": 4})
 
 
 def test_translation_between_any_two_languages(transformers, tmp_path):

@@ -73,6 +73,7 @@ class Served(InProcess):
         task = task or detect_task("tiny", folder)
         settings |= {"task": task, "saved_model": folder, "yaml_config": {"hub": hub or {}}}
         super().__init__(ModelSpec(name="tiny", model_dir=folder, handler=handler_for(task), **settings))
+        self.task = self.handler.entry.target.__self__  # The instance of the task's class.
 
 
 def _fields(body):
