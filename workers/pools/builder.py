@@ -1,7 +1,6 @@
 """Makes a model's workers: picks each one's device and placement, and the runner that goes with them."""
 
 import hashlib
-import itertools
 import os
 import socket
 import sys
@@ -42,7 +41,7 @@ class Shared:
     devices_in_use: Callable[[], list[str]]
     targets_changed: Callable[[], None]
     on_connection: Callable[[socket.socket, Worker], None]
-    worker_ids: Iterator[int] = field(default_factory=itertools.count)
+    worker_ids: Iterator[int]
     # As they were before any handler ran.
     environment: dict[str, str] = field(default_factory=lambda: dict(os.environ))
     path: list[str] = field(default_factory=lambda: list(sys.path))
@@ -71,7 +70,6 @@ class Builder:
         self.mode = choose_mode(spec)  # As far as the settings tell. A worker's own is chosen after its load.
         self._shared = shared
         self._source: ScannedCode = read_source(spec) if opened else ScannedCode()
-        self._uses_torch = self._source.uses_torch
         self.devices = devices.usable_devices(spec, shared.hardware)
         self.placement = rules.place(
             spec, self._source, self.devices[0], shared.hardware, own_cwd=shared.own_cwd
@@ -90,7 +88,7 @@ class Builder:
     @property
     def takes_cores(self) -> bool:
         """A thread without torch is taken for glue, like a workflow's function, until it hogs the GIL."""
-        return self._uses_torch or not self.placement.in_server
+        return self._source.uses_torch or not self.placement.in_server
 
     def configure(self, spec: ModelSpec) -> None:
         """Take a spec that differs only in when the model sleeps and grows."""
@@ -127,13 +125,7 @@ class Builder:
             threading.Thread(target=self._launcher.prepare, daemon=True).start()
 
     def build(
-        self,
-        pool: WorkerPool,
-        *,
-        at_startup: bool,
-        process_reason: str = "",
-        taken: Sequence[str] = (),
-        alone: bool = False,
+        self, pool: WorkerPool, *, at_startup: bool, process_reason: str, taken: Sequence[str], alone: bool
     ) -> Worker:
         """`process_reason` is a reason to put just this worker in a process.
 
@@ -143,34 +135,30 @@ class Builder:
         where = Placement("process", process_reason) if process_reason else self.placement
         planned = list(Counter(self.planned) - Counter(taken))
         device = devices.choose_device(planned or self.devices, shared.devices_in_use())
-
-        def make_runner(worker: Worker) -> Runner:
-            if where.in_server:
-                return ThreadRunner(
-                    spec,
-                    self._source,
-                    at_startup=at_startup,
-                    on_start=lambda: self._note_thread(worker, spec.startup_timeout_s),
-                    on_connection=partial(self._on_connection, worker),
-                    on_death=pool.queue.wake_all,
-                )
-            return self._process_runner(worker, pool)
-
+        make_runner = partial(self._make_runner, at_startup=at_startup)
         worker_id = next(shared.worker_ids)
-        return Worker(
-            worker_id, spec, self.mode, where, device, make_runner, self.before_load, pool, shared.inbox
-        )
-
-    def _on_connection(self, worker: Worker, connection: socket.socket) -> None:
-        self._shared.inbox.post(self._shared.on_connection, connection, worker)
+        return Worker(worker_id, spec, where, device, make_runner, self.before_load, pool, shared.inbox)
 
     def _note_thread(self, worker: Worker, timeout_s: float) -> None:
         self._shared.monitor.note_thread(
             worker.thread, ThreadInfo(self._identity, self.spec.label, timeout_s)
         )
 
-    def _process_runner(self, worker: Worker, pool: WorkerPool) -> Runner:
-        shared, spec, source = self._shared, worker.spec, self._source
+    def _make_runner(self, worker: Worker, *, at_startup: bool) -> Runner:
+        shared, spec, source, on_death = self._shared, worker.spec, self._source, worker.pool.queue.wake_all
+
+        def on_connection(connection: socket.socket) -> None:
+            shared.inbox.post(shared.on_connection, connection, worker)
+
+        if worker.placement.in_server:
+            return ThreadRunner(
+                spec,
+                source,
+                at_startup=at_startup,
+                on_start=lambda: self._note_thread(worker, spec.startup_timeout_s),
+                on_connection=on_connection,
+                on_death=on_death,
+            )
         setup = child.Setup(
             spec=spec,
             device=devices.as_seen_by_child(worker.device),
@@ -180,9 +168,7 @@ class Builder:
             uses_torch=source.uses_torch,
         )
         kind = RankGroup if spec.ranks else ProcessRunner
-        return kind(
-            setup, self._launcher, worker.tags, pool.queue.wake_all, partial(self._on_connection, worker)
-        )
+        return kind(setup, self._launcher, worker.tags, on_death, on_connection)
 
 
 def _file_bytes(spec: ModelSpec) -> int:

@@ -61,7 +61,7 @@ class Tenant:
         self._budgets, self._on_changed = budgets, on_changed
         self._open_files = open
         self._claims: dict[anyio.CancelScope, float] = {}  # With the time at which each began to wait.
-        self._opened = anyio.Event()
+        self._opened = anyio.Event()  # The latest opening has ended.
         self._woken_for_background = False
         self._served_client_at = -math.inf
         self._batches_seen = 0
@@ -186,7 +186,7 @@ class Tenant:
         if self._open_files is None:  # It has been unregistered, or its files are not ours to open.
             self.pool.abort(self.pool.refusal())
         else:
-            self.opening = anyio.CancelScope()
+            self.opening, self._opened = anyio.CancelScope(), anyio.Event()
             tasks.start_soon(self._open, self._open_files, self.opening, limiter)
 
     async def _open(self, open: Open, scope: anyio.CancelScope, limiter: anyio.CapacityLimiter) -> None:
@@ -201,7 +201,6 @@ class Tenant:
         finally:
             self.opening = None
             self._opened.set()
-            self._opened = anyio.Event()
             self.on_changed()
 
     async def close(self) -> None:

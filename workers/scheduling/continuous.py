@@ -6,8 +6,7 @@ from dataclasses import replace
 from workers.job import Job
 from workers.messages import Reply
 from workers.outcome import Outcome
-from workers.scheduling.batch import Batch
-from workers.scheduling.in_flight import InFlightBatches
+from workers.scheduling.in_flight import Batch, InFlightBatches
 
 
 class Steps(InFlightBatches):
@@ -28,9 +27,9 @@ class Steps(InFlightBatches):
         if not live:
             return super()._next_jobs()
         room = self.mode.call_size - len(live)
-        if room == 0 or self._consumer.should_stop() or live[0].request.alone:
+        if room == 0 or self._worker.should_stop() or live[0].request.alone:
             return live
-        return live + self._queue.take_now(room, self._consumer)
+        return live + self._queue.take_now(room, self._worker)
 
     def _hold(self, jobs: list[Job], allowed_s: float) -> Batch | None:
         if batch := super()._hold(jobs, allowed_s):

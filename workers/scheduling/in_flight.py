@@ -6,6 +6,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING
 
 from workers import clock
 from workers.errors import TimedOut
@@ -13,31 +14,50 @@ from workers.handling.modes import Mode
 from workers.job import Job
 from workers.messages import Reply
 from workers.outcome import Fault, Outcome, Remedy
-from workers.scheduling.batch import Batch
-from workers.scheduling.inbox import Inbox
-from workers.scheduling.queue import BatchQueue, Consumer
-from workers.spec import ModelSpec
+
+if TYPE_CHECKING:
+    from workers.scheduling.worker import Worker
 
 SLOW_CLIENT_S = 5.0  # How long a client that reads nothing may hold up other requests.
 WIND_DOWN_S = 3.0  # How long a retired worker has to end after its last batch.
 
 
+class Batch:
+    """To the handler it is a call, and the channel to its clients."""
+
+    def __init__(self, key: int, jobs: list[Job], holder: "InFlightBatches", allowed_s: float) -> None:
+        self.key = key
+        self.jobs = jobs
+        self.requests = [job.request for job in jobs]
+        self.started = time.monotonic()  # For measuring, so a pause counts.
+        now = clock.now()
+        self.deadline = now + allowed_s  # Its holder moves it, and the watchdog reads it.
+        self._holder = holder
+        for job in jobs:
+            job.queue_s = job.queue_s or now - job.arrived
+
+    def send(self, pieces: Mapping[int, Reply | Fault]) -> None:
+        self._holder.send(self, pieces)
+
+    def departed(self) -> list[int]:
+        return [index for index, job in enumerate(self.jobs) if job.done]
+
+    def finish(self, outcome: Outcome) -> None:
+        self._holder.finish(self, outcome)
+
+    def watch(self, on_departure: Callable[[], object]) -> None:
+        for job in self.jobs:
+            job.on_cancel = on_departure
+
+
 class InFlightBatches:
     """Iterating gives the batches to run. With a depth, one thread iterates and others finish them."""
 
-    def __init__(
-        self,
-        spec: ModelSpec,
-        mode: Mode,
-        queue: BatchQueue,
-        consumer: Consumer,
-        inbox: Inbox,
-        on_outcome: Callable[[list[Job], Outcome], None],
-    ) -> None:
+    def __init__(self, worker: "Worker", mode: Mode) -> None:
         self.last_batch_times = (0.0, 0.0)  # The start and the end of the batch that finished last.
-        self._spec, self.mode, self._queue, self._consumer, self._inbox = spec, mode, queue, consumer, inbox
-        self._on_outcome = on_outcome
-        self._allowed_s = spec.response_timeout_s + mode.grace_s
+        self.mode = mode
+        self._worker, self._queue, self._inbox = worker, worker.pool.queue, worker.inbox
+        self._allowed_s = worker.spec.response_timeout_s + mode.grace_s
         self._keys = itertools.count()
         self._batches: dict[int, Batch] = {}
         self._halves: deque[Batch] = deque()  # These are in `_batches` too, and have yet to run.
@@ -76,8 +96,8 @@ class InFlightBatches:
     def close_if_background(self) -> bool:
         """Take no more batches if it is busy, and only with background requests. True if so."""
         with self._lock:
-            if only_background := bool(jobs := self.jobs) and all(job.request.background for job in jobs):
-                self._closed = True
+            only_background = self._worker.loaded and self._worker.in_background
+            self._closed |= only_background
         return only_background
 
     def close(self) -> None:
@@ -103,7 +123,7 @@ class InFlightBatches:
                 self._end_by = clock.now() + WIND_DOWN_S
                 return
             elif not (jobs := self._next_jobs()):
-                leaving = not self._halves and self._consumer.should_stop()
+                leaving = not self._halves and self._worker.should_stop()
             elif batch := self._hold(jobs, self._allowed_s):
                 yield batch
 
@@ -128,7 +148,7 @@ class InFlightBatches:
                 if jobs and (again := self._hold(jobs, batch.deadline - clock.now())):
                     self._halves.appendleft(again)
         else:
-            self._inbox.post(self._on_outcome, batch.jobs, outcome)
+            self._inbox.post(self._worker.pool.on_outcome, self._worker, batch.jobs, outcome)
         self.last_batch_times = (batch.started, time.monotonic())
         if self.mode.in_order:
             for waiting in self.batches:
@@ -138,10 +158,10 @@ class InFlightBatches:
             self._wake()
 
     def _next_jobs(self) -> list[Job]:
-        return self._queue.take(self._should_not_wait, self._consumer)
+        return self._queue.take(self._should_not_wait, self._worker)
 
     def _should_not_wait(self) -> bool:
-        return self._closed or bool(self._halves) or self._consumer.should_stop()
+        return self._closed or bool(self._halves) or self._worker.should_stop()
 
     def _hold(self, jobs: list[Job], allowed_s: float) -> Batch | None:
         batch = Batch(next(self._keys), jobs, self, allowed_s)
@@ -168,7 +188,7 @@ class InFlightBatches:
         started, self._waiting_for_client = clock.now(), True
         try:
             while not job.wait_for_room(piece, 0.25):
-                limit_s = self._spec.response_timeout_s
+                limit_s = self._worker.spec.response_timeout_s
                 if self._queue or len(self.jobs) > 1:
                     limit_s = min(limit_s, SLOW_CLIENT_S)
                 if clock.now() - started >= limit_s:

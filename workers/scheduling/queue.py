@@ -5,7 +5,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Sequence
 from itertools import islice
-from typing import Protocol
+from typing import TYPE_CHECKING
 
 from workers import clock
 from workers.job import Job
@@ -13,25 +13,8 @@ from workers.messages import Request
 from workers.scheduling import policy
 from workers.spec import ModelSpec
 
-
-class Consumer(Protocol):
-    """A worker, as the queue sees it."""
-
-    @property
-    def call_size(self) -> int:
-        """It differs from the queue's if the handler's load chose it, or a reload has other settings."""
-
-    @property
-    def jobs(self) -> list[Job]: ...
-
-    @property
-    def stopped(self) -> bool: ...
-
-    @property
-    def retiring(self) -> bool:
-        """It is alive, and has been asked to leave."""
-
-    def should_stop(self) -> bool: ...
+if TYPE_CHECKING:
+    from workers.scheduling.worker import Worker
 
 
 class BatchQueue:
@@ -147,46 +130,44 @@ class BatchQueue:
         with self._lock:
             self._changed.notify_all()
 
-    def take(self, should_stop: Callable[[], bool], consumer: Consumer | None = None) -> list[Job]:
+    def take(self, should_stop: Callable[[], bool], worker: "Worker") -> list[Job]:
         """Block until there is a batch, or return none once `should_stop`. For worker threads."""
         with self._lock:
-            jobs = self._next_batch(should_stop, consumer)
+            jobs = self._next_batch(should_stop, worker)
             if self._blocked and self._waiting:
                 self._changed.notify()  # What is left, or the wake-up that we used, is another's.
             return jobs
 
-    def take_now(self, limit: int, consumer: Consumer) -> list[Job]:
+    def take_now(self, limit: int, worker: "Worker") -> list[Job]:
         """Up to `limit` of the jobs that are waiting already, to join a batch that is running."""
         with self._lock:
             self._set_aside_expired(clock.now())
-            offered = self._offered_to(consumer)
-            return (
-                self._pop_batch(offered, limit, consumer) if offered and not offered[0].request.alone else []
-            )
+            offered = self._offered_to(worker)
+            return self._pop_batch(offered, limit, worker) if offered and not offered[0].request.alone else []
 
-    def _offered_to(self, consumer: Consumer | None) -> Sequence[Job]:
+    def _offered_to(self, worker: "Worker") -> Sequence[Job]:
         """The waiting jobs that this worker may take, oldest first."""
         return self._waiting
 
-    def _next_batch(self, should_stop: Callable[[], bool], consumer: Consumer | None) -> list[Job]:
-        limit = consumer.call_size if consumer else self._batch_size
+    def _next_batch(self, should_stop: Callable[[], bool], worker: "Worker") -> list[Job]:
+        limit = worker.call_size  # It differs from the queue's if its load chose it, or after a reload.
         held_back = False
         while not should_stop():
             if self._max_wait_s != math.inf:
                 self._set_aside_expired(clock.now())
-            offered = self._offered_to(consumer)
+            offered = self._offered_to(worker)
             if not offered:
                 held_back = False
                 self._wait(None)
                 continue
             if limit == 1 or self._is_complete(offered):
-                return self._pop_batch(offered, limit, consumer)
+                return self._pop_batch(offered, limit, worker)
             # Never hold a job back until it expires.
             remaining_s = offered[0].arrived + min(self._delay_s, self._max_wait_s / 2) - clock.now()
             if remaining_s <= 0:
                 if held_back:
                     self._clients.waited_out(len(self.unanswered))
-                return self._pop_batch(offered, limit, consumer)
+                return self._pop_batch(offered, limit, worker)
             held_back = True
             self._wait(remaining_s)
         return []
@@ -206,7 +187,7 @@ class BatchQueue:
             or not self._clients.expects_more(len(self.unanswered))
         )
 
-    def _pop_batch(self, offered: Sequence[Job], limit: int, consumer: Consumer | None) -> list[Job]:
+    def _pop_batch(self, offered: Sequence[Job], limit: int, worker: "Worker") -> list[Job]:
         if limit == 1 or offered[0].request.alone:
             jobs = [offered[0]]
         else:

@@ -10,7 +10,8 @@ from workers import clock
 from workers.errors import BadRequest, Preempted, SequenceLost, Unavailable
 from workers.job import Job
 from workers.messages import Headers, InSequence, Request
-from workers.scheduling.queue import BatchQueue, Consumer
+from workers.scheduling.queue import BatchQueue
+from workers.scheduling.worker import Worker
 from workers.spec import ModelSpec
 
 DEFAULT_MAX_IDLE_MS = 60_000
@@ -24,7 +25,7 @@ class _Sequence:
     opened: float
     active: float
     background: bool
-    worker: Consumer | None = None  # The one that holds its state.
+    worker: Worker | None = None  # The one that holds its state.
     jobs: list[Job] = field(default_factory=list)  # Unanswered, oldest first.
     taken: int = 0
     last_taken: str = ""  # The request's id.
@@ -42,7 +43,7 @@ class SequenceQueue(BatchQueue):
         self._sequence_of: dict[Job, _Sequence] = {}
         # Whether each was a background sequence, in the order in which they were last asked for.
         self._lost: dict[bytes, bool] = {}
-        self._consumers: dict[Consumer, float] = {}  # With the time by which each must leave.
+        self._workers: dict[Worker, float] = {}  # With the time by which each must leave.
 
     @property
     def in_use(self) -> bool:
@@ -122,7 +123,7 @@ class SequenceQueue(BatchQueue):
     def sweep(self, now: float, *, scaled_to_zero: bool = False) -> None:
         orphans, self._scaled_to_zero = [], scaled_to_zero
         with self._lock:
-            self._consumers = {w: by for w, by in self._consumers.items() if not w.stopped}
+            self._workers = {w: by for w, by in self._workers.items() if not w.stopped}
             for sequence in list(self._open.values()):
                 if not sequence.jobs and self._has_ended(sequence, now):
                     del self._open[sequence.id]
@@ -130,16 +131,15 @@ class SequenceQueue(BatchQueue):
                     del self._open[sequence.id]
                     self._remember_lost(sequence)
                     orphans += [job for job in sequence.jobs if job.queued]
-            if any(worker.retiring for worker in self._consumers):
+            if any(worker.retiring for worker in self._workers):
                 self._changed.notify_all()
         for job in orphans:
             job.fail(self._lost_error())
 
-    def take(self, should_stop: Callable[[], bool], consumer: Consumer | None = None) -> list[Job]:
-        assert consumer is not None
+    def take(self, should_stop: Callable[[], bool], worker: Worker) -> list[Job]:
         with self._lock:
-            self._consumers.setdefault(consumer, math.inf)
-        return super().take(lambda: should_stop() and not self._stays(consumer), consumer)
+            self._workers.setdefault(worker, math.inf)
+        return super().take(lambda: should_stop() and not self._stays(worker), worker)
 
     def _admit(self, place: InSequence, job: Job) -> _Sequence:
         spec, sequence_id = self._spec, place.id
@@ -192,28 +192,28 @@ class SequenceQueue(BatchQueue):
 
     # The rest runs in workers' threads, under the lock.
 
-    def _stays(self, worker: Consumer) -> bool:
+    def _stays(self, worker: Worker) -> bool:
         """A worker that is being retired keeps its sequences for up to one `responseTimeout`."""
         if not worker.retiring:
             return False
         now = clock.now()
-        self._consumers[worker] = leave_by = min(self._consumers[worker], now + self._spec.response_timeout_s)
+        self._workers[worker] = leave_by = min(self._workers[worker], now + self._spec.response_timeout_s)
         own = [sequence for sequence in self._open.values() if sequence.worker is worker]
         return now < leave_by and any(sequence.jobs or not self._scaled_to_zero for sequence in own)
 
-    def _offered_to(self, consumer: Consumer | None) -> Sequence[Job]:
+    def _offered_to(self, worker: Worker) -> Sequence[Job]:
         # New sequences go to whichever workers have the fewest.
         load = Counter(sequence.worker for sequence in self._open.values())
-        loads = {worker: load[worker] for worker in self._consumers if not worker.should_stop()}
-        takes_new = consumer in loads and loads[consumer] == min(loads.values())
+        loads = {each: load[each] for each in self._workers if not each.should_stop()}
+        takes_new = worker in loads and loads[worker] == min(loads.values())
         # An async call whose client has left is answered for, and still runs.
-        running = {job.request.id for job in consumer.jobs} if consumer else set()
+        running = {job.request.id for job in worker.jobs}
         offered = []
         for job in self._waiting:
             sequence = self._sequence_of.get(job)
             if sequence is None or (
                 self._is_next(job, sequence, running)
-                and (sequence.worker is consumer if sequence.worker else takes_new)
+                and (sequence.worker is worker if sequence.worker else takes_new)
             ):
                 offered.append(job)
         return offered
@@ -224,11 +224,11 @@ class SequenceQueue(BatchQueue):
             return all(earlier.streaming for earlier in sequence.jobs[: sequence.jobs.index(job)])
         return sequence.jobs[0] is job and sequence.last_taken not in running
 
-    def _pop_batch(self, offered: Sequence[Job], limit: int, consumer: Consumer | None) -> list[Job]:
-        jobs = super()._pop_batch(offered, limit, consumer)
+    def _pop_batch(self, offered: Sequence[Job], limit: int, worker: Worker) -> list[Job]:
+        jobs = super()._pop_batch(offered, limit, worker)
         for job in jobs:
             if sequence := self._sequence_of.get(job):
-                sequence.worker, sequence.last_taken = consumer, job.request.id
+                sequence.worker, sequence.last_taken = worker, job.request.id
                 sequence.taken += 1
         self._changed.notify_all()  # Who has the fewest may have changed.
         return jobs

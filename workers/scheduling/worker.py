@@ -5,13 +5,12 @@ import math
 import threading
 import time
 from collections.abc import Callable
-from functools import partial
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from workers import clock, host, logs
 from workers.description import Description
 from workers.failures import NO_ROOM, Failure
-from workers.handling.modes import Mode, choose_mode
+from workers.handling.modes import choose_mode
 from workers.job import Job
 from workers.outcome import ENDS_WORKER, Fault, Interrupted, Outcome, Remedy
 from workers.placement.rules import Placement
@@ -42,6 +41,24 @@ _NEXT = {
     State.STOPPED: set(),  # A worker is replaced, never revived.
 }
 _LEAVING = (State.DRAINING, State.STOPPED)
+
+
+class WorkerSnapshot(NamedTuple):
+    """What is shown of a worker, as plain data."""
+
+    id: int
+    pid: int
+    state: State
+    busy: bool
+    loaded: bool
+    placement: Placement
+    device: str
+    started_at: float
+    size: Size | None
+
+    @classmethod
+    def of(cls, worker: "Worker") -> "WorkerSnapshot":
+        return cls(*(getattr(worker, name) for name in cls._fields))
 
 
 class WorkerView(Protocol):
@@ -91,7 +108,6 @@ class Worker:
         self,
         worker_id: int,
         spec: ModelSpec,
-        mode: Mode,
         placement: Placement,
         device: str,
         make_runner: Callable[["Worker"], Runner],
@@ -112,11 +128,10 @@ class Worker:
         self.size: Size | None = None  # Measured once it has loaded.
         self.description: Description | None = None
         self.cpu_clock: int | None = None
+        self.pool, self.inbox = pool, inbox
         self.runner = make_runner(self)
-        self._pool = pool
         self._before_load = before_load
-        self._inbox = inbox
-        self.in_flight = self._new_in_flight(mode)  # It stays empty, and is replaced after the load.
+        self.in_flight = InFlightBatches(self, choose_mode(spec))  # Empty until the load replaces it.
         self._load_deadline = math.inf
         self._left_loading = threading.Event()
         # A daemon, so that a thread that never stops cannot keep the server from exiting.
@@ -141,7 +156,7 @@ class Worker:
     @property
     def in_background(self) -> bool:
         """Whether it runs, or is loading for, background requests only."""
-        jobs = self.jobs if self.loaded else self._pool.queue.waiting()
+        jobs = self.jobs if self.loaded else self.pool.queue.waiting()
         return bool(jobs) and all(job.request.background for job in jobs)
 
     @property
@@ -163,7 +178,7 @@ class Worker:
         self.state = state
         self.outdated |= state is State.DRAINING
         self._left_loading.set()
-        self._pool.queue.wake_all()
+        self.pool.queue.wake_all()
 
     def interrupt(self) -> None:
         """End its load or its call, when nobody needs to know which line that was on."""
@@ -176,14 +191,8 @@ class Worker:
         # Helpers may have prepared the batches that wait behind the running one.
         seen = self.in_flight.running if self.in_flight.mode.repeatable else self.in_flight.batches
         running = dict.fromkeys(job for batch in seen for job in batch.jobs)
-        self._pool.queue.put_back([job for job in self.jobs if job not in running])
+        self.pool.queue.put_back([job for job in self.jobs if job not in running])
         return list(running)
-
-    def _new_in_flight(self, mode: Mode) -> InFlightBatches:
-        kind = Steps if mode.executor == "stepped" else InFlightBatches
-        return kind(
-            self.spec, mode, self._pool.queue, self, self._inbox, partial(self._pool.on_outcome, self)
-        )
 
     # The rest runs in the worker's thread.
 
@@ -204,7 +213,7 @@ class Worker:
             fault = Fault(Remedy.REPLACE, f"Worker died: {failure.type}", failure)
         finally:
             self.in_flight.close()
-            self._inbox.post(self._pool.on_stopped, self, fault)
+            self.inbox.post(self.pool.on_stopped, self, fault)
             self.runner.close()
 
     def _load(self) -> Fault | None:
@@ -217,31 +226,32 @@ class Worker:
         self.gauge = Gauge(self.runner.pids, self.device, in_server=self.placement.in_server)
         started = clock.now()
         self._load_deadline = started + timeout_s
-        threads = self._pool.torch_threads
+        threads = self.pool.torch_threads
         outcome = warm_up(self.runner, self.spec, threads, self.runner.load(threads))
         load_s = clock.now() - started
         fault = outcome.fault or self._weigh()
         self._load_deadline = math.inf
         if fault is None:
-            self.in_flight = self._new_in_flight(choose_mode(self.spec, outcome.description))
-            self._inbox.post(self._pool.on_loaded, self, outcome, load_s)
+            mode = choose_mode(self.spec, outcome.description)
+            self.in_flight = (Steps if mode.executor == "stepped" else InFlightBatches)(self, mode)
+            self.inbox.post(self.pool.on_loaded, self, outcome, load_s)
             # The pool may still discard a worker that it takes to be loading, so that must hold no job.
             self._left_loading.wait()
         return fault
 
     def _weigh(self) -> Fault | None:
         self.size = self.gauge.after_load()
-        why = self._pool.too_large(self)
+        why = self.pool.too_large(self)
         return Fault(Remedy.REPLACE, why, Failure(kind="load", type=NO_ROOM, message=why)) if why else None
 
     def _serve(self) -> Fault | None:
         """Run batches until the worker should stop, or return the fault that ends it."""
         if self.in_flight.mode.depth and not self.should_stop():
-            return self.runner.serve(self.in_flight, self._pool.torch_threads)
+            return self.runner.serve(self.in_flight, self.pool.torch_threads)
         tags = logs.current.tags
         for batch in self.in_flight:
             tags["request"] = batch.requests[0].id
-            outcome = self.runner.run(batch.requests, batch, self._pool.torch_threads)
+            outcome = self.runner.run(batch.requests, batch, self.pool.torch_threads)
             del tags["request"]
             if outcome.fault is not None and outcome.fault.remedy in ENDS_WORKER:
                 return outcome.fault

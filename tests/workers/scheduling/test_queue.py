@@ -73,7 +73,7 @@ class QueueMachine(RuleBasedStateMachine):
     def take(self):
         oldest, asked = self.waiting[0], self.clock.now
         with mock.patch.object(clock, "now", lambda: self.clock.now):
-            batch = self.queue.take(lambda: False)
+            batch = self.queue.take(lambda: False, types.SimpleNamespace(call_size=self.options.batch_size))
         assert batch[0] is oldest, "the oldest job always leaves, so none starves"
         assert batch == [job for job in self.waiting if job in batch], "each once, and in order"
         assert len(batch) <= (1 if any(job.request.alone for job in batch) else self.options.batch_size)
@@ -147,7 +147,7 @@ def test_real_threads_take_each_job_once_and_miss_no_wake_up(workers, batch_size
     finished = threading.Event()
 
     def work():
-        while batch := queue.take(finished.is_set):
+        while batch := queue.take(finished.is_set, types.SimpleNamespace(call_size=batch_size)):
             taken.extend(batch)
             if len(taken) >= len(sizes):
                 finished.set()
