@@ -50,7 +50,8 @@ class Shadows:
     def copy(self, answering: Pool, request: Request) -> None:
         split = self._registry.traffic.get(answering.spec.name)
         model = split and split.shadow and self._registry.listed(answering.spec.name, split.shadow)
-        if not model or (pool := model.pool) is answering:
+        # A shadow may call the version that answers, and must get no copy of its own call.
+        if not model or (pool := model.pool) is answering or request.background:
             return
         placements = [pool.builder.placement, *(worker.placement for worker in pool.all_workers)]
         room = min(max(MAX_WAITING_COPIES, pool.spec.batch_size), max(pool.queue.limit // 2, 1))

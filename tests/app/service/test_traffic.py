@@ -168,6 +168,17 @@ def test_a_client_is_never_routed_to_a_sequence_that_a_copy_opened(server, model
         wait_for(lambda count=count: copies(server, name) == {"200": count})
 
 
+def test_a_shadow_gets_no_copy_of_its_own_call(server, model):
+    name = model()
+    calls = f"import relight\ndef predict(batch): return [relight.model({name!r}).predict({{}})]"
+    server.deploy(name, calls, version="3", config={"isolation": "process"})
+    split(server, name, shadow="3").raise_for_status()
+    for count in 1, 2:  # A copy of the first call would be counted before the second request's.
+        assert answers(server, name, 1) == {"1": 1}
+        wait_for(lambda count=count: copies(server, name).total() >= count)
+    assert copies(server, name) == {"200": 2}
+
+
 def test_a_lazy_shadow_wakes_in_a_process(server, model):
     name = model(second={"lazy": True})
     split(server, name, shadow="2").raise_for_status()
