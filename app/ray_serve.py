@@ -44,11 +44,6 @@ class Arguments(BaseModel):
     num_gpus: NonNegativeFloat = 0
 
 
-class OneReplicaOnly(ServingError):
-    status = 403
-    wire_type = "ForbiddenException"
-
-
 class Replica:
     """One whole server, behind Ray's proxy."""
 
@@ -119,7 +114,9 @@ def _unless_it_changes_anything(route: Endpoint) -> Endpoint:
 
 async def _refuse(request: Request) -> Response:
     """Refused under Ray Serve."""
-    raise OneReplicaOnly("This call would change only one replica; edit the configuration and deploy again")
+    raise ServingError(
+        "This call would change only one replica; edit the configuration and deploy again", status=403
+    )
 
 
 def _load_errors(server: Server) -> list[str]:

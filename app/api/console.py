@@ -1,4 +1,4 @@
-"""The console: its files, the state that it shows, and the route that its form posts to."""
+"""The two web pages, /console and /docs, which need no other host, and the state that the console shows."""
 
 import time
 from pathlib import Path
@@ -8,15 +8,14 @@ from urllib.parse import quote
 from starlette.requests import Request
 from starlette.responses import FileResponse, PlainTextResponse, RedirectResponse, Response
 
-from app.api import inference
+from app.api.openapi.models import operation_for
 from app.config.address import Address
 from app.config.listen import Surface
 from app.http.parameters import may_see_secrets
 from app.http.responses import json_response
-from app.http.routing import Endpoint, MethodNotAllowed, RouteNotFound, server_of, surfaces_of
+from app.http.routing import MethodNotAllowed, RouteNotFound, server_of, surfaces_of
 from app.metrics.catalog import FINE_SECONDS
 from app.registry.model import Model
-from app.service.access import Access
 from app.service.documents import WITHHELD, describe_causes, describe_warnings
 from workers import __version__
 from workers.pools.pool import Pool
@@ -24,6 +23,7 @@ from workers.scaling.usage import usage_of
 from workers.scheduling.worker import WorkerView
 
 FILES = Path(__file__).resolve().parent.parent / "console"
+_DOCS_FILES = Path(__file__).with_name("openapi") / "static"
 # Not left to `mimetypes`: it reads the host's tables, and browsers refuse a script with the wrong type.
 MEDIA_TYPES = {".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
 POLICY = (
@@ -36,9 +36,18 @@ HEADERS = {"content-security-policy": POLICY, "x-content-type-options": "nosniff
 
 async def page(request: Request) -> Response:
     """The console, a web page. It holds no data, so it needs no key."""
-    if request.scope.get("raw_path", b"").endswith(b"/"):
-        return RedirectResponse("../console")  # Its links are relative, for proxies that add a prefix.
-    return FileResponse(FILES / "index.html", media_type="text/html", headers=HEADERS)
+    return _page(request, "console", FILES)
+
+
+async def docs(request: Request) -> Response:
+    """This description as a web page, from which each route can be tried."""
+    return _page(request, "docs", _DOCS_FILES)
+
+
+def _page(request: Request, name: str, folder: Path) -> Response:
+    if request.scope["path"].endswith("/"):
+        return RedirectResponse(f"../{name}")  # Its links are relative, for proxies that add a prefix.
+    return FileResponse(folder / "index.html", media_type="text/html", headers=HEADERS)
 
 
 def way_in(request: Request) -> Response | None:
@@ -62,11 +71,11 @@ async def root(request: Request) -> Response:
 
 
 async def asset(request: Request) -> Response:
-    """One of the console's files."""
-    for file in FILES.iterdir():
+    """One of the page's files."""
+    for file in *FILES.iterdir(), *_DOCS_FILES.iterdir():
         if file.name == request.path_params["name"] and file.suffix in MEDIA_TYPES:
             return FileResponse(file, media_type=MEDIA_TYPES[file.suffix], headers=HEADERS)
-    raise RouteNotFound("The console has no such file")
+    raise RouteNotFound("The page has no such file")
 
 
 async def state(request: Request) -> Response:
@@ -108,10 +117,8 @@ async def state(request: Request) -> Response:
 
 
 def _details(model: Model, detailed: bool) -> dict[str, Any]:
-    from app.api.openapi import models  # That package imports this module, for the files of /docs.
-
     schemas: dict[str, Any] = {}
-    operation = models.operation_for(model, "model", {"responses": {}}, schemas)
+    operation = operation_for(model, "model", {"responses": {}}, schemas)
     takes = operation.get("requestBody", {}).get("content", {})
     schema = {"takes": takes, "components": {"schemas": schemas}}
     return {"failures": _failures(model.pool, detailed), "schema": schema}
@@ -162,16 +169,3 @@ def _failures(pool: Pool, detailed: bool) -> list[dict[str, Any]]:
         }
         for failure in reversed(pool.failures)
     ]
-
-
-routes = [
-    Endpoint(path, handler, methods=[method], surface=Surface.MANAGEMENT, access=access)
-    for method, path, handler, access in [
-        ("GET", "/", root, Access.OPEN),
-        ("GET", "/console", page, Access.OPEN),
-        ("GET", "/console/assets/{name}", asset, Access.OPEN),
-        ("GET", "/console/state", state, Access.READ),
-        # For the form: the inference API may be on a listener that the browser cannot reach.
-        ("POST", "/console/predictions/{model_name}/{model_version}", inference.predict, Access.PREDICT),
-    ]
-]

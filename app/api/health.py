@@ -1,13 +1,12 @@
-"""Health checks. They read the server's state and never wait on a worker."""
+"""Health checks and metrics. They read the server's state and never wait on a worker."""
 
 from starlette.requests import Request
 from starlette.responses import Response
 
 from app.api import console
-from app.config.listen import Surface
 from app.http.responses import json_response
-from app.http.routing import Endpoint, server_of
-from app.service.access import Access
+from app.http.routing import server_of
+from app.metrics.series import CONTENT_TYPE
 
 
 async def ping(request: Request) -> Response:
@@ -32,15 +31,14 @@ async def readyz(request: Request) -> Response:
     return _verdict(server_of(request).health.why_not_ready(), "Ready", "Not ready", 503)
 
 
+async def scrape(request: Request) -> Response:
+    """Metrics in Prometheus's text format."""
+    server = server_of(request)
+    body = await server.metrics.scrape(server.manager, request.query_params.getlist("name[]"))
+    return Response(body, media_type=CONTENT_TYPE)
+
+
 def _verdict(reasons: list[str], good: str, bad: str, status: int) -> Response:
     if reasons:
         return json_response({"status": bad, "reasons": reasons}, status)
     return json_response({"status": good})
-
-
-routes = [
-    Endpoint("/ping", ping, methods=["GET", "POST"], surface=Surface.INFERENCE, access=Access.PING),
-    Endpoint("/", root, methods=["GET"], surface=Surface.INFERENCE, access=Access.OPEN),
-    Endpoint("/livez", livez, methods=["GET"], surface=~Surface(0), access=Access.OPEN),
-    Endpoint("/readyz", readyz, methods=["GET"], surface=~Surface(0), access=Access.OPEN),
-]

@@ -3,19 +3,14 @@
 from starlette.requests import Request
 from starlette.responses import Response
 
-from app.config.listen import Surface
 from app.http.bodies import read_fields
 from app.http.disconnects import unless_client_leaves
 from app.http.inputs import fit_fields
 from app.http.responses import model_response
-from app.http.routing import Endpoint
-from app.service.access import Access
 from app.service.predictions import Predictions
 from workers import messages
 from workers.messages import Field, Operation
 from workers.pools.pool import Pool
-
-METHODS = ["GET", "POST", "PUT", "PATCH", "DELETE"]  # TorchServe predicts on any, and `curl -T` is a PUT.
 
 
 async def predict(request: Request) -> Response:
@@ -60,15 +55,3 @@ async def answer(request: Request, pool: Pool, work: messages.Request) -> Respon
     )
     job, first = await unless_client_leaves(request.receive, waiting)
     return model_response(job, first, pool.spec)
-
-
-routes = [
-    Endpoint(path, handler, methods=METHODS, surface=Surface.INFERENCE, access=Access.PREDICT)
-    for path, handler in [
-        ("/predictions/{model_name}", predict),
-        ("/predictions/{model_name}/{model_version}", predict),
-        ("/predictions/{model_name}/{model_version}/{url_path:path}", predict),
-        ("/explanations/{model_name}", explain),
-        ("/explanations/{model_name}/{model_version}", explain),
-    ]
-]

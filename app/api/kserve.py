@@ -4,12 +4,10 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from app.api.inference import answer, find_work
-from app.config.listen import Surface
 from app.http.bodies import read_fields
 from app.http.responses import json_response
-from app.http.routing import Endpoint, server_of
+from app.http.routing import server_of
 from app.service import oip as oip_service
-from app.service.access import Access
 from workers.handling.envelopes import V1
 
 
@@ -28,17 +26,3 @@ async def model_ready(request: Request) -> Response:
     name = request.path_params["model_name"]
     ready = await oip_service.model_ready(server_of(request).predictions, name, None)
     return json_response({"name": name, "ready": ready})
-
-
-_MODEL = "/v1/models/{model_name}"
-
-routes = [
-    Endpoint(path, handler, methods=methods, surface=surface, access=access)
-    for path, handler, methods, surface, access in [
-        (f"{_MODEL}:predict", predict, ["POST", "PUT"], Surface.INFERENCE, Access.PREDICT),
-        (f"{_MODEL}:explain", explain, ["POST", "PUT"], Surface.INFERENCE, Access.PREDICT),
-        # TorchServe counts it as management, and KServe's clients ask where they predict.
-        (_MODEL, model_ready, ["GET"], Surface.MANAGEMENT, Access.READ),
-        (_MODEL, model_ready, ["GET"], Surface.INFERENCE, Access.PREDICT),
-    ]
-]

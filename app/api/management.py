@@ -3,12 +3,10 @@
 from starlette.requests import Request
 from starlette.responses import Response
 
-from app.config.listen import Surface
 from app.http.parameters import may_see_secrets, model_in, query_and_body, query_only
 from app.http.responses import json_response
-from app.http.routing import Endpoint, server_of
+from app.http.routing import server_of
 from app.service import management
-from app.service.access import Access
 from app.service.management import (
     Confirmation,
     Inquiry,
@@ -77,23 +75,3 @@ async def renew_token(request: Request) -> Response:
 
 def _respond(confirmation: Confirmation) -> Response:
     return json_response({"status": confirmation.sentence}, 200 if confirmation.finished else 202)
-
-
-_MODEL = "/models/{model_name}"
-_VERSION = "/models/{model_name}/{model_version}"
-
-routes = [
-    Endpoint(path, handler, methods=[method], surface=Surface.MANAGEMENT, access=access)
-    for method, path, handler, access in [
-        ("GET", "/models", list_models, Access.READ),
-        ("POST", "/models", register_model, Access.CHANGE),
-        ("GET", _MODEL, describe_model, Access.READ),
-        ("PUT", _MODEL, scale_model, Access.CHANGE),
-        ("DELETE", _MODEL, unregister_model, Access.CHANGE),
-        ("GET", _VERSION, describe_model, Access.READ),
-        ("PUT", _VERSION, scale_model, Access.CHANGE),
-        ("DELETE", _VERSION, unregister_model, Access.CHANGE),
-        ("PUT", f"{_VERSION}/set-default", set_default_version, Access.CHANGE),
-        ("GET", "/token", renew_token, Access.TOKEN),
-    ]
-]

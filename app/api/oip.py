@@ -4,15 +4,13 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from app.api.inference import answer, find_work
-from app.config.listen import Surface
 from app.http import compression
 from app.http.bodies import read_body, read_fields
 from app.http.forms import media_type_of
 from app.http.parameters import model_in
 from app.http.responses import WholeReply, json_response
-from app.http.routing import Endpoint, server_of
+from app.http.routing import server_of
 from app.service import oip as oip_service
-from app.service.access import Access
 from workers.formats import oip
 from workers.handling import envelopes
 from workers.messages import Field, Operation
@@ -76,25 +74,3 @@ async def _read(request: Request) -> list[Field]:
         return await read_fields(request, always_decompress=True)
     body = await read_body(request)  # Whatever its content type says, this is no form.
     return [Field("body", body, media_type_of(request.headers.get("content-type", "")))]
-
-
-_UPLOAD = ["POST", "PUT"]  # `curl -T` is a PUT.
-
-routes = [
-    Endpoint(path, handler, methods=methods, surface=Surface.INFERENCE, access=access)
-    for path, handler, methods, access in [
-        *(
-            (model + tail, handler, methods, Access.PREDICT)
-            for tail, handler, methods in [
-                ("/infer", infer, _UPLOAD),
-                ("/explain", explain, _UPLOAD),
-                ("/ready", model_ready, ["GET"]),
-                ("", model_metadata, ["GET"]),
-            ]
-            for model in ("/v2/models/{model_name}", "/v2/models/{model_name}/versions/{model_version}")
-        ),
-        ("/v2", server_metadata, ["GET"], Access.PREDICT),
-        ("/v2/health/live", server_live, ["GET"], Access.PING),
-        ("/v2/health/ready", server_ready, ["GET"], Access.PING),
-    ]
-]

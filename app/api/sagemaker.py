@@ -1,16 +1,12 @@
 """The routes that hosting platforms call."""
 
-from collections.abc import Awaitable, Callable
-
 from starlette.requests import Request
 from starlette.responses import Response
 
-from app.api.inference import METHODS, answer, find_work, predict
-from app.config.listen import Surface
+from app.api.inference import answer, find_work
 from app.http.bodies import read_fields
 from app.http.responses import json_response
-from app.http.routing import Endpoint, server_of
-from app.service.access import Access
+from app.http.routing import server_of
 from workers.errors import BadRequest
 
 _MAX_IN_FLIGHT_MB = 100  # SageMaker's limit on a payload's size times the number sent at once.
@@ -51,20 +47,3 @@ async def execution_parameters(request: Request) -> Response:
             "MaxPayloadInMB": payload_mb,
         }
     )
-
-
-def _endpoint(path: str, handler: Callable[[Request], Awaitable[Response]], methods: list[str]) -> Endpoint:
-    return Endpoint(path, handler, methods=methods, surface=Surface.INFERENCE, access=Access.PREDICT)
-
-
-routes = [
-    _endpoint("/invocations", invoke, METHODS),
-    _endpoint("/models/{model_name}/invoke", predict, METHODS),
-    _endpoint("/execution-parameters", execution_parameters, ["GET"]),
-]
-
-# From Multi Model Server, TorchServe's ancestor. They begin with any name, so they must be tried last.
-legacy_routes = [
-    _endpoint("/{model_name}/predict", predict, METHODS),
-    _endpoint("/{model_name}/{model_version}/predict", predict, METHODS),
-]

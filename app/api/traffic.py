@@ -4,14 +4,12 @@ from pydantic import ValidationError
 from starlette.requests import Request
 from starlette.responses import Response
 
-from app.config.listen import Surface
 from app.config.traffic import Split
 from app.config.validate import first_problem
 from app.http.parameters import body_only, query_only
 from app.http.responses import json_response
-from app.http.routing import Endpoint, server_of
+from app.http.routing import server_of
 from app.registry.traffic import set_split
-from app.service.access import Access
 from app.service.management import Arguments, wait_briefly_for_startup
 from workers.errors import BadRequest
 
@@ -46,13 +44,3 @@ async def end_split(request: Request) -> Response:
     return (
         await describe_traffic(request) if registry.listed_versions(name) else json_response({"weights": {}})
     )
-
-
-routes = [
-    Endpoint("/traffic/{model_name}", handler, methods=[method], surface=Surface.MANAGEMENT, access=access)
-    for method, handler, access in [
-        ("GET", describe_traffic, Access.READ),
-        ("PUT", split_traffic, Access.CHANGE),
-        ("DELETE", end_split, Access.CHANGE),
-    ]
-]

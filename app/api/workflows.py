@@ -3,17 +3,14 @@
 from starlette.requests import Request
 from starlette.responses import Response
 
-from app.api.inference import METHODS
-from app.config.listen import Surface
 from app.config.settings import WorkflowSettings
 from app.http.bodies import read_fields
 from app.http.disconnects import unless_client_leaves
 from app.http.inputs import fit_fields
 from app.http.parameters import may_see_secrets, query_and_body, query_only
 from app.http.responses import json_response
-from app.http.routing import Endpoint, server_of
+from app.http.routing import server_of
 from app.service import management
-from app.service.access import Access
 from app.service.documents import Document, describe_causes, describe_url
 from app.service.management import ArchiveArguments, Page
 from app.workflows.registry import DEFAULT_BATCH_DELAY_MS
@@ -115,25 +112,3 @@ async def unregister_workflow(request: Request) -> Response:
 def _summary(workflow: Workflow, request: Request) -> Document:
     url = describe_url(workflow.url, may_see_secrets(request))
     return {"workflowName": workflow.name, "workflowUrl": url}
-
-
-_WORKFLOW = "/workflows/{workflow_name}"
-
-routes = [
-    Endpoint(
-        "/wfpredict/{workflow_name}",
-        predict,
-        methods=METHODS,
-        surface=Surface.INFERENCE,
-        access=Access.PREDICT,
-    ),
-    *(
-        Endpoint(path, handler, methods=[method], surface=Surface.MANAGEMENT, access=access)
-        for method, path, handler, access in [
-            ("GET", "/workflows", list_workflows, Access.READ),
-            ("POST", "/workflows", register_workflow, Access.CHANGE),
-            ("GET", _WORKFLOW, describe_workflow, Access.READ),
-            ("DELETE", _WORKFLOW, unregister_workflow, Access.CHANGE),
-        ]
-    ),
-]

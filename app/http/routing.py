@@ -32,11 +32,6 @@ class MethodNotAllowed(ServingError):
         super().__init__(message, headers=[(b"allow", ", ".join(allowed).encode())])
 
 
-class Foreign(ServingError):
-    status = 403
-    wire_type = "ForbiddenException"
-
-
 class Endpoint(Route):
     """`handler` returns a response or raises a ServingError. Its docstring describes the route.
 
@@ -114,9 +109,10 @@ def refuse_foreign_host(scope: Scope, host: bytes) -> None:
     local = _came_by_loopback(scope) and not surfaces_of(scope) & server.exposed
     keyed = server.keys.is_key(Headers(scope=scope).get("authorization"))
     if (local or server.settings.allowed_hosts) and not keyed:
-        raise Foreign(
+        raise ServingError(
             f"This server does not answer to the name {host.decode('latin-1')!r:.100} without a key. "
-            "Use localhost or an IP address, or add the name to allowed_hosts"
+            "Use localhost or an IP address, or add the name to allowed_hosts",
+            status=403,
         )
 
 
@@ -129,7 +125,9 @@ def _refuse_foreign_origin(request: Request, server: "Server") -> None:
     relies_on_loopback = _came_by_loopback(request.scope) and server.keys.allows(Access.CHANGE, None)
     may_be_rebound = relies_on_loopback and host.encode("latin-1") not in server.hosts
     if origin.partition("://")[2] != host or may_be_rebound:
-        raise Foreign("A page from another origin may not change anything; see cors_allowed_origin")
+        raise ServingError(
+            "A page from another origin may not change anything; see cors_allowed_origin", status=403
+        )
 
 
 def _came_by_loopback(scope: Scope) -> bool:

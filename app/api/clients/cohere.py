@@ -6,7 +6,7 @@ from pydantic import Field, PositiveInt
 from starlette.requests import Request
 from starlette.responses import Response
 
-from app.api.clients.endpoint import client_route, find
+from app.api.clients.endpoint import find
 from app.api.clients.forms import ClientForm, parse
 from app.api.clients.replies import reply
 from app.service.tasks import BadParameter, TaskModel
@@ -68,6 +68,3 @@ def _check_cut(model: TaskModel, most: int | None, texts: list[str]) -> None:
 
 def error_document(error: ServingError) -> Json:
     return {"message": error.message}
-
-
-routes = [client_route(path, rerank, error_document) for path in ("/v1/rerank", "/v2/rerank")]

@@ -1,4 +1,4 @@
-"""What these routes share: errors in the client's own format, and work that stops when the client leaves."""
+"""What these routes share: finding their model, and work that stops when the client leaves."""
 
 import functools
 from collections.abc import Awaitable, Callable
@@ -7,44 +7,25 @@ from typing import Any
 from starlette.requests import Request
 from starlette.responses import Response
 
-from app.config.listen import Surface
 from app.http.bodies import read_json
 from app.http.disconnects import unless_client_leaves
-from app.http.routing import Endpoint, path_of, server_of
-from app.service.access import Access
+from app.http.routing import path_of, server_of
 from app.service.tasks import TaskModel, find_for_task
 from workers import messages
-from workers.description import Json
-from workers.errors import ServingError
 
 
-def client_route(
-    path: str,
+def with_body(
     handler: Callable[[Request, Any], Awaitable[Response]],
-    errors: Callable[[ServingError], Json],
     read: Callable[[Request], Awaitable[Any]] = read_json,
-) -> Endpoint:
-    """`handler` is given the request, and what `read` made of its body. `errors` renders every error."""
+) -> Callable[[Request], Awaitable[Response]]:
+    """`handler` is also given what `read` made of the body, and is cancelled if the client leaves."""
 
     @functools.wraps(handler)  # Its docstring describes the route.
     async def answer(request: Request) -> Response:
         body = await read(request)
         return await unless_client_leaves(request.receive, handler(request, body))
 
-    return Endpoint(
-        path, answer, methods=["POST"], surface=Surface.INFERENCE, access=Access.PREDICT, error_format=errors
-    )
-
-
-def client_query(
-    path: str,
-    handler: Callable[[Request], Awaitable[Response]],
-    errors: Callable[[ServingError], Json],
-    access: Access = Access.PREDICT,
-) -> Endpoint:
-    return Endpoint(
-        path, handler, methods=["GET"], surface=Surface.INFERENCE, access=access, error_format=errors
-    )
+    return answer
 
 
 def find(request: Request, name: str | None, *tasks: str) -> Awaitable[TaskModel]:

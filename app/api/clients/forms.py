@@ -74,9 +74,5 @@ def parse(form: type[F], values: dict[str, Any]) -> F:
     if found["type"] == "extra_forbidden":
         problem = _NOT_SUPPORTED
         if values_taken := [value for value in form.ONLY.get(name, ()) if value not in ([], {}, "")]:
-            problem = f"this server supports only {' or '.join(map(_spelt, values_taken))}"
+            problem = f"this server supports only {b' or '.join(map(codec.compact, values_taken)).decode()}"
     raise BadParameter(name, problem) if name else BadRequest(problem)
-
-
-def _spelt(value: Any) -> str:
-    return " ".join(codec.dumps(value).decode().split())

@@ -6,11 +6,10 @@ from pydantic import PositiveInt
 from starlette.requests import Request
 from starlette.responses import Response
 
-from app.api.clients.endpoint import client_query, client_route, find
+from app.api.clients.endpoint import find
 from app.api.clients.forms import ClientForm, parse
 from app.api.clients.replies import encode_rows, reply
 from app.http.routing import server_of
-from app.service.access import Access
 from app.service.tasks import Reported, hub_name
 from workers import __version__
 from workers.description import Json
@@ -101,11 +100,3 @@ def error_document(error: ServingError) -> Json:
     if isinstance(error, Unavailable):
         kind = "Overloaded" if isinstance(error, QueueFull) else "Unhealthy"
     return {"error": error.message, "error_type": kind}
-
-
-routes = [
-    client_route("/embed", embed, error_document),
-    client_route("/rerank", rerank, error_document),
-    client_query("/info", info, error_document),
-    client_query("/health", health, error_document, Access.OPEN),
-]

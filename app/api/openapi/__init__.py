@@ -3,13 +3,12 @@
 import inspect
 import re
 from collections.abc import Iterator
-from urllib.parse import quote
 
 import anyio.to_thread
 from starlette.requests import Request
 from starlette.responses import Response
 
-from app.api.openapi import models, page
+from app.api.openapi import models
 from app.api.openapi.details import ERROR, load_details
 from app.config.listen import Surface
 from app.http.responses import json_response
@@ -27,7 +26,7 @@ _PARAMETER = re.compile(r"\{(\w+)\}")
 async def describe_api(request: Request) -> Response:
     """The routes of this listener, as OpenAPI."""
     document = await _document(request)
-    if _may_list_models(request) and Surface.INFERENCE in surfaces_of(request.scope):
+    if _may_list_models(request):
         registry = server_of(request).registry
         for model in sorted(registry.models(), key=lambda model: model.name):
             _add_model(document, model, registry.is_default(model), "/predictions/{model_name}")
@@ -47,7 +46,7 @@ async def describe_management(request: Request) -> Response:
 async def _describe_model(request: Request, prefix: str) -> Response:
     params = request.path_params
     model = server_of(request).registry.get(params["model_name"], params.get("model_version"))
-    document = await _document(request, prefix, model_name=model.name)
+    document = await _document(request, prefix, model.name)
     _add_model(document, model, "model_version" not in params, f"/predictions/{model.name}")
     return json_response(document)
 
@@ -61,26 +60,19 @@ def _add_model(document: Json, model: Model, is_default: bool, like: str) -> Non
 
 
 def _may_list_models(request: Request) -> bool:
-    """Whether a route of this listener would give this caller the models' names."""
-    keys, authorization = server_of(request).keys, request.headers.get("authorization")
-    return any(
-        isinstance(route, Endpoint)
-        and route.path in ("/models", "/v1/models")
-        and "GET" in (route.methods or ())
-        and route.surface & surfaces_of(request.scope)
-        and keys.allows(route.access, authorization)
-        for route in request.app.routes
-    )
+    """Whether this listener takes predictions, and would give this caller the models' names."""
+    surfaces, authorization = surfaces_of(request.scope), request.headers.get("authorization")
+    needed = [Access.PREDICT, Access.READ] if Surface.MANAGEMENT in surfaces else [Access.PREDICT]
+    keys = server_of(request).keys
+    return Surface.INFERENCE in surfaces and any(keys.allows(access, authorization) for access in needed)
 
 
-async def _document(request: Request, prefix: str = "/", **known: str) -> Json:
-    """Describe the paths under `prefix`. `known` gives the values of path parameters that are settled."""
+async def _document(request: Request, prefix: str = "/", model_name: str = "{model_name}") -> Json:
+    """Describe the paths under `prefix`, for any model or for one."""
     details = await anyio.to_thread.run_sync(load_details)
     paths: dict[str, Json] = {}
     for method, endpoint in _reachable(request):
-        path = endpoint.path_format
-        for name, value in known.items():
-            path = path.replace(f"{{{name}}}", quote(value, safe=""))
+        path = endpoint.path_format.replace("{model_name}", model_name)
         if endpoint.path.startswith(prefix):
             operation = _operation(endpoint, method, path, details, server_of(request).keys)
             paths.setdefault(path, {})[method.lower()] = operation
@@ -128,24 +120,3 @@ def _path_parameter(name: str) -> Json:
 def shape_of(path: str) -> str:
     """A path without the names of its parameters, which is how the details are filed."""
     return _PARAMETER.sub("{}", path)
-
-
-_APIS = Surface.INFERENCE | Surface.MANAGEMENT
-routes = [
-    Endpoint(path, handler, methods=[method], surface=surface, access=access)
-    for method, path, handler, surface, access in [
-        ("GET", "/openapi.json", describe_api, _APIS | Surface.METRICS, Access.OPEN),
-        ("GET", "/api-description", describe_api, _APIS, Access.OPEN),
-        ("OPTIONS", "/", describe_api, _APIS | Surface.METRICS, Access.OPEN),
-        ("OPTIONS", "/predictions/{model_name}", describe_predictions, Surface.INFERENCE, Access.PREDICT),
-        (
-            "OPTIONS",
-            "/predictions/{model_name}/{model_version}",
-            describe_predictions,
-            Surface.INFERENCE,
-            Access.PREDICT,
-        ),
-        ("OPTIONS", "/models/{model_name}", describe_management, Surface.MANAGEMENT, Access.READ),
-    ]
-]
-routes += page.routes

@@ -3,11 +3,10 @@
 from starlette.requests import Request
 from starlette.responses import Response
 
-from app.api.clients import openai, tei
-from app.api.clients.endpoint import client_query, client_route, find
+from app.api.clients.endpoint import find
 from app.api.clients.huggingface import generation, pipelines
 from app.api.clients.replies import reply
-from app.http.bodies import parse_json, read_body
+from app.http.bodies import parse_json
 from app.http.routing import server_of
 from app.service.health import can_answer
 from app.service.tasks import resolve_name
@@ -38,13 +37,3 @@ def error_document(error: ServingError) -> Json:
         "overloaded" if isinstance(error, QueueFull) else "validation" if error.status < 500 else "generation"
     )
     return {"error": error.message, "error_type": kind}
-
-
-_MODEL = "/hf/{model_name:path}"  # A name on the hub holds a slash.
-
-routes = [
-    client_route(f"{_MODEL}/v1/chat/completions", openai.completions.chat, error_document),
-    client_query(f"{_MODEL}/info", tei.info, error_document),
-    client_query(f"{_MODEL}/health", health, error_document),
-    client_route(_MODEL, infer, error_document, read_body),
-]

@@ -3,13 +3,8 @@
 from starlette.requests import Request
 from starlette.responses import Response
 
-from app.api.clients.endpoint import client_route
-from app.api.clients.openai import audio, completions, embeddings
-from app.config.listen import Surface
-from app.http.bodies import read_fields
 from app.http.responses import json_response
-from app.http.routing import Endpoint, server_of
-from app.service.access import Access
+from app.http.routing import server_of
 from app.service.tasks import BadParameter, task_of
 from workers.description import Json
 from workers.errors import ModelNotFound, ServingError
@@ -35,13 +30,3 @@ def error_document(error: ServingError) -> Json:
     kind = "invalid_request_error" if error.status < 500 else "server_error"
     parameter = error.parameter if isinstance(error, BadParameter) else None
     return {"error": {"message": error.message, "type": kind, "param": parameter, "code": code}}
-
-
-routes = [
-    client_route("/v1/chat/completions", completions.chat, error_document),
-    client_route("/v1/completions", completions.complete, error_document),
-    client_route("/v1/embeddings", embeddings.embed, error_document),
-    client_route("/v1/audio/transcriptions", audio.transcribe, error_document, read_fields),
-    Endpoint("/v1/models", list_models, methods=["GET"], surface=Surface.MANAGEMENT, access=Access.READ),
-    Endpoint("/v1/models", list_models, methods=["GET"], surface=Surface.INFERENCE, access=Access.PREDICT),
-]

@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import AsyncGenerator, Callable, Iterator
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import AliasChoices, BeforeValidator, Field, PositiveInt
@@ -94,16 +94,17 @@ async def chat(request: Request, values: Json) -> Response:
         {"role": "system" if each.role == "developer" else each.role, **each.given("content", "name")}
         for each in form.messages
     ]
-    asked = {"messages": messages, **form.settings()}
-    head = _head(request, "chatcmpl", form)
-    if form.stream:
-        chunks = _chat_chunks(model, asked)
-        events = _events(head | {"object": "chat.completion.chunk"}, chunks, form, values)
-        return await event_stream(events, model)
-    with _in_the_clients_words(values):
-        piece = await model.generate(asked)
-    choice = _choice(0, piece, message={"role": "assistant", "content": piece.text, "refusal": None})
-    return reply(head | {"object": "chat.completion", "choices": [choice], "usage": _usage([piece])})
+    asked = [{"messages": messages, **form.settings()}]
+
+    def content(index: int, text: str, is_first: bool) -> Json:
+        if not form.stream:
+            return {"message": {"role": "assistant", "content": text, "refusal": None}}
+        if is_first:
+            return {"delta": {"role": "assistant", "content": text}}
+        return {"delta": {"content": text} if text else {}}
+
+    head = _head(request, "chatcmpl", "chat.completion.chunk" if form.stream else "chat.completion", form)
+    return await _answer(model, asked, form, values, head, content)
 
 
 async def complete(request: Request, values: Json) -> Response:
@@ -111,58 +112,50 @@ async def complete(request: Request, values: Json) -> Response:
     form = parse(CompletionRequest, values)
     model = await find(request, form.model, "text-generation")
     asked = [{"prompt": prompt, **form.settings()} for prompt in form.prompt]
-    head = _head(request, "cmpl", form) | {"object": "text_completion"}
-    if form.stream:
-        events = _events(head, _text_chunks(model, asked, form.echo), form, values)
-        return await event_stream(events, model)
-    pieces = [TextPiece(text="")] * len(asked)
+
+    def content(index: int, text: str, is_first: bool) -> Json:
+        return {"text": form.prompt[index] + text if form.echo and is_first else text}
+
+    return await _answer(model, asked, form, values, _head(request, "cmpl", "text_completion", form), content)
+
+
+async def _answer(
+    model: TaskModel,
+    asked: list[Json],
+    form: _SamplingRequest,
+    values: Json,
+    head: Json,
+    content: Callable[[int, str, bool], Json],
+) -> Response:
+    """A choice for each of `asked`, whole or streamed. `content` words a choice's text, or a piece of it."""
+    endings = [TextPiece(text="")] * len(asked)
+
+    def choice(index: int, piece: TextPiece, is_first: bool = True) -> Json:
+        ending = {"logprobs": None, "finish_reason": piece.finish_reason}
+        return {"index": index, **content(index, piece.text, is_first), **ending}
+
+    async def events() -> AsyncGenerator[bytes, None]:
+        for index, each in enumerate(asked):
+            is_first = True
+            with _in_the_clients_words(values):
+                async with contextlib.aclosing(model.stream(each)) as pieces:
+                    async for piece in pieces:
+                        yield event(head | {"choices": [choice(index, piece, is_first)]})
+                        endings[index], is_first = piece, False
+        if form.stream_options.include_usage:
+            yield event(head | {"choices": [], "usage": _usage(endings)})
+        yield b"data: [DONE]\n\n"
 
     async def generate(index: int) -> None:
-        pieces[index] = await model.generate(asked[index])
+        with _in_the_clients_words(values):
+            endings[index] = await model.generate(asked[index])
 
-    with _in_the_clients_words(values):
-        async with failing_together() as tasks:
-            for index in range(len(asked)):
-                tasks.start_soon(generate, index)
-    choices = [
-        _choice(index, piece, text=prompt + piece.text if form.echo else piece.text)
-        for index, (prompt, piece) in enumerate(zip(form.prompt, pieces, strict=True))
-    ]
-    return reply(head | {"choices": choices, "usage": _usage(pieces)})
-
-
-_Chunks = AsyncGenerator[tuple[Json, TextPiece], None]  # Each choice, with the piece that it was made from.
-
-
-async def _chat_chunks(model: TaskModel, asked: Json) -> _Chunks:
-    opening = {"role": "assistant", "content": ""}
-    async with contextlib.aclosing(model.stream(asked)) as pieces:
-        async for piece in pieces:
-            delta, opening = opening | ({"content": piece.text} if piece.text else {}), {}
-            yield _choice(0, piece, delta=delta), piece
-
-
-async def _text_chunks(model: TaskModel, asked: list[Json], echo: bool) -> _Chunks:
-    for index, values in enumerate(asked):
-        opening = values["prompt"] if echo else ""
-        async with contextlib.aclosing(model.stream(values)) as pieces:
-            async for piece in pieces:
-                text, opening = opening + piece.text, ""
-                yield _choice(index, piece, text=text), piece
-
-
-async def _events(
-    head: Json, chunks: _Chunks, form: _SamplingRequest, values: Json
-) -> AsyncGenerator[bytes, None]:
-    endings = []
-    with _in_the_clients_words(values):
-        async with contextlib.aclosing(chunks):
-            async for choice, piece in chunks:
-                endings += [piece] if piece.finish_reason else []
-                yield event(head | {"choices": [choice]})
-    if form.stream_options.include_usage:
-        yield event(head | {"choices": [], "usage": _usage(endings)})
-    yield b"data: [DONE]\n\n"
+    if form.stream:
+        return await event_stream(events(), model)
+    async with failing_together() as tasks:
+        for index in range(len(asked)):
+            tasks.start_soon(generate, index)
+    return reply(head | {"choices": [choice(*each) for each in enumerate(endings)], "usage": _usage(endings)})
 
 
 @contextlib.contextmanager
@@ -177,12 +170,9 @@ def _in_the_clients_words(values: Json) -> Iterator[None]:
         raise BadParameter(name, error.message.removeprefix("max_new_tokens").lstrip(": ")) from None
 
 
-def _head(request: Request, prefix: str, form: _SamplingRequest) -> Json:
-    return {"id": f"{prefix}-{request.scope['relight.id']}", "created": int(time.time()), "model": form.model}
-
-
-def _choice(index: int, piece: TextPiece, **content: Any) -> Json:
-    return {"index": index, **content, "logprobs": None, "finish_reason": piece.finish_reason}
+def _head(request: Request, prefix: str, kind: str, form: _SamplingRequest) -> Json:
+    reply_id = f"{prefix}-{request.scope['relight.id']}"
+    return {"id": reply_id, "object": kind, "created": int(time.time()), "model": form.model}
 
 
 def _usage(pieces: list[TextPiece]) -> Json:
