@@ -8,7 +8,7 @@ from app.service.tasks import BadParameter
 from workers.errors import BadRequest
 from workers.formats import codec
 from workers.hub.forms import Form
-from workers.hub.generation.form import Settings
+from workers.hub.generation.form import GenerationSettings
 
 # What OpenAI's clients say about the caller. None of it bears on the answer.
 CALLER_DETAILS = {"user", "metadata", "service_tier", "safety_identifier", "prompt_cache_key"}
@@ -44,10 +44,10 @@ class ClientForm(Form):
         return self.model_dump(include=set(names), exclude_none=True)
 
 
-class GenerationForm(ClientForm, Settings):
+class GenerationForm(ClientForm, GenerationSettings):
     def settings(self) -> dict[str, Any]:
         """Many clients always send penalties of 0, which a handler need not know."""
-        given = self.given(*Settings.model_fields)
+        given = self.given(*GenerationSettings.model_fields)
         return {name: value for name, value in given.items() if value or "penalty" not in name}
 
 
