@@ -31,9 +31,6 @@ class GenerationSettings(Form):
     stop: _Stops | None = None
 
 
-Settings = GenerationSettings
-
-
 class PromptMessage(Form):
     role: Text
     content: str = Field(
