@@ -1,7 +1,7 @@
 """What a typed handler takes and gives, as JSON Schema by media type, with an example of a request."""
 
 import contextlib
-from typing import Any
+from typing import Any, get_origin
 
 import orjson
 import pydantic
@@ -12,6 +12,7 @@ from workers.handling.native.annotations import (
     FILES,
     SCALARS,
     Kind,
+    choices_of,
     class_names,
     item_of,
     kind_of,
@@ -19,7 +20,7 @@ from workers.handling.native.annotations import (
 )
 from workers.handling.native.examples import Json, example_for, followed
 from workers.handling.native.inputs import Inputs
-from workers.handling.native.signatures import Function
+from workers.handling.native.signatures import STREAMS, Function
 
 _BINARY = {"type": "string", "format": "binary"}
 _IN_JSON: dict[Kind, Json] = {
@@ -76,23 +77,27 @@ def _part(annotation: Any, schema: Json) -> Json:
 
 
 def _output(predict: Function) -> Json:
-    kind, schema = kind_of(predict.returns), {}
+    returns, choices = predict.returns, choices_of(predict.returns)
+    wholes = [each for each in choices if get_origin(each) not in STREAMS]
+    if may_stream := len(choices) > len(wholes) == 1:  # As in `str | Iterator[str]`.
+        returns = wholes[0]
+    kind, schema = kind_of(returns), {}
     # A result is sent whether or not pydantic knows it.
     with contextlib.suppress(pydantic.PydanticUserError):
         config = pydantic.ConfigDict(arbitrary_types_allowed=True)
         # In a list, since pydantic refuses a configuration for a model, which has its own.
-        adapter = pydantic.TypeAdapter(list[predict.returns], config=config)  # type: ignore[name-defined]
+        adapter = pydantic.TypeAdapter(list[returns], config=config)  # type: ignore[valid-type]
         found = adapter.json_schema(mode="serialization", schema_generator=_WithFiles)
         schema = followed(found["items"], found.get("$defs", {})) | _only(found, "$defs")
     if kind is Kind.TEXT:
         whole = {"text/plain": schema}
     elif kind in _AS_REPLY and not (predict.streams and kind in (Kind.IMAGE, Kind.PATH)):
         whole = {_AS_REPLY[kind]: _BINARY}
-    elif predict.returns is Any or "starlette.responses.Response" in class_names(predict.returns):
+    elif returns is Any or "starlette.responses.Response" in class_names(returns):
         whole = {"*/*": {}}
     else:
         whole = {results.JSON_LINES if predict.streams else results.JSON: schema}
-    if predict.streams:
+    if predict.streams or may_stream:
         return whole | {results.EVENTS: {"type": "string"}}
     return whole | ({results.NPY: _BINARY} if kind is Kind.ARRAY else {})
 

@@ -22,7 +22,7 @@ from workers.handling.native import annotations
 from workers.handling.native.annotations import SCALARS, Kind, class_names, item_of, kind_of
 
 _SINGLES = {*SCALARS, Kind.IMAGE, Kind.UPLOAD, Kind.RECORD, Kind.BYTES}
-_STREAMS = (Iterator, Generator, AsyncIterator, AsyncGenerator)
+STREAMS = (Iterator, Generator, AsyncIterator, AsyncGenerator)
 _BATCHES = (list, tuple, Sequence, Collection, Iterable)
 _QUALIFIERS = re.compile(r"\b(?:[A-Za-z_]\w*\.)+(?=[A-Z])")  # The modules that Python puts before a class.
 _CONTEXT_NAMES = ("context", "ctx")
@@ -101,7 +101,7 @@ def read_function(
     is_async_stream = any(map(inspect.isasyncgenfunction, layers))
     returns = _resolved(function, signature.return_annotation, "the result")
     streams = is_async_stream or any(map(inspect.isgeneratorfunction, layers))
-    streams |= not batches and get_origin(returns) in _STREAMS
+    streams |= not batches and get_origin(returns) in STREAMS
     returns = item_of(returns) if streams else returns
     if batches:
         inputs = [Parameter(inputs[0].name, Parameter.KEYWORD_ONLY, annotation=item_of(inputs[0].annotation))]

@@ -345,6 +345,11 @@ def test_pieces_that_are_joined_renew_the_deadline_and_have_a_limit(load):
     assert len(worker.sent) == 2 + 101
 
 
+def test_a_result_that_may_be_a_stream_is_described_by_its_whole_form(load):
+    output = load("def predict(n: int) -> str | Iterator[dict]: ...").entry.describe().output
+    assert list(output) == ["text/plain", "text/event-stream"]
+
+
 def test_a_handler_reports_progress_and_what_its_load_found(load):
     worker = load("""
         from workers.description import Facts
