@@ -6,7 +6,9 @@ import pytest
 
 import workers  # noqa: F401  It switches telemetry off, before a test's module imports ONNX Runtime.
 
-pytest.register_assert_rewrite("tests.support", "tests.conformance.harness", "tests.app.workflows.support")
+pytest.register_assert_rewrite(
+    "tests.support", "tests.conformance.harness", "tests.app.workflows.support", "tests.pairs"
+)
 
 from tests.support.faulty import Model  # noqa: E402
 from tests.support.server import Server  # noqa: E402

@@ -1,0 +1,159 @@
+"""The features, each with the evidence that it is on. A row's are proved in this order.
+
+To add one, declare it here. Rows are then generated for it with each kind, protocol and other feature.
+Whatever it cannot go with must be refused by name, and listed in refusals.py.
+"""
+
+import psutil
+import pytest
+
+from tests.pairs.axes import Feature
+from tests.pairs.protocols import OVER_GRPC
+from tests.support.server import wait_for
+
+FEATURES = []
+LIVE, CANARY, SHADOW = "1.0", "2.0", "3.0"
+CLIENTS = 6  # How many ask at once.
+SAMPLE = "qsample"
+NEVER_S = 3600
+BUDGET = 4 * 10**9
+
+
+def feature(**options):
+    def declare(prove):
+        FEATURES.append(Feature(prove.__name__, prove, **options))
+        return FEATURES[-1]
+
+    return declare
+
+
+@feature(config={"lazy": True})
+def lazy(trial):
+    """Nothing loads until a request comes."""
+    assert trial.is_asleep() and not trial.noted("import")
+    trial.ask()
+
+
+@feature(config={"warmup": ["sample.json"]})
+def warm_up(trial):
+    """The sample is the first thing that it runs."""
+    trial.ask()
+    assert trial.noted("run")[0].about[0] in (SAMPLE, SAMPLE[::-1])
+
+
+@feature(version=CANARY)
+def splits(trial):
+    """Both versions answer."""
+    trial.ask_until(lambda: {version for version, _ in trial.answered_by} == {LIVE, CANARY})
+
+
+@feature(version=SHADOW)
+def shadows(trial):
+    """The shadow answers copies. No client gets those answers, since `ask` would not accept them."""
+    trial.ask_until(lambda: trial.metric("relight_shadow_requests_total", SHADOW, status="200"))
+
+
+@feature(config={"parallelType": "tp", "torchrun": {"nproc-per-node": 2}}, slow=True)
+def ranks(trial):
+    """Two processes run each request."""
+    trial.ask_until(lambda: trial.describe(LIVE)["workers"])
+    if trial.kind.hub:  # It keeps no journal.
+        described = trial.describe(LIVE)
+        assert described["parallelLevel"] == 2 and "ranks" in described["workers"][0]["placementReason"]
+    else:
+        wait_for(lambda: len({(note.pid, *note.about) for note in trial.noted("run")}) >= 2 * trial.asked)
+
+
+@feature(config={"continuousBatching": True})
+def continuous_batching(trial):
+    """A step serves several requests, and a request takes several steps."""
+    trial.ask_until(lambda: any(len(note.about) > 1 for note in trial.noted("step")))
+    requests = [each for note in trial.noted("step") for each in note.about]
+    assert len(requests) > len(set(requests))
+
+
+@feature(config={"preprocessWorkers": 2})
+def helpers(trial):
+    """Requests are prepared by a process that runs none."""
+
+    def has_helped():
+        if trial.kind.hub:  # It keeps no journal.
+            return any(psutil.Process(worker["pid"]).children() for worker in trial.describe(LIVE)["workers"])
+        return {note.pid for note in trial.noted("prepare")} - {note.pid for note in trial.noted("run")}
+
+    trial.ask_until(has_helped)
+    trial.ask_until(lambda: trial.describe(LIVE)["handler"].get("preprocessWorkers") == 2)
+
+
+@feature()
+def calls(trial):
+    """The handler has another model reverse each question, and `ask` accepts only answers to that."""
+    trial.ask()
+    assert all(note.about[0].endswith("q") for note in trial.noted("run"))
+
+
+@feature(server={"processes": 2})
+def processes(trial):
+    """Clients of each process are answered, though only one has the worker. The first answers all gRPC."""
+    assert len(trial.server.server_processes()) == 2
+    trial.ask_until(lambda: trial.protocol in OVER_GRPC or len(trial.reached) == 2)
+
+
+@feature(config={"recycleAfterRequests": 3 * CLIENTS})
+def recycling(trial):
+    """Its worker is replaced while clients go on asking."""
+    seen = set()
+
+    def has_had_two_workers():
+        seen.update(worker["startTime"] for worker in trial.describe(LIVE)["workers"])
+        return len(seen) > 1
+
+    trial.ask_until(has_had_two_workers)
+
+
+@feature(config={"autoscale": True, "maxWorkers": 2, "scaleDownAfter": NEVER_S})
+def autoscaling(trial):
+    """Left alone, it goes down to no workers, and requests bring one back."""
+    trial.ask()
+    trial.change(min_worker=0, max_worker=2, scale_down_after=0.05)
+    wait_for(trial.is_asleep, "its last worker to go")
+    trial.ask()
+    trial.change(min_worker=1, max_worker=2, scale_down_after=NEVER_S)
+
+
+@feature(config={"idleTimeout": NEVER_S})
+def sleeping(trial):
+    """Left alone, it sleeps, and requests wake it. Until then it is kept awake for the other features."""
+    trial.ask()
+    trial.change(idle_timeout=0.05)
+    wait_for(trial.is_asleep, "it to sleep")
+    trial.ask()
+    trial.change(idle_timeout=NEVER_S)
+
+
+@feature(server={"model_memory": BUDGET, "idle_timeout": NEVER_S})
+def budgets(trial):
+    """It gives way to a model that needs the whole budget, and requests wake it again."""
+    trial.ask()
+    with trial.other_model(size=BUDGET):
+        assert trial.is_asleep()
+        trial.ask()
+
+
+@feature(server={"reload": True})
+def reload(trial):
+    """After an edit, the answers come from the new files."""
+    trial.ask()
+    trial.edit(LIVE)
+    trial.ask_until(lambda: (LIVE, 1) in trial.answered_by)
+
+
+@feature(config={"sequenceBatching": True, "maxNumSequence": CLIENTS, "maxSequenceJobQueueSize": 2})
+def sequences(trial):
+    """Each client stays in a sequence of its own, and further ones find no place. Before this, each ended."""
+    trial.ends_sequences = False
+    trial.ask()
+    trial.ask()
+    with pytest.raises(Exception, match="maxNumSequence"):
+        trial.ask(sequence="second")
+        trial.ask(sequence="third")  # Each version of a split has places.

@@ -1,0 +1,5 @@
+import work
+
+
+async def predict(query: str, documents: list[str] | None = None):
+    return work.run(await work.prepare_async(query))

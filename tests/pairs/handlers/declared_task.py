@@ -1,0 +1,8 @@
+import work
+
+import relight
+
+
+@relight.task(work.TASK)
+def predict(query: str, documents: list[str] | None = None):
+    return work.run(work.prepare(query))

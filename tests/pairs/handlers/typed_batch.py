@@ -1,0 +1,11 @@
+import work
+from pydantic import BaseModel
+
+
+class Question(BaseModel):
+    query: str
+    documents: list[str] = []
+
+
+def predict(batch: list[Question]):
+    return [work.run(work.prepare(each.query)) for each in batch]

@@ -1,0 +1,158 @@
+"""The ways to ask a model. Each gives a text, a vector, or a score for each of the documents."""
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import tritonclient.grpc as triton
+
+from tests.app.api.grpc.support import NO_PROXY, GrpcServer, prediction
+from tests.pairs.axes import EMBEDDINGS, GENERATION, RERANKING, Protocol
+from tests.pairs.handlers.answers import DOCUMENTS
+from tests.support.server import TIMEOUT_S
+
+PROTOCOLS = []
+
+
+@dataclass
+class Client:
+    model: str
+    task: str
+    input: str  # The name of the model's first input.
+    send: Callable  # Like `httpx.post`, given a path.
+    server: GrpcServer | None = None
+    is_the_only_one: bool = False  # The server has no other model for the task.
+    gets_steps: bool = False  # The model has continuous batching.
+    sequence: str = ""
+    ends_sequence: bool = False
+
+    @property
+    def headers(self):
+        headers = {"ts_request_sequence_id": self.sequence} if self.sequence else {}
+        return headers | ({"ts_request_sequence_end": "true"} if self.ends_sequence else {})
+
+    def post(self, path, document):
+        response = self.send(path, json=document, headers=self.headers)
+        assert response.status_code == 200, f"{path}: {response.text}"
+        return response
+
+    def decode(self, body):
+        return json.loads(body) if self.task == EMBEDDINGS else body.decode()
+
+
+def protocol(**options):
+    def declare(ask):
+        PROTOCOLS.append(Protocol(ask.__name__, ask, **options))
+        return PROTOCOLS[-1]
+
+    return declare
+
+
+@protocol()
+def predictions(client, question):
+    return client.decode(client.post(f"/predictions/{client.model}", {client.input: question}).content)
+
+
+@protocol()
+def sagemaker(client, question):
+    response = client.post(f"/invocations?model_name={client.model}", {client.input: question})
+    return client.decode(response.content)
+
+
+@protocol()
+def kserve_v1(client, question):
+    response = client.post(f"/v1/models/{client.model}:predict", {"instances": [{client.input: question}]})
+    (answer,) = response.json()["predictions"]
+    return answer
+
+
+@protocol()
+def kserve_v2(client, question):
+    tensor = {"name": client.input, "datatype": "BYTES", "shape": [1], "data": [question]}
+    (output,) = client.post(f"/v2/models/{client.model}/infer", {"inputs": [tensor]}).json()["outputs"]
+    return output["data"] if client.task == EMBEDDINGS else "".join(output["data"])
+
+
+@protocol()
+def kserve_v2_grpc(client, question):
+    tensor = triton.InferInput(client.input, [1], "BYTES")
+    tensor.set_data_from_numpy(np.array([question.encode()], object))
+    sequence = {"sequence_id": client.sequence, "sequence_end": client.ends_sequence}
+    with triton.InferenceServerClient(client.server.target, channel_args=NO_PROXY) as stub:
+        if client.gets_steps:
+            return _infer_in_pieces(stub, client.model, [tensor], **sequence)
+        result = stub.infer(client.model, [tensor], client_timeout=TIMEOUT_S, **sequence)
+    output = result.as_numpy("output_0").ravel()
+    return output.tolist() if client.task == EMBEDDINGS else b"".join(output).decode()
+
+
+def _infer_in_pieces(stub, *args, **options):
+    """Joined, the pieces are the JSON that the handler wrote."""
+    pieces = []
+    stub.start_stream(lambda result, error: pieces.append(result or str(error)), TIMEOUT_S)
+    stub.async_stream_infer(*args, **options)
+    stub.stop_stream()  # It waits for the last piece.
+    assert not [piece for piece in pieces if isinstance(piece, str)]
+    (output,) = json.loads(b"".join(piece.as_numpy("output_0")[0] for piece in pieces))["outputs"]
+    return "".join(output["data"])
+
+
+@protocol()
+def torchserve_grpc(client, question):
+    body = json.dumps({client.input: question})
+    request = prediction(client.model, sequence=client.sequence or None, data=body)
+    metadata = list(client.headers.items())
+    pieces = client.server.inference.StreamPredictions(request, metadata=metadata, timeout=TIMEOUT_S)
+    return client.decode(b"".join(piece.prediction for piece in pieces))
+
+
+@protocol(tasks=(GENERATION,))
+def openai_completions(client, question):
+    response = client.post("/v1/completions", {"model": client.model, "prompt": question, "stream": True})
+    *events, last = (line.removeprefix("data: ") for line in response.text.splitlines() if line)
+    assert last == "[DONE]", response.text
+    return "".join(json.loads(event)["choices"][0]["text"] for event in events)
+
+
+@protocol(tasks=(EMBEDDINGS,))
+def openai_embeddings(client, question):
+    (found,) = client.post("/v1/embeddings", {"model": client.model, "input": question}).json()["data"]
+    return found["embedding"]
+
+
+@protocol(tasks=(RERANKING,))
+def cohere(client, question):
+    response = client.post("/v2/rerank", {"model": client.model, "query": question, "documents": DOCUMENTS})
+    scores = {each["index"]: each["relevance_score"] for each in response.json()["results"]}
+    return [scores[index] for index in range(len(DOCUMENTS))]
+
+
+@protocol(tasks=(EMBEDDINGS,))
+def tei(client, question):
+    """TEI's own clients name no model, so this one does only if it must."""
+    path = "/embed" if client.is_the_only_one else f"/embed?model={client.model}"
+    (vector,) = client.post(path, {"inputs": question}).json()
+    return vector
+
+
+@protocol(tasks=(GENERATION, EMBEDDINGS))
+def huggingface(client, question):
+    answer = client.post(f"/hf/{client.model}", {"inputs": question}).json()
+    return answer if client.task == EMBEDDINGS else answer[0]["generated_text"]
+
+
+@protocol()
+def workflow(client, question):
+    """The model is the workflow's one node."""
+    name = client.model.partition("__")[0]
+    return client.decode(client.post(f"/wfpredict/{name}", {client.input: question}).content)
+
+
+@protocol()
+def another_model(client, question):
+    asked = {"model": client.model, "body": {client.input: question}}
+    return client.decode(client.post("/predictions/relay", asked).content)
+
+
+OVER_GRPC = [kserve_v2_grpc, torchserve_grpc]

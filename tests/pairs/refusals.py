@@ -1,0 +1,54 @@
+"""What does not go together. Every pair that is not here works, and has a row that shows it."""
+
+from typing import NamedTuple
+
+from tests.pairs.features import (
+    FEATURES,
+    calls,
+    continuous_batching,
+    helpers,
+    ranks,
+    sequences,
+    shadows,
+    splits,
+    warm_up,
+)
+from tests.pairs.kinds import ASYNC, HUB, KINDS, NATIVE, WITH_A_FIRST_STAGE, torchserve_async
+from tests.pairs.protocols import another_model, workflow
+
+WITH_ONE_STAGE = [kind for kind in KINDS if kind not in (*WITH_A_FIRST_STAGE, *ASYNC)]
+
+
+class Refused(NamedTuple):
+    """Any of `these` with any of `those` is refused, in a message that has both `names`."""
+
+    these: list
+    those: list
+    names: tuple[str, str]
+
+
+REFUSED = [
+    # Ranks keep in step only if each gets the same calls in the same order.
+    Refused([ranks], ASYNC, ("parallelType", "async")),
+    # A step is defined by TorchServe's `context.stopping_criteria`, and has all live requests in one call.
+    Refused([continuous_batching], NATIVE, ("continuousBatching", "native handler|async")),
+    Refused([continuous_batching], [torchserve_async], ("continuousBatching", "asyncCommunication")),
+    # Helpers run a first stage ahead of the model, for whole batches, in forks of one process.
+    Refused([helpers], WITH_ONE_STAGE, ("preprocessWorkers", r"prepare|preprocess\b")),
+    Refused([helpers], ASYNC, ("preprocessWorkers", "async")),
+    Refused([helpers], [continuous_batching], ("preprocessWorkers", "continuousBatching")),
+    Refused([helpers], [ranks], ("preprocessWorkers", "parallelType")),
+    Refused([helpers], [sequences], ("preprocessWorkers", "sequenceBatching")),
+    # A workflow is rolled out as a whole.
+    Refused([splits, shadows], [workflow], ("version", "workflow")),
+]
+
+# Nobody can ask for one of each of these groups. Nor can anyone ask a kind for a task that it does not do.
+MEANINGLESS = [
+    (
+        [calls, warm_up],
+        HUB,
+    ),  # It has none of the user's code or files. `another_model` calls it.
+    ([sequences], [another_model]),  # A call has no way to name a sequence.
+    ([workflow], HUB, [each for each in FEATURES if each.config]),  # The node has no model-config.yaml.
+]
