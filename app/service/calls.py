@@ -19,7 +19,7 @@ from workers.errors import ClientLeft, ServingError, TimedOut, TooLarge
 from workers.job import Job
 from workers.logs import log
 from workers.manager import PoolManager
-from workers.messages import Reply, Request
+from workers.messages import InSequence, Reply, Request
 from workers.runners.load_lock import load_lock
 from workers.scheduling.worker import State, Worker
 
@@ -142,6 +142,8 @@ class Calls:
                 pool = (await self._predictions.find(call.name, call.version)).pool
                 call.called = pool.spec.label
                 _check_chain(request.callers, call.called)
+                if pool.spec.sequence_batching:  # A call has no headers, so no other could continue it.
+                    request.sequence = InSequence(end=True)
                 job, reply = await self._predictions.submit(pool, request, call.version)
                 if not call.streamed:
                     reply = await join(job, reply, pool.spec.max_response_size)

@@ -171,6 +171,12 @@ def test_a_group_of_ranks_counts_as_one_worker_in_a_cycle(typed, tmp_path):
     assert a(json={"chain": ["b"]}).text == "end"
 
 
+def test_each_call_to_a_model_with_sequences_is_a_sequence_of_its_own(typed):
+    typed("def handle(data, context): return data and ['ok']", "inner", sequenceBatching=True)
+    post = typed("def predict(): return [str(relight.model('inner').predict(1)) for _ in range(3)]")
+    assert ["ok" in answer for answer in post().json()] == [True] * 3
+
+
 def test_a_load_that_calls_itself_fails_at_once(server):
     source = "import relight\nrelight.model('selfish').predict(1)\ndef predict(n: int): return n"
     server.deploy("selfish", source, {"initial_workers": 0}, config={"lazy": True, "minWorkers": 1})
