@@ -29,9 +29,7 @@ def inherit(descriptors: Mapping[str, int]) -> None:
     """From now on `bind` gives these, by their addresses."""
     for address, descriptor in descriptors.items():
         os.set_inheritable(descriptor, False)
-        # asyncio only turns off Nagle's algorithm for sockets that name their protocol.
-        protocol = 0 if Address.parse(address).scheme == "unix" else socket.IPPROTO_TCP
-        _inherited[address] = socket.socket(proto=protocol, fileno=descriptor)
+        _inherited[address] = _from_descriptor(descriptor, Address.parse(address))
 
 
 @contextlib.contextmanager
@@ -42,7 +40,7 @@ def bind(address: Address) -> Iterator[socket.socket]:
             yield sock
         return
     try:
-        sock = _listen_on_path(address.path) if address.scheme == "unix" else _listen_on_port(address)
+        sock = _listen(address)
     except (OSError, UnicodeError) as error:
         raise SettingsError(f"Cannot listen on {address}: {error}") from None
     try:
@@ -54,23 +52,20 @@ def bind(address: Address) -> Iterator[socket.socket]:
                 _remove_if_stale(address.path)
 
 
-def _listen_on_port(address: Address) -> socket.socket:
+def _listen(address: Address) -> socket.socket:
+    if address.scheme == "unix":
+        _remove_if_stale(address.path)
+        return socket.create_server(address.path, family=socket.AF_UNIX, backlog=BACKLOG)
     found = socket.getaddrinfo(address.host, address.port, type=socket.SOCK_STREAM)
-    family, kind, protocol, _, where = min(found, key=lambda entry: entry[0] != socket.AF_INET)
-    # asyncio only turns off Nagle's algorithm for sockets that name their protocol.
-    with _closed_on_error(socket.socket(family, kind, protocol)) as sock:
-        sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        sock.bind(where)
-        sock.listen(BACKLOG)
-    return sock
+    family, *_, where = min(found, key=lambda entry: entry[0] != socket.AF_INET)
+    both = family == socket.AF_INET6 and socket.has_dualstack_ipv6()
+    sock = socket.create_server(where, family=family, backlog=BACKLOG, dualstack_ipv6=both)
+    return _from_descriptor(sock.detach(), address)
 
 
-def _listen_on_path(path: str) -> socket.socket:
-    _remove_if_stale(path)
-    with _closed_on_error(socket.socket(socket.AF_UNIX)) as sock:
-        sock.bind(path)
-        sock.listen(BACKLOG)
-    return sock
+def _from_descriptor(descriptor: int, address: Address) -> socket.socket:
+    """asyncio only turns off Nagle's algorithm for sockets that name their protocol."""
+    return socket.socket(proto=0 if address.scheme == "unix" else socket.IPPROTO_TCP, fileno=descriptor)
 
 
 def _remove_if_stale(path: str) -> None:
@@ -82,12 +77,3 @@ def _remove_if_stale(path: str) -> None:
                 probe.connect(path)
             except ConnectionRefusedError:
                 os.unlink(path)
-
-
-@contextlib.contextmanager
-def _closed_on_error(sock: socket.socket) -> Iterator[socket.socket]:
-    try:
-        yield sock
-    except BaseException:
-        sock.close()
-        raise

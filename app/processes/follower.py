@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import AsyncIterator, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import cast
 
@@ -28,10 +28,8 @@ from workers.pools.pool import Pool
 
 log = logging.getLogger("relight")
 
-COUNTS_EVERY_S = 1.0  # This much of its metrics is lost if the process dies.
 OWNER_WAIT_S = 60.0  # How long a call that only the owner can answer waits for it to come back.
 RETRY_S = 1.0
-RELEASE_EVERY_S = 1.0
 
 
 class Follower(Member):
@@ -45,21 +43,15 @@ class Follower(Member):
         self._behind, self._in_step, self._has_owner = asyncio.Event(), asyncio.Event(), asyncio.Event()
         self._scratch_locks = SharedLocks()
 
-    @contextlib.asynccontextmanager
-    async def running(self) -> AsyncIterator[None]:
-        with contextlib.closing(self._scratch_locks):
-            async with super().running():
-                yield
-
     def adapt(self, routes: list[Endpoint]) -> list[Endpoint]:
         return [proxy.to_owner(route, number, self._owner) for number, route in enumerate(routes)]
 
     @contextlib.contextmanager
     def deploying(self) -> Iterator[None]:
         self.spawn("mirror", self._follow)
-        self.spawn("counts", self._send_counts_regularly)
-        self.spawn("scratch folders", self._release_old_folders)
-        yield
+        self.spawn("housekeeping", self._every_second)
+        with contextlib.closing(self._scratch_locks):
+            yield
 
     def on_link(self, link: PeerLink) -> None:
         super().on_link(link)
@@ -136,10 +128,11 @@ class Follower(Member):
             pool.follow(config.assignment)
             pool.on_report()
 
-    async def _release_old_folders(self) -> None:
-        """A dead owner's files stay until every worker here runs from those of its successor."""
+    async def _every_second(self) -> None:
         while True:
-            await anyio.sleep(RELEASE_EVERY_S)
+            await anyio.sleep(1)
+            self._send_counts()  # So a second of its metrics is lost if the process dies.
+            # A dead owner's files stay until every worker here runs from those of its successor.
             if self._snapshot and (old := self._scratch_locks.folders.difference(self._snapshot.scratch)):
                 self._scratch_locks.release(unused := old - self._folders_in_use())
                 await anyio.to_thread.run_sync(sweep, unused)
@@ -148,11 +141,6 @@ class Follower(Member):
         pools = self.mesh.pools.values()
         specs = [pool.spec for pool in pools] + [worker.spec for pool in pools for worker in pool.workers]
         return {folder for spec in specs for path in spec.paths for folder in (path, *path.parents)}
-
-    async def _send_counts_regularly(self) -> None:
-        while True:
-            await anyio.sleep(COUNTS_EVERY_S)
-            self._send_counts()
 
     def _send_counts(self) -> None:
         if OWNER in self.mesh.links:

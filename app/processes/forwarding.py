@@ -3,12 +3,13 @@
 import itertools
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 from app.processes.link import PeerLink, ProcessLost
 from workers import clock, wire
 from workers.errors import ServingError
 from workers.job import Job
-from workers.messages import Reply, Request
+from workers.messages import Reply
 
 
 class MovableJob(Job):
@@ -30,8 +31,6 @@ class MovableJob(Job):
         return Job.take_reply(self)
 
 
-# It is given the pool's key, the request, and a bit for each process that has passed the request on.
-Accept = Callable[[str, Request, int], MovableJob]
 # Called when a job has left the other process. If that refused it, this gets the error and must deal with it.
 OnEnd = Callable[[ServingError | None], None]
 
@@ -39,9 +38,9 @@ OnEnd = Callable[[ServingError | None], None]
 class Forwarding:
     """Both directions of one link."""
 
-    def __init__(self, link: PeerLink, accept: Accept) -> None:
+    def __init__(self, link: PeerLink, find_pool: Callable[[str], Any]) -> None:
         self.link = link
-        self._accept = accept
+        self._find_pool = find_pool  # By its key.
         self._numbers = itertools.count()
         self._sent: dict[int, tuple[MovableJob, OnEnd]] = {}
         self._taken: dict[int, MovableJob] = {}
@@ -104,7 +103,7 @@ class Forwarding:
 
     def _on_job(self, number: int, key: str, request: wire.Packed, waited_s: float, passed_by: int) -> None:
         try:
-            job = self._taken[number] = self._accept(key, wire.unpack_request(request), passed_by)
+            job = self._taken[number] = self._find_pool(key).submit(wire.unpack_request(request), passed_by)
         except ServingError as error:
             self.link.send(wire.ERROR, number, wire.pack_error(error), None)
         else:

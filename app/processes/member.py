@@ -27,7 +27,7 @@ from workers.pools.observer import Observer
 from workers.pools.pool import Pool
 from workers.spec import ManagerOptions, ModelSpec
 
-HEALTH_EVERY_S = 1.0
+HEARTBEAT_S = 1.0
 
 
 class SpreadManager(PoolManager):
@@ -54,7 +54,7 @@ class SpreadManager(PoolManager):
         # The next owner counts the same way, and so finds the pools that the followers have kept.
         key = key or f"{spec.label}#{self._registrations[spec.label]}"
         home = (self._registrations.total() - 1) % mesh.processes
-        pool = SpreadPool(local, mesh, key, mesh.parts_of(key), home=home, kept_whole=self._has_budget)
+        pool = SpreadPool(local, mesh, key, home=home, kept_whole=self._has_budget)
         self.spread[key] = mesh.pools[key] = pool
         return cast(Pool, pool)
 
@@ -101,7 +101,7 @@ class Member(Server, abc.ABC):
         try:
             async with super().running():
                 self.spawn("links", self.mesh.run)
-                self.spawn("shared health", self._share_health)
+                self.spawn("heartbeat", self._beat)
                 yield
                 await self._outlast_the_others()
         finally:
@@ -117,9 +117,9 @@ class Member(Server, abc.ABC):
         self.calls.waits_elsewhere.pop(link.index, None)
         self._check_finished()
 
-    async def _share_health(self) -> None:
+    async def _beat(self) -> None:
         while True:
-            await anyio.sleep(HEALTH_EVERY_S)
+            await anyio.sleep(HEARTBEAT_S)
             self._slot.tell(ALIVE)
             if troubles := self.health.own_troubles():  # They never mend.
                 self.mesh.tell_all("troubles", troubles)

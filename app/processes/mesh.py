@@ -2,14 +2,13 @@
 
 import asyncio
 import contextlib
-import logging
 import socket
 from collections.abc import Callable
 from functools import partial
 
 import anyio
 
-from app.processes.forwarding import Forwarding, MovableJob
+from app.processes.forwarding import Forwarding
 from app.processes.link import PeerLink
 from app.processes.parts import Part, Report
 from app.processes.pool import SpreadPool
@@ -17,9 +16,6 @@ from app.processes.shares import OWNER
 from app.supervision.plan import MEETING, ProcessSlot
 from workers.description import Description
 from workers.errors import Unavailable
-from workers.messages import Request
-
-log = logging.getLogger("relight")
 
 REPORT_EVERY_S = 0.025  # At most. Nothing is sent while nothing changes.
 
@@ -106,7 +102,7 @@ class ProcessMesh:
             old.close()
             old.connection_lost(None)
         link = PeerLink(index, lambda: self._lose(link, forwarding))
-        forwarding = Forwarding(link, self._accept)
+        forwarding = Forwarding(link, self._pool)
         link.handlers["report"] = partial(self._on_report, index, forwarding)
         link.handlers["describe"] = self._describe
         self.links[index] = link
@@ -138,18 +134,12 @@ class ProcessMesh:
         elif pool is None and not parts:
             del self._parts[key]
 
-    def _accept(self, key: str, request: Request, passed_by: int) -> MovableJob:
-        if (pool := self.pools.get(key)) is None:
-            raise _unregistered(key)
-        return pool.submit(request, passed_by)
-
     async def _describe(self, key: str) -> Description:
-        if (pool := self.pools.get(key)) is None:
-            raise _unregistered(key)
-        description = await pool.described()
+        description = await self._pool(key).described()
         self.report()  # So that the pool that asks has it too, by the time that the answer comes.
         return description
 
-
-def _unregistered(key: str) -> Unavailable:
-    return Unavailable(f"Model {key.rpartition('#')[0]} was unregistered")
+    def _pool(self, key: str) -> SpreadPool:
+        if key not in self.pools:
+            raise Unavailable(f"Model {key.rpartition('#')[0]} was unregistered")
+        return self.pools[key]

@@ -6,7 +6,7 @@ import time
 from collections import deque
 from collections.abc import Iterable, Sequence
 from functools import partial
-from typing import Any, Protocol, TypeVar, cast
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import anyio
 
@@ -25,25 +25,13 @@ from workers.pools.pool import KEPT_FAILURES, Pool, Status
 from workers.scheduling.worker import WorkerView
 from workers.spec import ModelSpec
 
+if TYPE_CHECKING:
+    from app.processes.mesh import ProcessMesh
+
 SHORT_WAIT_S = 0.005  # Forwarding costs both event loops, so it is not worth it to save less.
 HAND_OVER_AFTER_S = 0.05  # A job that has waited this long goes to a process with an idle worker.
 
 T = TypeVar("T")
-
-
-class Peers(Protocol):
-    """The other processes, as a pool sees them."""
-
-    index: int
-    processes: int
-
-    def touch(self, pool: "SpreadPool") -> None:
-        """Have the others told soon, if the pool has changed."""
-
-    def report(self) -> None:
-        """Tell them now."""
-
-    def tell_owner(self, *message: object) -> None: ...
 
 
 class SpreadPool:
@@ -52,17 +40,15 @@ class SpreadPool:
     What it defines is the whole model's. Anything else, such as `workers`, is the local pool's.
     """
 
-    def __init__(
-        self, local: Pool, peers: Peers, key: str, parts: dict[int, Part], *, home: int, kept_whole: bool
-    ) -> None:
+    def __init__(self, local: Pool, mesh: "ProcessMesh", key: str, *, home: int, kept_whole: bool) -> None:
         """Its first worker goes to the process `home`. With `kept_whole`, all stay in the owner."""
-        self.local, self.spec, self.key, self.parts = local, local.spec, key, parts
+        self.local, self.spec, self.key, self.parts = local, local.spec, key, mesh.parts_of(key)
         self.failures: deque[Failure] = deque(maxlen=KEPT_FAILURES)
         self.restarts = 0
         self.has_loaded = False
         self.unready_since = math.inf
         self.handed_over = 0  # The jobs that left this queue for another process, and may come back.
-        self._peers, self._kept_whole = peers, kept_whole
+        self._mesh, self._kept_whole = mesh, kept_whole
         self._changed = anyio.Event()
         self._first_placement = local.builder.placement
         self._last_failure: Failure | None = None
@@ -95,7 +81,7 @@ class SpreadPool:
 
     @property
     def load_failure(self) -> Failure | None:
-        return self.local.load_failure if self._holds[self._peers.index] else self._remote_failure
+        return self.local.load_failure if self._holds[self._mesh.index] else self._remote_failure
 
     @property
     def description(self) -> Description | None:
@@ -142,7 +128,7 @@ class SpreadPool:
         """Until the model has loaded, this asks a process that runs it, which wakes it if it must."""
         give_up_at = clock.now() + self.spec.startup_timeout_s
         while not (description := self.description):
-            if self._holds[self._peers.index] or not self.local.enabled:
+            if self._holds[self._mesh.index] or not self.local.enabled:
                 return await self.local.described()
             if part := self._least_loaded(0):
                 with contextlib.suppress(ProcessLost):
@@ -169,7 +155,7 @@ class SpreadPool:
     def _is_settled(self) -> bool:
         if not self.local.settled or (self.handed_over and not self.local.enabled):
             return False
-        if self._peers.index != shares.OWNER:  # A follower waits only for its own part to leave.
+        if self._mesh.index != shares.OWNER:  # A follower waits only for its own part to leave.
             return True
         expected = {index for index, share in enumerate(self._shares) if share and index != shares.OWNER}
         settled = sum(report.settled for report in self._current_reports)
@@ -190,25 +176,25 @@ class SpreadPool:
     def replaced(self) -> None:
         """Call it when the local pool has been given new code."""
         self.spec, self._first_placement = self.local.spec, self.local.builder.placement
-        if self._peers.index == shares.OWNER:
+        if self._mesh.index == shares.OWNER:
             self._assign(self.assignment._replace(code=(now := time.monotonic_ns()), revision=now))
             if self.assignment.whole != self._must_be_whole():
                 self.scale(self.local.min_workers, self.local.max_workers)
-            self._peers.touch(self)
+            self._mesh.touch(self)
 
     def follow(self, assignment: Assignment, *, wake: bool = False) -> None:
         self._assign(assignment)
-        target = None if self._scales_itself else self._shares[self._peers.index]
+        target = None if self._scales_itself else self._shares[self._mesh.index]
         self.local.scale(assignment.min_workers, assignment.max_workers, wake=wake, target=target)
 
     def _must_be_whole(self) -> bool:
-        on_cpu, processes = self.local.builder.on_cpu, self._peers.processes
+        on_cpu, processes = self.local.builder.on_cpu, self._mesh.processes
         return self._kept_whole or shares.needs_one_process(self.spec, on_cpu=on_cpu, processes=processes)
 
     def _assign(self, assignment: Assignment) -> None:
-        self.assignment, indices = assignment, range(self._peers.processes)
+        self.assignment, indices = assignment, range(self._mesh.processes)
         # A whole model lives in the owner, whose local pool alone decides when it sleeps, wakes and grows.
-        self._is_remote = assignment.whole and self._peers.index != shares.OWNER
+        self._is_remote = assignment.whole and self._mesh.index != shares.OWNER
         self._scales_itself = assignment.whole and not self._is_remote
         if assignment.whole:
             self._holds = [index == shares.OWNER for index in indices]
@@ -232,7 +218,7 @@ class SpreadPool:
             revision=self.assignment.revision,
             status=local.status,
             settled=local.settled,
-            load_failure=local.load_failure if self._holds[self._peers.index] else None,
+            load_failure=local.load_failure if self._holds[self._mesh.index] else None,
             has_loaded=self.has_loaded,
             moved_because=placement.reason if placement != self._first_placement else "",
             used_at=local.used_at,
@@ -256,7 +242,7 @@ class SpreadPool:
         """The owner keeps those of all the parts."""
         self.failures += failures
         self.restarts += restarts
-        self._peers.tell_owner("failures", self.key, failures, restarts)
+        self._mesh.tell_owner("failures", self.key, failures, restarts)
 
     def _on_local_change(self) -> None:
         local, assignment = self.local, self.assignment
@@ -280,7 +266,7 @@ class SpreadPool:
         self._announce_change()
 
     def _announce_change(self) -> None:
-        self._peers.touch(self)
+        self._mesh.touch(self)
         if self._changed.statistics().tasks_waiting:
             self._changed.set()
             self._changed = anyio.Event()
@@ -289,28 +275,28 @@ class SpreadPool:
 
     def submit(self, request: Request, passed_by: int = 0) -> MovableJob:
         """`passed_by` has a bit for each process that has passed the request on."""
-        local, peers = self.local, self._peers
-        peers.touch(self)
-        passed_by |= 1 << peers.index
-        is_full = len(local.queue) >= self._rooms[peers.index]
+        local, mesh = self.local, self._mesh
+        mesh.touch(self)
+        passed_by |= 1 << mesh.index
+        is_full = len(local.queue) >= self._rooms[mesh.index]
         if is_full and not request.background and local.queue.newest_background():
             is_full = False  # A shadow's copies take no room from a client.
         if part := self._better_part(passed_by, is_full=is_full):
             job = MovableJob(request, lambda job: None)
             job.passed_by = passed_by
             part.send(self.key, job)
-        elif is_full and not self.assignment.whole and self._holds[peers.index]:
+        elif is_full and not self.assignment.whole and self._holds[mesh.index]:
             raise local.refusal()
         else:
             job = local.submit(request, MovableJob)  # type: ignore[assignment]
             job.passed_by = passed_by
             if local.spec.sequence_batching:  # Its next request may reach any process, under a split too.
-                peers.report()
+                mesh.report()
         return job
 
     def hand_over(self, after_s: float = HAND_OVER_AFTER_S) -> None:
         """Move waiting jobs to where they can run now, as one queue would have had it."""
-        index, too_old = self._peers.index, clock.now() - after_s
+        index, too_old = self._mesh.index, clock.now() - after_s
         for job in self.local.queue.waiting():
             assert isinstance(job, MovableJob)
             # One that may have killed a worker keeps its place, and its count of tries.
@@ -337,7 +323,7 @@ class SpreadPool:
 
     def _better_part(self, passed_by: int, *, is_full: bool) -> Part | None:
         """Where to forward a new job, or None to keep it."""
-        local, index = self.local, self._peers.index
+        local, index = self.local, self._mesh.index
         if not self._holds[index]:
             return self._least_loaded(passed_by)
         is_ready = local.status is Status.READY

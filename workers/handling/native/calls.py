@@ -41,29 +41,19 @@ class ServerConnection:
     """
 
     def __init__(self, connect: Callable[[], socket.socket], on_break: Callable[[], None]) -> None:
-        self._connect, self._on_break = connect, on_break
-        self._sessions: dict[int, _Session] = {}  # By pid.
-
-    def session(self) -> "_Session":
-        pid = os.getpid()
-        if pid not in self._sessions:
-            self._sessions.setdefault(pid, _Session(self._connect, self._on_break))
-        return self._sessions[pid]
-
-    def close(self) -> None:
-        self.session().close()
-
-
-class _Session:
-    """The calls of one process. It connects when the first is made."""
-
-    def __init__(self, connect: Callable[[], socket.socket], on_break: Callable[[], None]) -> None:
         self.numbers = itertools.count()
         self._connect, self._on_break = connect, on_break
         self._lock = threading.Lock()
-        self._link: wire.Link | None = None
+        self._link: wire.Link | None = None  # It is opened for the first call.
         self._waiting: dict[int, Answer] = {}
         self._has_server = False  # One that hangs up without ever answering takes no calls.
+        self._pid = os.getpid()
+        self._forks: dict[int, ServerConnection] = {}
+
+    def for_this_process(self) -> "ServerConnection":
+        if (pid := os.getpid()) == self._pid:
+            return self
+        return self._forks.setdefault(pid, ServerConnection(self._connect, self._on_break))
 
     def ask(self, kind: str, number: int, *content: Any) -> Answer:
         answer = Answer()
@@ -152,8 +142,8 @@ class _Call:
         callers = max((each.callers for each in batch), key=len, default=())
         request = Request(batch[0].id if batch else "", fields_of(body, fields), callers=callers)
         model = str(name), None if version is None else str(version)
-        self._session = caller.connection.session()
-        self._number = next(self._session.numbers)
+        self._connection = caller.connection.for_this_process()
+        self._number = next(self._connection.numbers)
         self._read = wire.READ, self._number
         self._next: wire.Packed | None
         self._next = wire.JOB, self._number, model, wire.pack_request(request), streamed, blocks_loop
@@ -163,7 +153,7 @@ class _Call:
         if self._next is None:
             return None
         message, self._next = self._next, self._read
-        return self._session.ask(*message)
+        return self._connection.ask(*message)
 
     def values_in(self, reply: Reply | ServingError) -> list[Any]:
         from workers.handling.native import results  # Most workers never need pydantic, which it imports.
@@ -179,7 +169,7 @@ class _Call:
 
     def close(self) -> None:
         if self._next is self._read:
-            self._session.cancel(self._number)
+            self._connection.cancel(self._number)
 
 
 def fields_of(body: Any, named: dict[str, Any]) -> list[Field]:

@@ -77,21 +77,12 @@ class ProcessRunner:
             target=self._watch, args=(process, calls, log, dumps), name=name, daemon=True
         )
         self._monitor.start()
-        try:
-            if self._report is None:  # Else we were interrupted before there was a child to signal.
-                self._link.send(wire.SETUP, pickle.dumps(self._setup))
-                self._link.receive()
-                return None
-        except (EOFError, OSError):
-            pass
-        return self._wait_for_death()
+        if self._report is not None:  # We were interrupted before there was a child to signal.
+            return self._wait_for_death()
+        return self._ask(wire.SETUP, pickle.dumps(self._setup)).fault
 
     def load(self, threads: int) -> Outcome:
-        try:
-            self._link.send(wire.LOAD, threads)
-            return wire.unpack_outcome(self._link.receive()[1])
-        except (EOFError, OSError):
-            return Outcome(fault=self._wait_for_death())
+        return self._ask(wire.LOAD, threads)
 
     def run(self, requests: list[Request], channel: Channel, threads: int) -> Outcome:
         started = False
@@ -146,6 +137,13 @@ class ProcessRunner:
             self._link.hang_up()
             self._wait_for_death()
         self._resources.close()
+
+    def _ask(self, *message: object) -> Outcome:
+        try:
+            self._link.send(*message)
+            return wire.unpack_outcome(self._link.receive()[1])
+        except (EOFError, OSError):
+            return Outcome(fault=self._wait_for_death())
 
     def _relay(self, message: wire.Packed, channel: Channel) -> None:
         if message[0] == wire.PIECES:

@@ -6,7 +6,7 @@ import threading
 import uuid
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed, wait
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from workers import host
 from workers.failures import Failure
@@ -64,10 +64,10 @@ class RankGroup:
 
     def run(self, requests: list[Request], channel: Channel, threads: int) -> Outcome:
         ranks = self._ranks[:1] if self._pipeline else self._ranks
-        shared = _SameAnswers(channel)
+        answers: dict[int, list[int]] = {}
 
         def run_one(number: int, rank: ProcessRunner) -> Outcome:
-            outcome = rank.run(requests, _RankChannel(shared, number), self._share(threads))
+            outcome = rank.run(requests, _RankChannel(channel, answers, number), self._share(threads))
             failure = outcome.fault and outcome.fault.failure
             # What the other ranks return is not used, so it need not be a result for each request.
             return Outcome() if number and failure and failure.type == "WrongResults" else outcome
@@ -134,30 +134,22 @@ class RankGroup:
         return futures[0].result()
 
 
-class _SameAnswers:
+@dataclass
+class _RankChannel:
     """The nth time that any rank asks who has left, it hears the same, so that all stop at one step."""
 
-    def __init__(self, channel: Channel) -> None:
-        self.channel = channel
-        self._answers: dict[int, list[int]] = {}
-
-    def departed(self, nth: int) -> list[int]:
-        return self._answers.setdefault(nth, self.channel.departed())
-
-
-class _RankChannel:
-    def __init__(self, shared: _SameAnswers, number: int) -> None:
-        self._shared = shared
-        self._number = number
-        self._asked = 0
+    channel: Channel
+    answers: dict[int, list[int]]  # All the ranks share it.
+    number: int
+    asked: int = 0
 
     def send(self, pieces: Mapping[int, Reply | Fault]) -> None:
-        if self._number == 0:
-            self._shared.channel.send(pieces)
+        if self.number == 0:
+            self.channel.send(pieces)
 
     def departed(self) -> list[int]:
-        self._asked += 1
-        return self._shared.departed(self._asked)
+        self.asked += 1
+        return self.answers.setdefault(self.asked, self.channel.departed())
 
 
 def _from_rank(number: int, fault: Fault) -> Fault:

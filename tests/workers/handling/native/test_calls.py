@@ -236,7 +236,7 @@ def test_a_worker_whose_connection_breaks_is_rebuilt_and_says_why(server, typed,
     source = """
         def predict(*, cut: bool):
             if cut:
-                relight.models.current_caller.get().connection.session()._link.hang_up()
+                relight.models.current_caller.get().connection._link.hang_up()
             return relight.model("inner").predict(1)
     """
     post = typed(source, isolation=isolation)
