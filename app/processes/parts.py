@@ -8,10 +8,8 @@ from app.processes.forwarding import Forwarding, MovableJob, OnEnd
 from workers.description import Description
 from workers.errors import ServingError
 from workers.failures import Failure
-from workers.placement.rules import Placement
-from workers.policies.sizes import Size
 from workers.pools.pool import Status
-from workers.scheduling.worker import State, WorkerView
+from workers.scheduling.worker import WorkerSnapshot
 
 
 class Assignment(NamedTuple):
@@ -26,22 +24,6 @@ class Assignment(NamedTuple):
     revision: int  # It changes with every decision, so that a report can say which it answers.
 
 
-class RemoteWorker(NamedTuple):
-    id: int
-    pid: int
-    state: State
-    busy: bool
-    loaded: bool
-    placement: Placement
-    device: str
-    started_at: float
-    size: Size | None
-
-    @classmethod
-    def of(cls, worker: WorkerView) -> "RemoteWorker":
-        return cls(*(getattr(worker, name) for name in cls._fields))
-
-
 class Report(NamedTuple):
     """A process's account of its own part."""
 
@@ -54,7 +36,7 @@ class Report(NamedTuple):
     used_at: float | None
     unanswered: int
     waiting: int
-    workers: tuple[RemoteWorker, ...]
+    workers: tuple[WorkerSnapshot, ...]
     sequences: frozenset[bytes]
     description: Description | None
 

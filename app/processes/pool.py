@@ -13,7 +13,7 @@ import anyio
 from app.processes import shares
 from app.processes.forwarding import MovableJob
 from app.processes.link import ProcessLost
-from app.processes.parts import Assignment, Part, RemoteWorker, Report
+from app.processes.parts import Assignment, Part, Report
 from workers import clock
 from workers.description import Description
 from workers.errors import ServingError, Unavailable
@@ -22,7 +22,7 @@ from workers.job import Job
 from workers.messages import Request
 from workers.policies.sizes import Size
 from workers.pools.pool import KEPT_FAILURES, Pool, Status
-from workers.scheduling.worker import WorkerView
+from workers.scheduling.worker import WorkerSnapshot, WorkerView
 from workers.spec import ModelSpec
 
 if TYPE_CHECKING:
@@ -224,7 +224,7 @@ class SpreadPool:
             used_at=local.used_at,
             unanswered=len(local.queue.unanswered),
             waiting=len(local.queue),
-            workers=tuple(map(RemoteWorker.of, local.workers)),
+            workers=tuple(map(WorkerSnapshot.of, local.workers)),
             sequences=local.queue.open_sequences,
             description=local.description,
         )
