@@ -61,29 +61,6 @@ class WorkerSnapshot(NamedTuple):
         return cls(*(getattr(worker, name) for name in cls._fields))
 
 
-class WorkerView(Protocol):
-    """What is shown of a worker, whichever of the server's processes runs it."""
-
-    @property
-    def id(self) -> int: ...
-    @property
-    def pid(self) -> int: ...
-    @property
-    def state(self) -> State: ...
-    @property
-    def busy(self) -> bool: ...
-    @property
-    def loaded(self) -> bool: ...
-    @property
-    def placement(self) -> Placement: ...
-    @property
-    def device(self) -> str: ...
-    @property
-    def started_at(self) -> float: ...
-    @property
-    def size(self) -> Size | None: ...
-
-
 class WorkerPool(Protocol):
     """The pool, as a worker's thread sees it. The `on_` methods are posted to the loop, never called."""
 
@@ -257,3 +234,6 @@ class Worker:
                 return outcome.fault
             batch.finish(outcome)
         return None
+
+
+WorkerView = Worker | WorkerSnapshot
