@@ -9,7 +9,7 @@ import pytest
 
 from tests.support.faulty import Model
 from tests.support.server import Server, wait_for, write_mar
-from workers.runners.thread import TURN_WAIT_S
+from workers.runners.thread import LOCK_WAIT_S
 
 
 def handler(expression, top=""):
@@ -141,7 +141,7 @@ def test_a_late_import_waits_for_another_load_if_its_request_may_not_run_again(s
     ):
         asked = pool.submit(model.ask)
         wait_for(seen.exists)
-        assert not wait([asked], 2 * TURN_WAIT_S).done
+        assert not wait([asked], 2 * LOCK_WAIT_S).done
     assert (asked.result().text, seen.read_text()) == ("mine", "ran\n")
 
 
