@@ -4,7 +4,6 @@ import contextlib
 import logging
 import time
 from functools import partial
-from typing import Any
 from weakref import WeakKeyDictionary
 
 import anyio
@@ -36,7 +35,7 @@ class Deployment:
     def __init__(self, registry: Registry, workflows: Workflows) -> None:
         self._registry = registry
         self._workflows = workflows
-        self._snapshots: list[Snapshots[Any]] = []
+        self._snapshots: list[Snapshots] = []
 
     async def load(self) -> None:
         registry = self._registry

@@ -47,11 +47,6 @@ def scripts_of(folder: Path, fields: Mapping[str, Any]) -> list[Path]:
     return [file for file in files if file and file.is_file()]
 
 
-def has_own_handler(folder: Path) -> bool:
-    """Whether `handler.py` is one of ours. A model from the hub may come with another program's."""
-    return Script(folder / HANDLER).defines_handler()
-
-
 def describe_folder(folder: Path) -> dict[str, str]:
     """The manifest's fields that name files, or nothing if it holds no handler. Raises InvalidModel."""
     handlers = handlers_in(folder)
@@ -74,14 +69,6 @@ def describe_folder(folder: Path) -> dict[str, str]:
     ):
         fields["modelFile"] = "model.py"
     return fields
-
-
-def manifest_for(folder: Path, name: str, version: str) -> Manifest | None:
-    """The manifest that packing would give it, or None if it holds no handler."""
-    if not (fields := describe_folder(folder)):
-        return None
-    model = {"modelName": name, "modelVersion": version, **fields}
-    return Manifest.from_document({"runtime": "python", "model": model})
 
 
 def documents_in(folder: Path) -> Manifest:

@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 from pydantic import AliasPath, ConfigDict, Field, PositiveInt, StrictBool, ValidationError, field_validator
 from pydantic.alias_generators import to_camel
 
-from app.archives.needs import words_in
+from app.archives.needs import needs_of
 from app.config.options import OPTIONS, with_options
 from app.config.settings import DEVICES, ModelOptions
 from app.config.validate import nearest
+from workers.placement.source import Script
 
 _AllOptions: Any = with_options(ModelOptions, toml=False)
 
@@ -100,7 +101,8 @@ def parse_model_config(document: dict[str, Any], scripts: Iterable[Path] = ()) -
         ranks = {"parallelLevel": config.parallel_level, "torchrun": config.processes}
         problems |= {key: "it needs a parallelType" for key, count in ranks.items() if (count or 0) > 1}
     misspelt = _near_misses(document)
-    words = words_in(scripts) if problems or misspelt else set()
+    code = [file for script in scripts for file in needs_of(script).scripts] if problems or misspelt else []
+    words = {word for file in code for word in Script(file).words()}
     # A handler that was written for TorchServe may have a `warmup` or a `task` of its own.
     mistakes = [
         Mistake(f"{key} is {values[key]!r:.80}: {problem}", key in _THEIR_KEYS or key in words)

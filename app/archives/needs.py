@@ -1,7 +1,6 @@
 """The files beside a handler that it needs, found by reading its source. Nothing is imported."""
 
 import os
-from collections.abc import Iterable
 from pathlib import Path, PurePath
 from typing import NamedTuple
 
@@ -12,17 +11,18 @@ MAX_PATH_CHARS = 255  # A longer string is not taken for a file's name.
 
 
 class Needs(NamedTuple):
+    scripts: list[Path]  # The script itself, and every Python file of `modules`.
     modules: list[Path]  # The modules and whole packages that it imports.
     named: list[Path]  # The other files and folders whose names it holds as strings.
 
 
-def needs_of(script: Path) -> Needs:
-    """Follows imports through the script's folder, wherever in a file they stand."""
-    folder = script.parent
+def needs_of(script: Path, folder: Path | None = None) -> Needs:
+    """Follows imports through `folder`, or else the script's own, wherever in a file they stand."""
+    folder = folder or script.parent
     modules, named = {script: None}, dict[Path, None]()
-    pending = [script]
-    while pending:
-        source = Script(pending.pop())
+    scripts = [script]
+    for file in scripts:  # The list grows as imports are found.
+        source = Script(file)
         for name in source.top_level_imports():
             found = own_module_file(folder, name)
             module = found.parent if found and found.name == "__init__.py" else found
@@ -31,16 +31,9 @@ def needs_of(script: Path) -> Needs:
             )
             if module and sources and module not in modules:  # A folder of data may share a library's name.
                 modules[module] = None
-                pending += [file for file in sources if file and file.suffix == ".py"]
+                scripts += [each for each in sources if each and each.suffix == ".py"]
         named |= dict.fromkeys(_files_named(source, folder))
-    return Needs(list(modules)[1:], [path for path in named if path not in modules])
-
-
-def words_in(scripts: Iterable[Path]) -> set[str]:
-    """Whatever may read a key, in these scripts and their imports."""
-    paths = {path for script in scripts for path in (script, *needs_of(script).modules)}
-    files = (file for path in paths for file in (path.rglob("*.py") if path.is_dir() else [path]))
-    return {word for file in files for word in Script(file).words()}
+    return Needs(scripts, list(modules)[1:], [path for path in named if path not in modules])
 
 
 def _files_named(script: Script, folder: Path) -> list[Path]:

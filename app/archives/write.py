@@ -1,14 +1,14 @@
 """Write an archive in one of torch-model-archiver's four formats: all of it, or nothing."""
 
+import contextlib
 import enum
-import io
 import re
 import shutil
 import tarfile
 import tempfile
-import time
 import zipfile
-from pathlib import Path
+from collections.abc import Callable, Iterator
+from pathlib import Path, PurePosixPath
 
 from app.archives.contents import Entries, PackError
 from app.archives.manifest import MANIFEST_PATH, peek_manifest
@@ -47,42 +47,30 @@ def write_archive(entries: Entries, destination: Path, form: Format) -> None:
     # Hidden, so that a server that loads the whole store never sees half an archive.
     with tempfile.TemporaryDirectory(prefix=".pack-", dir=destination.parent) as staging:
         draft = Path(staging, destination.name)
-        if form is Format.no_archive:
-            _write_folder(entries, draft)
-        elif form is Format.tgz:
-            _write_tar(entries, draft)
-        else:
-            _write_zip(entries, draft, zipfile.ZIP_DEFLATED if form is Format.default else zipfile.ZIP_STORED)
+        with _adding_to(draft, form) as add:
+            for name, source in entries.items():
+                if isinstance(source, bytes):
+                    Path(staging, ".entry").write_bytes(source)
+                add(source if isinstance(source, Path) else Path(staging, ".entry"), name)
         if destination.is_dir():
             destination.rename(Path(staging, ".replaced"))
         draft.replace(destination)
 
 
-def _write_zip(entries: Entries, path: Path, compression: int) -> None:
-    with zipfile.ZipFile(path, "w", compression, strict_timestamps=False) as archive:
-        for name, source in entries.items():
-            if isinstance(source, Path):
-                archive.write(source, name)
-            else:
-                archive.writestr(str(name), source)
+@contextlib.contextmanager
+def _adding_to(path: Path, form: Format) -> Iterator[Callable[[Path, PurePosixPath], object]]:
+    """Yield a function that adds a file under a name."""
 
+    def copy(source: Path, name: PurePosixPath) -> None:
+        (path / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(source, path / name)
 
-def _write_tar(entries: Entries, path: Path) -> None:
-    top = path.name.removesuffix(_SUFFIXES[Format.tgz])
-    with tarfile.open(path, "w:gz", dereference=True, compresslevel=6) as archive:
-        for name, source in entries.items():
-            if isinstance(source, Path):
-                archive.add(source, f"{top}/{name}")
-            else:
-                member = tarfile.TarInfo(f"{top}/{name}")
-                member.size, member.mtime = len(source), int(time.time())
-                archive.addfile(member, io.BytesIO(source))
-
-
-def _write_folder(entries: Entries, folder: Path) -> None:
-    for name, source in entries.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        if isinstance(source, Path):
-            shutil.copy(source, folder / name)
-        else:
-            (folder / name).write_bytes(source)
+    if form is Format.no_archive:
+        yield copy
+    elif form is Format.tgz:
+        with tarfile.open(path, "w:gz", dereference=True, compresslevel=6) as tar:
+            yield lambda source, name: tar.add(source, f"{path.name.removesuffix('.tar.gz')}/{name}")
+    else:
+        compression = zipfile.ZIP_DEFLATED if form is Format.default else zipfile.ZIP_STORED
+        with zipfile.ZipFile(path, "w", compression, strict_timestamps=False) as archive:
+            yield archive.write

@@ -8,11 +8,13 @@ from typing import Annotated, Any
 
 from typer import Option
 
+from app.archives.folders import MODEL_SUFFIXES
 from app.cli.output.terminal import fail
 from app.config.load import load_settings
 from app.config.settings import ModelSettings, Settings, SettingsError
 from app.registry import limits
 from app.sources import urls
+from app.workflows.archive import with_workflow_targets
 from workers.spec import Isolation, Optimize
 
 TARGET_HELP = (
@@ -84,9 +86,6 @@ def settings_for(
         return settings
     for declared in settings.models:
         _require_target(declared, settings)
-
-    from app.workflows.archive import with_workflow_targets
-
     return with_workflow_targets(settings)
 
 
@@ -115,16 +114,10 @@ def _declare(target: str, options: dict[str, Any]) -> dict[str, Any]:
         if "handler" in table:
             fail(f"{target} is a handler itself, so it takes no --handler", 2)
         return table | {"handler": target}
-    if os.path.isfile(target) and _is_weights(target):
+    if os.path.isfile(target) and target.lower().endswith(MODEL_SUFFIXES):
         return table | {"weights": target}
     # Absolute, or an archive of the same name in the store would win.
     return table | {"url": os.path.abspath(target) if os.path.exists(target) else target}
-
-
-def _is_weights(path: str) -> bool:
-    from app.archives.folders import MODEL_SUFFIXES
-
-    return path.lower().endswith(MODEL_SUFFIXES)
 
 
 def _require_target(declared: ModelSettings, settings: Settings) -> None:

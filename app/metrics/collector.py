@@ -12,7 +12,7 @@ from app.logfiles.events import worker_name
 from app.logfiles.standard_error import output
 from app.metrics import counts
 from app.metrics.counts import Counts
-from app.metrics.declared import Declared, read_declared
+from app.metrics.declared import read_declared
 from app.metrics.logged import MetricLog
 from app.metrics.model import ModelMetrics
 from app.metrics.series import exposition
@@ -49,13 +49,9 @@ class Metrics(Observer):
         self._limiter = anyio.CapacityLimiter(1)
         self._access_log: AccessLog | None = None
         self._log: MetricLog | None = None
-        if isinstance(settings, TorchServeSettings):
-            self._open_logs(settings, declared)
-
-    def _open_logs(self, settings: TorchServeSettings, declared: Declared) -> None:
-        if settings.log_dir:
+        if isinstance(settings, TorchServeSettings) and settings.log_dir:
             self._access_log = AccessLog(settings.log_dir)
-        if folder := settings.metrics_log_dir:
+        if isinstance(settings, TorchServeSettings) and (folder := settings.metrics_log_dir):
             self._log = MetricLog(folder, declared, auto_detect=settings.model_metrics_auto_detect)
             if self._system:
                 self._log.follow(self._system.read, settings.metric_time_interval)

@@ -1,23 +1,24 @@
 """A lazy model is listed from its manifest, and opened by its first request. All of it blocks."""
 
+import contextlib
+
 from app.config.settings import ModelSettings
 from app.registry.resolve import Resolved, resolve, with_requirements
 from app.sources.opener import Opener
-from app.sources.preview import previewing
+from app.sources.preview import NoPreview, Previewer
 from workers.errors import InvalidModel, ServingError
 
 
 def resolve_for_listing(declared: ModelSettings, opener: Opener) -> Resolved:
     """As `resolve`, except that a lazy model's archive stays packed."""
-    settings = opener.settings
     if declared.lazy is not False:
-        is_lazy = declared.lazy or settings.lazy
+        previewer = Previewer(opener, is_lazy=declared.lazy or opener.settings.lazy)
         try:
-            with previewing(opener, is_lazy=is_lazy) as previewer:
+            with previewer.cleanup, contextlib.suppress(NoPreview):
                 if (listed := resolve(declared, previewer)).spec.lazy:
                     return listed
         except ServingError:
-            if is_lazy:  # Any other model is opened below, which gives the better error.
+            if previewer.is_lazy:  # Any other model is opened below, which gives the better error.
                 raise
     return resolve(declared, opener)
 

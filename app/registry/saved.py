@@ -50,7 +50,7 @@ class JsonFormat:
 
     def __init__(self, folder: Path, *, for_crashes: bool = False) -> None:
         self._folder = folder
-        self.for_crashes = for_crashes
+        self.for_crashes = for_crashes  # Then the folder is a temporary one, which may be cleaned.
 
     def read(self) -> Saved | None:
         for file in self._newest_first():
@@ -64,6 +64,7 @@ class JsonFormat:
         return saved if self.for_crashes else saved.model_copy(update={"configured": None})
 
     def render(self, saved: Saved, occasion: Occasion) -> tuple[Path, str] | None:
+        """The next file and its text, or None if it would say nothing new."""
         files = self._newest_first()
         if occasion == "shutdown" or (saved == Saved.nothing() and not files):
             return None

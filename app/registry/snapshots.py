@@ -5,34 +5,20 @@ import logging
 import os
 import threading
 from pathlib import Path
-from typing import Generic, Protocol, TypeVar
+from typing import Any
 
 from app.config.files import write_private
-from app.registry.saved import Occasion, Saved
+from app.registry.saved import JsonFormat, Occasion, Saved
+from app.registry.torchserve_format import TorchServeFormat
 
 log = logging.getLogger("relight.config")
 
-Contents = TypeVar("Contents")
 
-
-class SnapshotFormat(Protocol[Contents]):
-    for_crashes: bool  # Its files are in the temporary folder, so they are written again if they vanish.
-
-    def contents(self, saved: Saved) -> Contents:
-        """What a file would hold. A new one is written only when this has changed."""
-
-    def render(self, contents: Contents, occasion: Occasion, /) -> tuple[Path, str] | None:
-        """The next file and its text, or None if it would say nothing new."""
-
-    def replaced_by(self, file: Path) -> list[Path]:
-        """The older files that can go once this one is on the disk."""
-
-
-class Snapshots(Generic[Contents]):
-    def __init__(self, file_format: SnapshotFormat[Contents]) -> None:
+class Snapshots:
+    def __init__(self, file_format: JsonFormat | TorchServeFormat) -> None:
         self.problem = ""  # Why the last change is not in a snapshot yet.
         self._format = file_format
-        self._latest: Contents | None = None
+        self._latest: Any = None  # The format's contents. A file is written only when they change.
         self._file: Path | None = None  # The last that was written.
 
     def record(self, saved: Saved) -> None:

@@ -1,4 +1,4 @@
-"""Where a model's files come from. To serve a new kind of target, add it to `_way_to_open`."""
+"""Where a model's files come from. To serve a new kind of target, add it to `Opener.open`."""
 
 import contextlib
 import os
@@ -24,6 +24,7 @@ from app.sources.unpacked import Unpacked, fingerprint, require_same
 from relight.tasks import TaskName
 from workers.errors import BadRequest, InvalidModel, ModelNotFound
 from workers.hub.options import HubOptions
+from workers.placement.source import Script
 
 ARRAY_HANDLER = "array_handler"  # For a file of weights that comes with no handler.
 
@@ -55,10 +56,6 @@ class Opener:
     _times_remade: int = field(default=0, init=False)
     _mutex: threading.Lock = field(default_factory=threading.Lock, init=False)
 
-    @property
-    def limits(self) -> Limits:
-        return Limits(self.settings.max_archive_size, self.settings.max_archive_entries)
-
     def open(self, declared: ModelSettings) -> ModelFiles:
         urls.check_form(declared.url or "")
         if not self.from_api and declared.url:
@@ -67,7 +64,11 @@ class Opener:
         if declared.url and (declared.weights or declared.model_file):
             raise InvalidModel("A model with a url has its own weights and model_file; give one or the other")
         try:
-            return _way_to_open(declared.url)(self, declared)
+            if not (url := declared.url):
+                return _open_loose(self, declared)
+            if urls.is_remote(url):
+                return _packaged(self.fetch(url))
+            return (_open_hub if url.startswith(hub.PREFIX) else _open_local)(self, declared)
         except OSError as error:
             raise InvalidModel(f"Cannot open {urls.public_url(target_of(declared))}: {error}") from None
 
@@ -185,8 +186,9 @@ class Opener:
             self.copy = copy  # Fetched before the restart, and still to go when its owner does.
         return path
 
-    def _unpack(self, archive: Path, folder: Path, checkpoint: Checkpoint) -> None:
-        unpack(archive, folder, self.limits, checkpoint)
+    def _unpack(self, archive: Path, folder: Path, checkpoint: Checkpoint, *only: str) -> None:
+        limits = Limits(self.settings.max_archive_size, self.settings.max_archive_entries)
+        unpack(archive, folder, limits, checkpoint, only)
 
     def _allowed_path(self, target: str) -> Path:
         store = self.settings.model_store
@@ -265,19 +267,17 @@ def _packaged(folder: Path) -> ModelFiles:
     return ModelFiles(root, read_manifest(root))
 
 
-def _open_remote(opener: Opener, declared: ModelSettings) -> ModelFiles:
-    return _packaged(opener.fetch(target_of(declared)))
-
-
 def _open_local(opener: Opener, declared: ModelSettings) -> ModelFiles:
     """A folder is served in place, and an archive from the scratch folder."""
     path = opener.locate(target_of(declared))
     has_handler = declared.handler or opener.settings.default_service_handler
-    if not has_handler and (manifest := _as_own_folder(path, declared)):
-        return ModelFiles(path.resolve(), manifest)
-    if not has_handler and is_saved_model(path) and not (path / MANIFEST_FOLDER).exists():
-        options = hub.options_of(declared)
-        return _hub_model(opener, path, options.task or detect_task(path.name, path), options)
+    if not has_handler and path.is_dir() and not (path / MANIFEST_FOLDER).exists():
+        # A model from the hub may come with another program's handler.py.
+        if is_saved_model(path) and not Script(path / folders.HANDLER).defines_handler():
+            options = hub.options_of(declared)
+            return _hub_model(opener, path, options.task or detect_task(path.name, path), options)
+        if fields := folders.describe_folder(path):
+            return ModelFiles(path.resolve(), _as_if_packed(declared, fields))
     files = _packaged(path if path.is_dir() else opener.unpack(path))
     # TorchServe reads no file that a manifest does not name, and a workflow's folder is not a model's.
     is_bare = path.is_dir() and not files.manifest.document and not (files.folder / "WAR-INF").exists()
@@ -286,12 +286,11 @@ def _open_local(opener: Opener, declared: ModelSettings) -> ModelFiles:
     return files
 
 
-def _as_own_folder(path: Path, declared: ModelSettings) -> Manifest | None:
-    """The manifest for a folder that has a handler and was never packed."""
-    is_bare = path.is_dir() and not (path / MANIFEST_FOLDER).exists()
-    if not is_bare or (is_saved_model(path) and not folders.has_own_handler(path)):
-        return None
-    return folders.manifest_for(path, legal_name(fallback_name(declared)), declared.version or "1.0")
+def _as_if_packed(declared: ModelSettings, fields: dict[str, Any]) -> Manifest:
+    """The manifest that packing would give a model that has none."""
+    model = {"modelName": legal_name(fallback_name(declared)), "modelVersion": declared.version or "1.0"}
+    model |= {key: value for key, value in fields.items() if value}
+    return Manifest.from_document({"runtime": "python", "model": model})
 
 
 def _open_hub(opener: Opener, declared: ModelSettings) -> ModelFiles:
@@ -310,7 +309,7 @@ def _hub_model(opener: Opener, saved: Path, task: TaskName, options: HubOptions)
 
 
 def _open_loose(opener: Opener, declared: ModelSettings) -> ModelFiles:
-    """A handler and its weights, served where they are under the manifest that packing would give them."""
+    """A handler and its weights, served where they are."""
     if opener.from_api or not (declared.handler or declared.weights):
         raise InvalidModel("A model needs a url, or in the configuration a handler or weights")
     module, colon, entry = (declared.handler or ARRAY_HANDLER).partition(":")
@@ -327,8 +326,6 @@ def _open_loose(opener: Opener, declared: ModelSettings) -> ModelFiles:
     handler = f"{script.name if script else module}{colon}{entry}"
     beside = folders.documents_in(folder)
     model = {
-        "modelName": declared.name or legal_name(fallback_name(declared)),
-        "modelVersion": declared.version or "1.0",
         "handler": handler,
         "serializedFile": declared.weights and _seen_from(folder, declared.weights),
         "modelFile": declared.model_file and declared.model_file.name,
@@ -336,16 +333,9 @@ def _open_loose(opener: Opener, declared: ModelSettings) -> ModelFiles:
         # Unless asked to install it, this may well be a whole project's list, which the model need not meet.
         "requirementsFile": script and opener.settings.install_py_dep_per_model and beside.requirements_file,
     }
-    document = {"runtime": "python", "model": {key: value for key, value in model.items() if value}}
-    return ModelFiles(folder, Manifest.from_document(document), handler)
+    return ModelFiles(folder, _as_if_packed(declared, model), handler)
 
 
 def _seen_from(folder: Path, path: Path) -> str:
     """Handlers join this to the model's folder, which works for an absolute path too."""
     return path.name if path.parent.resolve() == folder else str(path)
-
-
-def _way_to_open(url: str | None) -> Callable[[Opener, ModelSettings], ModelFiles]:
-    if not url:
-        return _open_loose
-    return _open_remote if urls.is_remote(url) else _open_hub if url.startswith(hub.PREFIX) else _open_local

@@ -1,13 +1,10 @@
 """Read what a model says about itself without unpacking it, which is all that listing a lazy one needs."""
 
-import contextlib
 import zipfile
-from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 from app.archives.manifest import MANIFEST_FOLDER, Manifest, read_manifest
-from app.archives.unpack import content_root, unpack
+from app.archives.unpack import content_root
 from app.config.settings import ModelSettings
 from app.sources.hub import describe as hub
 from app.sources.opener import ModelFiles, Opener
@@ -17,13 +14,14 @@ class NoPreview(Exception):
     """A look at this model would cost as much as opening it."""
 
 
-@dataclass(kw_only=True)
 class Previewer(Opener):
     """Its folders hold only the manifest and model-config.yaml. What it fetches stays with `real`."""
 
-    real: Opener
-    is_lazy: bool  # Unless the archive says otherwise. Without that, only a zip's index is worth a look.
-    partial: bool = True
+    def __init__(self, real: Opener, *, is_lazy: bool) -> None:
+        """Unless the settings say that the model `is_lazy`, only a zip's index is worth a look."""
+        names = "settings", "scratch", "from_api", "at_startup", "checkpoint"
+        super().__init__(partial=True, **{name: getattr(real, name) for name in names})
+        self.real, self.is_lazy = real, is_lazy
 
     def open(self, declared: ModelSettings) -> ModelFiles:
         if not declared.url or (declared.url.startswith(hub.PREFIX) and not self.is_lazy):
@@ -58,14 +56,5 @@ class Previewer(Opener):
 
     def _documents(self, archive: Path, config_name: str) -> Path:
         folder = self.scratch.new_folder(self.cleanup)
-        unpack(archive, folder, self.limits, self.checkpoint, only=("MANIFEST.json", config_name))
+        self._unpack(archive, folder, self.checkpoint, "MANIFEST.json", config_name)
         return folder
-
-
-@contextlib.contextmanager
-def previewing(opener: Opener, *, is_lazy: bool) -> Iterator[Opener]:
-    """An opener whose folders last only for the block. NoPreview ends the block quietly."""
-    names = ("settings", "scratch", "from_api", "at_startup", "checkpoint")
-    previewer = Previewer(real=opener, is_lazy=is_lazy, **{name: getattr(opener, name) for name in names})
-    with previewer.cleanup, contextlib.suppress(NoPreview):
-        yield previewer

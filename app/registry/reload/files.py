@@ -7,12 +7,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from app.archives.folders import MODEL_SUFFIXES
+from app.archives.folders import MODEL_SUFFIXES, scripts_of
 from app.archives.manifest import FILE_FIELDS, MANIFEST_PATH
+from app.archives.needs import needs_of
 from app.config.settings import ModelSettings
 from app.sources import urls
 from workers.handling.discovery import handler_module
-from workers.placement.scan import read_source
 from workers.placement.source import Script
 from workers.spec import ModelSpec
 
@@ -94,20 +94,11 @@ def modules_of(spec: ModelSpec) -> list[Path]:
     """The handler and the modules that it imports from its folder, not whatever else lies there."""
     root, handler = spec.model_dir, handler_module(spec)
     model_file = Path((spec.manifest or {}).get("model", {}).get("modelFile") or "").stem
-    pending = {handler.partition(".")[0], model_file}
-    found = [root / f"{handler}.py"]
-    with contextlib.suppress(OSError):  # An editor is in the middle of replacing one.
-        # Placement reads whatever the handler might run. Only what it surely imports is watched.
-        unseen = read_source(spec).files
-        while reached := [file for file in unseen if _top_name(file.relative_to(root)) in pending]:
-            found += reached
-            unseen = [file for file in unseen if file not in reached]
-            pending = {name for file in reached for name in Script(file).top_level_imports()}
-    return found
-
-
-def _top_name(relative: Path) -> str:
-    return relative.parts[0].removesuffix(".py")
+    first = [root / f"{handler}.py", *scripts_of(root, {"handler": handler, "modelFile": model_file})]
+    with contextlib.suppress(OSError):  # An editor is in the middle of replacing a folder.
+        first += (root / handler.partition(".")[0]).rglob("*.py")  # The handler may be in a package.
+        return list({file: None for script in first for file in needs_of(script, root).scripts})
+    return first
 
 
 def _weights_named(modules: list[Path]) -> list[str]:
