@@ -98,6 +98,8 @@ class Store:
     def _custom_family(self, name: str, declaration: Declaration) -> Family:
         if name in catalog.BUILT_IN:
             raise BadMetric("the server has a metric of that name")
+        if name == "_" and declaration.kind == "histogram":
+            raise BadMetric("its series would begin with __, which Prometheus keeps for itself")
         if family := self._families.get(name):
             if family.kind != declaration.kind:
                 raise BadMetric(f"it is a {declaration.kind}, and a {family.kind} already has that name")

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import anyio
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from app.config.settings import Settings, SettingsError
@@ -113,6 +113,7 @@ KINDS = st.sampled_from(["counter", "gauge", "histogram", "summary"])
 
 @settings(max_examples=40, deadline=None, derandomize=True, database=None)
 @given(st.lists(st.tuples(NAMES, KINDS, NAMES, LABELS, st.floats() | NAMES | st.none()), max_size=8))
+@example([("", "histogram", "", (), 0.0)])
 def test_nothing_that_a_handler_records_breaks_the_exposition(samples):
     metrics = collector()
     metrics.recorded(M, samples)
