@@ -1,5 +1,6 @@
 import gc
 import os
+import sys
 
 import hypothesis
 import pytest
@@ -43,6 +44,12 @@ def pytest_collection():
 def pytest_collection_modifyitems(items):
     """The longest tests start first, so that no core sits idle at the end of a run."""
     items.sort(key=lambda item: item.get_closest_marker("timeout") is None)
+
+
+def pytest_runtest_teardown():
+    """A handler switches gradients off for its worker's thread, which may have been the test's own."""
+    if torch := sys.modules.get("torch"):
+        torch.set_grad_enabled(True)
 
 
 @pytest.fixture(scope="module")

@@ -1,6 +1,7 @@
 """Who may import whom."""
 
 import ast
+import functools
 import subprocess
 import sys
 from collections import Counter
@@ -20,12 +21,15 @@ LAYERS = {
 MAX_MODULES = 16  # In one folder. The `ts` package has TorchServe's layout, and is left out.
 
 
+@functools.cache
 def imports_of(file):
+    names = []
     for node in ast.walk(ast.parse(file.read_bytes())):
         if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
+            names += (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom) and not node.level:
-            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+            names += (f"{node.module}.{alias.name}" for alias in node.names)
+    return names
 
 
 @pytest.mark.parametrize(
