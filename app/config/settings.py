@@ -1,8 +1,11 @@
 """Every setting, with its default. TOML, the environment and TorchServe's files are readers for this."""
 
 import re
+import shlex
+import sys
+from dataclasses import fields
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self, get_args, get_origin
 
 from pydantic import (
     AfterValidator,
@@ -17,19 +20,29 @@ from pydantic import (
     PositiveInt,
     SecretStr,
     TypeAdapter,
+    create_model,
+    field_validator,
+    model_validator,
 )
 
 from app.config.address import Address
-from app.config.options import with_options
-from app.config.traffic import Split, TrafficChoice
-from workers.spec import Envelope, Isolation, Optimize, StartMethod
+from workers.spec import Envelope, Isolation, ModelSpec, Optimize, StartMethod
 
 SECRETS = ("inference_key", "management_key", "api_key")  # Never shown or written down.
 DEVICES = re.compile(r"auto|cpu|mps|cuda(:\d+)?")
+MAX_PROCESSES = 64
+# The spec's fields, by the names that users know them by.
+OPTIONS = {each.metadata["name"] or each.name: each for each in fields(ModelSpec) if "name" in each.metadata}
+ELASTIC_OPTIONS = ("lazy", "idle_timeout", "autoscale", "scale_down_after")  # A running model takes them.
 
 
 class SettingsError(Exception):
     """The configuration cannot be used. The message names the setting, where it came from and the remedy."""
+
+
+def install_command(extra: str) -> str:
+    """The remedy for a setting that needs an optional part. A bare `pip` may be another environment's."""
+    return f"{shlex.quote(sys.executable)} -m pip install 'relight[{extra}]'"
 
 
 def _device(text: str) -> str:
@@ -88,13 +101,26 @@ HttpAddress = Annotated[str, AfterValidator(lambda text: str(Address.parse(text)
 GrpcAddress = Annotated[str, AfterValidator(_host_and_port)]
 
 
-MAX_PROCESSES = 64
-
-
 class _Section(BaseModel):
     model_config = ConfigDict(
         extra="forbid", frozen=True, protected_namespaces=(), allow_inf_nan=False, str_strip_whitespace=True
     )
+
+
+def with_options(base: type[BaseModel], *, toml: bool) -> Any:
+    """Extend `base` with the options of a `[[models]]` table, or with those that only an archive sets."""
+    added: dict[str, Any] = {
+        name: (_limited(field.type, field.metadata["limits"]) | None, None)
+        for name, field in OPTIONS.items()
+        if field.metadata["toml"] == toml
+    }
+    return create_model("Options", __base__=base, **added)
+
+
+def _limited(kind: Any, limits: dict[str, Any]) -> Any:
+    if get_origin(kind) is tuple:
+        return list[_limited(get_args(kind)[0], limits)]  # type: ignore[misc]
+    return Annotated[kind, Field(**limits)]
 
 
 _SpecOptions: Any = with_options(_Section, toml=True)
@@ -119,6 +145,48 @@ class ModelSettings(ModelOptions):
     weights: Path | None = None
     model_file: Path | None = None
     config: dict[str, Any] = {}  # Merged over model-config.yaml, for the handler to read.
+
+
+class Split(_Section):
+    """How a model's versions share its requests: a `[traffic.NAME]` table, or `PUT /traffic/NAME`."""
+
+    model_config = ConfigDict(coerce_numbers_to_str=True)
+
+    # By version, in any unit. With none, the default version answers everything.
+    weights: dict[str, Annotated[float, Field(ge=0, le=10**9)]] = {}
+    shadow: Annotated[str, Field(min_length=1)] | None = None  # It gets copies, and its answers are dropped.
+
+    @field_validator("weights", mode="before")
+    @classmethod
+    def _join_dotted(cls, weights: Any) -> Any:
+        """TOML reads `1.0 = 90` as a table within a table."""
+        for _ in range(8):
+            if isinstance(weights, dict):
+                weights = dict(pair for key, value in weights.items() for pair in _one_level(key, value))
+        return weights
+
+    @model_validator(mode="after")
+    def _makes_sense(self) -> Self:
+        if not (self.weights or self.shadow):
+            raise ValueError("give weights, a shadow, or both")
+        if self.weights and not any(self.weights.values()):
+            raise ValueError("at least one weight must be above 0")
+        if self.weights.get(self.shadow or ""):
+            raise ValueError(f"version {self.shadow} cannot both have a weight and be the shadow")
+        return self
+
+    def without(self, version: str) -> "Split | None":
+        weights = {each: weight for each, weight in self.weights.items() if each != version}
+        shadow = None if self.shadow == version else self.shadow
+        if any(weights.values()):
+            return Split(weights=weights, shadow=shadow)
+        return Split(shadow=shadow) if shadow else None
+
+
+def _one_level(key: str, value: Any) -> list[tuple[str, Any]]:
+    if isinstance(value, dict) and value:
+        return [(f"{key}.{inner}", each) for inner, each in value.items()]
+    return [(key, value)]
 
 
 class Settings(_Section):
@@ -236,6 +304,13 @@ class DefaultChoice(_Section):
 
     version: str
     configuration: str  # A digest of what the configuration then said about the model.
+
+
+class TrafficChoice(BaseModel):
+    """A split that the API set or ended, with what the configuration said at the time."""
+
+    split: Split | None = None
+    configured: Split | None = None
 
 
 class SnapshotNotes(_Section):

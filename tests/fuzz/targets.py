@@ -18,8 +18,8 @@ from app.archives.unpack import Limits, unpack
 from app.config.address import Address
 from app.config.load import load_settings
 from app.config.settings import Settings, SettingsError
+from app.config.torchserve.files import format_properties, parse_properties
 from app.config.torchserve.load import load_properties
-from app.config.torchserve.properties import format_properties, parse_properties
 from app.http.forms import MAX_FIELDS, parse_form
 from app.metrics.declared import read_declared
 from app.sources import urls

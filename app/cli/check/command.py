@@ -11,7 +11,7 @@ from typer import Argument, Option
 from app.cli import targets as shared
 from app.cli.output.terminal import console, fail, plain, warn
 from app.config.export import to_toml
-from app.config.exposure import exposure_warnings
+from app.config.listen import exposure_warnings
 from app.config.settings import Settings, SettingsError, TorchServeSettings
 from app.config.validate import validate
 

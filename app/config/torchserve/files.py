@@ -1,17 +1,18 @@
-"""Which properties file a start reads, and the snapshots among them."""
+"""Java's properties files: their syntax, which one a start reads, and the snapshots among them."""
 
 import contextlib
 import hashlib
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import javaproperties
 from pydantic import ValidationError
 
 from app.config.files import read_text
 from app.config.settings import SECRETS, SettingsError, SnapshotNotes, TorchServeSettings
 from app.config.torchserve import model_json
-from app.config.torchserve.properties import parse_properties
 from app.config.torchserve.restrictions import PROTECTIONS
 from app.config.validate import validate
 
@@ -36,6 +37,22 @@ class StartProperties:
     notes: SnapshotNotes = field(default_factory=SnapshotNotes)
     withheld: list[str] = field(default_factory=list)  # Its switches that were on, and are not restored.
     warnings: list[str] = field(default_factory=list)
+
+
+def parse_properties(text: str) -> dict[str, str]:
+    """The last duplicate wins. Unlike in Java, spaces around a line count for nothing. Raises ValueError."""
+    if "\0" in text:  # Any other text is valid, so a binary file would read as unknown keys.
+        raise ValueError("this is not a text file; save it as UTF-8")
+    lines = [line.strip() for line in re.split(r"\r\n?|\n", text)]
+    try:
+        return {key: value.strip() for key, value in javaproperties.loads("\n".join(lines)).items()}
+    except javaproperties.InvalidUEscapeError as error:
+        number = next((n for n, line in enumerate(lines, 1) if error.escape in line), len(lines))
+        raise ValueError(f"line {number} has a malformed \\uXXXX escape; write a backslash as \\\\") from None
+
+
+def format_properties(properties: Mapping[str, str]) -> str:
+    return javaproperties.dumps(properties, timestamp=False)
 
 
 def read_properties(file: Path) -> dict[str, str]:
@@ -100,11 +117,8 @@ def _read_snapshot(file: Path) -> dict[str, str]:
     if "model_snapshot" not in properties:
         raise SettingsError("it has no model_snapshot")
     models, workflows = model_json.read_snapshot(properties["model_snapshot"], [])
-    validate(
-        TorchServeSettings,
-        {"models": models, "snapshot_workflows": workflows, "snapshot_dir": file.parent},
-        {},
-    )
+    values = {"models": models, "snapshot_workflows": workflows, "snapshot_dir": file.parent}
+    validate(TorchServeSettings, values, {})
     return properties
 
 

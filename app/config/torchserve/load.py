@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from app.config.environment import REFERENCE, from_text, read_environment
-from app.config.exposure import open_to_the_network
+from app.config.listen import open_to_the_network
 from app.config.paths import absolute, anchor
 from app.config.settings import SECRETS, Settings, SettingsError, SnapshotNotes, TorchServeSettings
 from app.config.torchserve import files

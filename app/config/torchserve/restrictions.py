@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from app.config.address import join_host_port
-from app.config.exposure import is_local
+from app.config.listen import is_local
 from app.config.settings import Settings
 from app.config.torchserve.translate import GUARDS, KNOWN_KEYS, switch
 from app.config.validate import nearest

@@ -8,8 +8,7 @@ from typing import Any
 
 from app.config.address import join_host_port
 from app.config.environment import from_text, kinds_of
-from app.config.extras import install_command
-from app.config.settings import Settings, SettingsError
+from app.config.settings import Settings, SettingsError, install_command
 from app.config.torchserve import model_json
 from app.config.validate import suggest_key
 

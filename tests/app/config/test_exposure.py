@@ -2,7 +2,7 @@ import sys
 
 import pytest
 
-from app.config.exposure import exposure_warnings
+from app.config.listen import exposure_warnings
 from app.config.settings import Settings
 
 ANYWHERE = "http://0.0.0.0:8081"

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from app.config.torchserve.properties import format_properties, parse_properties
+from app.config.torchserve.files import format_properties, parse_properties
 
 
 @pytest.mark.parametrize(
