@@ -47,7 +47,8 @@ def pytest_collection_modifyitems(items):
 
 
 def pytest_runtest_teardown():
-    """A handler switches gradients off for its worker's thread, which may have been the test's own."""
+    """A handler that loads in the test's own thread leaves its model file imported, and gradients off."""
+    sys.modules.pop("model", None)
     if torch := sys.modules.get("torch"):
         torch.set_grad_enabled(True)
 

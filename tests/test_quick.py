@@ -31,6 +31,9 @@ SAMPLES = """
         with harness.Server():
             assert False
 
+    def test_with_a_check():
+        subprocess.run(["relight", "check"], check=True)
+
     def test_with_a_hidden_server():
         code = "import socket; s = socket.create_server(('127.0.0.1', 0)); print(s.getsockname()[1]); input()"
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
@@ -44,6 +47,6 @@ def test_a_test_that_needs_a_server_is_left_out_and_one_that_hides_a_server_fail
     command = [sys.executable, "-m", "pytest", "-p", "tests.support.quick", "--quick", "--tb=line"]
     env = {"PYTHONPATH": ROOT, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
     output = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True).stdout
-    assert "1 failed, 2 passed, 2 with a server, left out" in output
+    assert "1 failed, 2 passed, 3 with a server, left out" in output
     assert "FAILED test_samples.py::test_with_a_hidden_server" in output
     assert "This test started a server" in output

@@ -1,11 +1,15 @@
 """`pytest --quick` runs the tests that need no server, and finds them without a marker or a list.
 
 A test's server gets its port from `free_ports`, so a test that asks for one is left out at that moment.
+So is one that runs `relight check`, which is a server without its ports: a process with workers of its own.
 A test that reaches a server in some other way fails, so that it cannot make the quick run slow unnoticed.
 """
 
 import contextlib
+import functools
 import socket
+import subprocess
+from pathlib import Path
 
 import psutil
 import pytest
@@ -22,6 +26,7 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if config.getoption("quick"):
         harness.free_ports = leave_out
+        subprocess.run = functools.partial(run_unless_a_check, subprocess.run)
         socket.socket.connect = connect_unless_to_a_server
 
 
@@ -35,6 +40,13 @@ def pytest_report_teststatus(report):
 
 def leave_out(_count):
     pytest.skip(REASON)
+
+
+def run_unless_a_check(run, args, **options):
+    match args:
+        case [program, "check", *_] if Path(program).name == "relight":
+            pytest.skip(REASON)
+    return run(args, **options)
 
 
 def connect_unless_to_a_server(sock, address):
