@@ -52,7 +52,10 @@ class App(Starlette):
             self.state.server = server = self._new_server(settings, monitor)
             if host_is_exposed():
                 server.exposed |= server.surfaces
-            async with server.running(), self._other_ports(server):
+            async with server.running(), contextlib.AsyncExitStack() as other_ports:
+                if not isinstance(server, Follower):
+                    await other_ports.enter_async_context(grpc_listeners(server))
+                    await other_ports.enter_async_context(extra_listeners(self, server.settings))
                 server.spawn("collector", pace_the_collector)
                 server.spawn("bottleneck", notice_a_busy_loop, settings)
                 with draining_on_signals(server):
@@ -66,14 +69,6 @@ class App(Starlette):
         server = (Follower if self._slot.index else Owner)(settings, monitor, self._slot)
         self.router.routes = [*server.adapt(ROUTES)]
         return server
-
-    @contextlib.asynccontextmanager
-    async def _other_ports(self, server: Server) -> AsyncIterator[None]:
-        async with contextlib.AsyncExitStack() as stack:
-            if not isinstance(server, Follower):
-                await stack.enter_async_context(grpc_listeners(server))
-                await stack.enter_async_context(extra_listeners(self, server.settings))
-            yield
 
 
 def create_app(settings: Settings | None = None) -> App:

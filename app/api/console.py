@@ -8,7 +8,7 @@ from urllib.parse import quote
 from starlette.requests import Request
 from starlette.responses import FileResponse, PlainTextResponse, RedirectResponse, Response
 
-from app.api.openapi.models import operation_for
+from app.api.openapi import operation_for
 from app.config.address import Address
 from app.config.listen import Surface
 from app.http.parameters import may_see_secrets

@@ -4,8 +4,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from app.api.inference import answer, find_work
-from app.http import compression
-from app.http.bodies import read_body, read_fields
+from app.http.bodies import CODINGS, compress, read_body, read_fields
 from app.http.forms import media_type_of
 from app.http.parameters import model_in
 from app.http.responses import WholeReply, json_response
@@ -63,8 +62,8 @@ async def _run(request: Request, operation: Operation) -> Response:
     # Only for a client that asks for one coding by name. Most list several whether or not they care.
     coding = request.headers.get("accept-encoding", "").strip().lower()
     has_body = isinstance(response, WholeReply) and response.body
-    if coding in compression.CODINGS and has_body and "content-encoding" not in response.headers:
-        response.body = await compression.compress(bytes(response.body), coding)
+    if coding in CODINGS and has_body and "content-encoding" not in response.headers:
+        response.body = await compress(bytes(response.body), coding)
         response.headers.update({"content-encoding": coding, "content-length": str(len(response.body))})
     return response
 

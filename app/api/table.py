@@ -7,21 +7,9 @@ from typing import Any
 from starlette.requests import Request
 from starlette.responses import Response
 
-from app.api import (
-    console,
-    health,
-    inference,
-    kserve,
-    management,
-    oip,
-    openapi,
-    sagemaker,
-    traffic,
-    workflows,
-)
+from app.api import console, health, inference, kserve, management, oip, openapi, sagemaker, workflows
 from app.api.clients import cohere, huggingface, openai, tei
 from app.api.clients.endpoint import with_body
-from app.api.clients.openai import audio, completions, embeddings
 from app.config.listen import Surface
 from app.http.bodies import read_body, read_fields
 from app.http.routing import Endpoint
@@ -68,10 +56,10 @@ ROUTES: list[Endpoint] = [
     _use("GET", "/v2", oip.server_metadata),
     _use("GET", "/v2/health/live", oip.server_live, access=Access.PING),
     _use("GET", "/v2/health/ready", oip.server_ready, access=Access.PING),
-    _openai("POST", "/v1/chat/completions", with_body(completions.chat)),
-    _openai("POST", "/v1/completions", with_body(completions.complete)),
-    _openai("POST", "/v1/embeddings", with_body(embeddings.embed)),
-    _openai("POST", "/v1/audio/transcriptions", with_body(audio.transcribe, read_fields)),
+    _openai("POST", "/v1/chat/completions", with_body(openai.chat)),
+    _openai("POST", "/v1/completions", with_body(openai.complete)),
+    _openai("POST", "/v1/embeddings", with_body(openai.embed)),
+    _openai("POST", "/v1/audio/transcriptions", with_body(openai.transcribe, read_fields)),
     *(route("GET", "/v1/models", openai.list_models) for route in (_read, _use)),
     _use(_UPLOAD, f"/v1/models/{_NAME}:predict", kserve.predict),
     _use(_UPLOAD, f"/v1/models/{_NAME}:explain", kserve.explain),
@@ -90,9 +78,9 @@ ROUTES: list[Endpoint] = [
     _change("DELETE", f"/models/{_VERSION}", management.unregister_model),
     _change("PUT", f"/models/{_VERSION}/set-default", management.set_default_version),
     _change("GET", "/token", management.renew_token, access=Access.TOKEN),
-    _read("GET", f"/traffic/{_NAME}", traffic.describe_traffic),
-    _change("PUT", f"/traffic/{_NAME}", traffic.split_traffic),
-    _change("DELETE", f"/traffic/{_NAME}", traffic.end_split),
+    _read("GET", f"/traffic/{_NAME}", management.describe_traffic),
+    _change("PUT", f"/traffic/{_NAME}", management.split_traffic),
+    _change("DELETE", f"/traffic/{_NAME}", management.end_split),
     _use(_ANY, "/wfpredict/{workflow_name}", workflows.predict),
     _read("GET", "/workflows", workflows.list_workflows),
     _change("POST", "/workflows", workflows.register_workflow),
@@ -123,7 +111,7 @@ ROUTES: list[Endpoint] = [
     _use(_ANY, f"/{_NAME}/predict", inference.predict),
     _use(_ANY, f"/{_VERSION}/predict", inference.predict),
     # These are last, since /hf/predict is the route above for a model called "hf".
-    _hugging_face("POST", f"{_HF}/v1/chat/completions", with_body(completions.chat)),
+    _hugging_face("POST", f"{_HF}/v1/chat/completions", with_body(openai.chat)),
     _hugging_face("GET", f"{_HF}/info", tei.info),
     _hugging_face("GET", f"{_HF}/health", huggingface.health),
     _hugging_face("POST", _HF, with_body(huggingface.infer, read_body)),

@@ -6,7 +6,7 @@ from encodings import aliases, normalize_encoding
 from python_multipart.multipart import parse_options_header
 from starlette.requests import Request
 
-from app.http.compression import decompress
+from app.http.bodies import decompress
 from app.http.forms import refuse_repeats
 from ts._rows import PAYLOAD_NAMES
 from workers.errors import BadRequest

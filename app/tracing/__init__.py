@@ -22,8 +22,7 @@ def open_tracer(environ: Mapping[str, str]) -> "Tracer | None":
     if is_off or not any(map(said.get, _TURN_IT_ON)):
         return None
     try:
-        from app.tracing.provider import new_provider
-        from app.tracing.spans import Tracer
+        from app.tracing.spans import Tracer, new_provider
 
         return Tracer(new_provider(said))
     except ImportError as error:

@@ -6,16 +6,21 @@ A request carries its span to its pool in a `traceparent` header, which its hand
 import threading
 import time
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from importlib.metadata import entry_points
 from typing import Any
 
 from opentelemetry import propagate, trace
 from opentelemetry.context import Context
+from opentelemetry.sdk.resources import SERVICE_NAME, SERVICE_VERSION, Resource
 from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from opentelemetry.trace import Link, Span, SpanKind, StatusCode
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
+from app.config.extras import install_command
+from app.config.settings import SettingsError
 from app.tracing.records import RequestRecord
 from workers import __version__, clock
 from workers.job import Job
@@ -28,6 +33,7 @@ FLUSH_TIMEOUT_S = 2.0
 
 _W3C = TraceContextTextMapPropagator()
 _INNER = ("call", "node")
+_OTLP = {"http/protobuf": "otlp_proto_http", "grpc": "otlp_proto_grpc"}
 
 
 class Tracer:
@@ -41,9 +47,8 @@ class Tracer:
         ours: dict[str, str] = {}
         _W3C.inject(ours, trace.set_span_in_context(self._span_of(record)))
         headers = [header for header in request.headers if header[0] not in (b"traceparent", b"tracestate")]
-        return replace(
-            request, headers=headers + [(name.encode(), text.encode()) for name, text in ours.items()]
-        )
+        headers += [(name.encode(), text.encode()) for name, text in ours.items()]
+        return replace(request, headers=headers)
 
     def finish(self, record: RequestRecord, status: int) -> None:
         """Only a request for a model is traced, so that probes and scrapes do not bury those."""
@@ -118,9 +123,8 @@ class Tracer:
     def _add(
         self, name: str, parent: Span, started: float, ended: float, error: str = "", **more: Any
     ) -> Span:
-        span = self._tracer.start_span(
-            name, trace.set_span_in_context(parent), start_time=_ns(started), **more
-        )
+        context = trace.set_span_in_context(parent)
+        span = self._tracer.start_span(name, context, start_time=_ns(started), **more)
         if error:
             span.set_status(StatusCode.ERROR, error)
         span.end(_ns(ended))
@@ -137,3 +141,28 @@ def _attributes_of(spec: ModelSpec | None) -> dict[str, str]:
 
 def _ns(monotonic_s: float) -> int:
     return time.time_ns() - time.monotonic_ns() + int(monotonic_s * 1e9)
+
+
+def new_provider(said: Mapping[str, str]) -> TracerProvider:
+    """Where spans go. The SDK reads the sampler, the resource, the limits and the endpoint for itself.
+
+    It is not made the global provider, which belongs to the app that mounts ours, or to a handler.
+    """
+    resource = Resource.create()
+    if str(resource.attributes[SERVICE_NAME]).startswith("unknown_service"):
+        resource = resource.merge(Resource({SERVICE_NAME: "relight", SERVICE_VERSION: __version__}))
+    provider = TracerProvider(resource=resource, shutdown_on_exit=False)
+    for name in map(str.strip, (said.get("OTEL_TRACES_EXPORTER") or "otlp").split(",")):
+        exporter = _otlp(said) if name == "otlp" else name
+        if not (found := entry_points(group="opentelemetry_traces_exporter", name=exporter)):
+            raise SettingsError(f"there is no exporter {name!r}. For otlp, run: {install_command('tracing')}")
+        # Its thread sends the spans, and its queue drops them when it is full.
+        provider.add_span_processor(BatchSpanProcessor(next(iter(found)).load()()))
+    return provider
+
+
+def _otlp(said: Mapping[str, str]) -> str:
+    protocol = said.get("OTEL_EXPORTER_OTLP_TRACES_PROTOCOL") or said.get("OTEL_EXPORTER_OTLP_PROTOCOL")
+    if protocol and protocol not in _OTLP:
+        raise SettingsError(f"the OTLP protocol must be {' or '.join(_OTLP)}, not {protocol!r}")
+    return _OTLP[protocol or "http/protobuf"]

@@ -1,4 +1,4 @@
 """Other servers' APIs, so that their clients work unchanged. They reach any model that declares its task.
 
-`openai/`, `huggingface/`, `cohere.py` and `tei.py` each put one client's format around `app.service.tasks`.
+Each module but `endpoint.py` and `forms.py` puts one client's format around `app.service.tasks`.
 """

@@ -6,9 +6,8 @@ from pydantic import Field, PositiveInt
 from starlette.requests import Request
 from starlette.responses import Response
 
-from app.api.clients.endpoint import find
+from app.api.clients.endpoint import find, reply
 from app.api.clients.forms import ClientForm, parse
-from app.api.clients.replies import reply
 from app.service.tasks import BadParameter, TaskModel
 from workers.description import Json
 from workers.errors import ServingError
@@ -57,13 +56,10 @@ def _text(index: int, document: Any, fields: list[str]) -> str:
 def _check_cut(model: TaskModel, most: int | None, texts: list[str]) -> None:
     """A model cuts documents at its own length, so only a limit that would cut nothing more can be kept."""
     own = model.description.max_input_tokens
-    if (
-        most is None
-        or (own and own <= most)
-        or all(len(text.encode(errors="replace")) <= most for text in texts)
-    ):
+    if most is None or (own and own <= most):
         return
-    raise BadParameter("max_tokens_per_doc", "this server cuts documents only at the model's own length")
+    if any(len(text.encode(errors="replace")) > most for text in texts):
+        raise BadParameter("max_tokens_per_doc", "this server cuts documents only at the model's own length")
 
 
 def error_document(error: ServingError) -> Json:

@@ -1,17 +1,30 @@
-"""What these routes share: finding their model, and work that stops when the client leaves."""
+"""What these routes share: finding their model, stopping when the client leaves, and writing the reply."""
 
+import base64
 import functools
-from collections.abc import Awaitable, Callable
-from typing import Any
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from typing import TYPE_CHECKING, Any
 
+import anyio.lowlevel
+import orjson
 from starlette.requests import Request
 from starlette.responses import Response
 
 from app.http.bodies import read_json
 from app.http.disconnects import unless_client_leaves
+from app.http.responses import StreamedReply
 from app.http.routing import path_of, server_of
 from app.service.tasks import TaskModel, find_for_task
 from workers import messages
+from workers.formats import codec
+from workers.messages import Headers
+
+if TYPE_CHECKING:
+    import numpy as np
+
+_ROWS_AT_ONCE = 64
+# Without the second, nginx would hold the events back until its buffer is full.
+_EVENT_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"x-accel-buffering", b"no")]
 
 
 def with_body(
@@ -32,3 +45,23 @@ def find(request: Request, name: str | None, *tasks: str) -> Awaitable[TaskModel
     scope = request.scope
     caller = messages.Request(scope["relight.id"], [], scope["headers"], path=path_of(scope).lstrip("/"))
     return find_for_task(server_of(request).predictions, caller, name, *tasks)
+
+
+def reply(document: Any, headers: Headers | None = None) -> Response:
+    response = Response(codec.compact(document), media_type=codec.JSON)
+    response.raw_headers += headers or ()
+    return response
+
+
+async def event_stream(events: AsyncGenerator[bytes, None], model: TaskModel) -> Response:
+    return StreamedReply(await anext(events), events, model.model.spec, _EVENT_HEADERS.copy())
+
+
+async def encode_rows(rows: "np.ndarray", *, in_base64: bool = False) -> list[orjson.Fragment]:
+    """Each row as JSON, a few at a time: writing millions of numbers at once would hold up every client."""
+    encoded = []
+    for index, row in enumerate(rows, 1):
+        encoded.append(orjson.Fragment(codec.compact(base64.b64encode(row).decode() if in_base64 else row)))
+        if index % _ROWS_AT_ONCE == 0:
+            await anyio.lowlevel.checkpoint()
+    return encoded

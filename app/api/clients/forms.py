@@ -2,18 +2,13 @@
 
 from typing import Any, ClassVar, TypeVar
 
-from pydantic import BeforeValidator, ValidationError, model_validator
+from pydantic import ValidationError, model_validator
 
 from app.service.tasks import BadParameter
 from workers.errors import BadRequest
 from workers.formats import codec
 from workers.hub.forms import Form
 from workers.hub.generation.form import GenerationSettings
-
-# What OpenAI's clients say about the caller. None of it bears on the answer.
-CALLER_DETAILS = {"user", "metadata", "service_tier", "safety_identifier", "prompt_cache_key"}
-
-_NOT_SUPPORTED = "this server does not support it"
 
 
 class ClientForm(Form):
@@ -54,16 +49,6 @@ class GenerationForm(ClientForm, GenerationSettings):
 F = TypeVar("F", bound=ClientForm)
 
 
-def not_token_ids(hint: str = "") -> BeforeValidator:
-    def check(value: Any) -> Any:
-        if isinstance(value, list) and value and isinstance(value[0], int | list):
-            problem = "send text, since token ids from another tokenizer mean nothing to this model"
-            raise ValueError(f"{problem}. {hint}" if hint else problem)
-        return value
-
-    return BeforeValidator(check)
-
-
 def parse(form: type[F], values: dict[str, Any]) -> F:
     try:
         return form.model_validate(values)
@@ -72,7 +57,7 @@ def parse(form: type[F], values: dict[str, Any]) -> F:
     found = next((each for each in problems if each["type"] == "extra_forbidden"), problems[0])
     name, problem = ".".join(map(str, found["loc"])), found["msg"].removeprefix("Value error, ")
     if found["type"] == "extra_forbidden":
-        problem = _NOT_SUPPORTED
+        problem = "this server does not support it"
         if values_taken := [value for value in form.ONLY.get(name, ()) if value not in ([], {}, "")]:
             problem = f"this server supports only {b' or '.join(map(codec.compact, values_taken)).decode()}"
     raise BadParameter(name, problem) if name else BadRequest(problem)

@@ -6,9 +6,8 @@ from pydantic import PositiveInt
 from starlette.requests import Request
 from starlette.responses import Response
 
-from app.api.clients.endpoint import find
+from app.api.clients.endpoint import encode_rows, find, reply
 from app.api.clients.forms import ClientForm, parse
-from app.api.clients.replies import encode_rows, reply
 from app.http.routing import server_of
 from app.service.tasks import Reported, hub_name
 from workers import __version__

@@ -1,7 +1,9 @@
 """What every call passes through: its id, its key, its messages, counting, and errors."""
 
 import asyncio
+import contextlib
 import logging
+import weakref
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, NamedTuple
 from urllib.parse import unquote
@@ -18,11 +20,12 @@ from app.server import Server
 from app.service.access import Access
 from app.tracing.records import RequestRecord, current_record
 from workers import clock
-from workers.errors import BadRequest, ClientLeft, ServingError, TimedOut
+from workers.errors import BadRequest, ClientLeft, ServingError, TimedOut, Unavailable
 from workers.hub import cut_headers
 from workers.messages import Headers, Reply
 
 log = logging.getLogger("relight.grpc")
+MAX_UNANSWERED = 32  # Requests of one call that streams them. Past it nothing more is read.
 
 
 class Method(NamedTuple):
@@ -100,18 +103,15 @@ class Rpc:
         return self.server.predictions.new_record("gRPC", self._route.name, self.headers)
 
     def all_trailers(self) -> list[tuple[str, str]]:
-        return [
-            (name.decode(), value.decode()) for name, value in self.record.reply_headers()
-        ] + self.trailers
+        own = [(name.decode(), value.decode()) for name, value in self.record.reply_headers()]
+        return own + self.trailers
 
     def tell_of_cuts(self, reply: Reply) -> None:
         """Say in the trailers what HTTP says in headers: that an input was cut, and why a text ended."""
         self.trailers += trailers_of(cut_headers([reply]))
 
     async def find_model(self, request: Message) -> Model:
-        if not request.model_name:
-            raise BadRequest("The request names no model")
-        return await self.server.predictions.find(request.model_name, request.model_version or None)
+        return await self.server.predictions.find(*model_in(request))
 
     async def read(self) -> bytes | None:
         """The next message, or None once the client has sent its last."""
@@ -179,3 +179,62 @@ class Rpc:
         client = (host, port) if port.isdigit() else None
         call = {"method": "gRPC", "path": "/".join(self._route.name.rsplit(".", 1)), "http_version": "2.0"}
         return call | {"client": client, "relight.arrived": self.record.arrived}
+
+
+def model_in(request: Message) -> tuple[str, str | None]:
+    if not request.model_name:
+        raise BadRequest("The request names no model")
+    return request.model_name, request.model_version or None
+
+
+async def answer_each(
+    call: Rpc,
+    lane_of: Callable[[Message], str | None],
+    answer: Callable[[Rpc, Message, str], Awaitable[None]],
+    refusal: Callable[[Message | None, ServingError], Fields],
+) -> None:
+    """Serve a call on which both sides stream, until the client has sent its last or the server closes.
+
+    Requests in one lane run one after another, in order. Lanes overlap, so they can share a batch, and
+    `lane_of` gives None for a request that need not wait for any other. `answer` sends the replies to a
+    request, and is given its id. A failure ends nothing: `refusal` is the reply to that request, or to None
+    for an unreadable one.
+    """
+    room = anyio.Semaphore(MAX_UNANSWERED)
+    locks: weakref.WeakValueDictionary[str, anyio.Lock] = weakref.WeakValueDictionary()  # By lane.
+
+    async def serve(request: Message | BadRequest, lane: str | None) -> None:
+        async with contextlib.nullcontext() if lane is None else locks.setdefault(lane, anyio.Lock()):
+            current_record.set(record := call.new_record())  # Each request has a task of its own.
+            status = ClientLeft.status
+            try:
+                if isinstance(request, BadRequest):
+                    raise request
+                await answer(call, request, record.id)
+                status = 200
+            except Exception as raised:
+                error = call.explain(raised, record.id)
+                status = error.status
+                with contextlib.suppress(ClientLeft):
+                    await call.send(refusal(None if request is raised else request, error))
+            finally:
+                call.count(status, record)
+        room.release()
+
+    async def stop_reading_on_closing() -> None:
+        await call.closing.wait()
+        reading.cancel_scope.cancel()
+
+    async with anyio.create_task_group() as serving, anyio.create_task_group() as reading:
+        reading.start_soon(stop_reading_on_closing)
+        while True:
+            await room.acquire()
+            if (data := await call.read()) is None:
+                reading.cancel_scope.cancel()
+                return
+            try:
+                request = call.decode(data)
+                serving.start_soon(serve, request, lane_of(request))
+            except BadRequest as error:
+                serving.start_soon(serve, error, "")
+    raise Unavailable("The server is shutting down")

@@ -1,8 +1,7 @@
 """TorchServe's inference service."""
 
 from app.api.grpc import schema
-from app.api.grpc.calls import Method, Rpc, Service
-from app.api.grpc.duplex import Duplex
+from app.api.grpc.calls import Method, Rpc, Service, answer_each
 from app.api.grpc.errors import code_of, details_of
 from app.api.grpc.schema import Fields, Message
 from app.http.forms import MAX_FIELDS
@@ -40,7 +39,7 @@ async def stream_replies(call: Rpc, request: Message) -> None:
 
 
 async def stream_both_ways(call: Rpc) -> None:
-    await Duplex(call, lane_of=lambda request: request.sequence_id, answer=_answer, refusal=_refusal).run()
+    await answer_each(call, lambda request: request.sequence_id, _answer, _refusal)
 
 
 async def _answer(call: Rpc, request: Message, request_id: str) -> None:

@@ -9,7 +9,7 @@ from typing import Literal
 import anyio
 import grpc
 
-from app.api.grpc import health, inference, management, oip, reflection
+from app.api.grpc import inference, management, oip, standard
 from app.api.grpc.calls import BoundMethod, Service
 from app.config.address import Address
 from app.config.settings import Settings, SettingsError
@@ -74,18 +74,14 @@ def _add_services(
     listener: grpc.aio.Server, services: list[Service], server: Server, closing: anyio.Event
 ) -> None:
     names = [name for service in services for name in (service.name, *service.aliases)]
-    services = [*services, health.service(names)]
-    for service in [*services, reflection.service([each.name for each in services])]:
+    services = [*services, standard.health(names)]
+    for service in [*services, standard.reflection([each.name for each in services])]:
         handlers = {
             name: BoundMethod(server, closing, f"{service.name}.{name}", method).handler()
             for name, method in service.methods.items()
         }
-        listener.add_generic_rpc_handlers(
-            [
-                grpc.method_handlers_generic_handler(name, handlers)
-                for name in (service.name, *service.aliases)
-            ]
-        )
+        for name in service.name, *service.aliases:
+            listener.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(name, handlers)])
 
 
 def _open_port(

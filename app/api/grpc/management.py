@@ -4,7 +4,7 @@ from typing import Any
 
 from google.protobuf.unknown_fields import UnknownFieldSet
 
-from app.api.grpc.calls import Method, Rpc, Service
+from app.api.grpc.calls import Method, Rpc, Service, model_in
 from app.api.grpc.schema import Fields, Message
 from app.service import management
 from app.service.access import Access
@@ -21,7 +21,7 @@ async def list_models(call: Rpc, request: Message) -> Fields:
 async def describe_model(call: Rpc, request: Message) -> Fields:
     documents = await management.describe(
         call.server.registry,
-        *_model_in(request),
+        *model_in(request),
         customized=request.customized,
         secrets=_may_see_secrets(call),
     )
@@ -39,12 +39,12 @@ async def scale_model(call: Rpc, request: Message) -> Fields:
     _refuse_unknown_fields(request)
     # Zero and unset look alike. A client that names only a maximum wants workers, as in TorchServe.
     asked = Scaling.parse({"min_worker": 1 if request.max_worker else 0, **_given(request)})
-    return {"msg": (await management.scale(call.server.registry, *_model_in(request), asked)).sentence}
+    return {"msg": (await management.scale(call.server.registry, *model_in(request), asked)).sentence}
 
 
 async def set_default_version(call: Rpc, request: Message) -> Fields:
     _refuse_unknown_fields(request)
-    name, version = _model_in(request)
+    name, version = model_in(request)
     if version is None:
         raise BadRequest("The request names no model_version")
     return {"msg": (await management.set_default(call.server.registry, name, version)).sentence}
@@ -53,7 +53,7 @@ async def set_default_version(call: Rpc, request: Message) -> Fields:
 async def unregister_model(call: Rpc, request: Message) -> Fields:
     management.check_model_api(call.server.registry)
     _refuse_unknown_fields(request)
-    return {"msg": (await management.unregister(call.server.registry, *_model_in(request))).sentence}
+    return {"msg": (await management.unregister(call.server.registry, *model_in(request))).sentence}
 
 
 def _refuse_unknown_fields(request: Message) -> None:
@@ -65,12 +65,6 @@ def _refuse_unknown_fields(request: Message) -> None:
 def _given(request: Message) -> dict[str, Any]:
     """The fields that are not zero or empty."""
     return {field.name: value for field, value in request.ListFields()}
-
-
-def _model_in(request: Message) -> tuple[str, str | None]:
-    if not request.model_name:
-        raise BadRequest("The request names no model")
-    return request.model_name, request.model_version or None
 
 
 def _may_see_secrets(call: Rpc) -> bool:

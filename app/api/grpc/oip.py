@@ -1,21 +1,43 @@
-"""The Open Inference Protocol (v2). What it shares with the REST routes is in `app.service.oip`."""
+"""The Open Inference Protocol (v2). What it shares with the REST routes is in `app.service.oip`.
 
+Workers read and write the protocol's binary form over HTTP, so messages are turned into that and back.
+"""
+
+import contextlib
+import math
+import struct
+from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
-from app.api.grpc.calls import Method, Rpc, Service
-from app.api.grpc.duplex import Duplex
+from app.api.grpc import schema
+from app.api.grpc.calls import Method, Rpc, Service, answer_each
 from app.api.grpc.errors import details_of
 from app.api.grpc.schema import Fields, Message
-from app.api.grpc.tensors import read_parameters, read_reply, read_request, response_fields
 from app.registry.model import Model
 from app.service import oip as oip_service
 from app.service.access import Access
 from app.service.predictions import checked
 from app.tracing.records import current_record
 from workers.errors import BadRequest, ModelNotFound, ServingError
-from workers.formats import oip
+from workers.formats import codec, oip
+from workers.formats.oip import CODES, MAX_TENSORS, Tensor
 from workers.handling import envelopes
 from workers.messages import Field, Reply, Request
+
+_InferParameter = schema.message_class("inference.InferParameter")
+
+# Each datatype's field in `contents`.
+_CONTENTS = {
+    "BOOL": "bool_contents",
+    **dict.fromkeys(["INT8", "INT16", "INT32"], "int_contents"),
+    "INT64": "int64_contents",
+    **dict.fromkeys(["UINT8", "UINT16", "UINT32"], "uint_contents"),
+    "UINT64": "uint64_contents",
+    "FP32": "fp32_contents",
+    "FP64": "fp64_contents",
+    "BYTES": "bytes_contents",
+}
 
 
 async def server_live(call: Rpc, request: Message) -> Fields:
@@ -53,7 +75,7 @@ async def infer(call: Rpc, request: Message) -> Fields:
 
 
 async def stream_infer(call: Rpc) -> None:
-    await Duplex(call, lane_of=_sequence_of, answer=_answer, refusal=_refusal).run()
+    await answer_each(call, _sequence_of, _answer, _refusal)
 
 
 async def _answer(call: Rpc, request: Message, request_id: str) -> None:
@@ -94,6 +116,106 @@ def _sequence_of(request: Message) -> str | None:
 
 def _refusal(request: Message | None, error: ServingError) -> Fields:
     return {"error_message": details_of(error), "infer_response": {"id": request.id if request else ""}}
+
+
+def read_request(request: Message) -> oip.Message:
+    """Every input is raw, and every output is asked for raw. The worker checks shapes and sizes."""
+    inputs, raw = request.inputs, request.raw_input_contents
+    if not 0 < len(inputs) <= MAX_TENSORS or len(request.outputs) > MAX_TENSORS:
+        raise BadRequest(f"A request needs from 1 to {MAX_TENSORS} inputs, and may name as many outputs")
+    if any("shared_memory_region" in given.parameters for given in inputs):
+        raise BadRequest("Shared memory is not supported; send the tensors in the request")
+    if raw and (len(raw) != len(inputs) or any(given.contents.ListFields() for given in inputs)):
+        raise BadRequest("raw_input_contents must have one entry for each input, and no input any contents")
+    found = [
+        Tensor(given.name, given.datatype, list(given.shape), data, read_parameters(given.parameters))
+        for given, data in zip(inputs, raw or map(_packed, inputs), strict=True)
+    ]
+    outputs = {
+        each.name: read_parameters(each.parameters) | {"binary_data": True} for each in request.outputs
+    }
+    parameters = read_parameters(request.parameters) | {"binary_data_output": True}
+    return oip.Message(found, request.id, parameters, outputs)
+
+
+def read_parameters(parameters: Mapping[str, Message]) -> dict[str, Any]:
+    return {name: value for name in parameters for _, value in parameters[name].ListFields()}
+
+
+def read_reply(reply: Reply) -> oip.Message:
+    """With raw tensors. What is not the protocol's, such as a piece of a stream, is one BYTES element."""
+    if header_length := dict(reply.headers).get(oip.HEADER_LENGTH.encode()):
+        return _parsed(reply.body, header_length)
+    if b'"outputs"' in reply.body:  # A handler may write the protocol's JSON itself.
+        with contextlib.suppress(BadRequest, ValueError, TypeError):
+            return _parsed(reply.body, None)
+    whole = Tensor("output_0", "BYTES", [1], [reply.body])
+    return oip.Message([replace(whole, data=whole.raw())])
+
+
+def response_fields(message: oip.Message, *, typed: bool) -> Fields:
+    """`typed` asks for `contents`. It is all or none, so one FP16 or BF16 output makes every one raw."""
+    typed = typed and all(tensor.datatype in _CONTENTS for tensor in message.tensors)
+    outputs = [
+        {
+            "name": tensor.name,
+            "datatype": tensor.datatype,
+            "shape": tensor.shape,
+            "parameters": _parameter_fields(tensor.parameters),
+            "contents": {_CONTENTS[tensor.datatype]: _unpacked(tensor)} if typed else None,
+        }
+        for tensor in message.tensors
+    ]
+    return {
+        "model_name": message.model_name,
+        "model_version": message.model_version,
+        "id": message.id,
+        "parameters": _parameter_fields(message.parameters),
+        "outputs": outputs,
+        "raw_output_contents": [] if typed else [tensor.data for tensor in message.tensors],
+    }
+
+
+def _parsed(body: bytes, header_length: bytes | None) -> oip.Message:
+    message = oip.parse(*oip.split(body, header_length), "outputs")
+    return replace(message, tensors=[replace(tensor, data=tensor.raw()) for tensor in message.tensors])
+
+
+def _packed(given: Message) -> bytes:
+    name, datatype = f"The input {given.name!r:.80}", given.datatype
+    if datatype not in _CONTENTS:
+        raise BadRequest(
+            f"{name} has the datatype {datatype!r:.40}, and contents holds only {', '.join(_CONTENTS)}; "
+            "send FP16 and BF16 in raw_input_contents"
+        )
+    field = _CONTENTS[datatype]
+    if any(filled.name != field for filled, _ in given.contents.ListFields()):
+        raise BadRequest(f"{name} is {datatype}, so its values belong in {field}")
+    try:
+        return Tensor(given.name, datatype, [], list(getattr(given.contents, field))).raw()
+    except ValueError as error:
+        raise BadRequest(f"{name} holds a value that is not {datatype}: {error}") from None
+
+
+def _unpacked(tensor: Tensor) -> Any:
+    if tensor.datatype == "BYTES":
+        return tensor.strings()
+    return struct.unpack(f"<{math.prod(tensor.shape)}{CODES[tensor.datatype]}", tensor.raw())
+
+
+def _parameter_fields(parameters: Mapping[str, Any]) -> Fields:
+    # Before version 6, protobuf takes no dict as a map's value.
+    return {name: _InferParameter(**_parameter(value)) for name, value in parameters.items()}
+
+
+def _parameter(value: Any) -> Fields:
+    if isinstance(value, bool):
+        return {"bool_param": value}
+    if isinstance(value, int) and -(2**63) <= value < 2**64:
+        return {"int64_param" if value < 2**63 else "uint64_param": value}
+    if isinstance(value, float):
+        return {"double_param": value}
+    return {"string_param": value if isinstance(value, str) else codec.dumps(value).decode()}
 
 
 service = Service(

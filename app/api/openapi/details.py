@@ -1,14 +1,16 @@
 """What the routes cannot say about themselves: their query parameters, bodies and replies."""
 
 import functools
+from collections.abc import Callable
 from typing import Any, Literal
 
 from pydantic import BaseModel, TypeAdapter
 from pydantic.json_schema import GenerateJsonSchema
 
-from app.api import workflows
-from app.api.openapi import clients, documents
+from app.api.clients import cohere, openai, tei
+from app.api.openapi import documents
 from app.api.openapi.documents import BINARY, object_of
+from app.api.workflows import WorkflowRegistration
 from app.config.traffic import Split
 from app.service.management import Inquiry, Page, Registration, Removal, Scaling
 from workers.description import Json
@@ -16,12 +18,14 @@ from workers.description import Json
 ERROR = {"$ref": "#/components/responses/Error"}
 _ANYTHING: Json = {"*/*": {}}
 _TEXT = {"schema": {"type": "string"}}
+_RAW = {"application/octet-stream": {"schema": BINARY}}
+_EVENTS = {"text/event-stream": _TEXT}
 _ANY_BODY = {
     "description": "What the model's handler expects.",
     "content": {
         "application/json": {"schema": {}},
         "text/plain": _TEXT,
-        "application/octet-stream": {"schema": BINARY},
+        **_RAW,
         "multipart/form-data": {"schema": {"type": "object", "additionalProperties": BINARY}},
         "application/x-www-form-urlencoded": {"schema": {"type": "object"}},
     },
@@ -67,10 +71,7 @@ def _query(arguments: type[BaseModel]) -> list[Json]:
 
 def _query_or_body(arguments: type[BaseModel]) -> Json:
     content = {"application/json": {"schema": {"type": "object", "properties": _fields(arguments)}}}
-    body = {
-        "description": "The same parameters, which must agree with the query's.",
-        "content": content,
-    }
+    body = {"description": "The same parameters, which must agree with the query's.", "content": content}
     return {"parameters": _query(arguments), "requestBody": body}
 
 
@@ -102,7 +103,6 @@ def load_details() -> Json:
     failures = {"503": "The handler failed, the queue is full, or there is no worker.", "504": "Timed out."}
     prediction = _gives("The result, in chunks if it streams.", _ANYTHING, failures | chosen)
     prediction["requestBody"] = _ANY_BODY
-    raw = {"application/octet-stream": {"schema": BINARY}}
     tensors, ports = list[documents.Tensor], list[documents.TensorMetadata]
     inferred = object_of("InferenceResponse", id=str, model_name=str, model_version=str, outputs=tensors)
     infer = _gives(
@@ -110,7 +110,7 @@ def load_details() -> Json:
         json(inferred | Any) | _ANYTHING,
         chosen,
         parameters=[_parameter("Inference-Header-Content-Length", {"type": "integer"}, "header")],
-        requestBody={"content": json(documents.InferenceRequest) | raw},
+        requestBody={"content": json(documents.InferenceRequest) | _RAW},
         responses={"400": ERROR},
     )
     metadata = object_of(
@@ -125,8 +125,9 @@ def load_details() -> Json:
     selected = _parameter("model", {"type": "string", "description": "Whose failures, as name/version."})
     model, versions = "/models/{} /models/{}/{}", json(list[documents.Model])
     listed = json(object_of("ModelNames", models=list[str], object=str, data=list[Json]))
+    split = _gives("The split as it is now.", json(Split))
     table = {
-        **clients.operations(json),
+        **_client_operations(json),
         "get /openapi.json /api-description": openapi,
         "options / /predictions/{} /predictions/{}/{} /models/{}": openapi,
         "any /ping /livez /readyz": _gives("All is well.", json(Json), {"5XX": "Something is not."}),
@@ -151,14 +152,10 @@ def load_details() -> Json:
         f"delete {model}": _gives("Unregistered.", status, parameters=_query(Removal)),
         "delete /workflows/{}": _gives("Unregistered.", status),
         "put /models/{}/{}/set-default": _gives("Done.", status),
-        "any /traffic/{}": _gives("The split as it is now.", json(Split)),
-        "put /traffic/{}": _gives(
-            "The split as it is now.", json(Split), requestBody={"content": json(Split)}
-        ),
+        "any /traffic/{}": split,
+        "put /traffic/{}": {**split, "requestBody": {"content": json(Split)}},
         "get /workflows": _gives("One page.", json(documents.WorkflowList), parameters=_query(Page)),
-        "post /workflows": _gives(
-            "Every node is ready.", status, **_query_or_body(workflows.WorkflowRegistration)
-        ),
+        "post /workflows": _gives("Every node is ready.", status, **_query_or_body(WorkflowRegistration)),
         "get /workflows/{}": _gives("A list of one.", json(list[documents.Workflow])),
         "get /console /docs": _gives("The page.", {"text/html": _TEXT}),
         "get /console/assets/{} /docs/assets/{}": _gives("A script, a style sheet or an icon.", _ANYTHING),
@@ -180,4 +177,63 @@ def load_details() -> Json:
             "responses": {"Error": {"description": "An error.", "content": json(documents.Error)}},
             "schemas": schemas,
         },
+    }
+
+
+def _client_operations(json: Callable[[Any], Json]) -> Json:
+    """Those of `app/api/clients/`, under their methods and paths. `json` gives the content for a type."""
+
+    def document(title: str, /, **fields: Any) -> Json:
+        return json(object_of(title, **fields))
+
+    def operation(errors: Json, takes: Json | None, description: str, gives: Json, **more: Any) -> Json:
+        responses = {
+            "200": {"description": description, "content": gives},
+            "default": {"description": "An error, as this route's clients read it.", "content": errors},
+        }
+        return {"requestBody": takes and {"required": True, "content": takes}, "responses": responses, **more}
+
+    as_openai = document("OpenAIError", error=Json)
+    hugging_face = document("HuggingFaceError", error=str, error_type=str)
+    completion = document("Completion", id=str, object=str, model=str, choices=list[Json], usage=Json)
+    vectors = document("Embeddings", object=str, data=list[Json], model=str, usage=Json)
+    info = document("ModelInfo", model_id=str, model_type=Json, version=str)
+    recording = openai.TranscriptionRequest.model_json_schema()
+    recording["properties"]["file"] = BINARY
+    recording["required"].append("file")
+    chat = (json(openai.ChatRequest), "The next message.", completion | _EVENTS)
+    prompt = (json(openai.CompletionRequest), "The new text.", completion | _EVENTS)
+    named = {"parameters": [{"name": "model", "in": "query", "schema": {"type": "string"}}]}
+    return {
+        "post /v1/chat/completions": operation(as_openai, *chat),
+        "post /v1/completions": operation(as_openai, *prompt),
+        "post /v1/embeddings": operation(as_openai, json(openai.EmbeddingRequest), "The vectors.", vectors),
+        "post /v1/audio/transcriptions": operation(
+            as_openai,
+            {"multipart/form-data": {"schema": recording}},
+            "The transcript.",
+            document("Transcription", text=str) | {"text/plain": _TEXT, "text/vtt": _TEXT} | _EVENTS,
+        ),
+        "post /v1/rerank /v2/rerank": operation(
+            document("CohereError", message=str),
+            json(cohere.CohereRerankRequest),
+            "The documents' scores, best first.",
+            document("CohereRanking", id=str, results=list[Json], meta=Json),
+        ),
+        "post /embed": operation(
+            hugging_face, json(tei.EmbedRequest), "The vectors.", json(list[list[float]]), **named
+        ),
+        "post /rerank": operation(
+            hugging_face, json(tei.RerankRequest), "The texts' scores, best first.", json(list[Json]), **named
+        ),
+        "get /info": operation(hugging_face, None, "What the model is.", info, **named),
+        "get /hf/{}/info": operation(hugging_face, None, "What the model is.", info),
+        "get /health /hf/{}/health": operation(hugging_face, None, "Ready.", document("Status", status=str)),
+        "post /hf/{}/v1/chat/completions": operation(hugging_face, *chat),
+        "post /hf/{}": operation(
+            hugging_face,
+            json(Json) | _RAW,
+            "The answer, in the shape that the model's task has at Hugging Face.",
+            json(Any) | _EVENTS,
+        ),
     }

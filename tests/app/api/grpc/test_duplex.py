@@ -1,6 +1,6 @@
 from google.protobuf.any_pb2 import Any
 
-from app.api.grpc.duplex import MAX_UNANSWERED
+from app.api.grpc.calls import MAX_UNANSWERED
 from tests.app.api.grpc.support import HANDLER, duplex, failure, generated, prediction
 from tests.support.server import TIMEOUT_S, wait_for
 

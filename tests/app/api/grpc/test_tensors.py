@@ -11,7 +11,7 @@ from tritonclient.utils import np_to_triton_dtype
 
 from app.api.grpc import schema
 from app.api.grpc.errors import trailers_of
-from app.api.grpc.tensors import read_reply, read_request, response_fields
+from app.api.grpc.oip import read_reply, read_request, response_fields
 from workers.errors import BadRequest, ServingError
 from workers.formats import oip
 from workers.handling.envelopes import arrays

@@ -1,0 +1,360 @@
+"""OpenAI's API: chat and the older completions, embeddings, transcriptions, and the list of models."""
+
+import contextlib
+import math
+import time
+from collections.abc import AsyncGenerator, Callable, Iterator
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import AliasChoices, BaseModel, BeforeValidator, Field, NonNegativeFloat, PositiveInt
+from starlette.requests import Request
+from starlette.responses import Response
+
+from app.api.clients.endpoint import encode_rows, event_stream, find, reply
+from app.api.clients.forms import ClientForm, GenerationForm, parse
+from app.http.forms import refuse_repeats
+from app.http.responses import event, json_response
+from app.http.routing import server_of
+from app.service.concurrency import failing_together
+from app.service.tasks import BadParameter, TaskModel, TextPiece, task_of
+from workers.description import Json
+from workers.errors import ModelNotFound, ServingError
+from workers.hub.forms import MAX_TEXTS, Texts
+from workers.messages import Field as Part
+
+MAX_PROMPTS = 32
+
+# What OpenAI's clients say about the caller. None of it bears on the answer.
+_CALLER_DETAILS = {"user", "metadata", "service_tier", "safety_identifier", "prompt_cache_key"}
+_TIMED = ("verbose_json", "srt", "vtt")
+
+
+def _not_token_ids(hint: str = "") -> BeforeValidator:
+    def check(value: Any) -> Any:
+        if isinstance(value, list) and value and isinstance(value[0], int | list):
+            problem = "send text, since token ids from another tokenizer mean nothing to this model"
+            raise ValueError(f"{problem}. {hint}" if hint else problem)
+        return value
+
+    return BeforeValidator(check)
+
+
+class StreamOptions(ClientForm):
+    IGNORED: ClassVar = {"include_obfuscation"}
+
+    include_usage: bool = False
+
+
+class _SamplingRequest(GenerationForm):
+    IGNORED: ClassVar = _CALLER_DETAILS
+    ONLY: ClassVar = {"n": (1,), "logit_bias": ({},), "stop": ([], "")}
+
+    model: str
+    max_new_tokens: PositiveInt | None = Field(
+        None, validation_alias=AliasChoices("max_tokens", "max_completion_tokens")
+    )
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+
+
+def _joined(content: Any) -> Any:
+    if not isinstance(content, list):
+        return content
+    for part in content:
+        kind = part.get("type") if isinstance(part, dict) else None
+        if kind != "text" or not isinstance(part.get("text"), str):
+            raise ValueError(f"this server supports only parts of type text, not {kind!r:.40}")
+    return "\n".join(part["text"] for part in content)
+
+
+class ChatMessage(ClientForm):
+    # A client may send back the very message that it was given.
+    IGNORED: ClassVar = {"annotations", "refusal"}
+    ONLY: ClassVar = {"tool_calls": ([],)}
+
+    role: Literal["system", "developer", "user", "assistant"]
+    content: Annotated[str, BeforeValidator(_joined, json_schema_input_type=str | list[Json])]
+    name: str | None = None
+
+
+class ChatRequest(_SamplingRequest):
+    IGNORED: ClassVar = _SamplingRequest.IGNORED | {"parallel_tool_calls"}
+    ONLY: ClassVar = _SamplingRequest.ONLY | {
+        "tools": ([],),
+        "tool_choice": ("none", "auto"),
+        "logprobs": (False,),
+        "top_logprobs": (0,),
+        "store": (False,),
+        "modalities": (["text"],),
+        "response_format": ({"type": "text"},),
+    }
+
+    messages: list[ChatMessage] = Field(min_length=1, max_length=MAX_TEXTS)
+
+
+class CompletionRequest(_SamplingRequest):
+    ONLY: ClassVar = _SamplingRequest.ONLY | {"best_of": (1,), "suffix": ("",), "logprobs": (False,)}
+
+    prompt: Annotated[Texts, Field(max_length=MAX_PROMPTS), _not_token_ids()]
+    echo: bool = False
+
+
+async def chat(request: Request, values: Json) -> Response:
+    """Continue a conversation, in the format of OpenAI's API."""
+    # Under /hf the path names the model, and the client fills `model` with a placeholder.
+    named = {"model": request.path_params["model_name"]} if request.path_params else {}
+    if values.get("max_completion_tokens") is not None:  # It is the newer name, and some clients send both.
+        values.pop("max_tokens", None)
+    form = parse(ChatRequest, values | named)
+    model = await find(request, form.model, "text-generation")
+    messages = [
+        {"role": "system" if each.role == "developer" else each.role, **each.given("content", "name")}
+        for each in form.messages
+    ]
+    asked = [{"messages": messages, **form.settings()}]
+
+    def content(index: int, text: str, is_first: bool) -> Json:
+        if not form.stream:
+            return {"message": {"role": "assistant", "content": text, "refusal": None}}
+        if is_first:
+            return {"delta": {"role": "assistant", "content": text}}
+        return {"delta": {"content": text} if text else {}}
+
+    head = _head(request, "chatcmpl", "chat.completion.chunk" if form.stream else "chat.completion", form)
+    return await _answer(model, asked, form, values, head, content)
+
+
+async def complete(request: Request, values: Json) -> Response:
+    """Continue one or more prompts, in the format of OpenAI's API."""
+    form = parse(CompletionRequest, values)
+    model = await find(request, form.model, "text-generation")
+    asked = [{"prompt": prompt, **form.settings()} for prompt in form.prompt]
+
+    def content(index: int, text: str, is_first: bool) -> Json:
+        return {"text": form.prompt[index] + text if form.echo and is_first else text}
+
+    return await _answer(model, asked, form, values, _head(request, "cmpl", "text_completion", form), content)
+
+
+async def _answer(
+    model: TaskModel,
+    asked: list[Json],
+    form: _SamplingRequest,
+    values: Json,
+    head: Json,
+    content: Callable[[int, str, bool], Json],
+) -> Response:
+    """A choice for each of `asked`, whole or streamed. `content` words a choice's text, or a piece of it."""
+    endings = [TextPiece(text="")] * len(asked)
+
+    def choice(index: int, piece: TextPiece, is_first: bool = True) -> Json:
+        ending = {"logprobs": None, "finish_reason": piece.finish_reason}
+        return {"index": index, **content(index, piece.text, is_first), **ending}
+
+    async def events() -> AsyncGenerator[bytes, None]:
+        for index, each in enumerate(asked):
+            is_first = True
+            with _in_the_clients_words(values):
+                async with contextlib.aclosing(model.stream(each)) as pieces:
+                    async for piece in pieces:
+                        yield event(head | {"choices": [choice(index, piece, is_first)]})
+                        endings[index], is_first = piece, False
+        if form.stream_options.include_usage:
+            yield event(head | {"choices": [], "usage": _usage(endings)})
+        yield b"data: [DONE]\n\n"
+
+    async def generate(index: int) -> None:
+        with _in_the_clients_words(values):
+            endings[index] = await model.generate(asked[index])
+
+    if form.stream:
+        return await event_stream(events(), model)
+    async with failing_together() as tasks:
+        for index in range(len(asked)):
+            tasks.start_soon(generate, index)
+    return reply(head | {"choices": [choice(*each) for each in enumerate(endings)], "usage": _usage(endings)})
+
+
+@contextlib.contextmanager
+def _in_the_clients_words(values: Json) -> Iterator[None]:
+    """A handler's refusal names `max_new_tokens`, which the client knows by another name."""
+    try:
+        yield
+    except ServingError as error:
+        if error.status != 400 or not error.message.startswith("max_new_tokens"):
+            raise
+        name = "max_completion_tokens" if values.get("max_completion_tokens") else "max_tokens"
+        raise BadParameter(name, error.message.removeprefix("max_new_tokens").lstrip(": ")) from None
+
+
+def _head(request: Request, prefix: str, kind: str, form: _SamplingRequest) -> Json:
+    reply_id = f"{prefix}-{request.scope['relight.id']}"
+    return {"id": reply_id, "object": kind, "created": int(time.time()), "model": form.model}
+
+
+def _usage(pieces: list[TextPiece]) -> Json:
+    """A handler that counts no tokens has used 0."""
+    prompt = sum(piece.prompt_tokens or 0 for piece in pieces)
+    completion = sum(piece.completion_tokens or 0 for piece in pieces)
+    return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
+
+
+class EmbeddingRequest(ClientForm):
+    IGNORED: ClassVar = _CALLER_DETAILS
+
+    model: str
+    input: Annotated[Texts, _not_token_ids("In LangChain, pass check_embedding_ctx_length=False")]
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: PositiveInt | None = None
+    prompt_name: str | None = None
+    truncate: bool | None = None
+
+
+async def embed(request: Request, values: Json) -> Response:
+    """Embed texts, in the format of OpenAI's API."""
+    form = parse(EmbeddingRequest, values)
+    model = await find(request, form.model, "embeddings")
+    vectors, usage = await model.embed(form.input, form.given("dimensions", "prompt_name", "truncate"))
+    rows = await encode_rows(vectors, in_base64=form.encoding_format == "base64")
+    data = [{"object": "embedding", "index": index, "embedding": row} for index, row in enumerate(rows)]
+    tokens = {"prompt_tokens": usage.tokens, "total_tokens": usage.tokens}
+    return reply({"object": "list", "data": data, "model": form.model, "usage": tokens}, usage.cut_headers)
+
+
+class TranscriptionRequest(ClientForm):
+    ONLY: ClassVar = {
+        "timestamp_granularities": ("segment",),
+        "chunking_strategy": ("auto",),
+        "language": ("",),
+        "prompt": ("",),
+    }
+
+    model: str
+    language: str | None = None
+    prompt: str | None = None
+    temperature: float | None = Field(None, ge=0, le=1)
+    response_format: Literal["json", "text", "verbose_json", "srt", "vtt"] = "json"
+    stream: bool = False
+
+
+class _Segment(BaseModel, allow_inf_nan=False):
+    text: str
+    timestamp: tuple[NonNegativeFloat, NonNegativeFloat]
+
+
+class _Transcription(BaseModel):
+    text: str
+    language: str | None = None
+    chunks: list[_Segment] | None = None
+
+
+async def transcribe(request: Request, fields: list[Part]) -> Response:
+    """Turn speech into text, in the format of OpenAI's API."""
+    file, form = _read_recording(fields)
+    model = await find(request, form.model, "automatic-speech-recognition")
+    parameters = form.given("language", "prompt")
+    if form.temperature:
+        parameters["temperature"] = form.temperature
+    if form.prompt:  # OpenAI reads only the end of a long one, and clients send all the text so far.
+        parameters |= model.cutting_by_default
+    if timed := form.response_format in _TIMED:
+        parameters["return_timestamps"] = True
+    answer, usage = await model.run(parameters, file)
+    answer = {"text": answer} if isinstance(answer, str) else answer
+    transcript = model.shaped(answer, _Transcription, 'text, or with {"text", "chunks"}')
+    if timed and transcript.chunks is None:
+        raise BadParameter(
+            "response_format", "this model gives no timestamps, so it supports only json or text"
+        )
+    if form.stream:
+        response = await event_stream(_transcript_events(transcript.text), model)
+    else:
+        response = _formatted(form, transcript, usage.audio_s)
+    response.raw_headers += usage.cut_headers
+    return response
+
+
+def _formatted(form: TranscriptionRequest, transcript: _Transcription, seconds: float) -> Response:
+    phrases = transcript.chunks or []
+    seconds = seconds or (phrases[-1].timestamp[1] if phrases else 0)
+    document: Json = {"text": transcript.text, "usage": {"type": "duration", "seconds": math.ceil(seconds)}}
+    match form.response_format:
+        case "json":
+            return reply(document)
+        case "verbose_json":
+            language = transcript.language or form.language or ""
+            details = {"task": "transcribe", "language": language, "duration": seconds}
+            return reply(document | details | {"segments": _segments(phrases)})
+        case "text":
+            return Response(transcript.text + "\n", media_type="text/plain")
+        case "srt":
+            return Response(_subtitles(phrases, ","), media_type="text/plain")
+        case "vtt":
+            return Response("WEBVTT\n\n" + _subtitles(phrases, "."), media_type="text/vtt")
+
+
+def _read_recording(fields: list[Part]) -> tuple[bytes, TranscriptionRequest]:
+    file, values = None, {}
+    fields = [field._replace(name=field.name.removesuffix("[]")) for field in fields]
+    refuse_repeats(field for field in fields if field.name != "timestamp_granularities")
+    for field in fields:
+        if field.name == "file":
+            file = field.data
+        elif (text := field.data.decode(errors="replace")) not in TranscriptionRequest.ONLY.get(
+            field.name, ()
+        ):
+            # A list repeats its name, and no later member may hide one that is refused.
+            values[field.name] = text
+    if file is None:
+        raise BadParameter("file", "send the recording under this name, in a multipart form")
+    form = parse(TranscriptionRequest, values)
+    if form.stream and form.response_format in _TIMED:
+        raise BadParameter("stream", "it goes only with a response_format of json or text")
+    return file, form
+
+
+async def _transcript_events(text: str) -> AsyncGenerator[bytes, None]:
+    yield event({"type": "transcript.text.delta", "delta": text})
+    yield event({"type": "transcript.text.done", "text": text})
+
+
+def _segments(phrases: list[_Segment]) -> list[Json]:
+    return [
+        {"id": index, "start": phrase.timestamp[0], "end": phrase.timestamp[1], "text": phrase.text}
+        for index, phrase in enumerate(phrases)
+    ]
+
+
+def _subtitles(phrases: list[_Segment], decimal_mark: str) -> str:
+    def clock(seconds: float) -> str:
+        whole, millis = divmod(round(seconds * 1000), 1000)
+        return f"{whole // 3600:02}:{whole // 60 % 60:02}:{whole % 60:02}{decimal_mark}{millis:03}"
+
+    # A blank line or an arrow in the text would be read as the start of another cue.
+    texts = [" ".join(phrase.text.replace("-->", "→").split()) for phrase in phrases]
+    return "".join(
+        f"{number}\n{' --> '.join(map(clock, phrase.timestamp))}\n{text}\n\n"
+        for number, (phrase, text) in enumerate(zip(phrases, texts, strict=True), 1)
+    )
+
+
+async def list_models(request: Request) -> Response:
+    """The models, as KServe's v1 protocol lists them and as OpenAI's API does."""
+    registry = server_of(request).registry
+    models = sorted(filter(registry.is_default, registry.models()), key=lambda model: model.name)
+    data = [
+        {"id": model.name, "object": "model", "created": 0, "owned_by": "relight", "task": task_of(model)}
+        for model in models
+    ]
+    return json_response({"models": [model.name for model in models], "object": "list", "data": data})
+
+
+def error_document(error: ServingError) -> Json:
+    code = "model_not_found" if isinstance(error, ModelNotFound) else None
+    if error.status == 401:
+        code = "invalid_api_key"
+    elif error.message.startswith(("The prompt has", "A text has")) and " takes " in error.message:
+        code = "context_length_exceeded"  # LangChain and others shorten the conversation on this.
+    kind = "invalid_request_error" if error.status < 500 else "server_error"
+    parameter = error.parameter if isinstance(error, BadParameter) else None
+    return {"error": {"message": error.message, "type": kind, "param": parameter, "code": code}}
