@@ -1,15 +1,19 @@
 """From what a handler raised or returned to a fault: what to do, and who is told what."""
 
 import inspect
+import json
 import re
 import sys
 import traceback
+from collections.abc import Iterable, Mapping
 from typing import Any
 
+from relight import HTTPError
 from ts.utils.util import PredictionException
-from workers.errors import ServingError, TimedOut
+from workers.errors import BadRequest, ServingError, TimedOut
 from workers.failures import Failure, clip
-from workers.handling.refusals import refusal_of
+from workers.handling.headers import FRAMING, is_valid
+from workers.messages import Headers
 from workers.outcome import Fault, Remedy
 from workers.spec import ModelSpec
 
@@ -65,7 +69,7 @@ def from_exception(error: BaseException, spec: ModelSpec, device: str) -> Fault:
         return Fault(Remedy.REPLACE, f"Worker died: the handler {how}", failure)
     failure = Failure.from_exception("handler", error, spec.model_dir)
     if no_memory:
-        return Fault(Remedy.HALVE, "Prediction failed: out of memory", failure, _OUT_OF_MEMORY)
+        return Fault(Remedy.SPLIT, "Prediction failed: out of memory", failure, _OUT_OF_MEMORY)
     return Fault(Remedy.SPLIT, f"Prediction failed: the handler raised {name}", failure, HANDLER_FAILED)
 
 
@@ -124,3 +128,38 @@ def from_unsendable(error: Exception) -> Fault:
     failure = Failure(kind="handler", type=type(error).__name__, message=text)
     status = 500 if isinstance(error, OverflowError) else HANDLER_FAILED
     return Fault(Remedy.NONE, f"Prediction failed: {text}", failure, status)
+
+
+def refusal_of(error: Any, remedy: Remedy = Remedy.NONE) -> Fault | None:
+    """The answer that our `HTTPError` or Starlette's `HTTPException` stands for. None for any other error."""
+    if isinstance(error, HTTPError):
+        return Fault(remedy, clip(error.message), status=error.status, headers=_headers(error.headers))
+    # A handler that raises one has imported it.
+    theirs: Any = getattr(sys.modules.get("starlette.exceptions"), "HTTPException", ())
+    if isinstance(error, theirs) and error.status_code in range(300, 600) and error.status_code != 304:
+        detail = error.detail if isinstance(error.detail, str) else json.dumps(error.detail, default=str)
+        return Fault(remedy, clip(detail), status=int(error.status_code), headers=_headers(error.headers))
+    return None
+
+
+def refusal_by(error: BadRequest) -> Fault:
+    """For a request that relight itself cannot read."""
+    return Fault(Remedy.NONE, clip(error.message), status=error.status)
+
+
+def first_refusal(results: Iterable[Any]) -> Fault | None:
+    """A request with several items fails as a whole if one of them has failed."""
+    for each in results:
+        if isinstance(fault := refusal_of(each) if isinstance(each, Exception) else each, Fault):
+            return fault
+    return None
+
+
+def _headers(given: Mapping[str, Any] | None) -> Headers:
+    """The body is ours. A header that HTTP does not allow is left out, since the status matters more."""
+    pairs = [(str(name).lower(), str(value).strip()) for name, value in (given or {}).items()]
+    return [
+        (name.encode(), value.encode(errors="replace"))
+        for name, value in pairs
+        if name not in FRAMING and name != "content-type" and is_valid(name, value)
+    ]

@@ -8,7 +8,7 @@ from typing import Any
 import ts
 from workers.handling.entry import EntryPointError
 from workers.handling.modules import own_module_file
-from workers.handling.native import signatures
+from workers.handling.native import functions
 from workers.spec import ModelSpec
 
 _BUILT_INS = Path(ts.__file__).parent / "torch_handler"
@@ -42,7 +42,7 @@ def is_torchserves(module: ModuleType, target: Any, wanted: str) -> bool:
     if inspect.isclass(target):
         return not hasattr(target, "predict") or hasattr(target, "handle") or hasattr(target, "initialize")
     is_predict = not wanted and target is not getattr(module, "handle", None)
-    return signatures.is_torchserves(target, by_default=not is_predict)
+    return functions.is_torchserves(target, by_default=not is_predict)
 
 
 def _unnamed(module: ModuleType, file: str) -> Any:

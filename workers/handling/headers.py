@@ -8,7 +8,7 @@ from workers.messages import Headers, Reply
 
 _HEADER_NAME = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
 _CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f]")
-_FRAMING = {"content-length", "transfer-encoding", "connection"}  # These are the server's to set.
+FRAMING = {"content-length", "transfer-encoding", "connection"}  # These are the server's to set.
 
 
 class RequestHeaders(dict[str, Any]):
@@ -55,6 +55,6 @@ def checked(reply: Reply, headers: Iterable[tuple[Any, Any]], max_size: int) -> 
             raise ValueError(f"the response header {name!r} holds characters that HTTP does not allow")
         if name == "content-type":
             reply.content_type = value
-        elif name not in _FRAMING:
+        elif name not in FRAMING:
             reply.headers.append((name.encode(), value.encode()))
     return reply

@@ -16,7 +16,7 @@ from workers import clock
 from workers.description import Description
 from workers.errors import ServingError
 from workers.handling.native.calls import NO_SERVER
-from workers.handling.native.examples import IMAGE
+from workers.handling.native.schemas import IMAGE
 from workers.messages import Field, Request
 from workers.pools.pool import Pool
 from workers.scheduling.warmup import sample_request

@@ -100,21 +100,27 @@ def test_a_child_with_several_gpus_sees_only_those_and_counts_them_from_zero(vis
 
 
 @pytest.mark.parametrize(
-    ("error", "device", "remedy"),
+    ("error", "device", "remedy", "status"),
     [
-        (RuntimeError("CUDA out of memory. Tried to allocate 2.00 GiB"), "cuda:0", Remedy.HALVE),
-        (RuntimeError("MPS backend out of memory"), "mps", Remedy.HALVE),
-        (RuntimeError("DefaultCPUAllocator: can't allocate memory"), "cpu", Remedy.HALVE),
-        (RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED"), "cuda:0", Remedy.HALVE),
-        (RuntimeError("CUDA error: device-side assert triggered"), "cuda:0", Remedy.REPLACE),
-        (RuntimeError("CUDA error: an illegal memory access was encountered"), "cuda:1", Remedy.REPLACE),
-        (RuntimeError("CUDA error: quoted from another service"), "cpu", Remedy.SPLIT),
-        (RuntimeError("Expected all tensors on one device, but found CUDA and CPU"), "cuda:0", Remedy.SPLIT),
-        (ValueError("the text 'out of memory' is not a label"), "cuda:0", Remedy.SPLIT),
+        (RuntimeError("CUDA out of memory. Tried to allocate 2.00 GiB"), "cuda:0", Remedy.SPLIT, 507),
+        (RuntimeError("MPS backend out of memory"), "mps", Remedy.SPLIT, 507),
+        (RuntimeError("DefaultCPUAllocator: can't allocate memory"), "cpu", Remedy.SPLIT, 507),
+        (RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED"), "cuda:0", Remedy.SPLIT, 507),
+        (RuntimeError("CUDA error: device-side assert triggered"), "cuda:0", Remedy.REPLACE, 500),
+        (RuntimeError("CUDA error: an illegal memory access was encountered"), "cuda:1", Remedy.REPLACE, 500),
+        (RuntimeError("CUDA error: quoted from another service"), "cpu", Remedy.SPLIT, 503),
+        (
+            RuntimeError("Expected all tensors on one device, but found CUDA and CPU"),
+            "cuda:0",
+            Remedy.SPLIT,
+            503,
+        ),
+        (ValueError("the text 'out of memory' is not a label"), "cuda:0", Remedy.SPLIT, 503),
     ],
 )
-def test_a_device_error_gets_its_remedy(error, device, remedy):
-    assert diagnosis.from_exception(error, spec(), device).remedy is remedy
+def test_a_device_error_gets_its_remedy(error, device, remedy, status):
+    fault = diagnosis.from_exception(error, spec(), device)
+    assert (fault.remedy, fault.status) == (remedy, status)
 
 
 @pytest.mark.parametrize(("cpus", "workers", "share"), [(8, 0, 8), (8, 1, 8), (8, 3, 2), (2, 20, 1)])

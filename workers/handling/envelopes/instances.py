@@ -5,8 +5,8 @@ from typing import Any
 
 from workers.errors import BadRequest
 from workers.formats import codec, oip
+from workers.handling.diagnosis import first_refusal
 from workers.handling.envelopes.opened import Opened
-from workers.handling.refusals import first_refusal
 from workers.messages import Request
 
 

@@ -77,7 +77,7 @@ def _check(port: Port, tensor: Tensor) -> None:
         )
 
 
-def declared(config: dict[str, Any]) -> Signature:
+def declared_in(config: dict[str, Any]) -> Signature:
     """What model-config.yaml says. Raises ValueError."""
     section = config.get(CONFIG_KEY) or {}
     if not isinstance(section, dict) or section.keys() - {"inputs", "outputs"}:

@@ -1,32 +1,118 @@
 """The entry for a native handler: read and prepare each request alone, call or stream, and encode."""
 
+import asyncio
 import inspect
 import sys
-from collections.abc import AsyncIterator
-from dataclasses import replace
+from collections.abc import AsyncIterator, Awaitable, Iterable
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import repeat
 from typing import Any
 
+import relight
 from ts.context import Context
+from workers import clock
 from workers.description import Description
 from workers.errors import BadRequest
 from workers.failures import Failure
 from workers.formats import codec
 from workers.handling import diagnosis
 from workers.handling.entry import Diagnose, Found
-from workers.handling.envelopes.groups import Groups
-from workers.handling.envelopes.joined import JoinedTensors
+from workers.handling.envelopes.opened import Groups, Opened
+from workers.handling.envelopes.v2 import JoinedTensors, V2Request
+from workers.handling.headers import RequestHeaders, checked, combined
 from workers.handling.loop import run_now
-from workers.handling.native.parts import Parts
-from workers.handling.native.pending import Pending
+from workers.handling.native.annotations import is_response
+from workers.handling.native.functions import Parts, cannot_call
 from workers.handling.native.protocols import Reader
+from workers.handling.native.results import BINARY, EVENTS, NPY, TEXT, encode, frame
 from workers.handling.native.returns import Filter, piece_of, result_filter
-from workers.handling.native.signatures import cannot_call
-from workers.handling.refusals import refusal_by, refusal_of
 from workers.messages import Reply, Request
 from workers.outcome import ENDS_WORKER, Channel, Fault, Remedy
 from workers.spec import ModelSpec
 
+_FRAMING_BYTES = 256  # Room for a NumPy file's header, or an envelope's own fields.
+_NO_BUFFERING = (("cache-control", "no-cache"), ("x-accel-buffering", "no"))  # Proxies must not hold events.
 _END = object()
+
+
+@dataclass(slots=True)
+class Pending:
+    """One request on its way through the handler: what the handler sees of it, and its reply's form."""
+
+    request: Request
+    opened: Opened
+    max_size: int  # Of the reply.
+    position: int = 0  # In its batch.
+    result: Any = None
+    stream_type: str | None = None  # The Content-Type of the stream so far, once the handler has begun one.
+    reserved_bytes: int = _FRAMING_BYTES
+    kept_bytes: int = 0
+
+    @property
+    def is_bare(self) -> bool:
+        """Whether its one result is the whole reply. Only such a request can get a stream or a NumPy file."""
+        return type(self.opened) is Opened
+
+    @property
+    def accept(self) -> str:
+        found = (value for name, value in self.request.headers if name == b"accept")
+        return next(found, b"").decode("latin-1").lower()
+
+    def for_handler(self, channel: Channel | None = None) -> relight.Request:
+        """`prepare` has no channel, since it may run in another process."""
+        request = self.request
+        return relight.Request(
+            id=request.id,
+            headers=RequestHeaders(combined(request.headers)),
+            deadline=clock.to_monotonic(request.deadline),
+            reply_headers=self.opened.reply_headers,
+            has_left=lambda: channel is not None and self.position in channel.departed(),
+            report_progress=partial(channel.send, {}) if channel else bool,
+            reserve=self._reserve,
+        )
+
+    def reply(self) -> Reply:
+        """The whole reply, or the end of its stream. Raises if the result cannot be sent."""
+        result, headers = self.result, self.opened.reply_headers.items()
+        if self.stream_type is not None:
+            return self._piece(b"", self.stream_type or TEXT, more=False)
+        if not is_response(result):
+            body, content_type = encode(result, self.accept if hasattr(result, "dtype") else "")
+            return checked(Reply(body, content_type), headers, self.max_size)
+        if not hasattr(result, "body"):
+            raise TypeError(f"in place of a {type(result).__name__}, return a path, or yield the pieces")
+        reply = Reply(bytes(result.body), BINARY, int(result.status_code))
+        return checked(reply, [*headers, *result.headers.items()], self.max_size)
+
+    def piece(self, value: Any) -> Reply:
+        body, content_type = frame(value, self.accept, self.stream_type or "")
+        self.stream_type = self.stream_type or content_type
+        return self._piece(body, content_type, more=True)
+
+    def count_kept(self, piece: Any) -> None:
+        """Raises if the pieces that wait to be joined are too large already, as an endless stream's get."""
+        self.kept_bytes += len(encode(piece)[0]) or 1
+        if self.kept_bytes > self.max_size:
+            raise OverflowError(f"the reply's pieces are more than max_response_size ({self.max_size} bytes)")
+
+    def _piece(self, body: bytes, content_type: str, *, more: bool) -> Reply:
+        headers = list(self.opened.reply_headers.items())
+        if EVENTS in self.accept:
+            content_type, headers = EVENTS, [*_NO_BUFFERING, *headers]
+        return checked(Reply(body, content_type, more=more), headers, self.max_size)
+
+    def _reserve(self, numbers: int = 0, size: int = 0) -> None:
+        # The longest float32 with its comma. KServe v2 writes a float64's digits.
+        as_text = 25 if isinstance(self.opened, V2Request) else 17
+        width = 4 if self.is_bare and NPY in self.accept else as_text
+        self.reserved_bytes += numbers * width + size
+        if self.reserved_bytes > self.max_size:
+            raise relight.HTTPError(
+                400,
+                f"The answer could take {self.reserved_bytes} bytes, and max_response_size is "
+                f"{self.max_size}; send less in one request",
+            )
 
 
 class NativeEntry:
@@ -39,6 +125,8 @@ class NativeEntry:
         parts = Parts(spec, found, context)
         self._predict, self._prepare = predict, prepare = parts.predict, parts.prepare
         self.target: Any = predict.target
+        # Whether one request's items may run at once. Each of these settings asks for calls in order.
+        self._overlaps = predict.is_async and not (spec.sequence_batching or spec.async_batching)
         if (first := prepare or predict).untyped:
             self._reader = Reader(spec, first)
         else:
@@ -114,8 +202,9 @@ class NativeEntry:
             return batch
         if len(pending) < len(batch):  # These need not wait for the rest of their batch.
             channel.send({position: each for position, each in enumerate(batch) if type(each) is not Pending})
-        if all(each.is_bare for each in pending):
-            results = await self._call([each.opened.items[0] for each in pending], pending, channel)
+        items = [each.opened.items[0] for each in pending if each.is_bare]
+        if len(items) == len(pending):  # The usual batch is spared the work of grouping.
+            results = await self._call(items, pending, channel)
             if type(results) is not list or len(results) != len(pending):
                 return diagnosis.from_wrong_results(results, len(pending), self._spec)
         else:
@@ -131,9 +220,10 @@ class NativeEntry:
         """Return a result for each item, if the handler does. `owners` has each item's request."""
         predict, name = self._predict, self._predict.request
         if not predict.batches:
-            return [
-                await self._call_one(item, owner, channel) for item, owner in zip(items, owners, strict=True)
-            ]
+            calls = map(self._call_one, items, owners, repeat(channel))
+            if self._overlaps and len(owners) > 1:
+                return await _together(calls)
+            return [await call for call in calls]
         more = {name: [owner.for_handler(channel) for owner in owners]} if name else {}
         results = predict.target(items, **more)
         if predict.is_async and inspect.isawaitable(results):
@@ -147,7 +237,7 @@ class NativeEntry:
             if not _is_sequence(results):
                 return results
             results = results.cpu() if hasattr(results, "cpu") else results  # One copy, not one for each row.
-        return [self._checked(result, self._narrow) for result in results]
+        return list(map(self._checked, results, repeat(self._narrow)))
 
     async def _call_one(self, arguments: dict[str, Any], owner: Pending, channel: Channel) -> Any:
         predict = self._predict
@@ -219,10 +309,20 @@ class NativeEntry:
     def _fault(self, error: Exception) -> Fault:
         """For an error that concerns one request alone. One that has spoiled the worker is raised."""
         if isinstance(error, BadRequest):
-            return refusal_by(error)
-        if (fault := refusal_of(error) or self._diagnose(error)).remedy in ENDS_WORKER:
+            return diagnosis.refusal_by(error)
+        if (fault := diagnosis.refusal_of(error) or self._diagnose(error)).remedy in ENDS_WORKER:
             raise error
         return replace(fault, remedy=Remedy.NONE)
+
+
+async def _together(calls: Iterable[Awaitable[Any]]) -> list[Any]:
+    """If one raises, the others are cancelled. A TaskGroup would hide its error in a group."""
+    tasks = [asyncio.ensure_future(call) for call in calls]
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
 
 
 def _stop_gradients() -> None:
@@ -246,4 +346,4 @@ def _not_a_batch(step: Any, size: int) -> Fault:
         f"not a {type(step).__name__}. To take one request, annotate it, as in `prompt: str`"
     )
     failure = Failure(kind="handler", type="WrongResults", message=text)
-    return Fault(Remedy.NONE, f"Prediction failed: {text}", failure, 503)
+    return Fault(Remedy.NONE, f"Prediction failed: {text}", failure, diagnosis.HANDLER_FAILED)

@@ -1,6 +1,7 @@
 """From one request to one call's arguments: find each parameter's value, and validate them together."""
 
 import json
+import re
 from collections.abc import Callable, Sequence
 from functools import partial
 from inspect import Parameter
@@ -10,10 +11,12 @@ import pydantic
 from pydantic.fields import FieldInfo
 from typing_extensions import TypedDict
 
+from relight import HTTPError
+from ts._decoding import to_text
 from ts._rows import PAYLOAD_NAMES
 from workers.formats import codec
 from workers.handling.envelopes.instances import is_b64
-from workers.handling.native import files, tasks, values
+from workers.handling.native import values
 from workers.handling.native.annotations import (
     FILES,
     Kind,
@@ -25,7 +28,7 @@ from workers.handling.native.annotations import (
     required_members,
     takes_other_names,
 )
-from workers.handling.native.signatures import Function, cannot_call
+from workers.handling.native.functions import Function, cannot_call
 from workers.handling.native.values import Misfit, at
 from workers.messages import Field
 
@@ -36,7 +39,9 @@ NO_BODY: Any = object()  # JSON's null is a body.
 _typed_dict: Any = TypedDict  # Type checkers expect its fields to be written out.
 _NEVER_EMPTY = (Kind.SCALAR, Kind.IMAGE, Kind.ARRAY)
 _TEXTS = (str, int, float)
+_OPENS_AS_JSON = re.compile(r'[\s\[]*[\[{]\s*"')  # Text such as "[1] A footnote" does not.
 _UNKNOWN = ("extra_forbidden", "unexpected_keyword_argument")  # Pydantic's errors for an unknown name.
+_TASK_INPUTS = ("inputs", "prompt", "messages")  # What the routes for tasks call the main input.
 
 
 class Inputs:
@@ -58,7 +63,7 @@ class Inputs:
         self.is_whole = function.batches or (self._spread and len(self.types) == 1)
         try:
             self._members = members_of(self.types[self.first]) if self._spread else {}
-            self._read_files = files.Readers(upright=upright).for_members(self.types)
+            self._read_files = values.file_reader(self.types, upright)
             arguments = _typed_dict("Input", {each.name: _with_default(each) for each in function.inputs})
             # Pydantic is left to refuse a class that it does not know, unless that may be one of the files.
             arguments.__pydantic_config__ = {"arbitrary_types_allowed": bool(self._read_files)}
@@ -71,7 +76,7 @@ class Inputs:
         self._kinds = {name: kind_of(annotation) for name, annotation in self.named.items()}
         # The model's main input. Pydantic lists inherited fields first, and those are usually options.
         required = required_members(self.types[self.first]) if self._spread else []
-        usual = [name for name in tasks.INPUT_NAMES if name in self._members]
+        usual = [name for name in _TASK_INPUTS if name in self._members]
         self.leading = next(iter([*required, *usual, *self._members]), self.first)
         self.for_body = self.leading if has_task else self.first  # What a bare body usually is.
         keeps_any_name = takes_other_names(self.types.get(self.first)) and not has_task
@@ -122,18 +127,18 @@ class Inputs:
             body = values.read_json(bodies[0].data)
         elif bodies and target:
             name = bodies[0].name if len(bodies) > 1 else target
-            given = joined(given, {target: at(name, self._value, target, bodies)})
+            given = _joined(given, {target: at(name, self._value, target, bodies)})
         elif given and body is NO_BODY and self._is_value(given, target) and len(self.types) == 1:
             given = {target: given}  # A form or a query fills a dict.
-        is_json, given = not given, joined(given, named)
+        is_json, given = not given, _joined(given, named)
         if isinstance(body, dict) and not self._is_value(body, target):
-            given = joined(given, body)
+            given = _joined(given, body)
         elif body is not NO_BODY and target:
             others = {name: body[name] for name in self.types if isinstance(body, dict) and name in body}
-            given = joined(given, ({} if self.is_whole else others) | {target: body})
+            given = _joined(given, ({} if self.is_whole else others) | {target: body})
         if self._opens_parameters:
             given = codec.flatten(given, "parameters")
-        return tasks.renamed(given, self._kinds, self.leading) if self.has_task else given, is_json
+        return _for_task(given, self._kinds, self.leading) if self.has_task else given, is_json
 
     def _sort(self, fields: Sequence[Field]) -> tuple[dict[str, list[Field]], list[Field]]:
         """The fields that give a value by name, and those that stand for the request's body."""
@@ -175,9 +180,15 @@ class Inputs:
         if kind in (Kind.TEXT, Kind.TEXTS) and values.is_text(body.content_type):
             return False
         # gRPC's inputs have no content type.
-        if self.has_task:
-            return values.collection_in(body.data) is not None
-        return not self.named.keys().isdisjoint(_names_in(body))
+        if not self.has_task:
+            return not self.named.keys().isdisjoint(_names_in(body))
+        try:
+            return isinstance(values.read_json(body.data), dict | list)
+        except Misfit as misfit:
+            may_be_text = kind not in FILES and not values.is_text(body.content_type)
+            if may_be_text and _OPENS_AS_JSON.match(to_text(body.data, "replace")):
+                raise Misfit(f"{misfit.message}. If it is meant as text, send it as text/plain") from None
+            return False
 
     def _is_value(self, document: Arguments, target: str) -> bool:
         """Whether an object is the value of `target`, rather than inputs by name."""
@@ -281,7 +292,7 @@ def _unavailable(parameter: Parameter) -> str:
     return ""
 
 
-def joined(one: Arguments, other: Arguments) -> Arguments:
+def _joined(one: Arguments, other: Arguments) -> Arguments:
     """The inputs in two parts of a request, such as its query and its JSON. Raises Misfit if they clash."""
     for name in one.keys() & other.keys():
         first, second = one[name], other[name]
@@ -302,3 +313,31 @@ def _with_default(parameter: Parameter) -> Any:
         return parameter.annotation
     field = default if isinstance(default, FieldInfo) else pydantic.Field(default)
     return Annotated[parameter.annotation, field]
+
+
+def _for_task(given: Arguments, named: dict[str, Kind], leading: str) -> Arguments:
+    """Fit a task's request, as the OpenAI, Cohere and other routes send it, to the handler's own names."""
+    inputs = given.get("inputs")
+    if isinstance(inputs, dict) and not is_b64(inputs):
+        takes_objects = named.get("inputs", named.get(leading)) in (Kind.OTHER, Kind.RECORD)
+        if not takes_objects or inputs.keys() <= named.keys():
+            given = codec.flatten(given, "inputs")
+    key = next((each for each in (*_TASK_INPUTS, leading) if each in given), None)
+    if key is None or not leading or (key not in named and leading in given):
+        return given
+    name, value = key if key in named else leading, given[key]
+    is_chat = isinstance(value, list) and value and isinstance(value[0], dict)
+    if is_chat and "messages" in named and "messages" not in given and named[name] is Kind.TEXT:
+        name = "messages"  # As in transformers' pipeline, `inputs` may be a conversation.
+    if isinstance(value, str) and named[name] is Kind.LIST:
+        value = [{"role": "user", "content": value} if name == "messages" else value]
+    elif key == "messages" and named[name] is Kind.TEXT:
+        value = _prompt_in(value)
+    return {other: given[other] for other in given if other != key} | {name: value}
+
+
+def _prompt_in(messages: Any) -> Any:
+    match messages:
+        case [{"role": "user", "content": content}]:
+            return content
+    raise HTTPError(400, "This model takes a prompt, so messages must hold one message, from the user")

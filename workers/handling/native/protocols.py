@@ -6,18 +6,17 @@ from typing import Any
 from ts._rows import PAYLOAD_NAMES
 from workers.errors import BadRequest
 from workers.formats import codec, oip
+from workers.handling.diagnosis import first_refusal
 from workers.handling.envelopes import V1, V2, arrays
 from workers.handling.envelopes.instances import Instances, has_key
-from workers.handling.envelopes.joined import JoinedTensors
 from workers.handling.envelopes.opened import Opened
-from workers.handling.envelopes.signature import Signature, declared
-from workers.handling.envelopes.v2 import V2Request, read_message
+from workers.handling.envelopes.signature import Signature, declared_in
+from workers.handling.envelopes.v2 import JoinedTensors, V2Request, read_message
 from workers.handling.native import values
 from workers.handling.native.annotations import Kind, kind_of
+from workers.handling.native.functions import Function
 from workers.handling.native.results import encode, to_json
 from workers.handling.native.returns import Narrowed
-from workers.handling.native.signatures import Function
-from workers.handling.refusals import first_refusal
 from workers.messages import Field, Request
 from workers.spec import ModelSpec
 
@@ -37,7 +36,7 @@ class Reader:
     def __init__(self, spec: ModelSpec, function: Function) -> None:
         self._spec = spec
         self._function = function
-        self._signature = declared(spec.yaml_config)._replace(platform="python")
+        self._signature = declared_in(spec.yaml_config)._replace(platform="python")
         self.named: Mapping[str, Any] = {}  # The annotation of each name that a request may use.
 
     def describe(self, predict: Function) -> dict[str, Any]:

@@ -13,7 +13,7 @@ import orjson
 
 from relight import Upload
 from workers.formats import codec
-from workers.handling.native import files, values
+from workers.handling.native import values
 from workers.handling.native.annotations import Kind, kind_of_class
 from workers.handling.native.returns import Narrowed
 
@@ -125,7 +125,7 @@ def decode(body: bytes, content_type: str) -> Any:
     if values.is_json(media_type):
         return codec.loads(body)
     if media_type == NPY:
-        return files.read_npy(body)
+        return values.read_npy(body)
     try:
         if media_type.startswith("image/"):
             from PIL import Image

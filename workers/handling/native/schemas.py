@@ -7,6 +7,7 @@ import orjson
 import pydantic
 from pydantic.json_schema import GenerateJsonSchema
 
+from workers.description import Json
 from workers.handling.native import results
 from workers.handling.native.annotations import (
     FILES,
@@ -18,9 +19,8 @@ from workers.handling.native.annotations import (
     kind_of,
     kind_of_class,
 )
-from workers.handling.native.examples import Json, example_for, followed
+from workers.handling.native.functions import STREAMS, Function
 from workers.handling.native.inputs import Inputs
-from workers.handling.native.signatures import STREAMS, Function
 
 _BINARY = {"type": "string", "format": "binary"}
 _IN_JSON: dict[Kind, Json] = {
@@ -30,6 +30,23 @@ _IN_JSON: dict[Kind, Json] = {
 }
 _AS_BODY = {Kind.IMAGE: "image/*", Kind.ARRAY: results.NPY, Kind.BYTES: "*/*", Kind.UPLOAD: "*/*"}
 _AS_REPLY = {Kind.IMAGE: "image/png", Kind.BYTES: results.BINARY, Kind.UPLOAD: "*/*", Kind.PATH: "*/*"}
+
+MAX_EXAMPLE_DEPTH = 8
+MAX_EXAMPLE_CHARS = 2**14  # Of one list or text.
+IMAGE = (  # 64 by 64 black pixels.
+    "data:image/png;base64,iVBORw0KGgoAAAANSUhEUgAAAEAAAABACAIAAAAlC+aJAAAAIklEQVR42u3BAQ0AAADCoP"
+    "dPbQ8HFAAAAAAAAAAAAAAA8G4wQAAB7OHIlwAAAABJRU5ErkJggg=="
+)
+
+_BY_FORMAT = {
+    "date": "2030-01-31",
+    "date-time": "2030-01-31T12:00:00Z",
+    "time": "12:00:00",
+    "duration": "PT1S",
+    "uuid": "00000000-0000-4000-8000-000000000000",
+    "uri": "https://example.com/",
+    "email": "someone@example.com",
+}
 
 
 class _WithFiles(GenerateJsonSchema):
@@ -48,7 +65,7 @@ def describe(predict: Function, inputs: Inputs) -> Json:
     document = inputs.adapter.json_schema(schema_generator=_WithFiles)
     definitions = document.get("$defs", {})
     if inputs.is_whole:
-        document = followed(document["properties"][inputs.first], definitions) | _only(document, "$defs")
+        document = _followed(document["properties"][inputs.first], definitions) | _only(document, "$defs")
     takes, query = {results.JSON: document} if inputs.types else {}, None
     properties, required = document.get("properties", {}), document.get("required", [])
     if files := {name: inputs.named[name] for name in properties if _holds_files(inputs.named.get(name))}:
@@ -59,9 +76,9 @@ def describe(predict: Function, inputs: Inputs) -> Json:
     kind = kind_of(inputs.named.get(inputs.for_body))
     if kind in (*_AS_BODY, Kind.TEXT, Kind.TEXTS) and (others.keys() & set(required)) <= scalars.keys():
         takes |= {_AS_BODY[kind]: _BINARY} if kind in _AS_BODY else {"text/plain": {"type": "string"}}
-        query = {name: followed(schema, definitions) for name, schema in scalars.items()}
+        query = {name: _followed(schema, definitions) for name, schema in scalars.items()}
     found = {"input": takes, "query": query, "output": _output(predict), "doc": predict.doc}
-    return dict(orjson.loads(results.to_json(found | example_for(document, definitions, inputs))))
+    return dict(orjson.loads(results.to_json(found | _example_for(document, definitions, inputs))))
 
 
 def _holds_files(annotation: Any) -> bool:
@@ -88,7 +105,7 @@ def _output(predict: Function) -> Json:
         # In a list, since pydantic refuses a configuration for a model, which has its own.
         adapter = pydantic.TypeAdapter(list[returns], config=config)  # type: ignore[valid-type]
         found = adapter.json_schema(mode="serialization", schema_generator=_WithFiles)
-        schema = followed(found["items"], found.get("$defs", {})) | _only(found, "$defs")
+        schema = _followed(found["items"], found.get("$defs", {})) | _only(found, "$defs")
     if kind is Kind.TEXT:
         whole = {"text/plain": schema}
     elif kind in _AS_REPLY and not (predict.streams and kind in (Kind.IMAGE, Kind.PATH)):
@@ -104,3 +121,87 @@ def _output(predict: Function) -> Json:
 
 def _only(schema: Json, *keys: str) -> Json:
     return {key: schema[key] for key in keys if key in schema}
+
+
+def _example_for(schema: Json, definitions: Json, inputs: Inputs) -> Json:
+    """An `example` is worth sending. A `template` only shows the shape, since some part is a wild guess."""
+    maker = _Example(definitions)
+    value = maker.make(schema, 0)
+    try:
+        inputs.combine([], {}, value)
+    except Exception:  # The handler's own validators run here too.
+        maker.guessed = True
+    return {"template": value} if maker.guessed else {"example": value, "example_is_made_up": True}
+
+
+def _followed(schema: Json, definitions: Json) -> Json:
+    target: Json = definitions.get(schema.get("$ref", "").rpartition("/")[2], {})
+    return target | {key: value for key, value in schema.items() if key != "$ref"}
+
+
+class _Example:
+    """Makes a value that fits a schema."""
+
+    def __init__(self, definitions: Json) -> None:
+        self.guessed = False
+        self._definitions = definitions
+
+    def make(self, schema: Json, depth: int) -> Any:
+        schema = _followed(schema, self._definitions)
+        if given := schema.get("examples") or schema.get("enum"):
+            return given[0]
+        for key in ("example", "const", "default"):
+            if schema.get(key) is not None:
+                return schema[key]
+        if depth > MAX_EXAMPLE_DEPTH:
+            return None
+        if choices := schema.get("anyOf") or schema.get("oneOf"):
+            return self.make(choices[0], depth + 1)
+        match schema.get("type"):
+            case "object":
+                properties = schema.get("properties", {})
+                self.guessed |= not properties and depth > 0
+                shown = [
+                    name
+                    for name, each in properties.items()
+                    if name in schema.get("required", ()) or each.get("examples")
+                ]
+                return {name: self.make(properties[name], depth + 1) for name in shown}
+            case "array":
+                return self._array(schema, depth)
+            case "integer" | "number":
+                return _number(schema)
+            case "boolean":
+                return True
+            case "string":
+                return self._text(schema)
+        self.guessed = True
+        return "your input"
+
+    def _array(self, schema: Json, depth: int) -> list[Any]:
+        if "prefixItems" in schema:
+            return [self.make(each, depth + 1) for each in schema["prefixItems"]]
+        item = self.make(schema["items"], depth + 1) if schema.get("items") else 1.0
+        count = schema.get("minItems") or 1
+        # Only the model knows how many numbers it takes.
+        self.guessed |= isinstance(item, int | float) and count != schema.get("maxItems")
+        return [item] * (count if count * len(str(item)) <= MAX_EXAMPLE_CHARS else 1)
+
+    def _text(self, schema: Json) -> str:
+        if schema.get("contentMediaType") == "image/*":
+            return IMAGE
+        if "contentEncoding" in schema or schema.get("format") == "binary":
+            self.guessed = True
+            return "aGVsbG8="
+        text = "hello".ljust(min(schema.get("minLength", 0), MAX_EXAMPLE_CHARS), "o")
+        return _BY_FORMAT.get(schema.get("format", ""), text[: schema.get("maxLength")])
+
+
+def _number(schema: Json) -> float:
+    low = schema.get("minimum", schema.get("exclusiveMinimum"))
+    high = schema.get("maximum", schema.get("exclusiveMaximum"))
+    if low is not None and high is not None:
+        value = (low + high) / 2
+    else:
+        value = max(low + 1, 1) if low is not None else min(high - 1, 1) if high is not None else 1
+    return int(value) if schema["type"] == "integer" else float(value)

@@ -10,11 +10,11 @@ from workers.handling.envelopes import arrays
 from workers.handling.envelopes.instances import Instances, is_b64
 from workers.handling.envelopes.opened import Opened
 from workers.handling.envelopes.signature import Port, Signature
-from workers.handling.native import files, schemas, values
+from workers.handling.native import schemas, values
 from workers.handling.native.annotations import Kind, bare, item_of, kind_of, members_of
+from workers.handling.native.functions import Function
 from workers.handling.native.inputs import Inputs
 from workers.handling.native.protocols import Reader, Several, Tensors
-from workers.handling.native.signatures import Function
 from workers.messages import Field, Request
 from workers.spec import ModelSpec
 
@@ -133,7 +133,7 @@ def _port(name: str, annotation: Any) -> Port:
     while kind_of(annotation) is Kind.LIST and len(shape) < oip.MAX_RANK:
         shape, annotation = [*shape, -1], item_of(annotation)
     if kind_of(annotation) is Kind.ARRAY:
-        dtype = files.dtype_of(annotation)
+        dtype = values.dtype_of(annotation)
         return Port(name, "FP32" if dtype is None else arrays.datatype_of(dtype), [*shape, -1])
     datatype = next((each for cls, each in _DATATYPES.items() if bare(annotation) is cls), "BYTES")
     return Port(name, "" if annotation is Any else datatype, shape or [1])

@@ -2,22 +2,21 @@
 
 import inspect
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from types import ModuleType
 from typing import Any
 
-from ts.context import Context
+from ts.context import Context, RequestProcessor
 from workers.description import Description
 from workers.errors import BadRequest
+from workers.formats import codec
 from workers.handling import diagnosis
 from workers.handling.entry import Diagnose, Found
-from workers.handling.envelopes.groups import Groups
-from workers.handling.envelopes.joined import JoinedTensors
-from workers.handling.envelopes.opened import Opened
+from workers.handling.envelopes.opened import Groups, Opened
+from workers.handling.envelopes.v2 import JoinedTensors
+from workers.handling.headers import RequestHeaders, checked, combined
 from workers.handling.loop import event_loop, run_now
-from workers.handling.refusals import refusal_by, refusal_of
-from workers.handling.torchserve.exchange import Exchange
 from workers.handling.torchserve.rows import Rows
 from workers.logs import log
 from workers.messages import Reply, Request
@@ -27,6 +26,67 @@ from workers.spec import ModelSpec
 Handle = Callable[[Any, Context], Any]
 
 _RELOADS = "%s.initialize never sets self.initialized = True, so the model is loaded again for every request"
+
+
+class Exchange(RequestProcessor):
+    """One request as a handler sees it through its context, and the reply made from what the handler did."""
+
+    # One of these is made for every request, so what is rarely set lives on the class.
+    row: Any = None  # What the handler is given, unless the request has an envelope.
+    opened: Opened | None = None
+    result: Any = None
+    should_stop: Callable[[Any], bool | None] | None = None  # With continuousBatching, asked of the result.
+    _headers: RequestHeaders | None = None
+
+    def __init__(self, request: Request, spec: ModelSpec, keeps_nan: bool) -> None:
+        super().__init__({})
+        self.request = request
+        self._sequence_headers = spec.sequence_headers
+        self._max_size = spec.max_response_size
+        self._keeps_nan = keeps_nan
+
+    def get_request_properties(self) -> RequestHeaders:
+        # Built on first use: most handlers never look.
+        if self._headers is None:
+            self._headers = headers = RequestHeaders()
+            ours = self._made_up_headers()
+            for name, value in combined(self.request.headers).items():
+                if name not in ours:
+                    headers[name if "_" in name else name.title()] = value
+            headers.update({name: value for name, value in ours.items() if value is not None})
+            for field in self.request.fields:
+                headers.setdefault(field.name, {"content-type": field.content_type})
+        return self._headers
+
+    def _made_up_headers(self) -> dict[str, str | None]:
+        """TorchServe's handlers read these as headers. A client's own header of such a name is dropped."""
+        request = self.request
+        ours = {
+            "explain": str(request.operation == "explain"),
+            "describe": "True" if request.operation == "describe" else None,
+            "url_path": request.path,
+        }
+        if sequence := request.sequence:
+            values = sequence.id.decode("latin-1"), sequence.start and "true", sequence.end and "true"
+            ours |= {
+                n.lower(): value for n, value in zip(self._sequence_headers, values, strict=True) if value
+            }
+        return ours
+
+    def reply(self, result: Any, *, more: bool) -> Reply | Fault:
+        """Raises if the result, or the status or a header that the handler set, cannot be sent."""
+        if isinstance(result, Fault):
+            return result
+        if isinstance(result, Exception) and (refusal := diagnosis.refusal_of(result)):
+            return refusal
+        body, content_type = codec.encode(result, keep_nan=self._keeps_nan)
+        reply = Reply(body, content_type, int(self._status_code or 200), [], more)
+        if more and content_type == codec.JSON:  # Several documents in a row are not JSON.
+            reply.content_type = codec.LOOSE_JSON
+        checked(reply, self._response_header.items(), self._max_size)
+        if content_type == codec.LOOSE_JSON and "json" in reply.content_type.lower():
+            reply.content_type = codec.LOOSE_JSON  # It holds NaN, whatever the handler calls it.
+        return reply
 
 
 class TorchServeEntry:
@@ -60,7 +120,7 @@ class TorchServeEntry:
         return replace(self._known, reader="relight" if is_built_in else "handler", tensors=tensors)
 
     def decode(self, request: Request) -> Exchange | Fault:
-        exchange = Exchange(request, self._spec.sequence_headers)
+        exchange = Exchange(request, self._spec, self._keeps_nan)
         if not (request.envelope or self._spec.envelope):
             exchange.row = self._rows.row(request)
             return exchange
@@ -70,7 +130,7 @@ class TorchServeEntry:
                 return exchange
             exchange.opened = self._rows.open(request)
         except BadRequest as error:
-            return refusal_by(error)
+            return diagnosis.refusal_by(error)
         if exchange.opened.parameters is not None:
             exchange.get_request_properties()["parameters"] = exchange.opened.parameters
         return exchange
@@ -100,7 +160,7 @@ class TorchServeEntry:
         if type(result) is not Exchange:
             return result  # type: ignore[no-any-return]
         try:
-            reply = self._reply(result, result.result, more=False)
+            reply = result.reply(result.result, more=False)
             if result.should_stop and isinstance(reply, Reply):
                 verdict = result.should_stop(result.result)
                 reply.more = verdict is not None and not verdict
@@ -147,28 +207,16 @@ class TorchServeEntry:
         """Let the handler find each row's request in the context, under the row's index."""
         context.request_ids = {row: exchange.request.id for row, exchange in enumerate(exchanges)}
         context.request_processor = list(exchanges)
-        context.cl_socket = _RowsToRequests(channel, exchanges, positions, self._reply)
-
-    def _reply(self, exchange: Exchange, value: Any, more: bool) -> Reply | Fault:
-        if isinstance(value, Fault):
-            return value
-        if isinstance(value, Exception) and (refusal := refusal_of(value)):
-            return refusal
-        limit = self._spec.max_response_size
-        return exchange.reply(value, max_size=limit, more=more, keep_nan=self._keeps_nan)
+        context.cl_socket = _RowsToRequests(channel, exchanges, positions)
 
 
+@dataclass
 class _RowsToRequests:
     """The context's `cl_socket`, through which `ts` streams pieces and asks after clients."""
 
-    def __init__(
-        self,
-        channel: Channel,
-        exchanges: list[Exchange],
-        positions: Sequence[int],
-        reply: Callable[[Exchange, Any, bool], Reply | Fault],
-    ) -> None:
-        self._channel, self._exchanges, self._positions, self._reply = channel, exchanges, positions, reply
+    _channel: Channel
+    _exchanges: list[Exchange]
+    _positions: Sequence[int]
 
     def send(self, results: dict[int, Any]) -> None:
         """Pieces have no envelope. Those for the rows of one request follow each other."""
@@ -177,7 +225,7 @@ class _RowsToRequests:
             if (position := self._positions[row]) in pieces:
                 self._channel.send(pieces)
                 pieces = {}
-            pieces[position] = self._reply(self._exchanges[row], result, True)
+            pieces[position] = self._exchanges[row].reply(result, more=True)
             if opened := self._exchanges[row].opened:
                 opened.streamed = True
         self._channel.send(pieces)

@@ -1,5 +1,6 @@
 """The native entry, called as a worker calls it but with no server."""
 
+import asyncio
 import itertools
 import json
 import pickle
@@ -384,3 +385,52 @@ def test_a_tasks_model_takes_its_input_in_each_of_the_clients_shapes(load):
     assert [worker(b' ["a"]'), worker(b"[1] A footnote")] == [[["a"], 1], ["[1] A footnote", 1]]
     assert worker(b'{"inputs": "a", "j": 1}') == unknown("j")
     assert worker({"inputs": "a", "k": 1, "parameters": {"k": 2}}).startswith("400 k: given both")
+
+
+@pytest.mark.parametrize("annotation", ["str", "str | list[str]", "list[str]"])
+@pytest.mark.parametrize("broken", ['{"inputs": "a"', '["a", "b"', ' [ {\n"text": "a"},]'])
+def test_a_task_refuses_broken_json_with_no_content_type(load, annotation, broken):
+    source = f"def predict(inputs: {annotation}): return [inputs]"
+    worker = load(source, task="embeddings")
+    for body in broken.encode(), broken.encode("utf-16"):
+        assert re.fullmatch(r"422 body: Invalid JSON: .* line \d.* send it as text/plain", worker(body))
+    as_text = Request("id", [Field("body", broken.encode(), "text/plain")])
+    assert worker.answers(as_text)[0] in ([broken], [[broken]])
+    assert worker(b"[1] A footnote") in (["[1] A footnote"], [["[1] A footnote"]])
+    assert load("def predict(text: str): return [text]")(broken.encode()) == [broken]
+
+
+OVERLAPPING = """
+    running = set()
+    async def predict(text: str):
+        running.add(text)
+        try:
+            await asyncio.sleep(60 if text == "slow" else 0)
+            seen = len(running)
+            await asyncio.sleep(0)
+            return 1 / 0 if text == "bad" else seen
+        finally:
+            running.remove(text)
+"""
+
+
+def run_instances(worker, *instances):
+    async def run():
+        item = worker.entry.decode(request({"instances": instances}, "v1"))
+        try:
+            return json.loads(worker.entry.encode(*await worker.entry.run([item], None, worker)).body)
+        finally:
+            await asyncio.sleep(0)
+            assert not worker.entry.target.__globals__["running"]
+
+    return asyncio.run(run())
+
+
+def test_the_instances_of_one_request_overlap_in_an_async_handler(load):
+    assert run_instances(load(OVERLAPPING), "a", "b", "c") == {"predictions": [3, 3, 3]}
+    assert run_instances(load(OVERLAPPING, sequence_batching=True), "a", "b") == {"predictions": [1, 1]}
+
+
+def test_an_instance_that_fails_cancels_the_others(load):
+    with pytest.raises(ZeroDivisionError):
+        run_instances(load(OVERLAPPING), "slow", "bad")
