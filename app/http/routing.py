@@ -10,8 +10,7 @@ from starlette.responses import Response
 from starlette.routing import Match, Route
 from starlette.types import Receive, Scope, Send
 
-from app.config.exposure import is_loopback
-from app.config.listen import Surface
+from app.config.listen import Surface, is_loopback
 from app.service.access import Access
 from workers.errors import ServingError
 

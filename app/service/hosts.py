@@ -8,7 +8,7 @@ import re
 from fnmatch import fnmatchcase
 from functools import lru_cache
 
-from app.config.exposure import ip_address
+from app.config.listen import ip_address
 from app.config.settings import Settings
 
 MAX_HOST_BYTES = 300  # The longest name, and a port.

@@ -10,8 +10,7 @@ from typing import Annotated, Any, ClassVar, NamedTuple, Self, TypeVar
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
 from app.archives.manifest import check_runtime
-from app.config.options import ELASTIC_OPTIONS
-from app.config.settings import ModelSettings
+from app.config.settings import ELASTIC_OPTIONS, ModelSettings
 from app.config.validate import nearest
 from app.registry.errors import ModelApiOff
 from app.registry.limits import MAX_NUMBER, MAX_WORKERS, check_workers

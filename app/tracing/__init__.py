@@ -4,8 +4,7 @@ import logging
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
-from app.config.extras import install_command
-from app.config.settings import SettingsError
+from app.config.settings import SettingsError, install_command
 
 if TYPE_CHECKING:
     from app.tracing.spans import Tracer

@@ -19,8 +19,7 @@ from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from opentelemetry.trace import Link, Span, SpanKind, StatusCode
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-from app.config.extras import install_command
-from app.config.settings import SettingsError
+from app.config.settings import SettingsError, install_command
 from app.tracing.records import RequestRecord
 from workers import __version__, clock
 from workers.job import Job

@@ -2,8 +2,7 @@
 
 import contextlib
 
-from app.config.extras import install_command
-from app.config.settings import SettingsError
+from app.config.settings import SettingsError, install_command
 from app.server import Server
 
 
