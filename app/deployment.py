@@ -16,9 +16,8 @@ from app.registry.model import Model
 from app.registry.registry import Registry
 from app.registry.reload.reloader import reload_on_change
 from app.registry.resolve import unmatched_overrides
-from app.registry.saved import JsonFormat, Saved
-from app.registry.snapshots import Snapshots
-from app.registry.torchserve_format import TorchServeFormat, imported
+from app.registry.saved import Saved
+from app.registry.snapshots import JsonFormat, Snapshots, TorchServeFormat, imported
 from app.workflows.registry import Workflows
 from app.workflows.reload import reloadables
 from workers.errors import ServingError

@@ -19,7 +19,6 @@ from app.archives.manifest import (
     read_yaml,
 )
 from app.archives.model_config import parse_model_config
-from app.archives.needs import needs_of
 from app.archives.private import PrivateFiles
 from workers.placement.source import Script
 
@@ -71,7 +70,7 @@ class Contents:
             raise PackError(f"{folder} has no {folders.HANDLER}, and no other file with a `predict` function")
         self._model = fields | self._model
         self._base, self._keep_folders = folder, True
-        named = {path for script in folder.glob("*.py") for path in needs_of(script).named}
+        named = {path for script in folder.glob("*.py") for path in folders.needs_of(script).named}
         if folder / "config.toml" not in named:  # If the code reads it, its contents say whose it is.
             self._private.add(folder / "config.toml")
         for path in sorted(folder.iterdir()):
@@ -88,7 +87,7 @@ class Contents:
         if (config := self._base / folders.CONFIG).is_file() and "configFile" not in self._model:
             self._add_found(config, self._base)
             self._model["configFile"] = config.name
-        for path in needs_of(self._scripts[0]).named:
+        for path in folders.needs_of(self._scripts[0]).named:
             self._add_found(path, self._base)
 
     def add_handler(self, handler: str) -> None:
@@ -156,7 +155,7 @@ class Contents:
 
     def _add_needs(self, script: Path) -> None:
         """Its imports are added. A string that is a file's name may be chance, so that gets a warning."""
-        needs, folder = needs_of(script), script.parent
+        needs, folder = folders.needs_of(script), script.parent
         for module in needs.modules:
             self._add_found(module, folder)
         for path, reason in self.left_out.items():

@@ -1,10 +1,10 @@
-"""A plain folder as a model. `serve`, `check` and `pack` all read it here, so that they agree."""
+"""Which files of a plain folder make a model. `serve`, `check` and `pack` all ask here, and so agree."""
 
 import os
 import zipfile
 from collections.abc import Mapping
-from pathlib import Path
-from typing import Any
+from pathlib import Path, PurePath
+from typing import Any, NamedTuple
 
 from app.archives.manifest import MANIFEST_PATH, Manifest, peek_manifest
 from workers.errors import InvalidModel
@@ -15,6 +15,7 @@ HANDLER = "handler.py"
 CONFIG = "model-config.yaml"
 REQUIREMENTS = "requirements.txt"
 MODEL_SUFFIXES = (".pt", ".pth", ".pt2", ".onnx", ".safetensors")
+MAX_PATH_CHARS = 255  # A longer string is not taken for a file's name.
 
 
 def handlers_in(folder: Path) -> list[str]:
@@ -89,3 +90,36 @@ def _may_be_state_dict(folder: Path, weights: list[str]) -> bool:
             return not any(name.endswith("/constants.pkl") for name in archive.namelist())  # TorchScript's.
     except (OSError, zipfile.BadZipFile):
         return True
+
+
+class Needs(NamedTuple):
+    scripts: list[Path]  # The script itself, and every Python file of `modules`.
+    modules: list[Path]  # The modules and whole packages that it imports.
+    named: list[Path]  # The other files and folders whose names it holds as strings.
+
+
+def needs_of(script: Path, folder: Path | None = None) -> Needs:
+    """Follows imports through `folder`, or else the script's own, wherever in a file they stand."""
+    folder = folder or script.parent
+    modules, named = {script: None}, dict[Path, None]()
+    scripts = [script]
+    for file in scripts:  # The list grows as imports are found.
+        source = Script(file)
+        for name in source.top_level_imports():
+            found = own_module_file(folder, name)
+            module = found.parent if found and found.name == "__init__.py" else found
+            sources = (
+                [*module.rglob("*.py"), *module.glob("*.so")] if module and module.is_dir() else [module]
+            )
+            if module and sources and module not in modules:  # A folder of data may share a library's name.
+                modules[module] = None
+                scripts += [each for each in sources if each and each.suffix == ".py"]
+        named |= dict.fromkeys(_files_named(source, folder))
+    return Needs(scripts, list(modules)[1:], [path for path in named if path not in modules])
+
+
+def _files_named(script: Script, folder: Path) -> list[Path]:
+    # An f-string leaves a slash before the name, as in f"{model_dir}/labels.txt".
+    paths = (PurePath(text.lstrip("/")) for text in script.strings() if len(text) <= MAX_PATH_CHARS)
+    inside = (folder / path for path in paths if path.parts and ".." not in path.parts)
+    return list(filter(os.path.exists, inside))

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from pydantic import AliasPath, ConfigDict, Field, PositiveInt, StrictBool, ValidationError, field_validator
 from pydantic.alias_generators import to_camel
 
-from app.archives.needs import needs_of
+from app.archives.folders import needs_of
 from app.config.options import OPTIONS, with_options
 from app.config.settings import DEVICES, ModelOptions
 from app.config.validate import nearest

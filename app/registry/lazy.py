@@ -1,11 +1,15 @@
 """A lazy model is listed from its manifest, and opened by its first request. All of it blocks."""
 
 import contextlib
+import zipfile
+from pathlib import Path, PurePosixPath
 
+from app.archives.manifest import MANIFEST_FOLDER, Manifest, read_manifest
+from app.archives.unpack import content_root
 from app.config.settings import ModelSettings
 from app.registry.resolve import Resolved, resolve, with_requirements
-from app.sources.opener import Opener
-from app.sources.preview import NoPreview, Previewer
+from app.sources.hub import describe as hub
+from app.sources.opener import ModelFiles, NoPreview, Opener
 from workers.errors import InvalidModel, ServingError
 
 
@@ -38,3 +42,49 @@ def open_listed(listed: Resolved, declared: ModelSettings, opener: Opener) -> Re
         raise
     finally:
         opener.cleanup.callback(earlier.close)
+
+
+class Previewer(Opener):
+    """Its folders hold only the manifest and model-config.yaml. What it fetches stays with `real`."""
+
+    def __init__(self, real: Opener, *, is_lazy: bool) -> None:
+        """Unless the settings say that the model `is_lazy`, only a zip's index is worth a look."""
+        names = "settings", "scratch", "from_api", "at_startup", "checkpoint"
+        super().__init__(partial=True, **{name: getattr(real, name) for name in names})
+        self.real, self.is_lazy = real, is_lazy
+
+    def open(self, declared: ModelSettings) -> ModelFiles:
+        if not declared.url or (declared.url.startswith(hub.PREFIX) and not self.is_lazy):
+            raise NoPreview
+        if not declared.url.startswith(hub.PREFIX):
+            return super().open(declared)
+        self.check_allowed(declared.url)
+        options, folder = hub.options_of(declared), self.scratch.new_folder(self.cleanup)
+        if not (task := options.task):  # Only the download will tell its task, and with it the handler.
+            return ModelFiles(folder, Manifest(), "workers.hub.task")
+        return ModelFiles(folder, Manifest(), hub.handler_for(task), hub.defaults_for(None, task, options))
+
+    def locate(self, target: str) -> Path:
+        path = self.real.locate(target)
+        if path.is_dir() or not (self.is_lazy or zipfile.is_zipfile(path)):
+            raise NoPreview
+        return path
+
+    def fetch(self, url: str) -> Path:
+        if not self.is_lazy:
+            raise NoPreview
+        return self.unpack(self.real.download_only(url))
+
+    def unpack(self, archive: Path) -> Path:
+        folder = self._documents(archive, "model-config.yaml")
+        root = content_root(folder, MANIFEST_FOLDER)
+        if (named := read_manifest(root).config_file) and not (root / named).exists():
+            folder = self._documents(archive, PurePosixPath(named).name)
+            if not (content_root(folder, MANIFEST_FOLDER) / named).exists():
+                raise NoPreview  # It is missing, or a link to another of the archive's files.
+        return folder
+
+    def _documents(self, archive: Path, config_name: str) -> Path:
+        folder = self.scratch.new_folder(self.cleanup)
+        self._unpack(archive, folder, self.checkpoint, "MANIFEST.json", config_name)
+        return folder

@@ -23,8 +23,7 @@ from app.config.state import state_dir
 from app.config.validate import nearest
 from app.registry import limits
 from app.sources import requirements
-from app.sources.opener import ModelFiles, Opener, fallback_name, legal_name
-from app.sources.preview import NoPreview
+from app.sources.opener import ModelFiles, NoPreview, Opener, fallback_name, legal_name
 from app.sources.scratch import Scratch
 from app.sources.unmet import unmet_requirements
 from workers.errors import InvalidModel

@@ -1,6 +1,7 @@
 """Where a model's files come from. To serve a new kind of target, add it to `Opener.open`."""
 
 import contextlib
+import hashlib
 import os
 import re
 import threading
@@ -17,16 +18,18 @@ from app.config.settings import ModelSettings, Settings, TorchServeSettings
 from app.sources import urls
 from app.sources.hub import describe as hub
 from app.sources.hub.tasks import detect_task, is_saved_model
-from app.sources.progress import transferring
 from app.sources.scratch import Scratch
 from app.sources.store import StoreCopy, keep_copy, stem
-from app.sources.unpacked import Unpacked, fingerprint, require_same
 from relight.tasks import TaskName
 from workers.errors import BadRequest, InvalidModel, ModelNotFound
 from workers.hub.options import HubOptions
 from workers.placement.source import Script
 
 ARRAY_HANDLER = "array_handler"  # For a file of weights that comes with no handler.
+
+
+class NoPreview(Exception):
+    """A look at this model's documents would cost as much as opening it."""
 
 
 @dataclass(frozen=True)
@@ -106,14 +109,15 @@ class Opener:
     ) -> Path:
         """A scratch folder with what `fill` puts there. If that vanishes, `again` or `fill` makes it anew."""
         fill(folder := self.scratch.new_folder(self.cleanup))
-        self.on_restore(Unpacked(folder, self.scratch, again or fill).restore)
+        self.on_restore(self.scratch.restorer(folder, again or fill))
         return folder
 
     def unpack(self, archive: Path) -> Path:
-        original = fingerprint(archive)
+        original = _size_and_time(archive)
 
         def again(folder: Path) -> None:
-            require_same(archive, original)
+            if _size_and_time(archive) != original:
+                raise _changed(archive)
             self._unpack(archive, folder, keep_going)
 
         return self.new_folder(lambda folder: self._unpack(archive, folder, self.checkpoint), again)
@@ -125,11 +129,12 @@ class Opener:
         def again(folder: Path) -> None:
             kept = self.copy.path if self.copy and self.copy.is_ours() else None
             with contextlib.nullcontext(kept) if kept else self._downloaded(url, keep_going) as archive:
-                require_same(archive, original)
+                if _digest(archive) != original:
+                    raise _changed(archive)
                 self._unpack(archive, folder, keep_going)
 
         with self._downloaded(url, self.checkpoint) as archive:
-            original = fingerprint(archive, by_content=True)
+            original = _digest(archive)
             folder = self.new_folder(lambda folder: self._unpack(archive, folder, self.checkpoint), again)
             self._keep(archive)
         return folder
@@ -157,20 +162,7 @@ class Opener:
 
         with contextlib.ExitStack() as temporary:
             path = self.scratch.new_folder(temporary) / urls.file_name(url)
-            transfer = temporary.enter_context(transferring(path.name))
-
-            def report() -> None:
-                transfer.advance(path.stat().st_size - transfer.done)
-                checkpoint()
-
-            download(
-                url,
-                path,
-                may_fetch=self._may_fetch,
-                max_bytes=self.settings.max_archive_size,
-                timeout_s=self.settings.download_timeout,
-                checkpoint=report,
-            )
+            download(url, path, self.settings, self._may_fetch, checkpoint)
             yield path
 
     def check_allowed(self, url: str) -> None:
@@ -238,6 +230,21 @@ def fallback_name(declared: ModelSettings) -> str:
 def legal_name(text: str) -> str:
     """A file may be called what a model may not."""
     return re.sub(r"^[.-]|[^\w.-]", "_", text, flags=re.ASCII)
+
+
+def _size_and_time(archive: Path) -> tuple[int, int]:
+    return archive.stat().st_size, archive.stat().st_mtime_ns
+
+
+def _digest(download: Path) -> bytes:
+    """A download is a new file each time, so only its content can show that it is the same."""
+    with download.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").digest()
+
+
+def _changed(archive: Path) -> InvalidModel:
+    """A name and version must keep meaning the same model."""
+    return InvalidModel(f"{archive.name} has changed since it was unpacked; register the model again")
 
 
 def _as_loose(declared: ModelSettings) -> ModelSettings | None:

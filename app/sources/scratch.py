@@ -6,7 +6,7 @@ import secrets
 import shutil
 import tempfile
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from app.config.state import surviving
@@ -60,6 +60,26 @@ class Scratch:
         with self._mutex:
             self._outside.get(folder, self._root).ensure()
             folder.mkdir(0o700, exist_ok=True)
+
+    def restorer(self, folder: Path, fill: Callable[[Path], object]) -> Callable[[bool], bool]:
+        """What puts back the files that a cleaner takes from `folder`. `fill` puts them into an empty one."""
+        entries = sorted(path.relative_to(folder) for path in folder.rglob("*"))  # Parents come first.
+        # No handler opens its manifest again, so a cleaner that goes by age takes that file first.
+        manifest = [path for path in entries if path.name == "MANIFEST.json"][:1]
+
+        def restore(thorough: bool) -> bool:
+            had_vanished = not folder.exists()
+            looked_for = entries if thorough else manifest
+            if had_vanished or not all(os.path.lexists(folder / entry) for entry in looked_for):
+                with contextlib.ExitStack() as temporary:
+                    fill(fresh := self.new_folder(temporary))
+                    self.ensure(folder)
+                    for entry in entries:
+                        if os.path.lexists(fresh / entry) and not os.path.lexists(folder / entry):
+                            (fresh / entry).rename(folder / entry)
+            return had_vanished
+
+        return restore
 
     def copy_of(self, file: Path) -> Path:
         """A copy of a file that the configuration names, for workers to read. The file is read once."""

@@ -7,9 +7,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from app.archives.folders import MODEL_SUFFIXES, scripts_of
+from app.archives.folders import MODEL_SUFFIXES, needs_of, scripts_of
 from app.archives.manifest import FILE_FIELDS, MANIFEST_PATH
-from app.archives.needs import needs_of
 from app.config.settings import ModelSettings
 from app.sources import urls
 from workers.handling.discovery import handler_module

@@ -1,23 +1,22 @@
-"""Fetch the files that serving needs, and no others, into Hugging Face's own cache."""
+"""Fetch the files that serving needs, and no others, into Hugging Face's cache, or find them there."""
 
 import contextlib
 import io
 import logging
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub
-from huggingface_hub import errors
+from huggingface_hub import constants, errors
+from huggingface_hub.file_download import repo_folder_name
 
 from app.archives.unpack import Checkpoint
 from app.config.settings import Settings
-from app.sources.abandonable import run_abandonable
-from app.sources.hub.cache import cached_copy, snapshots_of
-from app.sources.hub.files import CONFIG, MODULES, small_files, weight_files
+from app.sources.hub.files import CONFIG, MODULES, is_complete, small_files, weight_files
 from app.sources.hub.tasks import detect_task
-from app.sources.progress import Transfer, transferring
+from app.sources.progress import Transfer, run_abandonable, transferring
 from app.sources.urls import DownloadFailed
 from relight.tasks import TaskName
 from workers.errors import InvalidModel, ModelNotFound
@@ -50,11 +49,9 @@ class Download:
         timeout_s = self._settings.download_timeout
         too_slow = DownloadFailed(f"{self._label} took more than {timeout_s:g} s (download_timeout)")
         try:
-            return run_abandonable(
-                self._explained, timeout_s=timeout_s, too_slow=too_slow, checkpoint=checkpoint
-            )
+            return run_abandonable(self._explained, timeout_s, too_slow, checkpoint)
         except (DownloadFailed, InvalidModel, ModelNotFound) as error:
-            folder = cached_copy(self._name, self._revision)
+            folder = _cached_copy(self._name, self._revision)
             if folder is None or (isinstance(error, InvalidModel) and folder.name == self._commit):
                 raise
             task = self._options.task or detect_task(self._label, folder)
@@ -65,8 +62,7 @@ class Download:
     def _explained(self, abandoned: threading.Event) -> tuple[Path, TaskName]:
         self._abandoned = abandoned
         try:
-            with _requests_unlogged():
-                return self._from_hub()
+            return self._from_hub()
         except errors.GatedRepoError:
             raise DownloadFailed(f"{self._label} is gated: accept its terms, then set HF_TOKEN") from None
         except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError):
@@ -86,7 +82,7 @@ class Download:
             raise InvalidModel(f"{self._label} has no {CONFIG}, so it is not a model for transformers")
         # Files are asked for by commit, which leaves the cache's branch on its last whole copy.
         self._commit = info.sha
-        folder = snapshots_of(self._name) / self._commit
+        folder = _snapshots_of(self._name) / self._commit
         with transferring(self._label) as transfer:
             self._fetch(first, sizes, folder, transfer)
             task = self._options.task or detect_task(self._label, folder, info.pipeline_tag)
@@ -117,6 +113,39 @@ class Download:
             raise DownloadFailed(f"The download of {self._label} was given up")
 
 
+def _snapshots_of(name: str) -> Path:
+    """The folder in which each commit of a repository has one of its own."""
+    repository = repo_folder_name(repo_id=name, repo_type="model")
+    return Path(constants.HF_HUB_CACHE).expanduser().resolve().joinpath(repository, "snapshots")
+
+
+def _cached_copy(name: str, revision: str | None) -> Path | None:
+    refs_folder = _snapshots_of(name).with_name("refs")
+    refs = {
+        file.relative_to(refs_folder).as_posix(): file.read_text().strip()
+        for file in refs_folder.rglob("*")
+        if file.is_file()
+    }
+    revision = revision or constants.DEFAULT_REVISION
+    snapshots = {folder.name: folder for folder in _snapshots_of(name).glob("*")}
+    commits = [refs.get(revision, revision)]
+    if revision == constants.DEFAULT_REVISION and revision in refs:
+        # Other programs move the branch before they download, and so can leave it on half of a newer commit.
+        earlier = snapshots.keys() - refs.values()
+        commits += sorted(earlier, key=lambda commit: snapshots[commit].stat().st_mtime, reverse=True)
+    for commit in commits:
+        if commit in snapshots and is_complete(snapshots[commit], _listed(name, commit)):
+            return snapshots[commit]
+    return None
+
+
+def _listed(name: str, commit: str) -> list[str]:
+    try:
+        return [file.path for file in huggingface_hub.get_cached_repo_tree(name, revision=commit)]
+    except errors.CachedRepoTreeNotFoundError:
+        return []
+
+
 def _reporting_to(transfer: Transfer, size_unknown: bool, check: Callable[[], None]) -> Any:
     """The library reports progress only to a tqdm."""
     downloading = threading.get_ident()
@@ -141,18 +170,3 @@ def _reporting_to(transfer: Transfer, size_unknown: bool, check: Callable[[], No
         def set_transfer_postfix_str(self, postfix: str, refresh: bool = False) -> None: ...
 
     return Bar
-
-
-@contextlib.contextmanager
-def _requests_unlogged() -> Iterator[None]:
-    """The library's HTTP client logs every URL, signed ones too."""
-    thread = threading.get_ident()
-
-    def from_others(record: logging.LogRecord) -> bool:
-        return record.thread != thread
-
-    with contextlib.ExitStack() as undo:
-        for logger in map(logging.getLogger, ("httpx", "httpx2")):
-            logger.addFilter(from_others)
-            undo.callback(logger.removeFilter, from_others)
-        yield

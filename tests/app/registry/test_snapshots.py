@@ -18,9 +18,8 @@ from app.config.torchserve.load import load_properties
 from app.config.traffic import Split
 from app.deployment import Deployment
 from app.registry.registry import Registry
-from app.registry.saved import KEPT, Configured, JsonFormat, Saved
-from app.registry.snapshots import Snapshots
-from app.registry.torchserve_format import TorchServeFormat
+from app.registry.saved import Configured, Saved
+from app.registry.snapshots import KEPT, JsonFormat, Snapshots, TorchServeFormat
 from app.service.access import Access, Keys
 from app.workflows.registry import Workflows
 from tests.app.workflows.support import write_war
