@@ -63,11 +63,8 @@ def describe_folder(folder: Path) -> dict[str, str]:
     fields = {field: name for field, name in named.items() if os.path.isfile(folder / name)}
     if len(weights) == 1:  # BaseHandler loads these two by itself, and only a state dict needs the second.
         fields["serializedFile"] = weights[0]
-    if (
-        handlers[0] != "model.py"
-        and os.path.isfile(folder / "model.py")
-        and _may_be_state_dict(folder, weights)
-    ):
+    has_model_file = handlers[0] != "model.py" and os.path.isfile(folder / "model.py")
+    if has_model_file and _may_be_state_dict(folder, weights):
         fields["modelFile"] = "model.py"
     return fields
 
@@ -106,14 +103,13 @@ def needs_of(script: Path, folder: Path | None = None) -> Needs:
     for file in scripts:  # The list grows as imports are found.
         source = Script(file)
         for name in source.top_level_imports():
-            found = own_module_file(folder, name)
-            module = found.parent if found and found.name == "__init__.py" else found
-            sources = (
-                [*module.rglob("*.py"), *module.glob("*.so")] if module and module.is_dir() else [module]
-            )
-            if module and sources and module not in modules:  # A folder of data may share a library's name.
+            if not (module := own_module_file(folder, name)):
+                continue
+            module = module.parent if module.name == "__init__.py" else module
+            sources = [*module.rglob("*.py"), *module.glob("*.so")] if module.is_dir() else [module]
+            if sources and module not in modules:  # A folder of data may share a library's name.
                 modules[module] = None
-                scripts += [each for each in sources if each and each.suffix == ".py"]
+                scripts += [each for each in sources if each.suffix == ".py"]
         named |= dict.fromkeys(_files_named(source, folder))
     return Needs(scripts, list(modules)[1:], [path for path in named if path not in modules])
 

@@ -85,14 +85,10 @@ class Mistake(NamedTuple):
     torchserve_serves: bool = True
 
 
-class Parsed(NamedTuple):
-    config: ModelConfig  # Without the values that are mistakes.
-    mistakes: list[Mistake]
-    warnings: list[str]
-
-
-def parse_model_config(document: dict[str, Any], scripts: Iterable[Path] = ()) -> Parsed:
-    """`scripts` are the model's code. A key that they mention is theirs, however like one of ours it is."""
+def parse_model_config(
+    document: dict[str, Any], scripts: Iterable[Path] = ()
+) -> tuple[ModelConfig, list[Mistake], list[str]]:
+    """The good values, the mistakes and the warnings. A key that the model's `scripts` mention is theirs."""
     values = {key: value for key, value in document.items() if key in KEYS and value is not None}
     config, problems = _validated(values)
     if config.min_workers and config.max_workers and config.max_workers < config.min_workers:
@@ -115,7 +111,7 @@ def parse_model_config(document: dict[str, Any], scripts: Iterable[Path] = ()) -
         else:
             text = f"{key!r} is not a setting; write {meant!r}, or put a key of your own under 'handler'"
             mistakes.append(Mistake(text, meant in _THEIR_KEYS))
-    return Parsed(config, mistakes, warnings)
+    return config, mistakes, warnings
 
 
 def _near_misses(document: dict[str, Any]) -> dict[str, str]:

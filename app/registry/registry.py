@@ -484,13 +484,10 @@ class Registry:
         except ServingError as error:
             self.note_startup_error("model_store", error)
             return
-        restored = {
-            m.declared.url for m in self.models() if m.from_api and m.name == m.resolved.manifest.name
-        }
-        for declared in rest:
-            if declared.url not in restored and (
-                model := await self._open_at_startup(declared, from_api=False)
-            ):
+        from_api = [model for model in self.models() if model.from_api]
+        restored = {model.declared.url for model in from_api if model.name == model.resolved.manifest.name}
+        for declared in (each for each in rest if each.url not in restored):
+            if model := await self._open_at_startup(declared, from_api=False):
                 self._digests.setdefault(model.name, "")
         for model in self.models():  # A restored version is not the default just for being listed first.
             default = self._defaults[model.name]

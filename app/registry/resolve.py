@@ -32,7 +32,7 @@ from workers.spec import ModelSpec
 log = logging.getLogger("relight.registry")
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Resolved:
     spec: ModelSpec
     manifest: Manifest
@@ -104,14 +104,7 @@ def resolve(declared: ModelSettings, opener: Opener) -> Resolved:
     limits.check_spec(spec)
     for warning in () if opener.partial else warnings:  # Opening it will give them.
         log.warning("%s: %s", spec.label, warning)
-    return Resolved(
-        spec=spec,
-        manifest=files.manifest,
-        config=config,
-        layers=layers,
-        warnings=warnings,
-        partial=opener.partial,
-    )
+    return Resolved(spec, files.manifest, config, layers, warnings, opener.partial)
 
 
 def unmatched_overrides(settings: Settings, served: Mapping[str, Collection[str]]) -> list[str]:

@@ -65,7 +65,7 @@ def install(
                     log.info("Installing %s into %s", requirements, environment)
                     with _building(environment) as command:
                         command += ["-r", str(requirements)]
-                        _run(command, model_dir, _variables(hidden_env), output, lock, check)
+                        _run(command, model_dir, hidden_env, output, lock, check)
                     complete.touch()
         except OSError as error:
             raise InvalidModel(
@@ -171,30 +171,20 @@ def _installer(python: Path, packages: Path) -> list[str]:
         info.mkdir()
         (info / "METADATA").write_text(metadata, encoding="utf-8")
         (info / _STAND_IN).touch()
-        (info / "RECORD").write_text(
-            "".join(f"{info.name}/{n},,\n" for n in ("METADATA", "RECORD", _STAND_IN))
-        )
+        files = "METADATA", "RECORD", _STAND_IN
+        (info / "RECORD").write_text("".join(f"{info.name}/{file},,\n" for file in files))
     return [uv, "pip", "install", "--no-progress", "--python", str(python)]
 
 
-def _variables(hidden_env: str) -> dict[str, str]:
-    """Building a package runs the archive's code, so it sees no more than the handler would."""
-    hidden = {name for name in os.environ if hidden_env and re.fullmatch(hidden_env, name)}
-    return {name: value for name, value in os.environ.items() if name not in hidden | _REDIRECTS}
-
-
 def _run(
-    command: list[str],
-    cwd: Path,
-    env: dict[str, str],
-    output: IO[bytes],
-    lock: int,
-    check: Callable[[], None],
+    command: list[str], cwd: Path, hidden_env: str, output: IO[bytes], lock: int, check: Callable[[], None]
 ) -> None:
+    # Building a package runs the archive's code, so it sees no more than the handler would.
+    hidden = {name for name in os.environ if hidden_env and re.fullmatch(hidden_env, name)} | _REDIRECTS
     with subprocess.Popen(
         command,
         cwd=cwd,
-        env=env,
+        env={name: value for name, value in os.environ.items() if name not in hidden},
         stdin=subprocess.DEVNULL,
         stdout=output,
         stderr=subprocess.STDOUT,

@@ -129,9 +129,6 @@ def _added_by(extra: str, package: importlib.metadata.Distribution) -> Iterator[
             needed = Requirement(text)
         except InvalidRequirement:  # Older installers accepted more.
             continue
-        if (
-            (marker := needed.marker)
-            and marker.evaluate({"extra": extra})
-            and not marker.evaluate({"extra": ""})
-        ):
+        marker = needed.marker
+        if marker and marker.evaluate({"extra": extra}) and not marker.evaluate({"extra": ""}):
             yield needed

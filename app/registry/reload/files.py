@@ -31,10 +31,6 @@ class Files:
     def paths(self) -> set[Path]:
         return {*self.known, *self.guesses}
 
-    @property
-    def folders(self) -> set[Path]:
-        return {path.parent for path in self.paths}
-
     def changed_from(self, earlier: "Files", *, guesses: bool) -> list[Path]:
         before = earlier.known | earlier.guesses
         now = self.known | (self.guesses if guesses else {})
@@ -42,9 +38,6 @@ class Files:
 
     def written_since(self, epoch_s: float) -> list[Path]:
         return sorted(path for path, stamp in self.known.items() if stamp and stamp[0] > epoch_s * 1e9)
-
-    def adopt_guesses(self, after_load: "Files") -> None:
-        self.guesses, self.loading = after_load.guesses, False
 
 
 def files_of(spec: ModelSpec, declared: ModelSettings, store: Path | None) -> Files:

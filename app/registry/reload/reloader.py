@@ -96,7 +96,7 @@ class _Reloader:
     def _folders(self) -> dict[Path, int]:
         """With their inodes, since a watch ends with a folder that is deleted and made again."""
         found = {}
-        for folder in {folder for watched in self._watched.values() for folder in watched.files.folders}:
+        for folder in {path.parent for watched in self._watched.values() for path in watched.files.paths}:
             with contextlib.suppress(OSError):
                 found[folder] = folder.stat().st_ino
         return found
@@ -174,4 +174,6 @@ class _Reloader:
                 log.warning("Not reloaded; %s", then, extra=tags)
             else:
                 log.info("Reloaded in %.2f s", time.monotonic() - started, extra=tags)
-            watched.files.adopt_guesses(await to_thread.run_sync(subject.files))
+            after_load = await to_thread.run_sync(subject.files)
+            watched.files.guesses = after_load.guesses
+            watched.files.loading = False
