@@ -15,7 +15,7 @@ from huggingface_hub.file_download import repo_folder_name
 from app.archives.unpack import Checkpoint
 from app.config.settings import Settings
 from app.sources.hub.files import CONFIG, MODULES, is_complete, small_files, weight_files
-from app.sources.hub.tasks import detect_task
+from app.sources.hub.tasks import detect_task, likely_tag
 from app.sources.progress import Transfer, run_abandonable, transferring
 from app.sources.urls import DownloadFailed
 from relight.tasks import TaskName
@@ -54,7 +54,7 @@ class Download:
             folder = _cached_copy(self._name, self._revision)
             if folder is None or (isinstance(error, InvalidModel) and folder.name == self._commit):
                 raise
-            task = self._options.task or detect_task(self._label, folder)
+            task = self._options.task or detect_task(self._label, folder, _cached_tag(folder))
             level = logging.INFO if huggingface_hub.is_offline_mode() else logging.WARNING
             log.log(level, "Using the cached copy of %s, commit %.8s (%s)", self._label, folder.name, error)
             return folder, task
@@ -85,6 +85,7 @@ class Download:
         folder = _snapshots_of(self._name) / self._commit
         with transferring(self._label) as transfer:
             self._fetch(first, sizes, folder, transfer)
+            _remember_tag(folder, info.pipeline_tag or "")
             task = self._options.task or detect_task(self._label, folder, info.pipeline_tag)
             small = small_files(sizes, folder, with_code=self._options.trust_remote_code)
             self._fetch(small, sizes, folder, transfer)
@@ -137,6 +138,24 @@ def _cached_copy(name: str, revision: str | None) -> Path | None:
         if commit in snapshots and is_complete(snapshots[commit], _listed(name, commit)):
             return snapshots[commit]
     return None
+
+
+def _tag_file(snapshot: Path) -> Path:
+    return snapshot.parents[1] / f"relight-{snapshot.name}.tag"
+
+
+def _remember_tag(snapshot: Path, tag: str) -> None:
+    """The hub works out tags that no file states, and the task must be the same while the hub is away."""
+    with contextlib.suppress(OSError):  # A read-only cache.
+        if not (file := _tag_file(snapshot)).exists() or file.read_text() != tag:
+            file.write_text(tag)
+
+
+def _cached_tag(snapshot: Path) -> str:
+    try:
+        return _tag_file(snapshot).read_text()
+    except OSError:  # Another program downloaded it.
+        return likely_tag(snapshot)
 
 
 def _listed(name: str, commit: str) -> list[str]:

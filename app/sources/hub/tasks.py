@@ -49,7 +49,7 @@ def detect_task(label: str, folder: Path, tag: str | None = None) -> TaskName:
     """Needs no weights. Raises InvalidModel, naming the task, for one that we do not serve."""
     has_modules = (folder / MODULES).is_file()
     config = read_json(folder / CONFIG) if (folder / CONFIG).is_file() or not has_modules else {}
-    named = tag or _card_tag(folder / CARD) or _class_tag(config)
+    named = tag or str(_card(folder).get("pipeline_tag") or _class_tag(config))
     task = _OURS.get(named)
     if _saved_by(folder) == "CrossEncoder" and _class_tag(config) != "text-classification":
         task = "reranking"  # Such as a language model that answers yes or no.
@@ -65,15 +65,25 @@ def detect_task(label: str, folder: Path, tag: str | None = None) -> TaskName:
     return "reranking" if task == "text-classification" and _is_cross_encoder(config) else task
 
 
-def _card_tag(card: Path) -> str:
-    if not card.is_file():
+def likely_tag(folder: Path) -> str:
+    """The hub's tag for a T5 whose card has no `pipeline_tag`. Its class does not say what it is for."""
+    card, config = _card(folder), folder / CONFIG
+    is_t5 = config.is_file() and _class_tag(read_json(config)) == "text2text-generation"
+    if not is_t5 or card.get("pipeline_tag") or not isinstance(tags := card.get("tags"), list):
         return ""
+    return next((tag for tag in ("translation", "summarization") if tag in tags), "")
+
+
+def _card(folder: Path) -> dict[str, Any]:
+    """The front matter of its README."""
+    if not (folder / CARD).is_file():
+        return {}
     from huggingface_hub import metadata_load
 
     try:
-        return str((metadata_load(card) or {}).get("pipeline_tag") or "")
+        return metadata_load(folder / CARD) or {}
     except (ValueError, yaml.YAMLError):  # The model's class still tells its task.
-        return ""
+        return {}
 
 
 def _class_tag(config: dict[str, Any]) -> str:

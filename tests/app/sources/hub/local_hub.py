@@ -20,6 +20,7 @@ class Hub(ThreadingHTTPServer):
         self.xet_store = f"local://{home / 'xet-store'}"
         self.commits = {}  # Each commit's files.
         self.heads = {}  # Each repository's main branch.
+        self.tags = {}  # Each repository's pipeline_tag.
         self.errors = {}  # For a repository or one of its files, a status and an error code.
         self.stalling = {"org/stalls"}  # It never answers about these.
         self.xet_hashes = {}
@@ -56,7 +57,7 @@ class _Handler(BaseHTTPRequestHandler):
         if kind == "resolve":
             return self._send_file(commit, path, files[path])
         listing = [{"rfilename": path, "size": len(data)} for path, data in files.items()]
-        document = {"id": name, "sha": commit, "siblings": listing}
+        document = {"id": name, "sha": commit, "siblings": listing, "pipeline_tag": hub.tags.get(name)}
         if kind == "tree":
             document = [
                 {"type": "file", "path": path, "size": len(files[path]), "oid": "0"} for path in files

@@ -26,6 +26,10 @@ SHARDED = {
     SHARDS[1]: b"two",
 }
 ADAPTED = WHOLE | {"adapter_config.json": {"peft_type": "LORA"}, "adapter_model.safetensors": b"adapter"}
+T5 = WHOLE | {
+    "config.json": CONFIG | {"architectures": ["T5ForConditionalGeneration"]},
+    "README.md": b"---\ntags:\n- summarization\n- translation\n---\n",  # As t5-small's, with no pipeline_tag.
+}
 MODULES = {"": "Transformer", "pool": "Pooling", "2_Dense": "Dense", "3_Normalize": "Normalize"}
 SENTENCES = WHOLE | {
     "modules.json": [
@@ -125,6 +129,35 @@ def test_when_the_hub_refuses_a_cached_copy_is_used_and_otherwise_the_cause_is_n
     got = download(name)
     assert got.commit == commit
     assert "Using the cached copy" in got.warnings[0] and cause in got.warnings[0]
+
+
+@pytest.mark.parametrize(
+    ("files", "tag", "task"),
+    [
+        (T5, "translation", "translation"),
+        (T5, "summarization", "summarization"),
+        (T5, None, "text-generation"),
+        (
+            WHOLE | {"config.json": CONFIG | {"architectures": ["BertForMaskedLM"]}},
+            "feature-extraction",
+            "embeddings",
+        ),
+    ],
+)
+def test_the_task_is_the_same_while_the_hub_is_away(hub, download, name, files, tag, task):
+    hub.publish(name, files)
+    hub.tags[name] = tag
+    assert download(name).task == task
+    hub.errors[name] = 500, ""
+    got = download(name)
+    assert got.task == task and "Using the cached copy" in got.warnings[0]
+
+
+def test_the_cards_tags_name_the_task_of_a_t5_that_another_program_downloaded(hub, client, download, name):
+    hub.publish(name, T5)
+    client(local_hub.download_as_another_program, name, list(T5), listing=False)
+    hub.errors[name] = 500, ""
+    assert download(name).task == "translation"
 
 
 def test_a_hub_that_stalls_gives_way_to_the_cached_copy(hub, download, name):
