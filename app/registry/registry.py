@@ -256,6 +256,9 @@ class Registry:
         log.info("Registered %s from %r", model.spec.label, model.public_url)
         if not opener.at_startup:
             self._forget_startup_error(model.name)
+            # One that could not be opened went by its file's name, which need not be its manifest's.
+            if Unopened(declared, opener.from_api) in self.unopened.get(fallback_name(declared), ()):
+                self._forget_startup_error(fallback_name(declared))
             self.changed()
         return model
 
@@ -425,11 +428,11 @@ class Registry:
                 declared = declared.model_copy(update={"default_version": False})
             await self._open_at_startup(declared, from_api=True)
         if saved.configured:
-            self._digests = saved.configured.digests
+            self._digests |= saved.configured.digests
             self.startup_errors |= saved.configured.errors
         else:
             await self._open_rest_of_store()
-        self._apply_choices()
+        self._apply_choices(after_crash=saved.configured is not None)
         self._undecided = set()
         if then is not None:
             await then()
@@ -465,12 +468,15 @@ class Registry:
         pinned = {each.name for each in coming if each.default_version and names.count(each.name) > 1}
         self._undecided = {name for name in [*self._choices, *pinned] if name}
 
-    def _apply_choices(self) -> None:
+    def _apply_choices(self, *, after_crash: bool) -> None:
         """A default that the API chose holds until the configuration says something new about the model."""
         for name, choice in list(self._choices.items()):
             chosen = self.listed(name, choice.version)
             if self._digests.get(name) == choice.configuration:
                 if chosen:
+                    self._list(chosen, as_default=True)
+            elif after_crash:  # The configuration was not read again, so what was the default stays so.
+                if chosen and chosen.declared.default_version:
                     self._list(chosen, as_default=True)
             elif not self.startup_errors:  # A version that failed to open changes the digest too.
                 del self._choices[name]

@@ -78,6 +78,14 @@ async def test_an_archive_that_cannot_be_opened_is_reported_until_someone_deals_
         assert (registry.startup_errors, registry.unopened) == ({}, {})
 
 
+async def test_a_mended_archive_ends_its_error_though_its_manifest_gives_another_name(started, store):
+    (store / "junk.mar").write_text("not a zip")
+    async with started(models=[idle("junk.mar")]) as registry:
+        write_mar(store / "junk.mar", FILES, name="mended")
+        await registry.register(idle("junk.mar"), from_api=False)  # As `reload` does.
+        assert registry.get("mended") and (registry.startup_errors, registry.unopened) == ({}, {})
+
+
 async def test_a_missing_store_does_not_look_like_an_empty_one(started, tmp_path):
     async with started(model_store=tmp_path / "unmounted", load_models=None) as registry:
         assert "unmounted" in registry.startup_errors["model_store"]

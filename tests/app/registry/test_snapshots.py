@@ -315,6 +315,27 @@ async def test_after_a_crash_what_could_not_be_opened_is_tried_again(tmp_path, s
 
 
 @pytest.mark.anyio
+@pytest.mark.parametrize("missing", [["m-2.0.mar"], ["m-1.0.mar", "m-2.0.mar"]])
+async def test_a_rollback_outlives_a_crash_after_which_a_missing_version_opens(
+    tmp_path, store, monkeypatch, missing
+):
+    models = [ModelSettings(url="m-1.0.mar"), ModelSettings(url="m-2.0.mar", default_version=True)]
+    settings = Settings(model_store=store, state_dir=tmp_path, models=models, lazy=True)
+    async with deployed(settings) as (registry, _):
+        await registry.set_default("m", "1.0")
+    for name in missing:
+        (store / name).unlink()
+    monkeypatch.setenv("RELIGHT_RUN_DIR", str(tmp_path / "run"))
+    async with deployed(settings) as (registry, _):
+        assert len(registry.startup_errors) == len(missing)
+    write_archives(store)
+    for run in "run", "next-run":  # After a crash, and then after an ordinary restart.
+        monkeypatch.setenv("RELIGHT_RUN_DIR", str(tmp_path / run))
+        async with deployed(settings) as (registry, _):
+            assert (registry.get("m").version, len(registry.versions("m"))) == ("1.0", 2)
+
+
+@pytest.mark.anyio
 async def test_after_a_crash_a_store_that_could_not_be_listed_is_still_an_error(tmp_path, store, monkeypatch):
     monkeypatch.setenv("RELIGHT_RUN_DIR", str(tmp_path / "run"))
     for _ in range(2):
