@@ -14,7 +14,7 @@ from app.config.settings import TorchServeSettings
 from app.config.state import run_dir, state_dir
 from app.registry.model import Model
 from app.registry.registry import Registry
-from app.registry.reload.reloader import reload_on_change
+from app.registry.reload import reload_on_change
 from app.registry.resolve import unmatched_overrides
 from app.registry.saved import Saved
 from app.registry.snapshots import JsonFormat, Snapshots, TorchServeFormat, imported

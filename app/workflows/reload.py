@@ -3,8 +3,7 @@
 from functools import partial
 from pathlib import Path
 
-from app.registry.reload.files import Files, files_at, modules_of, origin_of
-from app.registry.reload.reloader import Reloadable, Reloadables
+from app.registry.reload import Files, Reloadable, Reloadables, files_at, modules_of, origin_of
 from app.workflows.archive import MANIFEST_PATH
 from app.workflows.registry import MARK, Workflows
 from workers.scheduling.worker import WorkerView

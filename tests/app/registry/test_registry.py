@@ -8,7 +8,7 @@ import pytest
 from app.config.settings import ModelOptions, ModelSettings, Settings, WorkflowSettings
 from app.registry.errors import ModelApiOff
 from app.registry.registry import Registry
-from app.registry.reload.reloader import reload_on_change
+from app.registry.reload import reload_on_change
 from app.registry.saved import Saved
 from app.service import management
 from app.workflows.registry import Workflows

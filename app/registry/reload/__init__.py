@@ -1,1 +1,0 @@
-"""The `reload` setting: serving a model's files as they are edited."""
