@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary
 import anyio
 from anyio import to_thread
 
-from app.config.exposure import exposure_warnings
+from app.config.listen import exposure_warnings
 from app.config.settings import TorchServeSettings
 from app.config.state import run_dir, state_dir
 from app.registry.model import Model

@@ -8,8 +8,7 @@ from pydantic import AliasPath, ConfigDict, Field, PositiveInt, StrictBool, Vali
 from pydantic.alias_generators import to_camel
 
 from app.archives.folders import needs_of
-from app.config.options import OPTIONS, with_options
-from app.config.settings import DEVICES, ModelOptions
+from app.config.settings import DEVICES, OPTIONS, ModelOptions, with_options
 from app.config.validate import nearest
 from workers.placement.source import Script
 

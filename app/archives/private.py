@@ -10,8 +10,7 @@ from typing import Any
 from app.config.files import read_text
 from app.config.paths import absolute
 from app.config.settings import SECRETS, Settings, SettingsError
-from app.config.torchserve.files import SNAPSHOT_NAME
-from app.config.torchserve.properties import parse_properties
+from app.config.torchserve.files import SNAPSHOT_NAME, parse_properties
 
 MAX_SCANNED_BYTES = 2**20  # From the start of each file.
 

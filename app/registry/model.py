@@ -7,8 +7,7 @@ from typing import Any
 
 import anyio
 
-from app.config.options import OPTIONS
-from app.config.settings import ModelSettings
+from app.config.settings import OPTIONS, ModelSettings
 from app.registry.resolve import Resolved
 from app.sources.opener import Opener
 from app.sources.urls import public_url

@@ -12,9 +12,14 @@ import anyio
 from anyio import from_thread, to_thread
 from anyio.abc import TaskGroup
 
-from app.config.options import ELASTIC_OPTIONS
-from app.config.settings import DefaultChoice, ModelSettings, Settings, TorchServeSettings
-from app.config.traffic import Split
+from app.config.settings import (
+    ELASTIC_OPTIONS,
+    DefaultChoice,
+    ModelSettings,
+    Settings,
+    Split,
+    TorchServeSettings,
+)
 from app.registry import lazy, limits, startup, traffic
 from app.registry.errors import Conflict, DefaultVersionInUse, VersionNotFound
 from app.registry.model import Model

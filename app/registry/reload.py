@@ -15,18 +15,18 @@ import anyio
 from anyio import to_thread
 from anyio.abc import TaskGroup
 
-from app.registry.model import Model
-from app.registry.registry import Registry
 from app.archives.folders import MODEL_SUFFIXES, needs_of, scripts_of
 from app.archives.manifest import FILE_FIELDS, MANIFEST_PATH
 from app.config.settings import ModelSettings
+from app.registry.model import Model
+from app.registry.registry import Registry
 from app.sources import urls
-from workers.handling.discovery import handler_module
-from workers.placement.source import Script
-from workers.spec import ModelSpec
 from workers.errors import ServingError
 from workers.failures import LoadFailed
+from workers.handling.discovery import handler_module
+from workers.placement.source import Script
 from workers.scheduling.worker import WorkerView
+from workers.spec import ModelSpec
 
 log = logging.getLogger("relight.reload")
 

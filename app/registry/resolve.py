@@ -17,8 +17,7 @@ from typing import Any
 from app.archives.folders import scripts_of
 from app.archives.manifest import FILE_FIELDS, MANIFEST_PATH, Manifest, file_inside, read_model_config
 from app.archives.model_config import Mistake, ModelConfig, parse_model_config
-from app.config.options import OPTIONS
-from app.config.settings import ModelOptions, ModelSettings, Settings, TorchServeSettings
+from app.config.settings import OPTIONS, ModelOptions, ModelSettings, Settings, TorchServeSettings
 from app.config.state import state_dir
 from app.config.validate import nearest
 from app.registry import limits

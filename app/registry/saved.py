@@ -4,8 +4,7 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from app.config.settings import DefaultChoice, ModelSettings, WorkflowSettings
-from app.config.traffic import TrafficChoice
+from app.config.settings import DefaultChoice, ModelSettings, TrafficChoice, WorkflowSettings
 
 
 class Configured(BaseModel):

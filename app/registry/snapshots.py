@@ -19,9 +19,8 @@ from app.config.settings import (
     TorchServeSettings,
     WorkflowSettings,
 )
-from app.config.torchserve.files import NOTES_KEY, snapshots_in
+from app.config.torchserve.files import NOTES_KEY, format_properties, snapshots_in
 from app.config.torchserve.model_json import write_snapshot
-from app.config.torchserve.properties import format_properties
 from app.config.validate import first_problem
 from app.registry.model import Model
 from app.registry.registry import Registry

@@ -7,8 +7,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from app.archives.unpack import Checkpoint
-from app.config.extras import install_command
-from app.config.settings import ModelSettings, Settings
+from app.config.settings import ModelSettings, Settings, install_command
 from relight.tasks import TaskName
 from workers.errors import InvalidModel
 from workers.hub.options import HubOptions
