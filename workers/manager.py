@@ -142,16 +142,10 @@ class PoolManager:
 
     def default_workers(self, spec: ModelSpec) -> int:
         """One for each device. On the CPU, torch's threads use the cores without more copies of the model."""
-        hardware = self._shared.hardware
-        count = len(devices.usable_devices(spec, hardware))
+        count = len(devices.usable_devices(spec, self._shared.hardware))
+        level = logging.DEBUG if spec.lazy else logging.INFO
         message = "Workers: %d, one for each device; all models' workers share a CPU quota of %d"
-        log.log(
-            logging.DEBUG if spec.lazy else logging.INFO,
-            message,
-            count,
-            hardware.cpus,
-            extra={"model": spec.label},
-        )
+        log.log(level, message, count, self.cpus, extra={"model": spec.label})
         return count
 
     async def _survey(self) -> Shared:

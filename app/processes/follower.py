@@ -14,8 +14,8 @@ from app.http.routing import Endpoint
 from app.processes import proxy
 from app.processes.link import PeerLink
 from app.processes.member import Member
-from app.processes.shares import OWNER
-from app.processes.snapshot import PoolConfig, RegistrySnapshot
+from app.processes.owner import PoolConfig, RegistrySnapshot
+from app.processes.parts import OWNER
 from app.registry.model import Model
 from app.service.access import Keys
 from app.sources.scratch import SharedLocks
@@ -34,9 +34,9 @@ RETRY_S = 1.0
 
 class Follower(Member):
     def __init__(self, settings: Settings, monitor: CrashMonitor, slot: ProcessSlot) -> None:
-        owners_alone = {"disable_system_metrics": True, "model_memory": 0, "gpu_memory": 0}
+        left_to_owner = {"disable_system_metrics": True, "model_memory": 0, "gpu_memory": 0}
         no_keys = Keys(Settings(authorization="off"))  # It takes no connection before it has the owner's.
-        super().__init__(settings.model_copy(update=owners_alone), monitor, slot, no_keys)
+        super().__init__(settings.model_copy(update=left_to_owner), monitor, slot, no_keys)
         self._snapshot: RegistrySnapshot | None = None
         self._configs: dict[str, PoolConfig] = {}
         self._following: set[str] = set()  # The keys of its pools that are not being removed.

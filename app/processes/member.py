@@ -103,7 +103,7 @@ class Member(Server, abc.ABC):
                 self.spawn("links", self.mesh.run)
                 self.spawn("heartbeat", self._beat)
                 yield
-                await self._outlast_the_others()
+                await self._wait_for_the_others()
         finally:
             self.mesh.close()
 
@@ -121,10 +121,10 @@ class Member(Server, abc.ABC):
         while True:
             await anyio.sleep(HEARTBEAT_S)
             self._slot.tell(ALIVE)
-            if troubles := self.health.own_troubles():  # They never mend.
+            if troubles := self.health.own_troubles():  # Only a restart ends them.
                 self.mesh.tell_all("troubles", troubles)
 
-    async def _outlast_the_others(self) -> None:
+    async def _wait_for_the_others(self) -> None:
         """Their clients may still need our workers."""
         self._finished.add(self.mesh.index)
         self.mesh.tell_all("finished")

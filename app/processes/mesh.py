@@ -10,9 +10,8 @@ import anyio
 
 from app.processes.forwarding import Forwarding
 from app.processes.link import PeerLink
-from app.processes.parts import Part, Report
+from app.processes.parts import OWNER, Part, Report
 from app.processes.pool import SpreadPool
-from app.processes.shares import OWNER
 from app.supervision.plan import MEETING, ProcessSlot
 from workers.description import Description
 from workers.errors import Unavailable

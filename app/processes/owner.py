@@ -3,27 +3,61 @@
 import asyncio
 import contextlib
 from collections.abc import Awaitable, Callable, Iterator
-from typing import TypeVar, cast
+from pathlib import Path
+from typing import NamedTuple, TypeVar, cast
 
-from app.config.settings import Settings
+from app.config.settings import ModelSettings, Settings
+from app.config.traffic import Split
 from app.http.routing import Endpoint
 from app.processes import proxy
 from app.processes.link import PeerLink, ProcessLost
 from app.processes.member import Member
 from app.processes.parts import Assignment
 from app.processes.pool import SpreadPool
-from app.processes.snapshot import Listing, PoolConfig, RegistrySnapshot
-from app.service.access import Access
+from app.registry.resolve import Resolved
+from app.service.access import Access, Keys
 from app.supervision.plan import ProcessSlot
 from workers import clock
 from workers.errors import ServingError
 from workers.failures import Failure
 from workers.pools.monitor import CrashMonitor
+from workers.spec import ModelSpec
 
 # How long a call waits for a follower. One that was frozen catches up as soon as it runs again.
 READ_TIMEOUT_S, CHANGE_TIMEOUT_S = 2.0, 10.0
 
 T = TypeVar("T")
+
+
+class Listing(NamedTuple):
+    """A model's entry in the registry."""
+
+    url: str
+    declared: ModelSettings
+    resolved: Resolved
+    hidden: bool
+    workflow: str
+    is_default: bool
+
+
+class PoolConfig(NamedTuple):
+    spec: ModelSpec
+    at_startup: bool
+    opened: bool
+    assignment: Assignment
+    listing: Listing | None  # It is None while the model is being registered.
+
+
+class RegistrySnapshot(NamedTuple):
+    """What the owner publishes, so that a follower can mirror its registry."""
+
+    keys: list[str]  # Of the pools that there are, in the registry's order.
+    changed: dict[str, PoolConfig]  # Since the snapshot that this follower got last.
+    started: bool
+    startup_errors: dict[str, str]
+    traffic: dict[str, Split]
+    access: Keys
+    scratch: list[Path]  # The owner's scratch folders, which a follower locks too.
 
 
 class Owner(Member):

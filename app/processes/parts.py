@@ -1,4 +1,4 @@
-"""What a process knows of the other processes' parts of a pool."""
+"""A pool's parts, one in each process: the share that each is given, and what it reports back."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -10,6 +10,8 @@ from workers.errors import ServingError
 from workers.failures import Failure
 from workers.pools.pool import Status
 from workers.scheduling.worker import WorkerSnapshot
+
+OWNER = 0
 
 
 class Assignment(NamedTuple):
@@ -63,3 +65,18 @@ class Part:
         elif refusal:
             job.refused = True
             job.fail(refusal)
+
+
+def split(total: int, weights: list[int]) -> list[int]:
+    """Whole parts that add up to `total`, in proportion to the weights."""
+    parts, left, weight_left = [], total, sum(weights)
+    for weight in weights:
+        parts.append(left * weight // weight_left if weight else 0)
+        left, weight_left = left - parts[-1], weight_left - weight
+    return parts
+
+
+def shares(target: int, home: int, processes: int) -> list[int]:
+    """Workers are dealt out one by one from `home` on, so that scaling moves none."""
+    each, extra = divmod(target, processes)
+    return [each + ((index - home) % processes < extra) for index in range(processes)]

@@ -10,10 +10,9 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import anyio
 
-from app.processes import shares
 from app.processes.forwarding import MovableJob
 from app.processes.link import ProcessLost
-from app.processes.parts import Assignment, Part, Report
+from app.processes.parts import OWNER, Assignment, Part, Report, shares, split
 from workers import clock
 from workers.description import Description
 from workers.errors import ServingError, Unavailable
@@ -35,7 +34,7 @@ T = TypeVar("T")
 
 
 class SpreadPool:
-    """Stands where a `Pool` would. It holds this process's pool, and routes each request to the best part.
+    """Used as a `Pool`. It holds this process's pool, and routes each request to the best part.
 
     What it defines is the whole model's. Anything else, such as `workers`, is the local pool's.
     """
@@ -70,7 +69,7 @@ class SpreadPool:
     @property
     def status(self) -> Status:
         if self._is_remote:
-            owner = self.parts.get(shares.OWNER)
+            owner = self.parts.get(OWNER)
             return owner.report.status if owner else Status.LOADING
         status = self.local.status
         if status is Status.READY or self.assignment.whole or not self.target:
@@ -155,9 +154,9 @@ class SpreadPool:
     def _is_settled(self) -> bool:
         if not self.local.settled or (self.handed_over and not self.local.enabled):
             return False
-        if self._mesh.index != shares.OWNER:  # A follower waits only for its own part to leave.
+        if self._mesh.index != OWNER:  # A follower waits only for its own part to leave.
             return True
-        expected = {index for index, share in enumerate(self._shares) if share and index != shares.OWNER}
+        expected = {index for index, share in enumerate(self._shares) if share and index != OWNER}
         settled = sum(report.settled for report in self._current_reports)
         return settled == len(self.parts) and expected <= self.parts.keys()
 
@@ -176,7 +175,7 @@ class SpreadPool:
     def replaced(self) -> None:
         """Call it when the local pool has been given new code."""
         self.spec, self._first_placement = self.local.spec, self.local.builder.placement
-        if self._mesh.index == shares.OWNER:
+        if self._mesh.index == OWNER:
             self._assign(self.assignment._replace(code=(now := time.monotonic_ns()), revision=now))
             if self.assignment.whole != self._must_be_whole():
                 self.scale(self.local.min_workers, self.local.max_workers)
@@ -188,22 +187,31 @@ class SpreadPool:
         self.local.scale(assignment.min_workers, assignment.max_workers, wake=wake, target=target)
 
     def _must_be_whole(self) -> bool:
-        on_cpu, processes = self.local.builder.on_cpu, self._mesh.processes
-        return self._kept_whole or shares.needs_one_process(self.spec, on_cpu=on_cpu, processes=processes)
+        """Whether the model keeps a promise that takes one queue, or one view of the hardware."""
+        return (
+            self._kept_whole
+            or not self.local.builder.on_cpu
+            or bool(self.spec.parallel_type)
+            or self.spec.elastic
+            or self.spec.sequence_batching
+            or self.spec.refuse_when_busy
+            or self.spec.strict_batch_delay
+            or self.spec.queue_size < self._mesh.processes
+        )
 
     def _assign(self, assignment: Assignment) -> None:
         self.assignment, indices = assignment, range(self._mesh.processes)
         # A whole model lives in the owner, whose local pool alone decides when it sleeps, wakes and grows.
-        self._is_remote = assignment.whole and self._mesh.index != shares.OWNER
+        self._is_remote = assignment.whole and self._mesh.index != OWNER
         self._scales_itself = assignment.whole and not self._is_remote
         if assignment.whole:
-            self._holds = [index == shares.OWNER for index in indices]
+            self._holds = [index == OWNER for index in indices]
             self._shares = [assignment.target * holds for holds in self._holds]
         else:
-            self._shares = shares.shares(assignment.target, assignment.home, len(indices))
+            self._shares = shares(assignment.target, assignment.home, len(indices))
             self._holds = [share > 0 for share in self._shares]
         weights = [share or holds for share, holds in zip(self._shares, self._holds, strict=True)]
-        self._rooms = [max(room, 1) for room in shares.split(self.local.queue.limit, weights)]
+        self._rooms = [max(room, 1) for room in split(self.local.queue.limit, weights)]
 
     # What the processes tell each other.
 

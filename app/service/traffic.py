@@ -14,7 +14,7 @@ from workers import clock
 from workers.errors import Preempted, ServingError, TimedOut
 from workers.job import Job
 from workers.messages import InSequence, Request
-from workers.pools.pool import Pool, Status
+from workers.pools.pool import REFUSING, Pool
 
 MAX_WAITING_COPIES = 16  # Or one batch, if that is larger; and never more than half of the queue.
 
@@ -24,7 +24,7 @@ _random = random.Random()  # A handler's `random.seed` must not steer traffic.
 def choose(registry: Registry, default: Model, split: Split) -> Model:
     """The share of a version that is missing, has failed to load or has no workers goes to the others."""
     listed = (registry.listed(default.name, version) for version, weight in split.weights.items() if weight)
-    able = [model for model in listed if model and model.pool.status not in (Status.FAILED, Status.IDLE)]
+    able = [model for model in listed if model and model.pool.status not in REFUSING]
     return _random.choices(able, [split.weights[model.version] for model in able])[0] if able else default
 
 

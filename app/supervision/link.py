@@ -26,7 +26,7 @@ _RETRY_S = 5.0  # The least time between two starts of the monitor.
 class MonitorLink(CrashMonitor):
     def __init__(self, voice: Voice, folders: Sequence[Path]) -> None:
         self._server = monitor.WatchedServer(os.getpid(), threading.get_native_id(), voice, folders)
-        self._threads: dict[int, monitor.WorkerThread] = {}
+        self._threads: dict[int, ThreadInfo] = {}
         self._unsent: set[int] = set()  # Of `_threads`.
         self._suspected: set[str] = set()
         self._lock = threading.Lock()
@@ -50,12 +50,11 @@ class MonitorLink(CrashMonitor):
     def suspects(self, identity: str) -> bool:
         return identity in self._suspected or evidence.is_suspect(identity, self._server.folders)
 
-    def note_thread(self, thread: threading.Thread, info: ThreadInfo) -> None:
-        if thread.ident and thread.native_id:
-            with self._lock:
-                self._threads[thread.ident] = monitor.WorkerThread(thread.ident, thread.native_id, *info)
-                self._unsent.add(thread.ident)
-                self._send(None)
+    def note_thread(self, thread: ThreadInfo) -> None:
+        with self._lock:
+            self._threads[thread.ident] = thread
+            self._unsent.add(thread.ident)
+            self._send(None)
 
     def beat(self, busy: Iterable[threading.Thread]) -> GilSample | None:
         if not self._threads or not self._lock.acquire(blocking=False):

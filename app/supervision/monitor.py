@@ -21,6 +21,7 @@ from app.supervision.evidence import End, Suspect
 from app.supervision.voice import Voice
 from workers import host
 from workers.failures import clip, in_handler
+from workers.pools.monitor import ThreadInfo
 
 DUMP_SIGNAL = signal.SIGURG  # A process that has no handler for it ignores it.
 END_SIGNAL = signal.SIGXCPU  # For a container's first process, which SIGKILL cannot reach from inside.
@@ -41,20 +42,12 @@ class WatchedServer(NamedTuple):
     folders: Sequence[Path]
 
 
-class WorkerThread(NamedTuple):
-    ident: int
-    native_id: int
-    identity: str
-    label: str
-    timeout_s: float
-
-
 class ProcessMonitor:
     def __init__(self, connection: Connection, dumps: Connection) -> None:
         self._connection, self._dumps = connection, dumps
         self._server: WatchedServer = connection.recv()
         os.set_blocking(connection.fileno(), False)
-        self._threads: dict[int, WorkerThread] = {}
+        self._threads: dict[int, ThreadInfo] = {}
         self._busy: list[int] = []
         self._oom_kills = host.oom_kills()
         self._reset()
@@ -147,7 +140,7 @@ class ProcessMonitor:
                 break  # A crash ends so. If the server is a container's first process, we go when it goes.
         return b"".join(chunks).decode(errors="replace")
 
-    def _in_handlers(self, dump: str) -> list[tuple[WorkerThread, str]]:
+    def _in_handlers(self, dump: str) -> list[tuple[ThreadInfo, str]]:
         stacks = {int(ident, 16): frames for _, ident, frames in _STACK.findall(dump) if in_handler(frames)}
         return [(thread, stacks[ident]) for ident, thread in self._threads.items() if ident in stacks]
 
@@ -182,7 +175,7 @@ class ProcessMonitor:
             voice.error(f"The server {what} outside any model", stack=end.stacks)
 
 
-def _end(what: str, running: Iterable[tuple[WorkerThread, str]], dump: str) -> End:
+def _end(what: str, running: Iterable[tuple[ThreadInfo, str]], dump: str) -> End:
     suspects = {thread.identity: Suspect(thread.identity, thread.label, stack) for thread, stack in running}
     return End(what, list(suspects.values()), stacks="" if suspects else clip(dump))
 

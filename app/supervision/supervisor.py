@@ -16,7 +16,6 @@ from pathlib import Path
 import psutil
 
 from app.supervision.folders import LockedFolder, sweep
-from app.supervision.introductions import Introductions
 from app.supervision.plan import ALIVE, HANDLED_SIGNALS, HURRY, LEAVING, MEETING, OPENED, read_plan
 
 RESTART_DELAYS_S = (0, 1, 2, 4, 8)  # After one more death in a row, the supervisor gives up.
@@ -58,7 +57,8 @@ class Supervisor:
     def __init__(self, plan_fd: int) -> None:
         self._plan_fd, self._plan = plan_fd, read_plan(plan_fd)
         self._slots = [_Slot(index) for index in range(self._plan.processes)]
-        self._introductions = Introductions()
+        # Both ends stay open here too, since macOS may close a socket that is only on its way to a process.
+        self._links: dict[tuple[int, int], tuple[socket.socket, socket.socket]] = {}
         sweep(Path(tempfile.gettempdir()).glob(f"{_RUN_FOLDER}*"))  # Those of supervisors that were killed.
         self._run_folder = LockedFolder(Path(tempfile.gettempdir()), _RUN_FOLDER)
         self._has_opened = self._stopping = self._gave_up = False
@@ -157,12 +157,23 @@ class Supervisor:
         if not told:
             self._hang_up(slot)
         elif MEETING in told:
-            self._introductions.arrive(slot.index, slot.sock)
+            self._link_to_others(slot.index, slot.sock)
         if not self._has_opened and all(OPENED in each.news for each in self._slots):
             self._announce()
 
+    def _link_to_others(self, index: int, sock: socket.socket) -> None:
+        """Each two processes share a socket pair, which has no name that anyone else could connect to."""
+        for other in self._slots:
+            if other.index != index and other.sock and MEETING in other.news:
+                ours, theirs = self._links[index, other.index] = socket.socketpair()
+                with contextlib.suppress(OSError):  # One of them has just died.
+                    socket.send_fds(sock, [bytes([other.index])], [ours.fileno()])
+                    socket.send_fds(other.sock, [bytes([index])], [theirs.fileno()])
+
     def _hang_up(self, slot: _Slot) -> None:
-        self._introductions.depart(slot.index)
+        for pair in [pair for pair in self._links if slot.index in pair]:
+            for end in self._links.pop(pair):
+                end.close()
         if slot.sock:
             slot.sock.close()
         slot.sock = None
@@ -187,7 +198,9 @@ class Supervisor:
             return self._finish(status)
         slot.deaths = 1 if time.monotonic() - slot.start_at > STEADY_AFTER_S else slot.deaths + 1
         who = "The server" if len(self._slots) == 1 else f"Server process {slot.index}"
-        how = _how(code)
+        how = f"exited with status {code}"
+        if code < 0:
+            how = f"was ended by signal {-code} ({signal.strsignal(-code)})"
         if slot.deaths > len(RESTART_DELAYS_S):
             self._plan.voice.error(f"{who} {how}. After {slot.deaths} in a row, relight exits")
             self._gave_up = True
@@ -227,9 +240,3 @@ class Supervisor:
         if self._plan.ready_fd:
             with contextlib.suppress(OSError), open(self._plan.ready_fd, "wb", buffering=0) as pipe:
                 pipe.write(OPENED)
-
-
-def _how(code: int) -> str:
-    if code >= 0:
-        return f"exited with status {code}"
-    return f"was ended by signal {-code} ({signal.strsignal(-code)})"

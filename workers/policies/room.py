@@ -19,7 +19,7 @@ class Way(enum.Enum):
     SLEEP = enum.auto()  # It is idle.
     SHRINK = enum.auto()  # It goes back to its least workers.
     TAKE_TURNS = enum.auto()  # It finishes what it is running, and its later requests wait for room.
-    LATER = enum.auto()  # It will take turns once its own is over.
+    LATER = enum.auto()  # As TAKE_TURNS, but it has not been awake for long enough yet.
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -45,7 +45,7 @@ class Shared:
     # As they were before any handler ran.
     environment: dict[str, str] = field(default_factory=lambda: dict(os.environ))
     path: list[str] = field(default_factory=lambda: list(sys.path))
-    loaded_in_threads: set[str] = field(default_factory=set)  # The digests of source that has.
+    loaded_in_threads: set[str] = field(default_factory=set)  # Digests of the source that threads loaded.
     launchers: dict[str, Launcher] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -87,7 +87,7 @@ class Builder:
 
     @property
     def takes_cores(self) -> bool:
-        """A thread without torch is taken for glue, like a workflow's function, until it hogs the GIL."""
+        """Whether it counts when the cores are shared out. A thread that uses no torch does not."""
         return self._source.uses_torch or not self.placement.in_server
 
     def configure(self, spec: ModelSpec) -> None:
@@ -140,9 +140,9 @@ class Builder:
         return Worker(worker_id, spec, where, device, make_runner, self.before_load, pool, shared.inbox)
 
     def _note_thread(self, worker: Worker, timeout_s: float) -> None:
-        self._shared.monitor.note_thread(
-            worker.thread, ThreadInfo(self._identity, self.spec.label, timeout_s)
-        )
+        if (ident := worker.thread.ident) and (native_id := worker.thread.native_id):
+            info = ThreadInfo(ident, native_id, self._identity, self.spec.label, timeout_s)
+            self._shared.monitor.note_thread(info)
 
     def _make_runner(self, worker: Worker, *, at_startup: bool) -> Runner:
         shared, spec, source, on_death = self._shared, worker.spec, self._source, worker.pool.queue.wake_all

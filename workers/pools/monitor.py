@@ -6,8 +6,10 @@ from typing import NamedTuple
 
 
 class ThreadInfo(NamedTuple):
-    """The model that a worker's thread runs."""
+    """A worker's thread, and the model that it runs."""
 
+    ident: int
+    native_id: int
     identity: str  # It changes with the model's code.
     label: str
     timeout_s: float  # How long the thread may keep the GIL before the server counts as frozen.
@@ -23,8 +25,8 @@ class GilSample(NamedTuple):
 class CrashMonitor:
     """This one sees nothing. A server that has a process to itself gets the one in `app.supervision`."""
 
-    def note_thread(self, thread: threading.Thread, info: ThreadInfo) -> None:
-        """For any thread. A later call for the same thread replaces an earlier one."""
+    def note_thread(self, thread: ThreadInfo) -> None:
+        """Any thread may call it. A later call for the same thread replaces an earlier one."""
 
     def beat(self, busy: Iterable[threading.Thread]) -> GilSample | None:
         """The event loop is alive. Return what was seen since the last beat, if anyone was looking."""

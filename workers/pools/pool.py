@@ -22,9 +22,8 @@ from workers.messages import Reply, Request
 from workers.outcome import Fault, Outcome, Remedy
 from workers.placement import rules
 from workers.policies.sizes import Size, largest
-from workers.pools.backoff import Backoff
 from workers.pools.builder import Builder, Shared
-from workers.pools.reruns import Reruns, fail_jobs
+from workers.pools.retries import Backoff, Reruns, fail_jobs
 from workers.scheduling.queue import BatchQueue
 from workers.scheduling.sequences import SequenceQueue
 from workers.scheduling.worker import State, Worker, WorkerView
@@ -111,13 +110,11 @@ class Pool:
         self._backoff = Backoff()
         self._proven = False  # Until one worker has loaded this code, no second one tries.
         self._edited = False  # Its code was replaced, and has not loaded since.
-        self._awaited_reports = 0  # Of hung loads. No retry starts before we know where the last one hung.
+        self._awaited_reports = 0  # Stacks of hung loads. No retry starts until they have been recorded.
         self._next_in_process = self._always_in_process = ""  # Each is the reason, if there is one.
 
         self._shared, self._scaling = shared, scaling
-        self._accepting = (
-            False  # Nothing but a full queue can refuse a request. It saves each one the checks.
-        )
+        self._accepting = False  # If set, only a full queue refuses a request, so `submit` skips `_admit`.
         self._reruns = Reruns(self.queue)
         self._watchers: list[Callable[[], None]] = []
         self._changed = anyio.Event()
@@ -398,7 +395,7 @@ class Pool:
     def _expire(self, now: float) -> None:
         if expired := self.queue.pop_expired(now):
             limit = f"clientTimeoutInMills ({self.spec.client_timeout_ms:g} ms)"
-            _time_out(expired, f"The request waited for model {self.spec.label} past its {limit}")
+            _fail_each(expired, TimedOut, f"The request waited for model {self.spec.label} past its {limit}")
         self.queue.sweep(now, scaled_to_zero=not self.enabled)
         self._reruns.expire(now)
         if now - self.queue.client_waiting_since() > max(PREEMPT_AFTER_S, self.load_s):
@@ -525,7 +522,7 @@ class Pool:
         if jobs:
             tags["request"] = jobs[0].request.id
             limit = f"responseTimeout ({spec.response_timeout_s:g} s)"
-            _time_out(jobs, f"Model {spec.label} did not answer within its {limit}")
+            _fail_each(jobs, TimedOut, f"Model {spec.label} did not answer within its {limit}")
             failure = Failure(kind="timeout", type="Timeout", message=f"no answer within {limit}")
             self._count_restart()
         elif worker.loaded:
@@ -586,8 +583,7 @@ class Pool:
             return
         log.warning("The requests in hand are not run again in the process. %s", REMEDY, extra=worker.tags)
         message = "The model had to move to a process in the middle of this request, and did not finish it"
-        for job in lost:
-            job.fail(ServingError(f"{message} (request {job.request.id})"))
+        _fail_each(lost, ServingError, message)
         # Requests wait for the child: each of the other threads would lose some in the same way.
         for other in self._ready():
             if other.runner.shares_gil:
@@ -632,6 +628,6 @@ def _not_loaded(label: str, failure: Failure) -> Unavailable:
     return Unavailable(f"Model {label} failed to load ({failure.type}); its description has the cause")
 
 
-def _time_out(jobs: list[Job], message: str) -> None:
+def _fail_each(jobs: list[Job], error: type[ServingError], message: str) -> None:
     for job in jobs:
-        job.fail(TimedOut(f"{message} (request {job.request.id})"))
+        job.fail(error(f"{message} (request {job.request.id})"))

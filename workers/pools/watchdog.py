@@ -12,9 +12,8 @@ from workers import clock
 from workers.logs import log
 from workers.placement import rules
 from workers.pools.builder import Shared
-from workers.pools.hogs import HogDetector
+from workers.pools.gil import HogDetector, StallDetector
 from workers.pools.pool import Pool
-from workers.pools.stalls import StallDetector
 from workers.scheduling.worker import Worker
 
 STUCK_AFTER_S = 0.5  # How long an interrupted thread has to end.
@@ -27,7 +26,7 @@ class Watchdog:
     def __init__(self, pools: Callable[[], list[Pool]], shared: Shared) -> None:
         self.fatal = ""  # Why only a restart of the server can help.
         self.draining = False
-        self._stalls, self._hogs = StallDetector(clock.TICK_S, shared.monitor), HogDetector()
+        self._stalls, self._hogs = StallDetector(shared.monitor), HogDetector()
         self._pools = pools
         self._shared = shared
         self._overdue_at: WeakKeyDictionary[Worker, float] = WeakKeyDictionary()
@@ -56,7 +55,7 @@ class Watchdog:
             self.guarded(_recycle_large, pools)
 
     def guarded(self, check: Callable[[*Args], None], *args: *Args) -> None:
-        """After a bug of ours, the other deadlines are worth keeping until whoever watches /livez acts."""
+        """A bug of ours fails /livez. The other checks go on until the server is restarted."""
         try:
             check(*args)
         except Exception as error:
@@ -77,19 +76,17 @@ class Watchdog:
             workers[hog].move(rules.HOGGED)
         stalled_s, culprits = self._stalls.check(list(workers))
         for worker in culprits:
-            worker.in_flight.charge(
-                paused_s
-            )  # The clock has left it out, which is right only for the others.
+            # The clock has left the stall out, which is right only for the other workers.
+            worker.in_flight.charge(paused_s)
             workers[worker].on_stall(worker, stalled_s)
 
     def _check(self, pool: Pool, now: float) -> None:
         for worker in [worker for worker in pool.workers if now >= worker.deadline]:
             self._overdue_at[worker] = now
             pool.on_overdue(worker)
-        for worker in [
-            worker for worker in pool.workers if worker.runner.asked_to_leave and not self.draining
-        ]:
-            pool.recycle(worker, "SIGTERM")
+        for worker in list(pool.workers):
+            if worker.runner.asked_to_leave and not self.draining:
+                pool.recycle(worker, "SIGTERM")
         pool.reconcile()
         stuck = sum(
             not worker.runner.killable and now - self._overdue_at.get(worker, now) > STUCK_AFTER_S

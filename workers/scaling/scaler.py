@@ -177,9 +177,7 @@ class Scaler:
             tenant.measured_at = clock.now()
             for worker in _serving(tenant.pool):
                 size = await anyio.to_thread.run_sync(worker.gauge.read, abandon_on_cancel=True)
-                if worker in _serving(
-                    tenant.pool
-                ):  # One that is ending may have let go of its model already.
+                if worker in _serving(tenant.pool):  # One that is ending may have freed its model already.
                     tenant.pool.note_size(worker, size)
         self._measuring, self._sizes_changed = False, True
 

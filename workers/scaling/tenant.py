@@ -19,13 +19,9 @@ from workers.pools.builder import Builder, Shared
 from workers.pools.pool import Pool, Status
 from workers.scheduling.worker import State, Worker
 
-RETRY_UNASKED_S = (
-    5.0  # After its backoff, a model that failed to wake waits this long for a request to retry.
-)
+RETRY_UNASKED_S = 5.0  # After its backoff, how long a failed wake-up waits for a request to retry it.
 
-Open = Callable[
-    [], Awaitable[None]
-]  # Gets a lazy model's files, and gives its pool a builder that is opened.
+Open = Callable[[], Awaitable[None]]  # Gets a lazy model's files, and gives its pool an opened builder.
 
 
 def may_sleep(pool: Pool) -> bool:

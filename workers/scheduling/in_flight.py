@@ -5,7 +5,8 @@ import math
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from workers import clock
@@ -23,7 +24,7 @@ WIND_DOWN_S = 3.0  # How long a retired worker has to end after its last batch.
 
 
 class Batch:
-    """To the handler it is a call, and the channel to its clients."""
+    """The requests of one call to the handler, and the channel through which it answers them."""
 
     def __init__(self, key: int, jobs: list[Job], holder: "InFlightBatches", allowed_s: float) -> None:
         self.key = key
@@ -199,3 +200,32 @@ class InFlightBatches:
             for batch in self.batches:
                 batch.deadline += clock.now() - started
             self._waiting_for_client = False
+
+
+class Steps(InFlightBatches):
+    """Continuous batching: each batch is one step, and requests join and leave between two steps."""
+
+    _going_on: Sequence[Job] = ()
+
+    def finish(self, batch: Batch, outcome: Outcome) -> None:
+        self._going_on = [
+            job
+            for job, result in zip(batch.jobs, outcome.results, strict=False)
+            if isinstance(result, Reply) and result.more and self._wait_for_client(job, result)
+        ]
+        super().finish(batch, outcome)
+
+    def _next_jobs(self) -> list[Job]:
+        live = [job for job in self._going_on if not job.done]
+        if not live:
+            return super()._next_jobs()
+        room = self.mode.call_size - len(live)
+        if room == 0 or self._worker.should_stop() or live[0].request.alone:
+            return live
+        return live + self._queue.take_now(room, self._worker)
+
+    def _hold(self, jobs: list[Job], allowed_s: float) -> Batch | None:
+        if batch := super()._hold(jobs, allowed_s):
+            # As in TorchServe, a request's payload is there on its first step only.
+            batch.requests = [replace(j.request, fields=[]) if j.streaming else j.request for j in jobs]
+        return batch

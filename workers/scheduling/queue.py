@@ -10,11 +10,51 @@ from typing import TYPE_CHECKING
 from workers import clock
 from workers.job import Job
 from workers.messages import Request
-from workers.scheduling import policy
 from workers.spec import ModelSpec
 
 if TYPE_CHECKING:
     from workers.scheduling.worker import Worker
+
+SIMILAR_SIZE = 1.5  # Requests within this ratio count as the same size, and keep their order.
+WINDOW_BATCHES = 8  # How far down the queue to look for similar sizes, in batches.
+
+
+class ClientCount:
+    """Learns how many clients there are, so that a batch waits only for those that can still come.
+
+    With no history a batch waits out the delay. The requests then in the pool are taken to be all
+    there are, and later batches leave once that many are in. More than that starts the count again.
+    """
+
+    def __init__(self, *, strict: bool) -> None:
+        self._strict = strict
+        self._clients = math.inf
+
+    def arrived(self, in_pool: int) -> None:
+        if in_pool > self._clients:
+            self._clients = math.inf
+
+    def waited_out(self, in_pool: int) -> None:
+        if not self._strict:
+            self._clients = in_pool
+
+    def expects_more(self, in_pool: int) -> bool:
+        return in_pool < self._clients
+
+
+def choose_by_size(sizes: Sequence[int], limit: int) -> list[int]:
+    """Indices, in order, of the oldest request and those nearest to it in size, since batches are padded.
+
+    The oldest always goes, so nothing starves: a request leaves within as many batches as it has
+    requests ahead of it.
+    """
+    oldest = sizes[0] + 1
+
+    def distance(index: int) -> float:
+        size = sizes[index] + 1
+        return max(size / oldest, oldest / size, SIMILAR_SIZE)
+
+    return sorted(sorted(range(len(sizes)), key=distance)[:limit])
 
 
 class BatchQueue:
@@ -43,7 +83,7 @@ class BatchQueue:
         self._by_size = spec.batch_by_size
         self._delay_s = spec.max_batch_delay_ms / 1000
         self._max_wait_s = spec.client_timeout_ms / 1000 or math.inf
-        self._clients = policy.ClientCount(strict=spec.strict_batch_delay)
+        self._clients = ClientCount(strict=spec.strict_batch_delay)
 
     @property
     def open_sequences(self) -> frozenset[bytes]:
@@ -87,13 +127,10 @@ class BatchQueue:
         """The job is done; if it was still waiting, its place is free."""
         self.unanswered.discard(job)
         if job.queued:
-            with self._lock:
-                if job.queued:
-                    job.queued = False
-                    self._waiting.remove(job)
+            self.withdraw(job)
 
     def withdraw(self, job: Job) -> bool:
-        """Take a job out for another process to run. False if a worker has just taken it."""
+        """Take a waiting job out. False if a worker has just taken it."""
         with self._lock:
             if not job.queued:
                 return False
@@ -191,12 +228,12 @@ class BatchQueue:
         if limit == 1 or offered[0].request.alone:
             jobs = [offered[0]]
         else:
-            window, group = islice(offered, limit * policy.WINDOW_BATCHES), offered[0].group
+            window, group = islice(offered, limit * WINDOW_BATCHES), offered[0].group
             jobs = [job for job in window if job.group is group and not job.request.alone]
             if jobs[-1].request.background and not jobs[0].request.background:
                 jobs = [job for job in jobs if not job.request.background]
             if self._by_size and len(jobs) > limit:
-                jobs = [jobs[index] for index in policy.choose_by_size([job.size for job in jobs], limit)]
+                jobs = [jobs[index] for index in choose_by_size([job.size for job in jobs], limit)]
             del jobs[limit:]
         for job in jobs:
             job.queued = False

@@ -5,6 +5,7 @@ import math
 import threading
 import time
 from collections.abc import Callable
+from dataclasses import InitVar, dataclass, field
 from typing import NamedTuple, Protocol
 
 from workers import clock, host, logs
@@ -17,8 +18,7 @@ from workers.placement.rules import Placement
 from workers.policies.sizes import Size
 from workers.runners.base import Runner
 from workers.runners.gauge import Gauge
-from workers.scheduling.continuous import Steps
-from workers.scheduling.in_flight import InFlightBatches
+from workers.scheduling.in_flight import InFlightBatches, Steps
 from workers.scheduling.inbox import Inbox
 from workers.scheduling.queue import BatchQueue
 from workers.scheduling.warmup import warm_up
@@ -28,18 +28,14 @@ MIN_START_TIMEOUT_S = 120  # For starting a child and importing torch, which are
 
 
 class State(enum.Enum):
+    """A worker only ever moves down this list. It is replaced, never revived."""
+
     LOADING = enum.auto()
     READY = enum.auto()
     DRAINING = enum.auto()  # Finishes its load or its batch, and takes no other.
     STOPPED = enum.auto()
 
 
-_NEXT = {
-    State.LOADING: {State.READY, State.DRAINING, State.STOPPED},
-    State.READY: {State.DRAINING, State.STOPPED},
-    State.DRAINING: {State.STOPPED},
-    State.STOPPED: set(),  # A worker is replaced, never revived.
-}
 _LEAVING = (State.DRAINING, State.STOPPED)
 
 
@@ -76,27 +72,22 @@ class WorkerPool(Protocol):
     def on_stopped(self, worker: "Worker", fault: Fault | None) -> None: ...
 
 
+@dataclass(eq=False, repr=False)
 class Worker:
     """The event loop owns `state`, and the worker's thread takes the batches of `in_flight`."""
 
-    gauge: Gauge  # Once it has a size.
+    id: int
+    spec: ModelSpec
+    placement: Placement
+    device: str
+    make_runner: InitVar[Callable[["Worker"], Runner]]
+    before_load: Callable[[], None]
+    pool: WorkerPool
+    inbox: Inbox
+    gauge: Gauge = field(init=False)  # Once it has a size.
 
-    def __init__(
-        self,
-        worker_id: int,
-        spec: ModelSpec,
-        placement: Placement,
-        device: str,
-        make_runner: Callable[["Worker"], Runner],
-        before_load: Callable[[], None],
-        pool: WorkerPool,
-        inbox: Inbox,
-    ) -> None:
-        self.id = worker_id
-        self.spec = spec
-        self.placement = placement
-        self.device = device
-        self.tags: logs.Tags = {"model": spec.label, "worker": worker_id}
+    def __post_init__(self, make_runner: Callable[["Worker"], Runner]) -> None:
+        self.tags: logs.Tags = {"model": self.spec.label, "worker": self.id}
         self.state = State.LOADING
         self.started_at = time.time()
         self.loaded = False
@@ -105,14 +96,12 @@ class Worker:
         self.size: Size | None = None  # Measured once it has loaded.
         self.description: Description | None = None
         self.cpu_clock: int | None = None
-        self.pool, self.inbox = pool, inbox
         self.runner = make_runner(self)
-        self._before_load = before_load
-        self.in_flight = InFlightBatches(self, choose_mode(spec))  # Empty until the load replaces it.
+        self.in_flight = InFlightBatches(self, choose_mode(self.spec))  # Empty until the load replaces it.
         self._load_deadline = math.inf
         self._left_loading = threading.Event()
         # A daemon, so that a thread that never stops cannot keep the server from exiting.
-        self.thread = threading.Thread(target=self._main, name=f"worker-{worker_id}", daemon=True)
+        self.thread = threading.Thread(target=self._main, name=f"worker-{self.id}", daemon=True)
 
     @property
     def pid(self) -> int:
@@ -149,7 +138,7 @@ class Worker:
         return min(self._load_deadline, self.in_flight.deadline)
 
     def become(self, state: State, why: str) -> None:
-        if state not in _NEXT[self.state]:
+        if state.value <= self.state.value:
             raise RuntimeError(f"worker {self.id} cannot go from {self.state.name} to {state.name}")
         logs.log.debug("%s to %s: %s", self.state.name, state.name, why, extra=self.tags)
         self.state = state
@@ -197,7 +186,7 @@ class Worker:
         timeout_s = self.spec.startup_timeout_s
         if self.runner.killable:  # A thread waits only for others' loads, which are timed.
             self._load_deadline = clock.now() + max(timeout_s, MIN_START_TIMEOUT_S)
-        self._before_load()
+        self.before_load()
         if (fault := self.runner.start()) or self.should_stop():
             return fault
         self.gauge = Gauge(self.runner.pids, self.device, in_server=self.placement.in_server)

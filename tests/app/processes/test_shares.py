@@ -1,6 +1,6 @@
 import pytest
 
-from app.processes.shares import shares, split
+from app.processes.parts import shares, split
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from workers.errors import InvalidModel
 from workers.handling import diagnosis
 from workers.outcome import Remedy
 from workers.placement.devices import Hardware, as_seen_by_child, choose_device, thread_share, usable_devices
-from workers.pools.backoff import Backoff, restart_delay_s
+from workers.pools.retries import Backoff, restart_delay_s
 from workers.runners.process.launch import child_environment
 from workers.spec import ModelSpec
 

@@ -12,8 +12,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 from workers import clock
 from workers.job import Job
 from workers.messages import Field, Reply, Request
-from workers.scheduling import policy
-from workers.scheduling.queue import BatchQueue
+from workers.scheduling.queue import BatchQueue, ClientCount, choose_by_size
 from workers.spec import ModelSpec
 
 SIZES = st.sampled_from([0, 1, 10, 12, 1000])
@@ -121,16 +120,16 @@ TestQueue.settings = settings(max_examples=60, stateful_step_count=30)
 
 @given(st.lists(st.integers(0, 10**7), min_size=1), st.integers(1, 8))
 def test_a_batch_chosen_by_size_is_full_in_order_and_has_the_oldest(sizes, limit):
-    chosen = policy.choose_by_size(sizes, limit)
+    chosen = choose_by_size(sizes, limit)
     assert chosen[0] == 0 and chosen == sorted(set(chosen)) and len(chosen) == min(limit, len(sizes))
 
 
 def test_similar_sizes_go_together():
-    assert policy.choose_by_size([10, 1000, 12, 900, 9, 11], 3) == [0, 2, 4]
+    assert choose_by_size([10, 1000, 12, 900, 9, 11], 3) == [0, 2, 4]
 
 
 def test_a_lone_client_waits_once_and_waiting_returns_with_more_clients():
-    learning, strict = policy.ClientCount(strict=False), policy.ClientCount(strict=True)
+    learning, strict = ClientCount(strict=False), ClientCount(strict=True)
     assert learning.expects_more(1)
     for each in learning, strict:
         each.waited_out(1)

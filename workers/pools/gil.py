@@ -1,9 +1,12 @@
-"""Notice, afterwards, that the whole server stood still, and work out which thread held the GIL."""
+"""Finds the thread that keeps the GIL from the others: in one long stall, or a little all the time."""
 
 import contextlib
+import sys
 import time
+from collections import Counter
 from weakref import WeakSet
 
+from workers import clock, host
 from workers.logs import log
 from workers.pools.monitor import CrashMonitor, GilSample
 from workers.scheduling.worker import Worker
@@ -11,13 +14,15 @@ from workers.scheduling.worker import Worker
 MIN_STALL_S = 1.0
 _ENOUGH_LOCKED_OUT_S = 5.0  # The crash monitor stops sampling in a long stall.
 _PROBE_S = 0.002  # It is below the switch interval, so we keep the GIL throughout.
+# A worker that is caught on one busy tick in three gains more than it loses, and is a hog in the end.
+CAUGHT, LET_GO, STRIKES = 3, -1, 15
+SHORT_CALL_S = 0.001  # A backlog of calls below this is the server's own work, more than the handler's.
 
 
 class StallDetector:
-    """`check` is called on every tick, so a tick that comes late is a stall."""
+    """Notices, afterwards, that the whole server stood still: `check` is due on every tick, and came late."""
 
-    def __init__(self, tick_s: float, monitor: CrashMonitor) -> None:
-        self._tick_s = tick_s
+    def __init__(self, monitor: CrashMonitor) -> None:
         self._monitor = monitor
         self._last = time.monotonic()
         self._loop_cpu_s = time.thread_time()
@@ -29,9 +34,9 @@ class StallDetector:
         threads = [worker for worker in workers if worker.runner.shares_gil]
         last, self._last = self._last, time.monotonic()
         loop_cpu_s, self._loop_cpu_s = self._loop_cpu_s, time.thread_time()
-        cpu_s, self._cpu_s = self._cpu_s, cpu_times(threads)
+        cpu_s, self._cpu_s = self._cpu_s, _cpu_times(threads)
         seen = self._monitor.beat(worker.thread for worker in threads if worker.busy or not worker.loaded)
-        stalled_s = self._last - last - self._tick_s
+        stalled_s = self._last - last - clock.TICK_S
         if stalled_s < MIN_STALL_S:
             return 0.0, []
         if self._loop_cpu_s - loop_cpu_s > stalled_s / 2:  # The event loop was busy, not locked out.
@@ -69,10 +74,10 @@ def _still_suspect(
 
 
 def _running_without_gil(threads: list[Worker]) -> set[Worker]:
-    before, until = cpu_times(threads), time.perf_counter() + _PROBE_S
+    before, until = _cpu_times(threads), time.perf_counter() + _PROBE_S
     while before and time.perf_counter() < until:
         pass
-    return {w for w, now in cpu_times(threads).items() if now - before.get(w, now) > _PROBE_S / 4}
+    return {w for w, now in _cpu_times(threads).items() if now - before.get(w, now) > _PROBE_S / 4}
 
 
 def _time_in_batch(worker: Worker, start: float, end: float) -> float:
@@ -80,7 +85,54 @@ def _time_in_batch(worker: Worker, start: float, end: float) -> float:
     return max(min(until, end) - max(since, start) for since, until in spans)
 
 
-def cpu_times(threads: list[Worker]) -> dict[Worker, float]:
+class HogDetector:
+    """Notices a thread that keeps the GIL busy with Python code.
+
+    Every torch call gives up the GIL, and beside such a thread waits a whole switch interval to get it back.
+    That can make a neighbour a hundred times slower, so the hog is better off in a process.
+    """
+
+    def __init__(self) -> None:
+        self._strikes: Counter[Worker] = Counter()
+
+    def check(self, workers: list[Worker]) -> list[Worker]:
+        """Called on every tick. A worker with no neighbours harms nobody."""
+        suspects = [
+            worker
+            for worker in workers
+            if worker.runner.shares_gil
+            and worker.spec.isolation == "auto"
+            and not worker.outdated
+            and worker.handled  # A first call may be importing or compiling.
+        ]
+        self._strikes = Counter({worker: self._strikes[worker] for worker in suspects})
+        running = {worker: batches[0] for worker in suspects if (batches := worker.in_flight.batches)}
+        if len(workers) < 2 or not running:
+            return []
+        hogging = _hogging(list(running))
+        for worker, batch in running.items():
+            started, ended = worker.in_flight.last_batch_times
+            caught = worker in hogging and (
+                batch in worker.in_flight.batches or ended - started > SHORT_CALL_S
+            )
+            self._strikes[worker] = max(0, self._strikes[worker] + (CAUGHT if caught else LET_GO))
+        return [worker for worker in running if self._strikes[worker] >= STRIKES]
+
+
+def _hogging(running: list[Worker]) -> list[Worker]:
+    """Give up the GIL, and see whether it has to be taken back by force, and who ran meanwhile."""
+    before, blocked, started = _cpu_times(running), host.times_blocked(), time.perf_counter()
+    time.sleep(0)
+    if time.perf_counter() - started < sys.getswitchinterval():
+        return []
+    # One block is the sleep. Without more, the wait was for a core and not for the GIL.
+    if blocked is not None and (host.times_blocked() or 0) - blocked < 3:
+        return []
+    after = _cpu_times(running)  # Empty where the system has no clock for another thread.
+    return [worker for worker in running if after.get(worker, 1) > before.get(worker, 0)]
+
+
+def _cpu_times(threads: list[Worker]) -> dict[Worker, float]:
     times = {}
     for worker in threads:
         if worker.cpu_clock is not None:
