@@ -225,13 +225,13 @@ class BatchQueue:
         )
 
     def _pop_batch(self, offered: Sequence[Job], limit: int, worker: "Worker") -> list[Job]:
-        if limit == 1 or offered[0].request.alone:
-            jobs = [offered[0]]
+        first = offered[0]
+        if limit == 1 or first.request.alone:
+            jobs = [first]
         else:
-            window, group = islice(offered, limit * WINDOW_BATCHES), offered[0].group
-            jobs = [job for job in window if job.group is group and not job.request.alone]
-            if jobs[-1].request.background and not jobs[0].request.background:
-                jobs = [job for job in jobs if not job.request.background]
+            window, background = islice(offered, limit * WINDOW_BATCHES), first.request.background
+            jobs = [job for job in window if job.group is first.group and not job.request.alone]
+            jobs = [job for job in jobs if job.request.background == background]
             if self._by_size and len(jobs) > limit:
                 jobs = [jobs[index] for index in choose_by_size([job.size for job in jobs], limit)]
             del jobs[limit:]

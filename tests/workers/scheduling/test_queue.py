@@ -161,3 +161,14 @@ def test_real_threads_take_each_job_once_and_miss_no_wake_up(workers, batch_size
     for thread in threads:
         thread.join()
     assert sorted(map(id, taken)) == sorted(map(id, jobs))
+
+
+def test_a_background_job_that_was_put_back_shares_no_batch_with_clients():
+    queue, worker = make_queue(batch_size=4, max_batch_delay_ms=0), types.SimpleNamespace(call_size=4)
+    copy, first, second = (make_job(queue) for _ in range(3))
+    copy.request.background = True
+    queue.put(first)
+    queue.put_back([copy])
+    queue.put(second)
+    assert queue.take(lambda: False, worker) == [copy]
+    assert queue.take(lambda: False, worker) == [first, second]
