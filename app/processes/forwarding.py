@@ -109,6 +109,8 @@ class Forwarding:
         else:
             job.arrived -= waited_s
             job.on_change = partial(self._relay, number)
+            if job.done:  # Submitting may reconcile the pool, which drops background jobs if a client waits.
+                self._relay(number, job)
 
     def _relay(self, number: int, job: MovableJob) -> None:
         """A piece stays unread here until the client has read it there, so the handler still waits."""
