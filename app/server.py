@@ -8,8 +8,7 @@ from typing import TypeVar, TypeVarTuple
 
 import anyio
 
-from app.config.exposure import is_local
-from app.config.listen import Surface, own_addresses
+from app.config.listen import Surface, is_local, own_addresses
 from app.config.settings import Settings
 from app.deployment import Deployment
 from app.metrics.collector import Metrics

@@ -14,7 +14,7 @@ from typing import TypeVar
 from app.config.address import Address
 from app.config.listen import own_addresses
 from app.config.settings import Settings, SettingsError
-from app.hosting.logs import voice_for
+from app.hosting.logs import error_log_for
 from app.hosting.sockets import bind, raise_open_file_limit
 from app.hosting.tls import server_context
 from app.supervision.plan import HANDLED_SIGNALS, TALLY_BYTES, Plan, ProcessSlot
@@ -51,7 +51,7 @@ def supervise(
             sockets=sockets,
             processes=settings.processes,
             tally_fd=tally.fileno(),
-            voice=voice_for(settings),
+            error_log=error_log_for(settings),
             shutdown_timeout_s=settings.shutdown_timeout,
             files=(*files, *(Path(address.path) for address in addresses if address.scheme == "unix")),
             started_line=started_line,

@@ -10,7 +10,7 @@ from app.config.settings import Settings, TorchServeSettings
 from app.logfiles import writer
 from app.logfiles.events import file_handlers
 from app.logfiles.standard_error import Lines, output
-from app.supervision.voice import Voice
+from app.supervision.error_log import ErrorLog
 from workers import logs
 
 
@@ -36,9 +36,9 @@ def configure_logging(settings: Settings) -> None:
     access.handlers, access.propagate = [], False
 
 
-def voice_for(settings: Settings) -> Voice:
+def error_log_for(settings: Settings) -> ErrorLog:
     log_dir = settings.log_dir if isinstance(settings, TorchServeSettings) else None
-    return Voice(settings.log_format == "json", log_dir)
+    return ErrorLog(settings.log_format == "json", log_dir)
 
 
 def flush_logs() -> None:

@@ -17,11 +17,10 @@ import anyio
 import uvicorn
 
 from app.config.environment import key_variables
-from app.config.exposure import is_loopback
-from app.config.listen import own_addresses
+from app.config.listen import is_loopback, own_addresses
 from app.config.settings import Settings, SettingsError
 from app.config.state import run_dir, state_dir
-from app.hosting.logs import voice_for
+from app.hosting.logs import error_log_for
 from app.http.on_uvicorn.protocol import extend_protocol
 from app.supervision.link import MonitorLink
 from workers import host
@@ -116,7 +115,7 @@ def _hosting_uvicorn() -> _Uvicorn | None:
 def monitor_for(settings: Settings) -> MonitorLink:
     """The supervisor's folder stands in where the state folder cannot be written."""
     folders = [folder / "crashes" for folder in (state_dir(settings), run_dir()) if folder]
-    return MonitorLink(voice_for(settings), folders)
+    return MonitorLink(error_log_for(settings), folders)
 
 
 async def pace_the_collector() -> None:

@@ -14,7 +14,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 from app.supervision import evidence, monitor
-from app.supervision.voice import Voice
+from app.supervision.error_log import ErrorLog
 from workers import host
 from workers.pools.monitor import CrashMonitor, GilSample, ThreadInfo
 
@@ -24,8 +24,8 @@ _RETRY_S = 5.0  # The least time between two starts of the monitor.
 
 
 class MonitorLink(CrashMonitor):
-    def __init__(self, voice: Voice, folders: Sequence[Path]) -> None:
-        self._server = monitor.WatchedServer(os.getpid(), threading.get_native_id(), voice, folders)
+    def __init__(self, error_log: ErrorLog, folders: Sequence[Path]) -> None:
+        self._server = monitor.WatchedServer(os.getpid(), threading.get_native_id(), error_log, folders)
         self._threads: dict[int, ThreadInfo] = {}
         self._unsent: set[int] = set()  # Of `_threads`.
         self._suspected: set[str] = set()

@@ -17,8 +17,8 @@ from typing import NamedTuple
 import psutil
 
 from app.supervision import evidence
+from app.supervision.error_log import ErrorLog
 from app.supervision.evidence import End, Suspect
-from app.supervision.voice import Voice
 from workers import host
 from workers.failures import clip, in_handler
 from workers.pools.monitor import ThreadInfo
@@ -38,7 +38,7 @@ _FATAL = re.compile(r"^Fatal Python error: (.*)$", re.MULTILINE)
 class WatchedServer(NamedTuple):
     pid: int
     loop_native_id: int
-    voice: Voice
+    error_log: ErrorLog
     folders: Sequence[Path]
 
 
@@ -166,13 +166,11 @@ class ProcessMonitor:
         self._say(end, end.what)
 
     def _say(self, end: End, what: str) -> None:
-        voice = self._server.voice
+        write = self._server.error_log.write
         for _, label, stack in end.suspects:
-            voice.error(
-                f"The server {what} while this model was running in a thread", model=label, stack=stack
-            )
+            write(f"The server {what} while this model was running in a thread", model=label, stack=stack)
         if not end.suspects:
-            voice.error(f"The server {what} outside any model", stack=end.stacks)
+            write(f"The server {what} outside any model", stack=end.stacks)
 
 
 def _end(what: str, running: Iterable[tuple[ThreadInfo, str]], dump: str) -> End:

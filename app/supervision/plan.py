@@ -8,7 +8,7 @@ import socket
 from dataclasses import dataclass
 from pathlib import Path
 
-from app.supervision.voice import Voice
+from app.supervision.error_log import ErrorLog
 
 # Tells a server not to wait for its requests. SIGINT cannot: a terminal sends the first Ctrl+C to the server
 # too, and that may arrive after the supervisor's own request to stop.
@@ -32,7 +32,7 @@ class Plan:
     sockets: dict[str, int]  # The descriptor that listens on each address.
     processes: int
     tally_fd: int  # A file in which the processes count their connections.
-    voice: Voice
+    error_log: ErrorLog
     shutdown_timeout_s: float
     files: tuple[Path, ...]  # They are removed when the supervisor ends.
     started_line: str = ""  # It is printed when the server first opens,

@@ -90,7 +90,7 @@ class Supervisor:
         """Return when the next thing is."""
         now = time.monotonic()
         if now >= self._kill_at:
-            self._plan.voice.error("The server did not stop when it was told to, so it is killed")
+            self._plan.error_log.write("The server did not stop when it was told to, so it is killed")
             self._signal_all(signal.SIGKILL)
             self._kill_at = math.inf
         if now >= self._check_at:
@@ -111,7 +111,7 @@ class Supervisor:
             if slot.process and slot.frozen_s >= FROZEN_AFTER_S:
                 slot.frozen_s = 0
                 how = f"has stood still for {FROZEN_AFTER_S} s while the others ran"
-                self._plan.voice.error(f"Server process {slot.index} {how}, so it is killed")
+                self._plan.error_log.write(f"Server process {slot.index} {how}, so it is killed")
                 os.kill(slot.process.pid, signal.SIGKILL)
 
     def _start(self, slot: _Slot) -> None:
@@ -202,13 +202,13 @@ class Supervisor:
         if code < 0:
             how = f"was ended by signal {-code} ({signal.strsignal(-code)})"
         if slot.deaths > len(RESTART_DELAYS_S):
-            self._plan.voice.error(f"{who} {how}. After {slot.deaths} in a row, relight exits")
+            self._plan.error_log.write(f"{who} {how}. After {slot.deaths} in a row, relight exits")
             self._gave_up = True
             return self._finish(status or 1)
         delay_s = RESTART_DELAYS_S[slot.deaths - 1]
         slot.start_at = time.monotonic() + delay_s
         when = f"in {delay_s} s" if delay_s else "now"
-        return self._plan.voice.error(f"{who} {how}, and starts again {when}")
+        return self._plan.error_log.write(f"{who} {how}, and starts again {when}")
 
     def _finish(self, status: int) -> None:
         self._status = self._status or status

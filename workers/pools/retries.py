@@ -82,7 +82,7 @@ def fail_jobs(worker: Worker, jobs: list[Job], fault: Fault) -> None:
     """Jobs whose clients have left count too, since the fault may quote their requests."""
     if len(jobs) > 1 and not all(job.done for job in jobs):
         killed_it = fault.remedy is Remedy.REPLACE and _runs_one_batch(worker)
-        splittable = killed_it or fault.remedy in (Remedy.SPLIT, Remedy.HALVE)
+        splittable = killed_it or fault.remedy is Remedy.SPLIT
         splittable &= not (worker.in_flight.mode.stateful or any(job.streaming for job in jobs))
         fault = fail_together(fault, [job.request.id for job in jobs], worker.spec, splittable=splittable)
     for job in jobs:

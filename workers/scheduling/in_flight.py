@@ -180,7 +180,7 @@ class InFlightBatches:
     def _should_split(self, jobs: list[Job], fault: Fault) -> bool:
         if len(jobs) == 1 or not self.mode.repeatable or any(job.streaming for job in jobs):
             return False
-        return fault.remedy in (Remedy.SPLIT, Remedy.HALVE)
+        return fault.remedy is Remedy.SPLIT
 
     def _wait_for_client(self, job: Job, piece: Reply) -> bool:
         """Block until the client has room for `piece`. False if it has left, or read nothing in time."""

@@ -9,11 +9,11 @@ from app.logfiles.standard_error import Lines, output
 
 
 @dataclass(frozen=True)
-class Voice:
+class ErrorLog:
     as_json: bool
     log_dir: Path | None  # Where ts_log.log is, under `torchserve`.
 
-    def error(self, message: str, *, model: str = "", stack: str = "") -> None:
+    def write(self, message: str, *, model: str = "", stack: str = "") -> None:
         if self.log_dir:
             append_event(self.log_dir, "ERROR", f"{model}: {message}\n{stack}".removeprefix(": "))
         record = {"msg": message, "levelname": "ERROR", "traceback": stack}
