@@ -1,13 +1,18 @@
-"""The log as ts_log.log, and the handlers' share of it as model_log.log."""
+"""The log as ts_log.log, the handlers' share of it as model_log.log, and the requests as access_log.log."""
 
 import logging
+import time
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
+from urllib.parse import quote
 
 from app.config.settings import Settings, TorchServeSettings
-from app.logfiles.files import event_line
+from app.logfiles.files import event_line, stamp
 from app.logfiles.writer import log_file
 from workers import logs
 
+MAX_PATH_CHARS = 1000
 _OUR_LOGGERS = ("relight", "app", "workers", "uvicorn")
 
 
@@ -54,3 +59,23 @@ class _Events(logging.Handler):
         if "worker" in tags and (trace or not ours):
             self._from_handlers.add(event_line, record.created, record.levelname, thread, "MODEL_LOG", text)
         self._everything.add(event_line, record.created, record.levelname, thread, logger, text)
+
+
+class AccessLog:
+    def __init__(self, folder: Path) -> None:
+        self._file = log_file(folder / "access_log.log")
+
+    def add(self, scope: Mapping[str, Any], status: int) -> None:
+        """`scope` is ASGI's. The query is left out, since it may hold a signed URL."""
+        taken_s = time.monotonic() - scope["relight.arrived"]
+        request = scope["method"], scope["path"][:MAX_PATH_CHARS], scope["http_version"]
+        self._file.add(_access_line, time.time(), scope.get("client"), request, status, taken_s)
+
+
+def _access_line(
+    moment: float, client: tuple[str, int] | None, request: tuple[str, str, str], status: int, taken_s: float
+) -> str:
+    method, path, version = request
+    peer = f"/{quote(client[0], ':[]')}:{client[1]}" if client else "0.0.0.0"  # A proxy's header may set it.
+    path = quote(path, "/:", errors="replace")
+    return f'{stamp(moment)} - {peer} "{method} {path} HTTP/{version}" {status} {int(taken_s * 1000)}\n'

@@ -1,6 +1,6 @@
 """The metrics that the server itself reports."""
 
-from app.metrics.series import Family, Kind
+from app.metrics.series import Kind
 
 SECONDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120)
 # No bound is more than a fifth above the one before, so neither is a percentile's error. 0.1 ms to 1000 s.
@@ -67,13 +67,8 @@ OURS: dict[str, tuple[Kind, str]] = {
 
 BUILT_IN = TORCHSERVE | OURS
 
-_BUCKETS = {
+BUCKETS = {  # Any other histogram has SECONDS.
     "relight_batch_size": BATCH_SIZES,
     "relight_response_seconds": FINE_SECONDS,
     "relight_first_piece_seconds": FINE_SECONDS,
 }
-
-
-def new_family(name: str) -> Family:
-    kind, help_text = BUILT_IN[name]
-    return Family(name, kind, help_text, _BUCKETS.get(name, SECONDS))

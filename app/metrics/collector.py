@@ -7,18 +7,14 @@ import anyio.to_thread
 
 from app.config.settings import Settings, TorchServeSettings
 from app.config.state import surviving
-from app.logfiles.access import AccessLog
-from app.logfiles.events import worker_name
+from app.logfiles.events import AccessLog, worker_name
 from app.logfiles.standard_error import output
-from app.metrics import counts
-from app.metrics.counts import Counts
 from app.metrics.declared import read_declared
 from app.metrics.logged import MetricLog
 from app.metrics.model import ModelMetrics
-from app.metrics.series import exposition
+from app.metrics.series import Count, exposition
 from app.metrics.store import Reading, Store
 from app.metrics.system import SystemMonitor
-from app.metrics.totals import TOTALLED, Totals, totals_of
 from workers.failures import Failure
 from workers.job import Job
 from workers.manager import PoolManager
@@ -30,6 +26,8 @@ from workers.scaling.usage import usage_of
 from workers.scheduling.worker import State
 from workers.spec import ModelSpec
 
+Counts = tuple[list[Count], dict[tuple[str, str], list[Count]]]  # The host's, and each model version's.
+
 
 class Metrics(Observer):
     def __init__(self, settings: Settings) -> None:
@@ -38,9 +36,7 @@ class Metrics(Observer):
         self._models: dict[tuple[str, str], ModelMetrics] = {}
         names = "Requests2XX", "Requests4XX", "Requests5XX", "QueueTime", "WorkerThreadTime"
         self._of_host = [store.built_in(name, store.host_labels) for name in names]
-        self._ok, self._client_errors, self._server_errors, self._queue_ms, self._overhead_ms = (
-            series for _, series in self._of_host
-        )
+        self._ok, self._client_errors, self._server_errors, self._queue_ms, self._overhead_ms = self._of_host
         self.on_batch: Callable[[ModelSpec, float, Sequence[Job], Stages, str], None] | None = None
         self._system = None
         if not settings.disable_system_metrics:
@@ -61,10 +57,10 @@ class Metrics(Observer):
         return self._access_log is not None
 
     def of(self, spec: ModelSpec) -> ModelMetrics:
-        model = self._models.get((spec.name, spec.version))
-        if model is None:
-            model = self._models[spec.name, spec.version] = ModelMetrics(self._store, spec)
-        return model
+        try:
+            return self._models[spec.name, spec.version]
+        except KeyError:
+            return self._models.setdefault((spec.name, spec.version), ModelMetrics(self._store, spec))
 
     def response_sent(self, status: int, scope: Mapping[str, Any] | None = None) -> None:
         counter = self._ok if status < 400 else self._client_errors if status < 500 else self._server_errors
@@ -72,7 +68,7 @@ class Metrics(Observer):
         if self._access_log and scope:
             self._access_log.add(scope, status)
         if self._log:
-            self._log.response_sent(status)
+            self._log.response_sent(counter.family.name)
 
     def prediction_finished(
         self, spec: ModelSpec, version_in_url: str | None, total_s: float, queue_s: float | None
@@ -85,7 +81,7 @@ class Metrics(Observer):
         # Refusals are instant: in the histograms, an overload would look like a speed-up.
         if queue_s is None:
             if self._log:
-                self._log.prediction_finished(spec.name, version_in_url or "default")
+                self._log.prediction_finished(spec.name, version_in_url)
             return
         queue_s = queue_s or total_s
         queue_us.value += queue_s * 1e6
@@ -94,9 +90,7 @@ class Metrics(Observer):
         self._overhead_ms.value = overhead_s * 1e3
         self._queue_ms.value = queue_s * 1e3
         if self._log:
-            self._log.prediction_finished(
-                spec.name, version_in_url or "default", total_s, queue_s, overhead_s
-            )
+            self._log.prediction_finished(spec.name, version_in_url, total_s, queue_s, overhead_s)
 
     def request_answered(
         self, spec: ModelSpec | None, status: int, taken_s: float | None = None, first_piece_s: float = 0
@@ -154,13 +148,14 @@ class Metrics(Observer):
     def take_counts(self) -> Counts:
         """Hand over what has been counted since the last call, for the owner's process to add up."""
         taken = {key: model.take_counts() for key, model in self._models.items()}
-        return counts.take(self._of_host), {key: found for key, found in taken.items() if found}
+        of_host = [count for series in self._of_host if (count := series.take())]
+        return of_host, {key: found for key, found in taken.items() if found}
 
     def add_counts(self, taken: Counts, pools: Iterable[Pool]) -> None:
         of_host, of_models = taken
-        ours = {family.name: series for family, series in self._of_host}
+        ours = {series.family.name: series for series in self._of_host}
         for count in of_host:
-            counts.add(count, ours[count.name])
+            ours[count.name].add(count)
         for pool in pools if of_models else ():
             if found := of_models.pop((pool.spec.name, pool.spec.version), None):
                 self.of(pool.spec).add_counts(found)
@@ -170,8 +165,9 @@ class Metrics(Observer):
         for key in self._models.keys() - {(pool.spec.name, pool.spec.version) for pool in pools}:
             self._models.pop(key).release()
 
-    def totals(self) -> Mapping[tuple[str, str], Totals]:
-        return totals_of(self._store.snapshot((), TOTALLED))
+    def totals(self) -> Mapping[tuple[str, str], dict[str, Any]]:
+        """By name and version. A version that has no series yet has zeros."""
+        return self._store.totals()
 
     async def scrape(self, manager: PoolManager, names: Iterable[str] = ()) -> bytes:
         """The exposition of the named metrics, or of all of them."""

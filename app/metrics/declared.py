@@ -1,6 +1,5 @@
 """TorchServe's `metrics_config` file: which metrics to export, and what to call their labels."""
 
-from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
@@ -25,8 +24,7 @@ class Declaration(NamedTuple):
         return tuple((name, value) for name, (_, value) in zip(self.label_names, labels, strict=True))
 
 
-@dataclass(frozen=True)
-class Declared:
+class Declared(NamedTuple):
     server: dict[str, Declaration]
     model: dict[str, Declaration]
 

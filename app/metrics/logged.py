@@ -35,13 +35,12 @@ class MetricLog:
         self._server_form = functools.lru_cache(4096)(self._make_server_form)
         self._model_form = functools.lru_cache(4096)(self._make_model_form)
 
-    def response_sent(self, status: int) -> None:
-        name = "Requests2XX" if status < 400 else "Requests4XX" if status < 500 else "Requests5XX"
+    def response_sent(self, name: str) -> None:
         self._server_file.add(self._server_lines, time.time(), ((name, _HOST, 1.0),))
 
-    def prediction_finished(self, name: str, version: str, *seconds: float) -> None:
+    def prediction_finished(self, name: str, version: str | None, *seconds: float) -> None:
         """`seconds` has the total time, the time in the queue and the overhead. A refusal has none."""
-        self._server_file.add(self._prediction_lines, time.time(), name, version, seconds)
+        self._server_file.add(self._prediction_lines, time.time(), name, version or "default", seconds)
 
     def worker_loaded(self, spec: ModelSpec, worker_id: int, load_s: float) -> None:
         labels = (("WorkerName", worker_name(worker_id, spec.label)), *_HOST)
@@ -67,19 +66,15 @@ class MetricLog:
     def _prediction_lines(self, moment: float, name: str, version: str, seconds: Sequence[float]) -> str:
         labels = (("model_name", name), ("model_version", version), ("hostname", ""))
         values: list[tuple[str, Labels, float]] = [("ts_inference_requests_total", labels, 1.0)]
-        if not seconds:
-            return self._server_lines(moment, values)
-        total_s, queue_s, overhead_s = seconds
-        return self._server_lines(
-            moment,
-            [
-                *values,
+        if seconds:
+            total_s, queue_s, overhead_s = seconds
+            values += [
                 ("ts_inference_latency_microseconds", labels, round(total_s * 1e6, 3)),
                 ("ts_queue_latency_microseconds", labels, round(queue_s * 1e6, 3)),
                 ("QueueTime", _HOST, queue_s * 1e3 // 1),  # Whole numbers, as TorchServe's are.
                 ("WorkerThreadTime", _HOST, overhead_s * 1e3 // 1),
-            ],
-        )
+            ]
+        return self._server_lines(moment, values)
 
     def _server_lines(self, moment: float, values: Iterable[tuple[str, Labels, float]]) -> str:
         start, end = f"{stamp(moment)} - ", f"timestamp:{int(moment)}\n"

@@ -7,9 +7,7 @@ import math
 from collections.abc import Callable, Iterable
 from typing import get_args
 
-from app.metrics import counts
-from app.metrics.counts import Count
-from app.metrics.series import Family, Labels, Series
+from app.metrics.series import Count, Labels, Series
 from app.metrics.store import MAX_TEXT_CHARS, BadMetric, Store
 from workers import failures
 from workers.messages import Sample
@@ -43,8 +41,8 @@ class ModelMetrics:
     def __init__(self, store: Store, spec: ModelSpec) -> None:
         self._store = store
         self._spec = spec
-        self._held: list[tuple[Family, Series]] = []
-        self._custom: dict[tuple[str, str, Labels], tuple[Family, Series]] = {}
+        self._held: list[Series] = []
+        self._custom: dict[tuple[str, str, Labels], Series] = {}
         self._added: dict[tuple[str, Labels], Series] = {}  # The series that other processes' counts go into.
         self._warned: set[str] = set()
 
@@ -64,7 +62,11 @@ class ModelMetrics:
         self.by_default = self._request_counters("default")
         self.by_version = self._request_counters(spec.version)
         self.last_batch_s = 0.0
-        self._prediction_time = self._hold_prediction_time()
+        self._prediction_time: Series | None = None
+        with contextlib.suppress(BadMetric):  # A metrics_config may leave it out.
+            labels = (("ModelName", spec.name), ("Level", "Model"))
+            self._prediction_time = store.custom("PredictionTime", "gauge", "ms", labels)
+            self._held.append(self._prediction_time)
         self.load_ms: dict[int, float] = {}
 
     # These two have a hundred buckets each, so they appear with their first value.
@@ -89,23 +91,22 @@ class ModelMetrics:
         self.handler_time.observe(handler_s)
         self.last_batch_s = handler_s
         if self._prediction_time:
-            family, series = self._prediction_time
-            _update(family, series, handler_s * 1e3)
+            _update(self._prediction_time, handler_s * 1e3)
 
     def record(self, sample: Sample) -> None:
         """Count what the handler recorded, or warn once of why not. Never raises."""
         name, kind, unit, labels, value = sample
         try:
             number = _as_float(value)
-            family, series = self._custom.get((name, kind, labels)) or self._admit(name, kind, unit, labels)
-            _update(family, series, number)
+            series = self._custom.get((name, kind, labels)) or self._admit(name, kind, unit, labels)
+            _update(series, number)
         except BadMetric as reason:
             self._warn(name, str(reason))
         except (TypeError, ValueError, AttributeError):
             self._warn(name, "its name, unit or dimensions are not text")
 
     def take_counts(self) -> list[Count]:
-        return counts.take([*self._held, *self._custom.values()])
+        return [count for series in (*self._held, *self._custom.values()) if (count := series.take())]
 
     def add_counts(self, taken: list[Count]) -> None:
         for count in taken:
@@ -113,17 +114,17 @@ class ModelMetrics:
             with contextlib.suppress(BadMetric):  # In this process, that name is another kind of metric's.
                 if key not in self._added and len(self._added) < 2 * MAX_CUSTOM_SERIES:
                     self._held.append(self._store.same_as(count))
-                    self._added[key] = self._held[-1][1]
+                    self._added[key] = self._held[-1]
                 if series := self._added.get(key):
-                    counts.add(count, series)
+                    series.add(count)
 
     def release(self) -> None:
-        for family, series in (*self._held, *self._custom.values()):
-            self._store.release(family, series)
+        for series in (*self._held, *self._custom.values()):
+            self._store.release(series)
 
     def _hold(self, name: str, labels: Labels) -> Series:
         self._held.append(self._store.built_in(name, labels))
-        return self._held[-1][1]
+        return self._held[-1]
 
     def _by_label(
         self, name: str, label: str, first: Iterable[object] = (), most: float = math.inf
@@ -139,15 +140,7 @@ class ModelMetrics:
             self._hold("ts_queue_latency_microseconds", labels),
         )
 
-    def _hold_prediction_time(self) -> tuple[Family, Series] | None:
-        labels = (("ModelName", self._spec.name), ("Level", "Model"))
-        try:
-            self._held.append(self._store.custom("PredictionTime", "gauge", "ms", labels))
-        except BadMetric:  # A metrics_config may leave it out.
-            return None
-        return self._held[-1]
-
-    def _admit(self, name: str, kind: str, unit: str, labels: Labels) -> tuple[Family, Series]:
+    def _admit(self, name: str, kind: str, unit: str, labels: Labels) -> Series:
         if len(self._custom) >= MAX_CUSTOM_SERIES:
             raise BadMetric(f"the model has {MAX_CUSTOM_SERIES} series; give dimensions fewer values")
         held = self._custom[name, kind, labels] = self._store.custom(name, kind, unit, labels)
@@ -167,12 +160,12 @@ def _as_float(value: float) -> float:
         raise BadMetric("its value is not a number") from None
 
 
-def _update(family: Family, series: Series, value: float) -> None:
-    if family.kind == "gauge":
+def _update(series: Series, value: float) -> None:
+    if series.family.kind == "gauge":
         series.value = value
     elif not math.isfinite(value):
         raise BadMetric("NaN or infinity would spoil its sum for good")
-    elif family.kind == "histogram":
+    elif series.family.kind == "histogram":
         series.observe(value)
     elif value < 0:
         raise BadMetric("a counter cannot go down")

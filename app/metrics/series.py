@@ -9,7 +9,7 @@ import re
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import Literal, NamedTuple
 
 Kind = Literal["counter", "gauge", "histogram"]
 Labels = tuple[tuple[str, str], ...]
@@ -18,22 +18,43 @@ CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 DEFAULT_BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.075, 0.1, 0.25, 0.5, 0.75, 1, 2.5, 5, 7.5, 10)
 
 
+class Count(NamedTuple):
+    """What one series has gathered since it was last taken, on its way to the process that reports it."""
+
+    name: str
+    kind: Kind
+    help: str
+    labels: Labels
+    value: float
+    buckets: list[int]
+
+
 @dataclass(slots=True, eq=False)
 class Series:
     """One metric with one set of labels."""
 
-    labels: Labels = ()
+    family: "Family"
+    labels: Labels
     value: float = 0.0  # Of a histogram, the sum.
-    bounds: tuple[float, ...] = ()
-    counts: list[int] = field(default_factory=list)  # One for each bound, then the overflow. Not cumulative.
+    counts: list[int] = field(default_factory=list)  # One for each bucket, then the rest. Not cumulative.
     holders: int = 0
 
     def observe(self, value: float) -> None:
-        self.counts[bisect_left(self.bounds, value)] += 1
+        self.counts[bisect_left(self.family.buckets, value)] += 1
         self.value += value
 
-    def copy(self) -> "Series":
-        return Series(self.labels, self.value, self.bounds, self.counts.copy())
+    def take(self) -> Count | None:
+        """Empty it. A gauge becomes NaN, so that it is sent again only after it is set again."""
+        family, is_gauge = self.family, self.family.kind == "gauge"
+        if math.isnan(self.value) if is_gauge else not (self.value or any(self.counts)):
+            return None
+        count = Count(family.name, family.kind, family.help, self.labels, self.value, self.counts)
+        self.value, self.counts = math.nan if is_gauge else 0.0, [0] * len(self.counts)
+        return count
+
+    def add(self, count: Count) -> None:
+        self.value = count.value + (0 if count.kind == "gauge" else self.value)
+        self.counts = [ours + theirs for ours, theirs in zip(self.counts, count.buckets, strict=True)]
 
 
 @dataclass(slots=True, eq=False)
@@ -57,19 +78,17 @@ class Family:
         labels = tuple(label for label in labels if label[1])
         series = self.series.get(key := frozenset(labels))
         if series is None:
-            series = self.series[key] = Series(labels)
+            series = self.series[key] = Series(self, labels)
             if self.kind == "histogram":
-                series.bounds, series.counts = self.buckets, [0] * (len(self.buckets) + 1)
+                series.counts = [0] * (len(self.buckets) + 1)
         series.holders += 1
         return series
 
-    def release(self, series: Series) -> None:
-        series.holders -= 1
-        if not series.holders:
-            del self.series[frozenset(series.labels)]
-
     def copy(self) -> "Family":
-        return replace(self, series={key: series.copy() for key, series in self.series.items()})
+        copy = replace(self, series={})
+        for key, series in self.series.items():
+            copy.series[key] = Series(copy, series.labels, series.value, series.counts.copy())
+        return copy
 
 
 def legal_name(text: str) -> str:
@@ -93,7 +112,7 @@ def _lines(family: Family) -> Iterator[str]:
             yield f"{name}{{{labels}}} {_number(series.value)}\n"
             continue
         total = 0
-        for bound, count in zip((*series.bounds, math.inf), series.counts, strict=True):
+        for bound, count in zip((*family.buckets, math.inf), series.counts, strict=True):
             total += count
             yield f'{name}_bucket{{{labels}{"," if labels else ""}le="{_number(bound)}"}} {total}\n'
         yield f"{name}_count{{{labels}}} {total}\n{name}_sum{{{labels}}} {_number(series.value)}\n"

@@ -1,13 +1,13 @@
 """Every family of series, and the rules for which names and labels get in."""
 
 import socket
-from collections.abc import Iterable
-from typing import NamedTuple, get_args
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple, get_args
 
 from app.metrics import catalog
-from app.metrics.counts import Count
 from app.metrics.declared import Declaration, Declared
-from app.metrics.series import Family, Kind, Labels, Series, legal_name
+from app.metrics.series import Count, Family, Kind, Labels, Series, legal_name
 
 MAX_LABELS = 32
 MAX_TEXT_CHARS = 256  # Of a name, a unit or a label's value.
@@ -33,38 +33,42 @@ class Store:
         self.host_labels: Labels = (("Level", "Host"), ("Hostname", self.hostname))
         self._declared = declared
         self._auto_detect = auto_detect
-        self._families = {name: catalog.new_family(name) for name in catalog.BUILT_IN}
+        self._families = {
+            name: Family(name, kind, help_text, catalog.BUCKETS.get(name, catalog.SECONDS))
+            for name, (kind, help_text) in catalog.BUILT_IN.items()
+        }
         self._taken = {name for family in self._families.values() for name in family.sample_names}
 
-    def built_in(self, name: str, labels: Labels) -> tuple[Family, Series]:
-        family = self._families[name]
-        return family, family.hold(self._relabel(name, labels))
+    def built_in(self, name: str, labels: Labels) -> Series:
+        return self._families[name].hold(self._relabel(name, labels))
 
-    def custom(self, name: str, kind: str, unit: str, labels: Labels) -> tuple[Family, Series]:
+    def custom(self, name: str, kind: str, unit: str, labels: Labels) -> Series:
         """Hold the series for something a model recorded. Raises BadMetric."""
         if len(labels) > MAX_LABELS:
             raise BadMetric(f"it has more than {MAX_LABELS} dimensions")
         if any(len(text) > MAX_TEXT_CHARS for pair in ((name, unit), *labels) for text in pair):
             raise BadMetric(f"its name, unit or a dimension is over {MAX_TEXT_CHARS} characters")
         declaration = self._declared.model.get(name) or self._detect(kind, unit)
-        family = self._custom_family(legal_name(name), declaration)
         named = _legal_labels(declaration.relabel(labels))
+        family = self._custom_family(legal_name(name), declaration)
         if family.kind == "histogram" and "le" in named:
             named["le_"] = named.pop("le")  # The buckets need that name.
         named.setdefault("Hostname", self.hostname)
-        return family, family.hold(tuple(named.items()))
+        return family.hold(tuple(named.items()))
 
-    def same_as(self, count: Count) -> tuple[Family, Series]:
+    def same_as(self, count: Count) -> Series:
         """Hold the series that another process counted this in. Raises BadMetric."""
         if count.name in catalog.BUILT_IN:
-            family = self._families[count.name]
-        else:
-            family = self._custom_family(count.name, Declaration(count.kind, ""))
-            family.help = count.help
-        return family, family.hold(count.labels)
+            return self._families[count.name].hold(count.labels)
+        family = self._custom_family(count.name, Declaration(count.kind))
+        family.help = count.help
+        return family.hold(count.labels)
 
-    def release(self, family: Family, series: Series) -> None:
-        family.release(series)
+    def release(self, series: Series) -> None:
+        family = series.family
+        series.holders -= 1
+        if not series.holders:
+            del family.series[frozenset(series.labels)]
         if not family.series and family.name not in catalog.BUILT_IN:
             del self._families[family.name]
             self._taken -= family.sample_names
@@ -80,6 +84,31 @@ class Store:
             if name in copies:
                 copies[name].hold(self._relabel(name, labels)).value = value
         return list(copies.values())
+
+    def totals(self) -> defaultdict[tuple[str, str], dict[str, Any]]:
+        """Of each model version, for the console and `relight bench` to derive rates from."""
+        found: defaultdict[tuple[str, str], dict[str, Any]] = defaultdict(_zeros)
+
+        def each(name: str) -> Iterator[tuple[dict[str, Any], dict[str, str], Series]]:
+            for series in self._families[name].series.values():
+                labels = dict(series.labels)
+                yield found[labels["model_name"], labels["model_version"]], labels, series
+
+        for totals, labels, series in each("relight_requests_total"):
+            totals["requests"] += series.value
+            if (status := int(labels["status"])) >= 400:
+                totals["errors" if status >= 500 else "rejected"] += series.value
+        for totals, _, series in each("relight_response_seconds"):
+            totals.update(latency_s=series.value, latency_counts=series.counts.copy())
+        for totals, _, series in each("relight_queue_wait_seconds"):
+            totals["queue_s"] = series.value
+        for totals, _, series in each("relight_batch_size"):
+            totals.update(batches=sum(series.counts), batched_requests=series.value)
+        for totals, labels, series in each("relight_stage_seconds_total"):
+            totals["stages"][labels.get("stage", "")] = series.value
+        for totals, labels, series in each("relight_shadow_requests_total"):
+            totals["copies"][labels["status"]] = series.value
+        return found
 
     def _exported(self, name: str) -> bool:
         return name in self._declared.server or name not in catalog.TORCHSERVE
@@ -116,3 +145,8 @@ class Store:
 def _legal_labels(labels: Labels) -> dict[str, str]:
     # Lone surrogates go now: two values that are written alike must be one series.
     return {legal_name(name): value.encode(errors="replace").decode() for name, value in labels}
+
+
+def _zeros() -> dict[str, Any]:
+    numbers = ("requests", "errors", "rejected", "latency_s", "queue_s", "batches", "batched_requests")
+    return {**dict.fromkeys(numbers, 0), "latency_counts": [], "stages": {}, "copies": {}}
