@@ -21,9 +21,7 @@ MAX_REPLY_BYTES = 64 * 2**20
 class ManagementClient:
     """Exits with a message when a call fails."""
 
-    def __init__(
-        self, settings: Settings, url: str | None, key: str | None, address_as: str = "relight models URL"
-    ) -> None:
+    def __init__(self, settings: Settings, url: str | None, key: str | None, address_as: str) -> None:
         self._address_as = address_as
         own = Address.parse(settings.management_address or settings.inference_address)
         try:

@@ -11,7 +11,7 @@ from typer import Argument, Option
 from app.archives.contents import Contents, PackError
 from app.archives.manifest import Manifest, check_runtime, read_manifest
 from app.archives.write import Format, destination_for, write_archive
-from app.cli.output.terminal import fail
+from app.cli.output.terminal import fail, warn
 from app.config.settings import ModelSettings
 from app.registry.limits import check_name, check_version
 from app.sources.opener import fallback_name, legal_name
@@ -85,15 +85,14 @@ def pack(
             contents.add_extra(pattern.strip())
         entries = contents.finish(runtime)
         for warning in contents.warnings:
-            typer.echo(f"Warning: {warning}", err=True)
+            warn(warning)
         if left_out := contents.left_out:
             typer.echo("Left out; to pack a file, name it in --extra-files:", err=True)
             for path, reason in sorted(left_out.items()):
                 typer.echo(f"  {os.path.relpath(path)} ({reason})", err=True)
         write_archive(entries, destination, archive_format)
     except (PackError, ServingError, OSError) as error:
-        typer.echo(f"Error: {error}", err=True)
-        raise typer.Exit(1) from None
+        fail(error)
     typer.echo(destination)
 
 

@@ -6,9 +6,8 @@ import typer
 
 from app.cli.bench.command import bench
 from app.cli.check.command import check
-from app.cli.models import models
+from app.cli.manage import models, register, rollback, scale, split
 from app.cli.pack import pack
-from app.cli.rollout import register, rollback, scale, split
 from app.cli.serve import serve
 from workers import __version__
 

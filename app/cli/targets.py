@@ -1,4 +1,4 @@
-"""From the targets and options that `serve` and `check` share, to settings."""
+"""From the targets and options that `serve` and `check` share to settings, and from settings back to TOML."""
 
 import inspect
 import os
@@ -6,12 +6,13 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
+import tomli_w
 from typer import Option
 
 from app.archives.folders import MODEL_SUFFIXES
 from app.cli.output.terminal import fail
 from app.config.load import load_settings
-from app.config.settings import ModelSettings, Settings, SettingsError
+from app.config.settings import SECRETS, ModelSettings, Settings, SettingsError
 from app.registry import limits
 from app.sources import urls
 from app.workflows.archive import with_workflow_targets
@@ -77,11 +78,8 @@ def settings_for(
         settings = load_settings(file, flags=flags)
     except SettingsError as error:
         found_unasked = file is None and str(Path("config.toml").absolute()) in str(error)
-        fail(
-            f"{error}\nIf that file is not for relight, pass --config {os.devnull}"
-            if found_unasked
-            else error
-        )
+        remedy = f"\nIf that file is not for relight, pass --config {os.devnull}" if found_unasked else ""
+        fail(f"{error}{remedy}")
     if not targets:
         return settings
     for declared in settings.models:
@@ -96,6 +94,15 @@ def for_the_server(model_options: dict[str, Any]) -> dict[str, Any]:
     if strays := [name for name in options if name not in _FOR_THE_SERVER_TOO]:
         fail(f"--{strays[0].replace('_', '-')} is for a model on the command line, and there is none", 2)
     return options | install
+
+
+def to_toml(settings: Settings) -> str:
+    """Only what differs from the defaults. A key is never written; a comment says how to supply it."""
+    values = settings.model_dump(
+        mode="json", include=Settings.model_fields.keys() - SECRETS, exclude_defaults=True
+    )
+    reminders = [f"# Also set RELIGHT_{key.upper()}.\n" for key in sorted(SECRETS) if getattr(settings, key)]
+    return "".join(reminders) + tomli_w.dumps(values)
 
 
 def _declare(target: str, options: dict[str, Any]) -> dict[str, Any]:

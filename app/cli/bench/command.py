@@ -49,10 +49,8 @@ def bench(
     **options: Any,
 ) -> None:
     """Find the batch size and workers that serve a model best. Exits with 1 if none will do."""
-    sizes, counts = (
-        _numbers("--batch-size", batch_size, MAX_BATCH_SIZE),
-        _numbers("--workers", workers, MAX_WORKERS),
-    )
+    sizes = _numbers("--batch-size", batch_size, MAX_BATCH_SIZE)
+    counts = _numbers("--workers", workers, MAX_WORKERS)
     limit_ms = _milliseconds(max_p95)
     settings = shared.settings_for([target], config, options)
     if len(settings.models) != 1:
@@ -72,19 +70,17 @@ def bench(
             if len(trials) == 1:  # What fails at the smallest will fail at the rest.
                 break
     best = best_of(trials)
+    measured = [trial.p95_ms for trial in trials if not trial.error]
     toml = _toml(settings, best) if best else None
     if as_json:
         found = {"trials": list(map(dataclasses.asdict, trials)), "best": best and dataclasses.asdict(best)}
         typer.echo(json.dumps(found | {"toml": toml}, indent=2))
-    elif not all(trial.error for trial in trials):
+    elif measured:
         _show(trials, best, toml)
+    if not measured:
+        fail("Nothing was measured")
     if best is None:
-        measured = [trial.p95_ms for trial in trials if not trial.error]
-        fail(
-            f"The lowest p95 was {min(measured):.3g} ms, above {max_p95}"
-            if measured
-            else "Nothing was measured"
-        )
+        fail(f"The lowest p95 was {min(measured):.3g} ms, above {max_p95}")
 
 
 def _numbers(flag: str, text: str, most: int) -> list[int]:
@@ -112,9 +108,8 @@ def _toml(settings: Settings, best: "Trial") -> str:
     if best.clients > settings.job_queue_size:
         table["job_queue_size"] = best.clients
     config = table.pop("config", None)
-    return f"[[models]]\n{tomli_w.dumps(table)}" + (
-        tomli_w.dumps({"models": {"config": config}}) if config else ""
-    )
+    config_table = tomli_w.dumps({"models": {"config": config}}) if config else ""
+    return f"[[models]]\n{tomli_w.dumps(table)}{config_table}"
 
 
 def _show(trials: list["Trial"], best: "Trial | None", toml: str | None) -> None:
@@ -124,13 +119,9 @@ def _show(trials: list["Trial"], best: "Trial | None", toml: str | None) -> None
     for each in trials:
         figures = each.clients, each.requests_per_s, each.p50_ms, each.p95_ms, each.mean_batch, each.memory_mb
         note = "failed" if each.error else "best" if each is best else "" if each.within_limit else "too slow"
-        cells = [
-            each.batch_size,
-            each.workers,
-            *("" if each.error else _figure(value) for value in figures),
-            note,
-        ]
-        table.add_row(*map(str, cells), style="bold" if each is best else "")
+        cells = ("" if each.error else _figure(value) for value in figures)
+        style = "bold" if each is best else ""
+        table.add_row(str(each.batch_size), str(each.workers), *cells, note, style=style)
     out.print()
     out.print(table, soft_wrap=False)
     if best is None:

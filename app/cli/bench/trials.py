@@ -1,21 +1,158 @@
-"""Measuring one combination, and choosing among them."""
+"""Measure one combination on a server of its own, on a loopback port and with nothing kept."""
 
-from collections.abc import Callable
+import asyncio
+import contextlib
+import os
+import secrets
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import anyio
+import httptools
+import httpx
+import psutil
 
-from app.cli.bench.client import HttpClient
-from app.cli.bench.server import CannotServe, TrialServer, serving
 from app.cli.bench.timing import Timing, time_clients
-from app.config.settings import Settings
+from app.cli.targets import to_toml
+from app.config.settings import SECRETS, ModelSettings, Settings
 from workers.errors import ServingError
 from workers.scheduling.warmup import sample_request
 
 MAX_CLIENTS = 512
 AS_GOOD = 0.95  # Of the highest throughput. Runs differ by about this much, so the cheaper one wins.
+MAX_QUOTED_BYTES = 500  # Of an error's body.
+STOP_TIMEOUT_S = 15
+MAX_LOG_CHARS = 2000
+
+# These belong to the user's real server, which may be running.
+_NOT_COPIED = {
+    *SECRETS,
+    *(f"{key}_file" for key in SECRETS),
+    *(key for key in Settings.model_fields if key.endswith("_address")),
+    *("authorization", "token_file", "load_workflows", "model_overrides", "traffic", "reload"),
+}
+
+
+class CannotServe(Exception):
+    """Why a trial has no figures."""
+
+
+@dataclass(frozen=True)
+class TrialServer:
+    process: "subprocess.Popen[bytes]"
+    port: int
+    log: Path
+    key: str  # Without it, a failure has no message.
+
+    def model(self) -> dict[str, Any]:
+        """The model as the console sees it, or nothing while it is not listed."""
+        if self.process.poll() is not None:
+            last_words = self.log.read_text(errors="replace")[-MAX_LOG_CHARS:]
+            raise CannotServe(f"The server stopped:\n{last_words}")
+        with contextlib.suppress(httpx.TransportError):
+            state = self._get({})
+            for cause in state["startup_errors"].values():
+                raise CannotServe(cause)
+            if len(state["models"]) > 1:
+                raise CannotServe("The target holds several models; name one of them")
+            for model in state["models"]:
+                return dict(self._get({"model": f"{model['name']}/{model['version']}"})["models"][0])
+        return {}
+
+    def wait_ready(self, workers: int) -> dict[str, Any]:
+        """The server's own timeouts end a download or a load that hangs."""
+        while True:
+            model = self.model()
+            if [each["state"] for each in model.get("workers", [])] == ["READY"] * workers:
+                return model
+            if model.get("failures") and model["status"] != "LOADING":
+                raise CannotServe(f"It failed to load: {model['failures'][0]['summary']}")
+            time.sleep(0.1)
+
+    def memory_bytes(self) -> int:
+        """Of all its processes. Where the system can tell, a page that they share counts once."""
+        total, root = 0, psutil.Process(self.process.pid)
+        for process in root, *root.children(recursive=True):
+            with contextlib.suppress(psutil.Error):
+                total += process.memory_full_info().pss if psutil.LINUX else process.memory_info().rss  # type: ignore[attr-defined, unused-ignore]
+        return total
+
+    def _get(self, query: dict[str, str]) -> Any:
+        url = f"http://127.0.0.1:{self.port}/console/state"
+        headers = {"Authorization": f"Bearer {self.key}"}
+        return httpx.get(url, params=query, headers=headers, trust_env=False, verify=False).json()
+
+
+@contextlib.contextmanager
+def serving(settings: Settings, model: ModelSettings) -> Iterator[TrialServer]:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    with tempfile.TemporaryDirectory(prefix="relight-bench-") as name:
+        config, log = Path(name, "config.toml"), Path(name, "log")
+        own = {key: getattr(Settings(), key) for key in _NOT_COPIED}
+        own |= {"models": [model], "state_dir": Path(name), "shutdown_timeout": 1}
+        config.write_text(to_toml(settings.model_copy(update=own)))
+        arguments = ["serve", f"--config={config}", f"--port={port}"]
+        command = [sys.executable, "-P", "-m", "app.cli.relight", *arguments]
+        environ = {key: text for key, text in os.environ.items() if not key.startswith(("RELIGHT_", "OTEL_"))}
+        environ["RELIGHT_MANAGEMENT_KEY"] = key = secrets.token_hex(16)
+        with log.open("wb") as out:
+            process = subprocess.Popen(command, env=environ, stdin=subprocess.DEVNULL, stdout=out, stderr=out)
+        try:
+            yield TrialServer(process, port, log, key)
+        finally:
+            process.terminate()
+            try:
+                process.wait(STOP_TIMEOUT_S)
+            except subprocess.TimeoutExpired:
+                process.kill()
+                process.wait()
+
+
+class HttpClient:
+    """Sends the same request each time that it is called, on one connection. It costs little CPU."""
+
+    def __init__(self, port: int, request: bytes) -> None:
+        self._port, self._request = port, request
+        self._streams: tuple[asyncio.StreamReader, asyncio.StreamWriter] | None = None
+        self._complete, self._start_of_body = False, b""
+
+    async def __call__(self) -> None:
+        self._complete, self._start_of_body = False, b""
+        parser = httptools.HttpResponseParser(self)
+        try:
+            if self._streams is None:
+                self._streams = await asyncio.open_connection("127.0.0.1", self._port)
+            reader, writer = self._streams
+            writer.write(self._request)
+            while not self._complete:
+                if not (data := await reader.read(2**16)):
+                    raise ConnectionError("the server closed it before the reply's end")
+                parser.feed_data(data)
+        except (OSError, httptools.HttpParserError) as error:
+            raise ServingError(f"A connection failed: {error}") from None
+        if (status := parser.get_status_code()) >= 400:
+            text = " ".join(self._start_of_body.decode(errors="replace").split())
+            raise ServingError(f"It answered {status}: {text}")
+
+    def close(self) -> None:
+        if self._streams:
+            self._streams[1].close()
+
+    # httptools calls these as it parses.
+
+    def on_body(self, body: bytes) -> None:
+        self._start_of_body = self._start_of_body or body[:MAX_QUOTED_BYTES]
+
+    def on_message_complete(self) -> None:
+        self._complete = True
 
 
 @dataclass

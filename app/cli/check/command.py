@@ -10,7 +10,6 @@ from typer import Argument, Option
 
 from app.cli import targets as shared
 from app.cli.output.terminal import console, fail, plain, warn
-from app.config.export import to_toml
 from app.config.listen import exposure_warnings
 from app.config.settings import Settings, SettingsError, TorchServeSettings
 from app.config.validate import validate
@@ -46,7 +45,7 @@ def check(
         if settings.no_effect:
             console(stderr=True).print(plain(f"Not needed here: {', '.join(settings.no_effect)}", "dim"))
     if toml:
-        typer.echo(to_toml(settings), nl=False)
+        typer.echo(shared.to_toml(settings), nl=False)
         return
 
     from app.cli.check.deployment import check_all

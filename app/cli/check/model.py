@@ -99,10 +99,9 @@ class ModelCheck:
 
     async def _try(self, pool: Pool, sample: SampleInput | None) -> bool:
         """Whether the sample alone was answered."""
+        self._report.add_sample(sample)
         if sample is None:
-            self._report.add("sample", "none sent; give one with --sample FILE", "dim")
             return False
-        self._report.add("sample", sample.label)
         placement, started = pool.builder.placement, time.monotonic()
         try:
             alone = await self._send_first(pool, sample)
@@ -115,9 +114,8 @@ class ModelCheck:
         self._report.add("answer", f"{shown(alone)}  ({(time.monotonic() - started) * 1000:.0f} ms)")
         if pool.builder.placement != placement:
             advice = "Set `isolation: process`, so that the move costs no request"
-            self._report.add(
-                "moved", f"to a process, because {pool.builder.placement.reason}. {advice}", "yellow"
-            )
+            reason = pool.builder.placement.reason
+            self._report.add("moved", f"to a process, because {reason}. {advice}", "yellow")
         mode = choose_mode(dataclasses.replace(self._spec, batch_size=2), await pool.described())
         if mode.stateful or mode.call_size < 2:
             self._report.add("batch of 2", "not tried, since this model does not take plain batches", "dim")

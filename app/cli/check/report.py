@@ -8,6 +8,7 @@ from typing import Any
 from rich.text import Text
 
 from app.cli.output.hints import hint_for
+from app.cli.output.samples import SampleInput
 from app.cli.output.terminal import plain, row
 from workers.failures import Failure
 from workers.messages import Reply
@@ -23,6 +24,9 @@ class CheckReport:
 
     def add(self, label: str, text: object, style: str = "") -> None:
         self._rows.append(row(label, text, style))
+
+    def add_sample(self, sample: SampleInput | None) -> None:
+        self.add("sample", *([sample.label] if sample else ["none sent; give one with --sample FILE", "dim"]))
 
     def fail(
         self, label: str, text: object, failure: Failure | None = None, folder: Path | None = None

@@ -43,19 +43,16 @@ async def announce(server: Server) -> bool:
         shown = [model for model in registry.models() if model not in counted]
         lines = [line for model in shown for line in await _describe(server, model)]
         if counted:
-            lines += [
-                Text(),
-                _heading(f"{len(counted)} models", "are asleep; `relight models` lists them", "green"),
-            ]
+            lines += [_heading(f"{len(counted)} models", "are asleep; `relight models` lists them", "green")]
         lines += [line for each in server.workflows.listed.values() for line in await _workflow(server, each)]
     if server.health.draining:
         return True
     for name, cause in registry.startup_errors.items():
-        lines += [Text(), _heading(name, "could not be opened", "red"), row("cause", cause)]
+        lines += [_heading(name, "could not be opened", "red"), row("cause", cause)]
     failed = [model.pool.status is Status.FAILED for model in registry.models(hidden=True)]
     hopeless = all(failed) and bool(failed or registry.startup_errors)
     if server.settings.reload or not hopeless:
-        lines += [Text(), *_footer(server)]
+        lines += [Text(), _footer(server)]
     if server.settings.log_format == "text":  # Where logs are JSON, a program reads every line.
         # In a thread, since a pipe that nobody reads must not stop the server.
         await anyio.to_thread.run_sync(_print, lines, abandon_on_cancel=True)
@@ -72,23 +69,19 @@ async def _describe(server: Server, model: Model) -> list[Text]:
     title = f"{model.name} {model.version}"
     if pool.status is Status.FAILED and (failure := pool.load_failure):
         hint = [row("hint", text, "yellow")] if (text := hint_for(failure)) else []
-        return [Text(), _heading(title, "failed to load", "red"), row("cause", failure.summary), *hint]
+        return [_heading(title, "failed to load", "red"), row("cause", failure.summary), *hint]
     workers = [worker for worker in pool.all_workers if worker.loaded]
     if not (workers or pool.enabled):
-        return [Text(), _heading(title, "has no workers", "yellow")]
+        return [_heading(title, "has no workers", "yellow")]
     address = Address.parse(server.settings.inference_address)
     url = f"{_base_url(address)}/predictions/{model.name}"
     url += "" if server.registry.is_default(model) else f"/{quote(model.version, safe='')}"
     if not workers:
-        return [
-            Text(),
-            _heading(title, "is asleep until its first request", "green"),
-            row("url", url, "cyan"),
-        ]
+        return [_heading(title, "is asleep until its first request", "green"), row("url", url, "cyan")]
     isolation, reason = workers[0].placement
     devices = ", ".join(sorted({worker.device for worker in workers}))
     count = f"a {isolation}" if len(workers) == 1 else f"{len(workers)} {isolation} workers"
-    lines = [Text(), _heading(title, "is ready", "green"), row("url", url, "cyan")]
+    lines = [_heading(title, "is ready", "green"), row("url", url, "cyan")]
     task = (pool.description and pool.description.task) or spec.task
     if task in ("embeddings", "text-generation", "automatic-speech-recognition"):
         lines.append(row("openai", f'base_url="{_base_url(address)}/v1", model="{model.name}"'))
@@ -105,20 +98,20 @@ async def _workflow(server: Server, workflow: Workflow) -> list[Text]:
         try:
             await model.pool.wait_settled()
         except LoadFailed as error:
-            return [Text(), _heading(workflow.name, "failed to load", "red"), row("cause", error.message)]
+            return [_heading(workflow.name, "failed to load", "red"), row("cause", error.message)]
     url = f"{_base_url(Address.parse(server.settings.inference_address))}/wfpredict/{workflow.name}"
-    return [Text(), _heading(workflow.name, "is ready", "green"), row("url", url, "cyan")]
+    return [_heading(workflow.name, "is ready", "green"), row("url", url, "cyan")]
 
 
-def _footer(server: Server) -> list[Text]:
+def _footer(server: Server) -> Text:
     settings = server.settings
     address = Address.parse(settings.management_address or settings.inference_address)
     page = "" if address.scheme == "unix" else f"The console is at {_base_url(address)}/console. "
-    return [plain(f"{page}{'Watching for changes. ' if settings.reload else ''}Ctrl+C stops the server.")]
+    return plain(f"{page}{'Watching for changes. ' if settings.reload else ''}Ctrl+C stops the server.")
 
 
 def _heading(title: str, state: str, colour: str) -> Text:
-    return Text.assemble(plain(title, "bold"), " ", (state, colour))
+    return Text.assemble("\n", plain(title, "bold"), " ", (state, colour))
 
 
 def _base_url(address: Address) -> str:

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import functools
 import logging
 import os
 import signal
@@ -43,29 +44,20 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="torchserve", description="Run relight the way TorchServe is run.")
-    action = parser.add_mutually_exclusive_group().add_argument
-    action(
-        "-v", "--version", action="store_true", help="print the TorchServe version that this stands in for"
-    )
-    action(
-        "--start", action="store_true", help="start the server and return when its ports are open (default)"
-    )
-    action("--stop", action="store_true", help="stop the server and wait for it to exit")
+    action = functools.partial(parser.add_mutually_exclusive_group().add_argument, action="store_true")
+    action("-v", "--version", help="print the TorchServe version that this stands in for")
+    action("--start", help="start the server and return when its ports are open (default)")
+    action("--stop", help="stop the server and wait for it to exit")
     flag = parser.add_argument
-    flag(
-        "--foreground", action="store_true", help="do not detach; exit when the server does, with its status"
-    )
+    switch = functools.partial(flag, action="store_true")
+    switch("--foreground", help="do not detach; exit when the server does, with its status")
     flag("--ts-config", metavar="FILE", help="a config.properties file, or a snapshot")
     flag("--model-store", metavar="DIR", help="the folder that holds the archives")
-    flag(
-        "--workflow-store",
-        metavar="DIR",
-        help="the folder that holds the workflows (default: the model store)",
-    )
+    flag("--workflow-store", metavar="DIR", help="the folder of the workflows (default: the model store)")
     flag("--models", nargs="+", metavar="[NAME=]ARCHIVE", help="the models to load at start-up, or all")
-    flag("--no-config-snapshots", "--ncs", action="store_true", help="neither write nor restore snapshots")
-    flag("--disable-token-auth", "--dt", action="store_true", help="ask for no keys")
-    flag("--enable-model-api", action="store_true", help="allow registering and unregistering models")
+    switch("--no-config-snapshots", "--ncs", help="neither write nor restore snapshots")
+    switch("--disable-token-auth", "--dt", help="ask for no keys")
+    switch("--enable-model-api", help="allow registering and unregistering models")
     flag("--log-config", metavar="FILE", help="accepted, with no effect: there is no log4j")
     flag("--cpp-log-config", metavar="FILE", help="refused: there is no C++ backend")
     flag("--plugins-path", "--ppath", metavar="DIR", help="refused if it holds Java plugins")

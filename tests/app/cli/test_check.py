@@ -193,3 +193,27 @@ def test_it_says_what_a_bad_input_does_to_a_batch_and_outlasts_a_move(tmp_path):
     assert done.returncode == 0, done.stdout
     assert "fails its whole batch" in once and "`splitFailedBatches: true`" in once and "moved" in once
     assert "bad input fails alone" in twice
+
+
+def test_lazy_models_and_handlers_with_two_stages_pass(tmp_path):
+    staged = "def prepare(text):\n    return text * 2\n" + textwrap.dedent(SHOUT)
+    config = """
+        lazy = true
+        workflow_store = "."
+        load_workflows = ["flow.war"]
+        models = [
+            {name = "lazy", handler = "shout.py"},
+            {name = "prepares", handler = "staged.py", lazy = false},
+            {name = "helped", handler = "staged.py", preprocess_workers = 2},
+            {name = "helped_batches", handler = "staged.py", preprocess_workers = 2, batch_size = 4},
+        ]
+    """
+    write(tmp_path, {"shout.py": SHOUT, "staged.py": staged, "config.toml": config, "sample.txt": "{}"})
+    write_mar(tmp_path / "model.mar", NODES)
+    write_war(tmp_path / "flow.war", CHAIN)
+    done = relight("check", "--model-store", ".", "-s", "sample.txt", cwd=tmp_path)
+    assert done.stdout.endswith("5 of 5 passed.\n"), done.stdout + done.stderr
+    reports = sections(done.stdout)
+    assert '["first", "model", "last"]' in reports["flow"]
+    for name in "lazy", "prepares", "helped", "helped_batches":
+        assert "batch of 2 yes, with the same answers" in reports[name], reports[name]

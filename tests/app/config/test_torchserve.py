@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from app.config.export import to_toml
+from app.cli.targets import to_toml
 from app.config.load import load_settings
 from app.config.settings import ModelOptions, Settings, SettingsError
 from app.config.torchserve.load import load_properties
