@@ -13,8 +13,6 @@ from app.config.settings import Settings, SettingsError
 from app.config.state import default_state_dir
 from app.config.validate import validate
 
-__all__ = ["SettingsError", "load_settings"]
-
 
 def load_settings(
     file: Path | None = None,

@@ -13,7 +13,7 @@ from pydantic import ValidationError
 from app.config.files import read_text
 from app.config.settings import SECRETS, SettingsError, SnapshotNotes, TorchServeSettings
 from app.config.torchserve import model_json
-from app.config.torchserve.restrictions import PROTECTIONS
+from app.config.torchserve.translate import PROTECTIONS
 from app.config.validate import validate
 
 SNAPSHOT_NAME = re.compile(r"(\d{17})-(startup|snapshot|shutdown)\.cfg")

@@ -9,19 +9,8 @@ from app.config.environment import REFERENCE, from_text, read_environment
 from app.config.listen import open_to_the_network
 from app.config.paths import absolute, anchor
 from app.config.settings import SECRETS, Settings, SettingsError, SnapshotNotes, TorchServeSettings
-from app.config.torchserve import files
+from app.config.torchserve import files, translate
 from app.config.torchserve.model_json import Table, read_snapshot
-from app.config.torchserve.restrictions import is_stricter, meant_by, misspelt_restrictions
-from app.config.torchserve.translate import (
-    ANY_FILE,
-    ANY_URL,
-    DEFAULTS,
-    KNOWN_KEYS,
-    log_folders,
-    switch,
-    translate,
-    without_tokens,
-)
 from app.config.validate import validate
 
 _NO_VARIABLE = {
@@ -68,7 +57,8 @@ def load_properties(
     origins = dict.fromkeys(in_file, source.origin) | our_origins
     origins |= dict.fromkeys(flags or {}, "the command line") | {key: _variable(key) for key in variables}
 
-    values = DEFAULTS | translate(properties, cwd) | log_folders(properties, environ)
+    values = translate.DEFAULTS | translate.to_values(properties, cwd)
+    values |= translate.log_folders(properties, environ)
     values |= {key: value for key, value in ours.items() if key not in overrides}
     values["warnings"] = source.warnings + values["warnings"]
     values["snapshot_notes"] = source.notes
@@ -78,8 +68,8 @@ def load_properties(
         values["snapshot_notes"], values["left_over"] = _left_over(values["models"], source, asked, also)
     if properties.get("model_snapshot"):
         values["load_models"] = _besides_snapshot(values["load_models"], source, values["warnings"])
-    if switch(properties, "disable_token_authorization") and "authorization" not in ours:
-        values["authorization"] = without_tokens(values)
+    if translate.switch(properties, "disable_token_authorization") and "authorization" not in ours:
+        values["authorization"] = translate.without_tokens(values)
     kept = source.properties | overrides  # Unexpanded, so that a secret in a variable stays there.
     values |= {
         "snapshot_dir": snapshot_dir,
@@ -90,7 +80,7 @@ def load_properties(
     if source.restored_from and not settings.snapshots:
         return load_properties(flags=flags, environ=environ, cwd=cwd)
     _refuse_ignored_variables(settings, properties, environ)
-    for name, key in misspelt_restrictions(settings, properties).items():
+    for name, key in translate.misspelt_restrictions(settings, properties).items():
         if source.origin == str(source.restored_from) and key not in overrides:
             # An earlier release let it into this snapshot, which nobody should have to edit.
             flags = {**(flags or {}), key: properties[name]}
@@ -98,7 +88,7 @@ def load_properties(
         raise SettingsError(f"{source.origin}: {name!r:.100} would restrict nothing; the key is {key}")
     if "allowed_urls" not in values:
         # With any URL, which is TorchServe's default, whoever may register a model can run their own code.
-        default = ANY_FILE if open_to_the_network(settings) else ANY_URL
+        default = translate.ANY_FILE if open_to_the_network(settings) else translate.ANY_URL
         settings = settings.model_copy(update={"allowed_urls": [default]})
     return anchor(anchor(settings, cwd, ["model_store"]), cwd, values)
 
@@ -121,13 +111,13 @@ def _variable(key: str) -> str:
 def _variables(in_file: Mapping[str, str], environ: Mapping[str, str], warnings: list[str]) -> dict[str, str]:
     found = {
         key: text
-        for key in sorted(KNOWN_KEYS - _NO_VARIABLE)
+        for key in sorted(translate.KNOWN_KEYS - _NO_VARIABLE)
         if (text := environ.get(_variable(key), "").strip())
     }
-    if found and not switch(in_file, "enable_envvars_config"):
+    if found and not translate.switch(in_file, "enable_envvars_config"):
         warnings.append(f"Ignored without enable_envvars_config=true: {', '.join(map(_variable, found))}")
         return {}
-    if not switch(in_file, "use_env_allowed_urls"):
+    if not translate.switch(in_file, "use_env_allowed_urls"):
         found.pop("allowed_urls", None)  # `_refuse_ignored_variables` stops the start, if that matters.
     return found
 
@@ -137,8 +127,8 @@ def _refuse_ignored_variables(
 ) -> None:
     """A variable that counts is among the properties, and so asks for nothing more than they do."""
     for name, text in environ.items():
-        key = meant_by(name.removeprefix("TS_")) if name.startswith("TS_") else ""
-        if is_stricter(key, text.strip(), settings, properties):
+        key = translate.meant_by(name.removeprefix("TS_")) if name.startswith("TS_") else ""
+        if translate.is_stricter(key, text.strip(), settings, properties):
             needs = "enable_envvars_config=true"
             needs += " and use_env_allowed_urls=true" if key == "allowed_urls" else ""
             rename = "" if name == _variable(key) else f"call it {_variable(key)} and "

@@ -1,4 +1,4 @@
-"""What each key of config.properties means here."""
+"""What each key of config.properties means here, and which values restrict something."""
 
 import importlib.util
 import shlex
@@ -8,9 +8,10 @@ from typing import Any
 
 from app.config.address import join_host_port
 from app.config.environment import from_text, kinds_of
+from app.config.listen import is_local
 from app.config.settings import Settings, SettingsError, install_command
 from app.config.torchserve import model_json
-from app.config.validate import suggest_key
+from app.config.validate import nearest, suggest_key
 
 ANY_FILE = "file://.*"
 ANY_URL = f"{ANY_FILE}|http(s)?://.*"
@@ -58,6 +59,24 @@ GUARDS = ("limit_max_image_pixels", "enable_grpc_ssl")
 _CLEARLY_OFF = ("false", "no", "off", "0")
 _KEYS = ("inference_key", "management_key")
 
+# TorchServe passes over a misspelt restriction in silence. We tell one by the keys below.
+# Any value of these protects something.
+PROTECTIONS = (
+    *("allowed_urls", "allowed_hosts", "blacklist_env_vars"),
+    *("inference_key", "inference_key_file", "management_key", "management_key_file"),
+    *("private_key_file", "certificate_file", "keystore"),
+)
+_SAFE_WHEN_OFF = (
+    "enable_model_api",
+    "enable_metrics_api",
+    "allow_absolute_paths",
+    "install_py_dep_per_model",
+)
+_LIMITS = ("max_request_size", "max_archive_size", "max_archive_entries", "token_expiration_min")
+_HTTP_ADDRESSES = ("inference_address", "management_address", "metrics_address")
+_GRPC_ADDRESSES = ("grpc_inference_address", "grpc_management_address")
+_ALIKE = 0.75  # As `allow_urls` is to `allowed_urls`, and `metrics_format` is not to `metrics_address`.
+
 
 def switch(properties: Mapping[str, str], key: str, default: str = "false") -> bool:
     text = properties.get(key) or default
@@ -82,7 +101,7 @@ def log_folders(properties: Mapping[str, str], environ: Mapping[str, str]) -> di
     return folders
 
 
-def translate(properties: Mapping[str, str], cwd: Path) -> dict[str, Any]:
+def to_values(properties: Mapping[str, str], cwd: Path) -> dict[str, Any]:
     """The values of `TorchServeSettings` that these properties set."""
     # An empty key is an error, and an empty allowed_urls allows nothing. Any other empty value is unset.
     given = {key: text for key, text in properties.items() if text or key in (*_KEYS, "allowed_urls")}
@@ -101,6 +120,43 @@ def translate(properties: Mapping[str, str], cwd: Path) -> dict[str, Any]:
             given["model_snapshot"], warnings
         )
     return values | {"warnings": warnings, "no_effect": sorted(given.keys() & _NO_EFFECT)}
+
+
+def meant_by(name: str) -> str:
+    """The key that a property's or a variable's name is, or nearly is. Empty if there is none."""
+    return nearest(name, sorted(KNOWN_KEYS), _ALIKE) or ""
+
+
+def misspelt_restrictions(settings: Settings, properties: Mapping[str, str]) -> dict[str, str]:
+    """The unknown keys that ask for more than these settings give, each with the key that was meant."""
+    return {
+        name: key
+        for name, text in properties.items()
+        if name not in KNOWN_KEYS and is_stricter(key := meant_by(name), text, settings, properties)
+    }
+
+
+def is_stricter(key: str, text: str, settings: Settings, properties: Mapping[str, str]) -> bool:
+    """Whether `key=text` forbids something that these settings, made from these properties, allow."""
+    if not text or text == properties.get(key):
+        return False
+    if key in PROTECTIONS:
+        return True
+    if key in GUARDS:
+        return switch({key: text}, key) and not getattr(settings, key)
+    if key in _SAFE_WHEN_OFF:
+        return text.lower() != "true" and getattr(settings, key)
+    if key in ("disable_token_authorization", "authorization"):
+        return text.lower() not in ("true", "off") and settings.authorization == "off"
+    if key in _LIMITS:
+        return text.replace(".", "", 1).isdecimal() and float(text) < getattr(settings, key)
+    if key in _GRPC_ADDRESSES and (actual := getattr(settings, key)):
+        return is_local(join_host_port(text, 1)) and not is_local(actual)
+    if key in _HTTP_ADDRESSES:
+        actual = getattr(settings, key) or settings.inference_address
+        lacks_tls = text.startswith("https:") and not actual.startswith("https:")
+        return lacks_tls or (is_local(text) and not is_local(actual))
+    return False
 
 
 def _plain(given: Mapping[str, str]) -> dict[str, Any]:

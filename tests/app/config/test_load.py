@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from app.config.load import SettingsError, load_settings
-from app.config.settings import ModelSettings, Settings
+from app.config.load import load_settings
+from app.config.settings import ModelSettings, Settings, SettingsError
 from app.config.state import state_dir
 
 EXAMPLE = Path(__file__).parents[3] / "config.example.toml"
