@@ -69,6 +69,8 @@ class Reader:
     def _open_instances(self, request: Request, envelope: str | None, beside: list[Field]) -> Opened:
         instances = Instances(request, decode_b64=envelope == "json")
         _refuse([*codec.flatten(instances.others, "parameters"), *(field.name for field in beside)])
+        if not self._function.batches:  # Each instance is then a call of its own.
+            values.check_count(len(instances.items))
         instances.items = list(map(self._item, instances.items))
         return instances
 

@@ -434,3 +434,9 @@ def test_the_instances_of_one_request_overlap_in_an_async_handler(load):
 def test_an_instance_that_fails_cancels_the_others(load):
     with pytest.raises(ZeroDivisionError):
         run_instances(load(OVERLAPPING), "slow", "bad")
+
+
+def test_instances_that_each_make_a_call_have_a_limit(load):
+    worker = load("def prepare(body): return body\ndef predict(x: int): return x")
+    assert worker({"instances": [1] * 4096}, "v1") == {"predictions": [1] * 4096}
+    assert worker({"instances": [1] * 4097}, "v1").startswith("400 One request may hold at most 4096 items")
