@@ -1,9 +1,13 @@
 """Speech to text, through the steps of transformers' pipeline."""
 
+import io
 import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
+import soundfile
+import soxr
 import torch
 import transformers
 from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
@@ -11,16 +15,19 @@ from typing_extensions import TypedDict
 
 from relight import Request
 from workers.hub import SECONDS_HEADER, TRUNCATED_HEADER, FinishReason
-from workers.hub.audio import read_audio
-from workers.hub.finish import finish_of, report_finish
 from workers.hub.forms import SpeechForm
-from workers.hub.loading.loader import Loader
+from workers.hub.generating import finish_of, report_finish
+from workers.hub.loader import Loader
 from workers.hub.task import HubHandler, add_to_header, in_groups, refusal, too_long
 
 WINDOW_SECONDS = 30
 MAX_WINDOWS = 8  # In one pass.
 MAX_PROMPT_TOKENS = 180  # Whisper holds 448 tokens, and most of them must be left for the transcript.
 _START_TOKENS = 4  # With these Whisper is told the language, the task and whether to write timestamps.
+
+MIN_SECONDS = 0.1  # A model's first layers need about this much.
+MAX_RATE = 768_000
+_BLOCK_SAMPLES = 2**20
 
 
 class Phrase(TypedDict):
@@ -54,20 +61,16 @@ class _Recording(NamedTuple):
 
 class SpeechRecognition(HubHandler):
     def build(self, loader: Loader) -> None:
-        generates = (
-            type(loader.pretrained(transformers.AutoConfig))
-            in transformers.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING
-        )
+        config = loader.pretrained(transformers.AutoConfig)
+        self._generates = type(config) in transformers.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING
+        kind = transformers.AutoModelForSpeechSeq2Seq if self._generates else transformers.AutoModelForCTC
         self._pipeline = transformers.AutomaticSpeechRecognitionPipeline(
-            loader.model(
-                transformers.AutoModelForSpeechSeq2Seq if generates else transformers.AutoModelForCTC
-            ),
+            loader.model(kind),
             loader.pretrained(transformers.AutoFeatureExtractor),
             loader.pretrained(transformers.AutoTokenizer),
             device=loader.device,
         )
         self._is_whisper = self._pipeline.type == "seq2seq_whisper"
-        self._generates = generates
         self._rate: int = self._pipeline.feature_extractor.sampling_rate
         self._options = loader.options
 
@@ -194,3 +197,33 @@ def _within(timestamp: tuple[float | None, float | None], seconds: float) -> tup
     """Whisper gives no end to a phrase that is cut off, and may count the silence that pads a window."""
     start, end = timestamp
     return min(start or 0.0, seconds), seconds if end is None else min(end, seconds)
+
+
+def read_audio(file: bytes, rate: int, max_seconds: float) -> np.ndarray:
+    """Decode a recording into one channel of float32 at `rate`."""
+    try:
+        with soundfile.SoundFile(io.BytesIO(file)) as recording:
+            samples = _resampled(recording, rate, max_seconds)
+    except soundfile.LibsndfileError as error:
+        raise refusal(f"The input is not a WAV, FLAC, MP3 or Ogg recording: {error.error_string}") from None
+    if len(samples) < MIN_SECONDS * rate:
+        raise refusal(f"The recording is shorter than {MIN_SECONDS} s")
+    if not np.abs(samples).max() < 1e6:
+        raise refusal("The recording has samples that are not numbers, or are far out of range")
+    return samples
+
+
+def _resampled(recording: Any, rate: int, max_seconds: float) -> np.ndarray:
+    """A block at a time, since a small file can hold hours of many channels and its header may lie."""
+    if recording.samplerate > MAX_RATE:
+        raise refusal(
+            f"The recording has {recording.samplerate} samples a second, and the most is {MAX_RATE}"
+        )
+    resampler = soxr.ResampleStream(recording.samplerate, rate, 1)
+    pieces, frames = [], 0
+    while len(block := recording.read(_BLOCK_SAMPLES // recording.channels, "float32", always_2d=True)):
+        frames += len(block)
+        if frames > max_seconds * recording.samplerate:
+            raise refusal(f"The recording is longer than {max_seconds:g} s (config.hub.max_audio_seconds)")
+        pieces.append(resampler.resample_chunk(block.mean(axis=1)))
+    return np.concatenate([*pieces, resampler.resample_chunk(np.empty(0, np.float32), last=True)])

@@ -10,9 +10,8 @@ import transformers
 from relight import HTTPError, Request
 from ts.context import Context
 from workers.description import Facts
-from workers.hub.loading.folders import local_view
-from workers.hub.loading.kernels import allow_downloads
-from workers.hub.loading.loader import Loader
+from workers.hub.kernels import allow_downloads
+from workers.hub.loader import Loader, local_view
 from workers.hub.options import HubOptions
 from workers.optimize import Optimizer
 from workers.spec import ModelSpec

@@ -12,7 +12,7 @@ from typing_extensions import TypedDict
 
 from workers.hub.forms import Function, LabelsForm
 from workers.hub.labels import Labels, Scores
-from workers.hub.loading.loader import Loader
+from workers.hub.loader import Loader
 from workers.hub.task import HubHandler, in_groups, refusal
 from workers.optimize.model import FastModel
 

@@ -9,7 +9,7 @@ import torch
 import torch._inductor
 
 from tests.workers.compat.test_base_handler import ANSWERS, NET, ROWS, WEIGHTS, save_onnx
-from ts.torch_handler import _checkpoints, _runtimes
+from ts.torch_handler import _loading, _runtimes
 from ts.torch_handler.base_handler import BaseHandler
 from workers.optimize import Optimizer
 
@@ -40,7 +40,7 @@ def test_a_compiled_package_loads_with_the_signature_of_torch_2_6(tmp_path, monk
         package.writestr("m/data/aotinductor/model/model.so", "")
     monkeypatch.setattr(torch._inductor, "aoti_load_package", lambda path: f"loaded {path}")
     monkeypatch.setattr(torch.cuda, "set_device", (chosen := []).append)
-    assert _checkpoints.load_exported(path, torch.device(device)) == f"loaded {path}"
+    assert _loading.load_exported(path, torch.device(device)) == f"loaded {path}"
     assert chosen == current
 
 

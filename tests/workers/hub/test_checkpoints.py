@@ -149,7 +149,7 @@ def test_attention_that_a_config_names_is_not_fetched(tmp_path, looked_up, atten
 
 
 def test_the_hub_is_not_asked_about_a_backbone(transformers, tmp_path, looked_up):
-    from workers.hub.loading.folders import local_view
+    from workers.hub.loader import local_view
     from workers.hub.options import HubOptions
 
     file = tmp_path / "config.json"
@@ -166,7 +166,7 @@ def test_the_hub_is_not_asked_about_a_backbone(transformers, tmp_path, looked_up
 @pytest.fixture
 def kernels(monkeypatch):
     """Our module, before a hub that notes what it is asked and does not answer."""
-    module, released = import_module("workers.hub.loading.kernels"), threading.Event()
+    module, released = import_module("workers.hub.kernels"), threading.Event()
     monkeypatch.setattr(module, "asked", [], raising=False)
     monkeypatch.setattr(module, "_download", lambda name, **_: module.asked.append(name) or released.wait())
     monkeypatch.setattr(module, "DOWNLOAD_TIMEOUT_S", 0.2)
@@ -178,8 +178,8 @@ def kernels(monkeypatch):
 def test_generation_fetches_kernels_only_when_asked_and_goes_on_without_them(
     transformers, kernels, tmp_path, looked_up, caplog, allowed
 ):
-    from workers.hub.generation.backends import choose_backend
     from workers.hub.generation.decoding import Capacity
+    from workers.hub.generation.handler import choose_backend
 
     caplog.set_level(logging.INFO)
     tiny.save(tmp_path, "LlamaForCausalLM")
@@ -216,10 +216,10 @@ def test_flash_attention_that_is_installed_is_used_on_a_gpu(kernels, monkeypatch
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_the_engine_generates_with_an_adapter(transformers, tmp_path, dtype):
     from tests.workers.hub.generation.test_backends import directly, run
-    from workers.hub.generation.backends import choose_backend
-    from workers.hub.generation.decoding import Capacity, Prompt
-    from workers.hub.generation.sampling import GREEDY
-    from workers.hub.loading.weights import apply_adapter
+    from workers.hub.generation.decoding import Capacity
+    from workers.hub.generation.handler import choose_backend
+    from workers.hub.generation.sampling import GREEDY, Prompt
+    from workers.hub.loader import apply_adapter
 
     tuned, merged = tmp_path / "tuned", tmp_path / "merged"
     tiny.save(tuned, "LlamaForCausalLM", eos_token_id=None)

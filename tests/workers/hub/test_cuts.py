@@ -174,4 +174,4 @@ def test_a_summary_that_the_limit_ended_says_so(server, path):
 )
 def test_an_end_token_that_was_forced_at_the_limit_is_no_stop(row, forced, reason):
     config = import_module("transformers").GenerationConfig(eos_token_id=2, forced_eos_token_id=forced)
-    assert import_module("workers.hub.finish").finish_of(row, config, max_new_tokens=3) == reason
+    assert import_module("workers.hub.generating").finish_of(row, config, max_new_tokens=3) == reason

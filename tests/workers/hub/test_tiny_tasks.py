@@ -126,7 +126,7 @@ def test_speech_with_a_ctc_model(transformers, tmp_path, repeats):
     ],
 )
 def test_a_recording_that_no_model_should_hear_is_refused(samples, message):
-    from workers.hub.audio import read_audio
+    from workers.hub.speech import read_audio
 
     with pytest.raises(HTTPError, match=message):
         read_audio(recording(samples, "WAV"), RATE, max_seconds=2)

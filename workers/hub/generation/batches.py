@@ -3,14 +3,15 @@
 import contextvars
 import queue
 import threading
+from dataclasses import replace
 from typing import Any
 
 import torch
 import transformers
 
-from workers.hub.generation.decoding import Capacity, Prompt, Step, current_device
-from workers.hub.generation.sampling import Draw, choose
-from workers.hub.padding import may_share_a_batch, padded
+from workers.hub.generating import may_share_a_batch, padded
+from workers.hub.generation.decoding import Capacity, Step, current_device
+from workers.hub.generation.sampling import Prompt, choose
 from workers.logs import log
 
 CACHE_TOKENS = 32_768
@@ -87,10 +88,10 @@ class Batches:
     def _generate(self, batch: list[Prompt], steps: _Steps) -> None:
         has_encoder = self._model.config.is_encoder_decoder
         start = [self._model.generation_config.decoder_start_token_id or 0]
-        draws = [Draw(each.sampling, start if has_encoder else each.tokens, each.generated) for each in batch]
+        continued = [replace(each, tokens=start) for each in batch] if has_encoder else batch
 
         def sample(tokens: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-            return scores.scatter(1, choose(scores, draws).unsqueeze(1), torch.inf)
+            return scores.scatter(1, choose(scores, continued).unsqueeze(1), torch.inf)
 
         def after_step(tokens: torch.Tensor, scores: Any, **_: Any) -> torch.Tensor:
             chosen = tokens[:, -1].tolist()

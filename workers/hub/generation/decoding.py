@@ -10,7 +10,7 @@ from typing import NamedTuple, Protocol
 import torch
 
 from workers.hub import FinishReason
-from workers.hub.generation.sampling import Sampling
+from workers.hub.generation.sampling import Prompt
 from workers.hub.generation.text import NewText
 
 # A new call needs this many iterations of the event loop to start, and a step would delay each of them.
@@ -22,16 +22,6 @@ class Capacity(NamedTuple):
     requests: int  # How many generate at once.
     context_tokens: int  # The most in one request, prompt included.
     cache_tokens: int | None  # The most in all of them together. None suits the device.
-
-
-@dataclass(eq=False)
-class Prompt:
-    """What a backend needs to know of a request."""
-
-    tokens: list[int]
-    max_new_tokens: int
-    sampling: Sampling
-    generated: list[int] = field(default_factory=list)  # The backend adds to it, and may run ahead.
 
 
 Step = list[tuple[Prompt, int]]

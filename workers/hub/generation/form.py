@@ -33,9 +33,7 @@ class GenerationSettings(Form):
 
 class PromptMessage(Form):
     role: Text
-    content: str = Field(
-        max_length=MAX_TEXT_CHARS
-    )  # An empty reply comes back in the history of the next request.
+    content: str = Field(max_length=MAX_TEXT_CHARS)  # It may be empty, since an earlier reply may have been.
     name: str | None = Field(None, max_length=256)  # The speaker's, for a template that shows it.
 
 

@@ -1,22 +1,28 @@
 """The handler of hub models that generate text. Each request is a call of its own, and they share steps."""
 
 import asyncio
+import gc
+import itertools
 from collections.abc import AsyncGenerator
 from typing import Any
 
+import torch
 import transformers
 
 from relight import Request
 from workers.description import Facts
-from workers.hub.finish import end_tokens, report_finish
+from workers.hub.generating import end_tokens, report_finish
 from workers.hub.generation import EVENTS
-from workers.hub.generation.backends import choose_backend
-from workers.hub.generation.decoding import Capacity, Completion, Decoder, Prompt
+from workers.hub.generation.batches import Batches
+from workers.hub.generation.decoding import Capacity, Completion, Decoder, current_device
+from workers.hub.generation.engine import Engine, Unsupported
 from workers.hub.generation.form import GenerateForm
-from workers.hub.generation.sampling import Sampling
+from workers.hub.generation.sampling import Prompt, Sampling
 from workers.hub.generation.text import NewText
-from workers.hub.loading.loader import Loader, token_limit
+from workers.hub.kernels import flash_attentions
+from workers.hub.loader import Loader, token_limit
 from workers.hub.task import HubHandler, refusal
+from workers.logs import log
 
 _INLINE_CHARS = 2**14  # A longer text is tokenized in a thread, so that it holds up nobody's tokens.
 
@@ -112,3 +118,34 @@ def _last_event(completion: Completion, text: str) -> dict[str, Any]:
         "prompt_tokens": len(completion.prompt.tokens),
         "completion_tokens": completion.new_tokens,
     }
+
+
+def choose_backend(model: Any, tokenizer: Any, limits: Capacity, *, optimize: bool) -> Engine | Batches:
+    """The fastest way to run the model that gives its own answers. The choice is logged."""
+    own = model.config._attn_implementation
+    attentions = [*(flash_attentions(model) if optimize else ()), own]
+    with_graphs = (True, False) if model.device.type == "cuda" and optimize else (False,)
+    for attention, graphs in itertools.product(attentions, with_graphs):
+        try:
+            with current_device(model.device):
+                engine = Engine(model, tokenizer, limits, attention=attention, graphs=graphs)
+        except Exception as error:
+            cause = str(error) if isinstance(error, Unsupported) else f"{type(error).__name__}: {error}"
+        else:
+            log.info(
+                "Generating with continuous batching%s%s: %d requests at a time, cache of %d tokens (%d MiB)",
+                "" if attention == own else f", {attention}",
+                " and CUDA graphs" if graphs else "",
+                limits.requests,
+                engine.cache_tokens,
+                engine.cache_bytes / 2**20,
+            )
+            return engine
+        if graphs or attention != own:
+            log.warning("Generating without %s: %s", "CUDA graphs" if graphs else attention, cause)
+        gc.collect()  # The failed engine's cache must go before the next is sized.
+        torch.cuda.empty_cache()
+        if model.config._attn_implementation != own:
+            model.set_attn_implementation(own)
+    log.warning("Generating in whole batches, since continuous batching cannot run this model: %s", cause)
+    return Batches(model, tokenizer, limits)

@@ -7,8 +7,8 @@ its neighbours. Here a draw depends only on the request's seed and the token's p
 import random
 import secrets
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, Self
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 import torch
 
@@ -61,40 +61,44 @@ class Sampling:
 GREEDY = Sampling()
 
 
-class Draw(NamedTuple):
+@dataclass(eq=False)
+class Prompt:
+    """What a backend needs to know of a request."""
+
+    tokens: list[int]
+    max_new_tokens: int
     sampling: Sampling
-    prompt: list[int]
-    generated: list[int]
+    generated: list[int] = field(default_factory=list)  # The backend adds to it, and may run ahead.
 
 
-def choose(scores: torch.Tensor, draws: Sequence[Draw]) -> torch.Tensor:
+def choose(scores: torch.Tensor, prompts: Sequence[Prompt]) -> torch.Tensor:
     """A token for each row of `scores`, which the penalties change in place."""
-    for row, draw in enumerate(draws):
-        _penalise(scores[row], draw)
+    for row, prompt in enumerate(prompts):
+        _penalise(scores[row], prompt)
     tokens = scores.argmax(dim=1)
-    if rows := [row for row, draw in enumerate(draws) if draw.sampling.top_k != 1]:
-        tokens[rows] = _sample(scores[rows], [draws[row] for row in rows])
+    if rows := [row for row, prompt in enumerate(prompts) if prompt.sampling.top_k != 1]:
+        tokens[rows] = _sample(scores[rows], [prompts[row] for row in rows])
     return tokens
 
 
-def _penalise(scores: torch.Tensor, draw: Draw) -> None:
-    sampling = draw.sampling
+def _penalise(scores: torch.Tensor, prompt: Prompt) -> None:
+    sampling = prompt.sampling
     if (penalty := sampling.repetition_penalty) != 1:
-        seen = torch.tensor(list({*draw.prompt, *draw.generated}), device=scores.device)
+        seen = torch.tensor(list({*prompt.tokens, *prompt.generated}), device=scores.device)
         found = scores[seen]
         scores[seen] = torch.where(found < 0, found * penalty, found / penalty)
-    if draw.generated and (sampling.frequency_penalty or sampling.presence_penalty):
-        seen, counts = torch.unique(torch.tensor(draw.generated), return_counts=True)
+    if prompt.generated and (sampling.frequency_penalty or sampling.presence_penalty):
+        seen, counts = torch.unique(torch.tensor(prompt.generated), return_counts=True)
         costs = counts * sampling.frequency_penalty + sampling.presence_penalty
         scores[seen.to(scores.device)] -= costs.to(scores)
 
 
-def _sample(scores: torch.Tensor, draws: list[Draw]) -> torch.Tensor:
+def _sample(scores: torch.Tensor, prompts: list[Prompt]) -> torch.Tensor:
     vocabulary = scores.shape[1]
-    widths = [min(draw.sampling.top_k or vocabulary, vocabulary) for draw in draws]
+    widths = [min(prompt.sampling.top_k or vocabulary, vocabulary) for prompt in prompts]
     settings = [
-        (width, draw.sampling.temperature, draw.sampling.top_p, draw.sampling.min_p, _chance(draw))
-        for width, draw in zip(widths, draws, strict=True)
+        (width, prompt.sampling.temperature, prompt.sampling.top_p, prompt.sampling.min_p, _chance(prompt))
+        for width, prompt in zip(widths, prompts, strict=True)
     ]
     top_k, temperature, top_p, min_p, chance = torch.tensor(settings, device=scores.device).T.unsqueeze(2)
     best, tokens = scores.topk(max(widths))
@@ -105,5 +109,5 @@ def _sample(scores: torch.Tensor, draws: list[Draw]) -> torch.Tensor:
     return tokens.gather(1, (totals < chance * totals[:, -1:]).sum(dim=1, keepdim=True))[:, 0]
 
 
-def _chance(draw: Draw) -> float:
-    return random.Random(f"{draw.sampling.seed} {len(draw.generated)}").random()
+def _chance(prompt: Prompt) -> float:
+    return random.Random(f"{prompt.sampling.seed} {len(prompt.generated)}").random()

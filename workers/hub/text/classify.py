@@ -8,10 +8,9 @@ from relight import Request
 from workers.description import Facts
 from workers.hub.forms import MAX_TEXT_CHARS, MAX_TEXTS, ClassifyForm, ZeroShotForm, like, listed
 from workers.hub.labels import Labels, Scores
-from workers.hub.loading.loader import Loader
+from workers.hub.loader import Loader
 from workers.hub.task import HubHandler, refusal
-from workers.hub.text.encoders import PlainEncoder, logits_of
-from workers.hub.text.tokens import Tokenized, Tokens
+from workers.hub.text.encoders import PlainEncoder, Tokenized, Tokens, logits_of
 
 MAX_PAIRED_CHARS = 10 * MAX_TEXT_CHARS  # Each text is tokenized again for each label.
 

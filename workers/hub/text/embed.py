@@ -9,11 +9,10 @@ import transformers
 from relight import Request
 from workers.description import Facts
 from workers.hub.forms import EmbedForm, like, listed
-from workers.hub.loading.loader import Loader
+from workers.hub.loader import Loader
 from workers.hub.task import HubHandler, refusal
-from workers.hub.text.encoders import Encoder, PlainEncoder
+from workers.hub.text.encoders import Encoder, PlainEncoder, Tokenized
 from workers.hub.text.sentences import load_sentence_model, sentence_encoder, sentence_model_type
-from workers.hub.text.tokens import Tokenized
 
 
 class Embeddings(HubHandler):

@@ -12,10 +12,9 @@ from typing_extensions import TypedDict
 from relight import Request
 from workers.description import Facts
 from workers.hub.forms import MAX_TEXTS, EntitiesForm, like, listed
-from workers.hub.loading.loader import Loader
+from workers.hub.loader import Loader
 from workers.hub.task import HubHandler, refusal
-from workers.hub.text.encoders import TokenEncoder, logits_of
-from workers.hub.text.tokens import Tokens
+from workers.hub.text.encoders import TokenEncoder, Tokens, logits_of
 
 _ENTITY_BYTES = 200  # At worst, every token is an entity.
 
@@ -58,8 +57,9 @@ class TokenClassification(HubHandler):
             return_offsets_mapping=True,
             return_special_tokens_mask=True,
         )
-        extras = map(features.pop, ("overflow_to_sample_mapping", "offset_mapping", "special_tokens_mask"))
-        owners, offsets, special = extras
+        owners = features.pop("overflow_to_sample_mapping")
+        offsets = features.pop("offset_mapping")
+        special = features.pop("special_tokens_mask")
         if len(owners) > MAX_TEXTS:
             raise refusal(
                 f"The texts fill {len(owners)} of the model's windows, and a request may fill {MAX_TEXTS}"

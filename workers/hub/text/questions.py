@@ -11,10 +11,9 @@ from typing_extensions import TypedDict
 from relight import Request
 from workers.description import Facts
 from workers.hub.forms import MAX_TEXTS, QuestionForm
-from workers.hub.loading.loader import Loader
+from workers.hub.loader import Loader
 from workers.hub.task import HubHandler, refusal
-from workers.hub.text.encoders import TokenEncoder
-from workers.hub.text.tokens import Tokens
+from workers.hub.text.encoders import TokenEncoder, Tokens
 
 # What SQuAD models are trained with.
 WINDOW_TOKENS = 384

@@ -9,10 +9,10 @@ from typing_extensions import TypedDict
 from relight import Request
 from workers.description import Facts
 from workers.hub.forms import RerankForm
-from workers.hub.loading.loader import Loader
+from workers.hub.loader import Loader
 from workers.hub.task import HubHandler, refusal
+from workers.hub.text.encoders import Tokenized
 from workers.hub.text.sentences import load_sentence_model, sentence_encoder, sentence_model_type
-from workers.hub.text.tokens import Tokenized
 
 MAX_QUERY_CHARS = 10_000  # It is tokenized again for each document.
 

@@ -11,12 +11,11 @@ from typing_extensions import TypedDict
 from relight import Request
 from workers.description import Facts
 from workers.hub import FinishReason
-from workers.hub.finish import finish_of, report_finish
 from workers.hub.forms import Decoding, SummaryForm, TranslationForm, like, listed
-from workers.hub.loading.loader import Loader
-from workers.hub.padding import may_share_a_batch, padded
+from workers.hub.generating import finish_of, may_share_a_batch, padded, report_finish
+from workers.hub.loader import Loader
 from workers.hub.task import HubHandler, in_groups, refusal
-from workers.hub.text.tokens import Tokens
+from workers.hub.text.encoders import Tokens
 
 MAX_REWRITES = 64  # Each is a whole generation.
 MAX_TOGETHER = 16  # Texts that are decoded at once, each with its beams.

@@ -9,11 +9,9 @@ import torch
 
 from workers.hub import ADAPTER_CONFIG
 from workers.hub.forms import Truncation
-from workers.hub.loading.loader import Loader, fit_tokenizer
-from workers.hub.loading.weights import apply_adapter
+from workers.hub.loader import Loader, apply_adapter, fit_tokenizer
 from workers.hub.task import in_groups, refusal, too_long
-from workers.hub.text.encoders import Encoder, OptimizedEncoder, Pair
-from workers.hub.text.tokens import Tokens
+from workers.hub.text.encoders import Encoder, OptimizedEncoder, Pair, Tokens
 from workers.optimize.sharing import share_weights
 
 _ROUTER_CONFIGS = ("router_config.json", "config.json")  # The second is its older name.

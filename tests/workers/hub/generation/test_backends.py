@@ -61,13 +61,13 @@ def build(transformers, tokenizer):
         model = auto.from_config(config).to(device).eval()
         model.generation_config.update(**rules or {})
         limits = ours("decoding").Capacity(4, 512, cache_tokens)
-        return model, ours("backends").choose_backend(model, tokenizer, limits, optimize=True)
+        return model, ours("handler").choose_backend(model, tokenizer, limits, optimize=True)
 
     return build
 
 
 def prompts(*shapes, sampling=GREEDY):
-    chance, make = random.Random(0), ours("decoding").Prompt
+    chance, make = random.Random(0), ours("sampling").Prompt
     return [make(chance.choices(range(1, 256), k=length), new, sampling) for length, new in shapes]
 
 

@@ -7,9 +7,13 @@ import pytest
 import torch
 
 from workers.hub.generation.form import GenerateForm
-from workers.hub.generation.sampling import GREEDY, Draw, Sampling, choose
+from workers.hub.generation.sampling import GREEDY, Prompt, Sampling, choose
 
 ODDS = [0.1, 0.5, 0.15, 0.25]
+
+
+def draw(sampling, tokens, generated):
+    return Prompt(tokens, 1, sampling, generated)
 
 
 def scores(rows):
@@ -29,7 +33,7 @@ def scores(rows):
     ],
 )
 def test_tokens_are_drawn_as_often_as_the_settings_say(settings, weights):
-    draws = [Draw(Sampling(**{"top_k": 0, "seed": seed, **settings}), [], []) for seed in range(4000)]
+    draws = [draw(Sampling(**{"top_k": 0, "seed": seed, **settings}), [], []) for seed in range(4000)]
     counts = Counter(choose(scores(4000), draws).tolist())
     assert set(counts) == {token for token, weight in enumerate(weights) if weight}
     expected = [weight / sum(weights) for weight in weights]
@@ -37,9 +41,9 @@ def test_tokens_are_drawn_as_often_as_the_settings_say(settings, weights):
 
 
 def test_a_draw_depends_on_its_seed_and_position_and_not_on_its_neighbours():
-    draws = [Draw(Sampling(top_k=3, seed=7), [], [0] * position) for position in range(20)]
+    draws = [draw(Sampling(top_k=3, seed=7), [], [0] * position) for position in range(20)]
     alone = [choose(scores(1), [draw]).item() for draw in draws]
-    neighbours = [Draw(GREEDY, [], []), Draw(Sampling(top_k=0, temperature=9), [], [])]
+    neighbours = [draw(GREEDY, [], []), draw(Sampling(top_k=0, temperature=9), [], [])]
     together = choose(scores(22), neighbours + draws).tolist()
     assert (together[0], together[2:], len(set(alone))) == (1, alone, 3)
 
@@ -55,7 +59,7 @@ def test_a_draw_depends_on_its_seed_and_position_and_not_on_its_neighbours():
     ],
 )
 def test_penalties(sampling, prompt, generated, token):
-    assert choose(scores(2), [Draw(sampling, prompt, generated), Draw(GREEDY, [1], [1])]).tolist() == [
+    assert choose(scores(2), [draw(sampling, prompt, generated), draw(GREEDY, [1], [1])]).tolist() == [
         token,
         1,
     ]

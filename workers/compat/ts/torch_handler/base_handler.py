@@ -16,10 +16,8 @@ from ts._libraries import unsupported
 from ts._rows import payload
 from ts.context import Context
 from ts.handler_utils.timer import timed
-from ts.torch_handler import _checkpoints, _compile, _runtimes
-from ts.torch_handler._checkpoints import setup_ort_session
-from ts.torch_handler._model_file import choose_model_class, import_model_file
-from ts.torch_handler._profiler import profiling
+from ts.torch_handler import _loading, _runtimes
+from ts.torch_handler._loading import setup_ort_session
 from ts.utils.util import PredictionException, load_label_mapping
 from workers.optimize.layout import ChannelsLast
 from workers.optimize.model import FastModel
@@ -77,9 +75,9 @@ class BaseHandler:
         model_dir = str(properties["model_dir"])
         self.model = self._load_model(model_dir, (self.manifest or {}).get("model", {}))
         share_weights(self.model, context)
-        options = _compile.compile_options(config.get("pt2"))
+        options = _runtimes.compile_options(config.get("pt2"))
         if options is not None and isinstance(self.model, torch.nn.Module):
-            self.model = _compile.compiled(self.model, options)
+            self.model = _runtimes.compiled(self.model, options)
         elif is_ours(type(self)) and (optimizer.on_cuda or optimizer.level == "fast"):
             channels_last = config.get("channelsLast") is not False
             self._fast_model = FastModel(
@@ -102,7 +100,7 @@ class BaseHandler:
             model.to(self.device)
         elif path.suffix == ".onnx":
             session = setup_ort_session(str(path), self.device)
-            if reason := _checkpoints.why_on_the_cpu(session, self.get_device()):
+            if reason := _loading.why_on_the_cpu(session, self.get_device()):
                 self._fast_paths.drop("the GPU", reason)
             return session
         elif path.suffix in (".pt2", ".so"):
@@ -114,13 +112,13 @@ class BaseHandler:
 
     def _load_pickled_model(self, model_dir: str, model_file: str, model_pt_path: str | None) -> Any:
         """The model file's class, with the weights if there are any."""
-        module = import_model_file(str(model_dir), model_file)
+        module = _loading.import_model_file(str(model_dir), model_file)
         saved = self._load_checkpoint(model_pt_path, module) if model_pt_path else None
         if isinstance(saved, torch.nn.Module):
             return saved
-        model = choose_model_class(module, (self.model_yaml_config or {}).get("modelClass"))()
+        model = _loading.choose_model_class(module, (self.model_yaml_config or {}).get("modelClass"))()
         if saved is not None:
-            model.load_state_dict(_checkpoints.state_dict_in(saved))
+            model.load_state_dict(_loading.state_dict_in(saved))
         return model
 
     def _load_torchscript_model(self, model_pt_path: str) -> Any:
@@ -133,15 +131,13 @@ class BaseHandler:
         return model
 
     def _load_torch_export_aot_compile(self, model_so_path: str) -> Any:
-        return _checkpoints.load_exported(Path(model_so_path), self.get_device())
+        return _loading.load_exported(Path(model_so_path), self.get_device())
 
     def _load_checkpoint(self, path: str, model_module: Any = None) -> Any:
-        if _checkpoints.is_torchscript(Path(path)):
+        if _loading.is_torchscript(Path(path)):
             return torch.jit.load(path, map_location=self.device)  # type: ignore[no-untyped-call]
         homes = [model_module, sys.modules.get(type(self).__module__)]
-        return _checkpoints.load_checkpoint(
-            Path(path), self.device, trust_pickle=self._trust_pickle, homes=homes
-        )
+        return _loading.load_checkpoint(Path(path), self.device, trust_pickle=self._trust_pickle, homes=homes)
 
     def get_device(self) -> torch.device:
         return torch.device(self.device or "cpu")
@@ -160,7 +156,7 @@ class BaseHandler:
         if hasattr(data, "to"):
             data = data.to(self.device)
         if not callable(self.model) and hasattr(self.model, "get_inputs"):
-            return _checkpoints.run_ort_session(self.model, data, *args, **kwargs)
+            return _loading.run_ort_session(self.model, data, *args, **kwargs)
         if self._try_channels_last:  # Only a real batch shows what this model's input looks like.
             self._try_channels_last = False
             self._adopt_channels_last(lambda: self.model(_copy(data), *args, **kwargs))
@@ -196,7 +192,7 @@ class BaseHandler:
 
     def _infer_with_profiler(self, data: Any) -> tuple[Any, Any]:
         name = getattr(self.context, "model_name", "model")
-        with profiling(name, getattr(self, "profiler_args", {})) as profile:
+        with _runtimes.profiling(name, getattr(self, "profiler_args", {})) as profile:
             for step in "preprocess", "inference", "postprocess":
                 with record_function(step):
                     data = getattr(self, step)(data)

@@ -1,8 +1,11 @@
-"""Several prompts in one call of `generate`, for the models whose answers that leaves unchanged."""
+"""For the tasks that call `generate`: which prompts may share a call, and why each text ended."""
 
 from typing import Any
 
 import torch
+
+from relight import Request
+from workers.hub import FINISH_HEADER, FinishReason
 
 # These mask padding in every layer. Others, such as BigBird, choose how to attend by the padded length.
 _MASKING_ENCODERS = {"bart", "m2m_100", "marian", "mbart", "mt5", "pegasus", "t5", "umt5"}
@@ -50,3 +53,22 @@ def _first_scores(model: Any, tokenizer: Any, prompts: list[list[int]]) -> torch
         return_dict_in_generate=True,
     )
     return torch.stack([scores[0] for scores in output.logits])
+
+
+def end_tokens(generation_config: Any) -> set[int]:
+    ends = generation_config.eos_token_id
+    return set(ends if isinstance(ends, list) else [ends]) - {None}
+
+
+def finish_of(row: list[int], generation_config: Any, max_new_tokens: int) -> FinishReason:
+    """For a row from an encoder-decoder's `generate`: the start token, the new ones, and any padding."""
+    # BART and Marian are made to write the end token in the last place, wherever the sentence has got to.
+    is_forced = generation_config.forced_eos_token_id is not None
+    chosen = row[1 : max_new_tokens + (not is_forced)]
+    return "length" if end_tokens(generation_config).isdisjoint(chosen) else "stop"
+
+
+def report_finish(request: Request, reason: FinishReason) -> None:
+    """One reply can hold several texts, and its header says "length" if a limit ended any of them."""
+    if request.reply_headers.get(FINISH_HEADER) != "length":
+        request.reply_headers[FINISH_HEADER] = reason

@@ -1,0 +1,237 @@
+"""Load all of a saved model from its own files alone, and refuse one that was not trained for its task."""
+
+import contextlib
+import json
+import tempfile
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from transformers import utils
+from transformers.integrations import PeftAdapterMixin
+
+from ts.context import Context
+from workers.hub import ADAPTER_CONFIG
+from workers.hub.options import HubOptions
+from workers.optimize import Optimizer
+from workers.optimize.sharing import share_weights
+from workers.spec import ModelSpec
+
+_NO_LIMIT = 1_000_000  # Tokenizers give a huge length for "unknown".
+_DEFAULT_TOKEN_LIMIT = 8192
+
+# One of these can load as another head with no weight missing, since they share names or tie weights.
+_HEADS = ("SequenceClassification", "TokenClassification", "MultipleChoice", "QuestionAnswering", "MaskedLM")
+_MERGE = "merge it into the weights with peft's merge_and_unload and save the result"
+
+
+@dataclass(frozen=True)
+class Loader:
+    spec: ModelSpec
+    saved: Path
+    folder: Path  # The view of `saved` that the libraries load from.
+    device: str
+    options: HubOptions
+    context: Context
+    optimizer: Optimizer
+
+    @property
+    def dtype(self) -> str:
+        return self.options.dtype or ("float32" if self.device == "cpu" else "auto")
+
+    def pretrained(self, kind: Any, **arguments: Any) -> Any:
+        with self.explaining_remote_code():
+            trusted = self.options.trust_remote_code
+            # A model's own code may live in another repository.
+            return kind.from_pretrained(
+                self.folder, trust_remote_code=trusted, local_files_only=not trusted, **arguments
+            )
+
+    def model(self, kind: Any) -> Any:
+        """The model on its device, ready to run."""
+        self.read_json("generation_config.json")  # The library takes one that it cannot read for none.
+        model = self._whole(kind, self.dtype)
+        share_weights(model, self.context)
+        return model.to(self.device).eval()
+
+    def check_trained(self, kind: Any, subfolder: str = "") -> None:
+        """Check a model that another library loads. In their saved dtype, weights are mapped and not read."""
+        self._whole(kind, "auto", subfolder)
+
+    def tokenizer(self, model: Any) -> Any:
+        return fit_tokenizer(self.pretrained(transformers.AutoTokenizer), model)
+
+    def read_json(self, name: str) -> Any:
+        """An empty object for a file that the model does not have."""
+        file = self.folder / name
+        try:
+            return json.loads(file.read_bytes()) if file.is_file() else {}
+        except ValueError as error:
+            raise ValueError(f"the model's {name} is not valid JSON: {error}") from None
+
+    @contextlib.contextmanager
+    def explaining_remote_code(self) -> Iterator[None]:
+        try:
+            yield
+        except ValueError as error:
+            if self.options.trust_remote_code or "trust_remote_code" not in str(error):
+                raise
+            raise PermissionError(
+                "this model needs Python code from its repository, which is not run unless you ask for it. "
+                "If you trust it, pass --trust-remote-code, or set config.hub.trust_remote_code = true"
+            ) from None
+
+    def _whole(self, kind: Any, dtype: str, subfolder: str = "") -> Any:
+        model, report = self.pretrained(kind, dtype=dtype, subfolder=subfolder, output_loading_info=True)
+        apply_adapter(model, self.saved / subfolder)
+        check_weights(model, report, self.spec.task)
+        return model
+
+
+def fit_tokenizer(tokenizer: Any, model: Any) -> Any:
+    """Give the tokenizer the model's real limit, and both a padding token, which decoders lack."""
+    if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:  # The library makes one up if it finds none.
+        raise ValueError("the model has no tokenizer: save one in its folder with save_pretrained")
+    tokenizer.model_max_length = token_limit(model, tokenizer)
+    if tokenizer.pad_token is None:
+        tokenizer.pad_token = tokenizer.eos_token
+    if getattr(config := model.config.get_text_config(), "pad_token_id", None) is None:
+        config.pad_token_id = tokenizer.pad_token_id
+    return tokenizer
+
+
+def token_limit(model: Any, tokenizer: Any) -> int:
+    positions = getattr(model.config.get_text_config(), "max_position_embeddings", None) or _NO_LIMIT
+    # RoBERTa and its kin count positions from just past the padding token.
+    skipped = getattr(getattr(model.base_model, "embeddings", None), "padding_idx", None)
+    positions -= 0 if skipped is None else skipped + 1
+    limit: int = min(tokenizer.model_max_length, positions if positions > 0 else _NO_LIMIT)
+    return limit if limit < _NO_LIMIT else _DEFAULT_TOKEN_LIMIT
+
+
+@contextlib.contextmanager
+def local_view(saved: Path, options: HubOptions) -> Iterator[Path]:
+    """The model's folder without what would send its libraries to the hub, as links if anything must change.
+
+    Given an adapter, they apply it only if peft is installed, stop reporting the base's missing weights, and
+    may fetch the base that it names. So they are not shown one, and `apply_adapter` applies it afterwards.
+    """
+    configs = {}
+    for file in saved.rglob("config.json"):
+        try:
+            config = json.loads(file.read_bytes())
+        except (ValueError, OSError):  # The library reports it, if it needs this file.
+            continue
+        if isinstance(config, dict) and (local := _local_config(config, options)) != config:
+            configs[file.relative_to(saved)] = local
+    if not configs and not any(saved.rglob(ADAPTER_CONFIG)):
+        yield saved
+        return
+    with tempfile.TemporaryDirectory(prefix="relight-model-") as scratch:
+        view = Path(scratch, saved.name)
+        for file in saved.absolute().rglob("*"):
+            if (file.is_file() or file.is_symlink()) and file.name != ADAPTER_CONFIG:
+                name = file.relative_to(saved.absolute())
+                (view / name).parent.mkdir(parents=True, exist_ok=True)
+                if name in configs:
+                    (view / name).write_text(json.dumps(configs[name]))
+                else:
+                    (view / name).symlink_to(file)
+        yield view
+
+
+def _local_config(config: dict[str, Any], options: HubOptions) -> dict[str, Any]:
+    local = {
+        name: _local_config(value, options) if isinstance(value, dict) else value
+        for name, value in config.items()
+        if options.download_kernels or not _names_a_kernel(name, value)
+    }
+    backbone, is_timms = config.get("backbone"), config.get("use_timm_backbone")
+    if isinstance(backbone, str) and not config.get("backbone_config"):
+        # To learn what the name means, the library asks the hub, even if the file says that it is timm's.
+        if is_timms and (settings := config.get("backbone_kwargs")):
+            local["backbone_config"] = {"model_type": "timm_backbone", "backbone": backbone} | settings
+        elif is_timms is False and not options.trust_remote_code:
+            raise ValueError(
+                f"the model's config.json leaves its backbone to {backbone} on the hub; "
+                "load the model and save it again, which writes the backbone's settings into that file"
+            )
+    return local
+
+
+def _names_a_kernel(name: str, value: Any) -> bool:
+    """Flash attention that is not installed is fetched too. Torch's own attention computes the same."""
+    return name.lstrip("_") == "attn_implementation" and ("/" in str(value) or "flash" in str(value))
+
+
+def apply_adapter(model: Any, folder: Path) -> None:
+    """Apply the adapter that is saved in `folder`, if there is one."""
+    if not (folder / ADAPTER_CONFIG).is_file():
+        if weights := next(folder.glob("adapter_model.*"), None):
+            raise ValueError(f"the model has {weights.name}, but no {ADAPTER_CONFIG} to say how it applies")
+        return
+    if not utils.is_peft_available():
+        raise ImportError(f"the model has an adapter ({ADAPTER_CONFIG}): run `pip install peft`, or {_MERGE}")
+    # By the class, since wav2vec 2.0 has another method of this name.
+    report = PeftAdapterMixin.load_adapter(model, str(folder))
+    if astray := sorted({*report.missing_keys, *report.unexpected_keys}):
+        raise ValueError(f"the adapter does not fit a {type(model).__name__}, at {astray[:4]}; {_MERGE}")
+    if getattr(model.peft_config["default"], "alora_invocation_tokens", None):
+        raise ValueError("an adapter that some tokens switch on (aLoRA) needs a handler of your own")
+
+
+def check_weights(model: Any, report: dict[str, Any], task: str | None) -> None:
+    """A model is served with all of its checkpoint and nothing else. The libraries only log a difference.
+
+    `report` is from the load of the base, and `model` has any adapter by now.
+    """
+    saved_as = (model.config.architectures or [""])[0]
+    is_backbone = model is model.base_model
+    if not is_backbone and any(head in saved_as and head not in type(model).__name__ for head in _HEADS):
+        raise ValueError(f"the model has no weights for {task}: its head was trained as {saved_as}")
+    modules = dict(model.named_modules())
+    # The library makes up whatever is missing, and the answers would be noise. An adapter can bring whole
+    # modules, and speech models use the mask's embedding only in training.
+    brought = tuple(f"{name}." for name, module in modules.items() if hasattr(module, "modules_to_save"))
+    missing = sorted(
+        key
+        for key in report["missing_keys"]
+        if not key.startswith(brought) and "masked_spec_embed" not in key
+    )
+    if is_backbone and (pooler := [key for key in missing if key.startswith("pooler.")]):
+        # A backbone that was saved under a head has no pooler. Only a picture's features would use it.
+        missing = [key for key in missing if key not in pooler]
+        if model.main_input_name == "pixel_values":
+            model.pooler = None
+    if missing:
+        raise ValueError(f"the model has no weights for {task}: it lacks {missing[:4]}")
+    if dropped := _dropped(model, modules, report["unexpected_keys"]):
+        raise ValueError(
+            f"the checkpoint has weights that its config.json gives no place, such as {dropped[:4]}; "
+            "save the model again with the library that trained it"
+        )
+
+
+def _dropped(model: Any, modules: dict[str, Any], unused: Collection[str]) -> list[str]:
+    """The unused weights that would have changed the answer, unlike another task's head or an old buffer.
+
+    They are further layers, and further tensors of a layer, such as a bias, a scale or an adapter's matrices.
+    """
+    prefix = f"{model.base_model_prefix}."
+    # Some language models are saved with further layers that only guess tokens ahead.
+    has_spare_layers = getattr(model.config.get_text_config(), "num_nextn_predict_layers", 0)
+
+    def matters(key: str) -> bool:
+        spellings = key, key.removeprefix(prefix), prefix + key
+        parents = (name[:end] for name in spellings for end, char in enumerate(name) if char == ".")
+        owner = modules[max(filter(modules.__contains__, parents), key=len, default="")]
+        if isinstance(owner, torch.nn.ModuleList):
+            return not has_spare_layers
+        # A quantizer takes what it needs of a layer's scales, and batch norms count their training steps.
+        is_spare = getattr(model, "is_quantized", False) or key.endswith("num_batches_tracked")
+        return "lora_" in key or ".adapters." in key or (hasattr(owner, "weight") and not is_spare)
+
+    return sorted(filter(matters, unused))

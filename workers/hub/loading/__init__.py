@@ -1,1 +1,0 @@
-"""Load all of a saved model, from its own files alone."""
