@@ -26,6 +26,8 @@ _SPEECH = "automatic-speech-recognition"
 _FILE_TASKS = {_SPEECH, "image-classification", "image-feature-extraction", "object-detection"}
 _LABEL_TASKS = {"text-classification", "zero-shot-classification", "image-classification"}
 _TEXT_KEYS = {"summarization": "summary_text", "translation": "translation_text", _SPEECH: "text"}
+# The client's `generate_parameters` have transformers' names, and a hub model has its own for these.
+_LENGTH_NAMES = {"max_length": "max_new_tokens", "min_new_tokens": "min_length"}
 _TRUNCATES = {"do_not_truncate": False, "longest_first": True, "only_first": True}
 
 
@@ -131,6 +133,10 @@ async def _run_pipeline(model: TaskModel, body: bytes, content_type: str) -> Res
         values = _values_in(body)
         if model.task in _TEXT_KEYS and "truncation" in values:
             values["truncate"] = _truncates(values.pop("truncation"))
+        taken = model.description.parameters
+        for sent, own in _LENGTH_NAMES.items():
+            if sent in values and own not in values and own in taken and sent not in taken:
+                values[own] = values.pop(sent)
         answer, usage = await model.run(values)
     return reply(_in_its_shape(model, answer), usage.cut_headers)
 

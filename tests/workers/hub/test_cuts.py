@@ -163,6 +163,17 @@ def test_a_summary_that_the_limit_ended_says_so(server, path):
     assert (response.json()[0]["finish_reason"], response.headers["x-finish-reason"]) == ("length", "length")
 
 
+@pytest.mark.parametrize("holder", ["generate_parameters", "generation_parameters"])
+def test_hugging_faces_client_gives_lengths_under_transformers_names(server, holder):
+    def summarize(**settings):
+        return server.client.post("/hf/summary", json={"inputs": "a b", "parameters": {holder: settings}})
+
+    theirs, ours = summarize(max_length=4, min_new_tokens=9), summarize(max_new_tokens=4, min_length=9)
+    assert (theirs.status_code, theirs.json()) == (200, ours.json())
+    assert "max_new_tokens can be at most" in summarize(max_length=10**6).text
+    assert summarize(max_length=4, max_new_tokens=5).status_code == 400
+
+
 @pytest.mark.parametrize(
     ("row", "forced", "reason"),
     [
