@@ -7,8 +7,7 @@ from pydantic import ValidationError, model_validator
 from app.service.tasks import BadParameter
 from workers.errors import BadRequest
 from workers.formats import codec
-from workers.hub.forms import Form
-from workers.hub.generation.form import GenerationSettings
+from workers.hub.forms import Form, GenerationSettings
 
 
 class ClientForm(Form):

@@ -1,4 +1,4 @@
-"""Text generation for hub models. Only this file and `form` may be imported without the `hub` extra."""
+"""Text generation for hub models. Only this file may be imported without the `hub` extra."""
 
 # A request that accepts this type is answered with lines of JSON, each with some new `text`. The last also
 # has `finish_reason`, `stop_sequence`, `prompt_tokens` and `completion_tokens`.

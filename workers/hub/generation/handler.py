@@ -11,12 +11,12 @@ import transformers
 
 from relight import Request
 from workers.description import Facts
+from workers.hub.forms import GenerateForm
 from workers.hub.generating import end_tokens, report_finish
 from workers.hub.generation import EVENTS
 from workers.hub.generation.batches import Batches
 from workers.hub.generation.decoding import Capacity, Completion, Decoder, current_device
 from workers.hub.generation.engine import Engine, Unsupported
-from workers.hub.generation.form import GenerateForm
 from workers.hub.generation.sampling import Prompt, Sampling
 from workers.hub.generation.text import NewText
 from workers.hub.kernels import flash_attentions

@@ -12,7 +12,7 @@ from typing import Any, Self
 
 import torch
 
-from workers.hub.generation.form import GenerateForm
+from workers.hub.forms import GenerateForm
 
 _GREEDY_BELOW = 1e-3  # Dividing by a smaller temperature overflows, for the same result.
 _LIBRARY_TOP_K = 50

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from workers.hub.generation.form import GenerateForm
+from workers.hub.forms import GenerateForm
 from workers.hub.generation.sampling import GREEDY, Prompt, Sampling, choose
 
 ODDS = [0.1, 0.5, 0.15, 0.25]
