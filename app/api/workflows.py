@@ -30,9 +30,9 @@ async def predict(request: Request) -> Response:
     scope = request.scope
     with workflow.in_use():
         fields = await fit_fields(request, fields, workflow.models[workflow.spec.start.name].pool)
-    asked = messages.Request(scope["relight.id"], fields, scope["headers"])
-    run = Run(workflow, asked, server.predictions)
-    reply = await unless_client_leaves(request.receive, run.result())
+        asked = messages.Request(scope["relight.id"], fields, scope["headers"])
+        run = Run(workflow, asked, server.predictions)
+        reply = await unless_client_leaves(request.receive, run.result())
     timing = ", ".join(f"{node};dur={seconds * 1000:.2f}" for node, seconds in run.durations_s.items())
     response = Response(reply.body, headers={"server-timing": timing})
     if reply.content_type:

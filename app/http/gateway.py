@@ -113,7 +113,10 @@ class Sender:
 
     async def __call__(self, message: Message) -> None:
         if message["type"] != "http.response.start":
-            self.complete = not message.get("more_body")
+            is_last = not message.get("more_body")
+            if is_last and "relight.broken_off" in self._scope:
+                return  # BaseHTTPMiddleware ends a stream that was left unfinished, as if it were whole.
+            self.complete = is_last
         else:
             message["headers"] = self._begin(message["status"], list(message.get("headers", ())))
             if "relight.body_read" not in self._scope and b"expect" in dict(self._scope["headers"]):

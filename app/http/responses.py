@@ -90,7 +90,7 @@ class StreamedReply(Response):
             except ClientLeft:
                 pass
             except TimeoutError:
-                self._log_break(scope, f"The client read nothing for {self._spec.response_timeout_s:g} s")
+                self._break_off(scope, f"The client read nothing for {self._spec.response_timeout_s:g} s")
 
     async def _write_all(self, scope: Scope, send: Send) -> None:
         async def write(body: bytes, *, more: bool = True) -> None:
@@ -102,14 +102,15 @@ class StreamedReply(Response):
             async for piece in self._rest:
                 await write(piece)
         except ServingError as error:
-            self._log_break(scope, error.message)
+            self._break_off(scope, error.message)
             if self.headers.get("content-type", "").lower().startswith("text/event-stream"):
                 gap = b"" if piece.endswith((b"\n\n", b"\r\n\r\n")) else b"\n\n"
                 await write(gap + _error_event(error, scope))
         else:
             await write(b"", more=False)
 
-    def _log_break(self, scope: Scope, why: str) -> None:
+    def _break_off(self, scope: Scope, why: str) -> None:
+        scope["relight.broken_off"] = True
         log.warning(
             "Broke off a stream: %s", why, extra={"model": self._spec.label, "request": scope["relight.id"]}
         )

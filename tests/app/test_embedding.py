@@ -1,9 +1,11 @@
 """relight under its user's middleware, and inside its user's app."""
 
+import httpx
 import pytest
 
 from tests.support import wire
-from tests.support.server import ECHO, Server
+from tests.support.faulty import Model
+from tests.support.server import ECHO, Server, wait_for
 
 HOSTS = """
 import threading
@@ -54,6 +56,39 @@ def test_a_prediction_passes_through_middleware_that_changes_its_body(host, pref
     assert response.json() == ["x" * 1000]
     assert (response.headers["content-encoding"], response.headers["x-saw"]) == ("gzip", "200")
     assert len(response.headers.get_list("x-request-id")) == 1
+
+
+def test_a_stream_that_fails_does_not_look_complete_behind_middleware(host):
+    host.deploy(
+        "breaks", "def predict(fail: bool):\n    yield 'half'\n    if fail:\n        raise ValueError"
+    )
+    assert host.client.post("/ml/predictions/breaks?fail=false").text == "half"
+    with pytest.raises(httpx.RemoteProtocolError):
+        host.client.post("/ml/predictions/breaks?fail=true")
+
+
+@pytest.mark.parametrize("count", [1, 2], ids=["alone", "pipelined"])
+def test_a_client_that_leaves_the_queue_is_noticed_behind_middleware(host, gate, count):
+    model = Model(host)
+    with model.queued(gate, []):
+        with wire.connect(host) as client:
+            client.sendall((wire.head(f"/ml/predictions/{model.name}", "Content-Length: 2") + b"{}") * count)
+            model.wait_queued(1)
+        model.wait_queued(0)
+
+
+def test_a_change_runs_to_its_end_when_its_client_has_left(host, gate):
+    model = Model(host, handler={"loading_while": str(gate)})
+    gate.touch()
+    with wire.connect(host) as client:
+        path, key = (
+            f"/ml/models/{model.name}?min_worker=2&synchronous=true",
+            f"Authorization: {host.admin.headers['authorization']}",
+        )
+        client.sendall(wire.head(path, key, method="PUT"))
+        wait_for(lambda: len(model.placements()) == 2, "the second worker to start")
+    gate.unlink()
+    wait_for(lambda: [state for _, state in model.placements()] == ["READY"] * 2, "both to be ready")
 
 
 def test_middleware_sees_an_error_as_a_response(host):

@@ -37,6 +37,7 @@ class HttpProtocol(HttpToolsProtocol):
         self._close_at = self._timer_at = math.inf
         self._timer: asyncio.TimerHandle | None = None
         self._waiting: asyncio.Task[Any] | None = None
+        self._answering = self.cycle  # With pipelining, `cycle` is the last request that has arrived.
 
     async def unless_lost(self, work: Awaitable[T]) -> T:
         """Await `work`, or cancel it and raise ClientLeft if the connection is lost.
@@ -63,6 +64,9 @@ class HttpProtocol(HttpToolsProtocol):
         if self._waiting:
             self._waiting.cancel()
             self._waiting = None
+        if self.pipeline:  # uvicorn tells only the last request.
+            self._answering.disconnected = True
+            self._answering.message_event.set()
         if self._timer:
             self._timer.cancel()
         super().connection_lost(exc)
@@ -83,10 +87,13 @@ class HttpProtocol(HttpToolsProtocol):
 
     def on_message_complete(self) -> None:
         self._head_bytes = 0
+        if not self.pipeline:
+            self._answering = self.cycle
         super().on_message_complete()
 
     def on_response_complete(self) -> None:
         if self.pipeline or self.transport.is_closing():
+            self._answering = self.pipeline[-1][0] if self.pipeline else self.cycle
             super().on_response_complete()
             return
         self.server_state.total_requests += 1

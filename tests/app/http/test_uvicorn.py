@@ -92,6 +92,17 @@ def test_a_client_that_leaves_the_queue_is_noticed_whatever_it_sent(either, gate
     assert model.describe()["failures"] == []
 
 
+def test_a_client_that_leaves_pipelined_requests_is_noticed_without_a_fault(server, gate):
+    model = Model(server)
+    with model.queued(gate, []):
+        with wire.connect(server) as client:
+            client.sendall((wire.head(f"/predictions/{model.name}", "Content-Length: 2") + b"{}") * 2)
+            model.wait_queued(1)
+        model.wait_queued(0)
+    assert model.answer(n=1)["n"] == 1
+    assert "Exception in ASGI application" not in server.log and "without starting" not in server.log
+
+
 def test_an_idle_tls_connection_does_not_hold_up_a_shutdown():
     server = Server()
     server.settings["inference_address"] = server.client.base_url = f"https://127.0.0.1:{server.port}"
