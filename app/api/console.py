@@ -87,8 +87,6 @@ async def state(request: Request) -> Response:
     registry = server.registry
     detailed = may_see_secrets(request)
     selected = request.query_params.get("model")
-    listed = sorted(registry.models(), key=lambda model: model.name)
-    details = {model: _details(model, detailed) for model in listed if model.spec.label == selected}
     totals = server.metrics.totals()
     models = [
         {
@@ -96,10 +94,10 @@ async def state(request: Request) -> Response:
             "version": model.version,
             "default": registry.is_default(model),
             "totals": totals[model.name, model.version],
-            **details.get(model, {}),
+            **(_details(model, detailed) if model.spec.label == selected else {}),
             **_pool(model.pool),
         }
-        for model in listed
+        for model in sorted(registry.models(), key=lambda model: model.name)
     ]
     return json_response(
         {

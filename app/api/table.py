@@ -7,7 +7,7 @@ from typing import Any
 from starlette.requests import Request
 from starlette.responses import Response
 
-from app.api import console, health, inference, kserve, management, oip, openapi, sagemaker, workflows
+from app.api import console, health, inference, management, oip, openapi, platforms, workflows
 from app.api.clients import cohere, huggingface, openai, tei
 from app.api.clients.endpoint import with_body
 from app.config.listen import Surface
@@ -61,13 +61,13 @@ ROUTES: list[Endpoint] = [
     _openai("POST", "/v1/embeddings", with_body(openai.embed)),
     _openai("POST", "/v1/audio/transcriptions", with_body(openai.transcribe, read_fields)),
     *(route("GET", "/v1/models", openai.list_models) for route in (_read, _use)),
-    _use(_UPLOAD, f"/v1/models/{_NAME}:predict", kserve.predict),
-    _use(_UPLOAD, f"/v1/models/{_NAME}:explain", kserve.explain),
+    _use(_UPLOAD, f"/v1/models/{_NAME}:predict", platforms.predict),
+    _use(_UPLOAD, f"/v1/models/{_NAME}:explain", platforms.explain),
     # TorchServe counts this as management, and KServe's clients ask where they predict.
-    *(route("GET", f"/v1/models/{_NAME}", kserve.model_ready) for route in (_read, _use)),
-    _use(_ANY, "/invocations", sagemaker.invoke),
+    *(route("GET", f"/v1/models/{_NAME}", platforms.model_ready) for route in (_read, _use)),
+    _use(_ANY, "/invocations", platforms.invoke),
     _use(_ANY, f"/models/{_NAME}/invoke", inference.predict),  # Below, `invoke` would name a version.
-    _use("GET", "/execution-parameters", sagemaker.execution_parameters),
+    _use("GET", "/execution-parameters", platforms.execution_parameters),
     _read("GET", "/models", management.list_models),
     _change("POST", "/models", management.register_model),
     _read("GET", f"/models/{_NAME}", management.describe_model),

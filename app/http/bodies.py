@@ -4,7 +4,6 @@ import functools
 import zlib
 from typing import Any
 
-import anyio
 import anyio.to_thread
 from starlette.requests import Request
 
@@ -18,11 +17,11 @@ from workers.messages import Field
 
 MAX_UPLOADS = 256  # Unfinished bodies may together hold this many times max_request_size.
 _PARSE_INLINE_BYTES = 2**16  # A larger form is parsed off the event loop.
-
-_uploading_bytes = 0
 _WINDOW_BITS = {"gzip": 16 + zlib.MAX_WBITS, "deflate": zlib.MAX_WBITS}
 CODINGS = _WINDOW_BITS.keys()
 _NO_CODING = ("", "identity", "utf-8", "utf8")  # Many clients mistake the header for the charset.
+
+_uploading_bytes = 0
 
 
 async def read_body(request: Request) -> bytes:

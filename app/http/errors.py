@@ -2,7 +2,8 @@
 
 import inspect
 import logging
-from collections.abc import Callable, Mapping
+import time
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 import anyio
@@ -15,7 +16,6 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 from starlette.websockets import WebSocket
 
-from app.http.pacing import RETRY_AFTER_S, Pacer
 from app.http.routing import MethodNotAllowed, RouteNotFound, path_of
 from workers.errors import QueueFull, ServingError, Unavailable, client_error_type
 from workers.formats import codec
@@ -25,6 +25,10 @@ log = logging.getLogger("relight")
 _NEW_ROUTES = ("/v2/", "/console/")
 _OURS = (b"content-type", b"content-length", b"content-encoding", b"transfer-encoding", b"connection")
 _CATCH_ALL = (500, Exception)  # Starlette's two keys for the handler of unexpected exceptions.
+
+FREE_REFUSALS = 3  # So many in a row on one connection are answered at once.
+RETRY_AFTER_S = 1
+MAX_CONNECTIONS = 10_000  # Only so many are remembered.
 
 
 class ErrorMiddleware:
@@ -111,3 +115,22 @@ async def _call(handler: Callable[..., Any], *arguments: object) -> Any:
     is_async = inspect.iscoroutinefunction(handler)
     result = handler(*arguments) if is_async else await run_in_threadpool(handler, *arguments)
     return await result if inspect.isawaitable(result) else result
+
+
+class Pacer:
+    """Slows down a connection that ignores Retry-After, since a tight loop of refusals would take a core."""
+
+    def __init__(self) -> None:
+        # This holds how often in a row each connection was refused, and when it was last told.
+        self._refused: dict[Hashable, tuple[int, float]] = {}
+
+    def delay_s(self, connection: Hashable) -> float:
+        """How long to hold back this refusal: 25 ms, then twice as long each time, up to Retry-After."""
+        now = time.monotonic()
+        count, told = self._refused.pop(connection, (0, now))
+        count = min(count + 1, 20) if now - told < RETRY_AFTER_S else 1
+        delay_s = min(0.025 * 2.0 ** (count - FREE_REFUSALS - 1), RETRY_AFTER_S) * (count > FREE_REFUSALS)
+        self._refused[connection] = count, now + delay_s
+        if len(self._refused) > MAX_CONNECTIONS:
+            del self._refused[next(iter(self._refused))]
+        return delay_s

@@ -197,9 +197,8 @@ def _tokens_before_restart() -> dict[str, _Key]:
     """Clients keep their tokens when the supervisor starts the server again."""
     with contextlib.suppress(OSError):
         if folder := run_dir():
-            return {
-                role: _Key(*kept) for role, kept in json.loads((folder / _KEPT_TOKENS).read_bytes()).items()
-            }
+            kept = json.loads((folder / _KEPT_TOKENS).read_bytes())
+            return {role: _Key(*fields) for role, fields in kept.items()}
     return {}
 
 

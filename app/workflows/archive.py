@@ -75,17 +75,16 @@ def _is_workflow(url: str, settings: Settings) -> bool:
 def open_archive(url: str, opener: Opener) -> Archive:
     """`opener` has the workflow store for its store, so the rules for models' URLs hold here too."""
     urls.check_form(url)
+    shown = urls.public_url(url)
     try:
         folder = content_root(_folder(url, opener), MANIFEST_FOLDER)
-        return _read(
-            folder, urls.public_url(url), like_torchserve=isinstance(opener.settings, TorchServeSettings)
-        )
+        return _read(folder, shown, like_torchserve=isinstance(opener.settings, TorchServeSettings))
     except ModelNotFound as error:
         raise WorkflowNotFound(error.message.replace("the model store", "the workflow store")) from None
     except InvalidModel as error:
         raise InvalidWorkflow(error.message) from None
     except OSError as error:
-        raise InvalidWorkflow(f"Cannot open {urls.public_url(url)}: {error}") from None
+        raise InvalidWorkflow(f"Cannot open {shown}: {error}") from None
 
 
 def list_workflows(store: Path | None) -> list[str]:

@@ -1,7 +1,6 @@
 """The workflows that this server has, and every change to them. No HTTP here."""
 
 import contextlib
-import dataclasses
 import functools
 import logging
 from collections.abc import AsyncIterator, Iterable, Iterator
@@ -167,9 +166,7 @@ class Workflows:
 
     async def add(self, declared: WorkflowSettings, *, from_api: bool, at_startup: bool) -> Workflow:
         opener = self._registry.opener(from_api=from_api, at_startup=at_startup)
-        opener = dataclasses.replace(
-            opener, settings=opener.settings.model_copy(update={"model_store": self.store})
-        )
+        opener.settings = opener.settings.model_copy(update={"model_store": self.store})
         async with contextlib.AsyncExitStack() as undo:
             undo.push_async_callback(close_opener, opener, for_good=not at_startup)
             archive = await to_thread.run_sync(open_archive, declared.url, opener)
@@ -207,9 +204,8 @@ class Workflows:
 
     async def _add_node(self, workflow: Workflow, node: Node, at_startup: bool) -> Model:
         # A model's url is held to the rules for whoever registered the workflow. Its own folder has passed.
-        opener = self._registry.opener(
-            from_api=workflow.opener.from_api and bool(node.url), at_startup=at_startup
-        )
+        from_api = workflow.opener.from_api and bool(node.url)
+        opener = self._registry.opener(from_api=from_api, at_startup=at_startup)
         opener.part_of = workflow.opener
         with _naming(workflow, node):
             return await self._registry.add(

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import pytest
 
-from app.http import pacing
+from app.http.errors import RETRY_AFTER_S, Pacer
 from tests.support.server import wait_for
 
 WORKING = """
@@ -42,13 +42,13 @@ def test_a_model_that_hogs_the_gil_moves_to_a_process_and_its_neighbour_stays(de
 
 def test_refusals_are_immediate_until_a_connection_ignores_retry_after(monkeypatch):
     now = 0.0
-    monkeypatch.setattr(pacing.time, "monotonic", lambda: now)
-    pacer = pacing.Pacer()
+    monkeypatch.setattr("time.monotonic", lambda: now)
+    pacer = Pacer()
     delays = [pacer.delay_s("eager") for _ in range(30)]
     assert delays[:5] == pytest.approx([0, 0, 0, 0.025, 0.05])
-    assert max(delays) == delays[-1] == pacing.RETRY_AFTER_S
+    assert max(delays) == delays[-1] == RETRY_AFTER_S
     assert pacer.delay_s("another") == 0
-    now += 2 * pacing.RETRY_AFTER_S
+    now += 2 * RETRY_AFTER_S
     assert pacer.delay_s("eager") == 0
 
 

@@ -1,4 +1,4 @@
-"""The routes that hosting platforms call."""
+"""What hosting platforms call: KServe's v1 protocol, whose paths name no version, and SageMaker's."""
 
 from starlette.requests import Request
 from starlette.responses import Response
@@ -7,9 +7,28 @@ from app.api.inference import answer, find_work
 from app.http.bodies import read_fields
 from app.http.responses import json_response
 from app.http.routing import server_of
+from app.service import oip as oip_service
 from workers.errors import BadRequest
+from workers.handling.envelopes import V1
 
 _MAX_IN_FLIGHT_MB = 100  # SageMaker's limit on a payload's size times the number sent at once.
+
+
+async def predict(request: Request) -> Response:
+    """Run a model on a request of KServe's v1 protocol."""
+    return await answer(request, *await find_work(request, await read_fields(request), "predict", V1))
+
+
+async def explain(request: Request) -> Response:
+    """Ask a model to explain its predictions for a request of KServe's v1 protocol."""
+    return await answer(request, *await find_work(request, await read_fields(request), "explain", V1))
+
+
+async def model_ready(request: Request) -> Response:
+    """Whether a model has a worker that is ready. The status is 200 either way, as in TorchServe."""
+    name = request.path_params["model_name"]
+    ready = await oip_service.model_ready(server_of(request).predictions, name, None)
+    return json_response({"name": name, "ready": ready})
 
 
 async def invoke(request: Request) -> Response:
