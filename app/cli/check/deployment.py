@@ -121,10 +121,7 @@ class _DeploymentCheck:
                 return
             try:
                 self._served |= {model.name: [model.version] for model in workflow.models.values()}
-                for model in workflow.models.values():  # A lazy one has not loaded yet.
-                    model.scale(model.pool.min_workers, model.pool.max_workers)
-                    await model.pool.claim_workers()
-                _describe(workflow, report)
+                await _load_nodes(workflow, report)
                 report.add("load", f"{time.monotonic() - started:.2f} s, imports included")
                 await self._try(workflow, Predictions(registry, Metrics(self._settings)), report)
             except LoadFailed as error:
@@ -150,11 +147,14 @@ class _DeploymentCheck:
             report.fail(label, preface + error.message, self._events.failure)
 
 
-def _describe(workflow: Workflow, report: CheckReport) -> None:
+async def _load_nodes(workflow: Workflow, report: CheckReport) -> None:
+    """Each is described as soon as it is ready, since it may fall asleep while the next one loads."""
     report.title = f"{workflow.name} (workflow)"
     for warning in workflow.spec.warnings:
         report.add("warning", warning, "yellow")
     for name, model in workflow.models.items():
+        model.scale(model.pool.min_workers, model.pool.max_workers)  # A lazy one has not loaded yet.
+        await model.pool.claim_workers()
         node, worker = workflow.spec.nodes[name], model.pool.workers[-1]
         what = f"the model {model.public_url}" if node.url else "a function"
         after = f" after {', '.join(node.parents)}" if node.parents else ""

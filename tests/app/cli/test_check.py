@@ -217,3 +217,11 @@ def test_lazy_models_and_handlers_with_two_stages_pass(tmp_path):
     assert '["first", "model", "last"]' in reports["flow"]
     for name in "lazy", "prepares", "helped", "helped_batches":
         assert "batch of 2 yes, with the same answers" in reports[name], reports[name]
+
+
+def test_models_that_fall_asleep_during_the_check_pass(tmp_path):
+    write(tmp_path, {"config.toml": "lazy = true\nidle_timeout = 0.01", "sample.json": "{}"})
+    write_mar(tmp_path / "model.mar", NODES)
+    write_war(tmp_path / "flow.war", CHAIN)
+    done = relight("check", "model.mar", "flow.war", "-s", "sample.json", cwd=tmp_path)
+    assert done.stdout.endswith("2 of 2 passed.\n"), done.stdout + done.stderr

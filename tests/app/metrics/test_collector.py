@@ -234,3 +234,10 @@ def test_a_bad_metrics_config_is_refused_with_the_cause(tmp_path, text, cause):
 def test_every_built_in_metric_is_documented():
     page = (Path(__file__).parents[3] / "docs" / "metrics.md").read_text()
     assert [name for name in catalog.BUILT_IN if f"`{name}`" not in page] == []
+
+
+def test_a_metric_that_is_dropped_for_its_dimensions_leaves_its_name_free():
+    metrics = collector()
+    record(metrics, "Hits", 1, kind="gauge", labels=(("user", b"bytes"),))
+    record(metrics, "Hits", 2)
+    assert scrape(metrics).value("Hits") == 2
