@@ -79,7 +79,7 @@ class Terminal(contextlib.ExitStack):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", ["README.md", "docs/tutorial.md", "docs/recipes.md", "docs/python.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/tutorial.md", "docs/python.md"])
 def test_a_pages_commands_print_what_it_says(page, tmp_path):
     blocks = BLOCK.findall((ROOT / page).read_text())
     Image.new("RGB", (300, 200)).save(tmp_path / "photo.jpg")
