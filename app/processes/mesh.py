@@ -58,6 +58,8 @@ class ProcessMesh:
             self._news.set()
 
     def forget(self, pool: SpreadPool) -> None:
+        if self.pools.get(pool.key) is not pool:  # A new owner has used its key again while it was leaving.
+            return
         del self.pools[pool.key]
         self._told.pop(pool.key, None)
         self._drop_part(pool.key, self.index)
