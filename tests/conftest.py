@@ -1,5 +1,6 @@
 import gc
 import os
+import signal
 import sys
 
 import hypothesis
@@ -18,6 +19,10 @@ pytest_plugins = ["tests.support.quick"]
 
 # Tests run side by side on few cores, where torch's idle threads would spin on a core that another needs.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
+# Under nohup, servers would inherit the ignored SIGHUP. A handler is not inherited.
+if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN:
+    signal.signal(signal.SIGHUP, lambda *_: None)
 
 # The same examples on every run, and no verdict that depends on how busy the machine is.
 hypothesis.settings.register_profile(
