@@ -232,7 +232,7 @@ def test_a_bad_metrics_config_is_refused_with_the_cause(tmp_path, text, cause):
 
 
 def test_every_built_in_metric_is_documented():
-    page = (Path(__file__).parents[3] / "docs" / "metrics.md").read_text()
+    page = (Path(__file__).parents[3] / "docs" / "monitoring.md").read_text()
     assert [name for name in catalog.BUILT_IN if f"`{name}`" not in page] == []
 
 
