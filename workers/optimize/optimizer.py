@@ -31,7 +31,7 @@ class Optimizer:
         self.device = device
         self.unshared_weights = False  # It would share them if the model had several workers.
         self._paths: dict[str, str] = {}  # Why each is not in use, or nothing if it is.
-        self._changed = True
+        self.changed = True  # Since `news` was last called.
 
     @classmethod
     def of(cls, context: Any) -> "Optimizer":
@@ -70,12 +70,12 @@ class Optimizer:
 
     def use(self, path: str) -> None:
         if self._paths.get(path) != "":
-            self._paths[path], self._changed = "", True
+            self._paths[path], self.changed = "", True
             logger.info("Using %s", path)
 
     def leave_out(self, path: str, reason: str) -> None:
         """As `drop`, where nothing has gone wrong."""
-        self._paths[path], self._changed = reason, True
+        self._paths[path], self.changed = reason, True
 
     def drop(self, path: str, cause: str | Exception) -> None:
         if isinstance(cause, Exception) and not isinstance(cause, Unsafe):
@@ -83,14 +83,14 @@ class Optimizer:
             lines = str(cause).rpartition("RuntimeError: ")[2].strip().splitlines()
             cause = ": ".join([type(cause).__name__, *lines[:1]])
         if self._paths.get(path) != (reason := str(cause)[:MAX_REASON_CHARS]):
-            self._paths[path], self._changed = reason, True
+            self._paths[path], self.changed = reason, True
             logger.warning("Running without %s: %s", path, reason)
 
     def news(self) -> dict[str, Any]:
         """The record as fields of the model's description, or nothing if it is as when last asked."""
-        if not self._changed:
+        if not self.changed:
             return {}
-        self._changed = False
+        self.changed = False
         paths = self._paths.copy()  # Another thread may be adding to it.
         in_use = [path for path, reason in paths.items() if not reason]
         not_in_use = {path: reason for path, reason in paths.items() if reason}

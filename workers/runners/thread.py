@@ -66,9 +66,9 @@ class ThreadRunner:
         self._modules: PrivateModules | None = PrivateModules(
             spec.model_dir, source.names, self._lock_for_late_import
         )
-        self._handler: Handler | None = None
         self._on_connection, self._on_death = on_connection, on_death
         self._connection = ServerConnection(self._connect, self._on_break)
+        self._handler = Handler(spec, "cpu", self._connection, self._thread_only)
         self._thread_id = 0
         self._own_cwd = False
         self._undo_load = contextlib.ExitStack()
@@ -81,22 +81,20 @@ class ThreadRunner:
     def start(self) -> Fault | None:
         self._thread_id = threading.get_ident()
         self._on_start()
-        self._handler = Handler(self._spec, "cpu", self._connection, self._thread_only)
         if self._source.uses_torch:
             importlib.import_module("torch")  # Outside the load lock: it is slow, and the same for everyone.
         self._own_cwd = host.detach_working_directory()
         if not self._take_lock(self._wait_s):
             if not (self._may_move or self._interrupted):
-                return Fault(
-                    Remedy.REPLACE, "Deadlock", Failure(kind="load", type="Deadlock", message=_CALLED)
-                )
+                failure = Failure(kind="load", type="Deadlock", message=_CALLED)
+                return Fault(Remedy.REPLACE, failure.type, failure)
             return Fault(Remedy.MOVE_ONCE, rules.AFTER_HUNG_LOAD if load_lock.hung else rules.LOAD_LOCK_BUSY)
         if self._may_move and load_lock.serving and rules.load_disturbs_others(self._source):
             return Fault(Remedy.MOVE_ONCE, rules.DISTURBS_OTHERS)
         return None
 
     def load(self, threads: int) -> Outcome:
-        assert self._handler is not None and self._modules is not None
+        assert self._modules is not None
         with self._undo_load as undo:
             undo.callback(load_lock.release, self)
             if not self._own_cwd:
@@ -118,13 +116,11 @@ class ThreadRunner:
         return outcome
 
     def run(self, requests: list[Request], channel: Channel, threads: int) -> Outcome:
-        assert self._handler is not None
         outcome = self._guarded(self._handler.run, requests, channel, threads)
         # Even if the handler caught what we raised and went on to some result.
         return Outcome(fault=Fault(Remedy.MOVE, self._needs_process)) if self._needs_process else outcome
 
     def serve(self, calls: Iterable[Call], threads: int) -> Fault | None:
-        assert self._handler is not None
         return self._guarded(self._handler.serve, calls, threads).fault
 
     def interrupt(self, report: Callable[[str, str], None]) -> None:
@@ -156,13 +152,12 @@ class ThreadRunner:
         # The handler goes first, so that its `__del__` finds its module whole.
         instances = weakref.WeakValueDictionary[int, Any]()
         with contextlib.suppress(AttributeError, TypeError):  # It did not load, or cannot be referred to.
-            instances[0] = self._handler and self._handler.entry.target
-        self._handler = None
+            instances[0] = self._handler.target
+        del self._handler
         leftovers.take_apart(modules.modules if modules else [], *instances.values())
         leftovers.collect_soon()
 
     def _load_watched(self, threads: int) -> Outcome:
-        assert self._handler is not None
         self._state_before = SharedState(self._spec, self._source)
         outcome = self._handler.load(threads)
         if changed := self._put_state_back():

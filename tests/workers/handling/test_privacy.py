@@ -213,3 +213,19 @@ def test_a_load_leaves_the_servers_path_and_modules_as_they_were(server, deploy)
     ).answer()
     assert not any(entry.startswith(os.fspath(server.root / "tmp")) for entry in path)
     assert not {"handler", "helper"} & set(modules)
+
+
+@pytest.mark.parametrize("method", ["handle(self, rows, context)", "predict(self, batch)"])
+def test_a_handler_in_a_thread_is_finalized_while_its_module_is_whole(server, deploy, tmp_path, method):
+    source = f"""
+        NOTE = {str(tmp_path / "finalized")!r}
+
+        class Model:
+            def {method}: ...
+
+            def __del__(self):
+                open(NOTE, "w").close()
+    """
+    model = deploy(source, isolation="thread")
+    assert server.admin.delete(f"/models/{model.name}").status_code == 200
+    wait_for((tmp_path / "finalized").exists, "its __del__")

@@ -81,7 +81,7 @@ def serve(request):
 
 
 def report(optimizer):
-    optimizer._changed = True  # Whether or not it is news.
+    optimizer.changed = True  # Whether or not it is news.
     return optimizer.news()["optimizations"]
 
 

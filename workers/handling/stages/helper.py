@@ -9,15 +9,16 @@ import sys
 import time
 from collections.abc import Sequence
 from multiprocessing.connection import Connection
-from typing import IO, Any, NamedTuple
+from typing import IO, TYPE_CHECKING, Any, NamedTuple
 
 from workers.handling import diagnosis
-from workers.handling.executors.inline import OpenCall
-from workers.handling.executors.loaded import Loaded
 from workers.handling.stages import transfer
 from workers.handling.stages.stage import Prepare, Stage, Unfit
 from workers.messages import Request, Sample
 from workers.outcome import Fault
+
+if TYPE_CHECKING:
+    from workers.handling.handler import Handler
 
 DUMP_SIGNAL = signal.SIGUSR2  # Makes a helper write its stack and die.
 
@@ -38,23 +39,23 @@ class _Stop(BaseException):
     """Not an Exception, so that the handler lets it pass."""
 
 
-def main(loaded: Loaded, stage: Stage, link: Connection, memory: mmap.mmap, dumps: IO[bytes]) -> None:
+def main(handler: "Handler", stage: Stage, link: Connection, memory: mmap.mmap, dumps: IO[bytes]) -> None:
     faulthandler.enable(dumps)
     faulthandler.unregister(DUMP_SIGNAL)
     signal.signal(DUMP_SIGNAL, signal.SIG_DFL)
     faulthandler.register(DUMP_SIGNAL, dumps, chain=True)
-    _adapt_to_the_fork(loaded)
-    helper = _Helper(loaded, stage, memory)
+    _adapt_to_the_fork(handler)
+    helper = _Helper(handler, stage, memory)
     with contextlib.suppress(EOFError, ConnectionError):
         while True:
             link.send(helper.answer(link.recv()))
 
 
-def _adapt_to_the_fork(loaded: Loaded) -> None:
+def _adapt_to_the_fork(handler: "Handler") -> None:
     """Neither a GPU nor a pool of threads survives a fork, and every fork would draw the same numbers."""
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
-    loaded.context.system_properties.update(device="cpu", gpu_id=None)
-    loaded.optimizer.device = "cpu"
+    handler.context.system_properties.update(device="cpu", gpu_id=None)
+    handler.optimizer.device = "cpu"
     if numpy_random := sys.modules.get("numpy.random"):
         numpy_random.seed()
     if torch := sys.modules.get("torch"):
@@ -62,20 +63,20 @@ def _adapt_to_the_fork(loaded: Loaded) -> None:
         torch.set_num_threads(1)
         torch.cuda.is_available = lambda: False  # For handlers that choose their device on each call.
         for name in ("device", "map_location"):
-            if isinstance(device := getattr(loaded.target, "__dict__", {}).get(name), str | torch.device):
-                setattr(loaded.target, name, type(device)("cpu"))
+            if isinstance(device := getattr(handler.target, "__dict__", {}).get(name), str | torch.device):
+                setattr(handler.target, name, type(device)("cpu"))
 
 
 class _Helper:
     """It is also its handler's channel to the clients, which it cannot reach."""
 
-    def __init__(self, loaded: Loaded, stage: Stage, memory: mmap.mmap) -> None:
-        self._loaded, self._stage, self._memory = loaded, stage, memory
+    def __init__(self, handler: "Handler", stage: Stage, memory: mmap.mmap) -> None:
+        self._handler, self._stage, self._memory = handler, stage, memory
         self._answer: Answer = None
 
     def answer(self, requests: list[Request]) -> Answer:
-        self._answer, loaded = None, self._loaded
-        call = OpenCall(loaded, loaded.context, loaded.caller, requests, self)
+        self._answer = None
+        call = self._handler.open(requests, self)
         with contextlib.suppress(_Stop, Exception):  # The worker meets any error before the stage by itself.
             self._stage.run(call, self._prepare_and_stop)
         return self._answer
@@ -92,15 +93,15 @@ class _Helper:
         raise _Stop
 
     def _prepare(self, prepare: Prepare) -> Answer:
-        loaded, started = self._loaded, time.perf_counter()
-        loaded.samples()  # What came before the stage is recorded by the worker.
+        handler, started = self._handler, time.perf_counter()
+        handler.samples()  # What came before the stage is recorded by the worker.
         try:
             _, parted = self._stage.watch(prepare)
         except Exception as error:
-            return diagnosis.from_exception(error, loaded.spec, "cpu")
+            return diagnosis.from_exception(error, handler.spec, "cpu")
         if isinstance(parted, Unfit):
             return parted
-        rows = loaded.context.request_processor or ()
+        rows = handler.context.request_processor or ()
         responses = [(row.get_response_status_code(), row.get_response_headers()) for row in rows]
         stored = transfer.store(parted.arrays, self._memory)
-        return Prepared(parted.rest, stored, responses, loaded.samples(), time.perf_counter() - started)
+        return Prepared(parted.rest, stored, responses, handler.samples(), time.perf_counter() - started)

@@ -12,11 +12,11 @@ import threading
 from concurrent.futures import Future, wait
 from dataclasses import dataclass, field, replace
 from multiprocessing.connection import Connection
+from typing import TYPE_CHECKING
 
 from workers import clock
 from workers.failures import Failure
 from workers.handling import deaths, diagnosis
-from workers.handling.executors.loaded import Loaded
 from workers.handling.repeats import may_repeat
 from workers.handling.stages import helper, transfer
 from workers.handling.stages.fork_server import HelperForkServer, sockets_and_pipes
@@ -24,6 +24,9 @@ from workers.handling.stages.stage import Stage, Unfit
 from workers.logs import log
 from workers.messages import Request
 from workers.outcome import Fault, Remedy
+
+if TYPE_CHECKING:
+    from workers.handling.handler import Handler
 
 MIN_SHARE_S = 0.002  # Less work than this is not worth a further helper.
 IDLE_CHECK_S = 0.5  # How soon a helper that dies while idle is replaced.
@@ -53,15 +56,15 @@ class _HelperSlot:
 class Helpers:
     """Creating it forks, so do that before the worker has threads at work. Raises OSError."""
 
-    def __init__(self, loaded: Loaded, stage: Stage, count: int) -> None:
-        self._spec = loaded.spec
-        self._pinned = loaded.optimizer.on_cuda
+    def __init__(self, handler: "Handler", stage: Stage, count: int) -> None:
+        self._spec = handler.spec
+        self._pinned = handler.optimizer.on_cuda
         self._waiting: queue.SimpleQueue[Share | None] = queue.SimpleQueue()  # Bounded by the mode's depth.
         self._slots = slots = [_HelperSlot() for _ in range(count)]
         self._seconds_a_row = MIN_SHARE_S
         self._fork_server = HelperForkServer(
-            lambda at, link: helper.main(loaded, stage, Connection(link), slots[at].memory, slots[at].dumps),
-            withheld=sockets_and_pipes() - loaded.own_descriptors if loaded.own_descriptors else set(),
+            lambda at, link: helper.main(handler, stage, Connection(link), slots[at].memory, slots[at].dumps),
+            withheld=sockets_and_pipes() - handler.own_descriptors if handler.own_descriptors else set(),
         )
         self._all_done = threading.Barrier(count, self._fork_server.close)
         try:

@@ -2,14 +2,15 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from workers.handling.executors.inline import OpenCall
-from workers.handling.executors.loaded import Loaded
 from workers.handling.stages.plan import stage_of
 from workers.handling.stages.state import HandlerState
 from workers.handling.stages.transfer import Parted
 from workers.optimize.optimizer import is_ours
+
+if TYPE_CHECKING:
+    from workers.handling.handler import Handler, OpenCall
 
 Prepare = Callable[[], Any]  # Runs the stage for one call.
 
@@ -26,11 +27,11 @@ class Unfit(NamedTuple):
 
 
 class Stage:
-    def __init__(self, loaded: Loaded) -> None:
-        self.native = loaded.description.native
-        self._target = loaded.target
-        self.name = stage_of(loaded.description, self._target)
-        self.state = HandlerState(loaded.spec.model_dir, self._target, loaded.context, self.name)
+    def __init__(self, handler: "Handler") -> None:
+        self.native = handler.description.native
+        self._target = handler.target
+        self.name = stage_of(handler.description, self._target)
+        self.state = HandlerState(handler.spec.model_dir, self._target, handler.context, self.name)
         self.reached = self.native  # Whether the last call got as far as the stage.
         self._arguments: Any = None  # Those that `handle` passed, if it may go on to read them.
 
@@ -44,7 +45,7 @@ class Stage:
         except Exception as error:
             return value, Unfit.by(f"given the result of {self.name}, pickle", error)
 
-    def run(self, call: OpenCall, instead: Callable[[Prepare], Any]) -> Any:
+    def run(self, call: "OpenCall", instead: Callable[[Prepare], Any]) -> Any:
         """Run a call, with `instead(prepare)` in the place of its stage. That is called once at most."""
         if self.native:
             return call.run(instead(call.prepare))

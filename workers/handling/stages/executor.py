@@ -1,4 +1,4 @@
-"""Decide where each batch is prepared: in the helpers, or in the worker.
+"""Helpers prepare the next batches while the model runs one. Batches are answered in the order they came.
 
 No request is prepared twice unless the handler allows that. So the worker prepares its first batch itself and
 watches, and only a stage that was safe there goes to the helpers. Both sides go on watching.
@@ -6,25 +6,30 @@ watches, and only a stage that was safe there goes to the helpers. Both sides go
 
 import enum
 import itertools
+import queue
 import threading
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from workers import logs
 from workers.errors import InvalidModel
 from workers.failures import Failure
 from workers.handling.diagnosis import HANDLER_FAILED, Diagnosed
-from workers.handling.executors.inline import OpenCall
-from workers.handling.executors.loaded import Loaded
 from workers.handling.modes import conflict
 from workers.handling.repeats import REMEDY, may_repeat
 from workers.handling.stages.helper import Answer, Prepared
 from workers.handling.stages.helpers import Helpers, Share
 from workers.handling.stages.stage import Prepare, Stage, Unfit
 from workers.handling.stages.transfer import Parted
-from workers.logs import log
 from workers.messages import Reply, Request
-from workers.outcome import Fault, Outcome, Remedy
+from workers.optimize.optimizer import is_ours
+from workers.outcome import ENDS_WORKER, Call, Fault, Outcome, Remedy
+
+if TYPE_CHECKING:
+    from workers.handling.handler import Handler, OpenCall
 
 HELPERS = "preprocess helpers"
 FIRST_ANSWER_S = 30.0  # After this the worker prepares a batch itself, if helpers have never answered one.
@@ -38,14 +43,68 @@ class Trust(enum.Enum):
     DROPPED = enum.auto()  # The worker prepares every later batch.
 
 
-class Preparer:
-    """`submit` is called in the feeder's thread, and the rest in the model's."""
+class StagedExecutor:
+    def __init__(self, handler: "Handler") -> None:
+        self._handler = handler
+        self._preparer = _Preparer(handler)
+        # A user's results may be overwritten by the next batch, so those are encoded before it starts.
+        steps = (getattr(handler.target, name, type(handler.target)) for name in ("handle", "postprocess"))
+        self._encodes_apart = all(map(is_ours, steps))
 
-    def __init__(self, loaded: Loaded) -> None:
+    def serve(self, calls: Iterable[Call]) -> Fault | None:
+        taken: queue.SimpleQueue[tuple[Call, list[Share]] | None] = queue.SimpleQueue()
+
+        def feed() -> None:
+            for call in calls:
+                taken.put((call, self._preparer.submit(call.requests)))
+            taken.put(None)
+
+        threading.Thread(target=feed, name="feeder", daemon=True).start()
+        # Leaving waits for the earlier answers, so a fault is the oldest unanswered batch's.
+        with ThreadPoolExecutor(1, "encoder") as encoder:
+            for call, shares in iter(taken.get, None):
+                logs.current.tags["request"] = call.requests[0].id
+                outcome, unencoded = self._run_batch(call, shares)
+                if outcome.fault is not None and outcome.fault.remedy in ENDS_WORKER:
+                    return outcome.fault
+                encoder.submit(self._finish, call, outcome, unencoded)
+        return None
+
+    def _run_batch(self, call: Call, shares: list[Share]) -> tuple[Outcome, list[Any]]:
+        """Returns the outcome, and any results that have yet to be encoded into it."""
+        handler, answers, unencoded = self._handler, self._preparer.collect(shares), []
+        for answer in answers:
+            if isinstance(answer, Fault) and answer.remedy in ENDS_WORKER:
+                return Outcome(fault=answer), []
+        if len(call.departed()) == len(call.requests):
+            return Outcome(fault=Fault(Remedy.NONE, "Nobody waits for this batch any longer")), []
+        opened = handler.open(call.requests, call)
+        try:
+            results = self._preparer.run(opened, answers)
+            if self._encodes_apart and not isinstance(results, Fault):
+                results, unencoded = [], results
+            outcome = opened.encode(results)
+        except BaseException as error:
+            outcome = Outcome(fault=handler.diagnose(error))
+        self._preparer.review(call.requests, outcome)
+        opened.close(outcome)
+        recorded = (sample for each in answers if isinstance(each, Prepared) for sample in each.samples)
+        outcome.samples = [*recorded, *outcome.samples]
+        return outcome, unencoded
+
+    def _finish(self, call: Call, outcome: Outcome, unencoded: list[Any]) -> None:
+        outcome.results += map(self._handler.entry.encode, unencoded)
+        call.finish(outcome)
+
+
+class _Preparer:
+    """Decides where each batch is prepared. `submit` runs in the feeder's thread, the rest in the model's."""
+
+    def __init__(self, handler: "Handler") -> None:
         """Raises InvalidModel or OSError if helpers were asked for and cannot be had."""
-        self._stage = stage = Stage(loaded)
-        self._loaded = loaded
-        self._may_repeat = may_repeat(loaded.spec)
+        self._stage = stage = Stage(handler)
+        self._handler = handler
+        self._may_repeat = may_repeat(handler.spec)
         self._lock = threading.Lock()  # So that nothing is submitted to helpers that have been closed.
         self._trust = Trust.WATCHING
         self._first_failures = 0
@@ -54,29 +113,29 @@ class Preparer:
         try:
             if name := stage.state.unshareable():
                 other = f"the iterator or file {name} in {stage.name}"
-                raise conflict(loaded.spec, "preprocessWorkers", other, "each helper would use a copy of it")
-            self._helpers = Helpers(loaded, stage, loaded.description.preprocess_workers or 0)
-            loaded.optimizer.use(HELPERS)
+                raise conflict(handler.spec, "preprocessWorkers", other, "each helper would use a copy of it")
+            self._helpers = Helpers(handler, stage, handler.description.preprocess_workers or 0)
+            handler.optimizer.use(HELPERS)
         except (InvalidModel, OSError) as error:
-            if loaded.spec.preprocess_workers:
+            if handler.spec.preprocess_workers:
                 raise
             self._note_dropped(Unfit(str(error)))
 
     def submit(self, requests: list[Request]) -> list[Share]:
         """Nothing, if the worker is to prepare this batch."""
-        divisible = self._loaded.description.splits_batches and not self._in_envelopes(requests)
+        divisible = self._handler.description.splits_batches and not self._in_envelopes(requests)
         with self._lock:
             if self._trust in (Trust.WATCHING, Trust.DROPPED) or requests[0].alone:
                 return []
             return self._helpers.submit(requests, divisible=divisible)
 
     def collect(self, shares: list[Share]) -> list[Answer]:
-        timeout_s = self._loaded.spec.response_timeout_s
+        timeout_s = self._handler.spec.response_timeout_s
         if self._may_repeat and self._trust is Trust.UNPROVEN:  # Leave the worker time to prepare it.
             timeout_s = min(timeout_s / 2, FIRST_ANSWER_S)
         return self._helpers.collect(shares, timeout_s) if shares else []
 
-    def run(self, call: OpenCall, answers: list[Answer]) -> Any:
+    def run(self, call: "OpenCall", answers: list[Answer]) -> Any:
         is_stale = self._trust is Trust.DROPPED and self._may_repeat
         if answers and None not in answers and not is_stale:
             return self._stage.run(call, partial(self._from_helpers, answers))
@@ -94,7 +153,7 @@ class Preparer:
 
     def _in_envelopes(self, requests: list[Request]) -> bool:
         """Around TorchServe's form an envelope decides what the rows are, and needs the whole batch."""
-        named = self._loaded.spec.envelope or any(request.envelope for request in requests)
+        named = self._handler.spec.envelope or any(request.envelope for request in requests)
         return bool(named) and not self._stage.native
 
     def _in_the_worker(self, prepare: Prepare) -> Any:
@@ -142,7 +201,7 @@ class Preparer:
             values = [Parted(each.rest, self._placed(each.arrays)).joined() for each in answers]
         except Exception as error:
             return Unfit.by("using a helper's result", error)
-        rows = self._loaded.context.request_processor or ()
+        rows = self._handler.context.request_processor or ()
         responses = (response for each in answers for response in each.responses)
         for row, (status, headers) in zip(rows, responses, strict=True):
             if status != 200:
@@ -168,10 +227,10 @@ class Preparer:
 
     def _note_dropped(self, unfit: Unfit) -> None:
         self._trust = Trust.DROPPED
-        self._loaded.description = replace(self._loaded.description, preprocess_workers=0)
-        self._loaded.optimizer.drop(HELPERS, unfit.reason)
+        self._handler.description = replace(self._handler.description, preprocess_workers=0)
+        self._handler.optimizer.drop(HELPERS, unfit.reason)
         if unfit.detail:
-            log.warning("What went wrong with the helpers: %s", unfit.detail)
+            logs.log.warning("What went wrong with the helpers: %s", unfit.detail)
 
 
 def _not_run_again(unfit: Unfit) -> Fault:

@@ -1,25 +1,25 @@
 """Calls of an async handler overlap on one event loop, each with its own timeout."""
 
 import asyncio
-import copy
 import inspect
 import threading
 import traceback
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from relight.models import current_caller
 from workers import clock
 from workers.failures import describe_stack
 from workers.handling import diagnosis
-from workers.handling.executors.inline import InlineExecutor, OpenCall
-from workers.handling.executors.loaded import Loaded
 from workers.handling.loop import close_event_loop, event_loop
 from workers.handling.modes import MAX_ASYNC_CALLS
 from workers.messages import Reply
 from workers.outcome import ENDS_WORKER, Call, Fault, Interrupted, Outcome, Remedy
+
+if TYPE_CHECKING:
+    from workers.handling.handler import Handler, OpenCall
 
 MAX_UNSTOPPED_CALLS = 32  # That timed out and ignored their cancellation. Then the worker is rebuilt.
 # Timeouts one after another, with no sign of life between. Its engine has died, or its executor is full.
@@ -27,9 +27,9 @@ MAX_SILENT_ROUNDS = 3
 CLEAN_UP_S = 1.0  # For cancelled tasks, when the worker ends.
 
 
-class OverlappingExecutor(InlineExecutor):
-    def __init__(self, loaded: Loaded) -> None:
-        super().__init__(loaded)
+class OverlappingExecutor:
+    def __init__(self, handler: "Handler") -> None:
+        self.handler = handler
         self.loop = event_loop()
         self.loop.set_default_executor(ThreadPoolExecutor(MAX_ASYNC_CALLS))
         self.running: set[_RunningCall] = set()
@@ -38,15 +38,10 @@ class OverlappingExecutor(InlineExecutor):
         self._round_ended = 0.0
         self._fault: Fault | None = None
 
-    def results(self, call: OpenCall) -> Any:
-        """A warm-up sample has the loop to itself."""
-        return self.loop.run_until_complete(_results(call))
-
     def serve(self, calls: Iterable[Call]) -> Fault | None:
         # Each call gets a copy of the feeder's context variables, which must be those that the load set.
-        threading.Thread(
-            target=copy_context().run, args=[self._feed, calls], name="feeder", daemon=True
-        ).start()
+        variables = copy_context()
+        threading.Thread(target=variables.run, args=[self._feed, calls], name="feeder", daemon=True).start()
         self.loop.run_forever()
         if tasks := asyncio.all_tasks(self.loop):
             for task in tasks:
@@ -87,10 +82,9 @@ class _RunningCall:
     def __init__(self, executor: OverlappingExecutor, call: Call, received: float) -> None:
         self.answered = False
         self._executor = executor
-        self._loaded = loaded = executor.loaded
+        self._handler = executor.handler
         self._call = call
-        self._caller = copy.copy(loaded.caller)
-        self._open = OpenCall(loaded, copy.copy(loaded.context), self._caller, call.requests, self)
+        self._open = executor.handler.open(call.requests, self)
         # The server's clock ran while the loop was busy, and it takes a late timeout for a blocked loop.
         self._received = self._last_piece = received
         self._timer = executor.loop.call_later(self._remaining_s(), self._check_time)
@@ -106,17 +100,17 @@ class _RunningCall:
         return self._call.departed()
 
     async def _run(self) -> None:
-        current_caller.set(self._caller)
+        current_caller.set(self._open.caller)
         try:
-            outcome = self._open.encode(await _results(self._open))
+            outcome = self._open.encode(await awaited_results(self._open))
         except Interrupted:
             self._executor.stop(None)
             return
         except asyncio.CancelledError as error:  # Ours, or the handler's own, which spoils no other call.
             cancelled = RuntimeError("the call was cancelled").with_traceback(error.__traceback__)
-            outcome = Outcome(fault=self._loaded.diagnose(cancelled))
+            outcome = Outcome(fault=self._handler.diagnose(cancelled))
         except BaseException as error:
-            outcome = Outcome(fault=self._loaded.diagnose(error))
+            outcome = Outcome(fault=self._handler.diagnose(error))
         finally:
             self._executor.running.discard(self)
         if not self.answered:
@@ -134,20 +128,20 @@ class _RunningCall:
             self._call.finish(self._open.close(outcome))
 
     def _remaining_s(self) -> float:
-        return self._last_piece + self._loaded.spec.response_timeout_s - clock.now()
+        return self._last_piece + self._handler.spec.response_timeout_s - clock.now()
 
     def _check_time(self) -> None:
         if (remaining_s := self._remaining_s()) > 0:
             self._timer = self._executor.loop.call_later(remaining_s, self._check_time)
             return
-        spec = self._loaded.spec
+        spec = self._handler.spec
         location, stack = describe_stack(list(_awaiting(self._task.get_coro())), spec.model_dir)
         remedy = self._executor.remedy_for_timeout(self._received)
         self._answer(Outcome(fault=diagnosis.from_timeout(spec, remedy, "no answer", location, stack)))
         self._task.cancel()
 
 
-async def _results(call: OpenCall) -> Any:
+async def awaited_results(call: "OpenCall") -> Any:
     results = call.run(call.prepare())
     return await results if inspect.isawaitable(results) else results
 
