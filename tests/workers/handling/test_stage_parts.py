@@ -130,10 +130,20 @@ def test_only_a_write_to_what_the_stage_reads_outdates_the_helpers():
 
 def test_a_write_inside_a_tensor_an_array_or_the_rows_is_seen():
     state, rows = HandlerState(Path("/nowhere"), handler := Stateful(), object(), "preprocess"), [{}]
-    assert state.watch(lambda: handler.sums.add_(1), rows)[1] == "self.sums"
-    assert state.watch(lambda: handler.counts.fill(1), rows)[1] == "self.counts"
-    assert state.watch(lambda: rows[0].update(seen=True), rows)[1] == "its argument"
-    assert state.watch(lambda: 7, rows) == (7, "")
+    for write, name in (
+        (lambda: handler.sums.add_(1), "self.sums"),
+        (lambda: handler.counts.fill(1), "self.counts"),
+        (lambda: rows[0].update(seen=True), "its argument"),
+    ):
+        state.watch(write, rows)
+        assert state.written == name
+    assert (state.watch(lambda: 7, rows), state.written) == (7, "")
+
+
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+def test_a_nested_tensor_goes_by_pickle():
+    parted = Parted.of(torch.nested.nested_tensor([torch.ones(1), torch.ones(2)]))
+    assert (parted.arrays, [len(each) for each in parted.joined().unbind()]) == ([], [1, 2])
 
 
 @pytest.mark.parametrize("room", [transfer.SHARED_BYTES, 100])

@@ -231,6 +231,22 @@ def test_a_write_that_only_a_later_request_makes_is_neither_lost_nor_repeated(de
     assert model.describe()["handler"]["preprocessWorkers"] == 0
 
 
+def test_a_write_just_before_a_refusal_is_not_left_in_a_helper(deploy):
+    model = deploy(with_preprocess("data[0]['body']['n'] < 2 or self.notes.update(n=1)"), preprocessWorkers=1)
+    assert [model.answer(n=n)["n"] for n in range(2)] == [0, 1]
+    assert "writes to self.notes" in error_of(model.ask(n=2, pre="refuse"), 503)
+    assert prepared_by(response := model.ask(n=3)) == response.json()["pid"]
+
+
+def test_a_result_that_a_helper_cannot_pass_on_is_not_prepared_again(deploy, tmp_path):
+    source = counting(tmp_path / "seen", "data[0]['body']['shape'] = torch.empty(2, device='meta')")
+    model = deploy(source, preprocessWorkers=1)
+    responses = [model.ask(n=n) for n in range(3)]
+    assert "passing the result of preprocess" in error_of(responses[1], 503)
+    assert prepared_by(responses[2]) == responses[2].json()["pid"]
+    assert (tmp_path / "seen").read_text().split() == list("012")
+
+
 def test_helpers_that_never_work_cost_three_requests_and_repeat_none(deploy, tmp_path):
     model = deploy(counting(tmp_path / "seen", "assert os.getpid() == self.pid"), preprocessWorkers=1)
     assert [model.ask(n=n).status_code for n in range(5)] == [200, 503, 503, 503, 200]

@@ -98,10 +98,13 @@ class _Helper:
         try:
             _, parted = self._stage.watch(prepare)
         except Exception as error:
-            return diagnosis.from_exception(error, handler.spec, "cpu")
+            return self._stage.lost_write() or diagnosis.from_exception(error, handler.spec, "cpu")
         if isinstance(parted, Unfit):
             return parted
         rows = handler.context.request_processor or ()
         responses = [(row.get_response_status_code(), row.get_response_headers()) for row in rows]
-        stored = transfer.store(parted.arrays, self._memory)
+        try:
+            stored = transfer.store(parted.arrays, self._memory)
+        except Exception as error:  # With no answer at all, the worker would run the stage again.
+            return Unfit.by(f"passing the result of {self._stage.name}", error)
         return Prepared(parted.rest, stored, responses, handler.samples(), time.perf_counter() - started)

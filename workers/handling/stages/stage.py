@@ -37,13 +37,19 @@ class Stage:
 
     def watch(self, prepare: Prepare) -> tuple[Any, Parted | Unfit]:
         """Run the stage. Return its result, and also that pickled, or why a helper could not give it."""
-        value, name = self.state.watch(prepare, self._arguments)
-        if name:
-            return value, Unfit(f"{self.name} writes to {name}, which the rest of the handler would not see")
+        value = self.state.watch(prepare, self._arguments)
+        if unfit := self.lost_write():
+            return value, unfit
         try:
             return value, Parted.of(value)
         except Exception as error:
             return value, Unfit.by(f"given the result of {self.name}, pickle", error)
+
+    def lost_write(self) -> Unfit | None:
+        """What the stage wrote to when it was last watched, whether it then returned or raised."""
+        if name := self.state.written:
+            return Unfit(f"{self.name} writes to {name}, which the rest of the handler would not see")
+        return None
 
     def run(self, call: "OpenCall", instead: Callable[[Prepare], Any]) -> Any:
         """Run a call, with `instead(prepare)` in the place of its stage. That is called once at most."""

@@ -23,16 +23,19 @@ class HandlerState:
         self._modules = {name: module for name, module in sys.modules.items() if _is_in(model_dir, module)}
         self._names_read = self._names_used_by(stage)
         self._at_fork = self._snapshot(only_read=True)
+        self.written = ""  # The name of something that the stage wrote to when it was last watched.
 
     def unshareable(self) -> str:
         """The name of an iterator or an open file that the stage uses. Using one changes it unseen."""
         return next((name for name, (value, _) in self._at_fork.items() if isinstance(value, Iterator)), "")
 
-    def watch(self, prepare: Callable[[], Any], arguments: Any) -> tuple[Any, str]:
-        """Run the stage. Return its result, and the name of something that it wrote to, or nothing."""
+    def watch(self, prepare: Callable[[], Any], arguments: Any) -> Any:
+        """Run the stage and return its result. `written` is set even if it raises."""
         before = self._snapshot(arguments)
-        value = prepare()
-        return value, _difference(before, self._snapshot(arguments), self._context)
+        try:
+            return prepare()
+        finally:
+            self.written = _difference(before, self._snapshot(arguments), self._context)
 
     def changed_since_fork(self) -> str:
         """The name of something that the stage reads and the worker has written to, or nothing."""
@@ -55,7 +58,7 @@ class HandlerState:
     def _parts(self, name: str, value: Any, only_read: bool) -> Iterator[tuple[str, Any]]:
         if isinstance(value, dict | list | tuple | set | deque):
             if len(value) <= MAX_WATCHED_ITEMS:
-                items = [*value, *value.values()] if isinstance(value, dict) else value
+                items = [*value, *value.values()] if isinstance(value, dict) else [*value]
                 yield from ((f"{name}[{index}]", item) for index, item in enumerate(items))
         elif value is self._handler or value is self._context or self._is_own(value):
             for key, part in list(getattr(value, "__dict__", {}).items()):

@@ -84,7 +84,8 @@ class _Pickler(pickle.Pickler):
         if self._numpy and type(value) is self._numpy.ndarray:
             apart = value.dtype.kind in "biufc" and value.nbytes >= MIN_SHARED_ARRAY_BYTES
         elif self._torch and type(value) is self._torch.Tensor:
-            apart = value.layout is self._torch.strided and not (value.requires_grad or value.is_quantized)
+            is_special = value.requires_grad or value.is_quantized or value.is_nested
+            apart = value.layout is self._torch.strided and not is_special
         else:
             apart = False
         if not apart:
