@@ -76,13 +76,10 @@ def _handlers_part(stack: list[traceback.FrameSummary], model_dir: Path) -> trac
     """Without the frames that lead up to the handler, or that import it: they are the same every time."""
     start = 0
     for index, frame in enumerate(stack):
-        if frame.filename.startswith(_CALLERS):
+        file = frame.filename
+        if file.startswith(_CALLERS):
             start = index + 1
-        elif (
-            start
-            and not frame.filename.startswith(_HIDDEN)
-            and Path(frame.filename).is_relative_to(model_dir)
-        ):
+        elif start and not file.startswith(_HIDDEN) and Path(file).is_relative_to(model_dir):
             break  # Any frame of ours below this one was called by the handler.
     kept = [frame for frame in stack[start:] if not frame.filename.startswith(_HIDDEN)]
     return traceback.StackSummary.from_list(kept if start else kept or stack)

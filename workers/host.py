@@ -67,7 +67,7 @@ def available_memory(cgroup: Path = _CGROUP) -> int:
         (cgroup / "memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file")
     )
     available: int = psutil.virtual_memory().available
-    for folder, limit_file, usage_file, idle_field in groups if LINUX else ():
+    for folder, limit_file, usage_file, idle_field in groups:
         limit, usage, stat = (_read(folder / name) for name in (limit_file, usage_file, "memory.stat"))
         if limit and usage and limit[0].isdigit():  # Unlimited is "max".
             # The usage counts cached files, which the kernel drops when it needs the room.
@@ -78,7 +78,7 @@ def available_memory(cgroup: Path = _CGROUP) -> int:
 
 def oom_kills() -> int | None:
     """How often the kernel has killed for memory in our control group, where it says."""
-    words = _read(_own_cgroups(_CGROUP)[0] / "memory.events") if LINUX else []
+    words = _read(_own_cgroups(_CGROUP)[0] / "memory.events")
     return int(words[words.index("oom_kill") + 1]) if "oom_kill" in words else None
 
 
@@ -115,7 +115,7 @@ def mapped_files() -> list[range]:
 
 def memory_given_back(pid: int) -> int:
     """How far a process is below its peak, in bytes, where the system says."""
-    fields = dict(itertools.pairwise(_read(Path(f"/proc/{pid}/status")) if LINUX else []))
+    fields = dict(itertools.pairwise(_read(Path(f"/proc/{pid}/status"))))
     return 1024 * (int(fields.get("VmHWM:", 0)) - int(fields.get("VmRSS:", 0)))
 
 
@@ -132,12 +132,11 @@ def count_gpus() -> int:
     probe = subprocess.run(
         [sys.executable, "-P", "-c", _GPU_PROBE], capture_output=True, text=True, timeout=300
     )
-    if probe.returncode:
-        cause = probe.stderr.strip().rpartition("\n")[2] or f"the probe ended with status {probe.returncode}"
-        log.warning(
-            "This machine has a GPU driver, but torch cannot use it, so models get the CPU: %s", cause
-        )
-    return 0 if probe.returncode else int(probe.stdout.split()[-1])
+    if probe.returncode == 0:
+        return int(probe.stdout.split()[-1])
+    cause = probe.stderr.strip().rpartition("\n")[2] or f"the probe ended with status {probe.returncode}"
+    log.warning("This machine has a GPU driver, but torch cannot use it, so models get the CPU: %s", cause)
+    return 0
 
 
 def has_mps() -> bool:
@@ -182,8 +181,7 @@ class Activity(NamedTuple):
 
 def thread_activity(native_id: int) -> Activity | None:
     """What a thread of any process is doing, where the system says."""
-    words = _read(Path(f"/proc/{native_id}/status")) if LINUX else []
-    fields = dict(itertools.pairwise(words))
+    fields = dict(itertools.pairwise(_read(Path(f"/proc/{native_id}/status"))))
     blocked = int(fields.get("voluntary_ctxt_switches:", 0))
     return Activity(fields["State:"] == "R", blocked) if blocked else None
 
@@ -231,7 +229,8 @@ def _own_cgroups(root: Path) -> list[Path]:
 
 
 def _read(path: Path) -> list[str]:
+    """The words of one of Linux's own files, or none."""
     try:
-        return path.read_text().split()
+        return path.read_text().split() if LINUX else []
     except OSError:
         return []

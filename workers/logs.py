@@ -1,6 +1,5 @@
 """Tags for log records, and a handler's printed text as log records."""
 
-import abc
 import logging
 import threading
 from typing import TypedDict
@@ -17,10 +16,12 @@ class Tags(TypedDict, total=False):
     request: str  # The first of its batch.
 
 
-class Lines(abc.ABC):
+class LineLog:
     """Gathers text and logs each line as it is completed."""
 
-    _partial = ""
+    def __init__(self, level: int) -> None:
+        self._level = level
+        self._partial = ""
 
     def write(self, text: str) -> None:
         *lines, self._partial = (self._partial + text).split("\n")
@@ -32,14 +33,6 @@ class Lines(abc.ABC):
     def flush(self) -> None:
         line, self._partial = self._partial, ""
         self._log(line)
-
-    @abc.abstractmethod
-    def _log(self, line: str) -> None: ...
-
-
-class LineLog(Lines):
-    def __init__(self, level: int) -> None:
-        self._level = level
 
     def _log(self, line: str) -> None:
         if shown := visible(line):

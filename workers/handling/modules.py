@@ -7,6 +7,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from importlib.machinery import EXTENSION_SUFFIXES, ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
 from types import CodeType, ModuleType
@@ -41,24 +42,22 @@ def is_private(module: ModuleType) -> bool:
     return getattr(module, "__file__", None) is None or isinstance(module.__loader__, _Loader)
 
 
-class OwnFinder:
+@dataclass(eq=False)
+class _OwnFinder:
     """Imports the named modules from the archive, always from their source and with these builtins."""
 
-    def __init__(
-        self, model_dir: Path, names: frozenset[str], scope: Mapping[str, Any] | None = None
-    ) -> None:
-        self._model_dir = model_dir
-        self._names = names
-        self._scope = scope
+    model_dir: Path
+    names: frozenset[str]
+    scope: Mapping[str, Any] | None = None
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        if name.partition(".")[0] not in self._names:
+        if name.partition(".")[0] not in self.names:
             return None
-        spec = PathFinder.find_spec(name, path or [os.fspath(self._model_dir)])
+        spec = PathFinder.find_spec(name, path or [os.fspath(self.model_dir)])
         if spec is not None and isinstance(spec.loader, SourceFileLoader):
-            spec.loader = _Loader(name, spec.loader.path, self._scope)
+            spec.loader = _Loader(name, spec.loader.path, self.scope)
         return spec
 
 
@@ -79,7 +78,7 @@ class _Loader(SourceFileLoader):
 
 def import_from_archive(model_dir: Path, names: frozenset[str]) -> None:
     """In a child: from now on these names mean the archive's modules, even where we have the same name."""
-    sys.meta_path.insert(0, OwnFinder(model_dir, names))
+    sys.meta_path.insert(0, _OwnFinder(model_dir, names))
     if (shadowed := names & _OUR_PACKAGES) and not model_dir.samefile(_OUR_ROOT):
         builtins.__import__ = _ShadowedPackages(model_dir, shadowed).import_
 
@@ -162,7 +161,7 @@ class PrivateModules:
         self._names = names
         self._take_lock = take_lock
         self._modules: dict[str, ModuleType] = {}
-        self._finder = OwnFinder(model_dir, names, {**vars(builtins), "__import__": self._import})
+        self._finder = _OwnFinder(model_dir, names, {**vars(builtins), "__import__": self._import})
         self._lock = threading.Lock()
         self._path_before: list[str] | None = None  # Not None while shown.
 

@@ -53,6 +53,5 @@ def _is_safe(top: FrameType, own_folder: str) -> bool:
         frame = frame.f_back
     if top.f_code is threading.Condition.wait.__code__:  # Queues and events sleep here, inside a `try`.
         return "waiter.acquire(" in linecache.getline(top.f_code.co_filename, top.f_lineno or 0)
-    return top.f_code.co_filename.startswith(own_folder) or f"{top.f_globals.get('__name__')}.".startswith(
-        _COMPUTING
-    )
+    module = f"{top.f_globals.get('__name__')}."
+    return top.f_code.co_filename.startswith(own_folder) or module.startswith(_COMPUTING)

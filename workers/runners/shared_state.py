@@ -24,14 +24,8 @@ from workers.spec import ModelSpec
 # Unseeded, torch's generator has 64 random bits. A seed that a person chose is far smaller.
 _LARGEST_CHOSEN_SEED = 2**40
 _MAX_BLOCKS_DRAWN = 1000  # Of 624 words, from Python's generator. A state that is further off was seeded.
-_LIBRARY_VARIABLES = (
-    "TORCH",
-    "PYTORCH",
-    "TRITON",
-    "CUDA_MODULE",
-    "KMP_",
-    "ORT_",
-)  # They set these on first use.
+# Libraries set these on first use.
+_LIBRARY_VARIABLES = ("TORCH", "PYTORCH", "TRITON", "CUDA_MODULE", "KMP_", "ORT_")
 _PLAIN = (bool, int, float, str, type(None))
 _ABSENT = object()
 
@@ -59,20 +53,14 @@ class _Switch(NamedTuple):
 
 def _functions(setter: str, getter: str, default: object) -> _Switch:
     get, put = attrgetter(getter), attrgetter(setter.partition(".")[2])
-    return _Switch(
-        setter, lambda library: get(library)(), lambda library, value: put(library)(value), default
-    )
+    return _Switch(setter, lambda root: get(root)(), lambda root, value: put(root)(value), default)
 
 
 def _attribute(name: str, default: object) -> _Switch:
     path = name.partition(".")[2]
     owner, _, last = path.rpartition(".")
-    return _Switch(
-        name,
-        attrgetter(path),
-        lambda library, value: setattr(attrgetter(owner)(library), last, value),
-        default,
-    )
+    owner_in = attrgetter(owner)
+    return _Switch(name, attrgetter(path), lambda root, value: setattr(owner_in(root), last, value), default)
 
 
 # A generator is seeded anew from the system, since its old state would give other models some numbers twice.
@@ -164,13 +152,10 @@ class SharedState:
             now = dict(vars(owner))
             for name in before | now:
                 old, new = before.get(name, _ABSENT), now.get(name, _ABSENT)
-                if new is not old and not self._is_expected(f"{label}.{name}", old, new):
-                    undo = (
-                        partial(delattr, owner, name)
-                        if old is _ABSENT
-                        else partial(setattr, owner, name, old)
-                    )
-                    yield f"{label}.{name}", undo
+                if new is old or self._is_expected(f"{label}.{name}", old, new):
+                    continue
+                undo = partial(delattr, owner, name) if old is _ABSENT else partial(setattr, owner, name, old)
+                yield f"{label}.{name}", undo
 
     def _is_expected(self, name: str, old: object, new: object) -> bool:
         """Whether the change is a library's own doing, as when it fills a cache or imports a part late."""
@@ -183,10 +168,9 @@ class SharedState:
         if isinstance(new, _PLAIN):
             return new == old
         # Importing torch's compiler, or making an optimizer, wraps some of torch's functions.
-        wraps = (
-            inspect.isfunction(new) and inspect.isfunction(old) and inspect.unwrap(new) is inspect.unwrap(old)
-        )
-        return wraps or old is _ABSENT
+        if inspect.isfunction(new) and inspect.isfunction(old):
+            return inspect.unwrap(new) is inspect.unwrap(old)
+        return old is _ABSENT
 
 
 def _import_libraries(source: ScannedCode) -> None:

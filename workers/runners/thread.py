@@ -101,7 +101,9 @@ class ThreadRunner:
                 with contextlib.suppress(FileNotFoundError):  # It was removed, so there is no way back.
                     undo.callback(os.chdir, os.getcwd())
             os.chdir(self._spec.model_dir)
-            undo.enter_context(_root_logger_kept())
+            root = logging.getLogger()  # Other models log through it too.
+            undo.callback(setattr, root, "handlers", list(root.handlers))
+            undo.callback(root.setLevel, root.level)
             undo.callback(setattr, sys, "argv", sys.argv)
             sys.argv = sys.argv[:1]  # The server's arguments would reach a handler's `parse_args`.
             undo.callback(self._modules.hide)
@@ -232,18 +234,6 @@ class ThreadRunner:
 
     def _thread_only(self, error: BaseException) -> str:
         return rules.thread_only_reason(error, self._spec, self._source) if self._may_move else ""
-
-
-@contextlib.contextmanager
-def _root_logger_kept() -> Iterator[None]:
-    """Other models log through the root logger too, so what a load does to it is undone."""
-    root = logging.getLogger()
-    handlers, level = list(root.handlers), root.level
-    try:
-        yield
-    finally:
-        root.handlers = handlers
-        root.setLevel(level)
 
 
 @functools.cache

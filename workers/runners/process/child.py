@@ -12,6 +12,7 @@ import site
 import socket
 import sys
 import threading
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from multiprocessing.connection import Connection
@@ -22,9 +23,9 @@ from workers.failures import Failure
 from workers.handling.handler import Handler
 from workers.handling.modules import import_from_archive
 from workers.handling.native.calls import ServerConnection
+from workers.messages import Reply, Request
 from workers.outcome import Fault, Outcome, Remedy
 from workers.runners.process import output
-from workers.runners.process.channels import ChildChannel, receive_calls
 from workers.spec import ModelSpec
 
 DUMP_SIGNAL = signal.SIGUSR2  # Makes a child write its stack and die.
@@ -114,7 +115,7 @@ def _serve(link: wire.Link, connection: ServerConnection) -> None:
     if setup.uses_torch:
         importlib.import_module("torch.multiprocessing")
     handler = Handler(setup.spec, setup.device, connection)
-    channel = ChildChannel(link)
+    channel = _Channel(link)
     link.send(wire.OUTCOME, wire.pack_outcome(Outcome()))
     while True:
         match link.receive():
@@ -127,7 +128,7 @@ def _serve(link: wire.Link, connection: ServerConnection) -> None:
                 outcome = handler.run(requests, channel, threads)
             case (wire.SERVE, threads):
                 logs.current.tags = {}
-                outcome = handler.serve(receive_calls(link), threads)
+                outcome = handler.serve(_receive_calls(link), threads)
         link.send(wire.OUTCOME, wire.pack_outcome(outcome))
 
 
@@ -159,3 +160,53 @@ def _add_search_paths(spec: ModelSpec, folders: tuple[Path, ...]) -> None:
     sys.path[position:position] = map(os.fspath, folders)
     for folder in set(folders) & set(spec.site_dirs):
         site.addsitedir(os.fspath(folder))  # For its .pth files.
+
+
+class _Channel:
+    """The way to the clients of a plain call. It asks who has left, so that all ranks can hear the same."""
+
+    key = 0
+
+    def __init__(self, link: wire.Link) -> None:
+        self._link = link
+
+    def send(self, pieces: Mapping[int, Reply | Fault]) -> None:
+        self._link.send(wire.PIECES, self.key, {i: wire.pack_result(piece) for i, piece in pieces.items()})
+
+    def departed(self) -> list[int]:
+        self._link.send(wire.DEPARTED)
+        return list(self._link.receive()[1])
+
+
+class _Call(_Channel):
+    """One of several calls in flight. The server tells it who has left."""
+
+    def __init__(self, link: wire.Link, key: int, requests: list[Request], running: dict[int, "_Call"]):
+        super().__init__(link)
+        self.key, self.requests = key, requests
+        self.left: list[int] = []
+        self.on_departure: Callable[[], object] = lambda: None
+        self._running = running
+
+    def departed(self) -> list[int]:
+        return self.left
+
+    def finish(self, outcome: Outcome) -> None:
+        del self._running[self.key]
+        self._link.send(wire.FINISHED, self.key, wire.pack_outcome(outcome))
+
+    def watch(self, on_departure: Callable[[], object]) -> None:
+        self.on_departure = on_departure
+
+
+def _receive_calls(link: wire.Link) -> Iterator[_Call]:
+    running: dict[int, _Call] = {}
+    with contextlib.suppress(EOFError, OSError):  # The server has closed the link.
+        while (message := link.receive())[0] != wire.END:
+            kind, key, content = message
+            if kind == wire.BATCH:
+                running[key] = _Call(link, key, list(map(wire.unpack_request, content)), running)
+                yield running[key]
+            elif call := running.get(key):
+                call.left = content
+                call.on_departure()

@@ -93,17 +93,10 @@ class Launcher:
             self._end()
         if self._running is None:
             ours, theirs = socket.socketpair()
+            arguments = json.dumps(self._path), str(theirs.fileno()), self._method
             with theirs:
                 process = subprocess.Popen(
-                    [
-                        sys.executable,
-                        "-P",
-                        "-c",
-                        _BOOT,
-                        json.dumps(self._path),
-                        str(theirs.fileno()),
-                        self._method,
-                    ],
+                    [sys.executable, "-P", "-c", _BOOT, *arguments],
                     stdin=subprocess.DEVNULL,
                     stdout=subprocess.DEVNULL,
                     pass_fds=[theirs.fileno()],

@@ -58,10 +58,11 @@ def redirect(pipe: int) -> None:
     logging.basicConfig(level=logging.INFO, format="%(message)s", handlers=[_Records()], force=True)
 
 
-class OutputLog(logs.Lines):
+class OutputLog(logs.LineLog):
     """In the server: log what comes out of that pipe."""
 
     def __init__(self, tags: logs.Tags) -> None:
+        super().__init__(logging.INFO)
         self._tags = tags
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
 
@@ -70,7 +71,7 @@ class OutputLog(logs.Lines):
 
     def _log(self, line: str) -> None:
         # A mark also starts a new record when the text before it never ended its line.
-        parts = [str(logging.INFO), "", *_MARKED.split(line)]
+        parts = [str(self._level), "", *_MARKED.split(line)]
         for level, request, text in zip(parts[::3], parts[1::3], parts[2::3], strict=True):
             if shown := logs.visible(text):
                 tags = self._tags | {"request": request} if request else self._tags

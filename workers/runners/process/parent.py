@@ -53,7 +53,6 @@ class ProcessRunner:
         self._lock = threading.Lock()  # Between `interrupt` and the end of the monitor.
         self._report: Callable[[str, str], None] | None = None
         self._dump = b""
-        self._disconnected = False
 
     @property
     def pids(self) -> list[int]:
@@ -73,9 +72,8 @@ class ProcessRunner:
             process = self._launcher.start([their_socket, their_calls, their_log, their_dumps, lifeline])
         self.pid = process.pid
         name = f"monitor-{self._tags.get('worker')}"
-        self._monitor = threading.Thread(
-            target=self._watch, args=(process, calls, log, dumps), name=name, daemon=True
-        )
+        watch = partial(self._watch, process, calls, log, dumps)
+        self._monitor = threading.Thread(target=watch, name=name, daemon=True)
         self._monitor.start()
         if self._report is not None:  # We were interrupted before there was a child to signal.
             return self._wait_for_death()
@@ -101,10 +99,27 @@ class ProcessRunner:
     def serve(self, calls: Iterable[Call], threads: int) -> Fault | None:
         running: dict[int, Call] = {}
         cancelled: SimpleQueue[int | None] = SimpleQueue()
+
+        def feed() -> None:
+            with contextlib.suppress(OSError):  # The child has died, which is reported below.
+                for call in calls:
+                    running[call.key] = call
+                    self._link.send(wire.BATCH, call.key, list(map(wire.pack_request, call.requests)))
+                    call.watch(partial(cancelled.put, call.key))
+                    if call.departed():
+                        cancelled.put(call.key)
+                self._link.send(wire.END)
+
+        def pass_on_cancellations() -> None:  # The event loop must not wait for room in the socket.
+            with contextlib.suppress(OSError):
+                while (key := cancelled.get()) is not None:
+                    if call := running.get(key):
+                        self._link.send(wire.DEPARTED, key, call.departed())
+
         try:
             self._link.send(wire.SERVE, threads)
-            for job in partial(self._feed, calls), self._pass_on_cancellations:
-                threading.Thread(target=job, args=[running, cancelled], name="feeder", daemon=True).start()
+            for job in feed, pass_on_cancellations:
+                threading.Thread(target=job, name="feeder", daemon=True).start()
             while (message := self._link.receive())[0] != wire.OUTCOME:
                 if message[0] == wire.FINISHED:
                     running.pop(message[1]).finish(wire.unpack_outcome(message[2]))
@@ -151,25 +166,6 @@ class ProcessRunner:
         else:
             self._link.send(wire.DEPARTED, channel.departed())
 
-    def _feed(
-        self, calls: Iterable[Call], running: dict[int, Call], cancelled: SimpleQueue[int | None]
-    ) -> None:
-        with contextlib.suppress(OSError):  # The child has died, which `serve` reports.
-            for call in calls:
-                running[call.key] = call
-                self._link.send(wire.BATCH, call.key, list(map(wire.pack_request, call.requests)))
-                call.watch(partial(cancelled.put, call.key))
-                if call.departed():
-                    cancelled.put(call.key)
-            self._link.send(wire.END)
-
-    def _pass_on_cancellations(self, running: dict[int, Call], cancelled: SimpleQueue[int | None]) -> None:
-        """It has a thread of its own, since the event loop must not wait for room in the socket."""
-        with contextlib.suppress(OSError):
-            while (key := cancelled.get()) is not None:
-                if call := running.get(key):
-                    self._link.send(wire.DEPARTED, key, call.departed())
-
     @staticmethod
     def _pipe(reader: contextlib.ExitStack, writer: contextlib.ExitStack) -> tuple[Connection, Connection]:
         ends = Pipe(duplex=False)
@@ -205,7 +201,7 @@ class ProcessRunner:
         dump = self._dump.decode(errors="replace")
         death = deaths.explain(process.exit_code, dump, self._setup.spec.model_dir, oom_killed=oom_killed)
         with self._lock:
-            self.death = disconnected() if self._disconnected or child.DISCONNECTED in self._dump else death
+            self.death = disconnected() if child.DISCONNECTED in self._dump else death
             self._send_report()
         self._link.hang_up()
         self._on_death()
@@ -214,7 +210,7 @@ class ProcessRunner:
         """Take the socket over which the child, or a fork of it, will call other models. False at the end."""
         sent, descriptors, _, _ = socket.recv_fds(calls, 1, 1)
         if sent and not descriptors:  # We have run out of them.
-            self._disconnected = True
+            self._dump += child.DISCONNECTED
             self.kill()
         for descriptor in descriptors:
             os.set_inheritable(descriptor, False)
