@@ -29,6 +29,7 @@ class _Graph:
     proven: bool = False  # Whether it has been checked on inputs other than those it was recorded with.
 
 
+@dataclass(eq=False)
 class Graphs:
     """Graphs of `function`. They are right only while the model is unchanged, which the caller checks.
 
@@ -36,20 +37,13 @@ class Graphs:
     independent rows, and is padded to a few sizes. `own_code` says that not all the code is a library's.
     """
 
-    def __init__(
-        self,
-        recorder: CudaRecorder,
-        function: Callable[[Any], Any],
-        compare: Callable[[Any, Any], None],
-        *,
-        pads: bool,
-        own_code: bool,
-    ) -> None:
-        self._recorder = recorder
-        self._function = function
-        self._compare = compare
-        self._pads = pads
-        self._own_code = own_code
+    recorder: CudaRecorder
+    function: Callable[[Any], Any]
+    compare: Callable[[Any, Any], None]
+    pads: bool
+    own_code: bool
+
+    def __post_init__(self) -> None:
         self._graphs: dict[Hashable, _Graph] = {}
         self._seen: set[Hashable] = set()
         self._too_large = math.inf  # Inputs of this many bytes run without a graph.
@@ -59,7 +53,7 @@ class Graphs:
         leaves, layout = pytree.tree_flatten(inputs)
         tensors = [each for each in leaves if isinstance(each, torch.Tensor)]
         counts = {len(each) if each.dim() else 0 for each in tensors}
-        rows = counts.pop() if self._pads and len(counts) == 1 else 0
+        rows = counts.pop() if self.pads and len(counts) == 1 else 0
         padded = rows and shapes.bucket(rows)
         autocast = torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda")
         key = (str(layout), autocast, *(_signature(each, padded) for each in leaves))
@@ -70,7 +64,7 @@ class Graphs:
 
     def clear(self) -> None:
         self._graphs.clear()
-        self._recorder.release()
+        self.recorder.release()
 
     def _should_record(self, key: Hashable, size: int) -> bool:
         if key not in self._seen:
@@ -87,7 +81,7 @@ class Graphs:
         proves = not graph.proven and not all(map(_holds, graph.inputs, tensors))
         output = _replay(graph, tensors, rows, padded)
         if proves or (rows < padded) not in graph.checked:
-            self._compare(output, self._function(copied(inputs)))
+            self.compare(output, self.function(copied(inputs)))
             graph.checked.add(rows < padded)
             graph.proven |= proves
             del graph  # Its memory can be released only once nothing refers to it.
@@ -99,14 +93,14 @@ class Graphs:
 
         def call() -> Any:
             # Libraries read values on the host to choose a kernel, but not while they are being recorded.
-            calls.append(Operations(fixed, refuse=self._own_code))
+            calls.append(Operations(fixed, refuse=self.own_code))
             own = map_tensors(lambda each: each, fixed)  # The function may change its dicts and lists.
             with calls[-1]:
-                return self._function(own)
+                return self.function(own)
 
         with torch.inference_mode():
             fixed = map_tensors(lambda each: _grown(each, padded), inputs)
-            recording = self._recorder.record(call)
+            recording = self.recorder.record(call)
         if calls[-1].obstacle:
             raise Unsafe(calls[-1].obstacle)
         return _Graph(tensors_in(fixed), recording, list(calls[-1].read.values()))
@@ -114,7 +108,7 @@ class Graphs:
     def _keep_to_budget(self) -> None:
         """Shared memory is freed only as a whole. The largest shape gains least, so it does not come back."""
         graphs = self._graphs.values()
-        if sum(each.recording.size + _bytes(each.inputs) for each in graphs) > self._recorder.budget:
+        if sum(each.recording.size + _bytes(each.inputs) for each in graphs) > self.recorder.budget:
             self._too_large = max(_bytes(each.inputs) for each in graphs)
             self.clear()
 

@@ -13,8 +13,7 @@ import torch
 
 from workers.optimize.checks import Judge, copied, map_tensors
 from workers.optimize.optimizer import Unsafe
-from workers.optimize.state import ModelState
-from workers.optimize.writes import WeightWrites
+from workers.optimize.state import ModelState, WeightWrites
 
 Run = Callable[[Any], Any]  # Runs the given model on a sample.
 Shared = dict[int, Any]  # By id, what a copy holds in place of a copy of that object.

@@ -17,7 +17,8 @@ from typing import Any
 import torch
 
 from workers import host
-from workers.optimize.optimizer import Optimizer
+from workers.optimize.optimizer import Optimizer, Unsafe
+from workers.optimize.state import is_dense
 
 SHARED_WEIGHTS = "shared weights"
 MIN_MODEL_BYTES = 16 * 2**20  # Less is nothing beside what a worker takes anyway.
@@ -42,14 +43,10 @@ def share_weights(model: Any, context: Any) -> None:
         optimizer.leave_out(SHARED_WEIGHTS, "the model has one worker")
         return
     try:
-        differing = _share(groups, Path(properties["weights_dir"]))
-    except (OSError, RuntimeError) as error:
+        if differing := _share(groups, Path(properties["weights_dir"])):
+            raise Unsafe(f"{differing} of its {len(groups)} tensors differ from another worker's")
+    except (OSError, RuntimeError, Unsafe) as error:
         optimizer.drop(SHARED_WEIGHTS, error)
-        return
-    if differing:
-        optimizer.drop(
-            SHARED_WEIGHTS, f"{differing} of its {len(groups)} tensors differ from another worker's"
-        )
     else:
         optimizer.use(SHARED_WEIGHTS)
 
@@ -57,12 +54,10 @@ def share_weights(model: Any, context: Any) -> None:
 def _by_storage(model: torch.nn.Module, mapped: Sequence[range]) -> list[Aliases]:
     groups: dict[int, Aliases] = {}
     for tensor in itertools.chain(model.parameters(), model.buffers()):
-        is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and not tensor.is_quantized
-        if is_plain and tensor.is_cpu and tensor.layout is torch.strided:
+        if is_dense(tensor) and tensor.is_cpu:
             storage = tensor.untyped_storage()
-            if storage.nbytes() >= MIN_TENSOR_BYTES and not any(
-                storage.data_ptr() in span for span in mapped
-            ):
+            is_mapped = any(storage.data_ptr() in span for span in mapped)
+            if storage.nbytes() >= MIN_TENSOR_BYTES and not is_mapped:
                 groups.setdefault(storage.data_ptr(), []).append(tensor)
     return list(groups.values())
 
