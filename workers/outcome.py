@@ -21,7 +21,6 @@ class Interrupted(BaseException):
 class Remedy(enum.Enum):
     NONE = enum.auto()  # Answer with the error and carry on.
     SPLIT = enum.auto()  # One request, or the size of the batch, may be to blame: run the halves, if allowed.
-    HALVE = SPLIT
     REPLACE = enum.auto()  # The worker is dead or cannot be trusted.
     REQUEUE = enum.auto()  # The worker had died before it saw the batch.
     MOVE = enum.auto()  # Only a thread fails this way: go to a process, and stay there.
