@@ -141,9 +141,11 @@ def test_a_write_inside_a_tensor_an_array_or_the_rows_is_seen():
 
 
 @pytest.mark.filterwarnings("ignore:.*nested tensors")
-def test_a_nested_tensor_goes_by_pickle():
-    parted = Parted.of(torch.nested.nested_tensor([torch.ones(1), torch.ones(2)]))
-    assert (parted.arrays, [len(each) for each in parted.joined().unbind()]) == ([], [1, 2])
+def test_a_nested_tensor_arrives_whole():
+    rest, arrays = Parted.of(torch.nested.nested_tensor([torch.ones(1), torch.ones(2)]))
+    with mmap.mmap(-1, 1000) as memory:
+        found = Parted(rest, transfer.fetch(transfer.store(arrays, memory), memory, pinned=False)).joined()
+    assert [each.tolist() for each in found.unbind()] == [[1], [1, 1]]
 
 
 @pytest.mark.parametrize("room", [transfer.SHARED_BYTES, 100])
