@@ -218,17 +218,17 @@ class ThreadRunner:
     def _lock_for_late_import(self) -> Iterator[None]:
         # A move costs the requests in hand, so another model's load is given time to finish.
         if not self._take_lock(LOCK_WAIT_S if may_repeat(self._spec) else self._spec.response_timeout_s / 2):
-            self.leave(rules.LATE_IMPORT)
+            self._leave(rules.LATE_IMPORT)
         try:
             yield
         finally:
             load_lock.release(self)
 
     def check_path(self, path: object) -> None:
-        if self._in_handler and isinstance(path, str | bytes) and not os.path.isabs(path):
-            self.leave(rules.RELATIVE_PATH)
+        if self._in_handler and isinstance(path, str | bytes | os.PathLike) and not os.path.isabs(path):
+            self._leave(rules.RELATIVE_PATH)
 
-    def leave(self, reason: str) -> None:
+    def _leave(self, reason: str) -> None:
         self._needs_process = reason
         raise rules.NeedsProcess(reason)
 
@@ -242,6 +242,6 @@ def _watch_relative_paths() -> None:
 
     def audit(event: str, args: tuple[Any, ...]) -> None:
         if event in ("open", "os.listdir", "os.scandir") and (runner := getattr(_serving, "runner", None)):
-            runner.check_path(os.fspath(args[0]) if isinstance(args[0], os.PathLike) else args[0])
+            runner.check_path(args[0])
 
     sys.addaudithook(audit)

@@ -8,7 +8,7 @@ import socket
 import threading
 import time
 from collections.abc import Callable, Iterable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection, wait
@@ -29,25 +29,20 @@ ORPHAN_CHECK_S = 0.05  # How often to look at a child whose launcher has died.
 MAX_DUMP_BYTES = 2**20
 
 
+@dataclass(eq=False)
 class ProcessRunner:
+    setup: child.Setup
+    launcher: Launcher
+    tags: Tags
+    on_death: Callable[[], None]
+    on_connection: Callable[[socket.socket], None]
+
     killable, shares_gil = True, False
 
-    def __init__(
-        self,
-        setup: child.Setup,
-        launcher: Launcher,
-        tags: Tags,
-        on_death: Callable[[], None],
-        on_connection: Callable[[socket.socket], None],
-    ) -> None:
-        self._on_connection = on_connection
+    def __post_init__(self) -> None:
         self.pid = 0
         self.asked_to_leave = False
         self.death: Fault | None = None
-        self._setup = setup
-        self._launcher = launcher
-        self._tags = tags
-        self._on_death = on_death
         self._resources = contextlib.ExitStack()
         self._monitor: threading.Thread | None = None
         self._lock = threading.Lock()  # Between `interrupt` and the end of the monitor.
@@ -69,15 +64,15 @@ class ProcessRunner:
             calls, their_calls = socket.socketpair()
             self._resources.enter_context(calls)
             theirs.enter_context(their_calls)
-            process = self._launcher.start([their_socket, their_calls, their_log, their_dumps, lifeline])
+            process = self.launcher.start([their_socket, their_calls, their_log, their_dumps, lifeline])
         self.pid = process.pid
-        name = f"monitor-{self._tags.get('worker')}"
+        name = f"monitor-{self.tags.get('worker')}"
         watch = partial(self._watch, process, calls, log, dumps)
         self._monitor = threading.Thread(target=watch, name=name, daemon=True)
         self._monitor.start()
         if self._report is not None:  # We were interrupted before there was a child to signal.
             return self._wait_for_death()
-        return self._ask(wire.SETUP, pickle.dumps(self._setup)).fault
+        return self._ask(wire.SETUP, pickle.dumps(self.setup)).fault
 
     def load(self, threads: int) -> Outcome:
         return self._ask(wire.LOAD, threads)
@@ -183,7 +178,7 @@ class ProcessRunner:
 
     def _watch(self, process: Child, calls: socket.socket, log: Connection, dumps: Connection) -> None:
         oom_kills = host.oom_kills()
-        output = OutputLog(self._tags)
+        output = OutputLog(self.tags)
         sinks: dict[Connection, Callable[[bytes], None]] = {log: output.feed, dumps: self._keep_dump}
         listening = [calls]
         while not process.has_ended():
@@ -199,12 +194,12 @@ class ProcessRunner:
         output.flush()
         oom_killed = None if oom_kills is None else host.oom_kills() != oom_kills
         dump = self._dump.decode(errors="replace")
-        death = deaths.explain(process.exit_code, dump, self._setup.spec.model_dir, oom_killed=oom_killed)
+        death = deaths.explain(process.exit_code, dump, self.setup.spec.model_dir, oom_killed=oom_killed)
         with self._lock:
             self.death = disconnected() if child.DISCONNECTED in self._dump else death
             self._send_report()
         self._link.hang_up()
-        self._on_death()
+        self.on_death()
 
     def _accept(self, calls: socket.socket) -> bool:
         """Take the socket over which the child, or a fork of it, will call other models. False at the end."""
@@ -217,7 +212,7 @@ class ProcessRunner:
             connection = socket.socket(fileno=descriptor)
             with contextlib.suppress(OSError):  # Its process has died already.
                 connection.send(b"!")
-            self._on_connection(connection)
+            self.on_connection(connection)
         return bool(sent)
 
     def _keep_dump(self, data: bytes) -> None:
