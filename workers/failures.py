@@ -16,7 +16,7 @@ MAX_TEXT_CHARS = 20_000  # Of a message or a traceback.
 OUR_HANDLERS = ("ts.torch_handler.", "workers.hub.")  # The modules of the built-in and hub handlers.
 _HANDLING = Path(__file__).with_name("handling")
 # Every call of a handler, and its load, passes through one of these.
-_CALLERS = tuple(str(_HANDLING / name) for name in ("handler.py", "overlapping.py", "stages"))
+_CALLERS = tuple(str(_HANDLING / name) for name in ("handler.py", "executors", "stages"))
 _HIDDEN = ("<frozen importlib", importlib.__file__, f"{_HANDLING}/")
 
 # A password or a query may hold an apostrophe, so only one that looks like a closing quote ends a URL.

@@ -1,7 +1,7 @@
 """Load a handler and call it. Thread and process workers both run this.
 
 `run` takes one batch at a time, which also serves for warm-up samples and the steps of continuous batching.
-`serve` takes several: on an event loop (`overlapping.py`), or with helpers that work ahead (`stages/`).
+`serve` takes several, through one of the `executors`: on an event loop, or with helpers that work ahead.
 """
 
 import copy
@@ -24,13 +24,13 @@ from workers.description import Description
 from workers.failures import Failure
 from workers.handling import diagnosis
 from workers.handling.current_gpu import CurrentGpu
+from workers.handling.executors.overlapping import OverlappingExecutor, awaited_results
+from workers.handling.executors.staged import StagedExecutor
 from workers.handling.loading import load_entry
 from workers.handling.loop import close_event_loop, event_loop
 from workers.handling.modes import choose_mode
 from workers.handling.modules import imported
 from workers.handling.native.calls import Caller, ServerConnection
-from workers.handling.overlapping import OverlappingExecutor, awaited_results
-from workers.handling.stages.executor import StagedExecutor
 from workers.handling.stages.fork_server import sockets_and_pipes
 from workers.handling.stages.plan import with_helpers
 from workers.messages import Reply, Request, Sample
