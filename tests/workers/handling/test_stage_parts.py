@@ -1,4 +1,6 @@
 import mmap
+import sys
+import types
 from pathlib import Path
 
 import numpy as np
@@ -138,6 +140,46 @@ def test_a_write_inside_a_tensor_an_array_or_the_rows_is_seen():
         state.watch(write, rows)
         assert state.written == name
     assert (state.watch(lambda: 7, rows), state.written) == (7, "")
+
+
+HIDDEN_STATE = """
+def make_counter():
+    count = 0
+    def counter():
+        nonlocal count
+        count += 1
+    return counter
+
+def with_a_default(seen=[], *, named={}):
+    return seen, named
+
+class Slotted:
+    __slots__ = ("count",)
+
+counter, slotted = make_counter(), Slotted()
+"""
+
+
+@pytest.mark.parametrize(
+    ("write", "name"),
+    [
+        ("counter()", "counter.count"),
+        ("with_a_default()[0].append(1)", "with_a_default.defaults"),
+        ("with_a_default()[1].update(a=1)", "with_a_default.named"),
+        ("counter.calls = 1", "counter.calls"),
+        ("slotted.count = 1", "slotted.count"),
+    ],
+)
+def test_a_write_to_a_closure_a_default_or_a_slot_is_seen(write, name, tmp_path, monkeypatch):
+    module = types.ModuleType("hiding")
+    module.__file__ = str(tmp_path / "hiding.py")
+    exec(HIDDEN_STATE, vars(module))
+    monkeypatch.setitem(sys.modules, "hiding", module)
+    state = HandlerState(tmp_path, Stateful(), object(), "preprocess")
+    state.watch(module.with_a_default, [])
+    assert state.written == ""
+    state.watch(lambda: exec(write, vars(module)), [])
+    assert state.written == f"hiding.{name}"
 
 
 @pytest.mark.filterwarnings("ignore:.*nested tensors")

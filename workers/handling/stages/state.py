@@ -1,5 +1,6 @@
 """A helper has its own copy of the handler. This finds the writes that would make the copies differ."""
 
+import contextlib
 import inspect
 import sys
 import types
@@ -16,7 +17,7 @@ Snapshot = dict[str, tuple[Any, object]]
 
 
 class HandlerState:
-    """Looks through containers, and through the objects, classes and globals of the model's own files."""
+    """Looks into containers, and into the objects, classes, functions and globals of the model's files."""
 
     def __init__(self, model_dir: Path, handler: Any, context: Any, stage: str) -> None:
         self._handler, self._context = handler, context
@@ -60,8 +61,10 @@ class HandlerState:
             if len(value) <= MAX_WATCHED_ITEMS:
                 items = [*value, *value.values()] if isinstance(value, dict) else [*value]
                 yield from ((f"{name}[{index}]", item) for index, item in enumerate(items))
+        elif inspect.isfunction(value) and value.__module__ in self._modules:
+            yield from ((f"{name}.{key}", part) for key, part in _kept_by(value).items())
         elif value is self._handler or value is self._context or self._is_own(value):
-            for key, part in list(getattr(value, "__dict__", {}).items()):
+            for key, part in _attributes(value).items():
                 is_read = key in self._names_read or isinstance(part, type | types.ModuleType)
                 # Python keeps its own notes, such as the warnings shown, under names like __this__.
                 if (is_read or not only_read) and not key.endswith("__"):
@@ -84,7 +87,7 @@ class HandlerState:
                     value = value.fget if isinstance(value, property) else value.__func__
                 if inspect.isfunction(value):
                     codes[name] += value.__code__, getattr(inspect.unwrap(value), "__code__", value.__code__)
-        names, waiting = set(), [*codes.pop(stage, ()), *codes.pop("__call__", ())]
+        names, waiting = {stage, "__call__"}, [*codes.pop(stage, ()), *codes.pop("__call__", ())]
         while waiting:
             code = waiting.pop()
             waiting += (each for each in code.co_consts if isinstance(each, types.CodeType))
@@ -92,6 +95,23 @@ class HandlerState:
                 names.add(name)
                 waiting += codes.pop(name, ())
         return names
+
+
+def _attributes(value: Any) -> dict[str, Any]:
+    found = dict(getattr(value, "__dict__", {}))
+    if hasattr(type(value), "__slots__"):
+        members = (each for cls in type(value).__mro__ for each in vars(cls).items())
+        found |= {key: getattr(value, key, None) for key, each in members if inspect.ismemberdescriptor(each)}
+    return found
+
+
+def _kept_by(function: types.FunctionType) -> dict[str, Any]:
+    """Its attributes, the defaults of its parameters and the variables of its closure."""
+    kept = {**vars(function), "defaults": function.__defaults__, **(function.__kwdefaults__ or {})}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):  # The variable has no value yet.
+            kept[name] = cell.cell_contents
+    return kept
 
 
 def _difference(before: Snapshot, after: Snapshot, context: Any) -> str:
