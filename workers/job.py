@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable
-from functools import cache, cached_property
+from functools import cache
 
 import anyio
 
@@ -27,6 +27,9 @@ class Job:
     def __init__(self, request: Request, on_done: Callable[["Job"], None]) -> None:
         self.request = request
         self.arrived = clock.now()
+        self.size = 0
+        for field in request.fields:
+            self.size += len(field.data)
         self.queued = False  # Guarded by the queue's lock.
         self.requeues = 0
         self.group: object = None  # After a worker's death, it is batched only with the jobs that share this.
@@ -41,10 +44,6 @@ class Job:
         # Each count has one writer, so neither needs a lock.
         self._bytes_sent = self._bytes_read = 0
         self._room: threading.Event | None = None
-
-    @cached_property
-    def size(self) -> int:
-        return sum([len(field.data) for field in self.request.fields])
 
     @property
     def streaming(self) -> bool:

@@ -7,6 +7,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from operator import attrgetter
 from typing import Protocol
 
 import anyio
@@ -31,6 +32,8 @@ from workers.spec import ModelSpec
 
 KEPT_FAILURES = 10
 PREEMPT_AFTER_S = 1.0  # How long a client waits behind background work, unless a load takes longer.
+
+_is_done = attrgetter("done")
 
 
 class Status(enum.Enum):
@@ -481,9 +484,9 @@ class Pool:
         if not worker.handled and self.load_failure is None:
             # Only now, or a worker that loads and then dies would restart in a spin.
             self._backoff = Backoff()
-        for job in jobs:
-            worker.handled += job.done
-            self.answered += job.done
+        answered = sum(map(_is_done, jobs))
+        worker.handled += answered
+        self.answered += answered
         self.batches += 1
         self.handler_s += outcome.handler_s
         self._shared.observer.batch_finished(self.spec, len(jobs), outcome.handler_s, jobs, outcome.stages)

@@ -229,9 +229,12 @@ class BatchQueue:
         if limit == 1 or first.request.alone:
             jobs = [first]
         else:
-            window, background = islice(offered, limit * WINDOW_BATCHES), first.request.background
-            jobs = [job for job in window if job.group is first.group and not job.request.alone]
-            jobs = [job for job in jobs if job.request.background == background]
+            group, background = first.group, first.request.background
+            jobs = [
+                job
+                for job in islice(offered, limit * WINDOW_BATCHES)
+                if job.group is group and job.request.background == background and not job.request.alone
+            ]
             if self._by_size and len(jobs) > limit:
                 jobs = [jobs[index] for index in choose_by_size([job.size for job in jobs], limit)]
             del jobs[limit:]
