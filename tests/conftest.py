@@ -20,9 +20,10 @@ pytest_plugins = ["tests.support.quick"]
 # Tests run side by side on few cores, where torch's idle threads would spin on a core that another needs.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
-# Under nohup, servers would inherit the ignored SIGHUP. A handler is not inherited.
-if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN:
-    signal.signal(signal.SIGHUP, lambda *_: None)
+# Under nohup or in the background, servers would inherit an ignored signal. They inherit no handler.
+for signum in signal.SIGHUP, signal.SIGINT:
+    if signal.getsignal(signum) is signal.SIG_IGN:
+        signal.signal(signum, lambda *_: None)
 
 # The same examples on every run, and no verdict that depends on how busy the machine is.
 hypothesis.settings.register_profile(

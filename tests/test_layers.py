@@ -15,7 +15,7 @@ ROOT = Path(__file__).parents[1]
 LAYERS = {
     "app": """cli ray_serve main api hosting processes http server deployment workflows service
         registry sources archives tracing metrics supervision logfiles config""",
-    "workers": """manager scaling pools scheduling runners policies placement handling hub compat optimize
+    "workers": """manager scaling pools scheduling runners policies placement handling hub compat
         formats wire outcome description job failures messages spec errors clock host logs our_ts""",
 }
 MAX_MODULES = 16  # In one folder. The `ts` package has TorchServe's layout, and is left out.
@@ -36,7 +36,7 @@ def imports_of(file):
     ("folder", "forbidden"),
     [
         ("workers", {"app", "starlette", "uvicorn"}),
-        ("workers/optimize", {"ts"}),
+        ("workers/compat", {"workers"}),
         ("app/registry", {"starlette", "uvicorn"}),
     ],
 )
@@ -44,11 +44,6 @@ def test_a_layer_never_imports_the_ones_above_it(folder, forbidden):
     found = [(file, name) for file in (ROOT / folder).rglob("*.py") for name in imports_of(file)]
     assert found
     assert [(file, name) for file, name in found if name.partition(".")[0] in forbidden] == []
-
-
-def test_the_ts_package_imports_nothing_of_ours_but_the_fast_paths():
-    found = {name for file in (ROOT / "workers/compat").rglob("*.py") for name in imports_of(file)}
-    assert {name.split(".")[1] for name in found if name.startswith("workers.")} == {"optimize"}
 
 
 @pytest.mark.parametrize("package", LAYERS)

@@ -13,7 +13,6 @@ from workers.errors import ServingError
 Kind = Literal["load", "handler", "timeout", "death", "stall"]
 
 MAX_TEXT_CHARS = 20_000  # Of a message or a traceback.
-OUR_HANDLERS = ("ts.torch_handler.", "workers.hub.")  # The modules of the built-in and hub handlers.
 _HANDLING = Path(__file__).with_name("handling")
 # Every call of a handler, and its load, passes through one of these.
 _CALLERS = tuple(str(_HANDLING / name) for name in ("handler.py", "executors", "stages"))

@@ -1,6 +1,6 @@
 """The `ts` package that TorchServe handlers import.
 
-It lives in `workers/compat/`, is only ever imported under that name, and imports only `optimize` of ours.
+It lives in `workers/compat/`, is only ever imported under that name, and imports nothing else of ours.
 """
 
 import sys

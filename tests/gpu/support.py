@@ -3,7 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from workers.optimize.checks import FLOAT_NOISE, TF32_NOISE, Judge
+from ts._optimize.checks import FLOAT_NOISE, TF32_NOISE, Judge
 
 DEVICE = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
 # The manual's allowed errors. A CPU may choose int8.

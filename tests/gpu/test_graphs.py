@@ -9,8 +9,8 @@ from torch import nn
 
 from tests.gpu.support import ALLOWED, DEVICE, assert_close, assert_in_use, needs_cuda
 from tests.support.cuda_graphs import Card
-from workers.optimize import Optimizer
-from workers.optimize.model import GRAPHS, FastModel, call
+from ts._optimize import Optimizer
+from ts._optimize.model import GRAPHS, FastModel, call
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(DEVICE == "mps", reason="needs a CUDA device")]
 

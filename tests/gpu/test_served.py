@@ -11,7 +11,7 @@ from tests.gpu.support import ALLOWED, DEVICE, answer, assert_close, assert_in_u
 from tests.support.server import Server
 from tests.workers.compat.vision_cases import encoded, picture
 from tests.workers.hub import tiny
-from workers.optimize.model import GRAPHS
+from ts._optimize.model import GRAPHS
 
 pytestmark = pytest.mark.slow
 

@@ -12,8 +12,8 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
-from workers.optimize.checks import tensors_in
-from workers.optimize.cuda import CudaRecorder
+from ts._optimize.checks import tensors_in
+from ts._optimize.cuda import CudaRecorder
 
 # Each reads a value on the host, so it waits for the GPU.
 READS = {"_local_scalar_dense", "item", "is_nonzero", "nonzero", "equal", "masked_select"}

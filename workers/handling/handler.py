@@ -17,6 +17,8 @@ from typing import Any
 
 import ts
 from relight.models import current_caller
+from ts._optimize import Optimizer
+from ts._optimize.own_model import speed_up_own_model
 from ts.context import Context
 from ts.metrics.recorder import MetricsRecorder
 from workers import clock, host
@@ -34,8 +36,6 @@ from workers.handling.native.calls import Caller, ServerConnection
 from workers.handling.stages.fork_server import sockets_and_pipes
 from workers.handling.stages.plan import with_helpers
 from workers.messages import Reply, Request, Sample
-from workers.optimize import Optimizer
-from workers.optimize.own_model import speed_up_own_model
 from workers.outcome import Call, Channel, Fault, Interrupted, Outcome, Remedy, Stages
 from workers.spec import ModelSpec
 
@@ -133,6 +133,7 @@ class Handler:
         self._metrics = MetricsRecorder(spec.name, spec.metrics_config and os.fspath(spec.metrics_config))
         self.context = _make_context(spec, self._device, self._metrics)
         self.optimizer = Optimizer.of(self.context)
+        self.optimizer.mapped_files = host.mapped_files
         current_caller.set(self.caller)
         # Helpers may share these, but none that the handler opens.
         self.own_descriptors = sockets_and_pipes() if spec.preprocess_workers else None

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from workers.failures import OUR_HANDLERS
+from ts._optimize.optimizer import OUR_HANDLERS
 from workers.handling.discovery import handler_module
 from workers.handling.modules import own_module_file
 from workers.logs import log

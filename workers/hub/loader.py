@@ -13,11 +13,11 @@ import transformers
 from transformers import utils
 from transformers.integrations import PeftAdapterMixin
 
+from ts._optimize import Optimizer
+from ts._optimize.sharing import share_weights
 from ts.context import Context
 from workers.hub import ADAPTER_CONFIG
 from workers.hub.options import HubOptions
-from workers.optimize import Optimizer
-from workers.optimize.sharing import share_weights
 from workers.spec import ModelSpec
 
 _NO_LIMIT = 1_000_000  # Tokenizers give a huge length for "unknown".

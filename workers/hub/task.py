@@ -8,12 +8,12 @@ from typing import TypeVar
 import transformers
 
 from relight import HTTPError, Request
+from ts._optimize import Optimizer
 from ts.context import Context
 from workers.description import Facts
 from workers.hub.kernels import allow_downloads
 from workers.hub.loader import Loader, local_view
 from workers.hub.options import HubOptions
-from workers.optimize import Optimizer
 from workers.spec import ModelSpec
 
 Input = TypeVar("Input")

@@ -10,11 +10,11 @@ from PIL import Image
 from pydantic import Field, PositiveInt
 from typing_extensions import TypedDict
 
+from ts._optimize.model import FastModel
 from workers.hub.forms import Function, LabelsForm
 from workers.hub.labels import Labels, Scores
 from workers.hub.loader import Loader
 from workers.hub.task import HubHandler, in_groups, refusal
-from workers.optimize.model import FastModel
 
 MAX_ASPECT_RATIO = 100  # Resizing by the shorter side would blow a thin strip up to gigabytes.
 

@@ -14,7 +14,7 @@ from itertools import compress
 from pathlib import Path
 from types import FrameType
 
-from workers.failures import OUR_HANDLERS
+from ts._optimize.optimizer import OUR_HANDLERS
 from workers.outcome import Interrupted
 
 _COMPUTING = ("torch.", "torchvision.", "numpy.", "PIL.", "transformers.models.", *OUR_HANDLERS)

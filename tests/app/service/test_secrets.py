@@ -15,7 +15,7 @@ from workers.failures import hide_url_secrets
 PRIVATE = "Jane Doe, account 4417"
 HANDLER = """
     import os
-    from workers.optimize.optimizer import Optimizer
+    from ts._optimize.optimizer import Optimizer
 
     def handle(data, context):
         if data and context.get_request_header(0, "x-fail"):

@@ -9,9 +9,9 @@ import torch
 import torch._inductor
 
 from tests.workers.compat.test_base_handler import ANSWERS, NET, ROWS, WEIGHTS, save_onnx
+from ts._optimize import Optimizer
 from ts.torch_handler import _loading, _runtimes
 from ts.torch_handler.base_handler import BaseHandler
-from workers.optimize import Optimizer
 
 
 @pytest.mark.parametrize(

@@ -7,9 +7,9 @@ import textwrap
 
 import pytest
 
+from ts._optimize.optimizer import OUR_HANDLERS
 from workers.handling.handler import Handler
 from workers.messages import Field, Request
-from workers.optimize.optimizer import OUR_HANDLERS
 from workers.scheduling.warmup import NoClients
 from workers.spec import ModelSpec
 

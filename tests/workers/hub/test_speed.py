@@ -12,11 +12,11 @@ from examples.archiver import download
 from tests.app.cli.commands import Serve
 from tests.support.cuda_graphs import Card
 from tests.workers.compat.vision_cases import encoded, picture
+from ts._optimize import Optimizer, precision
+from ts._optimize import model as fast_model
+from ts._optimize.model import FastModel
 from ts.context import Context
 from workers.hub.forms import Truncation
-from workers.optimize import Optimizer, precision
-from workers.optimize import model as fast_model
-from workers.optimize.model import FastModel
 from workers.spec import ModelSpec
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]

@@ -14,6 +14,7 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from ts._optimize.optimizer import is_ours
 from workers import logs
 from workers.errors import InvalidModel
 from workers.failures import Failure
@@ -25,7 +26,6 @@ from workers.handling.stages.helpers import Helpers, Share
 from workers.handling.stages.stage import Prepare, Stage, Unfit
 from workers.handling.stages.transfer import Parted
 from workers.messages import Reply, Request
-from workers.optimize.optimizer import is_ours
 from workers.outcome import ENDS_WORKER, Call, Fault, Outcome, Remedy
 
 if TYPE_CHECKING:

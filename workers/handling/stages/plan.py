@@ -6,10 +6,10 @@ import itertools
 from dataclasses import replace
 from typing import Any
 
+from ts._optimize.optimizer import is_ours
 from workers import host
 from workers.description import Description
 from workers.handling.modes import choose_mode, conflict
-from workers.optimize.optimizer import is_ours
 from workers.spec import ModelSpec
 
 MAX_AUTOMATIC_HELPERS = 16

@@ -4,10 +4,10 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from ts._optimize.optimizer import is_ours
 from workers.handling.stages.plan import stage_of
 from workers.handling.stages.state import HandlerState
 from workers.handling.stages.transfer import Parted
-from workers.optimize.optimizer import is_ours
 
 if TYPE_CHECKING:
     from workers.handling.handler import Handler, OpenCall

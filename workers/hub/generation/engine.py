@@ -15,11 +15,11 @@ import torch
 import transformers
 from transformers.generation.continuous_batching.requests import RequestStatus
 
+from ts._optimize.cuda import refusing_to_wait
 from workers import host
 from workers.hub.generating import float_noise
 from workers.hub.generation.decoding import Capacity, Step, current_device
 from workers.hub.generation.sampling import GREEDY, Prompt, choose
-from workers.optimize.cuda import refusing_to_wait
 
 _NO_END = -1
 _TRIAL_TEXTS = ("The lighthouse keeper opened the door and", "One, two, three,")

@@ -10,12 +10,12 @@ import numpy as np
 import torch
 
 from relight import Request
+from ts._optimize.text import text_model
 from workers.description import Facts
 from workers.hub import TOKENS_HEADER, TRUNCATED_HEADER
 from workers.hub.forms import Truncation
 from workers.hub.loader import Loader
 from workers.hub.task import add_to_header, in_groups, refusal, too_long
-from workers.optimize.text import text_model
 
 F = TypeVar("F")
 

@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 
+from ts._optimize.sharing import share_weights
 from workers.hub import ADAPTER_CONFIG
 from workers.hub.forms import Truncation
 from workers.hub.loader import Loader, apply_adapter, fit_tokenizer
 from workers.hub.task import in_groups, refusal, too_long
 from workers.hub.text.encoders import Encoder, OptimizedEncoder, Pair, Tokens
-from workers.optimize.sharing import share_weights
 
 _ROUTER_CONFIGS = ("router_config.json", "config.json")  # The second is its older name.
 

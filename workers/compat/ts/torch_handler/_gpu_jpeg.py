@@ -12,10 +12,10 @@ import torch
 from PIL import ExifTags, Image
 
 from ts._libraries import require
+from ts._optimize import Optimizer
+from ts._optimize.checks import Judge
+from ts._optimize.schedule import Schedule
 from ts.torch_handler import _transforms
-from workers.optimize import Optimizer
-from workers.optimize.checks import Judge
-from workers.optimize.schedule import Schedule
 
 PATH = "JPEG decoding on the GPU"
 MAX_PIXELS = 2**24  # Decoded at once, which takes about 250 MB. A larger picture goes through Pillow.

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ts._optimize.optimizer import is_ours
 from ts._rows import payload
 from ts.torch_handler.base_handler import BaseHandler
 from ts.utils.util import PredictionException
-from workers.optimize.optimizer import is_ours
 
 Tensors = list[torch.Tensor]
 

@@ -13,16 +13,16 @@ import torch
 from torch.profiler import record_function
 
 from ts._libraries import unsupported
+from ts._optimize.layout import ChannelsLast
+from ts._optimize.model import FastModel
+from ts._optimize.optimizer import Optimizer, is_ours
+from ts._optimize.sharing import share_weights
 from ts._rows import payload
 from ts.context import Context
 from ts.handler_utils.timer import timed
 from ts.torch_handler import _loading, _runtimes
 from ts.torch_handler._loading import setup_ort_session
 from ts.utils.util import PredictionException, load_label_mapping
-from workers.optimize.layout import ChannelsLast
-from workers.optimize.model import FastModel
-from workers.optimize.optimizer import Optimizer, is_ours
-from workers.optimize.sharing import share_weights
 
 logger = logging.getLogger(__name__)
 

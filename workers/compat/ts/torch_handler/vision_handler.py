@@ -7,11 +7,11 @@ import torch
 from PIL import Image
 
 from ts._libraries import require
+from ts._optimize.optimizer import is_ours
 from ts.handler_utils.timer import timed
 from ts.torch_handler._inputs import payload, read_image, target_class, to_rgb
 from ts.torch_handler.base_handler import BaseHandler
 from ts.utils.util import PredictionException
-from workers.optimize.optimizer import is_ours
 
 EXPLANATION_STEPS = 15
 

@@ -5,9 +5,9 @@ import torch
 from torch import nn
 
 from tests.support.cuda_graphs import Card
-from workers.optimize import Optimizer, graphs
-from workers.optimize.model import GRAPHS, FastModel
-from workers.optimize.text import PADDING, TextModel
+from ts._optimize import Optimizer, graphs
+from ts._optimize.model import GRAPHS, FastModel
+from ts._optimize.text import PADDING, TextModel
 
 
 class Peak(nn.Module):

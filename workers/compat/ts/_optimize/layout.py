@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from workers.optimize.checks import Judge, noise
-from workers.optimize.optimizer import Optimizer
+from ts._optimize.checks import Judge, noise
+from ts._optimize.optimizer import Optimizer
 
 CHANNELS_LAST = "channels-last"
 

@@ -7,10 +7,10 @@ import torch
 import torchvision
 from PIL import ExifTags, Image
 
+from ts._optimize import Optimizer
 from ts.torch_handler._gpu_jpeg import PATH, JpegDecoder
 from ts.torch_handler.image_classifier import ImageClassifier
 from ts.utils.util import PredictionException
-from workers.optimize import Optimizer
 
 plain = ImageClassifier()._tensor
 DEVICES = ["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)]

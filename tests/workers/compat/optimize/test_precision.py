@@ -7,13 +7,13 @@ import pytest
 import torch
 from torch import nn
 
-from workers.optimize import Optimizer
-from workers.optimize import model as fast_model
-from workers.optimize.checks import Judge
-from workers.optimize.model import FastModel
-from workers.optimize.optimizer import MODEL_PATHS, Unsafe
-from workers.optimize.own_model import find_model, speed_up_own_model
-from workers.optimize.precision import Int8Linear
+from ts._optimize import Optimizer
+from ts._optimize import model as fast_model
+from ts._optimize.checks import Judge
+from ts._optimize.model import FastModel
+from ts._optimize.optimizer import MODEL_PATHS, Unsafe
+from ts._optimize.own_model import find_model, speed_up_own_model
+from ts._optimize.precision import Int8Linear
 
 
 def wide():

@@ -2,8 +2,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from workers.optimize.schedule import Schedule
-from workers.optimize.shapes import bucket, passes
+from ts._optimize.schedule import Schedule
+from ts._optimize.shapes import bucket, passes
 
 
 def test_buckets_are_few_and_waste_under_a_third():

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from workers.optimize.checks import Judge, copied, map_tensors
-from workers.optimize.optimizer import Unsafe
-from workers.optimize.state import ModelState, WeightWrites
+from ts._optimize.checks import Judge, copied, map_tensors
+from ts._optimize.optimizer import Unsafe
+from ts._optimize.state import ModelState, WeightWrites
 
 Run = Callable[[Any], Any]  # Runs the given model on a sample.
 Shared = dict[int, Any]  # By id, what a copy holds in place of a copy of that object.

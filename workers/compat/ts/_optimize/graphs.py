@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
-from workers.optimize import shapes
-from workers.optimize.checks import copied, map_tensors, tensors_in
-from workers.optimize.cuda import CudaRecorder, Recording
-from workers.optimize.operations import Operations
-from workers.optimize.optimizer import Unsafe
+from ts._optimize import shapes
+from ts._optimize.checks import copied, map_tensors, tensors_in
+from ts._optimize.cuda import CudaRecorder, Recording
+from ts._optimize.operations import Operations
+from ts._optimize.optimizer import Unsafe
 
 MAX_GRAPHS = 128
 MAX_REMEMBERED_SHAPES = 4096

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from workers.optimize.checks import tensors_in
-from workers.optimize.optimizer import Unsafe
+from ts._optimize.checks import tensors_in
+from ts._optimize.optimizer import Unsafe
 
 WRITES = "it writes to its input, or to a tensor that it keeps between calls"
 BRANCHES = "its Python reads the values in a tensor, and a graph would repeat one input's choices"

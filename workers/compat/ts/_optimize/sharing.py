@@ -16,9 +16,8 @@ from typing import Any
 
 import torch
 
-from workers import host
-from workers.optimize.optimizer import Optimizer, Unsafe
-from workers.optimize.state import is_dense
+from ts._optimize.optimizer import Optimizer, Unsafe
+from ts._optimize.state import is_dense
 
 SHARED_WEIGHTS = "shared weights"
 MIN_MODEL_BYTES = 16 * 2**20  # Less is nothing beside what a worker takes anyway.
@@ -35,7 +34,7 @@ def share_weights(model: Any, context: Any) -> None:
         return
     optimizer = Optimizer.of(context)
     # transformers maps the weights that it need not convert, and those are shared as they are.
-    groups = _by_storage(model, host.mapped_files())
+    groups = _by_storage(model, optimizer.mapped_files())
     if sum(len(_bytes_of(group)) for group in groups) < MIN_MODEL_BYTES:
         return
     if not properties["weights_dir"]:

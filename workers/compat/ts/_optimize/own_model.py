@@ -7,7 +7,7 @@ import threading
 import types
 from typing import Any
 
-from workers.optimize.optimizer import MODEL_PATHS, Optimizer, is_ours
+from ts._optimize.optimizer import MODEL_PATHS, Optimizer, is_ours
 
 
 def find_model(handler: Any) -> Any:
@@ -31,8 +31,8 @@ def speed_up_own_model(optimizer: Optimizer, handler: Any) -> None:
         return optimizer.drop(MODEL_PATHS, "it is compiled with torch.compile")
     if "forward" in vars(model) and not isinstance(model, torch.jit.ScriptModule):
         return optimizer.drop(MODEL_PATHS, "something else has replaced its forward method")
-    from workers.optimize.checks import tensors_in  # These import torch.
-    from workers.optimize.model import FastModel
+    from ts._optimize.checks import tensors_in  # These import torch.
+    from ts._optimize.model import FastModel
 
     plain = model.forward
     fast = FastModel(

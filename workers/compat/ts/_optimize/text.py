@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from workers.optimize import shapes
-from workers.optimize.checks import Judge
-from workers.optimize.model import FastModel
-from workers.optimize.optimizer import Optimizer
+from ts._optimize import shapes
+from ts._optimize.checks import Judge
+from ts._optimize.model import FastModel
+from ts._optimize.optimizer import Optimizer
 
 Encoded = Mapping[str, Any]  # One text's features, such as input_ids, as sequences of one length.
 

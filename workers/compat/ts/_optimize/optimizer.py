@@ -1,9 +1,8 @@
 """What one worker may do for speed, and its record of what is in use."""
 
 import logging
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
-
-from workers.failures import OUR_HANDLERS
 
 if TYPE_CHECKING:
     import torch
@@ -12,6 +11,7 @@ logger = logging.getLogger(__name__)
 
 PINNED, MODEL_PATHS = "pinned copies", "fast paths for the model"
 MAX_REASON_CHARS = 300
+OUR_HANDLERS = ("ts.torch_handler.", "workers.hub.")  # The modules of the built-in and hub handlers.
 
 
 class Unsafe(Exception):
@@ -30,6 +30,7 @@ class Optimizer:
         self.level = level
         self.device = device
         self.unshared_weights = False  # It would share them if the model had several workers.
+        self.mapped_files: Callable[[], list[range]] = list  # The server sets it, as only Linux can tell.
         self._paths: dict[str, str] = {}  # Why each is not in use, or nothing if it is.
         self.changed = True  # Since `news` was last called.
 

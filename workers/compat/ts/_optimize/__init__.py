@@ -3,6 +3,6 @@
 Importing the package does not import torch, though most of its modules do.
 """
 
-from workers.optimize.optimizer import Optimizer
+from ts._optimize.optimizer import Optimizer
 
 __all__ = ["Optimizer"]

@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from tests.support.server import wait_for, write_mar
-from workers.optimize import Optimizer
-from workers.optimize.sharing import share_weights
+from ts._optimize import Optimizer
+from ts._optimize.sharing import share_weights
 
 MODEL = """
     import torch

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
-from workers.optimize.optimizer import Unsafe
+from ts._optimize.optimizer import Unsafe
 
 # Tolerances are for the worst row's error, as a share of that row's size. Both are root mean squares.
 FLOAT_NOISE = 1e-4  # Another order of float32 sums moves an output by about 1e-6.

@@ -9,8 +9,8 @@ import torch
 
 from tests.support.cuda_graphs import Card
 from tests.workers.hub import tiny
-from workers.optimize.model import GRAPHS, FastModel
-from workers.optimize.text import PADDING
+from ts._optimize.model import GRAPHS, FastModel
+from ts._optimize.text import PADDING
 
 pytestmark = pytest.mark.slow
 

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from workers.optimize import model, precision
+from ts._optimize import model, precision
 
 
 @pytest.fixture(autouse=True)

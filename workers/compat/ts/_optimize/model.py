@@ -8,15 +8,15 @@ from typing import Any
 
 import torch
 
-from workers.optimize import precision
-from workers.optimize.checks import Judge, all_finite, copied, is_plain_data, map_tensors, noise
-from workers.optimize.cuda import CudaRecorder
-from workers.optimize.graphs import Graphs
-from workers.optimize.layout import ChannelsLast
-from workers.optimize.operations import WRITES, Operations
-from workers.optimize.optimizer import MODEL_PATHS, Optimizer, Unsafe
-from workers.optimize.schedule import CHECK_EVERY, Schedule
-from workers.optimize.state import ModelState
+from ts._optimize import precision
+from ts._optimize.checks import Judge, all_finite, copied, is_plain_data, map_tensors, noise
+from ts._optimize.cuda import CudaRecorder
+from ts._optimize.graphs import Graphs
+from ts._optimize.layout import ChannelsLast
+from ts._optimize.operations import WRITES, Operations
+from ts._optimize.optimizer import MODEL_PATHS, Optimizer, Unsafe
+from ts._optimize.schedule import CHECK_EVERY, Schedule
+from ts._optimize.state import ModelState
 
 GRAPHS = "CUDA graphs"
 MIN_SPEED_UP = 1.1  # A CPU keeps its full precision unless a lower one is this much quicker.

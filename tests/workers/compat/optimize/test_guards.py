@@ -16,9 +16,9 @@ import torch
 from torch import nn
 
 from tests.support.cuda_graphs import Card
-from workers.optimize import Optimizer, state
-from workers.optimize.model import GRAPHS, FastModel
-from workers.optimize.optimizer import MODEL_PATHS
+from ts._optimize import Optimizer, state
+from ts._optimize.model import GRAPHS, FastModel
+from ts._optimize.optimizer import MODEL_PATHS
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit")
 

@@ -20,7 +20,7 @@ import numpy as np
 import torch
 from torch.utils import _pytree as pytree
 
-from workers.optimize.optimizer import Unsafe
+from ts._optimize.optimizer import Unsafe
 
 MAX_VALUES = 200_000  # Each is compared on every call.
 
@@ -32,7 +32,7 @@ _LIBRARIES = frozenset(
     }
 )
 _PURE_MODULES = _LIBRARIES | {
-    *(__package__, "ts", "numpy", "math", "operator", "_operator", "functools", "_functools", "itertools"),
+    *("ts", "numpy", "math", "operator", "_operator", "functools", "_functools", "itertools"),
     *("builtins", "collections", "contextlib", "copy", "dataclasses", "enum", "typing", "warnings"),
 }
 # The ways in which those modules reach files, chance, or a tensor's values unseen.
@@ -288,9 +288,7 @@ def _equal(one: Any, other: Any) -> bool:
 
 
 def _package(module: str | None) -> str:
-    """This package counts as one of its own, since the rest of `workers` is not known to be pure."""
-    name = module or ""
-    return __package__ if name.startswith(__package__) else name.partition(".")[0]
+    return (module or "").partition(".")[0]
 
 
 def _contents(cell: types.CellType) -> Any:
