@@ -85,7 +85,7 @@ class Image:
     @staticmethod
     def _variables(text, known):
         pairs = (word.split("=", 1) for word in shlex.split(text))
-        return {name: string.HelperForkServer(value).substitute(known) for name, value in pairs}
+        return {name: string.Template(value).substitute(known) for name, value in pairs}
 
     def path(self, inside):
         return Path(self.moved(inside))

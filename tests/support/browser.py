@@ -66,7 +66,7 @@ def page(browser):
         assert len(origins) == 1
 
 
-def record(page, server, name="echo"):
+def visit(page, server, name="echo"):
     page.goto(f"{server.url}/console")
     page.get_by_role("link", name=name).click()
     expect(page.get_by_role("heading", name=name, exact=True)).to_be_visible()

@@ -7,7 +7,7 @@ import httpx
 import pytest
 from PIL import Image
 
-from tests.support.browser import HANDLER, MARKUP, browser, expect, give_key, page, record, send, unlock  # noqa: F401
+from tests.support.browser import HANDLER, MARKUP, browser, expect, give_key, page, send, unlock, visit  # noqa: F401
 from tests.support.server import KEY, Server, free_port, write_mar
 
 # ruff: noqa: F811
@@ -22,7 +22,7 @@ def server():
 
 
 def test_models_and_workers_appear_and_go_without_a_reload(page, server):
-    record(page, server)
+    visit(page, server)
     server.deploy("later", HANDLER)
     page.get_by_role("link", name="later").click()
     server.admin.put("/models/later", params={"min_worker": 2})
@@ -35,7 +35,7 @@ def test_models_and_workers_appear_and_go_without_a_reload(page, server):
 
 def test_charts_follow_the_traffic(page, server):
     server.deploy("charted", HANDLER)
-    record(page, server, "charted")
+    visit(page, server, "charted")
     expect(page.locator("#throughput .value")).to_have_text("0")
     for _ in range(20):
         server.predict("charted", json={"n": 1})
@@ -48,7 +48,7 @@ def test_charts_follow_the_traffic(page, server):
 def test_markup_in_a_version_an_error_or_a_reply_stays_text(page, server):
     write_mar(server.store / "marked.mar", HANDLER, version=MARKUP)
     server.register("marked.mar", initial_workers=1).raise_for_status()
-    record(page, server, "marked")
+    visit(page, server, "marked")
     expect(page.locator("#summary .version")).to_have_text(MARKUP)
     send(page, MARKUP)
     expect(page.locator("#reply-body pre")).to_have_text(MARKUP)
@@ -64,7 +64,7 @@ def test_markup_in_a_version_an_error_or_a_reply_stays_text(page, server):
 
 def test_an_open_failure_stays_open_when_a_newer_one_arrives(page, server):
     server.deploy("flaky", HANDLER)
-    record(page, server, "flaky")
+    visit(page, server, "flaky")
     send(page, "raise first")
     unlock(page)
     page.locator("#failures summary").click()
@@ -76,7 +76,7 @@ def test_an_open_failure_stays_open_when_a_newer_one_arrives(page, server):
 def test_a_model_that_cannot_load_says_why(page, server):
     write_mar(server.store / "unloadable.mar", "import no_such_package")
     server.register("unloadable.mar", initial_workers=1, synchronous=False)
-    record(page, server, "unloadable")
+    visit(page, server, "unloadable")
     expect(page.locator("#summary")).to_contain_text("Failed")
     expect(page.locator("#workers")).to_contain_text("ModuleNotFoundError")
     unlock(page)
@@ -84,7 +84,7 @@ def test_a_model_that_cannot_load_says_why(page, server):
 
 
 def test_json_is_checked_then_sent_as_typed(page, server):
-    record(page, server)
+    visit(page, server)
     page.get_by_label("JSON").check()
     send(page, "{broken")
     expect(page.locator("#try-problem")).to_contain_text("JSON")
@@ -96,7 +96,7 @@ def test_json_is_checked_then_sent_as_typed(page, server):
 def test_a_file_goes_up_and_a_picture_or_a_file_comes_back(page, server):
     picture = io.BytesIO()
     Image.new("RGB", (31, 17)).save(picture, "PNG")
-    record(page, server)
+    visit(page, server)
     page.get_by_label("File", exact=True).check()
     for media_type in "image/png", "application/octet-stream":
         file = {"name": "a", "mimeType": media_type, "buffer": picture.getvalue()}
@@ -110,7 +110,7 @@ def test_a_file_goes_up_and_a_picture_or_a_file_comes_back(page, server):
 
 
 def test_a_streamed_reply_is_shown_as_it_comes(page, server, tmp_path):
-    record(page, server)
+    visit(page, server)
     try:
         send(page, f"stream {tmp_path / 'gate'}")
         expect(page.locator("#reply-body pre")).to_have_text("first,")
@@ -123,7 +123,7 @@ def test_it_fits_a_phone_and_follows_the_colour_scheme(page, server):
     name = "long" * 30
     server.deploy(name, HANDLER, version="9" * 100)
     page.set_viewport_size({"width": 360, "height": 700})
-    record(page, server, name)
+    visit(page, server, name)
     send(page, "raise " + "x" * 500)
     unlock(page)
     page.locator("#failures summary").click()

@@ -11,7 +11,7 @@ import wave
 import pytest
 from PIL import Image
 
-from tests.support.browser import HANDLER, browser, expect, page, record, send, unlock  # noqa: F401
+from tests.support.browser import HANDLER, browser, expect, page, send, unlock, visit  # noqa: F401
 from tests.support.server import Server
 
 # ruff: noqa: F811
@@ -53,7 +53,7 @@ def traffic(server, name, text):
 
 def test_failing_requests_are_errors_and_an_open_failure_outlasts_a_flood(page, server):
     server.deploy("failing", HANDLER)
-    record(page, server, "failing")
+    visit(page, server, "failing")
     with traffic(server, "failing", "raise same"):
         unlock(page)
         expect(page.get_by_role("link", name="failing")).to_contain_text("100% errors")
@@ -69,7 +69,7 @@ def test_failing_requests_are_errors_and_an_open_failure_outlasts_a_flood(page, 
 
 def test_refusals_are_not_passed_off_as_health(page, server):
     server.deploy("refusing", "import relight\ndef predict(batch):\n    raise relight.HTTPError(429, 'no')")
-    record(page, server, "refusing")
+    visit(page, server, "refusing")
     with traffic(server, "refusing", "x"):
         expect(page.locator("#summary")).to_contain_text("100% errors")
         expect(page.locator("#failures")).to_contain_text("were refused")
@@ -81,7 +81,7 @@ def test_unlabelled_replies_are_shown_or_played_and_saved_with_their_extension(p
         file.setparams((1, 2, 8000, 0, "NONE", ""))
         file.writeframes(bytes(16_000))
     server.deploy("bare", BARE)
-    record(page, server, "bare")
+    visit(page, server, "bare")
     page.get_by_label("File", exact=True).check()
     for data, extension, tag, name, value in [
         (picture.getvalue(), "png", "img", "naturalWidth", 31),
@@ -96,7 +96,7 @@ def test_unlabelled_replies_are_shown_or_played_and_saved_with_their_extension(p
 
 
 def test_a_stream_that_is_stopped_or_breaks_says_so(page, server, gate):
-    record(page, server)
+    visit(page, server)
     try:
         send(page, f"stream {gate}")
         expect(page.locator("#reply-body")).to_have_text("first,")
@@ -130,7 +130,7 @@ def test_the_form_comes_from_the_schema_and_the_stages_and_the_split_are_shown(p
 
 def test_a_sleeping_model_is_shown_as_one_and_trying_it_wakes_it(page, server):
     server.deploy("dozing", HANDLER, config={"lazy": True})
-    record(page, server, "dozing")
+    visit(page, server, "dozing")
     expect(page.get_by_role("link", name="dozing")).to_contain_text("Sleeping")
     expect(page.locator("#workers")).to_contain_text("until a request wakes it")
     send(page, "hello")
@@ -156,7 +156,7 @@ def test_one_of_many_models_is_easy_to_choose(page, server, width):
 
 
 def test_a_frozen_server_is_plainly_stale_and_leaves_a_gap(page, server):
-    record(page, server)
+    visit(page, server)
     line = page.locator("#throughput .line")
     expect(line).to_have_attribute("d", re.compile("L"))
     os.kill(server.process.pid, signal.SIGSTOP)
@@ -180,7 +180,7 @@ def test_a_hidden_tab_leaves_a_gap(page, server):
             hidden,
         )
 
-    record(page, server)
+    visit(page, server)
     expect(line := page.locator("#throughput .line")).to_have_attribute("d", re.compile("L"))
     set_hidden(True)
     page.wait_for_timeout(4500)  # The time that passes is the subject.
@@ -190,7 +190,7 @@ def test_a_hidden_tab_leaves_a_gap(page, server):
 
 def test_a_key_or_a_touch_reads_a_chart(browser, server):
     with browser.new_context(has_touch=True) as context:
-        record(page := context.new_page(), server)
+        visit(page := context.new_page(), server)
         chart = page.locator("#throughput")
         expect(chart.locator(".line")).to_have_attribute("d", re.compile("L.*L"))
         chart.press("ArrowLeft")

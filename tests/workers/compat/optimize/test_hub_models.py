@@ -47,6 +47,6 @@ def test_a_text_gets_the_answer_that_it_has_alone(
         replies = served.send(*({"inputs": text, "normalize": False} for text in TEXTS[:count]))
         found = torch.tensor([json.loads(reply.body) for reply in replies])
         torch.testing.assert_close(found, alone[:count], atol=1e-4, rtol=1e-4)
-    paths = served.handler._executor.loaded.description.optimizations
+    paths = served.handler.description.optimizations
     assert (PADDING not in paths["notInUse"]) == masks
     assert not (graphs and masks) or GRAPHS in paths["inUse"]
