@@ -33,14 +33,14 @@ def test_an_archive_may_have_its_own_relight(server, deploy):
 
 def test_a_built_in_handler_with_helpers_works_beside_the_archives_workers(deploy):
     source = """
-        import ts._optimize
+        import workers.optimize
         from ts.torch_handler.base_handler import BaseHandler
 
         class Handler(BaseHandler):
             def initialize(self, context): pass
             def preprocess(self, rows): return [1 for _ in rows]
             def handle(self, rows, context):
-                return [[ts._optimize.ANSWER, n] for n in self.preprocess(rows)]
+                return [[workers.optimize.ANSWER, n] for n in self.preprocess(rows)]
     """
     model = deploy({"handler.py": source, **PACKAGE}, preprocessWorkers=1, splitFailedBatches=True)
     assert [model.answer() for _ in range(3)] == [["mine", 1]] * 3
