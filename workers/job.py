@@ -1,7 +1,7 @@
 """A request on its way through a pool."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cache
 
 import anyio
@@ -120,3 +120,8 @@ class Job:
                 self._room.set()
         if self._waiter is not None:
             self._waiter.set()
+
+
+def for_clients(jobs: Iterable[Job]) -> list[Job]:
+    """Those that are not background requests."""
+    return [job for job in jobs if not job.request.background]

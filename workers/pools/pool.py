@@ -17,7 +17,7 @@ from workers.description import Description
 from workers.errors import InvalidModel, Preempted, QueueFull, ServingError, TimedOut, Unavailable
 from workers.failures import NO_ROOM, Failure, LoadFailed
 from workers.handling.repeats import REMEDY
-from workers.job import Job
+from workers.job import Job, for_clients
 from workers.logs import Tags, log
 from workers.messages import Reply, Request
 from workers.outcome import Fault, Outcome, Remedy
@@ -233,8 +233,8 @@ class Pool:
     def _has_free_worker(self) -> bool:
         if self._scaling.on_demand and self.status is not Status.READY:  # Or it could never get one.
             return True
-        free = sum(not any(_for_clients(worker.jobs)) for worker in self._ready())
-        return len(_for_clients(self.queue.waiting())) < free * self.spec.batch_size
+        free = sum(not any(for_clients(worker.jobs)) for worker in self._ready())
+        return len(for_clients(self.queue.waiting())) < free * self.spec.batch_size
 
     # Waiting for it.
 
@@ -619,10 +619,6 @@ class Pool:
     def _count_restart(self) -> None:
         self.restarts += 1
         self._shared.observer.worker_restarted(self.spec)
-
-
-def _for_clients(jobs: list[Job]) -> list[Job]:
-    return [job for job in jobs if not job.request.background]
 
 
 def _not_loaded(label: str, failure: Failure) -> Unavailable:

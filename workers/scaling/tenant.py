@@ -11,7 +11,7 @@ from anyio.abc import TaskGroup
 from workers import clock
 from workers.errors import ServingError, Unavailable
 from workers.failures import Failure
-from workers.job import Job
+from workers.job import Job, for_clients
 from workers.logs import Tags, log
 from workers.policies import growth, room, sizes
 from workers.policies.sizes import Amounts, Size
@@ -222,7 +222,7 @@ class Tenant:
 
     @property
     def client_jobs(self) -> list[Job]:
-        return [job for job in self.pool.queue.unanswered if not job.request.background]
+        return for_clients(self.pool.queue.unanswered)
 
     @property
     def calls(self) -> list[Job]:
@@ -308,9 +308,9 @@ class Tenant:
     def as_resident(self, *, blocked: bool) -> room.Resident:
         """One that is `blocked` waits for a call, so putting it to sleep would free nothing."""
         pool, oldest = self.pool, self.oldest_request
-        running = (job for worker in pool.workers for job in worker.jobs if not job.request.background)
+        running = for_clients(job for worker in pool.workers for job in worker.jobs)
         # An open sequence is lost with its worker, and a call whose client has left may run for long.
-        if pool.queue.open_sequences or (oldest is None and any(running)):
+        if pool.queue.open_sequences or (oldest is None and running):
             oldest = -math.inf
         ready_since = pool.ready_since if pool.status is Status.READY else math.inf
         return room.Resident(
