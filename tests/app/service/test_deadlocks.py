@@ -2,7 +2,7 @@
 
 import pytest
 
-from app.service.calls import Wait, deadlocked
+from app.service.deadlocks import Wait, deadlocked
 
 
 def waits(*steps, slots=1):
