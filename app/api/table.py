@@ -8,7 +8,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from app.api import console, health, inference, management, oip, openapi, platforms, workflows
-from app.api.clients import cohere, huggingface, openai, tei
+from app.api.clients import cohere, huggingface, openai, openai_audio, tei
 from app.api.clients.endpoint import with_body
 from app.config.listen import Surface
 from app.http.bodies import read_body, read_fields
@@ -59,7 +59,7 @@ ROUTES: list[Endpoint] = [
     _openai("POST", "/v1/chat/completions", with_body(openai.chat)),
     _openai("POST", "/v1/completions", with_body(openai.complete)),
     _openai("POST", "/v1/embeddings", with_body(openai.embed)),
-    _openai("POST", "/v1/audio/transcriptions", with_body(openai.transcribe, read_fields)),
+    _openai("POST", "/v1/audio/transcriptions", with_body(openai_audio.transcribe, read_fields)),
     *(route("GET", "/v1/models", openai.list_models) for route in (_read, _use)),
     _use(_UPLOAD, f"/v1/models/{_NAME}:predict", platforms.predict),
     _use(_UPLOAD, f"/v1/models/{_NAME}:explain", platforms.explain),

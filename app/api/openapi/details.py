@@ -7,7 +7,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, TypeAdapter
 from pydantic.json_schema import GenerateJsonSchema
 
-from app.api.clients import cohere, openai, tei
+from app.api.clients import cohere, openai, openai_audio, tei
 from app.api.openapi import documents
 from app.api.openapi.documents import BINARY, object_of
 from app.api.workflows import WorkflowRegistration
@@ -198,7 +198,7 @@ def _client_operations(json: Callable[[Any], Json]) -> Json:
     completion = document("Completion", id=str, object=str, model=str, choices=list[Json], usage=Json)
     vectors = document("Embeddings", object=str, data=list[Json], model=str, usage=Json)
     info = document("ModelInfo", model_id=str, model_type=Json, version=str)
-    recording = openai.TranscriptionRequest.model_json_schema()
+    recording = openai_audio.TranscriptionRequest.model_json_schema()
     recording["properties"]["file"] = BINARY
     recording["required"].append("file")
     chat = (json(openai.ChatRequest), "The next message.", completion | _EVENTS)
