@@ -23,7 +23,9 @@ def serve(
     ] = None,
     reload: Annotated[bool, Option("--reload", help="Reload a model when its files change.")] = False,
     config: shared.Config = None,
-    log_level: Annotated[Literal["debug", "info", "warning", "error"] | None, Option()] = None,
+    log_level: Annotated[
+        Literal["debug", "info", "warning", "error"] | None, Option(case_sensitive=False)
+    ] = None,
     workers: Annotated[int | None, Option(help="Copies of each model.", min=1, metavar="N")] = None,
     processes: Annotated[
         int | None, Option(help="Server processes, to use more cores.", min=1, max=MAX_PROCESSES, metavar="N")

@@ -34,6 +34,11 @@ MAX_PROCESSES = 64
 # The spec's fields, by the names that users know them by.
 OPTIONS = {each.metadata["name"] or each.name: each for each in fields(ModelSpec) if "name" in each.metadata}
 ELASTIC_OPTIONS = ("lazy", "idle_timeout", "autoscale", "scale_down_after")  # A running model takes them.
+# The settings whose value is one of a few words.
+_CHOICES = (
+    *("authorization", "device", "envelope", "isolation", "log_format", "log_level"),
+    *("optimize", "parallel_type", "service_envelope", "start_method"),
+)
 
 
 class SettingsError(Exception):
@@ -105,6 +110,11 @@ class _Section(BaseModel):
     model_config = ConfigDict(
         extra="forbid", frozen=True, protected_namespaces=(), allow_inf_nan=False, str_strip_whitespace=True
     )
+
+    @field_validator(*_CHOICES, mode="before", check_fields=False)
+    @classmethod
+    def _any_case(cls, value: object) -> object:
+        return value.strip().lower() if isinstance(value, str) else value
 
 
 def with_options(base: type[BaseModel], *, toml: bool) -> Any:

@@ -3,6 +3,7 @@
 import re
 import tomllib
 from pathlib import Path
+from typing import Literal, get_args, get_origin
 
 import pytest
 
@@ -47,6 +48,21 @@ def test_variables_override_the_file_and_flags_override_both(load):
         load_settings(flags={"job_queue_size": 9}, environ={"RELIGHT_JOB_QUEUE_SIZE": "7"}).job_queue_size
         == 9
     )
+
+
+def words_of(kind):
+    if get_origin(kind) is Literal:
+        return get_args(kind)
+    return () if get_origin(kind) is dict else [word for each in get_args(kind) for word in words_of(each)]
+
+
+@pytest.mark.parametrize("section", [Settings, ModelSettings])
+def test_a_choice_among_words_is_read_in_any_case(section):
+    choices = {name: words_of(field.annotation) for name, field in section.model_fields.items()}
+    assert choices["isolation"]
+    for name, words in (choices | {"device": ["cuda:1"]}).items():
+        for word in words:
+            assert getattr(section.model_validate({name: f"{word.upper()} "}), name) == word
 
 
 def test_config_toml_in_the_working_directory_is_the_default_file(load, tmp_path):
