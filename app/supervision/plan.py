@@ -21,6 +21,7 @@ TALLY_BYTES = 4  # For each process, as a C int.
 
 # What a server tells the supervisor, one byte each.
 OPENED = b"o"  # It answers on every port.
+STARTED = b"s"  # It has listed its models, and saved that in a snapshot. Only the owner says so.
 MEETING = b"m"  # It is ready to be given a socket to each of the others.
 ALIVE = b"a"  # Its event loop runs. One of several processes says so every second.
 LEAVING = b"x"  # It is about to exit by its own decision.
@@ -35,8 +36,8 @@ class Plan:
     error_log: ErrorLog
     shutdown_timeout_s: float
     files: tuple[Path, ...]  # They are removed when the supervisor ends.
-    started_line: str = ""  # It is printed when the server first opens,
-    ready_fd: int | None = None  # and then this pipe gets a byte.
+    ready_fd: int | None = None  # This pipe gets a byte when the server first opens.
+    started_line: str = ""  # It is printed once, when the server has also started.
 
 
 @dataclass(frozen=True)

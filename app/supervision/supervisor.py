@@ -16,7 +16,7 @@ from pathlib import Path
 import psutil
 
 from app.supervision.folders import LockedFolder, sweep
-from app.supervision.plan import ALIVE, HANDLED_SIGNALS, HURRY, LEAVING, MEETING, OPENED, read_plan
+from app.supervision.plan import ALIVE, HANDLED_SIGNALS, HURRY, LEAVING, MEETING, OPENED, STARTED, read_plan
 
 RESTART_DELAYS_S = (0, 1, 2, 4, 8)  # After one more death in a row, the supervisor gives up.
 STEADY_AFTER_S = 60  # A process that lived this long starts the count afresh.
@@ -61,7 +61,8 @@ class Supervisor:
         self._links: dict[tuple[int, int], tuple[socket.socket, socket.socket]] = {}
         sweep(Path(tempfile.gettempdir()).glob(f"{_RUN_FOLDER}*"))  # Those of supervisors that were killed.
         self._run_folder = LockedFolder(Path(tempfile.gettempdir()), _RUN_FOLDER)
-        self._has_opened = self._stopping = self._gave_up = False
+        self._ready_fd, self._started_line = self._plan.ready_fd, self._plan.started_line  # Until used.
+        self._stopping = self._gave_up = False
         self._kill_at = math.inf
         self._check_at = 0.0 if len(self._slots) > 1 else math.inf
         self._status = 0
@@ -158,7 +159,7 @@ class Supervisor:
             self._hang_up(slot)
         elif MEETING in told:
             self._link_to_others(slot.index, slot.sock)
-        if not self._has_opened and all(OPENED in each.news for each in self._slots):
+        if all(OPENED in each.news for each in self._slots):
             self._announce()
 
     def _link_to_others(self, index: int, sock: socket.socket) -> None:
@@ -233,10 +234,11 @@ class Supervisor:
                 os.kill(slot.process.pid, signum)  # `send_signal` would reap it behind our back.
 
     def _announce(self) -> None:
-        self._has_opened = True
-        if line := self._plan.started_line:
+        if self._started_line and STARTED in self._slots[0].news:
             with contextlib.suppress(OSError):
-                os.write(1, f"{line}\n".encode())
-        if self._plan.ready_fd:
-            with contextlib.suppress(OSError), open(self._plan.ready_fd, "wb", buffering=0) as pipe:
+                os.write(1, f"{self._started_line}\n".encode())
+            self._started_line = ""
+        if self._ready_fd:
+            with contextlib.suppress(OSError), open(self._ready_fd, "wb", buffering=0) as pipe:
                 pipe.write(OPENED)
+            self._ready_fd = None

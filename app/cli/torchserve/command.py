@@ -133,13 +133,23 @@ def _serve(settings: "TorchServeSettings", slot: "ProcessSlot") -> int:
     """This runs in the server's process."""
     from app.hosting.listeners import serve_until_stopped
     from app.main import App
+    from app.supervision.plan import STARTED
+    from workers.errors import ServingError
+
+    app = App(settings, slot)
+
+    async def tell_when_started() -> None:
+        with contextlib.suppress(ServingError):  # It was stopped first.
+            await app.state.server.registry.wait_started()
+            slot.tell(STARTED)
 
     def opened() -> None:
         log.info("Serving inference on %s", settings.inference_address)
+        app.state.server.spawn("announce", tell_when_started)
 
     if not slot.index:
         _report(settings)
-    return serve_until_stopped(App(settings, slot), settings, slot, opened)
+    return serve_until_stopped(app, settings, slot, opened)
 
 
 def _settings(args: argparse.Namespace) -> "TorchServeSettings":

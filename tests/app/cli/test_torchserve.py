@@ -1,5 +1,6 @@
 """The torchserve command, as scripts use it."""
 
+import http.server
 import json
 import os
 import signal
@@ -7,6 +8,7 @@ import socket
 import ssl
 import subprocess
 import sys
+import threading
 
 import httpx
 import psutil
@@ -94,6 +96,28 @@ def test_start_detaches_with_its_ports_open_and_outlives_its_terminal_until_stop
     log = (shell.home / "logs/ts_log.log").read_text()
     assert "handling" in log and "'job_que_size' is not used" in log and log.count("vmargs") == 1
     assert key not in log
+
+
+def test_the_line_that_scripts_wait_for_comes_once_the_models_are_in_a_snapshot(shell):
+    write_mar(archive := shell.home / "m.mar", {"handler.py": PRINTS})
+    released = threading.Event()
+
+    class SlowStore(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            released.wait()
+            self.send_response(200)
+            self.end_headers()
+            self.wfile.write(archive.read_bytes())
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), SlowStore) as store:
+        threading.Thread(target=store.serve_forever, daemon=True).start()
+        status, output = shell.run("--start", "--models", f"http://127.0.0.1:{store.server_port}/m.mar")
+        released.set()
+        assert status == 0 and "Model server started" not in output
+        wait_for(lambda: "Model server started" in shell.output.read_text())
+        store.shutdown()
+    (snapshot,) = (shell.home / "logs/config").glob("*-startup.cfg")
+    assert "m.mar" in snapshot.read_text().partition("model_snapshot")[2]
 
 
 @pytest.mark.parametrize("mode", ["--start", "--foreground"])
