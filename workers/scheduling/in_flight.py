@@ -219,8 +219,13 @@ class Steps(InFlightBatches):
         live = [job for job in self._going_on if not job.done]
         if not live:
             return super()._next_jobs()
+        if live[0].request.alone:
+            return live
+        # A request that cancels its sequence's stream cannot wait for a place, so a step may be twice as
+        # large for those, as in TorchServe.
+        live += self._queue.take_follow_ups(live, 2 * self.mode.call_size - len(live), self._worker)
         room = self.mode.call_size - len(live)
-        if room == 0 or self._worker.should_stop() or live[0].request.alone:
+        if room <= 0 or self._worker.should_stop():
             return live
         return live + self._queue.take_now(room, self._worker)
 

@@ -182,6 +182,10 @@ class BatchQueue:
             offered = self._offered_to(worker)
             return self._pop_batch(offered, limit, worker) if offered and not offered[0].request.alone else []
 
+    def take_follow_ups(self, live: Sequence[Job], limit: int, worker: "Worker") -> list[Job]:
+        """Up to `limit` waiting jobs that go on with the sequences of `live`."""
+        return []
+
     def _offered_to(self, worker: "Worker") -> Sequence[Job]:
         """The waiting jobs that this worker may take, oldest first."""
         return self._waiting

@@ -141,6 +141,13 @@ class SequenceQueue(BatchQueue):
             self._workers.setdefault(worker, math.inf)
         return super().take(lambda: should_stop() and not self._stays(worker), worker)
 
+    def take_follow_ups(self, live: Sequence[Job], limit: int, worker: Worker) -> list[Job]:
+        with self._lock:
+            self._set_aside_expired(clock.now())
+            running = {self._sequence_of.get(job) for job in live} - {None}
+            offered = [job for job in self._offered_to(worker) if self._sequence_of.get(job) in running]
+            return self._pop_batch(offered, limit, worker) if offered and limit > 0 else []
+
     def _admit(self, place: InSequence, job: Job) -> _Sequence:
         spec, sequence_id = self._spec, place.id
         if len(sequence_id) > MAX_ID_BYTES:

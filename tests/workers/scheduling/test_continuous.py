@@ -97,3 +97,42 @@ def test_a_warm_up_sample_is_a_whole_sequence_and_is_stepped_to_its_end(server):
     config = {"continuousBatching": True, "sequenceBatching": True, "warmup": ["sample.txt"]}
     server.deploy("warm", {"handler.py": source, "sample.txt": "hello"}, config=config)
     assert server.predict("warm", content=b"hello").json()[:-1] == ["warm-up"] * 3
+
+
+CANCELS = """
+    import time
+
+    cancelled = set()
+
+    def handle(data, context):
+        if data is None:
+            return None
+        time.sleep(0.01)
+        sequences = [context.get_sequence_id(index) for index in range(len(data))]
+        cancels = [row.get("body") == {"do": "cancel"} for row in data]
+        cancelled.update(sequence for sequence, cancel in zip(sequences, cancels) if cancel)
+        verdicts = [None if cancel else each in cancelled for each, cancel in zip(sequences, cancels)]
+        context.stopping_criteria = [lambda output, verdict=verdict: verdict for verdict in verdicts]
+        return [" ".join(sorted(sequences)) + "\\n"] * len(data)
+"""
+
+
+def test_a_request_can_cancel_its_sequences_stream_in_a_full_step(deploy, isolation):
+    config = {"continuousBatching": True, "sequenceBatching": True, "batchSize": 1, "maxNumSequence": 2}
+    model = deploy(CANCELS, isolation=isolation, **config)
+    client, path = model.server.client, f"/predictions/{model.name}"
+
+    def cancel(sequence):
+        return client.post(path, json={"do": "cancel"}, headers={"ts_request_sequence_id": sequence}).text
+
+    with (
+        ThreadPoolExecutor() as pool,
+        client.stream("POST", path, json={}, headers={"ts_request_sequence_id": "a"}) as endless,
+    ):
+        steps = endless.iter_lines()
+        assert next(steps) == "a"
+        other = pool.submit(cancel, "b")  # It is ahead in the queue, and the extra place is not for it.
+        model.wait_queued(1)
+        assert cancel("a") == "a a\n"
+        assert list(steps)[-1] == "a a"
+    assert other.result() == "b\n"
