@@ -38,7 +38,8 @@ class RequestRecord:
     first_piece_s = 0.0  # It stays 0 unless the reply is a stream.
     parent: "RequestRecord | None" = None  # Of a workflow's node, the workflow's.
     span: Any = None
-    route = ""  # The pattern that an HTTP request's path matched. It is set only for traces.
+    # The pattern that an HTTP request's path matched, and its scheme. They are set only for traces.
+    route = scheme = ""
 
     def __init__(self, method: str, path: str, headers: Headers, request_id: str = "") -> None:
         self.method = method

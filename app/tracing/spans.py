@@ -64,10 +64,12 @@ class Tracer:
         if record.route:
             span.update_name(f"{record.method} {record.route}")
             http = {"http.request.method": record.method, "http.response.status_code": status}
-            span.set_attributes({**http, "http.route": record.route, "url.path": record.path})
+            url = {"url.scheme": record.scheme, "url.path": record.path}
+            span.set_attributes({**http, **url, "http.route": record.route})
         if record.first_piece_s:
             span.add_event("first piece", timestamp=_ns(record.arrived + record.first_piece_s))
         if status >= 500:
+            span.set_attribute("error.type", str(status))
             span.set_status(StatusCode.ERROR, job.error.message if job and job.error else None)
         if job is not None:
             queued = clock.to_monotonic(job.arrived)

@@ -107,7 +107,8 @@ def test_a_request_continues_its_trace_down_to_the_stages_of_a_child_process(ser
     request = tree["request"]
     assert request.name == "POST /predictions/{model_name}" and receiver.services == {"relight"}
     wanted = {"relight.model_version": "1.0", "relight.client_request_id": "mine", "relight.status": 200}
-    assert wanted.items() <= attributes(request).items()
+    wanted |= {"http.request.method": "POST", "url.path": "/predictions/staged", "url.scheme": "http"}
+    assert wanted.items() <= attributes(request).items() and "error.type" not in attributes(request)
     starts = [
         tree[name].start_time_unix_nano for name in ("request", "request > queue", stages[0], stages[-1])
     ]
@@ -170,6 +171,7 @@ def test_a_batch_that_is_lost_with_its_worker_has_a_failed_span(server, receiver
     assert server.predict(model.name, json={"do": do}, headers=headers).status_code == status
     tree = receiver.tree(trace_id)
     assert tree.keys() == {"request", "request > queue", "request > batch"}
+    assert attributes(tree["request"])["error.type"] == str(status)  # As OpenTelemetry's conventions have it.
     failure = tree["request > batch"].status
     assert failure.code == failure.STATUS_CODE_ERROR and why in failure.message
 
