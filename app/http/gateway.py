@@ -75,6 +75,7 @@ class Gateway:
                 record.log(status)
             if server.predictions.tracer:
                 record.route = getattr(scope.get("route"), "path", "")
+                record.scheme = scope.get("scheme", "http")
             server.predictions.finish(record, status)
 
     def _route(self, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
