@@ -46,9 +46,10 @@ def refusal(message: str) -> HTTPError:
     return HTTPError(400, message)
 
 
-def too_long(what: str, tokens: int, limit: int) -> HTTPError:
+def too_long(what: str, tokens: int | None, limit: int) -> HTTPError:
+    """`tokens` is None for a text that was not read to its end."""
     return refusal(
-        f"{what} has {tokens} tokens, and this model takes {limit}; "
+        f"{what} has {tokens or f'more than {limit}'} tokens, and this model takes {limit}; "
         "shorten it, or set truncate to true in the request or in the model's config.hub"
     )
 
