@@ -39,11 +39,6 @@ class ModelConfig(_AllOptions, ModelOptions):  # type: ignore[misc]
     def _zero_is_unset(cls, value: object) -> object:
         return None if type(value) is int and value == 0 else value  # As in TorchServe.
 
-    @field_validator("device", "parallel_type", "isolation", "envelope", "optimize", mode="before")
-    @classmethod
-    def _any_case(cls, value: object) -> object:
-        return value.strip().lower() if isinstance(value, str) else value
-
     @field_validator("optimize", mode="before")
     @classmethod
     def _bare_off(cls, value: object) -> object:

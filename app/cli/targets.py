@@ -38,8 +38,10 @@ def _model_flags(
     model_file: Annotated[Path | None, Option(help="The file that defines a state dict's model.")] = None,
     batch_size: Annotated[int | None, Option(help="The largest batch.", min=1, metavar="N")] = None,
     device: Annotated[str | None, Option(help="auto, cpu, cuda, cuda:N or mps.")] = None,
-    isolation: Annotated[Isolation | None, Option(help="Where workers run.")] = None,
-    optimize: Annotated[Optimize | None, Option(help="How far to go for speed.")] = None,
+    isolation: Annotated[Isolation | None, Option(help="Where workers run.", case_sensitive=False)] = None,
+    optimize: Annotated[
+        Optimize | None, Option(help="How far to go for speed.", case_sensitive=False)
+    ] = None,
     task: Annotated[str | None, Option(help="A handler's task, or another for a hub model.")] = None,
     trust_remote_code: Annotated[
         bool, Option("--trust-remote-code", help="Run the code in a hub model's repository.")
