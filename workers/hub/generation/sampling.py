@@ -26,6 +26,7 @@ class Sampling:
     top_k: int = 1  # 0 keeps every token.
     top_p: float = 1.0
     min_p: float = 0.0
+    typical_p: float = 1.0
     seed: int = 0
     repetition_penalty: float = 1.0  # As in transformers, it applies to the prompt's tokens too.
     frequency_penalty: float = 0.0  # As at OpenAI, these two apply only to new tokens.
@@ -44,7 +45,8 @@ class Sampling:
             frequency_penalty=form.frequency_penalty or 0.0,
             presence_penalty=form.presence_penalty or 0.0,
         )
-        implied = any(value is not None for value in (form.temperature, form.top_k, form.top_p, form.min_p))
+        asked = form.temperature, form.top_k, form.top_p, form.min_p, form.typical_p
+        implied = any(value is not None for value in asked)
         samples = (implied or config.do_sample) if form.do_sample is None else form.do_sample
         if not samples or setting("temperature", 1.0) < _GREEDY_BELOW:
             return greedy
@@ -54,6 +56,7 @@ class Sampling:
             top_k=setting("top_k", _LIBRARY_TOP_K),
             top_p=setting("top_p", 1.0),
             min_p=setting("min_p", 0.0),
+            typical_p=setting("typical_p", 1.0),
             seed=secrets.randbits(64) if form.seed is None else form.seed,
         )
 
@@ -104,9 +107,20 @@ def _sample(scores: torch.Tensor, prompts: list[Prompt]) -> torch.Tensor:
     best, tokens = scores.topk(max(widths))
     ranks = torch.arange(max(widths), device=scores.device)
     odds = (best / temperature).masked_fill(ranks >= top_k, -torch.inf).softmax(dim=1)
-    kept = (odds.cumsum(dim=1) - odds < top_p) & (odds >= min_p * odds[:, :1])
-    totals = (odds * kept).cumsum(dim=1)
+    odds *= (odds.cumsum(dim=1) - odds < top_p) & (odds >= min_p * odds[:, :1])
+    if rows := [row for row, prompt in enumerate(prompts) if prompt.sampling.typical_p < 1]:
+        odds[rows] *= _is_typical(odds[rows], [prompts[row].sampling.typical_p for row in rows])
+    totals = odds.cumsum(dim=1)
     return tokens.gather(1, (totals < chance * totals[:, -1:]).sum(dim=1, keepdim=True))[:, 0]
+
+
+def _is_typical(odds: torch.Tensor, masses: list[float]) -> torch.Tensor:
+    """The tokens whose surprise is nearest to the expected one, until they hold a row's mass of its odds."""
+    odds = odds / odds.sum(dim=1, keepdim=True)
+    distances = (odds.log() + torch.special.entr(odds).sum(dim=1, keepdim=True)).abs()
+    ascending, order = distances.sort(dim=1)
+    too_few = odds.gather(1, order).cumsum(dim=1)[:, :-1] < odds.new_tensor(masses).unsqueeze(1)
+    return torch.le(distances, ascending.gather(1, too_few.sum(dim=1, keepdim=True)))
 
 
 def _chance(prompt: Prompt) -> float:

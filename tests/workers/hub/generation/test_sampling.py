@@ -1,6 +1,7 @@
 """Choosing tokens. This needs no model."""
 
 from collections import Counter
+from importlib import import_module
 from types import SimpleNamespace
 
 import pytest
@@ -40,10 +41,30 @@ def test_tokens_are_drawn_as_often_as_the_settings_say(settings, weights):
     assert [counts[token] / 4000 for token in range(4)] == pytest.approx(expected, abs=0.025)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("typical_p", [1e-6, 0.3, 0.6, 0.95])
+@pytest.mark.parametrize(("temperature", "top_k", "top_p"), [(1.0, 12, 1.0), (0.8, 9, 0.95)])
+def test_typical_sampling_draws_what_the_librarys_warpers_leave(typical_p, temperature, top_k, top_p):
+    library = import_module("transformers")
+    row = torch.randn(1, 12, generator=torch.Generator().manual_seed(0))
+    warpers = [
+        library.TemperatureLogitsWarper(temperature),
+        library.TopKLogitsWarper(top_k),
+        library.TopPLogitsWarper(top_p),
+        library.TypicalLogitsWarper(typical_p),
+    ]
+    expected = library.LogitsProcessorList(warpers)(None, row).softmax(dim=1)[0]
+    settings = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "typical_p": typical_p}
+    draws = [draw(Sampling(**settings, seed=seed), [], []) for seed in range(4000)]
+    shares = choose(row.repeat(4000, 1), draws).bincount(minlength=12) / 4000
+    assert (shares > 0).tolist() == (expected > 0).tolist()
+    assert shares.tolist() == pytest.approx(expected.tolist(), abs=0.025)
+
+
 def test_a_draw_depends_on_its_seed_and_position_and_not_on_its_neighbours():
     draws = [draw(Sampling(top_k=3, seed=7), [], [0] * position) for position in range(20)]
     alone = [choose(scores(1), [draw]).item() for draw in draws]
-    neighbours = [draw(GREEDY, [], []), draw(Sampling(top_k=0, temperature=9), [], [])]
+    neighbours = [draw(GREEDY, [], []), draw(Sampling(top_k=0, temperature=9, typical_p=0.2), [], [])]
     together = choose(scores(22), neighbours + draws).tolist()
     assert (together[0], together[2:], len(set(alone))) == (1, alone, 3)
 
@@ -76,6 +97,8 @@ def test_penalties(sampling, prompt, generated, token):
         ),
         ({"do_sample": False, "top_p": 0.5}, {}, GREEDY),
         ({"top_p": 0.5}, {}, Sampling(top_k=50, top_p=0.5)),
+        ({"typical_p": 0.9}, {}, Sampling(top_k=50, typical_p=0.9)),
+        ({}, {"do_sample": True, "typical_p": 0.9}, Sampling(top_k=50, typical_p=0.9)),
         ({"top_k": 0}, {"do_sample": True, "temperature": 0.6, "top_k": 20}, Sampling(0.6, top_k=0)),
     ],
 )
