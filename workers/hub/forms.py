@@ -1,5 +1,7 @@
 """What a request may hold, for each task. The server imports this file too, so it must not import torch."""
 
+import itertools
+import re
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -9,11 +11,11 @@ from pydantic import (
     NonNegativeInt,
     PlainValidator,
     PositiveInt,
-    TypeAdapter,
     model_validator,
 )
 
 from relight import Upload
+from workers.formats.validation import validator_for
 from workers.hub.options import HubOptions
 
 MAX_TEXTS = 2048  # In one request, as at OpenAI.
@@ -37,7 +39,7 @@ def like(inputs: str | list[str], answers: Any) -> Any:
     return answers if isinstance(inputs, list) else answers[0]
 
 
-_ONE, _MANY = TypeAdapter(Text), TypeAdapter(_List)
+_ONE, _MANY = validator_for(Text), validator_for(_List)
 
 
 def _one_or_many(value: Any) -> Any:
@@ -102,14 +104,17 @@ class ClassifyForm(LabelsForm, Truncation):
 
 
 _Phrase = Annotated[Text, Field(max_length=MAX_HYPOTHESIS_CHARS)]
-_Phrases = Annotated[list[_Phrase], Field(min_length=1)]
-_PHRASES = TypeAdapter(_Phrases)
+_Phrases = Annotated[list[_Phrase], Field(min_length=1, max_length=MAX_TEXTS)]
+_PHRASES = validator_for(_Phrases)
 
 
 def _split_at_commas(value: Any) -> list[str]:
     """Labels may come as one string, in a query or from an older huggingface_hub."""
-    labels = list(filter(None, map(str.strip, value.split(",")))) if isinstance(value, str) else value
-    return _PHRASES.validate_python(labels)
+    if isinstance(value, str):
+        found = re.finditer(r"[^,\s][^,]*", value)
+        value = [label[0].rstrip() for label in itertools.islice(found, MAX_TEXTS + 1)]
+    labels: list[str] = _PHRASES.validate_python(value)
+    return labels
 
 
 _Labels = Annotated[str | list[str], PlainValidator(_split_at_commas, json_schema_input_type=_Phrases | str)]
