@@ -20,6 +20,8 @@ class Facts:
     max_input_tokens: int | None = None
     dimensions: int | None = None
     dtype: str | None = None
+    pooling: str | None = None  # How an embedding model makes one vector of its tokens, such as "mean".
+    labels: tuple[str, ...] = ()  # A text classifier's or a reranker's, in the order of its outputs.
     truncates: bool | None = None  # The model's own setting for a text that is too long, if it has one.
 
 

@@ -5,14 +5,13 @@ What differs between models is read from their descriptions, so a hub model is l
 
 import codecs
 import contextlib
-import functools
 import io
 import math
 from collections.abc import AsyncGenerator, Iterator
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, get_args
 
-from pydantic import BaseModel, FiniteFloat, NonNegativeInt, TypeAdapter, ValidationError
+from pydantic import BaseModel, FiniteFloat, NonNegativeInt, ValidationError
 from typing_extensions import TypedDict
 
 from app.registry.model import Model
@@ -24,6 +23,7 @@ from workers import hub
 from workers.description import Description, Json
 from workers.errors import BadRequest, ModelNotFound, ServingError
 from workers.formats import codec
+from workers.formats.validation import validator_for
 from workers.hub.generation import EVENTS
 from workers.messages import Field, Headers, Reply, Request
 from workers.pools.pool import Status
@@ -177,7 +177,7 @@ class TaskModel:
     def shaped(self, answer: Any, shape: type[T], expected: str) -> T:
         """The answer as that type. If it is not, the error says that `expected` was wanted."""
         try:
-            found: T = _adapter(shape).validate_python(answer)  # type: ignore[arg-type]
+            found: T = validator_for(shape).validate_python(answer)  # type: ignore[arg-type]
         except ValidationError:
             raise self._wrong_answer(expected) from None
         return found
@@ -351,6 +351,3 @@ def _number_in(reply: Reply, header: str) -> float:
         return min(max(0.0, float(dict(reply.headers).get(header.encode(), 0))), 2.0**53)
     except ValueError:
         return 0.0
-
-
-_adapter = functools.cache(TypeAdapter)

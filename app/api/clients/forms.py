@@ -1,12 +1,13 @@
 """Read a client's request. A parameter that cannot be honoured is a 400 that names it."""
 
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, TypeVar, cast
 
 from pydantic import ValidationError, model_validator
 
 from app.service.tasks import BadParameter
 from workers.errors import BadRequest
 from workers.formats import codec
+from workers.formats.validation import problems, validator_for
 from workers.hub.forms import Form, GenerationSettings
 
 
@@ -50,11 +51,11 @@ F = TypeVar("F", bound=ClientForm)
 
 def parse(form: type[F], values: dict[str, Any]) -> F:
     try:
-        return form.model_validate(values)
+        return cast(F, validator_for(form).validate_python(values))
     except ValidationError as error:
-        problems = error.errors(include_url=False)
-    found = next((each for each in problems if each["type"] == "extra_forbidden"), problems[0])
-    name, problem = ".".join(map(str, found["loc"])), found["msg"].removeprefix("Value error, ")
+        listed = problems(error)
+    found = next((each for each in listed if each["type"] == "extra_forbidden"), listed[0])
+    name, problem = ".".join(map(str, found["loc"])), found["msg"].removeprefix("Value error, ")[:300]
     if found["type"] == "extra_forbidden":
         problem = "this server does not support it"
         if values_taken := [value for value in form.ONLY.get(name, ()) if value not in ([], {}, "")]:
