@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import AsyncGenerator
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal, Self, TypeVar
 
-from pydantic import BaseModel, Field, NonNegativeFloat
+from pydantic import BaseModel, Field, NonNegativeFloat, field_validator, model_validator
 from starlette.requests import Request
 from starlette.responses import Response
 
@@ -17,27 +17,61 @@ from workers.description import Json
 from workers.messages import Field as Part
 
 _TIMED = ("verbose_json", "srt", "vtt")
+_LISTS = ("timestamp_granularities", "languages", "keywords", "include")  # A form repeats their names.
 
 
-class TranscriptionRequest(ClientForm):
-    ONLY: ClassVar = {
-        "timestamp_granularities": ("segment",),
-        "chunking_strategy": ("auto",),
-        "language": ("",),
-        "prompt": ("",),
-    }
+class _AudioRequest(ClientForm):
+    IGNORED: ClassVar = {"user"}
+    ONLY: ClassVar = {"chunking_strategy": ("auto",)}
 
     model: str
-    language: str | None = None
     prompt: str | None = None
     temperature: float | None = Field(None, ge=0, le=1)
     response_format: Literal["json", "text", "verbose_json", "srt", "vtt"] = "json"
+    timestamp_granularities: list[str] = Field([])
     stream: bool = False
+
+    @field_validator("timestamp_granularities")
+    @classmethod
+    def _only_segments(cls, asked: list[str]) -> list[str]:
+        if set(asked) - {"segment"}:
+            raise ValueError('this server supports only "segment"')
+        return asked
+
+    @property
+    def needs_timestamps(self) -> bool:
+        """LiteLLM asks every model for `verbose_json`, in which the segments are optional."""
+        if self.response_format == "verbose_json":
+            return bool(self.timestamp_granularities)
+        return self.response_format in _TIMED
+
+
+class TranscriptionRequest(_AudioRequest):
+    language: str | None = None
+    languages: list[str] = Field([], max_length=1)
+
+    @model_validator(mode="after")
+    def _one_language(self) -> Self:
+        if self.language and self.languages:
+            raise ValueError("Give either language or languages")
+        self.language = next(iter(self.languages), self.language)
+        return self
+
+
+class TranslationRequest(_AudioRequest):
+    pass
 
 
 class _Segment(BaseModel, allow_inf_nan=False):
     text: str
     timestamp: tuple[NonNegativeFloat, NonNegativeFloat]
+    # A client gets these only from a model that measures them.
+    seek: int | None = None
+    tokens: list[int] | None = None
+    temperature: float | None = None
+    avg_logprob: float | None = None
+    compression_ratio: float | None = None
+    no_speech_prob: float | None = None
 
 
 class _Transcription(BaseModel):
@@ -46,24 +80,57 @@ class _Transcription(BaseModel):
     chunks: list[_Segment] | None = None
 
 
+_Form = TypeVar("_Form", bound=_AudioRequest)
+
+
 async def transcribe(request: Request, fields: list[Part]) -> Response:
     """Turn speech into text, in the format of OpenAI's API."""
-    file, form = _read_recording(fields)
+    file, form = _read_recording(fields, TranscriptionRequest)
+    return await _answer(request, file, form, form.given("language"))
+
+
+async def translate(request: Request, fields: list[Part]) -> Response:
+    """Turn speech in any language into English text, in the format of OpenAI's API."""
+    file, form = _read_recording(fields, TranslationRequest)
+    return await _answer(request, file, form, {"task": "translate"})
+
+
+def _read_recording(fields: list[Part], kind: type[_Form]) -> tuple[bytes, _Form]:
+    fields = [field._replace(name=field.name.removesuffix("[]")) for field in fields]
+    refuse_repeats(field for field in fields if field.name not in _LISTS)
+    file, values = None, dict[str, Any]()
+    for field in fields:
+        if field.name == "file":
+            file = field.data
+        elif text := field.data.decode(errors="replace"):  # A blank field asks for nothing.
+            if field.name in _LISTS:
+                values.setdefault(field.name, []).append(text)
+            else:
+                values[field.name] = text
+    if file is None:
+        raise BadParameter("file", "send the recording under this name, in a multipart form")
+    form = parse(kind, values)
+    if form.stream and form.response_format in _TIMED:
+        raise BadParameter("stream", "it goes only with a response_format of json or text")
+    return file, form
+
+
+async def _answer(request: Request, file: bytes, form: _AudioRequest, asked: Json) -> Response:
     model = await find(request, form.model, "automatic-speech-recognition")
-    parameters = form.given("language", "prompt")
+    parameters = asked | form.given("prompt")
     if form.temperature:
         parameters["temperature"] = form.temperature
     if form.prompt:  # OpenAI reads only the end of a long one, and clients send all the text so far.
         parameters |= model.cutting_by_default
-    if timed := form.response_format in _TIMED:
+    taken = model.description.parameters  # A TorchServe handler names none, and takes any.
+    if form.response_format in _TIMED and (not taken or "return_timestamps" in taken):
         parameters["return_timestamps"] = True
     answer, usage = await model.run(parameters, file)
     answer = {"text": answer} if isinstance(answer, str) else answer
     transcript = model.shaped(answer, _Transcription, 'text, or with {"text", "chunks"}')
-    if timed and transcript.chunks is None:
-        raise BadParameter(
-            "response_format", "this model gives no timestamps, so it supports only json or text"
-        )
+    if form.needs_timestamps and transcript.chunks is None:
+        name = "timestamp_granularities" if form.timestamp_granularities else "response_format"
+        raise BadParameter(name, "this model gives no timestamps")
     if form.stream:
         response = await event_stream(_transcript_events(transcript.text), model)
     else:
@@ -72,7 +139,7 @@ async def transcribe(request: Request, fields: list[Part]) -> Response:
     return response
 
 
-def _formatted(form: TranscriptionRequest, transcript: _Transcription, seconds: float) -> Response:
+def _formatted(form: _AudioRequest, transcript: _Transcription, seconds: float) -> Response:
     phrases = transcript.chunks or []
     seconds = seconds or (phrases[-1].timestamp[1] if phrases else 0)
     document: Json = {"text": transcript.text, "usage": {"type": "duration", "seconds": math.ceil(seconds)}}
@@ -80,35 +147,19 @@ def _formatted(form: TranscriptionRequest, transcript: _Transcription, seconds: 
         case "json":
             return reply(document)
         case "verbose_json":
-            language = transcript.language or form.language or ""
-            details = {"task": "transcribe", "language": language, "duration": seconds}
-            return reply(document | details | {"segments": _segments(phrases)})
+            if isinstance(form, TranscriptionRequest):
+                document |= {"task": "transcribe", "language": transcript.language or form.language or ""}
+            else:
+                document |= {"task": "translate", "language": "english"}
+            if transcript.chunks is not None:
+                document["segments"] = _segments(phrases)
+            return reply(document | {"duration": seconds})
         case "text":
             return Response(transcript.text + "\n", media_type="text/plain")
         case "srt":
             return Response(_subtitles(phrases, ","), media_type="text/plain")
         case "vtt":
             return Response("WEBVTT\n\n" + _subtitles(phrases, "."), media_type="text/vtt")
-
-
-def _read_recording(fields: list[Part]) -> tuple[bytes, TranscriptionRequest]:
-    file, values = None, {}
-    fields = [field._replace(name=field.name.removesuffix("[]")) for field in fields]
-    refuse_repeats(field for field in fields if field.name != "timestamp_granularities")
-    for field in fields:
-        if field.name == "file":
-            file = field.data
-        elif (text := field.data.decode(errors="replace")) not in TranscriptionRequest.ONLY.get(
-            field.name, ()
-        ):
-            # A list repeats its name, and no later member may hide one that is refused.
-            values[field.name] = text
-    if file is None:
-        raise BadParameter("file", "send the recording under this name, in a multipart form")
-    form = parse(TranscriptionRequest, values)
-    if form.stream and form.response_format in _TIMED:
-        raise BadParameter("stream", "it goes only with a response_format of json or text")
-    return file, form
 
 
 async def _transcript_events(text: str) -> AsyncGenerator[bytes, None]:
@@ -118,7 +169,8 @@ async def _transcript_events(text: str) -> AsyncGenerator[bytes, None]:
 
 def _segments(phrases: list[_Segment]) -> list[Json]:
     return [
-        {"id": index, "start": phrase.timestamp[0], "end": phrase.timestamp[1], "text": phrase.text}
+        {"id": index, "start": phrase.timestamp[0], "end": phrase.timestamp[1]}
+        | phrase.model_dump(exclude={"timestamp"}, exclude_none=True)
         for index, phrase in enumerate(phrases)
     ]
 
