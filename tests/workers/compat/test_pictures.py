@@ -1,6 +1,7 @@
 """One scene, stored in many ways, must read the same."""
 
 import io
+import warnings
 
 import numpy as np
 import pytest
@@ -8,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image, features
 
-from ts._pictures import UnreadablePicture, read_picture
+from ts._pictures import TooManyPixels, UnreadablePicture, check_pixels, read_picture
 
 # Six flat blocks, so that every turn and mirror differs, and lossy formats keep their middles.
 GREYS = np.kron(np.uint8([[0, 50, 100], [150, 200, 255]]), np.ones((16, 16), np.uint8))
@@ -110,6 +111,86 @@ def test_what_is_transparent_is_white(data):
 def test_what_has_no_one_reading_is_refused(data, told):
     with pytest.raises(UnreadablePicture, match=told):
         read_picture(data)
+
+
+def with_tags(image, tags):
+    image = image.copy()
+    image.encoderinfo = {"tiffinfo": tags}
+    return image
+
+
+def tiff(*frames, **options):
+    """Each frame is a picture with its tags."""
+    (first, tags), *others = frames
+    pictures = [with_tags(*each) for each in others]
+    return saved(first, "TIFF", tiffinfo=tags, save_all=True, append_images=pictures, **options)
+
+
+MIRRORED, SMALL = SCENE.transpose(TURN.FLIP_LEFT_RIGHT), SCENE.resize((12, 8))
+# In TIFF 6.0, tag 254 is 1 for a reduced copy, 2 for a page and 4 for a mask. The older 255 is 2 for a copy.
+PAGE, THUMBNAIL = (SCENE, {}), (SMALL, {254: 1})
+SEVERAL = {
+    **{
+        kind: saved(SCENE, kind, save_all=True, append_images=[MIRRORED])
+        for kind in ("GIF", "PNG", "WEBP", "TIFF")
+    },
+    "TIFF of numbered pages": tiff((SCENE, {254: 2}), (MIRRORED, {254: 2})),
+    "TIFF with a smaller page": tiff(PAGE, (SMALL, {})),
+    "TIFF with a page after a thumbnail": tiff(PAGE, THUMBNAIL, (MIRRORED, {})),
+    "TIFF with a page after many": tiff(PAGE, *[THUMBNAIL] * 70, (MIRRORED, {})),
+    "TIFF with long offsets": tiff(PAGE, PAGE, big_tiff=True),
+}
+ONE = {
+    "a phone's JPEG": saved(SCENE, "MPO", save_all=True, append_images=[SMALL]),
+    "an icon": saved(SCENE, "ICO", sizes=[SCENE.size, SMALL.size]),
+    "a thumbnail": tiff(PAGE, THUMBNAIL),
+    "a thumbnail first": tiff(THUMBNAIL, PAGE),
+    "an old thumbnail": tiff(PAGE, (SMALL, {255: 2})),
+    "a mask": tiff(PAGE, (SCENE.convert("1"), {254: 4})),
+    **{f"a {kind} of one frame": saved(SCENE, kind, save_all=True) for kind in ("GIF", "PNG", "WEBP")},
+}
+
+
+@pytest.mark.parametrize("name", SEVERAL)
+def test_several_pages_or_frames_are_never_read_as_the_first(name):
+    with pytest.raises(UnreadablePicture, match=f"The {name.split()[0]} image has several pages or frames"):
+        read_picture(SEVERAL[name])
+
+
+@pytest.mark.parametrize("name", ONE)
+def test_previews_and_masks_are_parts_of_one_picture(name):
+    assert_shows(ONE[name])
+
+
+def test_partly_transparent_pixels_are_blended_as_pillow_composites_them():
+    ramp = Image.linear_gradient("L")
+    image = Image.merge("RGBA", [ramp, ramp, ramp, ramp.transpose(TURN.TRANSPOSE)])
+    expected = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB")
+    assert read_picture(saved(image, "PNG")).tobytes() == expected.tobytes()
+
+
+@pytest.mark.parametrize("action", ["ignore", "error"])
+@pytest.mark.parametrize("limit", [GREYS.size - 1, GREYS.size // 3])
+def test_a_picture_is_refused_at_the_stated_limit_and_not_at_twice_that(monkeypatch, limit, action):
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", limit)
+    for data in saved(SCENE, "PNG"), ONE["a thumbnail first"], ONE["an icon"]:
+        with warnings.catch_warnings(action=action), pytest.raises(TooManyPixels, match=f"than {limit} pi"):
+            read_picture(data)
+
+
+def test_the_limit_counts_all_of_a_requests_pictures_by_their_headers(monkeypatch):
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 3 * GREYS.size)
+    header = saved(SCENE, "PNG")[:45]
+    check_pixels([header, b"not a picture", header, header])
+    with pytest.raises(TooManyPixels):
+        check_pixels([header] * 4)
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", None)
+    check_pixels([header] * 4)
+
+
+def test_a_picture_with_millions_of_rows_is_refused():
+    with pytest.raises(UnreadablePicture, match="a side of 1000001 pixels"):
+        read_picture(b"P5 1 1000001 255\n")
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -3,38 +3,122 @@
 import contextlib
 import io
 import struct
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+
+MAX_SIDE = 1_000_000  # Pillow needs a pointer for each row, which is most of what a thin picture takes.
+MAX_TIFF_DIRECTORIES = 64  # One page, with its thumbnails and masks.
 
 # Pillow's many decoders report a damaged file with any of these.
 _DAMAGE = (OSError, ValueError, SyntaxError, TypeError, LookupError, EOFError, RuntimeError, struct.error)
 _WHITE_IS_ZERO = 0  # A value of TIFF's PhotometricInterpretation.
+_THUMBNAIL_OR_MASK = 0b101  # Bits of TIFF's NewSubfileType.
+_THUMBNAIL = 2  # A value of its older SubfileType.
+_ONE_PICTURE = ("MPO", "PSD")  # Their further frames are previews, depth maps or layers of the first.
 
 
 class UnreadablePicture(ValueError):
     """The message is for the client that sent the picture."""
 
 
+class TooManyPixels(UnreadablePicture):
+    def __init__(self) -> None:
+        super().__init__(
+            f"The request's images have more than {Image.MAX_IMAGE_PIXELS} pixels in all, "
+            "which exceeds limit_max_image_pixels"
+        )
+
+
+def lift_pixel_limit() -> None:
+    Image.MAX_IMAGE_PIXELS = None  # Pillow's limit is for the whole process, and so is the setting.
+
+
+def check_pixels(files: Iterable[bytes | bytearray]) -> None:
+    """Raises TooManyPixels for the pictures of one request, going by their headers.
+
+    Whatever else is wrong with a file is reported when it is read.
+    """
+    pixels = 0
+    for data in files:
+        try:
+            image = _open(data)
+        except TooManyPixels:
+            raise
+        except UnreadablePicture:
+            continue
+        _check_limit(pixels := pixels + image.width * image.height)
+
+
 def read_picture(data: bytes | bytearray, *, upright: bool = True) -> Image.Image:
-    """A file's first frame as 8-bit RGB. Raises UnreadablePicture."""
+    """A file's one picture as 8-bit RGB. Raises UnreadablePicture."""
     return to_rgb(open_picture(data, upright=upright))
 
 
 def open_picture(data: bytes | bytearray, *, upright: bool = True) -> Image.Image:
-    """A file's first frame in its own mode, turned as its metadata asks. Raises UnreadablePicture."""
-    try:
-        image = Image.open(io.BytesIO(data))
-        if image.format == "EPS":  # Pillow would run the client's PostScript in Ghostscript.
-            raise ValueError("PostScript is a program; send a picture made from it")
+    """A file's one picture in its own mode, turned as its metadata asks. Raises UnreadablePicture."""
+    image = _open(data)
+    with _explaining_damage():
         image.load()  # Pillow decodes late, and a truncated file should fail here.
-    except UnidentifiedImageError:
-        raise UnreadablePicture("The input is not an image in a format that Pillow reads") from None
-    except (*_DAMAGE, Image.DecompressionBombError) as error:
-        raise UnreadablePicture(f"The image cannot be decoded: {error}") from None
     if upright:
         with contextlib.suppress(*_DAMAGE):  # A viewer shows a picture whose metadata is damaged.
             ImageOps.exif_transpose(image, in_place=True)
     return image
+
+
+def _open(data: bytes | bytearray) -> Image.Image:
+    """The picture before it is decoded, if it may be."""
+    with _explaining_damage():
+        image = Image.open(io.BytesIO(data))
+        if image.format == "EPS":  # Pillow would run the client's PostScript in Ghostscript.
+            raise ValueError("PostScript is a program; send a picture made from it")
+        if image.format not in _ONE_PICTURE and getattr(image, "is_animated", False):
+            pages = _tiff_pages(data) if image.format == "TIFF" else []
+            if len(pages) != 1:
+                raise UnreadablePicture(
+                    f"The {image.format} image has several pages or frames; send each as a file of its own"
+                )
+            image.seek(pages[0])
+    _check_limit(image.width * image.height)
+    if Image.MAX_IMAGE_PIXELS and max(image.size) > MAX_SIDE:
+        raise UnreadablePicture(f"The image has a side of {max(image.size)} pixels, and may have {MAX_SIDE}")
+    return image
+
+
+def _check_limit(pixels: int) -> None:
+    """Pillow itself only warns at its limit, and refuses at twice that."""
+    if Image.MAX_IMAGE_PIXELS and pixels > Image.MAX_IMAGE_PIXELS:
+        raise TooManyPixels
+
+
+@contextlib.contextmanager
+def _explaining_damage() -> Iterator[None]:
+    try:
+        yield
+    except UnreadablePicture:
+        raise
+    except UnidentifiedImageError:
+        raise UnreadablePicture("The input is not an image in a format that Pillow reads") from None
+    except (Image.DecompressionBombError, Image.DecompressionBombWarning):
+        raise TooManyPixels from None
+    except _DAMAGE as error:
+        raise UnreadablePicture(f"The image cannot be decoded: {error}") from None
+
+
+def _tiff_pages(data: bytes | bytearray) -> list[int]:
+    """The frames that are no thumbnail or mask. Only their tags are read, since Pillow opens few masks."""
+    image: Any = Image.open(file := io.BytesIO(data))
+    tags, pages = image.tag_v2, []
+    for frame in range(MAX_TIFF_DIRECTORIES):
+        kind, old_kind = tags.get(ExifTags.Base.NewSubfileType, 0), tags.get(ExifTags.Base.SubfileType)
+        if ExifTags.Base.ImageWidth in tags and not kind & _THUMBNAIL_OR_MASK and old_kind != _THUMBNAIL:
+            pages.append(frame)
+        if not tags.next:
+            return pages
+        file.seek(tags.next)
+        tags.load(file)
+    return []
 
 
 def to_grey_or_rgb(image: Image.Image) -> Image.Image:
@@ -51,7 +135,9 @@ def to_rgb(image: Image.Image) -> Image.Image:
     elif image.mode == "CMYK" and image.info.get("icc_profile"):
         image = _through_profile(image)
     if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+        shown = image if image.mode == "RGBA" else image.convert("RGBA")
+        image = Image.new("RGB", image.size, "white")
+        image.paste(shown, mask=shown)
     return image if image.mode == "RGB" else image.convert("RGB")
 
 

@@ -4,10 +4,10 @@ from functools import cached_property
 from typing import Any
 
 import torch
-from PIL import Image
 
 from ts._libraries import require
 from ts._optimize.optimizer import is_ours
+from ts._pictures import lift_pixel_limit
 from ts.handler_utils.timer import timed
 from ts.torch_handler._inputs import payload, read_image, target_class, to_rgb
 from ts.torch_handler.base_handler import BaseHandler
@@ -29,7 +29,7 @@ class VisionHandler(BaseHandler):
         super().initialize(context)
         self._upright = context.system_properties.get("exif_orientation", True)
         if not context.system_properties.get("limit_max_image_pixels", True):
-            Image.MAX_IMAGE_PIXELS = None  # Pillow's limit is for the whole process, and so is the setting.
+            lift_pixel_limit()
         optimizer = self._fast_paths
         if optimizer.level == "fast" and optimizer.on_cuda and is_ours(type(self)) and self._takes_imagenet:
             # It needs torchvision, which a subclass may not.
