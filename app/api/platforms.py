@@ -3,11 +3,13 @@
 from starlette.requests import Request
 from starlette.responses import Response
 
+from app.api.clients import openai
 from app.api.inference import answer, find_work
 from app.http.bodies import read_fields
 from app.http.responses import json_response
 from app.http.routing import server_of
-from app.service import oip as oip_service
+from app.service.health import can_answer
+from app.service.tasks import task_of
 from workers.errors import BadRequest
 from workers.handling.envelopes import V1
 
@@ -25,10 +27,15 @@ async def explain(request: Request) -> Response:
 
 
 async def model_ready(request: Request) -> Response:
-    """Whether a model has a worker that is ready. The status is 200 either way, as in TorchServe."""
-    name = request.path_params["model_name"]
-    ready = await oip_service.model_ready(server_of(request).predictions, name, None)
-    return json_response({"name": name, "ready": ready})
+    """Whether a model has a worker that is ready. The status is 200 either way, as in TorchServe.
+
+    OpenAI's API has the same path. Its fields are added for its clients, and for any model with a task.
+    """
+    model = await server_of(request).predictions.look_up(request.path_params["model_name"])
+    document = {"name": model.name, "ready": can_answer(model.pool)}
+    if task_of(model) or "OpenAI/" in request.headers.get("user-agent", ""):
+        document |= openai.model_entry(model)
+    return json_response(document)
 
 
 async def invoke(request: Request) -> Response:

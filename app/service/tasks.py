@@ -33,14 +33,22 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
+ALL_TASKS: tuple[str, ...] = get_args(TaskName)
 MAX_WOKEN = 8  # The most sleeping models that one request may wake to learn their tasks.
 
-_ALL_TASKS = get_args(TaskName)
 _KINDS = {
     "embeddings": "an embedding model",
     "reranking": "a reranking model",
     "text-generation": "a generation model",
+    "text-classification": "a text classification model",
     "automatic-speech-recognition": "a speech model",
+}
+# Stock clients send these values unasked. They change nothing for a handler that has no such parameter.
+_NEUTRAL: dict[str, tuple[Any, ...]] = {
+    "truncate": (True, False),
+    "truncation_direction": ("right", "Right"),
+    **dict.fromkeys(["temperature", "top_p", "typical_p", "repetition_penalty"], (1,)),
+    **dict.fromkeys(["top_k", "min_p"], (0,)),
 }
 # A long request is sent in parts, so that no answer passes max_response_size and other clients are served
 # in between. At the default size, these allow vectors of 6,000 numbers.
@@ -83,6 +91,7 @@ class TaskModel:
     """The version that answers one client's request, in however many parts that is sent."""
 
     model: Model
+    name: str  # As the client knows it, which may be its name on the hub.
     task: str
     description: Description
     _predictions: Predictions
@@ -105,7 +114,7 @@ class TaskModel:
         parts, replies = [], []
         for start in range(0, len(texts), size):
             part = texts[start : start + size]
-            reply = await self._ask(_as_body({"inputs": part, **parameters}), accept)
+            reply = await self._ask(self._body({"inputs": part, **parameters}), accept)
             parts.append(self._vectors(reply, len(part)))
             replies.append(replace(reply, body=b""))
         if len({part.shape[1] for part in parts}) > 1:
@@ -122,7 +131,7 @@ class TaskModel:
     ) -> tuple[list[Scored], Reported]:
         """The best comes first. The scores are from 0 to 1, unless `raw`."""
         parameters = parameters | self._if_taken(function_to_apply="none" if raw else "sigmoid")
-        reply = await self._ask(_as_body({"query": query, "documents": texts, **parameters}))
+        reply = await self._ask(self._body({"query": query, "documents": texts, **parameters}))
         expected = 'a score for each document, as numbers or as [{"index", "score"}]'
         found = self._json(reply.body, expected)
         if isinstance(found, list) and not any(isinstance(each, dict) for each in found):
@@ -136,6 +145,26 @@ class TaskModel:
                 each["score"] = (1 + math.tanh(each["score"] / 2)) / 2
         return scores, _reported(reply)
 
+    async def classify(
+        self, inputs: list[list[str]], parameters: Json, *, raw: bool = False
+    ) -> tuple[list[list[Json]], Reported]:
+        """Every label's score for each of the inputs, which is a text or a pair of texts."""
+        parameters = parameters | self._if_taken(top_k=len(self.description.labels) or None)
+        if raw:
+            parameters["function_to_apply"] = "none"
+        rows: dict[int, list[Json]] = {}
+        replies, expected = [], "{label: score} for each of the inputs"
+        for names in ["inputs"], ["inputs", "text_pair"]:  # A handler takes single texts or pairs, not both.
+            if group := {index: texts for index, texts in enumerate(inputs) if len(texts) == len(names)}:
+                columns = [each if len(each) > 1 else each[0] for each in zip(*group.values(), strict=True)]
+                values = dict(zip(names, columns, strict=True)) | parameters
+                replies.append(await self._ask(self._body(values)))
+                found = self.labels_in(self._json(replies[-1].body, expected))
+                if len(found) != len(group):
+                    raise self._wrong_answer(expected)
+                rows.update(zip(group, found, strict=True))
+        return [rows[index] for index in range(len(inputs))], _reported(*replies)
+
     async def generate(self, values: Json) -> TextPiece:
         """The whole text, and how it ended."""
         texts, size, limit = [], 0, self.model.spec.max_response_size
@@ -148,7 +177,7 @@ class TaskModel:
 
     async def stream(self, values: Json) -> AsyncGenerator[TextPiece, None]:
         """Pieces with text, as they come, and then one without that says how it ended."""
-        work = self._work(_as_body(values), EVENTS)
+        work = self._work(self._body(values), EVENTS)
         decode = codecs.getincrementaldecoder("utf-8")("replace").decode
         ending: Json = {"finish_reason": "stop"}
         with _refusing_with_400():
@@ -163,7 +192,7 @@ class TaskModel:
     async def run(self, values: Json, file: bytes | None = None) -> tuple[Any, Reported]:
         """Any other task's JSON or text. Beside a file, the values go as `curl -F` would send them."""
         if file is None:
-            fields = _as_body(values)
+            fields = self._body(values)
         else:
             fields = [Field("data", file), *(Field(name, _as_text(each)) for name, each in values.items())]
         reply = await self._ask(fields)
@@ -181,6 +210,27 @@ class TaskModel:
         except ValidationError:
             raise self._wrong_answer(expected) from None
         return found
+
+    def labels_in(self, answer: Any) -> list[list[Json]]:
+        """A list of {"label", "score"}, best first, for each input that a classifier has answered."""
+        return [self._best_first(each) for each in ([answer] if labels_one_input(answer) else answer)]
+
+    def _best_first(self, answer: Any) -> list[Json]:
+        listed = answer if isinstance(answer, list) else [answer]
+        if all(map(_is_label, listed)):
+            answer = {each["label"]: each.get("score") for each in listed}
+        scores = self.shaped(answer, dict[str, FiniteFloat], "{label: score}")
+        best_first = sorted(scores, key=scores.__getitem__, reverse=True)
+        return [{"label": label, "score": scores[label]} for label in best_first]
+
+    def _body(self, values: Json) -> list[Field]:
+        if taken := self.description.parameters:  # A handler that names none may read any.
+            values = {
+                name: each
+                for name, each in values.items()
+                if name in taken or each not in _NEUTRAL.get(name, ())
+            }
+        return [Field("body", codec.compact(values), codec.JSON)]
 
     def _if_taken(self, **values: Any) -> Json:
         """Those of our own parameters that the handler has."""
@@ -241,14 +291,14 @@ async def find_for_task(
     predictions: Predictions, caller: Request, name: str | None, *tasks: str
 ) -> TaskModel:
     """The model of that name, which is woken if it has never loaded. With no `tasks`, any task will do."""
-    name, version = await resolve_name(predictions, name, tasks)
-    model = await predictions.find(name, version)
-    wanted, task = tasks or _ALL_TASKS, task_of(model)
+    served, version = await resolve_name(predictions, name, tasks)
+    model = await predictions.find(served, version)
+    wanted, task = tasks or ALL_TASKS, task_of(model)
     if task is None or task in wanted:  # One that is known to be wrong is left asleep.
         description = await model.pool.described()
         if (task := task_of(model)) and task in wanted:
-            return TaskModel(model, task, description, predictions, caller, version)
-    kind = _KINDS[tasks[0]] if tasks else "served on this route"
+            return TaskModel(model, name or served, task, description, predictions, caller, version)
+    kind = _KINDS[tasks[0]] if len(tasks) == 1 else "one that takes this request"
     why = f"its task is {task}" if task else "it declares no task; see the model option `task`"
     raise BadRequest(f"Model {model.name} is not {kind}: {why}")
 
@@ -262,7 +312,7 @@ async def resolve_name(
         return await _only_name(registry, tasks), None
     with contextlib.suppress(ModelNotFound):
         return (await predictions.look_up(name)).name, None
-    wanted = tasks or _ALL_TASKS
+    wanted = tasks or ALL_TASKS
     same = [model for model in registry.models() if hub_name(model) == name.removeprefix(PREFIX)]
     if same:
         model = max(same, key=lambda model: (task_of(model) in wanted, _takes_traffic(registry, model)))
@@ -276,7 +326,7 @@ def task_of(model: Model) -> str | None:
     """The task that its settings or its handler declare, as far as is known without waking it."""
     description = model.pool.description
     task = (description and description.task) or model.spec.task
-    return task if task in _ALL_TASKS else None
+    return task if task in ALL_TASKS else None
 
 
 def hub_name(model: Model) -> str | None:
@@ -284,25 +334,25 @@ def hub_name(model: Model) -> str | None:
 
 
 async def _only_name(registry: Registry, tasks: tuple[str, ...]) -> str:
-    """That of the one model for the first of the tasks that has any."""
+    """That of the one model that has any of the tasks."""
     await registry.wait_started()
+    wanted = tasks or ALL_TASKS
     models = [model for model in registry.models() if _takes_traffic(registry, model)]
-    if not any(task_of(model) in tasks for model in models):  # A handler's code may declare its task.
+    if not any(task_of(model) in wanted for model in models):  # A handler's code may declare its task.
         unknown = [model for model in models if not (task_of(model) or model.pool.description)]
         if (asleep := sum(model.pool.status is Status.SLEEPING for model in unknown)) > MAX_WOKEN:
-            raise BadRequest(
-                f"model: name one, since {asleep} models are asleep and their tasks are not known"
+            raise BadParameter(
+                "model", f"name one, since {asleep} models are asleep and their tasks are not known"
             )
         for model in unknown:
             with contextlib.suppress(ServingError):
                 await model.pool.described()
-    for task in tasks:
-        names = {model.name for model in models if task_of(model) == task}
-        if len(names) > 1:
-            raise BadRequest(f"model: name one of {_listed(names)}, in the body or as ?model=")
-        if names:
-            return names.pop()
-    raise ModelNotFound(f"{_plural(tasks)} here: none")
+    names = {model.name for model in models if task_of(model) in wanted}
+    if len(names) > 1:
+        raise BadParameter("model", f"name one of {_listed(names)}, in the body or as ?model=")
+    if not names:
+        raise ModelNotFound(f"{_plural(tasks)} here: none")
+    return names.pop()
 
 
 def _takes_traffic(registry: Registry, model: Model) -> bool:
@@ -311,15 +361,22 @@ def _takes_traffic(registry: Registry, model: Model) -> bool:
 
 
 def _plural(tasks: tuple[str, ...]) -> str:
-    return f"{_KINDS[tasks[0]].partition(' ')[2].capitalize()}s" if tasks else "Models with a task"
+    if len(tasks) == 1:
+        return f"{_KINDS[tasks[0]].partition(' ')[2].capitalize()}s"
+    return "Models that take this request" if tasks else "Models with a task"
 
 
 def _listed(names: set[str]) -> str:
     return ", ".join(sorted(names)) or "none"
 
 
-def _as_body(values: Json) -> list[Field]:
-    return [Field("body", codec.compact(values), codec.JSON)]
+def labels_one_input(answer: Any) -> bool:
+    """A classifier gives `{label: score}` or a list of labels for one input, and a list of those for more."""
+    return not isinstance(answer, list) or any(map(_is_label, answer))
+
+
+def _is_label(value: Any) -> bool:
+    return isinstance(value, dict) and isinstance(value.get("label"), str)
 
 
 def _as_text(value: Any) -> bytes:

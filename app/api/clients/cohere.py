@@ -1,4 +1,4 @@
-"""Cohere's reranking, in both versions of its API."""
+"""Cohere's reranking, in both versions of its API, with what Jina, vLLM and infinity have added to it."""
 
 from typing import Any, ClassVar
 
@@ -7,21 +7,37 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from app.api.clients.endpoint import find, reply
-from app.api.clients.forms import ClientForm, parse
-from app.service.tasks import BadParameter, TaskModel
+from app.api.clients.forms import TextsForm, parse
+from app.service.tasks import BadParameter, Reported, Scored, TaskModel
 from workers.description import Json
 from workers.errors import ServingError
 from workers.hub.forms import MAX_TEXTS, Text
 
 
-class CohereRerankRequest(ClientForm):
-    IGNORED: ClassVar = {"priority"}
-    ONLY: ClassVar = {"max_chunks_per_doc": (1,)}
+class RankingForm(TextsForm):
+    ONLY: ClassVar = {"top_n": (0,)}  # To vLLM, that is all of them.
 
-    model: str | None = None
     query: Text
-    documents: list[Any] = Field(min_length=1, max_length=MAX_TEXTS)
     top_n: PositiveInt | None = None
+    raw_scores: bool = False
+
+    async def best(self, model: TaskModel, texts: list[str]) -> tuple[list[Scored], Reported]:
+        parameters = model.cutting_by_default | self.parameters()
+        scores, usage = await model.rerank(self.query, texts, parameters, raw=self.raw_scores)
+        return scores[: self.top_n], usage
+
+
+class CohereRerankRequest(RankingForm):
+    IGNORED: ClassVar = {"priority", "request_id", "user", "return_len"}  # Every reply has its length.
+    ONLY: ClassVar = RankingForm.ONLY | {
+        "max_chunks_per_doc": (1,),
+        "max_tokens_per_doc": (0,),
+        "max_tokens_per_query": (0,),
+        "truncate_prompt_tokens": (-1,),
+        "instruction": ("",),
+    }
+
+    documents: list[Any] = Field(min_length=1, max_length=MAX_TEXTS)
     rank_fields: list[str] = Field(["text"], min_length=1, max_length=32)
     return_documents: bool = False
     max_tokens_per_doc: PositiveInt | None = None
@@ -34,15 +50,22 @@ async def rerank(request: Request, values: Json) -> Response:
     texts = [_text(index, each, form.rank_fields) for index, each in enumerate(form.documents)]
     model = await find(request, form.model, "reranking")
     _check_cut(model, form.max_tokens_per_doc, texts)
-    scores, usage = await model.rerank(form.query, texts, model.cutting_by_default)
+    scores, usage = await form.best(model, texts)
     results = [
         {"index": each["index"], "relevance_score": each["score"]}
         | ({"document": documents[each["index"]]} if form.return_documents else {})
-        for each in scores[: form.top_n]
+        for each in scores
     ]
     version = "2" if request.scope["route"].path == "/v2/rerank" else "1"
-    meta = {"api_version": {"version": version}, "tokens": {"input_tokens": usage.tokens}}
-    return reply({"id": request.scope["relight.id"], "results": results, "meta": meta}, usage.cut_headers)
+    document = {
+        "id": request.scope["relight.id"],
+        "results": results,
+        "meta": {"api_version": {"version": version}, "tokens": {"input_tokens": usage.tokens}},
+        # The clients of the other three services read these two.
+        "model": model.name,
+        "usage": {"prompt_tokens": usage.tokens, "total_tokens": usage.tokens},
+    }
+    return reply(document, usage.cut_headers)
 
 
 def _text(index: int, document: Any, fields: list[str]) -> str:

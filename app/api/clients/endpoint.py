@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     import numpy as np
 
 _ROWS_AT_ONCE = 64
+_PLACEHOLDERS = ("dummy", "tgi")  # InferenceClient's and LiteLLM's names for a server's only model.
 # Without the second, nginx would hold the events back until its buffer is full.
 _EVENT_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"x-accel-buffering", b"no")]
 
@@ -42,9 +43,13 @@ def with_body(
 
 
 def find(request: Request, name: str | None, *tasks: str) -> Awaitable[TaskModel]:
-    scope = request.scope
+    """The model that the path names, or the body's `name`, or the query. Otherwise it is the only one."""
+    scope, server = request.scope, server_of(request)
+    if name in _PLACEHOLDERS and all(model.name != name for model in server.registry.models()):
+        name = None
+    name = request.path_params.get("model_name") or name or request.query_params.get("model") or None
     caller = messages.Request(scope["relight.id"], [], scope["headers"], path=path_of(scope).lstrip("/"))
-    return find_for_task(server_of(request).predictions, caller, name, *tasks)
+    return find_for_task(server.predictions, caller, name, *tasks)
 
 
 def reply(document: Any, headers: Headers | None = None) -> Response:

@@ -2,9 +2,10 @@
 
 from typing import Any, ClassVar, TypeVar, cast
 
-from pydantic import ValidationError, model_validator
+from pydantic import BeforeValidator, ValidationError, model_validator
 
 from app.service.tasks import BadParameter
+from workers.description import Json
 from workers.errors import BadRequest
 from workers.formats import codec
 from workers.formats.validation import problems, validator_for
@@ -37,6 +38,28 @@ class ClientForm(Form):
     def given(self, *names: str) -> dict[str, Any]:
         """Those of these parameters that the client set."""
         return self.model_dump(include=set(names), exclude_none=True)
+
+
+class TextsForm(ClientForm):
+    """For a model that reads each text in one pass, and so may have to cut it."""
+
+    model: str | None = None
+    truncate: bool | None = None
+    truncation_direction: str | None = None
+
+    def parameters(self) -> Json:
+        """Those that are for the handler."""
+        return self.given("truncate", "truncation_direction", "dimensions", "prompt_name")
+
+
+def not_token_ids(hint: str = "") -> BeforeValidator:
+    def check(value: Any) -> Any:
+        if isinstance(value, list) and value and isinstance(value[0], int | list):
+            problem = "send text, since token ids from another tokenizer mean nothing to this model"
+            raise ValueError(f"{problem}. {hint}" if hint else problem)
+        return value
+
+    return BeforeValidator(check)
 
 
 class GenerationForm(ClientForm, GenerationSettings):

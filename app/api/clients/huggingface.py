@@ -1,10 +1,9 @@
-"""What `huggingface_hub.InferenceClient` calls, when it is given `/hf/MODEL` as its model."""
+"""What `huggingface_hub.InferenceClient` calls, when its model is `/hf/MODEL` or the bare address."""
 
 import contextlib
 from collections.abc import AsyncGenerator
 from typing import Any, ClassVar
 
-from pydantic import FiniteFloat
 from starlette.requests import Request
 from starlette.responses import Response
 
@@ -15,7 +14,7 @@ from app.http.bodies import parse_json
 from app.http.responses import event
 from app.http.routing import server_of
 from app.service.health import can_answer
-from app.service.tasks import BadParameter, TaskModel, TextPiece, resolve_name
+from app.service.tasks import ALL_TASKS, BadParameter, TaskModel, TextPiece, labels_one_input, resolve_name
 from workers.description import Json
 from workers.errors import QueueFull, ServingError, Unavailable
 from workers.formats import codec
@@ -33,10 +32,39 @@ _TRUNCATES = {"do_not_truncate": False, "longest_first": True, "only_first": Tru
 
 async def infer(request: Request, body: bytes) -> Response:
     """Run a model for its task, in the formats of huggingface_hub's InferenceClient."""
-    model = await find(request, request.path_params["model_name"])
-    if model.task == "text-generation":
-        return await _generate(model, parse_json(body))
-    return await _run_pipeline(model, body, request.headers.get("content-type", ""))
+    model = await find(request, None)
+    if model.task in _FILE_TASKS and not _says_json(request):
+        return await _run_pipeline(model, {}, body)
+    return await _run(model, parse_json(body))
+
+
+class _Named(ClientForm):
+    model: str | None = None
+
+
+async def infer_unnamed(request: Request, body: bytes) -> Response:
+    """Run the only model that could answer, as Hugging Face's servers do for their one model.
+
+    Embeddings, reranking and classification have the formats of text-embeddings-inference.
+    """
+    if not (_says_json(request) or body.lstrip().startswith(b"{")):  # `curl -d` calls its JSON a form.
+        return await _run_pipeline(await find(request, None, *_FILE_TASKS), {}, body)
+    values = parse_json(body)
+    if "query" in values:
+        return await tei.rerank(request, values)
+    if isinstance(values.get("inputs"), dict) and "source_sentence" in values["inputs"]:
+        return await tei.similarity(request, values)
+    name = parse(_Named, {"model": values.pop("model", None)}).model
+    model = await find(request, name, *(task for task in ALL_TASKS if task != "reranking"))
+    if model.task == "embeddings":
+        return await tei.embed_with(model, parse(tei.EmbedRequest, _flat(values)))
+    if model.task == "text-classification" and "parameters" not in values:  # InferenceClient always has them.
+        return await tei.predict_with(model, parse(tei.PredictRequest, values), values)
+    return await _run(model, values)
+
+
+def _says_json(request: Request) -> bool:
+    return request.headers.get("content-type", "").lower().startswith(codec.JSON)
 
 
 async def health(request: Request) -> Response:
@@ -59,7 +87,6 @@ class _Parameters(GenerationForm):
         "best_of": (1,),
         "decoder_input_details": (False,),
         "top_n_tokens": (0,),
-        "typical_p": (1,),
         "watermark": (False,),
         "stop": ([],),
     }
@@ -116,34 +143,31 @@ def _details(last: TextPiece, parameters: _Parameters) -> Json:
     return {"finish_reason": reason, "generated_tokens": last.completion_tokens, "seed": parameters.seed}
 
 
-class _Similarity(tei.EmbedRequest):
-    source_sentence: Text
+async def _run(model: TaskModel, values: Json) -> Response:
+    if model.task == "text-generation":
+        return await _generate(model, values)
+    values = _flat(values)
+    if model.task == "embeddings":
+        return await _embed(model, values)
+    if model.task in _FILE_TASKS:  # The client sends a file in base64 if it has parameters to send.
+        return await _run_pipeline(model, values, _file_in(values.pop("inputs", None)))
+    if model.task in _TEXT_KEYS and "truncation" in values:
+        values["truncate"] = _truncates(values.pop("truncation"))
+    taken = model.description.parameters
+    for sent, own in _LENGTH_NAMES.items():
+        if sent in values and own not in values and own in taken and sent not in taken:
+            values[own] = values.pop(sent)
+    return await _run_pipeline(model, values)
 
 
-async def _run_pipeline(model: TaskModel, body: bytes, content_type: str) -> Response:
-    """The other tasks. The client sends a file as it is, or in base64 if it has parameters to send."""
-    if model.task in _FILE_TASKS and not content_type.lower().startswith(codec.JSON):
-        answer, usage = await model.run({}, body)
-    elif model.task in _FILE_TASKS:
-        values = _values_in(body)
-        answer, usage = await model.run(values, _file_in(values.pop("inputs", None)))
-    elif model.task == "embeddings":
-        return await _embed(model, _values_in(body))
-    else:
-        values = _values_in(body)
-        if model.task in _TEXT_KEYS and "truncation" in values:
-            values["truncate"] = _truncates(values.pop("truncation"))
-        taken = model.description.parameters
-        for sent, own in _LENGTH_NAMES.items():
-            if sent in values and own not in values and own in taken and sent not in taken:
-                values[own] = values.pop(sent)
-        answer, usage = await model.run(values)
+async def _run_pipeline(model: TaskModel, values: Json, file: bytes | None = None) -> Response:
+    answer, usage = await model.run(values, file)
     return reply(_in_its_shape(model, answer), usage.cut_headers)
 
 
-def _values_in(body: bytes) -> Json:
+def _flat(values: Json) -> Json:
     """The inputs and the parameters, side by side. `options` were hints for Hugging Face's own hosting."""
-    given = {name: each for name, each in parse_json(body).items() if name != "options" and each is not None}
+    given = {name: each for name, each in values.items() if name != "options" and each is not None}
     values = codec.flatten(given, "parameters", "generate_parameters", "generation_parameters", "inputs")
     if values.get("multi_label") is False:  # The client always sends it, and a handler need not know it.
         del values["multi_label"]
@@ -165,10 +189,7 @@ def _file_in(inputs: Any) -> bytes:
 
 async def _embed(model: TaskModel, values: Json) -> Response:
     if "source_sentence" in values:
-        pair = parse(_Similarity, {"inputs": values.pop("sentences", None), **values})
-        texts = [pair.source_sentence, *pair.inputs]
-        vectors, usage = await model.embed(texts, pair.parameters(), normalize=True)
-        return reply(vectors[1:] @ vectors[0], usage.cut_headers)
+        return await tei.compare_with(model, tei.Comparison.read(values), {})
     form = parse(tei.EmbedRequest, values)
     vectors, usage = await model.embed(form.inputs, form.parameters(), form.normalize)
     rows = await encode_rows(vectors) if isinstance(values["inputs"], list) else vectors[0]
@@ -178,24 +199,10 @@ async def _embed(model: TaskModel, values: Json) -> Response:
 def _in_its_shape(model: TaskModel, answer: Any) -> Any:
     task = model.task
     if task in _LABEL_TASKS:
-        several = isinstance(answer, list) and not any(_is_label(each) for each in answer)
-        rows = [_labels(model, each) for each in (answer if several else [answer])]
-        return rows if several or task == "text-classification" else rows[0]
+        rows = model.labels_in(answer)
+        return rows[0] if labels_one_input(answer) and task != "text-classification" else rows
     if task in _TEXT_KEYS:
         answers = answer if isinstance(answer, list) else [answer]
         answers = [{_TEXT_KEYS[task]: each} if isinstance(each, str) else each for each in answers]
         return answer if not answers else answers[0] if task in _FILE_TASKS else answers
     return answer
-
-
-def _is_label(value: Any) -> bool:
-    return isinstance(value, dict) and isinstance(value.get("label"), str)
-
-
-def _labels(model: TaskModel, answer: Any) -> list[Json]:
-    listed = answer if isinstance(answer, list) else [answer]
-    if all(map(_is_label, listed)):
-        answer = {each["label"]: each.get("score") for each in listed}
-    scores = model.shaped(answer, dict[str, FiniteFloat], "{label: score}")
-    best_first = sorted(scores, key=scores.__getitem__, reverse=True)
-    return [{"label": label, "score": scores[label]} for label in best_first]

@@ -10,42 +10,39 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from app.api.clients.endpoint import encode_rows, event_stream, find, reply
-from app.api.clients.forms import ClientForm, GenerationForm, parse
+from app.api.clients.forms import ClientForm, GenerationForm, TextsForm, not_token_ids, parse
 from app.http.responses import event, json_response
 from app.http.routing import server_of
+from app.registry.model import Model
 from app.service.concurrency import failing_together
-from app.service.tasks import BadParameter, TaskModel, TextPiece, task_of
+from app.service.tasks import BadParameter, TaskModel, TextPiece, resolve_name, task_of
+from workers import __version__
 from workers.description import Json
 from workers.errors import ModelNotFound, ServingError
 from workers.hub.forms import MAX_TEXTS, Texts
 
 MAX_PROMPTS = 32
 
-# What OpenAI's clients say about the caller. None of it bears on the answer.
-_CALLER_DETAILS = {"user", "metadata", "service_tier", "safety_identifier", "prompt_cache_key"}
-
-
-def _not_token_ids(hint: str = "") -> BeforeValidator:
-    def check(value: Any) -> Any:
-        if isinstance(value, list) and value and isinstance(value[0], int | list):
-            problem = "send text, since token ids from another tokenizer mean nothing to this model"
-            raise ValueError(f"{problem}. {hint}" if hint else problem)
-        return value
-
-    return BeforeValidator(check)
+# What OpenAI's clients say about the caller, and about storage and speed. None of it bears on the answer.
+_BOOKKEEPING = {
+    *("user", "metadata", "safety_identifier", "store", "service_tier", "prediction"),
+    *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
+    "drop_params",  # It is meant for LiteLLM's proxy, and RAGFlow sends it to any server.
+}
 
 
 class StreamOptions(ClientForm):
     IGNORED: ClassVar = {"include_obfuscation"}
+    ONLY: ClassVar = {"continuous_usage_stats": (False,)}
 
     include_usage: bool = False
 
 
 class _SamplingRequest(GenerationForm):
-    IGNORED: ClassVar = _CALLER_DETAILS
-    ONLY: ClassVar = {"n": (1,), "logit_bias": ({},), "stop": ([], "")}
+    IGNORED: ClassVar = _BOOKKEEPING
+    ONLY: ClassVar = {"n": (1,), "logit_bias": ({}, []), "stop": ([], "")}
 
-    model: str
+    model: str | None = None
     max_new_tokens: PositiveInt | None = Field(
         None, validation_alias=AliasChoices("max_tokens", "max_completion_tokens")
     )
@@ -65,7 +62,7 @@ def _joined(content: Any) -> Any:
 
 class ChatMessage(ClientForm):
     # A client may send back the very message that it was given.
-    IGNORED: ClassVar = {"annotations", "refusal"}
+    IGNORED: ClassVar = {"annotations", "refusal", "provider_specific_fields", "cache_control"}
     ONLY: ClassVar = {"tool_calls": ([],)}
 
     role: Literal["system", "developer", "user", "assistant"]
@@ -74,13 +71,15 @@ class ChatMessage(ClientForm):
 
 
 class ChatRequest(_SamplingRequest):
-    IGNORED: ClassVar = _SamplingRequest.IGNORED | {"parallel_tool_calls"}
+    IGNORED: ClassVar = _SamplingRequest.IGNORED | {"parallel_tool_calls", "tool_prompt"}  # They need tools.
     ONLY: ClassVar = _SamplingRequest.ONLY | {
         "tools": ([],),
         "tool_choice": ("none", "auto"),
+        "functions": ([],),
+        "function_call": ("none", "auto"),
         "logprobs": (False,),
         "top_logprobs": (0,),
-        "store": (False,),
+        "verbosity": ("medium",),
         "modalities": (["text"],),
         "response_format": ({"type": "text"},),
     }
@@ -91,17 +90,15 @@ class ChatRequest(_SamplingRequest):
 class CompletionRequest(_SamplingRequest):
     ONLY: ClassVar = _SamplingRequest.ONLY | {"best_of": (1,), "suffix": ("",), "logprobs": (False,)}
 
-    prompt: Annotated[Texts, Field(max_length=MAX_PROMPTS), _not_token_ids()]
+    prompt: Annotated[Texts, Field(max_length=MAX_PROMPTS), not_token_ids()]
     echo: bool = False
 
 
 async def chat(request: Request, values: Json) -> Response:
     """Continue a conversation, in the format of OpenAI's API."""
-    # Under /hf the path names the model, and the client fills `model` with a placeholder.
-    named = {"model": request.path_params["model_name"]} if request.path_params else {}
     if values.get("max_completion_tokens") is not None:  # It is the newer name, and some clients send both.
         values.pop("max_tokens", None)
-    form = parse(ChatRequest, values | named)
+    form = parse(ChatRequest, values)
     model = await find(request, form.model, "text-generation")
     messages = [
         {"role": "system" if each.role == "developer" else each.role, **each.given("content", "name")}
@@ -116,7 +113,7 @@ async def chat(request: Request, values: Json) -> Response:
             return {"delta": {"role": "assistant", "content": text}}
         return {"delta": {"content": text} if text else {}}
 
-    head = _head(request, "chatcmpl", "chat.completion.chunk" if form.stream else "chat.completion", form)
+    head = _head(request, "chatcmpl", "chat.completion.chunk" if form.stream else "chat.completion", model)
     return await _answer(model, asked, form, values, head, content)
 
 
@@ -129,7 +126,9 @@ async def complete(request: Request, values: Json) -> Response:
     def content(index: int, text: str, is_first: bool) -> Json:
         return {"text": form.prompt[index] + text if form.echo and is_first else text}
 
-    return await _answer(model, asked, form, values, _head(request, "cmpl", "text_completion", form), content)
+    return await _answer(
+        model, asked, form, values, _head(request, "cmpl", "text_completion", model), content
+    )
 
 
 async def _answer(
@@ -183,9 +182,14 @@ def _in_the_clients_words(values: Json) -> Iterator[None]:
         raise BadParameter(name, error.message.removeprefix("max_new_tokens").lstrip(": ")) from None
 
 
-def _head(request: Request, prefix: str, kind: str, form: _SamplingRequest) -> Json:
-    reply_id = f"{prefix}-{request.scope['relight.id']}"
-    return {"id": reply_id, "object": kind, "created": int(time.time()), "model": form.model}
+def _head(request: Request, prefix: str, kind: str, model: TaskModel) -> Json:
+    return {
+        "id": f"{prefix}-{request.scope['relight.id']}",
+        "object": kind,
+        "created": int(time.time()),
+        "model": model.name,
+        "system_fingerprint": f"relight-{__version__}",
+    }
 
 
 def _usage(pieces: list[TextPiece]) -> Json:
@@ -195,37 +199,45 @@ def _usage(pieces: list[TextPiece]) -> Json:
     return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
 
 
-class EmbeddingRequest(ClientForm):
-    IGNORED: ClassVar = _CALLER_DETAILS
+class EmbeddingRequest(TextsForm):
+    IGNORED: ClassVar = _BOOKKEEPING
+    ONLY: ClassVar = {"modality": ("text",)}  # It is infinity's.
 
-    model: str
-    input: Annotated[Texts, _not_token_ids("In LangChain, pass check_embedding_ctx_length=False")]
+    input: Annotated[Texts, not_token_ids("In LangChain, pass check_embedding_ctx_length=False")]
     encoding_format: Literal["float", "base64"] = "float"
+    normalize: bool | None = None
     dimensions: PositiveInt | None = None
     prompt_name: str | None = None
-    truncate: bool | None = None
 
 
 async def embed(request: Request, values: Json) -> Response:
     """Embed texts, in the format of OpenAI's API."""
     form = parse(EmbeddingRequest, values)
     model = await find(request, form.model, "embeddings")
-    vectors, usage = await model.embed(form.input, form.given("dimensions", "prompt_name", "truncate"))
+    vectors, usage = await model.embed(form.input, form.parameters(), form.normalize)
     rows = await encode_rows(vectors, in_base64=form.encoding_format == "base64")
     data = [{"object": "embedding", "index": index, "embedding": row} for index, row in enumerate(rows)]
     tokens = {"prompt_tokens": usage.tokens, "total_tokens": usage.tokens}
-    return reply({"object": "list", "data": data, "model": form.model, "usage": tokens}, usage.cut_headers)
+    return reply({"object": "list", "data": data, "model": model.name, "usage": tokens}, usage.cut_headers)
 
 
 async def list_models(request: Request) -> Response:
     """The models, as KServe's v1 protocol lists them and as OpenAI's API does."""
     registry = server_of(request).registry
     models = sorted(filter(registry.is_default, registry.models()), key=lambda model: model.name)
-    data = [
-        {"id": model.name, "object": "model", "created": 0, "owned_by": "relight", "task": task_of(model)}
-        for model in models
-    ]
+    data = list(map(model_entry, models))
     return json_response({"models": [model.name for model in models], "object": "list", "data": data})
+
+
+async def retrieve_model(request: Request) -> Response:
+    """One model, by its name on the hub, in the format of OpenAI's API."""
+    predictions = server_of(request).predictions
+    name, version = await resolve_name(predictions, request.path_params["model_name"])
+    return json_response(model_entry(await predictions.look_up(name, version)))
+
+
+def model_entry(model: Model) -> Json:
+    return {"id": model.name, "object": "model", "created": 0, "owned_by": "relight", "task": task_of(model)}
 
 
 def error_document(error: ServingError) -> Json:

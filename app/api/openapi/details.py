@@ -14,6 +14,7 @@ from app.api.workflows import WorkflowRegistration
 from app.config.settings import Split
 from app.service.management import Inquiry, Page, Registration, Removal, Scaling
 from workers.description import Json
+from workers.hub.forms import Text
 
 ERROR = {"$ref": "#/components/responses/Error"}
 _ANYTHING: Json = {"*/*": {}}
@@ -186,54 +187,69 @@ def _client_operations(json: Callable[[Any], Json]) -> Json:
     def document(title: str, /, **fields: Any) -> Json:
         return json(object_of(title, **fields))
 
-    def operation(errors: Json, takes: Json | None, description: str, gives: Json, **more: Any) -> Json:
+    def operation(errors: Json, takes: Json | None, description: str, gives: Json) -> Json:
         responses = {
             "200": {"description": description, "content": gives},
             "default": {"description": "An error, as this route's clients read it.", "content": errors},
         }
-        return {"requestBody": takes and {"required": True, "content": takes}, "responses": responses, **more}
+        return {"requestBody": takes and {"required": True, "content": takes}, "responses": responses}
+
+    def on_recording(form: type[BaseModel]) -> Json:
+        schema = form.model_json_schema()
+        schema["properties"]["file"] = BINARY
+        schema.setdefault("required", []).append("file")
+        gives = document("Transcription", text=str) | {"text/plain": _TEXT, "text/vtt": _TEXT} | _EVENTS
+        return operation(as_openai, {"multipart/form-data": {"schema": schema}}, "The text.", gives)
 
     as_openai = document("OpenAIError", error=Json)
     hugging_face = document("HuggingFaceError", error=str, error_type=str)
     completion = document("Completion", id=str, object=str, model=str, choices=list[Json], usage=Json)
     vectors = document("Embeddings", object=str, data=list[Json], model=str, usage=Json)
     info = document("ModelInfo", model_id=str, model_type=Json, version=str)
-    recording = openai_audio.TranscriptionRequest.model_json_schema()
-    recording["properties"]["file"] = BINARY
-    recording["required"].append("file")
+    ranking = object_of("CohereRanking", id=str, results=list[Json], meta=Json, model=str, usage=Json)
+    sentences = object_of("Sentences", source_sentence=Text, sentences=list[Text])
     chat = (json(openai.ChatRequest), "The next message.", completion | _EVENTS)
     prompt = (json(openai.CompletionRequest), "The new text.", completion | _EVENTS)
-    named = {"parameters": [{"name": "model", "in": "query", "schema": {"type": "string"}}]}
-    return {
+    any_task = (json(Json) | _RAW, "The answer, in its task's shape at Hugging Face.", json(Any) | _EVENTS)
+    choosing_a_model = {
         "post /v1/chat/completions": operation(as_openai, *chat),
         "post /v1/completions": operation(as_openai, *prompt),
-        "post /v1/embeddings": operation(as_openai, json(openai.EmbeddingRequest), "The vectors.", vectors),
-        "post /v1/audio/transcriptions": operation(
-            as_openai,
-            {"multipart/form-data": {"schema": recording}},
-            "The transcript.",
-            document("Transcription", text=str) | {"text/plain": _TEXT, "text/vtt": _TEXT} | _EVENTS,
+        "post /v1/embeddings /embeddings": operation(
+            as_openai, json(openai.EmbeddingRequest), "The vectors.", vectors
         ),
+        "post /v1/audio/transcriptions": on_recording(openai_audio.TranscriptionRequest),
+        "post /v1/audio/translations": on_recording(openai_audio.TranslationRequest),
         "post /v1/rerank /v2/rerank": operation(
             document("CohereError", message=str),
             json(cohere.CohereRerankRequest),
             "The documents' scores, best first.",
-            document("CohereRanking", id=str, results=list[Json], meta=Json),
+            json(ranking),
         ),
         "post /embed": operation(
-            hugging_face, json(tei.EmbedRequest), "The vectors.", json(list[list[float]]), **named
+            hugging_face, json(tei.EmbedRequest), "The vectors.", json(list[list[float]])
         ),
         "post /rerank": operation(
-            hugging_face, json(tei.RerankRequest), "The texts' scores, best first.", json(list[Json]), **named
+            hugging_face,
+            json(tei.RerankRequest | cohere.CohereRerankRequest),
+            "The scores, best first.",
+            json(list[Json] | ranking),
         ),
-        "get /info": operation(hugging_face, None, "What the model is.", info, **named),
+        "post /predict": operation(
+            hugging_face, json(tei.PredictRequest), "The labels.", json(list[Json] | list[list[Json]])
+        ),
+        "post /similarity": operation(
+            hugging_face, document("Comparison", inputs=sentences), "The cosines.", json(list[float])
+        ),
+        "post /": operation(hugging_face, *any_task),
+        "get /info": operation(hugging_face, None, "What the model is.", info),
+    }
+    named = {"parameters": [_parameter("model", {"type": "string"})]}
+    refusal = {"default": {"description": "It is not served.", "content": hugging_face}}
+    return {
+        **{key: each | named for key, each in choosing_a_model.items()},
+        f"post {' '.join(tei.UNSERVED)}": {"responses": refusal},
         "get /hf/{}/info": operation(hugging_face, None, "What the model is.", info),
         "get /health /hf/{}/health": operation(hugging_face, None, "Ready.", document("Status", status=str)),
         "post /hf/{}/v1/chat/completions": operation(hugging_face, *chat),
-        "post /hf/{}": operation(
-            hugging_face,
-            json(Json) | _RAW,
-            "The answer, in the shape that the model's task has at Hugging Face.",
-            json(Any) | _EVENTS,
-        ),
+        "post /hf/{}": operation(hugging_face, *any_task),
     }

@@ -189,7 +189,7 @@ def test_the_most_texts_are_answered_though_their_vectors_pass_max_response_size
     [
         (b"{", 400, "not valid JSON"),
         (b"[]", 400, "JSON object"),
-        (b'{"input": "a"}', 400, "model: "),
+        (b'{"model": "embed"}', 400, "input: "),
         (b'{"model": "embed", "input": "\\ud800"}', 400, "input"),
         (b'{"model": "\\ud800", "input": "a"}', 404, "no model"),
         (b'{"model": "embed", "input": [[1, 2]]}', 400, "check_embedding_ctx_length=False"),
