@@ -1,9 +1,12 @@
 """JSON in and out. `decode`, `encode` and `dumps` give exactly what TorchServe does."""
 
+import datetime
+import enum
 import io
 import json
 import re
 import sys
+import uuid
 from collections.abc import Callable
 from typing import Any
 
@@ -26,7 +29,30 @@ _PLAIN_TYPES_ONLY = (
     | orjson.OPT_PASSTHROUGH_SUBCLASS  # It would miss an OrderedDict's `move_to_end`.
 )
 _COMPACT = orjson.OPT_NON_STR_KEYS | orjson.OPT_PASSTHROUGH_DATACLASS
+_MAX_BYTES_IN_ONE_TURN = 3 * 2**20
+_KEYS = (
+    str,
+    int,
+    float,
+    type(None),
+    datetime.date,
+    datetime.time,
+    enum.Enum,
+    uuid.UUID,
+)  # orjson takes these.
 _EXPONENT = re.compile(rb"e[-+]?\d+,?$", re.MULTILINE)
+
+
+class Numeral(float):
+    """A JSON number that is no integer, with the digits that were sent."""
+
+    __slots__ = ("text",)
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+
+    def __str__(self) -> str:
+        return self.text
 
 
 def decode(field: Field) -> Any:
@@ -70,6 +96,23 @@ def loads(data: bytes) -> Any:
     return json.loads(data)
 
 
+def loads_exactly(data: bytes) -> Any:
+    """As `loads`, with a `Numeral` for each float. A decimal needs digits that a float would lose."""
+    return json.loads(data, parse_float=Numeral)
+
+
+def loads_in_turns(data: bytes) -> Any:
+    """`loads` for a model's reply, which may be huge. Other threads get the GIL whenever a hook is called."""
+    if len(data) <= _MAX_BYTES_IN_ONE_TURN:
+        return loads(data)
+    return json.loads(
+        data,
+        object_hook=lambda found: found,
+        parse_float=lambda text: float(text),
+        parse_int=lambda text: int(text),
+    )
+
+
 def is_json(data: bytes) -> bool:
     """Whether a strict parser reads it."""
     try:
@@ -79,7 +122,9 @@ def is_json(data: bytes) -> bool:
     return True
 
 
-def json_object(body: bytes, refusal: str = "The body is not JSON") -> dict[str, Any]:
+def json_object(
+    body: bytes, refusal: str = "The body is not JSON", loads: Callable[[bytes], Any] = loads
+) -> dict[str, Any]:
     """Raises BadRequest."""
     try:
         value = loads(body)
@@ -127,6 +172,8 @@ def compact(value: Any, simpler: Callable[[Any], Any] = plain) -> bytes:
     """
 
     def convert(unknown: Any) -> Any:
+        if type(unknown) is Numeral:
+            return orjson.Fragment(unknown.text)
         if type(unknown).__name__ in ("ndarray", "float32") and unknown.dtype == "float32":
             # As Python's floats they would gain eight digits that mean nothing.
             return orjson.Fragment(orjson.dumps(unknown.copy()[()], option=orjson.OPT_SERIALIZE_NUMPY))
@@ -141,7 +188,7 @@ def compact(value: Any, simpler: Callable[[Any], Any] = plain) -> bytes:
 def _spelt_out(value: Any, convert: Callable[[Any], Any]) -> Any:
     """Write what orjson refuses without asking: huge integers, half a surrogate pair and NumPy's keys."""
     if isinstance(value, dict):
-        return {plain(k) if hasattr(k, "tolist") else k: _spelt_out(v, convert) for k, v in value.items()}
+        return {_as_key(key, convert): _spelt_out(each, convert) for key, each in value.items()}
     if isinstance(value, list):
         return [_spelt_out(item, convert) for item in value]
     if isinstance(value, int | str):
@@ -149,6 +196,12 @@ def _spelt_out(value: Any, convert: Callable[[Any], Any]) -> Any:
     if value is None or type(value) in (float, orjson.Fragment):
         return value
     return _spelt_out(convert(value), convert)
+
+
+def _as_key(key: Any, convert: Callable[[Any], Any]) -> Any:
+    if hasattr(key, "tolist"):
+        return plain(key)
+    return key if isinstance(key, _KEYS) else convert(key)
 
 
 def dense(value: Any) -> Any:

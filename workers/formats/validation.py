@@ -4,7 +4,7 @@ Pydantic builds every error before it raises, and an error takes hundreds of tim
 """
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
@@ -25,13 +25,18 @@ class Validator:
     """Takes and gives what pydantic's own validator does, and stops at the first bad item of a collection.
 
     It is built from a copy of the core schema, so no class is changed. With `forbid_unknown`, a record
-    refuses a name that it lacks, unless its own configuration allows or ignores such names.
+    refuses a name that it lacks, unless its own configuration allows or ignores such names. The kinds of
+    schema in `lax` are never strict.
     """
 
-    def __init__(self, schema: Mapping[str, Any], *, forbid_unknown: bool = False) -> None:
-        brief = _Copier(forbid_unknown, summarises=True)
+    def __init__(
+        self, schema: Mapping[str, Any], *, forbid_unknown: bool = False, lax: Collection[str] = ()
+    ) -> None:
+        brief = _Copier(forbid_unknown, lax, summarises=True)
         self._brief = brief.build(schema)
-        self._detailed = _Copier(forbid_unknown, summarises=False).build(schema) if brief.summarised else None
+        self._detailed = (
+            _Copier(forbid_unknown, lax, summarises=False).build(schema) if brief.summarised else None
+        )
 
     def validate_python(self, value: Any, **options: Any) -> Any:
         try:
@@ -71,8 +76,8 @@ class _Copier:
     that holds itself can have as many fields as the input likes.
     """
 
-    def __init__(self, forbid_unknown: bool, *, summarises: bool) -> None:
-        self._forbid_unknown, self._summarises = forbid_unknown, summarises
+    def __init__(self, forbid_unknown: bool, lax: Collection[str], *, summarises: bool) -> None:
+        self._forbid_unknown, self._lax, self._summarises = forbid_unknown, lax, summarises
         self.summarised = False
 
     def build(self, schema: Mapping[str, Any]) -> SchemaValidator:
@@ -91,6 +96,8 @@ class _Copier:
         schema: Any = {k: self.copy(v, below) if k.endswith(_HOLD_SCHEMAS) else v for k, v in node.items()}
         if kind in _COLLECTIONS or "variadic_item_index" in schema:
             schema["fail_fast"] = True
+        if kind in self._lax:
+            schema["strict"] = False
         config = schema.get("config", {})
         if kind in _RECORDS and self._forbid_unknown and "extra_fields_behavior" not in config:
             schema["config"] = config | {"extra_fields_behavior": "forbid"}
