@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable, Iterable
 from functools import cache
 
-import anyio
+import anyio.lowlevel
 
 from workers import clock
 from workers.errors import ClientLeft, ServingError
@@ -13,6 +13,7 @@ from workers.messages import Reply, Request
 MAX_UNREAD_BYTES = 2**20  # Of a stream. Past it, the handler waits for the client.
 _MAX_QUOTED_BYTES = 1000  # Of a last piece that has an error's status.
 _PIECE_OVERHEAD = 256  # So that tiny pieces also fill the allowance.
+_PIECES_IN_A_TURN = 64  # Thousands may have gathered, and other requests need the event loop in between.
 
 
 @cache
@@ -83,15 +84,17 @@ class Job:
 
     async def next_reply(self) -> Reply:
         """The reply, or its next piece. Cancelling the wait abandons the job."""
-        while not self._replies:
-            if self.error is not None:
-                raise self.error
-            self._waiter = _event_class()()
-            try:
+        try:
+            if self._replies and len(self._replies) % _PIECES_IN_A_TURN == 0:
+                await anyio.lowlevel.checkpoint()
+            while not self._replies:
+                if self.error is not None:
+                    raise self.error
+                self._waiter = _event_class()()
                 await self._waiter.wait()
-            except BaseException:
-                self.abandon()
-                raise
+        except BaseException:
+            self.abandon()
+            raise
         return self.take_reply()
 
     def take_reply(self) -> Reply:

@@ -10,6 +10,7 @@ from app.http.parameters import model_in
 from app.http.responses import WholeReply, json_response
 from app.http.routing import server_of
 from app.service import oip as oip_service
+from app.service.concurrency import off_loop_if_large
 from workers.formats import oip
 from workers.handling import envelopes
 from workers.messages import Field, Operation
@@ -57,7 +58,8 @@ async def explain(request: Request) -> Response:
 async def _run(request: Request, operation: Operation) -> Response:
     pool, work = await find_work(request, await _read(request), operation, envelopes.V2)
     if pool.spec.sequence_batching:  # Only then is the body worth reading here: the queue needs the id.
-        work.sequence = oip_service.sequence_of(oip.parameters_of(work))
+        size = sum(len(field.data) for field in work.fields)
+        work.sequence = oip_service.sequence_of(await off_loop_if_large(size, oip.parameters_of, work))
     response = await answer(request, pool, work)
     # Only for a client that asks for one coding by name. Most list several whether or not they care.
     coding = request.headers.get("accept-encoding", "").strip().lower()

@@ -10,16 +10,20 @@ from starlette.requests import Request
 from app.http import forms
 from app.http.on_uvicorn.shortcuts import take_whole_body
 from app.http.routing import server_of
+from app.service.concurrency import off_loop_if_large
 from workers import clock
 from workers.errors import BadRequest, ClientLeft, TimedOut, TooLarge, Unavailable
-from workers.formats import codec
+from workers.formats import codec, outline
 from workers.messages import Field
 
 MAX_UPLOADS = 256  # Unfinished bodies may together hold this many times max_request_size.
-_PARSE_INLINE_BYTES = 2**16  # A larger form is parsed off the event loop.
 _WINDOW_BITS = {"gzip": 16 + zlib.MAX_WBITS, "deflate": zlib.MAX_WBITS}
 CODINGS = _WINDOW_BITS.keys()
 _NO_CODING = ("", "identity", "utf-8", "utf8")  # Many clients mistake the header for the charset.
+_FEWER_VALUES = (
+    "Send fewer items at a time, and text in place of token ids. "
+    "In LangChain, pass check_embedding_ctx_length=False"
+)
 
 _uploading_bytes = 0
 
@@ -30,10 +34,12 @@ async def read_body(request: Request) -> bytes:
 
 
 async def read_json(request: Request) -> dict[str, Any]:
-    return parse_json(await read_body(request))
+    body = await read_body(request)
+    return await off_loop_if_large(len(body), parse_json, body)
 
 
 def parse_json(body: bytes) -> dict[str, Any]:
+    outline.refuse_many_values(body, _FEWER_VALUES)
     return codec.json_object(body, "The body is not valid JSON")
 
 
@@ -51,10 +57,8 @@ async def read_fields(request: Request, *, always_decompress: bool = False) -> l
         fields = [Field("body", body, media_type)]
         if body and (b"content-encoding" in headers or media_type != content_type):
             scope["relight.encoded"] = True
-    elif len(body) > _PARSE_INLINE_BYTES:
-        fields = await anyio.to_thread.run_sync(forms.parse_form, body, content_type)
     else:
-        fields = forms.parse_form(body, content_type)
+        fields = await off_loop_if_large(len(body), forms.parse_form, body, content_type)
     if scope["query_string"]:
         if body and fields and fields[0].data is body:
             scope["relight.whole_body"] = True

@@ -5,6 +5,7 @@ import logging
 import sys
 from collections.abc import Awaitable
 
+import anyio.lowlevel
 from starlette.applications import Starlette
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -23,6 +24,7 @@ from workers.spec import ModelSpec
 log = logging.getLogger("relight")
 
 MAX_JOINED_BYTES = 2**16  # Past it, copying the body costs more than a second write.
+MAX_WRITE_BYTES = 2**22  # TLS encrypts all that it is given at once, on the event loop.
 
 _NOT_STARTED = (
     "relight has not started, because its lifespan never ran. If it is mounted, give the outer app "
@@ -117,6 +119,8 @@ class Sender:
             is_last = not message.get("more_body")
             if is_last and "relight.broken_off" in self._scope:
                 return  # BaseHTTPMiddleware ends a stream that was left unfinished, as if it were whole.
+            if len(message.get("body", b"")) > MAX_WRITE_BYTES:
+                message = await self._send_all_but_the_end(message)
             self.complete = is_last
         else:
             message["headers"] = self._begin(message["status"], list(message.get("headers", ())))
@@ -131,6 +135,15 @@ class Sender:
             write_whole(cycle, status, self._begin(status, headers), body)
             self.complete = True
         return self.complete
+
+    async def _send_all_but_the_end(self, message: Message) -> Message:
+        """Send a large body a slice at a time, and return the message for its last slice."""
+        body = message["body"]
+        *starts, last = range(0, len(body), MAX_WRITE_BYTES)
+        for start in starts:
+            await self._send({**message, "body": body[start : start + MAX_WRITE_BYTES], "more_body": True})
+            await anyio.lowlevel.checkpoint()
+        return {**message, "body": body[last:]}
 
     def _begin(self, status: int, headers: Headers) -> Headers:
         scope, record = self._scope, self._record

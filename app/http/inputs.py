@@ -8,6 +8,7 @@ from starlette.requests import Request
 
 from app.http.bodies import decompress
 from app.http.forms import refuse_repeats
+from app.service.concurrency import off_loop_if_large
 from ts._rows import PAYLOAD_NAMES
 from workers.errors import BadRequest
 from workers.messages import Field
@@ -78,13 +79,18 @@ async def _transcode(request: Request, body: Field, pool: Pool, envelope: str | 
         if reader == "handler" or (reader == "plain" and not is_parsed):
             return body
     data = await decompress(request, body.data)
+    return body._replace(
+        data=await off_loop_if_large(len(data), _as_utf8, data, charset) if charset else data
+    )
+
+
+def _as_utf8(data: bytes, charset: str) -> bytes:
     try:
-        data = data.decode(_CHARSETS[normalize_encoding(charset)]).encode() if charset else data
+        return data.decode(_CHARSETS[normalize_encoding(charset)]).encode()
     except LookupError:
         raise BadRequest(f"The charset {charset!r:.40} is not known; send UTF-8", status=415) from None
     except UnicodeError:
         raise BadRequest(f"The body is not {charset} text, as its Content-Type says") from None
-    return body._replace(data=data)
 
 
 @functools.lru_cache(maxsize=32)

@@ -11,6 +11,8 @@ from app.http.routing import server_of
 from app.service.access import Access
 from workers.errors import BadRequest
 
+MAX_JSON_BYTES = 2**16
+
 
 def model_in(request: Request) -> tuple[str, str | None]:
     """The name in the path, and the version if it has one."""
@@ -42,6 +44,8 @@ async def body_only(request: Request) -> dict[str, Any]:
 
 def _members(body: bytes) -> dict[str, Any]:
     """The Content-Type says nothing, since `curl -d` calls everything a form."""
+    if len(body) > MAX_JSON_BYTES:
+        raise BadRequest(f"The JSON of a management call may have at most {MAX_JSON_BYTES} bytes")
     try:
         document = json.loads(body, object_pairs_hook=_agreeing) if body.strip() else {}
     except (ValueError, RecursionError) as error:

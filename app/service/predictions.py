@@ -1,6 +1,7 @@
 """The one way to a model, under every protocol: find it, submit a request, count it, and read the reply."""
 
 import contextlib
+import io
 import json
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
@@ -141,13 +142,13 @@ async def join(job: Job, first: Reply, limit: int) -> Reply:
     """The whole reply, with the pieces of a stream joined."""
     if not first.more:
         return first
-    body = bytearray()
+    body = io.BytesIO()  # It gives up its bytes without a copy.
     async for piece in _pieces(job, first):
-        body += piece.body
-        if len(body) > limit:
+        body.write(piece.body)
+        if body.tell() > limit:
             job.abandon()
             raise too_large_to_join(limit)
-    return replace(first, body=bytes(body), headers=piece.headers, more=False)  # The last has them all.
+    return replace(first, body=body.getvalue(), headers=piece.headers, more=False)  # The last has them all.
 
 
 def checked(reply: Reply) -> Reply:

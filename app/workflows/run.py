@@ -5,10 +5,9 @@ import time
 from dataclasses import replace
 from typing import Any
 
-from anyio import to_thread
 from anyio.abc import TaskGroup
 
-from app.service.concurrency import failing_together
+from app.service.concurrency import failing_together, off_loop_if_large
 from app.service.predictions import Predictions
 from app.tracing.records import RequestRecord, current_record
 from app.workflows.spec import Node
@@ -21,7 +20,6 @@ from workers.messages import Field, Reply, Request
 from workers.pools.pool import Pool, Status
 
 MAX_QUOTED_BYTES = 1000  # Of the body that a node sent with an error status.
-_JOIN_INLINE_BYTES = 2**16  # Larger outputs are joined off the event loop.
 
 
 class Run:
@@ -39,8 +37,7 @@ class Run:
             async with failing_together() as tasks:
                 tasks.start_soon(self._run_node, self._workflow.spec.start, tasks)
         leaves = {name: self._outputs[name] for name in self._workflow.spec.leaves}
-        is_large = sum(len(reply.body) for reply in leaves.values()) > _JOIN_INLINE_BYTES
-        joined = await to_thread.run_sync(_joined, leaves) if is_large else _joined(leaves)
+        joined = await off_loop_if_large(sum(len(reply.body) for reply in leaves.values()), _joined, leaves)
         return replace(joined, headers=cut_headers(self._outputs.values()))
 
     async def _run_node(self, node: Node, tasks: TaskGroup) -> None:

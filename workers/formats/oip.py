@@ -6,18 +6,20 @@ REST and gRPC share this, and the server itself uses it, so it needs neither HTT
 import json
 import math
 import struct
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from ts._rows import PAYLOAD_NAMES, payload
 from workers.errors import BadRequest
-from workers.formats import codec
+from workers.formats import codec, outline
 from workers.messages import Request
 
 HEADER_LENGTH = "inference-header-content-length"  # It gives the JSON's length when raw tensors follow.
 MAX_TENSORS = 1000
 MAX_RANK = 32
 MAX_EMPTY_SIZE = 2**16  # An empty tensor takes no room in a request, however many empty rows it claims.
+_VALUES_IN_A_TURN = 2**16  # One call into C keeps the GIL, so it is given no more than these.
 
 # Each datatype's code in `struct` and in NumPy. BF16 is the upper half of an FP32.
 CODES = {
@@ -51,17 +53,7 @@ class Tensor:
         """Raises ValueError if a value does not fit the datatype."""
         if isinstance(self.data, bytes):
             return self.data
-        if self.datatype == "BYTES":
-            return b"".join(_LENGTH.pack(len(item)) + item for item in self.strings())
-        if self.datatype == "BOOL" and not all(value in (0, 1) for value in self.data):
-            raise ValueError("a BOOL is true or false")
-        try:
-            if self.datatype == "BF16":
-                halves = memoryview(struct.pack(f"<{len(self.data)}f", *self.data)).cast("H")
-                return halves[1::2].tobytes()
-            return struct.pack(f"<{len(self.data)}{CODES[self.datatype]}", *self.data)
-        except (struct.error, OverflowError) as error:
-            raise ValueError(str(error)) from None
+        return pack(self.datatype, self.data)
 
     def strings(self) -> list[bytes]:
         """The elements of a BYTES tensor. Raises ValueError if they are cut short."""
@@ -87,6 +79,23 @@ class Message:
     outputs: dict[str, dict[str, Any]] = field(default_factory=dict)  # Those asked for, with parameters.
     model_name: str = ""
     model_version: str = ""
+
+
+def pack(datatype: str, values: Sequence[Any]) -> bytes:
+    """A tensor's raw data. Raises ValueError if a value does not fit the datatype."""
+    if len(values) > _VALUES_IN_A_TURN:
+        starts = range(0, len(values), _VALUES_IN_A_TURN)
+        return b"".join(pack(datatype, values[start : start + _VALUES_IN_A_TURN]) for start in starts)
+    if datatype == "BYTES":
+        return b"".join(_LENGTH.pack(len(item)) + item for item in map(as_bytes, values))
+    if datatype == "BOOL" and not all(value in (0, 1) for value in values):
+        raise ValueError("a BOOL is true or false")
+    try:
+        if datatype == "BF16":
+            return memoryview(struct.pack(f"<{len(values)}f", *values)).cast("H")[1::2].tobytes()
+        return struct.pack(f"<{len(values)}{CODES[datatype]}", *values)
+    except (struct.error, OverflowError) as error:
+        raise ValueError(str(error)) from None
 
 
 def as_bytes(value: Any) -> bytes:
@@ -132,17 +141,28 @@ def header_length_of(request: Request) -> bytes | None:
 
 def parameters_of(request: Request) -> dict[str, Any]:
     """A request's own parameters, without reading its tensors. Raises BadRequest."""
-    return _parameters(split(body_of(request), header_length_of(request))[0])
+    header, _ = _cut(body_of(request), header_length_of(request))
+    if len(header) > outline.MAX_STRUCTURE:
+        header = outline.shallow(header, depth=2)
+        outline.refuse_many_values(header, "Send fewer parameters; tensors do not count")
+    return _parameters(codec.json_object(header))
 
 
-def split(body: bytes, header_length: bytes | None) -> tuple[dict[str, Any], memoryview]:
+def split(
+    body: bytes, header_length: bytes | None, loads: Callable[[bytes], Any] = codec.loads
+) -> tuple[dict[str, Any], memoryview]:
     """The header and the raw data. `header_length` is as the client sent it."""
+    header, raw = _cut(body, header_length)
+    return codec.json_object(header, loads=loads), raw
+
+
+def _cut(body: bytes, header_length: bytes | None) -> tuple[bytes, memoryview]:
     length = len(body)
     if header_length is not None:
         if not header_length.isdigit() or len(header_length) > 18 or int(header_length) > length:
             raise BadRequest(f"Inference-Header-Content-Length must be a number up to the body's {length}")
         length = int(header_length)
-    return codec.json_object(body[:length]), memoryview(body)[length:]
+    return body[:length], memoryview(body)[length:]
 
 
 def parse(document: dict[str, Any], raw: memoryview, key: str) -> Message:

@@ -15,9 +15,11 @@ from google.protobuf.message import DecodeError
 from app.api.grpc import schema
 from app.api.grpc.errors import code_of, details_of, trailers_of
 from app.api.grpc.schema import Fields, Message
+from app.api.grpc.sizes import check_parts
 from app.registry.model import Model
 from app.server import Server
 from app.service.access import Access
+from app.service.concurrency import MAX_INLINE_BYTES, off_loop_if_large
 from app.tracing.records import RequestRecord, current_record
 from workers import clock
 from workers.errors import BadRequest, ClientLeft, ServingError, TimedOut, Unavailable
@@ -32,7 +34,7 @@ class Method(NamedTuple):
     """`run` takes the call, and its request unless the client streams. It returns the response's fields,
     or sends them if the server streams, and raises a ServingError to fail."""
 
-    run: Callable[..., Awaitable[Fields | None]]
+    run: Callable[..., Awaitable[Fields | bytes | None]]
     access: Access
 
 
@@ -89,6 +91,7 @@ class Rpc:
         self.server = route.server
         self.closing = route.closing
         self.trailers: list[tuple[str, str]] = []
+        self.largest_request = 0  # In bytes. Asking a message for its size would serialize it.
         # Binary metadata, whose names end in -bin, has no form as a header.
         metadata = [(key, value) for key, value in context.invocation_metadata() if isinstance(value, str)]
         self.authorization = dict(metadata).get("authorization")
@@ -128,19 +131,30 @@ class Rpc:
             raise TimedOut(message, status=408) from None
         if data is None:
             raise BadRequest("The call ended without a request")
-        return self.decode(data)
+        return await self.decode(data)
 
-    def decode(self, data: bytes) -> Message:
+    async def decode(self, data: bytes) -> Message:
+        if len(data) > MAX_INLINE_BYTES and self._route.method.access is not Access.PREDICT:
+            raise BadRequest(f"A message for this method may have at most {MAX_INLINE_BYTES} bytes")
+        self.largest_request = max(self.largest_request, len(data))
+        return await off_loop_if_large(len(data), self._parse, data)
+
+    def _parse(self, data: bytes) -> Message:
+        if len(data) > MAX_INLINE_BYTES:
+            check_parts(data, self._route.request_class.DESCRIPTOR)
         try:
             return self._route.request_class.FromString(data)
         except (DecodeError, UnicodeDecodeError):
             raise BadRequest(f"The message is not a valid {self._route.request_class.__name__}") from None
 
-    def encode(self, fields: Fields) -> bytes:
+    def encode(self, fields: Fields | bytes) -> bytes:
+        """Bytes are a response that was encoded already, off the event loop."""
+        if isinstance(fields, bytes):
+            return fields
         data: bytes = self._route.response_class(**fields).SerializeToString()
         return data
 
-    async def send(self, fields: Fields) -> None:
+    async def send(self, fields: Fields | bytes) -> None:
         """Waits while the client is not reading."""
         data = self.encode(fields)
         async with self._writing:
@@ -233,7 +247,7 @@ async def answer_each(
                 reading.cancel_scope.cancel()
                 return
             try:
-                request = call.decode(data)
+                request = await call.decode(data)
                 serving.start_soon(serve, request, lane_of(request))
             except BadRequest as error:
                 serving.start_soon(serve, error, "")

@@ -4,9 +4,8 @@ Workers read and write the protocol's binary form over HTTP, so messages are tur
 """
 
 import contextlib
-import math
 import struct
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -17,11 +16,12 @@ from app.api.grpc.schema import Fields, Message
 from app.registry.model import Model
 from app.service import oip as oip_service
 from app.service.access import Access
+from app.service.concurrency import off_loop_if_large
 from app.service.predictions import checked
 from app.tracing.records import current_record
 from workers.errors import BadRequest, ModelNotFound, ServingError
 from workers.formats import codec, oip
-from workers.formats.oip import CODES, MAX_TENSORS, Tensor
+from workers.formats.oip import CODES, MAX_RANK, MAX_TENSORS, Tensor
 from workers.handling import envelopes
 from workers.messages import Field, Reply, Request
 
@@ -64,14 +64,16 @@ async def model_metadata(call: Rpc, request: Message) -> Fields:
     return await oip_service.model_metadata(call.server.predictions, request.name, request.version or None)
 
 
-async def infer(call: Rpc, request: Message) -> Fields:
+async def infer(call: Rpc, request: Message) -> bytes:
     model = await call.find_model(request)
-    work = _work(call, request, call.id)
+    work = await _work(call, request, call.id)
     _, reply = await call.server.predictions.submit(model.pool, work, request.model_version)
     if reply.more:  # Pieces of tensors cannot be joined.
         raise BadRequest(f"Model {model.spec.label} streams its reply; call it with ModelStreamInfer")
     call.tell_of_cuts(reply)
-    return _response(model, request, reply, call.id)
+    return await off_loop_if_large(
+        len(reply.body), lambda: call.encode(_response(model, request, reply, call.id))
+    )
 
 
 async def stream_infer(call: Rpc) -> None:
@@ -79,20 +81,26 @@ async def stream_infer(call: Rpc) -> None:
 
 
 async def _answer(call: Rpc, request: Message, request_id: str) -> None:
+    def encode(piece: Reply) -> bytes:
+        response = _response(model, request, piece, request_id, triton_final_response=not piece.more)
+        return call.encode({"infer_response": response})
+
     model = await call.find_model(request)
-    work = _work(call, request, request_id)
+    work = await _work(call, request, request_id)
     async with call.server.predictions.stream(model.pool, work, request.model_version) as pieces:
         async for piece in pieces:
-            response = _response(model, request, piece, request_id, triton_final_response=not piece.more)
-            await call.send({"infer_response": response})
+            await call.send(await off_loop_if_large(len(piece.body), encode, piece))
 
 
-def _work(call: Rpc, request: Message, request_id: str) -> Request:
-    message = read_request(request)
-    body, header_length = oip.encode(message, "inputs")
-    headers = [*call.headers, (oip.HEADER_LENGTH.encode(), str(header_length).encode())]
-    sequence = oip_service.sequence_of(message.parameters)
-    return Request(request_id, [Field("body", body)], headers, envelopes.V2, sequence=sequence)
+async def _work(call: Rpc, request: Message, request_id: str) -> Request:
+    def convert() -> Request:
+        message = read_request(request)
+        body, header_length = oip.encode(message, "inputs")
+        headers = [*call.headers, (oip.HEADER_LENGTH.encode(), str(header_length).encode())]
+        sequence = oip_service.sequence_of(message.parameters)
+        return Request(request_id, [Field("body", body)], headers, envelopes.V2, sequence=sequence)
+
+    return await off_loop_if_large(call.largest_request, convert)
 
 
 def _response(model: Model, request: Message, reply: Reply, request_id: str, **parameters: bool) -> Fields:
@@ -110,7 +118,8 @@ def _response(model: Model, request: Message, reply: Reply, request_id: str, **p
 
 
 def _sequence_of(request: Message) -> str | None:
-    sequence_id = read_parameters(request.parameters).get("sequence_id")
+    given = {name: request.parameters[name] for name in ("sequence_id",) if name in request.parameters}
+    sequence_id = read_parameters(given).get("sequence_id")
     return str(sequence_id) if sequence_id else None
 
 
@@ -125,6 +134,8 @@ def read_request(request: Message) -> oip.Message:
         raise BadRequest(f"A request needs from 1 to {MAX_TENSORS} inputs, and may name as many outputs")
     if any("shared_memory_region" in given.parameters for given in inputs):
         raise BadRequest("Shared memory is not supported; send the tensors in the request")
+    if any(len(given.shape) > MAX_RANK for given in inputs):
+        raise BadRequest(f"An input's shape must be a list of at most {MAX_RANK} sizes")
     if raw and (len(raw) != len(inputs) or any(given.contents.ListFields() for given in inputs)):
         raise BadRequest("raw_input_contents must have one entry for each input, and no input any contents")
     found = [
@@ -177,7 +188,7 @@ def response_fields(message: oip.Message, *, typed: bool) -> Fields:
 
 
 def _parsed(body: bytes, header_length: bytes | None) -> oip.Message:
-    message = oip.parse(*oip.split(body, header_length), "outputs")
+    message = oip.parse(*oip.split(body, header_length, codec.loads_in_turns), "outputs")
     return replace(message, tensors=[replace(tensor, data=tensor.raw()) for tensor in message.tensors])
 
 
@@ -192,15 +203,18 @@ def _packed(given: Message) -> bytes:
     if any(filled.name != field for filled, _ in given.contents.ListFields()):
         raise BadRequest(f"{name} is {datatype}, so its values belong in {field}")
     try:
-        return Tensor(given.name, datatype, [], list(getattr(given.contents, field))).raw()
+        return oip.pack(datatype, getattr(given.contents, field))
     except ValueError as error:
         raise BadRequest(f"{name} holds a value that is not {datatype}: {error}") from None
 
 
-def _unpacked(tensor: Tensor) -> Any:
+def _unpacked(tensor: Tensor) -> Iterator[Any]:
+    """Unlike a list, a generator lets other threads have the GIL while protobuf reads it."""
     if tensor.datatype == "BYTES":
-        return tensor.strings()
-    return struct.unpack(f"<{math.prod(tensor.shape)}{CODES[tensor.datatype]}", tensor.raw())
+        yield from tensor.strings()
+    else:
+        for (value,) in struct.iter_unpack(f"<{CODES[tensor.datatype]}", tensor.raw()):
+            yield value
 
 
 def _parameter_fields(parameters: Mapping[str, Any]) -> Fields:
