@@ -1,6 +1,7 @@
 """The ways to ask a model. Each gives a text, a vector, or a score for each of the documents."""
 
 import json
+import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -47,6 +48,11 @@ def protocol(**options):
         return PROTOCOLS[-1]
 
     return declare
+
+
+def one_of(question, *routes):
+    """Routes that share their way to the model take turns, since rows for each would show nothing more."""
+    return routes[zlib.crc32(question.encode()) % len(routes)]
 
 
 @protocol()
@@ -117,21 +123,24 @@ def openai_completions(client, question):
 
 @protocol(tasks=(EMBEDDINGS,))
 def openai_embeddings(client, question):
-    (found,) = client.post("/v1/embeddings", {"model": client.model, "input": question}).json()["data"]
+    path = one_of(question, "/v1/embeddings", "/embeddings")
+    (found,) = client.post(path, {"model": client.model, "input": question}).json()["data"]
     return found["embedding"]
 
 
 @protocol(tasks=(RERANKING,))
 def cohere(client, question):
-    response = client.post("/v2/rerank", {"model": client.model, "query": question, "documents": DOCUMENTS})
-    scores = {each["index"]: each["relevance_score"] for each in response.json()["results"]}
+    path, asked = one_of(question, "/v2/rerank", "/rerank", "/"), {"model": client.model, "query": question}
+    results = client.post(path, asked | {"documents": DOCUMENTS}).json()["results"]
+    scores = {each["index"]: each["relevance_score"] for each in results}
     return [scores[index] for index in range(len(DOCUMENTS))]
 
 
 @protocol(tasks=(EMBEDDINGS,))
 def tei(client, question):
     """TEI's own clients name no model, so this one does only if it must."""
-    path = "/embed" if client.is_the_only_one else f"/embed?model={client.model}"
+    named = one_of(question, "/embed", "/") + f"?model={client.model}"
+    path = "/embed" if client.is_the_only_one else named
     (vector,) = client.post(path, {"inputs": question}).json()
     return vector
 
