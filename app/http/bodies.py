@@ -34,11 +34,14 @@ async def read_body(request: Request) -> bytes:
 
 
 async def read_json(request: Request) -> dict[str, Any]:
-    body = await read_body(request)
-    return await off_loop_if_large(len(body), parse_json, body)
+    return await parse_json(await read_body(request))
 
 
-def parse_json(body: bytes) -> dict[str, Any]:
+async def parse_json(body: bytes) -> dict[str, Any]:
+    return await off_loop_if_large(len(body), _parse_json, body)
+
+
+def _parse_json(body: bytes) -> dict[str, Any]:
     outline.refuse_many_values(body, _FEWER_VALUES)
     return codec.json_object(body, "The body is not valid JSON")
 

@@ -5,17 +5,21 @@ What differs between models is read from their descriptions, so a hub model is l
 
 import codecs
 import contextlib
+import importlib
 import io
 import math
+import sys
 from collections.abc import AsyncGenerator, Iterator
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, get_args
 
+import anyio.to_thread
 from pydantic import BaseModel, FiniteFloat, NonNegativeInt, ValidationError
 from typing_extensions import TypedDict
 
 from app.registry.model import Model
 from app.registry.registry import Registry
+from app.service.concurrency import off_loop_if_large
 from app.service.predictions import Predictions, checked, too_large_to_join
 from app.sources.hub.describe import PREFIX
 from relight.tasks import TaskName
@@ -84,6 +88,7 @@ class Reported(NamedTuple):
     tokens: int
     audio_s: float
     cut_headers: Headers  # They say whether an input or a reply was cut.
+    size: int  # Of the replies, in bytes.
 
 
 @dataclass
@@ -107,24 +112,26 @@ class TaskModel:
         self, texts: list[str], parameters: Json, normalize: bool | None = None
     ) -> "tuple[np.ndarray, Reported]":
         """A row of float32 for each text. If `normalize` is None, they are as the model gives them."""
+        if "numpy" not in sys.modules:  # Importing it would hold the event loop for a tenth of a second.
+            await anyio.to_thread.run_sync(importlib.import_module, "numpy")
         import numpy as np
 
         accept = hub.NPY if hub.NPY in (self.description.output or ()) else codec.JSON
         parameters, size = parameters | self._if_taken(normalize=normalize), _TEXTS_IN_A_PART[accept]
         parts, replies = [], []
+        scales = bool(normalize) and "normalize" not in parameters
         for start in range(0, len(texts), size):
             part = texts[start : start + size]
             reply = await self._ask(self._body({"inputs": part, **parameters}), accept)
-            parts.append(self._vectors(reply, len(part)))
+            parts.append(await off_loop_if_large(len(reply.body), self._vectors, reply, len(part), scales))
             replies.append(replace(reply, body=b""))
         if len({part.shape[1] for part in parts}) > 1:
             raise self._wrong_answer("vectors of one length")
-        vectors = np.concatenate(parts)
+        usage = _reported(*replies)._replace(size=sum(part.nbytes for part in parts))
+        vectors = await off_loop_if_large(usage.size, np.concatenate, parts)
         if parameters.get("dimensions") not in (None, vectors.shape[1]):
             raise BadParameter("dimensions", f"this model's vectors have {vectors.shape[1]}")
-        if normalize and "normalize" not in parameters:
-            vectors /= np.linalg.norm(vectors, axis=1, keepdims=True).clip(min=1e-12)
-        return vectors, _reported(*replies)
+        return vectors, usage
 
     async def rerank(
         self, query: str, texts: list[str], parameters: Json, *, raw: bool = False
@@ -158,8 +165,9 @@ class TaskModel:
             if group := {index: texts for index, texts in enumerate(inputs) if len(texts) == len(names)}:
                 columns = [each if len(each) > 1 else each[0] for each in zip(*group.values(), strict=True)]
                 values = dict(zip(names, columns, strict=True)) | parameters
-                replies.append(await self._ask(self._body(values)))
-                found = self.labels_in(self._json(replies[-1].body, expected))
+                replies.append(reply := await self._ask(self._body(values)))
+                answer = await off_loop_if_large(len(reply.body), self._json, reply.body, expected)
+                found = await off_loop_if_large(len(reply.body), self.labels_in, answer)
                 if len(found) != len(group):
                     raise self._wrong_answer(expected)
                 rows.update(zip(group, found, strict=True))
@@ -197,7 +205,8 @@ class TaskModel:
             fields = [Field("data", file), *(Field(name, _as_text(each)) for name, each in values.items())]
         reply = await self._ask(fields)
         if _media_type(reply) == codec.JSON:
-            return self._json(reply.body, "JSON or text"), _reported(reply)
+            answer = await off_loop_if_large(len(reply.body), self._json, reply.body, "JSON or text")
+            return answer, _reported(reply)
         try:
             return reply.body.decode(), _reported(reply)
         except UnicodeDecodeError:
@@ -256,11 +265,11 @@ class TaskModel:
     def _json(self, body: bytes, expected: str) -> Any:
         """The content type is not asked, since many handlers call `json.dumps` themselves."""
         try:
-            return codec.loads(body)
+            return codec.loads_in_turns(body)
         except (ValueError, RecursionError):
             raise self._wrong_answer(expected) from None
 
-    def _vectors(self, reply: Reply, count: int) -> "np.ndarray":
+    def _vectors(self, reply: Reply, count: int, normalize: bool) -> "np.ndarray":
         import numpy as np
 
         expected, body = "a vector of finite numbers for each of the inputs", reply.body
@@ -271,7 +280,9 @@ class TaskModel:
             raise self._wrong_answer(expected) from None
         if vectors.ndim != 2 or len(vectors) != count or not vectors.size or not np.isfinite(vectors).all():
             raise self._wrong_answer(expected)
-        return vectors
+        return (
+            vectors / np.linalg.norm(vectors, axis=1, keepdims=True).clip(min=1e-12) if normalize else vectors
+        )
 
     def _pieces(self, reply: Reply, text: str) -> list[TextPiece]:
         if (kind := _media_type(reply)) not in (codec.JSON, EVENTS):
@@ -400,7 +411,8 @@ def _refusing_with_400() -> Iterator[None]:
 
 def _reported(*replies: Reply) -> Reported:
     tokens = sum(int(_number_in(reply, hub.TOKENS_HEADER)) for reply in replies)
-    return Reported(tokens, _number_in(replies[0], hub.SECONDS_HEADER), hub.cut_headers(replies))
+    size = sum(len(reply.body) for reply in replies)
+    return Reported(tokens, _number_in(replies[0], hub.SECONDS_HEADER), hub.cut_headers(replies), size)
 
 
 def _number_in(reply: Reply, header: str) -> float:

@@ -7,7 +7,7 @@ import json
 import re
 import sys
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import orjson
@@ -30,6 +30,7 @@ _PLAIN_TYPES_ONLY = (
 )
 _COMPACT = orjson.OPT_NON_STR_KEYS | orjson.OPT_PASSTHROUGH_DATACLASS
 _MAX_BYTES_IN_ONE_TURN = 3 * 2**20
+_ITEMS_IN_ONE_TURN = 16
 _KEYS = (
     str,
     int,
@@ -183,6 +184,26 @@ def compact(value: Any, simpler: Callable[[Any], Any] = plain) -> bytes:
         return orjson.dumps(value, default=convert, option=_COMPACT)
     except orjson.JSONEncodeError:
         return orjson.dumps(_spelt_out(value, convert), option=_COMPACT)
+
+
+def compact_in_turns(value: Any) -> bytes:
+    """`compact` for a huge value. Other threads get the GIL between its parts, and while they are joined."""
+    return b"".join(_compact_parts(value))
+
+
+def _compact_parts(value: Any) -> Iterator[bytes]:
+    if isinstance(value, dict) and value:
+        for index, (key, each) in enumerate(value.items()):
+            yield (b"," if index else b"{") + compact({key: 0})[1:-2]
+            yield from _compact_parts(each)
+        yield b"}"
+    elif (isinstance(value, list) or getattr(value, "ndim", 0) > 1) and len(value):
+        for start in range(0, len(value), _ITEMS_IN_ONE_TURN):
+            yield b"," if start else b"["
+            yield compact(value[start : start + _ITEMS_IN_ONE_TURN])[1:-1]
+        yield b"]"
+    else:
+        yield compact(value)
 
 
 def _spelt_out(value: Any, convert: Callable[[Any], Any]) -> Any:

@@ -1,12 +1,10 @@
 """What these routes share: finding their model, stopping when the client leaves, and writing the reply."""
 
-import base64
 import functools
 from collections.abc import AsyncGenerator, Awaitable, Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-import anyio.lowlevel
-import orjson
+import anyio.to_thread
 from starlette.requests import Request
 from starlette.responses import Response
 
@@ -14,15 +12,13 @@ from app.http.bodies import read_json
 from app.http.disconnects import unless_client_leaves
 from app.http.responses import StreamedReply
 from app.http.routing import path_of, server_of
-from app.service.tasks import TaskModel, find_for_task
+from app.service.concurrency import MAX_INLINE_BYTES
+from app.service.tasks import Reported, TaskModel, find_for_task
 from workers import messages
+from workers.errors import Header
 from workers.formats import codec
 from workers.messages import Headers
 
-if TYPE_CHECKING:
-    import numpy as np
-
-_ROWS_AT_ONCE = 64
 _PLACEHOLDERS = ("dummy", "tgi")  # InferenceClient's and LiteLLM's names for a server's only model.
 # Without the second, nginx would hold the events back until its buffer is full.
 _EVENT_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"x-accel-buffering", b"no")]
@@ -53,20 +49,23 @@ def find(request: Request, name: str | None, *tasks: str) -> Awaitable[TaskModel
 
 
 def reply(document: Any, headers: Headers | None = None) -> Response:
-    response = Response(codec.compact(document), media_type=codec.JSON)
-    response.raw_headers += headers or ()
+    return _json_reply(codec.compact(document), headers or [])
+
+
+async def model_reply(document: Any, usage: Reported, *headers: Header) -> Response:
+    """For a document that grows with the model's answer. It also says whether anything was cut."""
+    if usage.size <= MAX_INLINE_BYTES:
+        body = codec.compact(document)
+    else:
+        body = await anyio.to_thread.run_sync(codec.compact_in_turns, document)
+    return _json_reply(body, [*headers, *usage.cut_headers])
+
+
+def _json_reply(body: bytes, headers: Headers) -> Response:
+    response = Response(body, media_type=codec.JSON)
+    response.raw_headers += headers
     return response
 
 
 async def event_stream(events: AsyncGenerator[bytes, None], model: TaskModel) -> Response:
     return StreamedReply(await anext(events), events, model.model.spec, _EVENT_HEADERS.copy())
-
-
-async def encode_rows(rows: "np.ndarray", *, in_base64: bool = False) -> list[orjson.Fragment]:
-    """Each row as JSON, a few at a time: writing millions of numbers at once would hold up every client."""
-    encoded = []
-    for index, row in enumerate(rows, 1):
-        encoded.append(orjson.Fragment(codec.compact(base64.b64encode(row).decode() if in_base64 else row)))
-        if index % _ROWS_AT_ONCE == 0:
-            await anyio.lowlevel.checkpoint()
-    return encoded

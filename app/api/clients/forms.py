@@ -11,6 +11,8 @@ from workers.formats import codec
 from workers.formats.validation import problems, validator_for
 from workers.hub.forms import Form, GenerationSettings
 
+MAX_PARAMETERS = 256
+
 
 class ClientForm(Form):
     """A parameter that is null counts as absent."""
@@ -23,6 +25,8 @@ class ClientForm(Form):
     def _without_what_asks_nothing(cls, values: Any) -> Any:
         if not isinstance(values, dict):
             return values
+        if len(values) > MAX_PARAMETERS:  # Pydantic would build an error for each that it does not know.
+            raise ValueError(f"an object may have at most {MAX_PARAMETERS} parameters, not {len(values)}")
         return {
             name: value
             for name, value in values.items()

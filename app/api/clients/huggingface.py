@@ -8,11 +8,12 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from app.api.clients import tei
-from app.api.clients.endpoint import encode_rows, event_stream, find, reply
+from app.api.clients.endpoint import event_stream, find, model_reply, reply
 from app.api.clients.forms import ClientForm, GenerationForm, parse
 from app.http.bodies import parse_json
 from app.http.responses import event
 from app.http.routing import server_of
+from app.service.concurrency import off_loop_if_large
 from app.service.health import can_answer
 from app.service.tasks import ALL_TASKS, BadParameter, TaskModel, TextPiece, labels_one_input, resolve_name
 from workers.description import Json
@@ -35,7 +36,7 @@ async def infer(request: Request, body: bytes) -> Response:
     model = await find(request, None)
     if model.task in _FILE_TASKS and not _says_json(request):
         return await _run_pipeline(model, {}, body)
-    return await _run(model, parse_json(body))
+    return await _run(model, await parse_json(body))
 
 
 class _Named(ClientForm):
@@ -49,7 +50,7 @@ async def infer_unnamed(request: Request, body: bytes) -> Response:
     """
     if not (_says_json(request) or body.lstrip().startswith(b"{")):  # `curl -d` calls its JSON a form.
         return await _run_pipeline(await find(request, None, *_FILE_TASKS), {}, body)
-    values = parse_json(body)
+    values = await parse_json(body)
     if "query" in values:
         return await tei.rerank(request, values)
     if isinstance(values.get("inputs"), dict) and "source_sentence" in values["inputs"]:
@@ -150,7 +151,7 @@ async def _run(model: TaskModel, values: Json) -> Response:
     if model.task == "embeddings":
         return await _embed(model, values)
     if model.task in _FILE_TASKS:  # The client sends a file in base64 if it has parameters to send.
-        return await _run_pipeline(model, values, _file_in(values.pop("inputs", None)))
+        return await _run_pipeline(model, values, await _file_in(values.pop("inputs", None)))
     if model.task in _TEXT_KEYS and "truncation" in values:
         values["truncate"] = _truncates(values.pop("truncation"))
     taken = model.description.parameters
@@ -162,7 +163,7 @@ async def _run(model: TaskModel, values: Json) -> Response:
 
 async def _run_pipeline(model: TaskModel, values: Json, file: bytes | None = None) -> Response:
     answer, usage = await model.run(values, file)
-    return reply(_in_its_shape(model, answer), usage.cut_headers)
+    return await model_reply(await off_loop_if_large(usage.size, _in_its_shape, model, answer), usage)
 
 
 def _flat(values: Json) -> Json:
@@ -180,10 +181,10 @@ def _truncates(strategy: Any) -> bool:
     return _TRUNCATES[strategy]
 
 
-def _file_in(inputs: Any) -> bytes:
+async def _file_in(inputs: Any) -> bytes:
     with contextlib.suppress(ValueError):
         if isinstance(inputs, str):
-            return codec.from_base64(inputs)
+            return await off_loop_if_large(len(inputs), codec.from_base64, inputs)
     raise BadParameter("inputs", "send the file in base64, or as the whole body")
 
 
@@ -192,8 +193,7 @@ async def _embed(model: TaskModel, values: Json) -> Response:
         return await tei.compare_with(model, tei.Comparison.read(values), {})
     form = parse(tei.EmbedRequest, values)
     vectors, usage = await model.embed(form.inputs, form.parameters(), form.normalize)
-    rows = await encode_rows(vectors) if isinstance(values["inputs"], list) else vectors[0]
-    return reply(rows, usage.cut_headers)
+    return await model_reply(vectors if isinstance(values["inputs"], list) else vectors[0], usage)
 
 
 def _in_its_shape(model: TaskModel, answer: Any) -> Any:

@@ -1,20 +1,21 @@
 """OpenAI's API: chat and the older completions, embeddings, and the list of models."""
 
+import base64
 import contextlib
 import time
-from collections.abc import AsyncGenerator, Callable, Iterator
+from collections.abc import AsyncGenerator, Callable, Iterable, Iterator
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import AliasChoices, BeforeValidator, Field, PositiveInt
 from starlette.requests import Request
 from starlette.responses import Response
 
-from app.api.clients.endpoint import encode_rows, event_stream, find, reply
+from app.api.clients.endpoint import event_stream, find, model_reply, reply
 from app.api.clients.forms import ClientForm, GenerationForm, TextsForm, not_token_ids, parse
 from app.http.responses import event, json_response
 from app.http.routing import server_of
 from app.registry.model import Model
-from app.service.concurrency import failing_together
+from app.service.concurrency import failing_together, off_loop_if_large
 from app.service.tasks import BadParameter, TaskModel, TextPiece, resolve_name, task_of
 from workers import __version__
 from workers.description import Json
@@ -215,10 +216,14 @@ async def embed(request: Request, values: Json) -> Response:
     form = parse(EmbeddingRequest, values)
     model = await find(request, form.model, "embeddings")
     vectors, usage = await model.embed(form.input, form.parameters(), form.normalize)
-    rows = await encode_rows(vectors, in_base64=form.encoding_format == "base64")
+    rows: Iterable[Any] = vectors
+    if form.encoding_format == "base64":
+        rows = await off_loop_if_large(
+            usage.size, lambda: [base64.b64encode(row).decode() for row in vectors]
+        )
     data = [{"object": "embedding", "index": index, "embedding": row} for index, row in enumerate(rows)]
     tokens = {"prompt_tokens": usage.tokens, "total_tokens": usage.tokens}
-    return reply({"object": "list", "data": data, "model": model.name, "usage": tokens}, usage.cut_headers)
+    return await model_reply({"object": "list", "data": data, "model": model.name, "usage": tokens}, usage)
 
 
 async def list_models(request: Request) -> Response:

@@ -8,7 +8,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from app.api.clients import cohere
-from app.api.clients.endpoint import encode_rows, find, reply
+from app.api.clients.endpoint import find, model_reply, reply
 from app.api.clients.forms import TextsForm, not_token_ids, parse
 from app.http.routing import RouteNotFound, server_of
 from app.service.tasks import Reported, TaskModel, hub_name
@@ -47,7 +47,7 @@ async def embed(request: Request, values: Json) -> Response:
 async def embed_with(model: TaskModel, form: EmbedRequest) -> Response:
     parameters = model.cutting_by_default | form.parameters()
     vectors, usage = await model.embed(form.inputs, parameters, form.normalize is not False)
-    return _counted(await encode_rows(vectors), usage)
+    return await _counted(vectors, usage)
 
 
 class Comparison(EmbedRequest):
@@ -71,7 +71,7 @@ async def similarity(request: Request, values: Json) -> Response:
 async def compare_with(model: TaskModel, form: Comparison, defaults: Json) -> Response:
     texts = [form.source_sentence, *form.inputs]
     vectors, usage = await model.embed(texts, defaults | form.parameters(), normalize=True)
-    return _counted(vectors[1:] @ vectors[0], usage)
+    return await _counted(vectors[1:] @ vectors[0], usage)
 
 
 class RerankRequest(cohere.RankingForm):
@@ -89,7 +89,7 @@ async def rerank(request: Request, values: Json) -> Response:
     form = parse(RerankRequest, values)
     scores, usage = await form.best(await find(request, form.model, "reranking"), form.texts)
     ranks = [{**each, "text": form.texts[each["index"]]} if form.return_text else each for each in scores]
-    return _counted(ranks, usage)
+    return await _counted(ranks, usage)
 
 
 _TextOrPair = Annotated[list[Text], Field(min_length=1, max_length=2)]
@@ -125,7 +125,7 @@ async def predict(request: Request, values: Json) -> Response:
 async def predict_with(model: TaskModel, form: PredictRequest, values: Json) -> Response:
     parameters = model.cutting_by_default | form.parameters()
     rows, usage = await model.classify(form.inputs, parameters, raw=form.raw_scores)
-    return _counted(rows if _is_batch(values["inputs"]) else rows[0], usage)
+    return await _counted(rows if _is_batch(values["inputs"]) else rows[0], usage)
 
 
 async def unserved(request: Request) -> Response:
@@ -185,8 +185,8 @@ async def health(request: Request) -> Response:
     return reply({"status": "Ready"})
 
 
-def _counted(document: Any, usage: Reported) -> Response:
-    return reply(document, [(b"x-compute-tokens", b"%d" % usage.tokens), *usage.cut_headers])
+async def _counted(document: Any, usage: Reported) -> Response:
+    return await model_reply(document, usage, (b"x-compute-tokens", b"%d" % usage.tokens))
 
 
 def error_document(error: ServingError) -> Json:
