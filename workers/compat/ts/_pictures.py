@@ -13,6 +13,7 @@ MAX_TIFF_DIRECTORIES = 64  # One page, with its thumbnails and masks.
 
 # Pillow's many decoders report a damaged file with any of these.
 _DAMAGE = (OSError, ValueError, SyntaxError, TypeError, LookupError, EOFError, RuntimeError, struct.error)
+_PIXEL_BYTES = 4
 _WHITE_IS_ZERO = 0  # A value of TIFF's PhotometricInterpretation.
 _THUMBNAIL_OR_MASK = 0b101  # Bits of TIFF's NewSubfileType.
 _THUMBNAIL = 2  # A value of its older SubfileType.
@@ -49,6 +50,18 @@ def check_pixels(files: Iterable[bytes | bytearray]) -> None:
         except UnreadablePicture:
             continue
         _check_limit(pixels := pixels + image.width * image.height)
+
+
+def check_prepared(size_bytes: int) -> None:
+    """For what a request's several pictures have become so far, since tiny ones grow when they are resized.
+
+    Raises UnreadablePicture if that is more than the limit's pixels take when they are decoded.
+    """
+    if Image.MAX_IMAGE_PIXELS and size_bytes > (most := _PIXEL_BYTES * Image.MAX_IMAGE_PIXELS):
+        raise UnreadablePicture(
+            f"The request's images take more than {most} bytes as the model's inputs, "
+            "which exceeds limit_max_image_pixels; send fewer at once"
+        )
 
 
 def read_picture(data: bytes | bytearray, *, upright: bool = True) -> Image.Image:
