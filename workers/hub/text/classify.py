@@ -7,10 +7,10 @@ import transformers
 from relight import Request
 from workers.description import Facts
 from workers.hub.forms import MAX_TEXT_CHARS, MAX_TEXTS, ClassifyForm, ZeroShotForm, like, listed
-from workers.hub.labels import Labels, Scores
+from workers.hub.labels import Labels, Scores, clean_labels
 from workers.hub.loader import Loader
 from workers.hub.task import HubHandler, refusal
-from workers.hub.text.encoders import PlainEncoder, Tokenized, Tokens, logits_of
+from workers.hub.text.encoders import PlainEncoder, Tokenized, logits_of
 
 MAX_PAIRED_CHARS = 10 * MAX_TEXT_CHARS  # Each text is tokenized again for each label.
 
@@ -19,7 +19,7 @@ class TextClassification(HubHandler):
     def build(self, loader: Loader) -> Facts:
         self.encoder = PlainEncoder(loader, transformers.AutoModelForSequenceClassification, logits_of)
         self._labels = Labels(self.encoder.model.config, loader.options.top_k)
-        return self.encoder.facts()
+        return self.encoder.facts(labels=self._labels.names)
 
     def prepare(self, form: ClassifyForm, request: Request) -> Tokenized[ClassifyForm]:
         texts = listed(form.inputs)
@@ -43,6 +43,7 @@ class ZeroShotClassification(HubHandler):
 
     def build(self, loader: Loader) -> Facts:
         self.encoder = PlainEncoder(loader, transformers.AutoModelForSequenceClassification, logits_of)
+        clean_labels(self.encoder.model.config)
         self._pipeline = transformers.ZeroShotClassificationPipeline(
             model=self.encoder.model, tokenizer=self.encoder.tokenizer, device=loader.device
         )
@@ -64,10 +65,12 @@ class ZeroShotClassification(HubHandler):
             raise refusal(
                 f"The texts' characters times the number of labels may be at most {MAX_PAIRED_CHARS}"
             )
+        self.encoder.check_repeats(texts, len(labels), "The texts' tokens times the number of labels")
         # Not `format`, which would let a request ask for a field a gigabyte wide.
         hypotheses = [form.hypothesis_template.replace("{}", label) for label in labels]
-        tokenizer, room = self.encoder.tokenizer, self.encoder.max_tokens // 2
-        if max(Tokens.of(tokenizer(hypotheses, verbose=False)).lengths) > room:
+        room = self.encoder.max_tokens // 2
+        special = self.encoder.tokenizer.num_special_tokens_to_add()
+        if any(self.encoder.count(hypothesis) + special > room for hypothesis in hypotheses):
             raise refusal(f"candidate_labels: a label in its template may have at most {room} tokens")
         pairs = [(text, hypothesis) for text in texts for hypothesis in hypotheses]
         # The longer side of a pair is cut first, so a hypothesis that fits in half of the room stays whole.

@@ -21,9 +21,11 @@ class Embeddings(HubHandler):
     def build(self, loader: Loader) -> Facts:
         self._normalizes = False
         width = None
+        pooling: str | None = "mean"
         match sentence_model_type(loader):
             case "SentenceTransformer":
                 width = self._load_sentence_model(loader)
+                pooling = _pooling_of(self.encoder.model)
             case None | "CrossEncoder":
                 is_t5 = loader.pretrained(transformers.AutoConfig).model_type in ("t5", "mt5", "umt5")
                 kind = transformers.AutoModelForTextEncoding if is_t5 else transformers.AutoModel
@@ -33,7 +35,7 @@ class Embeddings(HubHandler):
         form = EmbedForm(inputs="width", truncate=True)
         (vectors,) = self.encoder.run([Tokenized(form, self.encoder.tokenize(["width"], form))], [Request()])
         self._width: int = vectors[:, :width].shape[1]
-        return self.encoder.facts(dimensions=self._width)
+        return self.encoder.facts(dimensions=self._width, pooling=pooling)
 
     def prepare(self, form: EmbedForm, request: Request) -> Tokenized[EmbedForm]:
         if form.prompt_name is not None and form.prompt_name not in self.encoder.prompt_names:
@@ -73,6 +75,12 @@ class Embeddings(HubHandler):
         width, model.truncate_dim = model.truncate_dim, None  # The library cuts a vector after that step.
         self.encoder = sentence_encoder(loader, model, "sentence_embedding")
         return width
+
+
+def _pooling_of(model: Any) -> str | None:
+    """In the words of text-embeddings-inference, where it has one."""
+    modes = next((module.pooling_mode for module in model if hasattr(module, "pooling_mode")), ())
+    return "+".join([modes] if isinstance(modes, str) else modes).replace("lasttoken", "last_token") or None
 
 
 def _mean_of_tokens(model: Any, batch: dict[str, torch.Tensor]) -> torch.Tensor:

@@ -3,7 +3,7 @@
 import abc
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -16,18 +16,21 @@ from workers.hub import TOKENS_HEADER, TRUNCATED_HEADER
 from workers.hub.forms import Truncation
 from workers.hub.loader import Loader
 from workers.hub.task import add_to_header, in_groups, refusal, too_long
+from workers.hub.text.lengths import Count, Input, counter, shorten, shortener
 
 F = TypeVar("F")
 
-Pair = tuple[str, str]
 Step = Callable[..., torch.Tensor]  # From a model, a padded batch and any constants, to a row for each text.
 
 MAX_WINDOW_TOKENS = 512
 PROGRESS_TOKENS = 65_536  # A batch with more than this reports its progress as it goes.
+MAX_REPEATED_TOKENS = 2**21  # Of the texts that a request pairs with several others, counted in every pair.
+_SLICE_CHARS = 16_384  # Of a request's texts, tokenized at once.
+_FLAGS = ("attention_mask", "token_type_ids")  # The inputs whose values fit in a byte.
 
 
 class Tokens(NamedTuple):
-    texts: list[dict[str, Any]]  # The model's inputs for each text, such as its input_ids.
+    texts: list[dict[str, Any]]  # The model's inputs for each text, such as an array of its input_ids.
     lengths: list[int]
     constants: tuple[tuple[str, Any], ...] = ()  # The model's arguments that are the same for every text.
     truncated: bool = False  # Whether any text was cut.
@@ -35,7 +38,11 @@ class Tokens(NamedTuple):
     @staticmethod
     def of(features: Mapping[str, Any]) -> "Tokens":
         """From a tokenizer's output for a list of texts."""
-        columns = {name: value for name, value in features.items() if isinstance(value, list)}
+        columns = {
+            name: [np.array(row, np.int8 if name in _FLAGS else np.int32) for row in value]
+            for name, value in features.items()
+            if isinstance(value, list)
+        }
         texts = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
         constants = tuple((name, value) for name, value in features.items() if name not in columns)
         return Tokens(texts, list(map(len, columns["input_ids"])), constants)
@@ -67,6 +74,46 @@ class Tokens(NamedTuple):
         return self
 
 
+def fit_texts(
+    texts: Sequence[Input],
+    tokenizer: Any,
+    limit: int,
+    *,
+    truncate: bool,
+    tokenize: Callable[..., Mapping[str, Any]] | None = None,
+    prompt: str | None = None,
+) -> Tokens:
+    """A request's tokens. A text with over `limit` is truncated as the tokenizer does it, or is refused.
+
+    `tokenize(texts, truncation=...)` may stand in for the tokenizer's own call, and put `prompt` first.
+    """
+    tokenize = tokenize or functools.partial(tokenizer, verbose=False)
+    shortened = shortener(counter(tokenizer), limit, tokenizer.truncation_side, prompt)
+    rows: list[dict[str, Any]] = []
+    truncated = False
+    sizes = (len(text) if isinstance(text, str) else sum(map(len, text)) for text in texts)
+    for some in _slices(sizes, _SLICE_CHARS):
+        parts = list(map(shortened, texts[some]))
+        whole = Tokens.of(tokenize(parts, truncation=False))
+        for text, part, row, length in zip(texts[some], parts, whole.texts, whole.lengths, strict=True):
+            if length > limit or part != text:
+                if not truncate:
+                    raise too_long("A text", length if part == text else None, limit)
+                row, truncated = _truncated(tokenize, part), True
+            rows.append(row)
+    return Tokens(rows, [len(row["input_ids"]) for row in rows], whole.constants, truncated).within(limit)
+
+
+def _truncated(tokenize: Callable[..., Mapping[str, Any]], text: Input) -> dict[str, Any]:
+    """One at a time, since the tokenizer keeps all that it cuts off, and of a pair many times over."""
+    try:
+        return Tokens.of(tokenize([text], truncation=True)).texts[0]
+    except Exception as error:  # tokenizers has no class for its errors.
+        if "Truncation error" not in str(error):
+            raise
+        raise refusal("This model truncates only one text of a pair, and the other is too long") from None
+
+
 class Tokenized(NamedTuple, Generic[F]):
     """One request, as `prepare` returns it."""
 
@@ -77,19 +124,26 @@ class Tokenized(NamedTuple, Generic[F]):
 class Encoder(abc.ABC):
     model: Any
     tokenizer: Any
+    count: Count
     max_tokens: int
     prompt_names: Sequence[str] = ()
     forward: Callable[..., torch.Tensor]  # From `Tokens.texts` and its constants, to float32 on the CPU.
 
     @abc.abstractmethod
-    def tokenize(
-        self, texts: Sequence[str | Pair], form: Truncation, prompt_name: str | None = None
-    ) -> Tokens:
+    def tokenize(self, texts: Sequence[Input], form: Truncation, prompt_name: str | None = None) -> Tokens:
         """Raises a refusal for a text that the model cannot take."""
 
-    def facts(self, dimensions: int | None = None) -> Facts:
+    def facts(self, **more: Any) -> Facts:
         dtype = str(next(self.model.parameters()).dtype).removeprefix("torch.")
-        return Facts(max_input_tokens=self.max_tokens, dimensions=dimensions, dtype=dtype)
+        return Facts(max_input_tokens=self.max_tokens, dtype=dtype, **more)
+
+    def check_repeats(self, texts: list[str], times: int, product: str) -> None:
+        """Refuse texts that would each be in so many pairs. `product` names that for the client."""
+        limit = self.max_tokens
+        if len(texts) * limit * times > MAX_REPEATED_TOKENS:
+            tokens = sum(min(self.count(shorten(self.count, text, limit)), limit) for text in texts)
+            if tokens * times > MAX_REPEATED_TOKENS:
+                raise refusal(f"{product} may be at most {MAX_REPEATED_TOKENS}")
 
     def run(self, batch: Sequence[Any], requests: list[Request]) -> list[np.ndarray]:
         """Each item has `tokens`, and its output has a row for each of those texts."""
@@ -105,14 +159,20 @@ class Encoder(abc.ABC):
     def _run_together(self, group: list[Tokens], progress: Callable[[], object]) -> list[np.ndarray]:
         """The texts of all requests go to `forward` together, which sorts them into passes by length."""
         texts = [text for tokens in group for text in tokens.texts]
-        outputs: list[np.ndarray] = []
-        for part in _parts([length for tokens in group for length in tokens.lengths]):
-            if outputs:
-                progress()
-            outputs.append(self.forward(texts[part], **dict(group[0].constants)).numpy())
-        rows = outputs[0] if len(outputs) == 1 else np.concatenate(outputs)
+        lengths = [length for tokens in group for length in tokens.lengths]
+        rows = self._rows(texts, lengths, dict(group[0].constants), progress)
         bounds = itertools.accumulate((len(tokens.texts) for tokens in group), initial=0)
         return [rows[start:end] for start, end in itertools.pairwise(bounds)]
+
+    def _rows(
+        self, texts: list[Any], lengths: list[int], constants: dict[str, Any], progress: Callable[[], object]
+    ) -> Any:
+        outputs: list[np.ndarray] = []
+        for some in _slices(lengths, PROGRESS_TOKENS):
+            if outputs:
+                progress()
+            outputs.append(self.forward(texts[some], **constants).numpy())
+        return outputs[0] if len(outputs) == 1 else np.concatenate(outputs)
 
 
 class OptimizedEncoder(Encoder):
@@ -130,6 +190,7 @@ class OptimizedEncoder(Encoder):
     ) -> None:
         self.model = model
         self.tokenizer = tokenizer
+        self.count = counter(tokenizer)
         self._options = loader.options
         self._cut_side: str = tokenizer.truncation_side
 
@@ -149,18 +210,23 @@ class OptimizedEncoder(Encoder):
             vectors=vectors,
         )
 
-    def tokenize(
-        self, texts: Sequence[str | Pair], form: Truncation, prompt_name: str | None = None
-    ) -> Tokens:
+    def tokenize(self, texts: Sequence[Input], form: Truncation, prompt_name: str | None = None) -> Tokens:
         self.tokenizer.truncation_side = form.truncation_direction or self._cut_side
-        return Tokens.fitted(
-            lambda truncate: self.features(texts, truncate, prompt_name),
+        prompt = self.prompt(prompt_name)
+        return fit_texts(
+            texts,
+            self.tokenizer,
             self.max_tokens,
             truncate=form.may_truncate(self._options),
+            tokenize=functools.partial(self.features, prompt=prompt),
+            prompt=prompt,
         )
 
-    def features(self, texts: Sequence[str | Pair], truncate: bool, prompt_name: str | None) -> Any:
-        return self.tokenizer(list(texts), truncation=truncate, return_attention_mask=True, verbose=False)
+    def prompt(self, name: str | None) -> str | None:
+        return None
+
+    def features(self, texts: list[Input], truncation: bool, prompt: str | None) -> Any:
+        return self.tokenizer(texts, truncation=truncation, return_attention_mask=True, verbose=False)
 
 
 class PlainEncoder(OptimizedEncoder):
@@ -176,7 +242,7 @@ class PlainEncoder(OptimizedEncoder):
 
 
 class TokenEncoder(OptimizedEncoder):
-    """A model of transformers with an output for each token. A text's row is as long as a whole window."""
+    """A model of transformers with an output for each token. A request's rows come as a list."""
 
     def __init__(self, loader: Loader, kind: Any, step: Step) -> None:
         model = _without_cache(loader.model(kind))
@@ -192,14 +258,27 @@ class TokenEncoder(OptimizedEncoder):
 
         super().__init__(loader, model, tokenizer, whole_window)
 
+    def _rows(
+        self, texts: list[Any], lengths: list[int], constants: dict[str, Any], progress: Callable[[], object]
+    ) -> Any:
+        """`forward` pads each row to a whole window, so it gets few at a time and the padding is dropped."""
+        rows: list[np.ndarray] = []
+        for some in _slices([self.max_tokens] * len(texts), PROGRESS_TOKENS):
+            if rows:
+                progress()
+            padded = self.forward(texts[some], **constants).numpy()
+            rows += [row[:length].copy() for row, length in zip(padded, lengths[some], strict=True)]
+        return rows
 
-def _parts(lengths: list[int]) -> Iterator[slice]:
-    start = tokens = 0
-    for end, length in enumerate(lengths):
-        if tokens >= PROGRESS_TOKENS:
+
+def _slices(sizes: Iterable[int], enough: int) -> Iterator[slice]:
+    """Each ends once its sizes add up to `enough`."""
+    start = total = 0
+    for end, size in enumerate(sizes):
+        if total >= enough:
             yield slice(start, end)
-            start, tokens = end, 0
-        tokens += length
+            start, total = end, 0
+        total += size
     yield slice(start, None)
 
 
@@ -212,7 +291,7 @@ def _without_cache(model: Any) -> Any:
 
 def _by_count_of(end: int, forward: Callable[..., torch.Tensor], texts: list[dict[str, Any]]) -> torch.Tensor:
     """BART's and T5's classifiers need as many end tokens in every row, and a text can spell one."""
-    rows = in_groups(texts, lambda text: text["input_ids"].count(end), lambda group: list(forward(group)))
+    rows = in_groups(texts, lambda text: (text["input_ids"] == end).sum(), lambda group: list(forward(group)))
     return torch.stack(rows)
 
 

@@ -11,10 +11,12 @@ from typing_extensions import TypedDict
 
 from relight import Request
 from workers.description import Facts
-from workers.hub.forms import MAX_TEXTS, EntitiesForm, like, listed
+from workers.hub.forms import EntitiesForm, like, listed
+from workers.hub.labels import clean_labels
 from workers.hub.loader import Loader
 from workers.hub.task import HubHandler, refusal
 from workers.hub.text.encoders import TokenEncoder, Tokens, logits_of
+from workers.hub.text.windows import Frame, Window
 
 _ENTITY_BYTES = 200  # At worst, every token is an entity.
 
@@ -32,14 +34,14 @@ class Entity(TypedDict, total=False):
 class _Windows(NamedTuple):
     form: EntitiesForm
     tokens: Tokens  # A row for each window of each text.
-    owners: list[int]  # For each window, the position of its text.
-    offsets: list[list[tuple[int, int]]]
-    special: list[list[int]]
+    windows: list[Window]
 
 
 class TokenClassification(HubHandler):
     def build(self, loader: Loader) -> Facts:
         self.encoder = TokenEncoder(loader, transformers.AutoModelForTokenClassification, logits_of)
+        self._frame = Frame(self.encoder.tokenizer)
+        clean_labels(self.encoder.model.config)
         self._pipeline = transformers.TokenClassificationPipeline(
             model=self.encoder.model, tokenizer=self.encoder.tokenizer, device=loader.device
         )
@@ -49,47 +51,36 @@ class TokenClassification(HubHandler):
         most = self.encoder.max_tokens // 2
         if (form.stride or 0) > most:
             raise refusal(f"stride: at most {most} for this model")
-        features = self.encoder.tokenizer(
-            listed(form.inputs),
-            truncation=True,
-            stride=most // 2 if form.stride is None else form.stride,
-            return_overflowing_tokens=True,
-            return_offsets_mapping=True,
-            return_special_tokens_mask=True,
-        )
-        owners = features.pop("overflow_to_sample_mapping")
-        offsets = features.pop("offset_mapping")
-        special = features.pop("special_tokens_mask")
-        if len(owners) > MAX_TEXTS:
-            raise refusal(
-                f"The texts fill {len(owners)} of the model's windows, and a request may fill {MAX_TEXTS}"
-            )
-        tokens = Tokens.of(features).within(self.encoder.max_tokens)
+        stride = most // 2 if form.stride is None else form.stride
+        windows, tokens = self._frame.windows(listed(form.inputs), self.encoder.max_tokens, stride)
         request.reserve(size=tokens.total * _ENTITY_BYTES)
-        return _Windows(form, tokens, owners, offsets, special)
+        return _Windows(form, tokens, windows)
 
     def predict(self, batch: list[_Windows], requests: list[Request]) -> list[list[Entity | list[Entity]]]:
         return list(map(self._answer, batch, self.encoder.run(batch, requests)))
 
     def _answer(self, prepared: _Windows, output: np.ndarray) -> Any:
-        texts = listed(prepared.form.inputs)
-        answers = [
-            self._entities(prepared, texts[owner], list(windows), output)
-            for owner, windows in itertools.groupby(range(len(output)), prepared.owners.__getitem__)
-        ]
-        return like(prepared.form.inputs, answers)
+        form, texts = prepared.form, listed(prepared.form.inputs)
+        strategy, ignored = AggregationStrategy(form.aggregation_strategy), set(form.ignore_labels)
+        answers = []
+        windows = zip(prepared.windows, output, strict=True)
+        for owner, own in itertools.groupby(windows, lambda each: each[0].owner):
+            outputs = [_for_pipeline(texts[owner], window, logits) for window, logits in own]
+            entities = self._pipeline.postprocess(outputs, strategy, ignored)
+            for entity in entities:
+                entity["score"] = float(entity["score"])
+            answers.append(entities)
+        return like(form.inputs, answers)
 
-    def _entities(self, prepared: _Windows, text: str, windows: list[int], logits: np.ndarray) -> Any:
-        outputs = [
-            {
-                "sentence": text,
-                "logits": [torch.from_numpy(logits[window][: len(prepared.special[window])])],
-                "input_ids": [prepared.tokens.texts[window]["input_ids"]],
-                "offset_mapping": [prepared.offsets[window]],
-                "special_tokens_mask": [torch.tensor(prepared.special[window])],
-            }
-            for window in windows
-        ]
-        strategy = AggregationStrategy(prepared.form.aggregation_strategy)
-        entities = self._pipeline.postprocess(outputs, strategy, prepared.form.ignore_labels)
-        return [entity | {"score": float(entity["score"])} for entity in entities]
+
+def _for_pipeline(text: str, window: Window, logits: np.ndarray) -> dict[str, Any]:
+    tokens, special = np.zeros(len(logits), window.tokens.dtype), np.ones(len(logits), bool)
+    own = slice(window.first, window.first + len(window.tokens))
+    tokens[own], special[own] = window.tokens, False
+    return {
+        "sentence": text,
+        "logits": [torch.from_numpy(logits)],
+        "input_ids": [tokens["id"]],
+        "offset_mapping": [np.column_stack([tokens["start"], tokens["end"]])],
+        "special_tokens_mask": [torch.from_numpy(special)],
+    }

@@ -4,11 +4,13 @@ A tokenizer takes hundreds of bytes for each token, and reads all of a text befo
 text is first shortened to somewhat more than the model takes, and the tokenizer truncates what is left.
 """
 
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
 Count = Callable[[str], int]  # The tokens in a text.
 Pair = tuple[str, str]
+Input = str | Pair
 
 # Texts are cut in steps of this many characters. It has many divisors, so that what is left of a long run,
 # such as a row of dashes, falls into the same tokens as before.
@@ -34,7 +36,7 @@ def shorten(count: Count, text: str, limit: int, side: str = "right", step: int 
 
     `side` is the end that is cut off.
     """
-    if len(text) <= max(limit, step):
+    if len(text) <= step or _is_short(text, limit):
         return text
     needed = goal = limit + _SPARE_TOKENS
     for chars, tokens in _totals(count, text, side, step):
@@ -46,19 +48,37 @@ def shorten(count: Count, text: str, limit: int, side: str = "right", step: int 
     return text
 
 
-def shorten_pair(count: Count, pair: Pair, limit: int, side: str, prompt: str = "") -> Pair:
-    """A pair that is truncated to the same tokens as this one. `prompt` will go before its first text."""
+def shortener(count: Count, limit: int, side: str, prompt: str | None = None) -> Callable[[Input], Input]:
+    """`shorten` for the texts or the pairs of one request. `prompt` will go before each."""
+    count = functools.cache(count)  # One text may be in every pair.
+
+    def shortened(each: Input) -> Input:
+        if isinstance(each, str):
+            return shorten(count, each, limit, side)
+        return _shorten_pair(count, each, limit, side, prompt or "")
+
+    return shortened
+
+
+def _shorten_pair(count: Count, pair: Pair, limit: int, side: str, prompt: str) -> Pair:
     first, second = pair
+    if _is_short(first, limit) and _is_short(second, limit):
+        return pair
     if count_all(count, min(pair, key=len)) <= limit // 4:  # That text is kept whole.
         return shorten(count, first, limit, side), shorten(count, second, limit, side)
     # The tokenizer pairs each cut-off part of one text with each of the other's, so little may be left over.
     # And the longer text must stay the longer, since it gets the odd token.
-    ahead = count(prompt)
+    ahead = count(prompt) if prompt else 0
     is_falling = ahead + count_all(count, first) > count_all(count, second)
     shorter, longer = (second, first) if is_falling else pair
     shorter = shorten(count, shorter, limit, side, STEP_CHARS)
     longer = shorten(count, longer, max(limit, ahead + count_all(count, shorter)), side, STEP_CHARS)
     return (longer, shorter) if is_falling else (shorter, longer)
+
+
+def _is_short(text: str, limit: int) -> bool:
+    """Whether counting would save nothing, since a token is rarely less than a byte."""
+    return len(text) <= limit and len(text.encode()) <= limit
 
 
 def _totals(count: Count, text: str, side: str, step: int) -> Iterator[tuple[int, int]]:

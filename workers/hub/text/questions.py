@@ -10,10 +10,12 @@ from typing_extensions import TypedDict
 
 from relight import Request
 from workers.description import Facts
-from workers.hub.forms import MAX_TEXTS, QuestionForm
+from workers.hub.forms import QuestionForm
 from workers.hub.loader import Loader
 from workers.hub.task import HubHandler, refusal
 from workers.hub.text.encoders import TokenEncoder, Tokens
+from workers.hub.text.lengths import shorten
+from workers.hub.text.windows import Frame, Window
 
 # What SQuAD models are trained with.
 WINDOW_TOKENS = 384
@@ -29,15 +31,10 @@ class Answer(TypedDict):
     end: int
 
 
-class _Window(NamedTuple):
-    first: int  # The position of its first token of the context.
-    spans: list[Span]  # For that token, and each of the context's after it.
-
-
 class _Question(NamedTuple):
     form: QuestionForm
     tokens: Tokens
-    windows: list[_Window]
+    windows: list[Window]
 
 
 class QuestionAnswering(HubHandler):
@@ -46,20 +43,24 @@ class QuestionAnswering(HubHandler):
         return self.encoder.facts()
 
     def prepare(self, form: QuestionForm) -> _Question:
-        width, stride = self._sizes(form)
-        features = self.encoder.tokenizer(
-            [(form.question, form.context)],
-            truncation="only_second",
-            max_length=width,
-            stride=stride,
-            return_overflowing_tokens=True,
-        )
-        if len(features.pop("overflow_to_sample_mapping")) > MAX_TEXTS:
-            raise refusal(f"context: it may fill at most {MAX_TEXTS} of the model's windows")
-        if 1 not in features.sequence_ids(0):
+        limit = self.encoder.max_tokens
+        width = form.max_seq_len or min(WINDOW_TOKENS, limit)
+        if width > limit:
+            raise refusal(f"max_seq_len: at most {limit} for this model")
+        # Each window must be mostly new context.
+        question = shorten(self.encoder.count, form.question, width)
+        frame = Frame(self.encoder.tokenizer, question)
+        if frame.length > width // 2:
+            asked = frame.length if question == form.question else f"more than {width}"
+            raise refusal(f"question: it takes {asked} tokens, which is over half of max_seq_len ({width})")
+        most = (width - frame.length) // 2
+        if (form.doc_stride or 0) > most:
+            raise refusal(f"doc_stride: at most {most} with this question and max_seq_len")
+        stride = min(SHARED_TOKENS, most) if form.doc_stride is None else form.doc_stride
+        windows, tokens = frame.windows([form.context], width, stride)
+        if not len(windows[0].tokens):
             raise refusal("context: it has no words")
-        windows = [_window(encoding, form.align_to_words) for encoding in features.encodings]
-        return _Question(form, Tokens.of(features), windows)
+        return _Question(form, tokens, windows)
 
     def predict(self, batch: list[_Question], requests: list[Request]) -> list[Answer | list[Answer]]:
         return list(map(self._best, batch, self.encoder.run(batch, requests)))
@@ -70,30 +71,16 @@ class QuestionAnswering(HubHandler):
         no_answer = 1.0
         for window, logits in zip(prepared.windows, output, strict=True):
             # The first token stands for "no answer". The question's tokens take no share of the probability.
-            kept = logits[[0, *range(window.first, window.first + len(window.spans))]]
+            kept = logits[[0, *range(window.first, window.first + len(window.tokens))]]
             starts, ends = torch.from_numpy(kept).softmax(dim=0).T
             no_answer = min(no_answer, float(starts[0] * ends[0]))
-            for span, score in _best_spans(starts[1:], ends[1:], window.spans, form):
+            for span, score in _best_spans(starts[1:], ends[1:], _spans(window, form.align_to_words), form):
                 scores[span] = max(score, scores.get(span, 0))
+            scores = _highest(scores, form.top_k)
         if form.handle_impossible_answer:
-            scores[0, 0] = no_answer
-        best = sorted(scores.items(), key=lambda item: -item[1])[: form.top_k]
-        answers = [_answer(form.context, span, score) for span, score in best]
+            scores = _highest(scores | {(0, 0): no_answer}, form.top_k)
+        answers = [_answer(form.context, span, score) for span, score in scores.items()]
         return answers if form.top_k > 1 else answers[0]
-
-    def _sizes(self, form: QuestionForm) -> tuple[int, int]:
-        """A window's tokens, and how many it shares with the next. Each window must be mostly new context."""
-        limit, tokenizer = self.encoder.max_tokens, self.encoder.tokenizer
-        width = form.max_seq_len or min(WINDOW_TOKENS, limit)
-        if width > limit:
-            raise refusal(f"max_seq_len: at most {limit} for this model")
-        asked = len(tokenizer.tokenize(form.question)) + tokenizer.num_special_tokens_to_add(pair=True)
-        if asked > width // 2:
-            raise refusal(f"question: it takes {asked} tokens, which is over half of max_seq_len ({width})")
-        most = (width - asked) // 2
-        if (form.doc_stride or 0) > most:
-            raise refusal(f"doc_stride: at most {most} with this question and max_seq_len")
-        return width, min(SHARED_TOKENS, most) if form.doc_stride is None else form.doc_stride
 
 
 def _start_and_end(model: Any, batch: dict[str, torch.Tensor]) -> torch.Tensor:
@@ -101,13 +88,17 @@ def _start_and_end(model: Any, batch: dict[str, torch.Tensor]) -> torch.Tensor:
     return torch.stack([output.start_logits, output.end_logits], dim=2)
 
 
-def _window(encoding: Any, whole_words: bool) -> _Window:
-    first, count = encoding.sequence_ids.index(1), encoding.sequence_ids.count(1)
-    if not whole_words:
-        return _Window(first, encoding.offsets[first : first + count])
-    words = encoding.word_ids[first : first + count]
-    spans = {word: encoding.word_to_chars(word, sequence_index=1) for word in set(words)}
-    return _Window(first, [spans[word] for word in words])
+def _spans(window: Window, whole_words: bool) -> list[Span]:
+    """For each token of the context, where it stands, or where the window's part of its word does."""
+    starts, ends = window.tokens["start"], window.tokens["end"]
+    if whole_words:
+        words = window.tokens["opens_word"].cumsum()
+        starts, ends = starts[words.searchsorted(words)], ends[words.searchsorted(words, "right") - 1]
+    return list(zip(starts.tolist(), ends.tolist(), strict=True))
+
+
+def _highest(scores: dict[Span, float], count: int) -> dict[Span, float]:
+    return dict(sorted(scores.items(), key=lambda item: -item[1])[:count])
 
 
 def _best_spans(

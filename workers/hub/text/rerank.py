@@ -32,11 +32,15 @@ class Reranking(HubHandler):
             raise ValueError(f"a reranker gives one score, and this model gives {model.num_labels}")
         self.encoder = sentence_encoder(loader, model, "scores")
         self._functions = {None: model.activation_fn, "sigmoid": torch.sigmoid, "none": torch.nn.Identity()}
-        return self.encoder.facts()
+        names = getattr(model.config, "id2label", {})  # A language model that reranks has none for its score.
+        return self.encoder.facts(labels=(names.get(0, "LABEL_0"),))
 
     def prepare(self, form: RerankForm) -> Tokenized[RerankForm]:
         if len(form.query) > MAX_QUERY_CHARS:
             raise refusal(f"The query is longer than {MAX_QUERY_CHARS} characters")
+        self.encoder.check_repeats(
+            [form.query], len(form.documents), "The query's tokens times the number of documents"
+        )
         pairs = [(form.query, document) for document in form.documents]
         return Tokenized(form, self.encoder.tokenize(pairs, form))
 

@@ -1,10 +1,12 @@
 """Models of sentence-transformers, which applies their templates, prompts, pooling and layers itself."""
 
 import copy
+import functools
 import posixpath
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from ts._optimize.sharing import share_weights
@@ -12,7 +14,9 @@ from workers.hub import ADAPTER_CONFIG
 from workers.hub.forms import Truncation
 from workers.hub.loader import Loader, apply_adapter, fit_tokenizer
 from workers.hub.task import in_groups, refusal, too_long
-from workers.hub.text.encoders import Encoder, OptimizedEncoder, Pair, Tokens
+from workers.hub.text.encoders import Encoder, OptimizedEncoder, Tokens
+from workers.hub.text.lengths import Input, counter, shortener
+from workers.hub.text.windows import read_tokens
 
 _ROUTER_CONFIGS = ("router_config.json", "config.json")  # The second is its older name.
 
@@ -67,6 +71,10 @@ def _transformers_models(loader: Loader, modules: Any, folders: Iterable[str]) -
 
 def sentence_encoder(loader: Loader, model: Any, output: str) -> Encoder:
     """`output` is the name of the feature that answers: sentence_embedding, or a cross-encoder's scores."""
+    from sentence_transformers.sentence_transformer.modules import StaticEmbedding
+
+    if type(model[0]) is StaticEmbedding:
+        return _StaticEncoder(loader, model, output)
     if _starts_with_transformer(model):
         saved = _text_settings(model)
         if saved.get("padding") != "max_length" and not saved.keys() & {"padding_side", "pad_to_multiple_of"}:
@@ -93,15 +101,16 @@ class _TwoStepEncoder(OptimizedEncoder):
         scores = output == "scores"
         super().__init__(loader, model, model.tokenizer, step, pairs=scores, vectors=not scores)
 
-    def features(self, texts: Sequence[str | Pair], truncate: bool, prompt_name: str | None) -> Any:
-        settings = _unpadded(truncate and self._truncation)
-        return self.model.preprocess(
-            texts, prompt=_prompt(self.model, prompt_name), processing_kwargs=settings
-        )
+    def prompt(self, name: str | None) -> str | None:
+        return _prompt(self.model, name)
+
+    def features(self, texts: list[Input], truncation: bool, prompt: str | None) -> Any:
+        settings = _unpadded(truncation and self._truncation)
+        return self.model.preprocess(texts, prompt=prompt, processing_kwargs=settings)
 
 
 class _LibraryEncoder(Encoder):
-    """Any other model, such as a static or a routed one, or one that pads in its own way."""
+    """Any other model, such as a routed one, or one that pads in its own way."""
 
     def __init__(self, loader: Loader, model: Any, output: str) -> None:
         self.model = model
@@ -110,26 +119,38 @@ class _LibraryEncoder(Encoder):
         self._options = loader.options
         self._output = output
         self._uncut = _without_saved_truncation(model)
+        self._cut_side = getattr(getattr(model[0], "tokenizer", None), "truncation_side", "right")
+        self.count = self._count_whole
+        if _starts_with_transformer(model):  # A reranker's template may not take one text alone.
+            self.count = counter(model.tokenizer)
+            self.max_tokens = _text_settings(model).get("max_length") or self.max_tokens
         self.forward = self._forward
 
-    def tokenize(
-        self, texts: Sequence[str | Pair], form: Truncation, prompt_name: str | None = None
-    ) -> Tokens:
+    def tokenize(self, texts: Sequence[Input], form: Truncation, prompt_name: str | None = None) -> Tokens:
         if form.truncation_direction == "left":
             raise refusal("truncation_direction: this model cuts a text only as its own files say")
         prompt = _prompt(self.model, prompt_name)
+        shortened = shortener(self.count, self.max_tokens, self._cut_side, prompt)
         rows, lengths, truncated = [], [], False
         for text in texts:
-            features = self.model.preprocess([text], prompt=prompt)
-            kept = _count(features)
-            whole = _count(self._uncut.preprocess([text], prompt=prompt, processing_kwargs=_unpadded(False)))
-            if whole > kept and not form.may_truncate(self._options):
-                raise too_long("A text", whole, kept)
-            truncated |= whole > kept
-            width = features["attention_mask"].shape[1] if "attention_mask" in features else None
-            rows.append({"text": text, "width": width})
+            part = shortened(text)
+            row, kept, whole = self._read(part, prompt)
+            if whole > kept or part != text:
+                if not form.may_truncate(self._options):
+                    raise too_long("A text", whole if part == text else None, kept)
+                truncated = True
+            rows.append(row)
             lengths.append(kept)
         return Tokens(rows, lengths, (("prompt_name", prompt_name),), truncated)
+
+    def _read(self, text: Any, prompt: str | None) -> tuple[dict[str, Any], int, int]:
+        """What `forward` takes for the text, the tokens that the model keeps of it, and all that it has."""
+        features = self.model.preprocess([text], prompt=prompt)
+        width = features["attention_mask"].shape[1] if "attention_mask" in features else None
+        return {"text": text, "width": width}, _count(features), self._count_whole(text, prompt)
+
+    def _count_whole(self, text: Input, prompt: str | None = None) -> int:
+        return _count(self._uncut.preprocess([text], prompt=prompt, processing_kwargs=_unpadded(False)))
 
     def _forward(self, texts: list[dict[str, Any]], prompt_name: str | None) -> torch.Tensor:
         """Only texts of one width run together, since nothing shows that such a model ignores padding."""
@@ -144,6 +165,28 @@ class _LibraryEncoder(Encoder):
         else:
             rows = self.model.encode(inputs, **settings)
         return torch.as_tensor(rows).float().cpu()
+
+
+class _StaticEncoder(_LibraryEncoder):
+    """A static model takes a text of any length, which the library would tokenize in one piece."""
+
+    def __init__(self, loader: Loader, model: Any, output: str) -> None:
+        super().__init__(loader, model, output)
+        if saved := model.tokenizer.truncation:
+            self.max_tokens, self._cut_side = saved["max_length"], saved["direction"]
+
+    def _read(self, text: Any, prompt: str | None) -> tuple[dict[str, Any], int, int]:
+        encode = functools.partial(self._uncut.tokenizer.encode, add_special_tokens=False)
+        ids = read_tokens(encode, (prompt or "") + text)["id"]
+        kept = ids[: self.max_tokens] if self._cut_side == "right" else ids[-self.max_tokens :]
+        return {"input_ids": kept.copy()}, len(kept), len(ids)
+
+    def _forward(self, texts: list[dict[str, Any]], prompt_name: str | None) -> torch.Tensor:
+        rows = [text["input_ids"] for text in texts]
+        features = {"input_ids": np.concatenate(rows), "offsets": np.cumsum([0, *map(len, rows[:-1])])}
+        tensors = {name: torch.tensor(value).long().to(self.model.device) for name, value in features.items()}
+        vectors: torch.Tensor = self.model(tensors)[self._output]
+        return vectors.float().cpu()
 
 
 def _unpadded(truncation: bool | str) -> dict[str, Any]:
