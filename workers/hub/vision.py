@@ -12,7 +12,7 @@ from typing_extensions import TypedDict
 
 from ts._optimize.model import FastModel
 from workers.hub.forms import Function, LabelsForm
-from workers.hub.labels import Labels, Scores
+from workers.hub.labels import Labels, Scores, clean_labels
 from workers.hub.loader import Loader
 from workers.hub.task import HubHandler, in_groups, refusal
 
@@ -32,6 +32,11 @@ class Picture(NamedTuple, Generic[Options]):
     tensors: dict[str, torch.Tensor]  # The model's inputs, as a batch of one.
     size: tuple[int, int]  # Width and height, as a viewer shows it.
 
+    @property
+    def nbytes(self) -> int:
+        """What counts towards the limit for a request with several pictures."""
+        return sum(tensor.nbytes for tensor in self.tensors.values())
+
 
 class _PictureHandler(HubHandler):
     kind: Any  # The class of transformers that loads the model.
@@ -39,6 +44,7 @@ class _PictureHandler(HubHandler):
     def build(self, loader: Loader) -> None:
         self.model = loader.model(self.kind)
         self.processor = loader.pretrained(transformers.AutoImageProcessor)
+        self._together = loader.spec.batch_size
         self._names = list(self.processor(images=Image.new("RGB", (64, 64))))
         self._forward = FastModel(loader.optimizer, self.model, self._step, batched=True, private=True)
 
@@ -58,8 +64,13 @@ class _PictureHandler(HubHandler):
 
     @torch.inference_mode()
     def _run_together(self, pictures: list[Picture[Options]]) -> list[torch.Tensor]:
-        batch = (torch.cat([each.tensors[name] for each in pictures]) for name in self._names)
-        return list(self._forward(*batch).float().cpu())
+        """One request may hold more pictures than a batch has requests, so they go a batch at a time."""
+        outputs: list[torch.Tensor] = []
+        for start in range(0, len(pictures), self._together):
+            some = pictures[start : start + self._together]
+            batch = (torch.cat([each.tensors[name] for each in some]) for name in self._names)
+            outputs.extend(self._forward(*batch).float().cpu())
+        return outputs
 
     def _step(self, model: Any, *tensors: torch.Tensor) -> torch.Tensor:
         inputs = dict(zip(self._names, tensors, strict=True))
@@ -86,6 +97,10 @@ class ImageClassification(_PictureHandler):
 class ObjectDetection(_PictureHandler):
     kind = transformers.AutoModelForObjectDetection
 
+    def build(self, loader: Loader) -> None:
+        super().build(loader)
+        self._labels = clean_labels(self.model.config)
+
     @staticmethod
     def forward(model: Any, inputs: dict[str, torch.Tensor]) -> torch.Tensor:
         output = model(**inputs)
@@ -106,9 +121,9 @@ class ObjectDetection(_PictureHandler):
             target_sizes=[picture.size[::-1]],
         )
         columns = found["scores"].tolist(), found["labels"].tolist(), found["boxes"].int().tolist()
-        names, corners = self.model.config.id2label, ("xmin", "ymin", "xmax", "ymax")
+        corners = ("xmin", "ymin", "xmax", "ymax")
         return [
-            {"score": score, "label": names[label], "box": dict(zip(corners, box, strict=True))}
+            {"score": score, "label": self._labels[label], "box": dict(zip(corners, box, strict=True))}
             for score, label, box in sorted(zip(*columns, strict=True), reverse=True)
         ]
 

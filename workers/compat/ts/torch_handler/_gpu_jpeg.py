@@ -16,6 +16,7 @@ from ts._optimize import Optimizer
 from ts._optimize.checks import Judge
 from ts._optimize.schedule import Schedule
 from ts.torch_handler import _transforms
+from ts.torch_handler._inputs import MAX_ASPECT_RATIO
 
 PATH = "JPEG decoding on the GPU"
 MAX_PIXELS = 2**24  # Decoded at once, which takes about 250 MB. A larger picture goes through Pillow.
@@ -28,6 +29,7 @@ class Jpeg(NamedTuple):
 
     data: bytes | bytearray
     pixels: int
+    nbytes: int = _transforms.IMAGENET_BYTES  # Of the tensor that it will become.
 
 
 class JpegDecoder:
@@ -53,7 +55,7 @@ class JpegDecoder:
             return None
         usual = (image.format, image.mode) == ("JPEG", "RGB") and "adobe" not in image.info
         pixels = image.width * image.height
-        fits = pixels <= MAX_PIXELS and max(image.size) <= _transforms.MAX_ASPECT_RATIO * min(image.size)
+        fits = pixels <= MAX_PIXELS and max(image.size) <= MAX_ASPECT_RATIO * min(image.size)
         return Jpeg(value, pixels) if usual and fits and not turned else None
 
     def decode(self, rows: list[Any]) -> list[torch.Tensor]:

@@ -5,24 +5,17 @@ from typing import Any
 from PIL import Image
 
 from ts._libraries import require
-from ts.torch_handler._inputs import to_rgb
-from ts.utils.util import PredictionException
+from ts.torch_handler._inputs import check_shape, to_rgb
 
 transforms = require("torchvision.transforms", "the built-in vision handlers")
 
-# Resizing sets the short side, so a thin strip of a few bytes would otherwise grow to gigabytes.
-MAX_ASPECT_RATIO = 200
 _SHORT_SIDE, _CROP = 256, 224
+IMAGENET_BYTES = 3 * _CROP * _CROP * 4  # Of what `imagenet` makes of a picture.
 _MEAN, _STD = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
 
 
 def _usable(image: Image.Image) -> Image.Image:
-    if max(image.size) > MAX_ASPECT_RATIO * min(image.size):
-        raise PredictionException(
-            f"The image is {image.width} x {image.height}; "
-            f"one side may be at most {MAX_ASPECT_RATIO} times the other",
-            400,
-        )
+    check_shape(image)
     return to_rgb(image)
 
 

@@ -4,7 +4,8 @@ import logging
 import os
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from typing import Any
 import torch
 from torch.profiler import record_function
 
+from ts._labels import check_labels
 from ts._libraries import unsupported
 from ts._optimize.layout import ChannelsLast
 from ts._optimize.model import FastModel
@@ -85,6 +87,21 @@ class BaseHandler:
             )
         self.mapping = load_label_mapping(Path(model_dir, "index_to_name.json"))
         self.initialized = True
+
+    def _check_labels(self, sample: Callable[[], Sequence[torch.Tensor]]) -> None:
+        """Fail a classifier's load if its scores for these inputs have a class with no label."""
+        steps = self.initialize, self.handle, self.preprocess, self.inference, self.postprocess
+        if self.mapping is None or not all(map(is_ours, steps)):  # A subclass may read them in its own way.
+            return
+        model = getattr(self.model, "_orig_mod", self.model)  # The sample is not worth compiling for.
+        run = model if callable(model) else partial(_loading.run_ort_session, model)
+        try:
+            with torch.no_grad():
+                _, classes = run(*(each.to(self.device) for each in sample())).shape
+        except Exception as error:  # It may take only other inputs, such as a batch of a fixed size.
+            logger.info("The labels are not checked, since the model refused a sample: %s", error)
+        else:
+            check_labels([self.mapping.get(str(number)) for number in range(classes)], "index_to_name.json")
 
     def _load_model(self, model_dir: str, files: dict[str, Any]) -> Any:
         weights, model_file = files.get("serializedFile"), files.get("modelFile")

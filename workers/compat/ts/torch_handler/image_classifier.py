@@ -1,6 +1,7 @@
 from typing import Any
 
 import torch
+from PIL import Image
 
 from ts.handler_utils.timer import timed
 from ts.torch_handler import _transforms
@@ -17,6 +18,7 @@ class ImageClassifier(VisionHandler):
 
     def initialize(self, context: Any) -> None:
         super().initialize(context)
+        self._check_labels(lambda: [self.image_processing(Image.new("RGB", (224, 224)))[None]])
         config = self.model_yaml_config
         # A subclass may feed the model other shapes or call its layers itself, so it has to opt in.
         plain = type(self) is ImageClassifier and self.device.type == "cpu" and not config.get("pt2")

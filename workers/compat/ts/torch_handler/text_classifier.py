@@ -25,6 +25,10 @@ class TextClassifier(TextHandler):
     ngrams = 2
     _fixed_shapes = False
 
+    def initialize(self, context: Any) -> None:
+        super().initialize(context)
+        self._check_labels(lambda: [torch.tensor([0]), torch.tensor([0])])
+
     @timed
     def preprocess(self, data: Any) -> Any:
         return self._encode([self._words(read_text(payload(row))) for row in data])

@@ -1,5 +1,6 @@
 """The base of handlers whose input is an image."""
 
+import itertools
 from functools import cached_property
 from typing import Any
 
@@ -7,9 +8,9 @@ import torch
 
 from ts._libraries import require
 from ts._optimize.optimizer import is_ours
-from ts._pictures import lift_pixel_limit
+from ts._pictures import check_pixels, check_prepared, lift_pixel_limit, open_picture
 from ts.handler_utils.timer import timed
-from ts.torch_handler._inputs import payload, read_image, target_class, to_rgb
+from ts.torch_handler._inputs import check_shape, image_file, payload, refusing_pictures, target_class, to_rgb
 from ts.torch_handler.base_handler import BaseHandler
 from ts.utils.util import PredictionException
 
@@ -43,10 +44,28 @@ class VisionHandler(BaseHandler):
         return self._batch(self._jpegs.decode(rows) if self._jpegs else rows)
 
     def prepare_rows(self, data: Any) -> list[Any]:
-        """The work for the CPU, which helpers may share since each row is by itself."""
-        return [
-            (self._jpegs and self._jpegs.accept(value)) or self._tensor(value) for value in map(payload, data)
-        ]
+        """The work for the CPU, which helpers may share since each request is by itself."""
+        values = [value if isinstance(value, list) else image_file(value) for value in map(payload, data)]
+        # Under an envelope, one request has several rows. A subclass may pass rows that are not the batch's.
+        owners = getattr(self.context, "request_processor", None) or ()
+        requests = map(id, owners) if len(owners) == len(values) else itertools.count()
+        groups = itertools.groupby(values, lambda _: next(requests))
+        with refusing_pictures():
+            return [row for _, own in groups for row in self._prepare_request(list(own))]
+
+    def _prepare_request(self, values: list[Any]) -> list[Any]:
+        if len(values) == 1:
+            return [self._prepare(values[0])]
+        check_pixels(value for value in values if not isinstance(value, list))
+        rows, size_bytes = [], 0
+        for value in values:
+            rows.append(row := self._prepare(value))
+            if not isinstance(value, list):
+                check_prepared(size_bytes := size_bytes + getattr(row, "nbytes", 0))
+        return rows
+
+    def _prepare(self, value: Any) -> Any:
+        return (self._jpegs and self._jpegs.accept(value)) or self._tensor(value)
 
     def _batch(self, images: list[torch.Tensor]) -> Any:
         if len({image.shape for image in images}) > 1:
@@ -64,7 +83,10 @@ class VisionHandler(BaseHandler):
                 raise PredictionException(f"The input is a list, but not a tensor: {error}", 400) from None
         # A subclass may skip `initialize`, or the `handle` that sets the context.
         properties = getattr(self.context, "system_properties", {})
-        image = read_image(value, upright=properties.get("exif_orientation", self._upright))
+        with refusing_pictures():
+            image = open_picture(value, upright=properties.get("exif_orientation", self._upright))
+        if any(map(_sets_short_side, getattr(self.image_processing, "transforms", [self.image_processing]))):
+            check_shape(image)
         if self.keep_image_mode:
             return self.image_processing(image)
         image = to_rgb(image, keep_grey=True)
@@ -89,3 +111,10 @@ class VisionHandler(BaseHandler):
             raise PredictionException(
                 f"The target is not one of the model's classes: {error}", 400
             ) from error
+
+
+def _sets_short_side(step: Any) -> bool:
+    """Whether it is torchvision's Resize with one size, and no limit for the long side."""
+    if type(step).__name__ != "Resize" or getattr(step, "max_size", True):
+        return False
+    return isinstance(step.size, int) or len(step.size) == 1

@@ -10,6 +10,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from ts._labels import clean_label
+
 logger = logging.getLogger(__name__)
 
 StrPath = str | PathLike[str]
@@ -61,6 +63,8 @@ def load_label_mapping(mapping_file_path: StrPath) -> dict[str, Any] | None:
     if isinstance(labels, dict) and isinstance(labels.get("object_type_names"), list):
         labels = labels["object_type_names"]
     if isinstance(labels, list):
+        while labels and clean_label(labels[-1]) == "":  # The empty rows that ended a file of lines.
+            labels.pop()
         labels = {str(index): label for index, label in enumerate(labels)}
     if not isinstance(labels, dict):
         raise ValueError(f'{path.name} must map class numbers to labels, as in {{"0": "cat", "1": "dog"}}')
@@ -69,7 +73,7 @@ def load_label_mapping(mapping_file_path: StrPath) -> dict[str, Any] | None:
             raise ValueError(f"{path.name} has no label for class {key}, only null")
     # ImageNet's well-known file gives each class as [WordNet id, name].
     return {
-        key.strip(): label[-1] if isinstance(label, list) and label else label
+        key.strip(): clean_label(label[-1] if isinstance(label, list) and label else label)
         for key, label in labels.items()
     }
 
