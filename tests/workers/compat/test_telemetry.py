@@ -12,6 +12,7 @@ from tests.support.server import Server
 OFF = {
     "ORT_DISABLE_TELEMETRY": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
+    "MLFLOW_DISABLE_TELEMETRY": "true",
     "RAY_USAGE_STATS_ENABLED": "0",
     "PIP_DISABLE_PIP_VERSION_CHECK": "1",
 }

@@ -5,7 +5,8 @@ import os
 # Each library reads its variable once, as it loads, so these must be set first.
 OPT_OUTS = {
     "ORT_DISABLE_TELEMETRY": "1",  # ONNX Runtime.
-    "HF_HUB_DISABLE_TELEMETRY": "1",  # huggingface_hub, hf-xet, transformers and all that builds on them.
+    "HF_HUB_DISABLE_TELEMETRY": "1",  # huggingface_hub, hf-xet, transformers, diffusers and their kin.
+    "MLFLOW_DISABLE_TELEMETRY": "true",
     "RAY_USAGE_STATS_ENABLED": "0",  # For a cluster that `serve run` starts.
     "PIP_DISABLE_PIP_VERSION_CHECK": "1",  # Also for the pip that an install or a handler starts.
 }
