@@ -9,7 +9,7 @@ from datetime import datetime
 from pathlib import Path, PurePosixPath
 
 import ts
-from app.archives import folders
+from app.archives import folders, formats
 from app.archives.manifest import (
     FILE_FIELDS,
     MANIFEST_FOLDER,
@@ -67,7 +67,8 @@ class Contents:
         folder = Path(os.path.abspath(folder))
         fields = read_manifest(folder).fields or folders.describe_folder(folder)
         if not fields and "handler" not in self._model:
-            raise PackError(f"{folder} has no {folders.HANDLER}, and no other file with a `predict` function")
+            lack = f"{folder} has no {folders.HANDLER}, and no other file with a `predict` function"
+            raise PackError(formats.explain(folder, folder.name) or lack)
         self._model = fields | self._model
         self._base, self._keep_folders = folder, True
         named = {path for script in folder.glob("*.py") for path in folders.needs_of(script).named}
@@ -97,7 +98,8 @@ class Contents:
             return
         script = Path(f"{module.removesuffix('.py')}.py")
         if not script.is_file():
-            raise PackError(f"The handler {handler!r} is not a built-in one, and {script} does not exist")
+            absent = f"The handler {handler!r} is not a built-in one, and {script} does not exist"
+            raise PackError((os.path.isfile(handler) and formats.explain(Path(handler), handler)) or absent)
         self._add(script.name, script)
         self._scripts.insert(0, Path(os.path.abspath(script)))
         self._base = self._scripts[0].parent
@@ -139,6 +141,9 @@ class Contents:
         for field in FILE_FIELDS:
             if file := self._model.get(field):
                 self._require(str(file), f"the manifest's {field}")
+        weights = self._entries.get(PurePosixPath(self._model.get("serializedFile") or ""))
+        if isinstance(weights, Path) and formats.LFS_POINTER.fits(weights):
+            raise PackError(formats.LFS_POINTER.explain(str(weights)))
         if isinstance(config := self._entries.get(PurePosixPath(self._model.get("configFile") or "")), Path):
             self._add_config(config)
         manifest = {

@@ -108,9 +108,9 @@ def file_inside(folder: Path, name: str) -> Path:
     return folder / name
 
 
-def _read_bytes(path: Path) -> bytes:
+def _read_bytes(path: Path, limit: int = MAX_DOCUMENT_BYTES) -> bytes:
     try:
-        return read_bytes(path, MAX_DOCUMENT_BYTES)
+        return read_bytes(path, limit)
     except OSError as error:
         raise InvalidModel(f"Cannot read {path.name}: {error.strerror}") from None
 
@@ -122,8 +122,8 @@ def read_text(path: Path) -> str:
     return text
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    if not (data := _read_bytes(path)).strip():
+def read_json(path: Path, limit: int = MAX_DOCUMENT_BYTES) -> dict[str, Any]:
+    if not (data := _read_bytes(path, limit)).strip():
         raise InvalidModel(f"{path.name} is empty")
     try:
         return _checked(path, json.loads(data))

@@ -149,8 +149,6 @@ def _reader_for(archive: Path) -> Callable[[Path, _Extractor], None]:
         return functools.partial(_read_tar, gzipped=True)
     if head[257:262] == b"ustar":
         return functools.partial(_read_tar, gzipped=False)
-    if head.startswith(b"version https://git-lfs"):
-        raise BadArchive("it is a Git LFS pointer; run `git lfs pull` to get the archive")
     raise BadArchive("it is neither a zip nor a tar file" if head else "the file is empty")
 
 

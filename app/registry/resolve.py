@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from app.archives import formats
 from app.archives.folders import scripts_of
 from app.archives.manifest import FILE_FIELDS, MANIFEST_PATH, Manifest, file_inside, read_model_config
 from app.archives.model_config import Mistake, ModelConfig, parse_model_config
@@ -67,7 +68,7 @@ def resolve(declared: ModelSettings, opener: Opener) -> Resolved:
         limits.check_workers(declared.min_workers, declared.max_workers)
 
     document = _merged(read_model_config(files.folder, files.manifest), declared.config)
-    handler = _handler(declared, files, settings)
+    handler = _handler(declared, files, opener)
     scripts = scripts_of(files.folder, files.manifest.fields | {"handler": handler})
     config, mistakes, warnings = parse_model_config(document, scripts)
     if opener.partial and mistakes:
@@ -168,15 +169,20 @@ def _with_copies(spec: ModelSpec, scratch: Scratch) -> ModelSpec:
         raise InvalidModel(f"{spec.label}: cannot read {error.filename}: {error.strerror}") from None
 
 
-def _handler(declared: ModelSettings, files: ModelFiles, settings: Settings) -> str:
-    handler = files.handler or declared.handler or files.manifest.handler or settings.default_service_handler
-    if not handler:
-        lack = "Its manifest names no handler" if files.manifest.document else f"It has no {MANIFEST_PATH}"
-        raise InvalidModel(
-            f"Cannot tell how to run {fallback_name(declared)!r}. {lack}; "
-            "pack it with one, give a handler, or set default_service_handler"
-        )
-    return handler
+def _handler(declared: ModelSettings, files: ModelFiles, opener: Opener) -> str:
+    default = opener.settings.default_service_handler
+    if handler := files.handler or declared.handler or files.manifest.handler or default:
+        return handler
+    name = fallback_name(declared)
+    if not files.manifest.document and opener.partial:
+        raise NoPreview  # Only its other files can tell what it is.
+    if not files.manifest.document and (other := formats.explain(files.folder, name)):
+        raise InvalidModel(other)
+    lack = "Its manifest names no handler" if files.manifest.document else f"It has no {MANIFEST_PATH}"
+    raise InvalidModel(
+        f"Cannot tell how to run {name!r}. {lack}; "
+        "pack it with one, give a handler, or set default_service_handler"
+    )
 
 
 def _merged(base: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:
@@ -195,6 +201,9 @@ def _lacking(files: ModelFiles, config: ModelConfig, settings: Settings) -> list
         Mistake(f"the manifest's {field} is {name!r}, which the model lacks")
         for field, name in missing.items()
     ]
+    weights = str(files.manifest.fields.get("serializedFile") or "")
+    if formats.LFS_POINTER.fits(folder / weights):
+        mistakes.append(Mistake(formats.LFS_POINTER.explain(weights)))
     mistakes += [
         Mistake(f"the manifest's {key!r} is not a field; write {meant!r}")
         for key in files.manifest.fields

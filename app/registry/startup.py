@@ -8,8 +8,8 @@ from app.archives.folders import is_one_model
 from app.archives.manifest import MANIFEST_FOLDER
 from app.config.settings import ModelSettings, Settings
 from app.registry import limits
-from app.sources.hub.tasks import is_saved_model
-from app.sources.store import list_archives
+from app.sources.hub.files import is_saved_model
+from app.sources.store import is_store, list_archives
 from workers.errors import ServingError
 
 EXAMPLE = Path(__file__).resolve().parents[1] / "example"
@@ -42,7 +42,8 @@ def _archives_of(declared: ModelSettings, settings: Settings) -> list[ModelSetti
     if one_model or not (declared.url and os.path.isdir(folder)):
         return [declared]
     with contextlib.suppress(OSError, ServingError):  # Opening it will say what is wrong.
-        if not (folder / MANIFEST_FOLDER).exists() and not (is_saved_model(folder) or is_one_model(folder)):
+        is_model = (folder / MANIFEST_FOLDER).exists() or is_saved_model(folder) or is_one_model(folder)
+        if not is_model and is_store(folder):
             names = list_archives(folder, bare_folders=False)
             return [declared.model_copy(update={"url": str(folder / name)}) for name in names] or [declared]
     return [declared]

@@ -11,13 +11,14 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
-from app.archives import folders
-from app.archives.manifest import MANIFEST_FOLDER, Manifest, read_manifest
+from app.archives import folders, formats
+from app.archives.manifest import MANIFEST_FOLDER, Manifest, peek_manifest, read_manifest
 from app.archives.unpack import Checkpoint, Limits, content_root, keep_going, unpack
 from app.config.settings import ModelSettings, Settings, TorchServeSettings
 from app.sources import urls
 from app.sources.hub import describe as hub
-from app.sources.hub.tasks import detect_task, is_saved_model
+from app.sources.hub.files import check_pulled, is_saved_model
+from app.sources.hub.tasks import detect_task
 from app.sources.scratch import Scratch
 from app.sources.store import StoreCopy, keep_copy, stem
 from relight.tasks import TaskName
@@ -179,6 +180,9 @@ class Opener:
         return path
 
     def _unpack(self, archive: Path, folder: Path, checkpoint: Checkpoint, *only: str) -> None:
+        # Several formats are zips or tars too, and an archive may have any name.
+        if (other := formats.format_of(archive)) and not peek_manifest(archive).document:
+            raise InvalidModel(other.explain(archive.name))
         limits = Limits(self.settings.max_archive_size, self.settings.max_archive_entries)
         unpack(archive, folder, limits, checkpoint, only)
 
@@ -278,19 +282,28 @@ def _open_local(opener: Opener, declared: ModelSettings) -> ModelFiles:
     """A folder is served in place, and an archive from the scratch folder."""
     path = opener.locate(target_of(declared))
     has_handler = declared.handler or opener.settings.default_service_handler
-    if not has_handler and path.is_dir() and not (path / MANIFEST_FOLDER).exists():
-        # A model from the hub may come with another program's handler.py.
-        if is_saved_model(path) and not Script(path / folders.HANDLER).defines_handler():
-            options = hub.options_of(declared)
-            return _hub_model(opener, path, options.task or detect_task(path.name, path), options)
-        if fields := folders.describe_folder(path):
-            return ModelFiles(path.resolve(), _as_if_packed(declared, fields))
+    if not has_handler and path.is_dir() and (files := _open_unpacked(opener, declared, path)):
+        return files
     files = _packaged(path if path.is_dir() else opener.unpack(path))
     # TorchServe reads no file that a manifest does not name, and a workflow's folder is not a model's.
     is_bare = path.is_dir() and not files.manifest.document and not (files.folder / "WAR-INF").exists()
     if is_bare and not isinstance(opener.settings, TorchServeSettings):
         return ModelFiles(files.folder, folders.documents_in(files.folder))
     return files
+
+
+def _open_unpacked(opener: Opener, declared: ModelSettings, path: Path) -> ModelFiles | None:
+    """A folder that has no manifest, and is a hub model or has a handler."""
+    folder = content_root(path, MANIFEST_FOLDER)
+    if (folder / MANIFEST_FOLDER).exists():
+        return None
+    # A model from the hub may come with another program's handler.py.
+    if is_saved_model(folder) and not Script(folder / folders.HANDLER).defines_handler():
+        check_pulled(folder)
+        options = hub.options_of(declared)
+        return _hub_model(opener, folder, detect_task(folder.name, folder, chosen=options.task), options)
+    fields = folders.describe_folder(folder)
+    return ModelFiles(folder.resolve(), _as_if_packed(declared, fields)) if fields else None
 
 
 def _as_if_packed(declared: ModelSettings, fields: dict[str, Any]) -> Manifest:
@@ -327,6 +340,9 @@ def _open_loose(opener: Opener, declared: ModelSettings) -> ModelFiles:
     for path in given:
         if not path.is_absolute() or not path.exists():
             raise ModelNotFound(f"{path} does not exist" if path.is_absolute() else f"{path} is not absolute")
+    is_alone = not (declared.handler or declared.model_file)
+    if is_alone and (found := formats.format_of(given[0])) and found not in (formats.PYTORCH, formats.ONNX):
+        raise InvalidModel(found.explain(given[0].name))
     folder = given[0].parent.resolve()
     if declared.model_file and declared.model_file.parent.resolve() != folder:
         raise InvalidModel(f"{declared.model_file} must be in the handler's folder, {folder}")

@@ -7,7 +7,8 @@ import os
 import shutil
 from pathlib import Path
 
-from app.archives.manifest import MANIFEST_FOLDER, MANIFEST_PATH
+from app.archives import formats
+from app.archives.manifest import MANIFEST_FOLDER, MANIFEST_PATH, peek_manifest
 from app.archives.unpack import content_root
 from app.supervision.folders import try_lock
 from workers.errors import ModelNotFound
@@ -36,18 +37,34 @@ def list_archives(store: Path, *, bare_folders: bool) -> list[str]:
     return [path.name for path in list_store(store) if _is_model(path, bare_folders)]
 
 
+def is_store(folder: Path) -> bool:
+    """False for a model of another format, whose files may be named as archives are, like tokenizer.model."""
+    archives = filter(_is_packed, list_store(folder))
+    is_sure = (path.suffix == ".mar" or path.is_dir() or peek_manifest(path).document for path in archives)
+    return not formats.explain(folder, folder.name) or any(is_sure)
+
+
 def _is_model(path: Path, bare_folders: bool) -> bool:
     if not path.name.isprintable():
         log.warning("Skipping %a in the model store: its name is not printable text", path.name)
         return False
-    if not os.path.isdir(path):
+    if _is_packed(path) or (bare_folders and os.path.isdir(path)):
         # A fetched copy comes back through the snapshot, with the settings that it was registered with.
-        return stem(path.name) != path.name and not StoreCopy(path).is_ours()
-    with contextlib.suppress(OSError):
-        if bare_folders or (content_root(path, MANIFEST_FOLDER) / MANIFEST_PATH).exists():
-            return True
-    log.info("Skipping the folder %r in the model store: it has no %s", path.name, MANIFEST_PATH)
+        return not StoreCopy(path).is_ours()
+    if other := formats.explain(path, "it"):
+        log.info("Skipping %r in the model store: %s", path.name, other)
+    elif os.path.isdir(path):
+        log.info("Skipping the folder %r in the model store: it has no %s", path.name, MANIFEST_PATH)
     return False
+
+
+def _is_packed(path: Path) -> bool:
+    if not os.path.isdir(path):
+        return stem(path.name) != path.name
+    try:
+        return (content_root(path, MANIFEST_FOLDER) / MANIFEST_PATH).exists()
+    except OSError:
+        return False
 
 
 class StoreCopy:

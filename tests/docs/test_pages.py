@@ -1,97 +1,14 @@
-"""The code in the manual's teaching pages, run as a reader would run it.
+"""The manual's teaching pages print what they say."""
 
-A block whose first line is `# NAME` is saved under that name. In a console block each `$` line is run, and
-must print the lines that follow it, in which `...` stands for anything.
-"""
-
-import contextlib
-import os
-import re
-import signal
-import subprocess
-import sys
-from pathlib import Path
-
-import httpx
 import pytest
 from PIL import Image
 
-from tests.support.server import ROOT, TIMEOUT_S, free_port, wait_for
-
-BLOCK = re.compile(r"^```(\w+)\n(.*?)^```", re.MULTILINE | re.DOTALL)
-FILE_NAME = re.compile(r"# ([\w/-]+\.\w+)\n")
-SERVES = re.compile(r"relight serve |uvicorn ")
-
-
-def shows(output, expected):
-    lines = [".*?".join(map(re.escape, line.strip().split("..."))) for line in expected.splitlines()]
-    return re.search(".*?".join(lines), output, re.DOTALL) is not None
-
-
-class Terminal(contextlib.ExitStack):
-    """A server's command runs in the background, on a port of our choosing, until the next one starts."""
-
-    def __init__(self, folder):
-        super().__init__()
-        self._folder, self._port = folder, free_port()
-        self._environment = {
-            "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
-            "HOME": str(folder / ".home"),
-        }
-
-    def run(self, command, expected):
-        command, expected = (text.replace("8000", str(self._port)) for text in (command, expected))
-        if SERVES.search(command):
-            return self._serve(command if "--port" in command else f"{command} --port {self._port}", expected)
-        done = subprocess.run(
-            ["sh", "-ec", command],
-            cwd=self._folder,
-            env=self._environment,
-            capture_output=True,
-            text=True,
-            timeout=TIMEOUT_S,
-        )
-        assert done.returncode == 0, f"{command}\n{done.stdout}{done.stderr}"
-        assert shows(done.stdout, expected), f"{command}\n{done.stdout}"
-        return None
-
-    def _serve(self, command, expected):
-        self.close()
-        log = self._folder / ".log"
-        with log.open("w") as output:
-            process = subprocess.Popen(
-                ["sh", "-c", f"exec env {command}"],
-                cwd=self._folder,
-                env=self._environment,
-                stdout=output,
-                stderr=output,
-            )
-        self.callback(process.wait, TIMEOUT_S)
-        self.callback(process.send_signal, signal.SIGINT)
-        self.callback(lambda: print(log.read_text()))
-
-        def is_ready():
-            assert process.poll() is None, command
-            with contextlib.suppress(httpx.TransportError):
-                return httpx.get(f"http://127.0.0.1:{self._port}/readyz", trust_env=False).is_success
-
-        wait_for(lambda: is_ready() and shows(log.read_text(), expected), command)
+from tests.docs.pages import Terminal, follow
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("page", ["README.md", "docs/tutorial.md", "docs/python.md"])
 def test_a_pages_commands_print_what_it_says(page, tmp_path):
-    blocks = BLOCK.findall((ROOT / page).read_text())
     Image.new("RGB", (300, 200)).save(tmp_path / "photo.jpg")
-    for language, text in blocks:
-        if language in ("python", "yaml"):
-            named = FILE_NAME.match(text)
-            assert named, f"a block with no file name would not be run:\n{text}"
-            (tmp_path / named[1]).parent.mkdir(exist_ok=True)
-            (tmp_path / named[1]).write_text(text)
-    sessions = "".join(text for language, text in blocks if language == "console")
-    steps = re.findall(r"^\$ (.*)\n((?:(?!\$ ).*\n)*)", sessions, re.MULTILINE)
-    assert steps
     with Terminal(tmp_path) as terminal:
-        for command, expected in steps:
-            terminal.run(command, expected)
+        follow(page, terminal)

@@ -22,9 +22,18 @@ from workers.spec import ModelSpec
 
 _NO_LIMIT = 1_000_000  # Tokenizers give a huge length for "unknown".
 _DEFAULT_TOKEN_LIMIT = 8192
+# What most models call their longest input, and then what MPT and LED do.
+_POSITIONS = ("max_position_embeddings", "max_seq_len", "max_encoder_position_embeddings")
 
 # One of these can load as another head with no weight missing, since they share names or tie weights.
-_HEADS = ("SequenceClassification", "TokenClassification", "MultipleChoice", "QuestionAnswering", "MaskedLM")
+_HEADS = (
+    "SequenceClassification",
+    "TokenClassification",
+    "MultipleChoice",
+    "QuestionAnswering",
+    "MaskedLM",
+    "PreTraining",
+)
 _MERGE = "merge it into the weights with peft's merge_and_unload and save the result"
 
 
@@ -62,6 +71,10 @@ class Loader:
         self._whole(kind, "auto", subfolder)
 
     def tokenizer(self, model: Any) -> Any:
+        if model.main_input_name != "input_ids":
+            raise ValueError(
+                f"{self.spec.task} reads text, and a {type(model).__name__} takes {model.main_input_name}"
+            )
         return fit_tokenizer(self.pretrained(transformers.AutoTokenizer), model)
 
     def read_json(self, name: str) -> Any:
@@ -85,7 +98,13 @@ class Loader:
             ) from None
 
     def _whole(self, kind: Any, dtype: str, subfolder: str = "") -> Any:
-        model, report = self.pretrained(kind, dtype=dtype, subfolder=subfolder, output_loading_info=True)
+        try:
+            model, report = self.pretrained(kind, dtype=dtype, subfolder=subfolder, output_loading_info=True)
+        except ValueError as error:
+            if "for this kind of AutoModel" not in str(error):  # It goes on to list hundreds of classes.
+                raise
+            family = self.pretrained(transformers.AutoConfig, subfolder=subfolder).model_type
+            raise ValueError(f"a {family} model cannot do {self.spec.task}; choose another task") from None
         apply_adapter(model, self.saved / subfolder)
         check_weights(model, report, self.spec.task)
         return model
@@ -104,7 +123,8 @@ def fit_tokenizer(tokenizer: Any, model: Any) -> Any:
 
 
 def token_limit(model: Any, tokenizer: Any) -> int:
-    positions = getattr(model.config.get_text_config(), "max_position_embeddings", None) or _NO_LIMIT
+    config = model.config.get_text_config()
+    positions = next(filter(None, (getattr(config, name, None) for name in _POSITIONS)), _NO_LIMIT)
     # RoBERTa and its kin count positions from just past the padding token.
     skipped = getattr(getattr(model.base_model, "embeddings", None), "padding_idx", None)
     positions -= 0 if skipped is None else skipped + 1

@@ -4,7 +4,7 @@ import contextlib
 import io
 import logging
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +12,20 @@ import huggingface_hub
 from huggingface_hub import constants, errors
 from huggingface_hub.file_download import repo_folder_name
 
+from app.archives.formats import explain_listing
 from app.archives.unpack import Checkpoint
 from app.config.settings import Settings
-from app.sources.hub.files import CONFIG, MODULES, is_complete, small_files, weight_files
-from app.sources.hub.tasks import detect_task, likely_tag
+from app.sources.hub.files import (
+    CARD,
+    CONFIG,
+    MODULES,
+    SENTENCE_CONFIG,
+    has_weights,
+    is_complete,
+    small_files,
+    weight_files,
+)
+from app.sources.hub.tasks import detect_task
 from app.sources.progress import Transfer, run_abandonable, transferring
 from app.sources.urls import DownloadFailed
 from relight.tasks import TaskName
@@ -54,7 +64,7 @@ class Download:
             folder = _cached_copy(self._name, self._revision)
             if folder is None or (isinstance(error, InvalidModel) and folder.name == self._commit):
                 raise
-            task = self._options.task or detect_task(self._label, folder, _cached_tag(folder))
+            task = detect_task(self._label, folder, _cached_tag(folder), self._options.task)
             level = logging.INFO if huggingface_hub.is_offline_mode() else logging.WARNING
             log.log(level, "Using the cached copy of %s, commit %.8s (%s)", self._label, folder.name, error)
             return folder, task
@@ -78,19 +88,22 @@ class Download:
             self._name, revision=self._revision, files_metadata=True, timeout=LISTING_TIMEOUT_S
         )
         sizes = {file.rfilename: file.size or 0 for file in info.siblings or []}
-        if not (first := [name for name in (CONFIG, MODULES) if name in sizes]):
-            raise InvalidModel(f"{self._label} has no {CONFIG}, so it is not a model for transformers")
+        tag = info.pipeline_tag or ""
+        if not sizes.keys() & {CONFIG, MODULES}:
+            raise self._another_format(sizes, tag, f"has no {CONFIG}, so it is not a model for transformers")
+        first = [name for name in (CONFIG, MODULES, SENTENCE_CONFIG, CARD) if name in sizes]
         # Files are asked for by commit, which leaves the cache's branch on its last whole copy.
         self._commit = info.sha
         folder = _snapshots_of(self._name) / self._commit
         with transferring(self._label) as transfer:
             self._fetch(first, sizes, folder, transfer)
-            _remember_tag(folder, info.pipeline_tag or "")
-            task = self._options.task or detect_task(self._label, folder, info.pipeline_tag)
+            if not has_weights(sizes, folder):
+                raise self._another_format(sizes, tag, "has no PyTorch weights")
+            _remember_tag(folder, tag)
+            task = detect_task(self._label, folder, tag, self._options.task)
             small = small_files(sizes, folder, with_code=self._options.trust_remote_code)
             self._fetch(small, sizes, folder, transfer)
-            if not (weights := weight_files(sizes, folder)):
-                raise InvalidModel(f"{self._label} has no PyTorch weights")
+            weights = weight_files(sizes, folder)
             if absent := set(weights) - sizes.keys():
                 raise InvalidModel(f"{self._label} lacks {min(absent)}, which the index of its weights names")
             self._fetch(weights, sizes, folder, transfer)  # They come last, and so mark a finished download.
@@ -98,6 +111,11 @@ class Download:
             # Asking by the revision's name moves the branch. The file is there already.
             huggingface_hub.hf_hub_download(self._name, first[0], revision=self._revision)
         return folder, task
+
+    def _another_format(self, names: Iterable[str], tag: str, lack: str) -> InvalidModel:
+        label = f"{self._label}, for {tag}," if tag else self._label
+        data = [name for name in names if not name.endswith(".py")]  # Its handler.py is another program's.
+        return InvalidModel(explain_listing(data, label) or f"{label} {lack}")
 
     def _fetch(self, names: list[str], sizes: dict[str, int], folder: Path, transfer: Transfer) -> None:
         missing = [name for name in names if not (folder / name).exists()]
@@ -151,11 +169,11 @@ def _remember_tag(snapshot: Path, tag: str) -> None:
             file.write_text(tag)
 
 
-def _cached_tag(snapshot: Path) -> str:
+def _cached_tag(snapshot: Path) -> str | None:
     try:
         return _tag_file(snapshot).read_text()
     except OSError:  # Another program downloaded it.
-        return likely_tag(snapshot)
+        return None
 
 
 def _listed(name: str, commit: str) -> list[str]:

@@ -7,6 +7,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
+from app.archives.formats import LFS_POINTER, TRANSFORMERS_WEIGHTS, names_in
 from app.archives.manifest import read_json
 from workers.errors import InvalidModel
 from workers.hub import ADAPTER_CONFIG
@@ -14,14 +15,9 @@ from workers.hub import ADAPTER_CONFIG
 CONFIG = "config.json"
 CARD = "README.md"
 MODULES = "modules.json"
+SENTENCE_CONFIG = "config_sentence_transformers.json"
+MAX_CONFIG_BYTES = 2**24  # It may name tens of thousands of labels.
 
-# One format is enough. This is the order in which transformers looks for them.
-WEIGHTS = (
-    "model.safetensors",
-    "model.safetensors.index.json",
-    "pytorch_model.bin",
-    "pytorch_model.bin.index.json",
-)
 _ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 _SMALL = re.compile(r"[\w.-]+\.(json|txt|model|jinja|tiktoken|spm|codes)")
 _VOCABULARY = re.compile(r"tokenizer\.json|.*vocab\.(json|txt)|.*\.(model|tiktoken|spm)")
@@ -32,6 +28,30 @@ _SETTINGS = re.compile(
     r"|config_sentence_transformers\.json|modules\.json|chat_template\.jinja|merges\.txt"
 )
 _MODULES_WITH_WEIGHTS = ("Transformer", "Dense", "StaticEmbedding")
+
+
+def is_saved_model(folder: Path) -> bool:
+    """Whether transformers or sentence-transformers saved it, with weights for PyTorch."""
+    is_described = (folder / CONFIG).is_file() or (folder / MODULES).is_file()
+    return is_described and has_weights(names_in(folder), folder)
+
+
+def has_weights(names: Collection[str], folder: Path) -> bool:
+    """`folder` already has the repository's modules.json, if there is one."""
+    return any(_first_of(TRANSFORMERS_WEIGHTS, parent, names) for parent in _folders(names, folder))
+
+
+def check_pulled(folder: Path) -> None:
+    """A clone that was made without Git LFS has a short text in place of each large file."""
+    for name in *weight_files(names_in(folder), folder), "tokenizer.json":
+        if LFS_POINTER.fits(folder / name):
+            raise InvalidModel(LFS_POINTER.explain(f"{folder.name}/{name}"))
+
+
+def read_config(folder: Path) -> dict[str, Any]:
+    """A model of sentence-transformers may have none at its root."""
+    needs_none = modules_of(folder) and not (folder / CONFIG).is_file()
+    return {} if needs_none else read_json(folder / CONFIG, MAX_CONFIG_BYTES)
 
 
 def small_files(names: Collection[str], folder: Path, *, with_code: bool) -> list[str]:
@@ -50,7 +70,7 @@ def weight_files(names: Collection[str], folder: Path) -> list[str]:
     """The weights of each module, and the root's last. `folder` already has the small files."""
     found = []
     for parent in sorted(_folders(names, folder), reverse=True):
-        if (chosen := _first_of(WEIGHTS, parent, names)) is None:
+        if (chosen := _first_of(TRANSFORMERS_WEIGHTS, parent, names)) is None:
             continue
         if adapter := _first_of(_ADAPTER_WEIGHTS, parent, names):
             found.append(adapter)
@@ -68,7 +88,7 @@ def is_complete(folder: Path, listed: Collection[str] = ()) -> bool:
     """
     present = {path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()}
     try:
-        modules, weights = _modules(folder), weight_files(present, folder)
+        modules, weights = modules_of(folder), weight_files(present, folder)
         small = small_files(listed, folder, with_code=False)
         settings = [name for name in small if _SETTINGS.fullmatch(posixpath.basename(name))]
         settings += [posixpath.join(path, CONFIG) for path, kind in modules if kind.endswith("Pooling")]
@@ -81,7 +101,7 @@ def is_complete(folder: Path, listed: Collection[str] = ()) -> bool:
             and present >= {*weights, *settings}
             and all(_first_of(_ADAPTER_WEIGHTS, parent, present) for parent in adapted)
             and with_weights <= set(map(posixpath.dirname, weights))
-            and _reads_inputs(read_json(folder / CONFIG) if CONFIG in present or not modules else {}, present)
+            and _reads_inputs(read_config(folder), present)
         )
     except InvalidModel:
         return False
@@ -102,12 +122,12 @@ def _reads_inputs(config: dict[str, Any], present: set[str]) -> bool:
 
 def _folders(names: Collection[str], folder: Path) -> set[str]:
     """The root, and the folders of sentence-transformers' modules, which may hold further modules."""
-    modules = tuple(f"{path}/" for path, _ in _modules(folder) if path)
+    modules = tuple(f"{path}/" for path, _ in modules_of(folder) if path)
     inside = {posixpath.dirname(name) for name in names if name.startswith(modules)}
     return {"", *(path for path in inside if posixpath.basename(path) not in ("onnx", "openvino"))}
 
 
-def _modules(folder: Path) -> list[tuple[str, str]]:
+def modules_of(folder: Path) -> list[tuple[str, str]]:
     """The folder and the class of each of sentence-transformers' modules."""
     if not (folder / MODULES).is_file():
         return []

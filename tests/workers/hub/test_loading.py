@@ -25,6 +25,7 @@ pytestmark = pytest.mark.slow
         ("BertModel", "reranking"),
         ("LlamaForCausalLM", "reranking"),
         ("BartForSequenceClassification", "summarization"),
+        ("BertForPreTraining", "text-generation"),
     ],
 )
 def test_a_task_that_would_leave_the_head_untrained_is_refused(tmp_path, architecture, task):
@@ -32,6 +33,18 @@ def test_a_task_that_would_leave_the_head_untrained_is_refused(tmp_path, archite
     tiny.save(tmp_path, architecture, num_labels=1, **small)
     with pytest.raises(RuntimeError, match=f"the model has no weights for {task}"):
         Served(tmp_path, task)
+
+
+def test_a_task_that_the_architecture_lacks_is_refused_in_a_sentence(tmp_path):
+    tiny.save(tmp_path, "LlamaForCausalLM")
+    with pytest.raises(RuntimeError, match=r"^a llama model cannot do summarization; choose another task$"):
+        Served(tmp_path, "summarization")
+
+
+def test_a_task_for_text_refuses_a_model_that_reads_none(tmp_path):
+    tiny.save(tmp_path, "ViTMAEForPreTraining", decoder_num_hidden_layers=1, image_size=16)
+    with pytest.raises(RuntimeError, match="embeddings reads text, and a ViTMAEModel takes pixel_values"):
+        Served(tmp_path, "embeddings")
 
 
 def test_zero_shot_needs_a_model_that_judges_entailment(tmp_path):

@@ -103,6 +103,35 @@ def test_a_model_for_another_task_is_refused_before_its_weights(hub, download, n
     assert hub.fetched == ["config.json"]
 
 
+@pytest.mark.parametrize(
+    ("names", "tag", "told"),
+    [
+        (["config.json", "onnx/model.onnx"], "feature-extraction", "an ONNX model"),
+        (["config.json", "onnx/model.onnx"], "text-to-speech", "for text-to-speech, holds an ONNX model"),
+        (["config.json", "model.bin", "vocabulary.txt"], "automatic-speech-recognition", "CTranslate2"),
+        (["model_index.json", "text_encoder/model.safetensors", "handler.py"], "text-to-image", "diffusers"),
+        (["adapter_config.json", "adapter_model.safetensors"], "text-generation", "peft adapter"),
+        (["config.json", "Q4/m-00001-of-00002.gguf"], "text-generation", "GGUF"),
+        (["en/en_GB/cori/high/cori.onnx", "en/en_GB/cori/high/cori.onnx.json"], None, "piper voice"),
+        (["notes.txt"], None, "has no config.json"),
+    ],
+)
+def test_a_repository_of_another_format_is_named_before_its_weights(hub, download, name, names, tag, told):
+    hub.publish(name, dict.fromkeys(names, CONFIG))
+    hub.tags[name] = tag
+    hub.fetched.clear()
+    assert told in download(name).error
+    assert set(hub.fetched) <= {"config.json"}
+
+
+def test_a_sparse_encoder_is_named_before_its_weights(hub, download, name):
+    hub.publish(name, SENTENCES | {"config_sentence_transformers.json": {"model_type": "SparseEncoder"}})
+    hub.tags[name] = "feature-extraction"
+    hub.fetched.clear()
+    assert "sparse embeddings" in download(name).error
+    assert "model.safetensors" not in hub.fetched
+
+
 def test_a_shard_that_the_repository_lacks_is_named(hub, download, name):
     hub.publish(name, {path: data for path, data in SHARDED.items() if path != SHARDS[1]})
     assert f"lacks {SHARDS[1]}" in download(name).error
