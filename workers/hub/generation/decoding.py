@@ -73,7 +73,7 @@ class Completion:
         self.new_tokens += 1
         self._unread += "" if is_end else self.text.add(token)
         if is_end or self.text.stopped_at or self.new_tokens >= self.prompt.max_new_tokens:
-            self._unread += self.text.rest()
+            self._unread += self.text.rest(token if is_end else None)
             self.finish_reason = "stop" if is_end or self.text.stopped_at else "length"
             self.end()
         elif self._unread:

@@ -10,17 +10,22 @@ _UNFINISHED = "\ufffd"  # What a character reads as until it has all of its toke
 
 
 class NewText:
-    """`follows` is what the text continues, since a word's leading space depends on what precedes it."""
+    """`follows` is what the text continues, since a word's leading space depends on what precedes it.
+
+    Special tokens are hidden from the reader. A stop string may spell them, or match as if they were absent.
+    """
 
     def __init__(self, tokenizer: Any, follows: list[int], stops: Sequence[str]) -> None:
         self.stopped_at: str | None = None  # The stop string that ended the text.
         self._tokenizer = tokenizer
         self._stops = stops
-        self._held = ""  # It may be the start of a stop string.
+        self._held: list[
+            tuple[str, bool]
+        ] = []  # Characters that may start a stop, and whether each is shown.
         self._tokens = follows[-_LEAD_TOKENS:]
-        if self._decode().endswith(_UNFINISHED):
+        if self._decode(self._tokens).endswith(_UNFINISHED):
             self._tokens = []
-        self._decoded_chars = len(self._decode())
+        self._decoded_chars = len(self._decode(self._tokens))
         self._backend = getattr(tokenizer, "backend_tokenizer", None)
         self._stream = DecodeStream(ids=self._tokens, skip_special_tokens=True)
 
@@ -29,16 +34,16 @@ class NewText:
         self._tokens.append(token)
         new = self._step(token)
         self._decoded_chars += len(new)
-        text = self._up_to_a_stop(self._held + new)
-        certain = len(text) if self.stopped_at else self._start_of_a_stop(text)
-        self._held = text[certain:]
-        return text[:certain]
+        if not self._stops:
+            return new
+        is_special = not new and self._decode([token]) != self._decode([token], skip_special=False)
+        return self._release(new, hidden=token if is_special else None, is_last=False)
 
-    def rest(self) -> str:
-        """What was held back, once no token will follow."""
+    def rest(self, end_token: int | None = None) -> str:
+        """What was held back, once no token will follow. A stop string may reach into the end token."""
         if self.stopped_at:
             return ""
-        return self._up_to_a_stop(self._held + self._decode()[self._decoded_chars :])
+        return self._release(self._decode(self._tokens)[self._decoded_chars :], end_token, is_last=True)
 
     def _step(self, token: int) -> str:
         if self._backend is not None:
@@ -46,16 +51,33 @@ class NewText:
                 return str(self._stream.step(self._backend, token) or "")
             except Exception:  # It has no class of its own for bytes that spoil text already given out.
                 self._backend = None
-        return self._decode().rstrip(_UNFINISHED)[self._decoded_chars :]
+        return self._decode(self._tokens).rstrip(_UNFINISHED)[self._decoded_chars :]
 
-    def _decode(self) -> str:
-        options = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
-        return str(self._tokenizer.decode(self._tokens, **options))
+    def _decode(self, tokens: list[int], *, skip_special: bool = True) -> str:
+        options = {"skip_special_tokens": skip_special, "clean_up_tokenization_spaces": False}
+        return str(self._tokenizer.decode(tokens, **options))
 
-    def _up_to_a_stop(self, text: str) -> str:
-        self.stopped_at = min((stop for stop in self._stops if stop in text), key=text.index, default=None)
-        return text.partition(self.stopped_at)[0] if self.stopped_at else text
+    def _spelling(self, token: int) -> str:
+        """How a token reads after another, with any space that the tokenizer puts between them."""
+        once, twice = (self._decode([token] * count, skip_special=False) for count in (1, 2))
+        return twice[len(once) :]
 
-    def _start_of_a_stop(self, text: str) -> int:
-        starts = (at for at in range(len(text)) if any(stop.startswith(text[at:]) for stop in self._stops))
-        return next(starts, len(text))
+    def _release(self, new: str, hidden: int | None, *, is_last: bool) -> str:
+        """Hold the new characters, and give out those that come before any stop string, whole or begun."""
+        held = self._held + [(char, True) for char in new]
+        if hidden is not None:
+            held += [(char, False) for char in self._spelling(hidden)]
+        whole: list[tuple[int, str]] = []
+        begun: list[int] = []
+        for places in range(len(held)), [place for place, (_, is_shown) in enumerate(held) if is_shown]:
+            text = "".join(held[place][0] for place in places)
+            whole += [(places[text.index(stop)], stop) for stop in self._stops if stop in text]
+            begun += [] if is_last else [places[at] for stop in self._stops for at in _starts(stop, text)]
+        end, self.stopped_at = min(whole) if whole else (min(begun, default=len(held)), None)
+        self._held = held[end:]
+        return "".join(char for char, is_shown in held[:end] if is_shown)
+
+
+def _starts(stop: str, text: str) -> list[int]:
+    """Where `stop` would begin, if the right characters came after `text`."""
+    return [at for at in range(max(0, len(text) - len(stop)), len(text)) if stop.startswith(text[at:])]
