@@ -1,22 +1,54 @@
 """For the tasks that call `generate`: which prompts may share a call, and why each text ended."""
 
+import math
+from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch.nn.utils.rnn import pad_sequence
 
 from relight import Request
 from workers.hub import FINISH_HEADER, FinishReason
+from workers.hub.forms import listed
 
 # These mask padding in every layer. Others, such as BigBird, choose how to attend by the padded length.
 _MASKING_ENCODERS = {"bart", "m2m_100", "marian", "mbart", "mt5", "pegasus", "t5", "umt5"}
+# These rotate a token by its own position alone. Others look at the largest position in the pass.
+_FIXED_ROPES = {"default", "linear", "llama3", "proportional", "yarn"}
 _TRIAL_TEXT = "The lighthouse keeper opened the door and looked out at the sea"
 
 
-def padded(model: Any, tokenizer: Any, prompts: list[list[int]]) -> Any:
-    """The inputs of `generate`, on the model's device."""
+def padded(model: Any, tokenizer: Any, prompts: list[list[int]]) -> dict[str, Any]:
+    """The arguments of `generate` for these prompts, on the model's device."""
     side = "right" if model.config.is_encoder_decoder else "left"
-    options = {"padding_side": side, "return_attention_mask": True, "return_tensors": "pt"}
-    return tokenizer.pad({"input_ids": prompts}, **options).to(model.device)
+    pad = next(token for token in (tokenizer.pad_token_id, tokenizer.eos_token_id, 0) if token is not None)
+    rows = [torch.tensor(prompt, dtype=torch.long, device=model.device) for prompt in prompts]
+    tokens = pad_sequence(rows, batch_first=True, padding_value=-1, padding_side=side)
+    return {
+        "input_ids": tokens.where(tokens >= 0, pad),
+        "attention_mask": (tokens >= 0).long(),
+        "pad_token_id": pad,
+    }
+
+
+def shareable_tokens(config: Any) -> float:
+    """How long the sequences in one pass may be, before the longest changes how the model reads the others.
+
+    Only long prompts would show this in a trial, so it is read from the model's configuration.
+    """
+    return min(_switch_overs(config.get_text_config(decoder=True)), default=math.inf)
+
+
+def _switch_overs(config: Any) -> Iterator[int]:
+    if getattr(config, "attn_temperature_tuning", False):  # Llama 4 counts padding towards its temperature.
+        yield config.floor_scale - 1
+    ropes = getattr(config, "rope_parameters", None) or {}
+    for rope in [each for each in ropes.values() if isinstance(each, dict)] or [ropes]:  # By type of layer.
+        kind = rope.get("rope_type", "default")
+        if kind == "dynamic":
+            yield config.max_position_embeddings
+        elif kind not in _FIXED_ROPES or "long_mscale" in rope:  # PhiMoE rescales any kind.
+            yield rope.get("original_max_position_embeddings", 0)
 
 
 @torch.inference_mode()
@@ -48,16 +80,29 @@ def _first_scores(model: Any, tokenizer: Any, prompts: list[list[int]]) -> torch
         num_return_sequences=1,
         # Each row goes on with a fixed token, so that a near tie cannot part the two runs.
         prefix_allowed_tokens_fn=lambda row, _: prompts[row][-1:],
-        pad_token_id=tokenizer.pad_token_id,
         output_logits=True,
         return_dict_in_generate=True,
     )
     return torch.stack([scores[0] for scores in output.logits])
 
 
-def end_tokens(generation_config: Any) -> set[int]:
-    ends = generation_config.eos_token_id
-    return set(ends if isinstance(ends, list) else [ends]) - {None}
+def end_tokens(config: Any, generation_config: Any, tokenizer: Any) -> list[int]:
+    """Every token that ends a text. A fine-tune often names its own in only one of its files, or in none."""
+    sources = generation_config, config, config.get_text_config(decoder=True), tokenizer
+    named = {token for source in sources for token in listed(getattr(source, "eos_token_id", None))}
+    return sorted(token for token in {*named, _end_of_turn(tokenizer)} if token is not None)
+
+
+def _end_of_turn(tokenizer: Any) -> int | None:
+    """The first special token that the chat template writes after an assistant's last reply."""
+    chat = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": _TRIAL_TEXT}]
+    try:
+        _, after = tokenizer.apply_chat_template(chat, tokenize=False).split(_TRIAL_TEXT)
+    except Exception:  # There is no template, or it raises what it likes, or it leaves the reply out.
+        return None
+    special = {token for token, added in tokenizer.added_tokens_decoder.items() if added.special}
+    special -= {tokenizer.unk_token_id}
+    return next(filter(special.__contains__, tokenizer.encode(after, add_special_tokens=False)), None)
 
 
 def finish_of(row: list[int], generation_config: Any, max_new_tokens: int) -> FinishReason:
@@ -65,7 +110,7 @@ def finish_of(row: list[int], generation_config: Any, max_new_tokens: int) -> Fi
     # BART and Marian are made to write the end token in the last place, wherever the sentence has got to.
     is_forced = generation_config.forced_eos_token_id is not None
     chosen = row[1 : max_new_tokens + (not is_forced)]
-    return "length" if end_tokens(generation_config).isdisjoint(chosen) else "stop"
+    return "length" if set(chosen).isdisjoint(listed(generation_config.eos_token_id)) else "stop"
 
 
 def report_finish(request: Request, reason: FinishReason) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import transformers
 
-from workers.hub.generating import may_share_a_batch, padded
+from workers.hub.generating import may_share_a_batch, padded, shareable_tokens
 from workers.hub.generation.decoding import Capacity, Step, current_device
 from workers.hub.generation.sampling import Prompt, choose
 from workers.logs import log
@@ -27,12 +27,11 @@ class Batches:
     def __init__(self, model: Any, tokenizer: Any, limits: Capacity) -> None:
         self._model = model
         self._tokenizer = tokenizer
-        self._limits = limits
+        self._most_length = min(limits.context_tokens, shareable_tokens(model.config))  # Of a shared batch.
         self.cache_tokens = limits.cache_tokens or CACHE_TOKENS
         self._waiting: list[Prompt] = []
         self._wanted: set[Prompt] = set()  # The thread reads it.
         self._steps: _Steps | None = None
-        tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
         self._most_prompts = limits.requests
         if not may_share_a_batch(model, tokenizer):
             self._most_prompts = 1
@@ -71,7 +70,7 @@ class Batches:
         for prompt in self._waiting[1 : self._most_prompts]:
             joined = [*batch, prompt]
             length = max(len(each.tokens) for each in joined) + max(each.max_new_tokens for each in joined)
-            if length <= self._limits.context_tokens and length * len(joined) <= self.cache_tokens:
+            if length <= self._most_length and length * len(joined) <= self.cache_tokens:
                 batch = joined
         self._waiting = [prompt for prompt in self._waiting if prompt not in batch]
         return batch
@@ -108,7 +107,6 @@ class Batches:
             forced_eos_token_id=None,  # A text that the limit ended would look finished.
             num_beams=1,  # Beams take back what they have said, so they cannot stream.
             num_return_sequences=1,
-            pad_token_id=self._tokenizer.pad_token_id,
             logits_processor=transformers.LogitsProcessorList([sample]),
             stopping_criteria=transformers.StoppingCriteriaList([after_step]),
         )

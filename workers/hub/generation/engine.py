@@ -17,7 +17,7 @@ from transformers.generation.continuous_batching.requests import RequestStatus
 
 from ts._optimize.cuda import refusing_to_wait
 from workers import host
-from workers.hub.generating import float_noise
+from workers.hub.generating import float_noise, shareable_tokens
 from workers.hub.generation.decoding import Capacity, Step, current_device
 from workers.hub.generation.sampling import GREEDY, Prompt, choose
 
@@ -57,6 +57,11 @@ class Engine:
             raise Unsupported("it has an encoder")
         if model.device.type == "mps" and torch.__version__ < "2.14":  # Its reads of the cache are very slow.
             raise Unsupported(f"on Apple's GPUs it needs torch 2.14, and this is {torch.__version__}")
+        if limits.context_tokens > (most := shareable_tokens(model.config)):
+            raise Unsupported(
+                f"past {most} tokens it encodes positions by the longest sequence in a step; "
+                "config.hub.context_tokens can keep requests within that"
+            )
         self._model = model
         self._ids = itertools.count()
         self._prompts: dict[str, Prompt] = {}

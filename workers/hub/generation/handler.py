@@ -11,7 +11,7 @@ import transformers
 
 from relight import Request
 from workers.description import Facts
-from workers.hub.forms import GenerateForm
+from workers.hub.forms import GenerateForm, listed
 from workers.hub.generating import end_tokens, report_finish
 from workers.hub.generation import EVENTS
 from workers.hub.generation.batches import Batches
@@ -22,6 +22,7 @@ from workers.hub.generation.text import NewText
 from workers.hub.kernels import flash_attentions
 from workers.hub.loader import Loader, token_limit
 from workers.hub.task import HubHandler, refusal
+from workers.hub.text.lengths import counter, shorten
 from workers.logs import log
 
 _INLINE_CHARS = 2**14  # A longer text is tokenized in a thread, so that it holds up nobody's tokens.
@@ -29,17 +30,25 @@ _INLINE_CHARS = 2**14  # A longer text is tokenized in a thread, so that it hold
 
 class TextGeneration(HubHandler):
     def build(self, loader: Loader) -> Facts:
-        self._has_encoder = loader.pretrained(transformers.AutoConfig).is_encoder_decoder
+        config = loader.pretrained(transformers.AutoConfig)  # The model may keep only its part for text.
+        self._has_encoder = config.is_encoder_decoder
         self._model = model = loader.model(
             transformers.AutoModelForSeq2SeqLM if self._has_encoder else transformers.AutoModelForCausalLM
         )
         self._tokenizer = tokenizer = loader.pretrained(transformers.AutoTokenizer)
         self._max_new_tokens = loader.options.max_new_tokens
-        limits = Capacity(loader.spec.batch_size, token_limit(model, tokenizer), loader.options.cache_tokens)
+        # `generate` would refuse to run with these, and we look for them ourselves.
+        self._own_stops = listed(model.generation_config.stop_strings or [])
+        model.generation_config.stop_strings = None
+        own_context = token_limit(model, tokenizer)
+        context = min(own_context, loader.options.context_tokens or own_context)
+        limits = Capacity(loader.spec.batch_size, context, loader.options.cache_tokens)
         backend = choose_backend(model, tokenizer, limits, optimize=loader.optimizer.level != "off")
-        self._decoder = Decoder(backend, end_tokens(model.generation_config))
-        self._max_tokens = min(limits.context_tokens, backend.cache_tokens)  # In one request.
-        self._limited_by = " (config.hub.cache_tokens)" if self._max_tokens < limits.context_tokens else ""
+        self._decoder = Decoder(backend, end_tokens(config, model.generation_config, tokenizer))
+        self._max_tokens = min(context, backend.cache_tokens)  # In one request.
+        option = "cache_tokens" if self._max_tokens < context else "context_tokens"
+        self._limited_by = f" (config.hub.{option})" if self._max_tokens < own_context else ""
+        self._tokenizing = asyncio.Lock()  # One long prompt at a time, since a request may hold many.
         self._vocabulary = len(model.get_input_embeddings().weight)
         dtype = str(model.dtype).removeprefix("torch.")
         return Facts(example=self._example(), max_input_tokens=self._max_tokens - 1, dtype=dtype)
@@ -47,7 +56,7 @@ class TextGeneration(HubHandler):
     async def predict(self, form: GenerateForm, request: Request) -> str | AsyncGenerator[Any, None]:
         prompt = await self._prompt(form)
         follows = [] if self._has_encoder or form.messages else prompt.tokens
-        text = NewText(self._tokenizer, follows, form.stop or ())
+        text = NewText(self._tokenizer, follows, [*(form.stop or ()), *self._own_stops])
         completion = Completion(prompt, text, abandoned=request.has_left)
         as_events = request.headers.get("accept") == EVENTS
         pieces = self._generate(completion, request, stream=form.stream, as_events=as_events)
@@ -55,16 +64,12 @@ class TextGeneration(HubHandler):
 
     async def _prompt(self, form: GenerateForm) -> Prompt:
         """The tokens that the model continues. Raises a refusal if they are past its limits."""
-        text = form.prompt or self._chat(form)
-        options = {"add_special_tokens": form.messages is None, "verbose": False}
-        if len(text) > _INLINE_CHARS:
-            encoded = await asyncio.to_thread(self._tokenizer, text, **options)
+        chars = len(form.prompt or "") + sum(len(each.content) for each in form.messages or ())
+        if chars > _INLINE_CHARS:
+            async with self._tokenizing:
+                tokens = await asyncio.to_thread(self._tokenize, form)
         else:
-            encoded = self._tokenizer(text, **options)
-        tokens = list(encoded["input_ids"])
-        if not 0 < len(tokens) < self._max_tokens:
-            most = f"{self._max_tokens - 1}{self._limited_by}"
-            raise refusal(f"The prompt has {len(tokens)} tokens, and this model takes 1 to {most}")
+            tokens = self._tokenize(form)
         if max(tokens) >= self._vocabulary:  # It would fail the step, and with it every other request.
             raise refusal(f"The model has no weights for the token {self._tokenizer.decode([max(tokens)])!r}")
         room, why = self._max_tokens - (1 if self._has_encoder else len(tokens)), self._limited_by
@@ -73,6 +78,17 @@ class TextGeneration(HubHandler):
         if (form.max_new_tokens or 0) > room:
             raise refusal(f"max_new_tokens can be at most {room} for this model and prompt{why}")
         return Prompt(tokens, form.max_new_tokens or room, Sampling.of(form, self._model.generation_config))
+
+    def _tokenize(self, form: GenerateForm) -> list[int]:
+        """Raises a refusal for a prompt that is too long, having read only as much of it as shows that."""
+        text, most = form.prompt or self._chat(form), self._max_tokens - 1
+        takes = f"this model takes 1 to {most}{self._limited_by}"
+        if len(shorten(counter(self._tokenizer), text, most)) < len(text):
+            raise refusal(f"The prompt has more than {most} tokens, and {takes}")
+        tokens: list[int] = self._tokenizer.encode(text, add_special_tokens=not form.messages, verbose=False)
+        if not 0 < len(tokens) <= most:
+            raise refusal(f"The prompt has {len(tokens)} tokens, and {takes}")
+        return tokens
 
     def _chat(self, form: GenerateForm) -> Any:
         if not self._tokenizer.chat_template:

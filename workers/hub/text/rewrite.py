@@ -12,7 +12,7 @@ from relight import Request
 from workers.description import Facts
 from workers.hub import FinishReason
 from workers.hub.forms import Decoding, SummaryForm, TranslationForm, like, listed
-from workers.hub.generating import finish_of, may_share_a_batch, padded, report_finish
+from workers.hub.generating import end_tokens, finish_of, may_share_a_batch, padded, report_finish
 from workers.hub.loader import Loader
 from workers.hub.task import HubHandler, in_groups, refusal
 from workers.hub.text.encoders import Tokens
@@ -42,6 +42,8 @@ class _Rewriter(HubHandler):
         self._model = loader.model(transformers.AutoModelForSeq2SeqLM)
         self._tokenizer = loader.tokenizer(self._model)
         self._options = loader.options
+        saved = self._model.generation_config
+        saved.eos_token_id = end_tokens(self._model.config, saved, self._tokenizer) or None
         self._together = MAX_TOGETHER if may_share_a_batch(self._model, self._tokenizer) else 1
         # T5 keeps a prefix and settings here for each task that it learnt.
         self._presets: dict[str, dict[str, Any]] = (
@@ -148,7 +150,7 @@ class Translation(_Rewriter):
         if form.tgt_lang is not None:
             return {"forced_bos_token_id": self._language_token("tgt_lang", form.tgt_lang)}
         saved = self._model.generation_config
-        if saved.forced_bos_token_id is None and saved.decoder_start_token_id == saved.eos_token_id:
+        if saved.forced_bos_token_id is None and saved.decoder_start_token_id in listed(saved.eos_token_id):
             raise refusal("tgt_lang: this model knows many languages, so the request must name one")
         return {}
 

@@ -1,6 +1,7 @@
 """The engine and the batches, on tiny models with random weights, against `generate`."""
 
 import contextlib
+import copy
 import logging
 import random
 import threading
@@ -238,6 +239,73 @@ def test_a_model_that_masks_keeps_mixed_batches_and_no_end_is_forced_at_the_limi
     assert batches.step() == expected
 
 
+LONGROPE = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [2.0, 8.0, 32.0, 64.0]}
+SCALED = {"factor": 8.0, "original_max_position_embeddings": 64}
+PHI = {"original_max_position_embeddings": 64, "pad_token_id": 0}
+LAYERS = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 64, "head_dim": 8}
+LLAMA4 = {"head_dim": 8, "intermediate_size_mlp": 32, "num_local_experts": 2, "no_rope_layers": [1, 0]}
+# The models that change their ways do so at 64 tokens.
+POSITIONS = {
+    "longrope that reads all again": ("phi3", "Batches", LONGROPE, PHI),
+    "longrope that keeps its cache": ("llama", "Batches", LONGROPE | SCALED, {}),
+    "longrope in one type of layer": (
+        "gemma3_text",
+        "Batches",
+        {"full_attention": LONGROPE | SCALED, "sliding_attention": {"rope_type": "default"}},
+        LAYERS | {"tie_word_embeddings": False},
+    ),
+    "a scale by length": (
+        "phimoe",
+        "Batches",
+        {"rope_type": "yarn", "short_mscale": 1.0, "long_mscale": 1.5} | SCALED,
+        {"num_local_experts": 2},
+    ),
+    "dynamic, within its length": ("llama", "Engine", {"rope_type": "dynamic", "factor": 8.0}, {}),
+    "a temperature by position": (
+        "llama4_text",
+        "Batches",
+        None,
+        LLAMA4 | {"floor_scale": 64, "attn_scale": 2.0},
+    ),
+    "attention in chunks": ("llama4_text", "Batches", None, LLAMA4 | {"attention_chunk_size": 64}),
+    "alibi": ("falcon", "Batches", None, {"alibi": True}),
+    "learned": ("opt", "Batches", None, {"ffn_dim": 32, "word_embed_proj_dim": 32, "init_std": 0.5}),
+    "yarn": ("llama", "Engine", {"rope_type": "yarn"} | SCALED, {}),
+    "llama3": (
+        "llama",
+        "Engine",
+        {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0} | SCALED,
+        {},
+    ),
+    "a window in one type of layer": ("gemma3_text", "Engine", None, LAYERS | {"tie_word_embeddings": False}),
+}
+
+
+@pytest.mark.parametrize("name", POSITIONS)
+def test_no_way_to_encode_positions_lets_a_prompt_change_its_neighbours(build, name):
+    kind, way, rope, options = POSITIONS[name]
+    options = {
+        "max_position_embeddings": 512,
+        **options,
+        **({"rope_parameters": copy.deepcopy(rope)} if rope else {}),
+    }
+    model, backend = build(kind, cache_tokens=2048, **options)
+    # Short, long, short again, two replies that cross over, and one that ends just before.
+    asked = prompts((5, 12), (290, 8), (20, 12), (58, 14), (61, 12), (50, 14))
+    expected = [directly(model, prompt) for prompt in asked]
+    assert (run(backend, asked), type(backend).__name__) == (expected, way)
+
+
+def test_prompts_share_a_batch_up_to_the_length_at_which_positions_change(build):
+    _, batches = build("phi3", max_position_embeddings=512, rope_parameters=dict(LONGROPE), **PHI)
+    first, too_long, last = asked = prompts((5, 4), (61, 4), (60, 4))
+    for prompt in asked:
+        batches.add(prompt)
+    assert [prompt for prompt, _ in batches.step()] == [first, last]
+    while len(too_long.generated) < 4:
+        batches.step()
+
+
 @pytest.fixture
 def recorded(transformers, monkeypatch):
     """A stand-in for CUDA's graphs. A replay sees only the tensors and sizes that were recorded."""
@@ -330,19 +398,3 @@ def test_an_older_torch_on_an_apple_gpu_is_named_as_the_cause_of_whole_batches(t
     model = SimpleNamespace(config=transformers.LlamaConfig(), device=torch.device("mps"))
     with pytest.raises(ours("engine").Unsupported, match=r"needs torch 2\.14, and this is 2\.9\.1"):
         ours("engine").Engine(model, None, None, attention="sdpa", graphs=False)
-
-
-@pytest.mark.parametrize(
-    ("text", "stops", "pieces", "stopped_at"),
-    [
-        ("aé東", [], ["a", "é", "東"], None),
-        ("one END two", ["END"], ["o", "n", "e", " "], "END"),
-        ("EEN!EN", ["END"], ["E", "EN!", "EN"], None),
-        ("xabc", ["bc", "abc"], ["x"], "abc"),
-        ("a東b", ["東"], ["a"], "東"),
-    ],
-)
-def test_text_is_given_out_once_it_is_certain(tokenizer, text, stops, pieces, stopped_at):
-    new = ours("text").NewText(tokenizer, tokenizer("before é")["input_ids"], stops)
-    found = [new.add(token) for token in tokenizer(text)["input_ids"] if not new.stopped_at] + [new.rest()]
-    assert (list(filter(None, found)), new.stopped_at) == (pieces, stopped_at)

@@ -4,11 +4,14 @@ import itertools
 import json
 from concurrent.futures import ThreadPoolExecutor
 from importlib import import_module
+from pathlib import Path
 
 import openai
+import psutil
 import pytest
 import torch
 
+from tests.app.http.test_memory import JSON, RESERVED, peak_bytes
 from tests.support.server import Server
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
@@ -140,7 +143,7 @@ def test_plain_text_is_streamed_unless_asked_for_whole_or_in_an_envelope(server)
     ("asked", "status", "message"),
     [
         ({"prompt": "a " * 3000}, 400, "takes 1 to 2047 (config.hub.cache_tokens)"),
-        ({"prompt": "a " * 20000}, 400, "The prompt has 20001 tokens"),
+        ({"prompt": "a " * 20000}, 400, "The prompt has more than 2047 tokens"),
         ({"prompt": "a " * 1500, "max_new_tokens": 1000}, 400, "at most 547"),
         ({"prompt": "a", "max_new_tokens": 1025}, 400, "1024 for this model and prompt (config.hub.max_"),
         ({"prompt": "a", "messages": QUESTION}, 422, "either prompt or messages"),
@@ -157,6 +160,29 @@ def test_a_prompt_that_cannot_fit_has_openais_code(client):
     with pytest.raises(openai.BadRequestError) as caught:
         client.chat.completions.create(model="chat", messages=[{"role": "user", "content": "a " * 3000}])
     assert caught.value.code == "context_length_exceeded"
+
+
+@pytest.mark.skipif(not psutil.LINUX, reason="only Linux can cap another process")
+@pytest.mark.parametrize("size", [640_000, 6_400_000])
+@pytest.mark.parametrize(("field", "count"), [("messages", 8), ("messages", 2000), ("prompt", 32)])
+def test_an_overlong_prompt_is_refused_within_the_bound_on_memory(server, size, field, count):
+    text = "1" * (size // count)  # Each digit is a token.
+    asked = {
+        "model": "chat",
+        field: [text if field == "prompt" else {"role": "user", "content": text}] * count,
+    }
+    path, body = "/v1/completions" if field == "prompt" else "/v1/chat/completions", json.dumps(asked)
+    process = psutil.Process(server.process.pid)
+    usual = process.rlimit(psutil.RLIMIT_DATA)
+    process.rlimit(psutil.RLIMIT_DATA, (process.memory_info().data + RESERVED, usual[1]))
+    Path(f"/proc/{process.pid}/clear_refs").write_text("5")  # The peak starts again from here.
+    before = peak_bytes(server)
+    try:
+        error = server.client.post(path, content=body, headers=JSON).json()["error"]
+    finally:
+        process.rlimit(psutil.RLIMIT_DATA, usual)
+    assert peak_bytes(server) - before < 100 * size + 32 * 2**20
+    assert (error["code"], "more than 2047 tokens" in error["message"]) == ("context_length_exceeded", True)
 
 
 def test_a_hang_is_caught_a_failure_is_survived_and_slow_work_is_neither(server, transformers, tmp_path):
