@@ -13,6 +13,12 @@ from workers.hub.forms import listed
 
 # These mask padding in every layer. Others, such as BigBird, choose how to attend by the padded length.
 _MASKING_ENCODERS = {"bart", "m2m_100", "marian", "mbart", "mt5", "pegasus", "t5", "umt5"}
+_RULES_THAT_READ_PADDING = (
+    "min_length",
+    "no_repeat_ngram_size",
+    "encoder_no_repeat_ngram_size",
+    "encoder_repetition_penalty",
+)
 # These rotate a token by its own position alone. Others look at the largest position in the pass.
 _FIXED_ROPES = {"default", "linear", "llama3", "proportional", "yarn"}
 _TRIAL_TEXT = "The lighthouse keeper opened the door and looked out at the sea"
@@ -22,7 +28,7 @@ def padded(model: Any, tokenizer: Any, prompts: list[list[int]]) -> dict[str, An
     """The arguments of `generate` for these prompts, on the model's device."""
     side = "right" if model.config.is_encoder_decoder else "left"
     pad = next(token for token in (tokenizer.pad_token_id, tokenizer.eos_token_id, 0) if token is not None)
-    rows = [torch.tensor(prompt, dtype=torch.long, device=model.device) for prompt in prompts]
+    rows = [torch.tensor(prompt, device=model.device) for prompt in prompts]
     tokens = pad_sequence(rows, batch_first=True, padding_value=-1, padding_side=side)
     return {
         "input_ids": tokens.where(tokens >= 0, pad),
@@ -56,7 +62,7 @@ def may_share_a_batch(model: Any, tokenizer: Any) -> bool:
     """Whether a prompt gets the same scores beside a longer one as it does alone."""
     if model.config.is_encoder_decoder:
         return model.config.model_type in _MASKING_ENCODERS
-    if model.generation_config.min_length:  # It would count the padding.
+    if any(getattr(model.generation_config, rule) for rule in _RULES_THAT_READ_PADDING):
         return False
     # Some decoders count positions from the first token of padding. RWKV takes no mask, and mixes its rows.
     tokens = tokenizer(_TRIAL_TEXT)["input_ids"]

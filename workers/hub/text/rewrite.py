@@ -15,7 +15,7 @@ from workers.hub.forms import Decoding, SummaryForm, TranslationForm, like, list
 from workers.hub.generating import end_tokens, finish_of, may_share_a_batch, padded, report_finish
 from workers.hub.loader import Loader
 from workers.hub.task import HubHandler, in_groups, refusal
-from workers.hub.text.encoders import Tokens
+from workers.hub.text.encoders import Tokens, fit_texts
 
 MAX_REWRITES = 64  # Each is a whole generation.
 MAX_TOGETHER = 16  # Texts that are decoded at once, each with its beams.
@@ -67,11 +67,8 @@ class _Rewriter(HubHandler):
         settings.setdefault("max_new_tokens", min(default, self._most_new_tokens))
 
         texts = [prefix + text for text in listed(form.inputs)]
-        tokens = Tokens.fitted(
-            lambda truncate: self._tokenizer(texts, truncation=truncate, verbose=False),
-            self._tokenizer.model_max_length,
-            truncate=form.may_truncate(self._options),
-        )
+        limit = self._tokenizer.model_max_length
+        tokens = fit_texts(texts, self._tokenizer, limit, truncate=form.may_truncate(self._options))
         return _Rewrite(form, tokens, tuple(sorted(settings.items())))
 
     def _rewrite(self, batch: list[_Rewrite], requests: list[Request], key: str) -> list[Any]:
@@ -95,7 +92,7 @@ class _Rewriter(HubHandler):
 
     @torch.inference_mode()
     def _generate(self, group: list[_Rewrite], progress: Callable[[], object]) -> list[list[list[int]]]:
-        texts = [text["input_ids"] for each in group for text in each.tokens.texts]
+        texts = [text["input_ids"].tolist() for each in group for text in each.tokens.texts]
         settings = dict(group[0].settings) | {"max_length": None, "num_return_sequences": 1}
         by_length = sorted(range(len(texts)), key=lambda index: len(texts[index]))
         found: dict[int, list[int]] = {}

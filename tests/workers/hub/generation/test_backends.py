@@ -212,6 +212,7 @@ def test_a_model_that_the_engine_cannot_run_keeps_batches_and_the_log_says_why(
     [
         ("rwkv", {"attention_hidden_size": 32}),  # It takes no mask.
         ("llama", {"rules": {"min_length": 8}}),
+        ("llama", {"rules": {"no_repeat_ngram_size": 1}}),  # It would forbid the token that pads.
         ("bart", {"decoder_layers": 1, "decoder_attention_heads": 2, "decoder_ffn_dim": 8, "init_std": 0.5}),
     ],
 )

@@ -14,7 +14,7 @@ pytestmark = pytest.mark.slow
 
 PROMPT = [5, 6, 7]
 CHAT = "{% for m in messages %}{{ m.content }} {{ 'END w9 ' if m.role == 'assistant' }}{% endfor %}"
-BACKENDS = {"engine": {}, "batches": {"no_repeat_ngram_size": 20}}
+BACKENDS = {"engine": {}, "batches": {"suppress_tokens": [255]}}
 
 
 def words(tokens):
@@ -129,6 +129,16 @@ def test_a_long_text_of_few_tokens_is_read_whole(tmp_path):
     asked = {"prompt": words(PROMPT).replace(" ", " " * 100_000), "max_new_tokens": 8}
     with Client(save(tmp_path, model)) as client:
         assert client.post(json=asked).text.strip() == words(generated(model))
+
+
+def test_a_summary_reads_only_as_much_of_a_text_as_the_model_takes(tmp_path):
+    model, start = model_of("t5", decoder_start_token_id=0, num_decoder_layers=2), list(range(1, 65))
+    served = tiny.Served(save(tmp_path, model, pad_token="w0", model_max_length=64), "summarization")
+    asked = {"inputs": [words(start + [9] * 300_000)] * 6, "max_new_tokens": 8}
+    with pytest.raises(ValueError, match="400 A text has more than 64 tokens"):
+        served(asked)
+    expected = words(filter(None, generated(model, start)))
+    assert [each["summary_text"] for each in served(asked | {"truncate": True})] == [expected] * 6
 
 
 def test_a_model_with_longrope_answers_long_prompts_or_keeps_the_engine_for_short_ones(tmp_path, caplog):
