@@ -62,7 +62,7 @@ def complete(client, *prompts, **settings):
 
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("place", ["config", "generation_config", "tokenizer", "template", "stop_strings"])
-def test_a_turn_ends_at_an_end_token_wherever_it_is_named(tmp_path, backend, place):
+def test_a_turn_ends_at_an_end_token_wherever_it_is_named(tmp_path, caplog, backend, place):
     model = model_of()
     tokens = generated(model)
     end, other = tokens[3], next(token for token in range(10, 256) if token not in tokens)
@@ -78,6 +78,7 @@ def test_a_turn_ends_at_an_end_token_wherever_it_is_named(tmp_path, backend, pla
         tiny.change_json(tmp_path / "generation_config.json", stop_strings=f"w{end}")
     with Client(tmp_path) as client:
         assert complete(client, PROMPT, [1] * 9) == (words(tokens[:3]), "stop")
+    assert ("whole batches" in caplog.text) == (backend == "batches")
 
 
 @pytest.mark.parametrize(
@@ -163,6 +164,7 @@ def test_a_model_with_longrope_answers_long_prompts_or_keeps_the_engine_for_shor
             "llama",
             {"max_position_embeddings": 64, "rope_parameters": {"rope_type": "dynamic", "factor": 8.0}},
         ),
+        ("mpt", {"max_seq_len": 64}),
     ],
 )
 def test_positions_that_hold_up_to_some_length_are_never_taken_past_it(tmp_path, kind, options):
