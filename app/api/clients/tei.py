@@ -98,21 +98,21 @@ _Batch = Annotated[list[_TextOrPair], Field(min_length=1, max_length=MAX_TEXTS)]
 
 def _is_batch(inputs: Any) -> bool:
     """A list of two texts is one pair, so a batch is a list of lists."""
-    if isinstance(inputs, list) and len(inputs) > 2 and isinstance(inputs[0], str):
-        raise ValueError('a list of texts is one pair, so send several texts as [["a"], ["b"], ["c"]]')
     return isinstance(inputs, list) and bool(inputs) and isinstance(inputs[0], list)
+
+
+def _as_batch(inputs: Any) -> Any:
+    if _is_batch(inputs):
+        return inputs
+    if len(texts := listed(inputs)) > 2:
+        raise ValueError('a list of texts is one pair, so send several texts as [["a"], ["b"], ["c"]]')
+    return [texts]
 
 
 class PredictRequest(TextsForm):
     ONLY: ClassVar = {"parameters": ({},)}
 
-    inputs: Annotated[
-        _Batch,
-        BeforeValidator(
-            lambda inputs: inputs if _is_batch(inputs) else [listed(inputs)],
-            json_schema_input_type=Text | _TextOrPair | _Batch,
-        ),
-    ]
+    inputs: Annotated[_Batch, BeforeValidator(_as_batch, json_schema_input_type=Text | _TextOrPair | _Batch)]
     raw_scores: bool = False
 
 
