@@ -1,4 +1,5 @@
 import base64
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -143,6 +144,39 @@ def test_an_image_past_pillows_limit_is_refused_unless_the_limit_is_lifted(load,
         ObjectDetector().preprocess([{"body": PNG}])
     handler, _ = load(ObjectDetector, "class Net(nn.Module): pass", limit_max_image_pixels=False)
     assert handler.preprocess([{"body": PNG}]).shape == (1, 3, 240, 320)
+
+
+def with_rows_of(handler, *requests):
+    """As under an envelope, where each of a request's rows has that request's processor."""
+    handler.context = SimpleNamespace(request_processor=list(requests))
+    return handler
+
+
+def test_the_limit_counts_the_rows_of_one_request_and_not_its_neighbours(monkeypatch):
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 1_000_000)
+    data, one, other = rows(Image.new("1", (800, 800))) * 2, object(), object()
+    assert len(with_rows_of(ImageClassifier(), one, other).preprocess(data)) == 2
+    with pytest.raises(PredictionException, match=r"more than 1000000 pixels in all.* : 400"):
+        with_rows_of(ImageClassifier(), one, one).preprocess(data)
+
+
+def test_tiny_pictures_count_for_what_they_are_resized_to(monkeypatch):
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 2 * 3 * 224 * 224)  # As many bytes as two tensors have.
+    data, one = rows(Image.new("1", (1, 1))), object()
+    assert len(with_rows_of(ImageClassifier(), one, one).preprocess(data * 2)) == 2
+    with pytest.raises(PredictionException, match=r"bytes as the model's inputs.* : 400"):
+        with_rows_of(ImageClassifier(), one, one, one).preprocess(data * 3)
+
+
+def test_a_strip_is_refused_only_if_a_subclasss_own_resizing_would_blow_it_up():
+    def subclass(resize):
+        steps = transforms.Compose([resize, transforms.ToTensor()])
+        return type("Own", (ImageClassifier,), {"image_processing": steps})()
+
+    strip = rows(Image.new("L", (1, 50_000)))
+    assert subclass(transforms.Resize((8, 8))).preprocess(strip).shape == (1, 1, 8, 8)
+    with pytest.raises(PredictionException, match="1 x 50000"):
+        subclass(transforms.Resize(8)).preprocess(strip)
 
 
 def test_a_model_with_fewer_than_five_classes_lists_them_all():

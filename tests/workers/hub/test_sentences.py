@@ -99,6 +99,13 @@ def test_embeddings_are_the_librarys(st, modules, tmp_path, name):
     assert answers[2] == same([direct.encode(text, prompt_name=prompt) for text in TEXTS])
 
 
+@pytest.mark.parametrize("name", ["chat template and prompts", "fixed width", "router", "static"])
+def test_a_text_that_is_read_in_pieces_has_the_librarys_vector(st, modules, tmp_path, name):
+    served, direct = saved(st, modules, tmp_path, name)
+    texts = [" ".join(TEXTS) * 50, " " * 6000 + "a cat" + " " * 6000]
+    assert np.array(served(texts)) == same(direct.encode(texts))
+
+
 @pytest.mark.parametrize("name", ["chat template", "max_length", "fixed width", "prompts", "router"])
 def test_a_text_that_the_library_would_cut_is_refused_or_marked(st, modules, tmp_path, name):
     served, _ = saved(st, modules, tmp_path, name)
@@ -213,5 +220,10 @@ def test_reranking_is_the_librarys(st, tmp_path, architecture, settings):
     assert served({"query": "pets", "documents": TEXTS}) == [
         {"index": each["corpus_id"], "score": pytest.approx(each["score"], abs=1e-4)} for each in ranked
     ]
+    # The prompt makes the query the longer text, which gets the odd token.
+    query, documents = "a b c " * 300, ["d e f " * 300 + "g", "d e f " * 1000]
+    scores = st.CrossEncoder(str(folder), device="cpu").predict([(query, each) for each in documents])
+    ranked_long = served({"query": query, "documents": documents})
+    assert [each["score"] for each in sorted(ranked_long, key=lambda each: each["index"])] == same(scores)
     (raw,) = served({"query": "pets", "documents": TEXTS, "top_k": 1, "function_to_apply": "none"})
     assert 1 / (1 + np.exp(-raw["score"])) == pytest.approx(ranked[0]["score"], abs=1e-4)

@@ -266,8 +266,9 @@ class TokenEncoder(OptimizedEncoder):
         for some in _slices([self.max_tokens] * len(texts), PROGRESS_TOKENS):
             if rows:
                 progress()
-            padded = self.forward(texts[some], **constants).numpy()
-            rows += [row[:length].copy() for row, length in zip(padded, lengths[some], strict=True)]
+            is_token = np.arange(self.max_tokens) < np.array(lengths[some])[:, None]
+            outputs = self.forward(texts[some], **constants).numpy()[is_token]
+            rows += np.split(outputs, np.cumsum(lengths[some])[:-1])
         return rows
 
 

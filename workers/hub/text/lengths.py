@@ -65,7 +65,8 @@ def _shorten_pair(count: Count, pair: Pair, limit: int, side: str, prompt: str) 
     if _is_short(first, limit) and _is_short(second, limit):
         return pair
     if count_all(count, min(pair, key=len)) <= limit // 4:  # That text is kept whole.
-        return shorten(count, first, limit, side), shorten(count, second, limit, side)
+        # The first is cut closely, since it may be tokenized again for thousands of pairs.
+        return shorten(count, first, limit, side, STEP_CHARS), shorten(count, second, limit, side)
     # The tokenizer pairs each cut-off part of one text with each of the other's, so little may be left over.
     # And the longer text must stay the longer, since it gets the odd token.
     ahead = count(prompt) if prompt else 0
