@@ -47,14 +47,6 @@ class Tokens(NamedTuple):
         constants = tuple((name, value) for name, value in features.items() if name not in columns)
         return Tokens(texts, list(map(len, columns["input_ids"])), constants)
 
-    @staticmethod
-    def fitted(tokenize: Callable[[bool], Mapping[str, Any]], limit: int, *, truncate: bool) -> "Tokens":
-        """`tokenize` is told whether to cut. Only the whole texts show whether that is needed."""
-        tokens = Tokens.of(tokenize(False))
-        if truncate and max(tokens.lengths) > limit:
-            tokens = Tokens.of(tokenize(True))._replace(truncated=True)
-        return tokens.within(limit)
-
     @property
     def total(self) -> int:
         return sum(self.lengths)
