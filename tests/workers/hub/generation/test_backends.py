@@ -245,7 +245,7 @@ SCALED = {"factor": 8.0, "original_max_position_embeddings": 64}
 PHI = {"original_max_position_embeddings": 64, "pad_token_id": 0}
 LAYERS = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 64, "head_dim": 8}
 LLAMA4 = {"head_dim": 8, "intermediate_size_mlp": 32, "num_local_experts": 2, "no_rope_layers": [1, 0]}
-# The models that change their ways do so at 64 tokens.
+# The models that change their ways do so at 64 tokens, or at 128, which the trial at load cannot reach.
 POSITIONS = {
     "longrope that reads all again": ("phi3", "Batches", LONGROPE, PHI),
     "longrope that keeps its cache": ("llama", "Batches", LONGROPE | SCALED, {}),
@@ -266,7 +266,7 @@ POSITIONS = {
         "llama4_text",
         "Batches",
         None,
-        LLAMA4 | {"floor_scale": 64, "attn_scale": 2.0},
+        LLAMA4 | {"floor_scale": 128, "attn_scale": 2.0},
     ),
     "attention in chunks": ("llama4_text", "Batches", None, LLAMA4 | {"attention_chunk_size": 64}),
     "alibi": ("falcon", "Batches", None, {"alibi": True}),
