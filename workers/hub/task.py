@@ -54,6 +54,12 @@ def too_long(what: str, tokens: int | None, limit: int) -> HTTPError:
     )
 
 
+def add_up(request: Request, what: str, amount: float) -> float:
+    """The request's total so far, for a limit. `prepare` is called once for each of its instances."""
+    request._totals[what] = total = request._totals.get(what, 0) + amount
+    return total
+
+
 def add_to_header(request: Request, name: str, amount: float) -> None:
     """A request with several instances has one reply, which reports their total."""
     request.reply_headers[name] = str(round(type(amount)(request.reply_headers.get(name, 0)) + amount, 3))

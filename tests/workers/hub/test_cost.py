@@ -122,3 +122,22 @@ def test_a_refusal_takes_memory_in_proportion_to_the_body(server, name, chars):
 def test_an_answer_takes_memory_in_proportion_to_the_body(server, name, chars):
     response = send_within_the_bound(server, *ANSWERED[name](chars))
     assert response.status_code == 200, response.text
+
+
+@pytest.mark.parametrize(
+    ("model", "instances", "shared", "message"),
+    [
+        ("embed", [{"inputs": ["a"] * 1500}] * 2, {}, "2048 texts"),
+        ("label", ["a"] * 2049, {}, "2048 texts"),
+        ("rank", [{"documents": ["a"] * 1000}] * 50, {"query": "a"}, "2048 texts, pairs"),
+        ("zero", [{"inputs": ["a"] * 40}] * 100, {"candidate_labels": numbers(40)}, "2048 texts, pairs"),
+        ("ask", [{"question": "a"}] * 10, {"context": "." * 20_000}, "or windows"),
+        ("tag", ["." * 20_000] * 10, {}, "or windows"),
+        ("wide", [{"documents": ["a"] * 550}] * 2, {"query": "." * 2000}, "2097152 tokens in all"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_limits_count_all_of_a_requests_instances(server, model, instances, shared, message):
+    path = f"/v1/models/{model}:predict"
+    response = server.client.post(path, json={"instances": instances, "parameters": shared}, timeout=120)
+    assert (response.status_code, message in response.text) == (400, True), response.text

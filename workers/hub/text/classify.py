@@ -9,7 +9,7 @@ from workers.description import Facts
 from workers.hub.forms import MAX_TEXT_CHARS, MAX_TEXTS, ClassifyForm, ZeroShotForm, like, listed
 from workers.hub.labels import Labels, Scores, clean_labels
 from workers.hub.loader import Loader
-from workers.hub.task import HubHandler, refusal
+from workers.hub.task import HubHandler, add_up, refusal
 from workers.hub.text.encoders import PlainEncoder, Tokenized, logits_of
 
 MAX_PAIRED_CHARS = 10 * MAX_TEXT_CHARS  # Each text is tokenized again for each label.
@@ -27,7 +27,7 @@ class TextClassification(HubHandler):
             raise refusal("text_pair must have one text for each of the inputs")
         request.reserve(size=len(texts) * self._labels.most_bytes(form))
         pairs = list(zip(texts, form.text_pair, strict=True)) if form.text_pair else None
-        return Tokenized(form, self.encoder.tokenize(pairs or texts, form))
+        return Tokenized(form, self.encoder.tokenize(pairs or texts, form).counted_in(request))
 
     def predict(
         self, batch: list[Tokenized[ClassifyForm]], requests: list[Request]
@@ -54,14 +54,14 @@ class ZeroShotClassification(HubHandler):
             )
         return self.encoder.facts()
 
-    def prepare(self, form: ZeroShotForm) -> Tokenized[ZeroShotForm]:
+    def prepare(self, form: ZeroShotForm, request: Request) -> Tokenized[ZeroShotForm]:
         texts = listed(form.inputs)
         labels = form.candidate_labels = list(dict.fromkeys(form.candidate_labels))
         if form.hypothesis_template.count("{}") != 1:
             raise refusal("hypothesis_template: it needs one {} where the label goes")
         if len(labels) * len(texts) > MAX_TEXTS:
             raise refusal(f"A request may have at most {MAX_TEXTS} pairs of a text and a label")
-        if len(labels) * sum(map(len, texts)) > MAX_PAIRED_CHARS:
+        if add_up(request, "characters", len(labels) * sum(map(len, texts))) > MAX_PAIRED_CHARS:
             raise refusal(
                 f"The texts' characters times the number of labels may be at most {MAX_PAIRED_CHARS}"
             )
@@ -74,7 +74,7 @@ class ZeroShotClassification(HubHandler):
             raise refusal(f"candidate_labels: a label in its template may have at most {room} tokens")
         pairs = [(text, hypothesis) for text in texts for hypothesis in hypotheses]
         # The longer side of a pair is cut first, so a hypothesis that fits in half of the room stays whole.
-        return Tokenized(form, self.encoder.tokenize(pairs, form))
+        return Tokenized(form, self.encoder.tokenize(pairs, form).counted_in(request))
 
     def predict(
         self, batch: list[Tokenized[ZeroShotForm]], requests: list[Request]

@@ -45,7 +45,7 @@ class Embeddings(HubHandler):
         texts = listed(form.inputs)
         # One more number for each vector covers its brackets.
         request.reserve(numbers=len(texts) * ((form.dimensions or self._width) + 1))
-        return Tokenized(form, self.encoder.tokenize(texts, form, form.prompt_name))
+        return Tokenized(form, self.encoder.tokenize(texts, form, form.prompt_name).counted_in(request))
 
     def predict(self, batch: list[Tokenized[EmbedForm]], requests: list[Request]) -> list[np.ndarray]:
         return [

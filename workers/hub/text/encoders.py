@@ -13,9 +13,9 @@ from relight import Request
 from ts._optimize.text import text_model
 from workers.description import Facts
 from workers.hub import TOKENS_HEADER, TRUNCATED_HEADER
-from workers.hub.forms import Truncation
+from workers.hub.forms import MAX_TEXTS, Truncation
 from workers.hub.loader import Loader
-from workers.hub.task import add_to_header, in_groups, refusal, too_long
+from workers.hub.task import add_to_header, add_up, in_groups, refusal, too_long
 from workers.hub.text.lengths import Count, Input, counter, shorten, shortener
 
 F = TypeVar("F")
@@ -50,6 +50,17 @@ class Tokens(NamedTuple):
     @property
     def total(self) -> int:
         return sum(self.lengths)
+
+    def counted_in(self, request: Request) -> "Tokens":
+        """Refuse a request whose instances are too much together. They may all share one long text."""
+        rows, tokens = add_up(request, "rows", len(self.texts)), add_up(request, "tokens", self.total)
+        if rows > MAX_TEXTS:
+            raise refusal(
+                f"A request's instances may have at most {MAX_TEXTS} texts, pairs or windows in all"
+            )
+        if rows > len(self.texts) and tokens > MAX_REPEATED_TOKENS:
+            raise refusal(f"A request's instances may have at most {MAX_REPEATED_TOKENS} tokens in all")
+        return self
 
     def report(self, request: Request) -> None:
         """Say in the reply's headers how much was read."""

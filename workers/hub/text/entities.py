@@ -54,7 +54,7 @@ class TokenClassification(HubHandler):
         stride = most // 2 if form.stride is None else form.stride
         windows, tokens = self._frame.windows(listed(form.inputs), self.encoder.max_tokens, stride)
         request.reserve(size=tokens.total * _ENTITY_BYTES)
-        return _Windows(form, tokens, windows)
+        return _Windows(form, tokens.counted_in(request), windows)
 
     def predict(self, batch: list[_Windows], requests: list[Request]) -> list[list[Entity | list[Entity]]]:
         return list(map(self._answer, batch, self.encoder.run(batch, requests)))

@@ -42,7 +42,7 @@ class QuestionAnswering(HubHandler):
         self.encoder = TokenEncoder(loader, transformers.AutoModelForQuestionAnswering, _start_and_end)
         return self.encoder.facts()
 
-    def prepare(self, form: QuestionForm) -> _Question:
+    def prepare(self, form: QuestionForm, request: Request) -> _Question:
         limit = self.encoder.max_tokens
         width = form.max_seq_len or min(WINDOW_TOKENS, limit)
         if width > limit:
@@ -60,7 +60,7 @@ class QuestionAnswering(HubHandler):
         windows, tokens = frame.windows([form.context], width, stride)
         if not len(windows[0].tokens):
             raise refusal("context: it has no words")
-        return _Question(form, tokens, windows)
+        return _Question(form, tokens.counted_in(request), windows)
 
     def predict(self, batch: list[_Question], requests: list[Request]) -> list[Answer | list[Answer]]:
         return list(map(self._best, batch, self.encoder.run(batch, requests)))

@@ -35,14 +35,14 @@ class Reranking(HubHandler):
         names = getattr(model.config, "id2label", {})  # A language model that reranks has none for its score.
         return self.encoder.facts(labels=(names.get(0, "LABEL_0"),))
 
-    def prepare(self, form: RerankForm) -> Tokenized[RerankForm]:
+    def prepare(self, form: RerankForm, request: Request) -> Tokenized[RerankForm]:
         if len(form.query) > MAX_QUERY_CHARS:
             raise refusal(f"The query is longer than {MAX_QUERY_CHARS} characters")
         self.encoder.check_repeats(
             [form.query], len(form.documents), "The query's tokens times the number of documents"
         )
         pairs = [(form.query, document) for document in form.documents]
-        return Tokenized(form, self.encoder.tokenize(pairs, form))
+        return Tokenized(form, self.encoder.tokenize(pairs, form).counted_in(request))
 
     def predict(self, batch: list[Tokenized[RerankForm]], requests: list[Request]) -> list[list[Ranked]]:
         return list(map(self._ranked, batch, self.encoder.run(batch, requests)))
