@@ -17,6 +17,7 @@ MAX_DEPTH = 5
 HEAD_BYTES = 2**14
 MAX_LISTED = 5  # Models in one message.
 
+ENDPOINT_HANDLER = "EndpointHandler"  # The class in a handler.py for Hugging Face's Inference Endpoints.
 # Each is enough for transformers, which looks for them in this order.
 TRANSFORMERS_WEIGHTS = (
     "model.safetensors",
@@ -77,7 +78,7 @@ def _pickled(package: bytes) -> Sign:
 
 
 _ORIGINAL = "or serve the model that it was converted from"
-_PACK_THE_FILE = "Give the file itself to `relight serve`, or pack it as the --serialized-file of a handler"
+_THE_FILE = "give the file itself to `relight serve`, or pack it with --serialized-file and a --handler"
 
 MLX = Format(
     "a model converted for MLX",
@@ -90,12 +91,12 @@ MLX = Format(
 )
 ONNX = Format(
     "an ONNX model",
-    f"{_PACK_THE_FILE}, and it takes arrays. To send it texts, see docs/recipes.md#onnx",
+    f"To send it arrays, {_THE_FILE}. To send it texts, see docs/recipes.md#onnx",
     _named("*.onnx onnx/*.onnx"),
 )
 PYTORCH = Format(
     "a PyTorch model or state dict",
-    f"{_PACK_THE_FILE}. A state dict also needs the model's class, in --model-file",
+    f"To serve it, {_THE_FILE}. A state dict also needs the model's class, in --model-file",
     [
         *_named("*.pt *.pth *.pt2 pytorch_model*.bin"),
         Sign(start=rb"PK\x03\x04.{26}[^/]+/(data\.pkl|data/\w+(/\w+)?FB|byteorder)"),
@@ -113,7 +114,7 @@ FORMATS = (
     Format(
         "a handler with no MAR-INF/MANIFEST.json",
         "Serve its folder by its own path, or make an archive of it with `relight pack`",
-        _named("handler.py"),
+        [Sign("handler.py", rb"(?!.*class %b)." % ENDPOINT_HANDLER.encode())],
     ),
     Format("an MLflow model", recipe("mlflow"), _named("mlmodel")),
     Format(

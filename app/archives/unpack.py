@@ -149,6 +149,8 @@ def _reader_for(archive: Path) -> Callable[[Path, _Extractor], None]:
         return functools.partial(_read_tar, gzipped=True)
     if head[257:262] == b"ustar":
         return functools.partial(_read_tar, gzipped=False)
+    if head.lstrip().lower().startswith(b"<!doctype html"):
+        raise BadArchive("it is a web page; give the archive's own address, or hf:ORG/NAME for a hub model")
     raise BadArchive("it is neither a zip nor a tar file" if head else "the file is empty")
 
 

@@ -298,10 +298,13 @@ def _open_unpacked(opener: Opener, declared: ModelSettings, path: Path) -> Model
     if (folder / MANIFEST_FOLDER).exists():
         return None
     # A model from the hub may come with another program's handler.py.
-    if is_saved_model(folder) and not Script(folder / folders.HANDLER).defines_handler():
-        check_pulled(folder)
-        options = hub.options_of(declared)
-        return _hub_model(opener, folder, detect_task(folder.name, folder, chosen=options.task), options)
+    if not (script := Script(folder / folders.HANDLER)).defines_handler():
+        if is_saved_model(folder):
+            check_pulled(folder)
+            options = hub.options_of(declared)
+            return _hub_model(opener, folder, detect_task(folder.name, folder, chosen=options.task), options)
+        if script.mentions(formats.ENDPOINT_HANDLER) and (other := formats.explain(folder, folder.name)):
+            raise InvalidModel(other)
     fields = folders.describe_folder(folder)
     return ModelFiles(folder.resolve(), _as_if_packed(declared, fields)) if fields else None
 

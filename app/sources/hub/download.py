@@ -114,8 +114,7 @@ class Download:
 
     def _another_format(self, names: Iterable[str], tag: str, lack: str) -> InvalidModel:
         label = f"{self._label}, for {tag}," if tag else self._label
-        data = [name for name in names if not name.endswith(".py")]  # Its handler.py is another program's.
-        return InvalidModel(explain_listing(data, label) or f"{label} {lack}")
+        return InvalidModel(explain_listing(names, label) or f"{label} {lack}")
 
     def _fetch(self, names: list[str], sizes: dict[str, int], folder: Path, transfer: Transfer) -> None:
         missing = [name for name in names if not (folder / name).exists()]

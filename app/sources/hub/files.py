@@ -32,8 +32,11 @@ _MODULES_WITH_WEIGHTS = ("Transformer", "Dense", "StaticEmbedding")
 
 def is_saved_model(folder: Path) -> bool:
     """Whether transformers or sentence-transformers saved it, with weights for PyTorch."""
-    is_described = (folder / CONFIG).is_file() or (folder / MODULES).is_file()
-    return is_described and has_weights(names_in(folder), folder)
+    if (folder / CONFIG).is_file() and any((folder / name).is_file() for name in TRANSFORMERS_WEIGHTS):
+        return True
+    # Early releases of sentence-transformers wrote no settings of their own.
+    has_modules = (folder / SENTENCE_CONFIG).is_file() or any(folder.glob("*_Pooling"))
+    return has_modules and has_weights(names_in(folder), folder)
 
 
 def has_weights(names: Collection[str], folder: Path) -> bool:

@@ -16,7 +16,7 @@ from app.sources.hub.files import CARD, CONFIG, SENTENCE_CONFIG, modules_of, rea
 from relight.tasks import TaskName
 from workers.errors import InvalidModel
 
-Input = Literal["pictures", "sound"]
+Input = Literal["pictures", "pictures among words", "sound"]
 
 _SPARSE = "sparse embeddings, as SPLADE is"
 _LATE_INTERACTION = "a vector for each token, as ColBERT is"
@@ -37,8 +37,12 @@ _PURPOSES: tuple[tuple[str, Input | None, str], ...] = (
     (r"^(CLIP|Siglip2?)TextModel", None, _CLIP_TEXT),
     (r"^DPR", None, "dense passage retrieval"),
     (r"Reward", None, "scoring answers with a reward"),
-    (r"^(Vits|Bark|FastSpeech2|SpeechT5HifiGan|Csm|DiaFor)|TTS|ForTextToSpeech$", None, "text-to-speech"),
-    (r"(Codec|Tokenizer)Model$", None, "coding sound as tokens"),
+    (
+        r"^(Vits|Bark|FastSpeech2|SpeechT5HifiGan|Csm|Dia(For|Model))|TTS|ForTextToSpeech$",
+        None,
+        "text-to-speech",
+    ),
+    (r"([Cc]odec|Tokenizer)\w*Model$", None, "coding sound as tokens"),
     (r"^Musicgen", None, "text-to-audio"),
     (r"^SeamlessM4T", None, ""),  # Only its tag can choose among its tasks.
     (r"^(Whisper|Speech2Text)ForConditionalGeneration$|ForCTC$", None, "automatic-speech-recognition"),
@@ -66,6 +70,7 @@ _PURPOSES: tuple[tuple[str, Input | None, str], ...] = (
     (r"(Bart|Pegasus)ForConditionalGeneration$", None, "summarization"),
     (r"EncoderDecoderModel$", None, ""),
     (r"^(ImageGPT|DepthPro|TimmWrapper)Model$", None, "image-feature-extraction"),
+    (r"Model$", "pictures among words", "image-text-to-text"),
     (r"Model$", "sound", "audio features"),
     (r"Model$", "pictures", "image-feature-extraction"),
     (r"Model$", None, "feature-extraction"),
@@ -74,6 +79,7 @@ _PURPOSES: tuple[tuple[str, Input | None, str], ...] = (
 _INPUT_KEYS: dict[Input, set[str]] = {
     "sound": {"audio_config", "conv_dim", "num_mel_bins", "sampling_rate", "feature_projection_input_dim"},
     "pictures": {"vision_config", "image_size", "num_channels", "backbone_config"},
+    "pictures among words": {"image_token_id", "image_token_index"},
 }
 # A model can stand in for any task of its own group, if it has the weights, which its load checks.
 _BY_INPUT = (
@@ -86,11 +92,11 @@ _BY_INPUT = (
 )
 _REMEDIES = {
     _SPARSE: recipe("splade"),
-    _CLIP: "--task image-feature-extraction serves its pictures. For texts, see docs/recipes.md#clip-text",
+    _CLIP: "For pictures, pass --task image-feature-extraction. For texts, see docs/recipes.md#clip-text",
     _CLIP_TEXT: recipe("clip-text"),
     _RERANKING_BY_PROMPT: "Save it with its prompt as a sentence-transformers CrossEncoder, and serve that",
     "text-to-speech": recipe("text-to-speech"),
-    "fill-mask": "--task embeddings gives the mean of its tokens. For SPLADE, see docs/recipes.md#splade",
+    "fill-mask": "For its tokens' mean, pass --task embeddings. For SPLADE, see docs/recipes.md#splade",
 }
 
 
@@ -102,7 +108,7 @@ def detect_task(label: str, folder: Path, tag: str | None = None, chosen: TaskNa
     if MLX.fits(folder / CONFIG):
         raise InvalidModel(MLX.explain(label))
     config, card = read_config(folder), _card(folder)
-    hints = f"{label} {card.get('tags')} {_sentence_settings(folder).get('model_type')}".lower()
+    hints = f"{label} {card.get('tags')} {_saved_as(folder)}".lower()
     by_modules = _purpose_by_modules(folder, config, hints)
     purpose = by_modules or _purpose_by_class(config)
     stated = tag or str(card.get("pipeline_tag") or (_tag_among(card, purpose) if tag is None else ""))
@@ -117,7 +123,7 @@ def detect_task(label: str, folder: Path, tag: str | None = None, chosen: TaskNa
 def _purpose_by_modules(folder: Path, config: dict[str, Any], hints: str) -> str:
     """The modules of sentence-transformers say more than a tag or the class that they wrap."""
     modules = " ".join(kind for _, kind in modules_of(folder))
-    saved_as = _sentence_settings(folder).get("model_type")
+    saved_as = _saved_as(folder)
     if not modules or _class_of(config).endswith("ForSequenceClassification"):
         return ""
     if saved_as == "SparseEncoder" or "sparse_encoder" in modules:
@@ -153,7 +159,7 @@ def _refined(stated: str, purpose: str, config: dict[str, Any], hints: str) -> s
     if purpose in ("image-feature-extraction", _CLIP) and (task == "embeddings" or not stated):
         return "image-feature-extraction"
     if task == "text-classification" and _has_one_unnamed_score(config):
-        # So has a reward model, which is mostly built on a decoder, where a cross-encoder is of BERT's kin.
+        # Reward models and cross-encoders both have one. Most of the first are built on decoders.
         is_encoder = not config.keys() & {"num_key_value_heads", "n_embd", "use_parallel_residual"}
         return "reranking" if ranks or (is_encoder and "reward" not in hints) else named
     return named
@@ -195,8 +201,9 @@ def _class_of(config: dict[str, Any]) -> str:
     return str(names[0]) if isinstance(names, list) and names else ""
 
 
-def _sentence_settings(folder: Path) -> dict[str, Any]:
-    return read_json(folder / SENTENCE_CONFIG) if (folder / SENTENCE_CONFIG).is_file() else {}
+def _saved_as(folder: Path) -> Any:
+    """The class of sentence-transformers that saved it, if one did."""
+    return (folder / SENTENCE_CONFIG).is_file() and read_json(folder / SENTENCE_CONFIG).get("model_type")
 
 
 def _has_one_unnamed_score(config: dict[str, Any]) -> bool:

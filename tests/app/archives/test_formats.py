@@ -186,6 +186,20 @@ def test_a_folder_that_holds_one_model_means_that_one(opened, store):
     assert opened("outer").spec.model_dir == store / "outer/inner"
 
 
+def test_another_programs_handler_does_not_hide_a_format_and_ours_serves_it(opened, store):
+    save(
+        store / "m",
+        {"model_index.json": b"", "modules.json": b"{}", "handler.py": b"class EndpointHandler: ..."},
+    )
+    with pytest.raises(ServingError, match="diffusers"):
+        opened("m")
+    save(store / "m", {"handler.py": b"def predict(text: str): ..."})
+    assert opened("m").spec.handler == "handler.py"
+    shutil.make_archive(store / "m", "zip", store / "m")
+    with pytest.raises(ServingError, match="a handler with no MAR-INF"):
+        opened("m.zip")
+
+
 def test_a_pointer_is_named_in_place_of_a_handlers_weights(opened, store):
     save(store / "m", {"handler.py": b"def predict(text: str): ...", "w.onnx": POINTER})
     write_mar(store / "m.mar", {"handler.py": ECHO, "w.onnx": POINTER}, serializedFile="w.onnx")

@@ -120,7 +120,7 @@ def test_damage_is_noticed(pack, out, damage):
 
 @pytest.mark.parametrize(
     ("content", "cause"),
-    [(b"", "empty"), (b"<html>", "neither a zip nor a tar")],
+    [(b"", "empty"), (b"<html>", "neither a zip nor a tar"), (b"<!DOCTYPE html>", "a web page")],
 )
 def test_what_is_not_an_archive_is_named(tmp_path, out, content, cause):
     (tmp_path / "a.mar").write_bytes(content)

@@ -120,6 +120,13 @@ def test_a_failed_fetch_says_why_without_the_signature_and_leaves_nothing(
     assert [*store.iterdir(), *scratch.path.iterdir()] == []
 
 
+def test_a_fetched_file_of_another_format_is_named_and_not_kept(api, web, store):
+    web.archive = b"GGUF\x03\0\0\0"
+    with pytest.raises(ServingError, match="weights is a GGUF model"):
+        api(f"{web.url}/ok/weights")
+    assert list(store.iterdir()) == []
+
+
 def test_a_fetched_copy_never_replaces_a_users_file_or_one_in_use(api, web, store):
     (store / "m.mar").write_text("mine")
     openers = [api(f"{web.url}/ok/m.mar") for _ in range(2)]

@@ -87,6 +87,7 @@ def test_a_card_saved_on_windows_names_the_task(tmp_path):
         (named("SegformerForSemanticSegmentation"), None, "SegformerForSemanticSegmentation"),
         (named("CLIPModel", **BOTH), "zero-shot-image-classification", "recipes.md#clip-text"),
         (named("CLIPTextModel"), "feature-extraction", "recipes.md#clip-text"),
+        (named("LlavaModel", image_token_index=1, **BOTH), None, "image-text-to-text"),
         (named("HF_ColBERT"), "sentence-similarity", "a vector for each token"),
         (named("ColPaliForRetrieval"), None, "a vector for each token"),
         (named("Qwen3ForCausalLM"), "text-ranking", "reranking by a language model"),
