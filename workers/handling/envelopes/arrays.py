@@ -12,6 +12,7 @@ from workers.formats.oip import CODES, Tensor, as_bytes
 
 SPARE_OBJECTS = 2**16  # A request may become so many Python objects, and one more for each of its bytes.
 
+_EXACT_INTEGERS = 2**24  # Any integer below this is an FP32 too.
 _KINDS = {"b": "BOOL", "i": "INT", "u": "UINT", "f": "FP"}
 
 
@@ -144,7 +145,13 @@ def _typed(value: Any, floats: str) -> tuple[Any, str]:
         return _objects(items).reshape(shape or [1]), "BYTES"
     array = np.array(items).reshape(shape or [1])
     if array.dtype == np.float64:
-        return array.astype(CODES[floats]), floats
+        array = array.astype(CODES[floats])
+        if (np.abs(array) >= _EXACT_INTEGERS).any() and any(
+            isinstance(item, int) and item != kept
+            for item, kept in zip(items, array.ravel().tolist(), strict=True)
+        ):
+            return _objects(items).reshape(array.shape), "BYTES"  # As floats, its integers would lose digits.
+        return array, floats
     return array, datatype_of(array.dtype)
 
 

@@ -1,6 +1,7 @@
 """KServe v1 (the `json` and `kserve` envelopes): a list of instances in, and one of predictions out."""
 
 import base64
+from collections.abc import Callable
 from typing import Any
 
 from workers.errors import BadRequest
@@ -13,8 +14,15 @@ from workers.messages import Request
 class Instances(Opened):
     """Its items are the instances. Raises BadRequest."""
 
-    def __init__(self, request: Request, *, decode_b64: bool, answer_key: str = "predictions") -> None:
-        self.others = codec.json_object(oip.body_of(request))  # The body's keys besides "instances".
+    def __init__(
+        self,
+        request: Request,
+        *,
+        decode_b64: bool,
+        answer_key: str = "predictions",
+        loads: Callable[[bytes], Any] = codec.loads,
+    ) -> None:
+        self.others = codec.json_object(oip.body_of(request), loads=loads)  # All but "instances".
         instances, parameters = self.others.pop("instances", None), self.others.get("parameters")
         if not isinstance(instances, list) or not instances:
             raise BadRequest('The body needs "instances", a list of one or more inputs')

@@ -25,9 +25,11 @@ _MISFIT = re.compile(
 )
 
 
-def read_message(request: Request, spec: ModelSpec) -> Message:
+def read_message(request: Request, spec: ModelSpec, loads: Callable[[bytes], Any] = codec.loads) -> Message:
     """The request's message, with the id, name and version that its reply will carry. Raises BadRequest."""
-    message = oip.parse(*oip.split(oip.body_of(request), oip.header_length_of(request)), "inputs")
+    message = oip.parse(
+        *oip.split(oip.body_of(request), oip.header_length_of(request), loads=loads), "inputs"
+    )
     return replace(message, id=message.id or request.id, model_name=spec.name, model_version=spec.version)
 
 

@@ -22,10 +22,12 @@ class Kind(enum.Enum):
     UPLOAD = enum.auto()
     ARRAY = enum.auto()  # NumPy's or torch's.
     PATH = enum.auto()
-    RECORD = enum.auto()  # A pydantic model or a dataclass.
+    RECORD = enum.auto()  # A pydantic model, a dataclass or a TypedDict.
     LIST = enum.auto()
     REQUEST = enum.auto()
     OTHER = enum.auto()
+
+    __hash__ = object.__hash__  # Each request looks kinds up in sets, and `Enum` hashes in Python.
 
 
 SCALARS = frozenset({Kind.TEXT, Kind.SCALAR})
@@ -39,6 +41,7 @@ _BY_NAME = {
     "relight.messages.Upload": Kind.UPLOAD,
     "starlette.datastructures.UploadFile": Kind.UPLOAD,
     "relight.messages.Request": Kind.REQUEST,
+    "pydantic.root_model.RootModel": Kind.OTHER,
     "pydantic.main.BaseModel": Kind.RECORD,
     "enum.Enum": Kind.SCALAR,
     "builtins.str": Kind.TEXT,
@@ -86,7 +89,7 @@ def kind_of_class(cls: type) -> Kind:
     names = class_names(cls)
     if known := next((kind for name, kind in _BY_NAME.items() if name in names), None):
         return known
-    if dataclasses.is_dataclass(cls):
+    if dataclasses.is_dataclass(cls) or hasattr(cls, "__required_keys__"):
         return Kind.RECORD
     if issubclass(cls, PurePath):
         return Kind.PATH
@@ -109,35 +112,11 @@ def item_of(annotation: Any) -> Any:
     return next(iter(get_args(bare(annotation))), Any)
 
 
-def members_of(record: Any) -> dict[str, Any]:
-    """The annotations of a model's or a dataclass's fields, under the names that a request uses."""
-    members: dict[str, Any] = {}
-    for cls in choices_of(record):
-        for name, field in getattr(cls, "model_fields", {}).items():
-            members |= dict.fromkeys(_names_of(cls, name), field.annotation)
-        if dataclasses.is_dataclass(cls):
-            members |= {field.name: hints_of(cls)[field.name] for field in dataclasses.fields(cls)}
-    return members
-
-
 def hints_of(cls: Any, *, include_extras: bool = False) -> dict[str, Any]:
     """Raises NameError for a class that is imported only under TYPE_CHECKING."""
     attributes = (each for base in reversed(cls.__mro__) for each in vars(base).items())
     nested = {name: value for name, value in attributes if isinstance(value, type)}
     return typing.get_type_hints(cls, localns={cls.__name__: cls} | nested, include_extras=include_extras)
-
-
-def required_members(record: Any) -> list[str]:
-    """Those of a pydantic model. A dataclass has its required fields first anyway."""
-    fields = getattr(record := bare(record), "model_fields", {})
-    return [_names_of(record, name)[0] for name in fields if fields[name].is_required()]
-
-
-def _names_of(model: Any, name: str) -> list[str]:
-    """The names under which a pydantic model takes one of its fields. Of a path, that is its first part."""
-    alias = model.model_fields[name].validation_alias or name
-    names = [each if isinstance(each, str) else each.path[0] for each in getattr(alias, "choices", [alias])]
-    return [*names, name] if model.model_config.get("validate_by_name") else names
 
 
 def takes_other_names(annotation: Any) -> bool:

@@ -166,11 +166,13 @@ class NativeEntry:
         _stop_gradients()
         item.request = replace(item.request, fields=[])  # A helper need not send the body back.
         more = {prepare.request: item.for_handler()} if prepare.request else {}
-        prepared = []
+        prepared, size_bytes = [], 0
         try:
             for arguments in item.opened.items:
                 if isinstance(value := prepare.target(**arguments, **more), Exception):
                     return self._fault(value)
+                if len(item.opened.items) > 1:
+                    self._reader.check_prepared(size_bytes := size_bytes + getattr(value, "nbytes", 0))
                 prepared.append(self._predict.item(value))
         except Exception as error:
             return self._fault(error)

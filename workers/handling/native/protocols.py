@@ -1,6 +1,6 @@
 """What a native handler is asked, in each format of request. One request may hold several items."""
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 from typing import Any
 
 from ts._rows import PAYLOAD_NAMES
@@ -13,10 +13,8 @@ from workers.handling.envelopes.opened import Opened
 from workers.handling.envelopes.signature import Signature, declared_in
 from workers.handling.envelopes.v2 import JoinedTensors, V2Request, read_message
 from workers.handling.native import values
-from workers.handling.native.annotations import Kind, kind_of
 from workers.handling.native.functions import Function
-from workers.handling.native.results import encode, to_json
-from workers.handling.native.returns import Narrowed
+from workers.handling.native.results import to_elements, to_fields, to_json
 from workers.messages import Field, Request
 from workers.spec import ModelSpec
 
@@ -37,20 +35,24 @@ class Reader:
         self._spec = spec
         self._function = function
         self._signature = declared_in(spec.yaml_config)._replace(platform="python")
-        self.named: Mapping[str, Any] = {}  # The annotation of each name that a request may use.
+        self._loads: values.Loads = codec.loads
+        self.named: Sequence[str] = ()  # The names that a request may use.
 
     def describe(self, predict: Function) -> dict[str, Any]:
         """The fields of a `Description` that the signature tells."""
         return {"reader": "plain", "tensors": self._signature.document()}
 
+    def check_prepared(self, size_bytes: int) -> None:
+        """Raises BadRequest if what `prepare` has made of one request's items is too large."""
+
     def open(self, request: Request) -> Opened:
         """Raises HTTPError or BadRequest."""
         envelope = self._spec.envelope if request.envelope in (None, V1) else request.envelope
         if envelope in (V2, "kservev2"):
-            message = read_message(request, self._spec)
+            message = read_message(request, self._spec, self._loads)
             ours = _PROTOCOLS_OWN.difference(self.named)
             named = {name: value for name, value in message.parameters.items() if name not in ours}
-            return self._open_tensors(request.id, message, named, _beside(request))
+            return self._open_tensors(request, message, named, _beside(request))
         is_v1 = request.envelope == V1 and "instances" not in self.named
         if envelope in ("json", "kserve") or (is_v1 and has_key(request, "instances")):
             return self._open_instances(request, envelope, _beside(request))
@@ -75,10 +77,10 @@ class Reader:
         return instances
 
     def _open_tensors(
-        self, request_id: str, message: oip.Message, named: dict[str, Any], beside: list[Field]
+        self, request: Request, message: oip.Message, named: dict[str, Any], beside: list[Field]
     ) -> Opened:
         _refuse([*named, *(field.name for field in beside)])
-        batch = TensorBatch(request_id, message, self._signature)
+        batch = TensorBatch(request.id, message, self._signature)
         function = self._function
         if function.batches and not (function.streams or function.request):
             return batch
@@ -86,7 +88,7 @@ class Reader:
         if function.batches:
             batch.items = range(batch.size or 0)  # It is given a request, or yields a piece, for each row.
             return batch
-        return Tensors(request_id, list(map(function.item, batch.argument(batch.inputs))), message)
+        return Tensors(request.id, list(map(function.item, batch.argument(batch.inputs))), message)
 
     def _item(self, row: Any) -> Any:
         """The body, or the only upload under its customary name. A form with other fields stays a dict."""
@@ -111,12 +113,12 @@ class Tensors(V2Request):
     def name_outputs(self, results: Any) -> dict[str, Any]:
         """An output for each field of a result that has fields. The results of several items are stacked."""
         rows = [
-            {"output_0": to_json(each)} if self.as_documents and _is_document(each) else _fields_of(each)
+            {"output_0": to_json(each)} if self.as_documents and _is_document(each) else to_fields(each)
             for each in results
         ]
         if any(row.keys() != rows[0].keys() for row in rows):
             raise ValueError("its results have different fields, so they make no tensors")
-        columns = {name: [_element(row[name]) for row in rows] for name in rows[0]}
+        columns = {name: [to_elements(row[name]) for row in rows] for name in rows[0]}
         return columns if len(rows) > 1 or self.keeps_rows else {name: columns[name][0] for name in columns}
 
 
@@ -164,20 +166,3 @@ def _is_document(result: Any) -> bool:
     return isinstance(result, dict) or (
         isinstance(result, list) and all(isinstance(each, dict) for each in result)
     )
-
-
-def _fields_of(result: Any) -> dict[str, Any]:
-    if isinstance(result, Narrowed):
-        result = result.serializer.to_python(result.value, by_alias=True)
-    elif kind_of(type(result)) is Kind.RECORD:
-        result = result.model_dump(by_alias=True) if hasattr(result, "model_dump") else vars(result)
-    if not isinstance(result, dict) or not result:
-        return {"output_0": result}
-    return {str(name): value for name, value in result.items()}
-
-
-def _element(value: Any) -> Any:
-    """Numbers stay as they are. Anything else is BYTES: text, a file's contents, or JSON."""
-    if isinstance(value, list | tuple):
-        return [_element(each) for each in value]
-    return value if isinstance(value, int | float) or arrays.is_array(value) else encode(value)[0]

@@ -1,11 +1,14 @@
 """From what a handler gives to bytes and a Content-Type, whole or in pieces, and back again."""
 
 import base64
+import contextlib
 import dataclasses
+import enum
 import io
 import mimetypes
 import re
 import sys
+from functools import partial
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -13,6 +16,7 @@ import orjson
 
 from relight import Upload
 from workers.formats import codec
+from workers.handling.envelopes.arrays import is_array
 from workers.handling.native import values
 from workers.handling.native.annotations import Kind, kind_of_class
 from workers.handling.native.returns import Narrowed
@@ -66,6 +70,53 @@ def as_file(value: Any) -> tuple[bytes, str] | None:
 def to_json(value: Any) -> bytes:
     """As `codec.compact`, for a value that may also hold models, dataclasses and files."""
     return codec.compact(value, _for_orjson)
+
+
+def to_fields(result: Any) -> dict[str, Any]:
+    """A result's fields under the names that its JSON has, or else the whole of it as `output_0`."""
+    serializer = getattr(type(result), "__pydantic_serializer__", None)
+    if isinstance(result, Narrowed):
+        result, serializer = result.value, result.serializer
+    if serializer:
+        result = _dumped(result, serializer)
+    elif dataclasses.is_dataclass(result):
+        result = _for_orjson(result)
+    if not isinstance(result, dict) or not result:
+        return {"output_0": result}
+    return {str(name.value if isinstance(name, enum.Enum) else name): value for name, value in result.items()}
+
+
+def to_elements(value: Any) -> Any:
+    """For a tensor. A file is its contents, an object is JSON, and anything else is as JSON has it."""
+    if isinstance(value, list | tuple | set | frozenset):
+        return [to_elements(each) for each in value]
+    if isinstance(value, enum.Enum):
+        return to_elements(value.value)
+    if isinstance(value, int | float | str) or is_array(value):
+        return value
+    if file := as_file(value):
+        return file[0]
+    data = to_json(value)
+    return codec.loads(data) if data.startswith(b'"') else orjson.Fragment(data)
+
+
+def _dumped(model: Any, serializer: Any) -> Any:
+    """Its files and arrays stay objects. A date or a decimal is spelt as in the model's own JSON."""
+    declared, dump = type(model).__pydantic_fields__, partial(serializer.to_python, model, by_alias=True)
+    if spelt := {name for name in declared if _is_spelt(getattr(model, name, None))}:
+        # A nested model may hold bytes that JSON cannot, and a model's own serializer may give no dict.
+        with contextlib.suppress(ValueError, TypeError):
+            fields = dump(exclude=spelt) | dump(include=spelt, mode="json", fallback=_simpler)
+            in_order = (field.serialization_alias or name for name, field in declared.items())
+            return {name: None for name in in_order if name in fields} | fields
+    return dump()
+
+
+def _is_spelt(value: Any) -> bool:
+    if isinstance(value, list | tuple | set | frozenset):
+        return _is_spelt(next(iter(value), None))
+    is_plain = value is None or isinstance(value, int | float | str)
+    return not is_plain and kind_of_class(type(value)) in (Kind.SCALAR, Kind.RECORD)
 
 
 def _serialized(value: Any, serializer: Any) -> bytes:

@@ -4,9 +4,10 @@ An annotation with no pydantic model, dataclass or TypedDict in it hides nothing
 """
 
 import dataclasses
+import sys
 import typing
 from collections.abc import AsyncIterable, Callable, Iterable, Mapping
-from functools import partial
+from functools import cache, partial
 from typing import Any, NotRequired, Union, get_args, get_origin
 
 from workers.handling.native.annotations import (
@@ -62,7 +63,7 @@ class _Filters:
         if len(choices := choices_of(annotation)) > 1:
             return self._of_union(choices)
         if _is_pydantic(cls):
-            return partial(_as_pydantic, cls)
+            return _of_pydantic(cls)
         if _is_record(cls):
             return self._records.get(annotation) or self._of_record(annotation)
         if issubclass(cls, tuple) and Ellipsis not in arguments:
@@ -76,10 +77,13 @@ class _Filters:
 
     def _of_record(self, annotation: Any) -> Filter:
         cls, members = _class_of(annotation), dict[str, Filter | None]()
-        self._records[annotation] = narrow = partial(_as_record, cls, members, _defaults(cls))
+        sent = _sent_names(annotation)
+        self._records[annotation] = narrow = partial(_as_record, cls, members, _defaults(cls), sent)
         given = dict(zip(getattr(cls, "__parameters__", ()), get_args(annotation), strict=False))
         hints = hints_of(cls)
-        members |= {name: self.of(_bound(hints.get(name, Any), given)) for name in _names(cls)}
+        members |= {
+            name: self.of(_bound(hints.get(name, Any), given)) for name in _names(cls) if sent.get(name, name)
+        }
         return narrow
 
     def _of_union(self, members: list[Any]) -> Filter | None:
@@ -95,7 +99,22 @@ class _Filters:
         return partial(_as_member, by_class) if any(by_class.values()) else None
 
 
-def _as_pydantic(cls: Any, value: Any) -> Any:
+def _of_pydantic(cls: Any) -> Filter:
+    from workers.formats.validation import Validator  # An untyped handler does without pydantic.
+
+    # A class that refers to a later one has no schema until it is used.
+    return partial(_as_pydantic, cls, cache(lambda: Validator(cls.__pydantic_core_schema__)))
+
+
+def _sent_names(record: Any) -> Mapping[str, str | None]:
+    if "pydantic" not in sys.modules:  # Only pydantic can have given a field an alias.
+        return {}
+    from workers.handling.native.shapes import sent_names
+
+    return sent_names(record)
+
+
+def _as_pydantic(cls: Any, validator: Callable[[], Any], value: Any) -> Any:
     if type(value) is cls or value is None:
         return value
     if isinstance(value, cls):
@@ -103,14 +122,22 @@ def _as_pydantic(cls: Any, value: Any) -> Any:
     if not hasattr(cls, "model_validate") and _has_fields(value):  # A dataclass reads no attributes.
         value = {name: found for name in _names(cls) if (found := _field(value, name)) is not _MISSING}
     try:
-        return cls.__pydantic_validator__.validate_python(value, from_attributes=True, by_name=True)
+        return validator().validate_python(value, from_attributes=True, by_name=True)
     except ValueError as error:
-        first = error.errors()[0]  # type: ignore[attr-defined]
+        from workers.formats.validation import problems
+
+        first = problems(error)[0]  # type: ignore[arg-type]
         place = ".".join(map(str, first["loc"]))
         raise _misfit(value, cls.__name__, f"{place}: {first['type']}" if place else "") from None
 
 
-def _as_record(cls: type, members: dict[str, Filter | None], defaults: dict[str, Any], value: Any) -> Any:
+def _as_record(
+    cls: type,
+    members: dict[str, Filter | None],
+    defaults: dict[str, Any],
+    sent: Mapping[str, Any],
+    value: Any,
+) -> Any:
     """A dataclass or a TypedDict becomes a dict of its fields."""
     if value is None:
         return None
@@ -123,7 +150,7 @@ def _as_record(cls: type, members: dict[str, Filter | None], defaults: dict[str,
                 raise _misfit(value, cls.__name__, f"{name}: missing")
             found = defaults[name]()
         if found is not _MISSING:
-            record[name] = narrow(found) if narrow else found
+            record[sent.get(name, name)] = narrow(found) if narrow else found
     return record
 
 

@@ -1,10 +1,8 @@
 """What a typed handler takes and gives, as JSON Schema by media type, with an example of a request."""
 
-import contextlib
 from typing import Any, get_origin
 
 import orjson
-import pydantic
 from pydantic.json_schema import GenerateJsonSchema
 
 from workers.description import Json
@@ -15,12 +13,12 @@ from workers.handling.native.annotations import (
     Kind,
     choices_of,
     class_names,
-    item_of,
     kind_of,
     kind_of_class,
 )
 from workers.handling.native.functions import STREAMS, Function
 from workers.handling.native.inputs import Inputs
+from workers.handling.native.shapes import ANYTHING, Shape, paths_of, result_adapter
 
 _BINARY = {"type": "string", "format": "binary"}
 _IN_JSON: dict[Kind, Json] = {
@@ -59,6 +57,20 @@ class _WithFiles(GenerateJsonSchema):
     def emit_warning(self, kind: Any, detail: str) -> None:
         """A default that is not JSON is left out of the schema, which needs no remark."""
 
+    def _named_required_fields_schema(self, named_required_fields: Any) -> Json:
+        """Pydantic lists a field that has an `AliasPath` under its own name, which a request cannot use."""
+        fields: dict[Any, Any] = {}
+        config = self._config.core_config(None)
+        for name, required, field in named_required_fields:
+            first, *rest = paths_of(name, field, config)[0] if self.mode == "validation" else [name]
+            if rest:
+                field = {
+                    "type": field["type"],
+                    "schema": {"type": "list" if type(rest[0]) is int else "dict"},
+                }
+            fields[first] = first, required or (first in fields and fields[first][1]), field
+        return super()._named_required_fields_schema(list(fields.values()))
+
 
 def describe(predict: Function, inputs: Inputs) -> Json:
     """The fields of a `Description` that the annotations tell."""
@@ -66,14 +78,16 @@ def describe(predict: Function, inputs: Inputs) -> Json:
     definitions = document.get("$defs", {})
     if inputs.is_whole:
         document = _followed(document["properties"][inputs.first], definitions) | _only(document, "$defs")
-    takes, query = {results.JSON: document} if inputs.types else {}, None
+    takes, query = {results.JSON: document} if inputs.count else {}, None
     properties, required = document.get("properties", {}), document.get("required", [])
-    if files := {name: inputs.named[name] for name in properties if _holds_files(inputs.named.get(name))}:
-        parts = {name: _part(annotation, properties[name]) for name, annotation in files.items()}
+    shapes = {name: inputs.named.get(name, ANYTHING) for name in [*properties, inputs.for_body]}
+    if parts := {
+        name: _part(shapes[name], each) for name, each in properties.items() if _holds_files(shapes[name])
+    }:
         takes = {"multipart/form-data": document | {"properties": properties | parts}} | takes
     others = {name: schema for name, schema in properties.items() if name != inputs.for_body}
-    scalars = {name: schema for name, schema in others.items() if kind_of(inputs.named.get(name)) in SCALARS}
-    kind = kind_of(inputs.named.get(inputs.for_body))
+    scalars = {name: schema for name, schema in others.items() if shapes[name].kind in SCALARS}
+    kind = shapes[inputs.for_body].kind
     if kind in (*_AS_BODY, Kind.TEXT, Kind.TEXTS) and (others.keys() & set(required)) <= scalars.keys():
         takes |= {_AS_BODY[kind]: _BINARY} if kind in _AS_BODY else {"text/plain": {"type": "string"}}
         query = {name: _followed(schema, definitions) for name, schema in scalars.items()}
@@ -81,14 +95,14 @@ def describe(predict: Function, inputs: Inputs) -> Json:
     return dict(orjson.loads(results.to_json(found | _example_for(document, definitions, inputs))))
 
 
-def _holds_files(annotation: Any) -> bool:
-    return kind_of(item_of(annotation) if kind_of(annotation) is Kind.LIST else annotation) in FILES
+def _holds_files(shape: Shape) -> bool:
+    return (shape.at(0) if shape.kind is Kind.LIST else shape).kind in FILES
 
 
-def _part(annotation: Any, schema: Json) -> Json:
+def _part(shape: Shape, schema: Json) -> Json:
     """A file's schema in a form."""
-    is_list = kind_of(annotation) is Kind.LIST
-    media_type = _AS_BODY[kind_of(item_of(annotation) if is_list else annotation)]
+    is_list = shape.kind is Kind.LIST
+    media_type = _AS_BODY[(shape.at(0) if is_list else shape).kind]
     file = _BINARY | {"contentMediaType": media_type}
     return _only(schema, "title", "description") | ({"type": "array", "items": file} if is_list else file)
 
@@ -99,11 +113,7 @@ def _output(predict: Function) -> Json:
     if may_stream := len(choices) > len(wholes) == 1:  # As in `str | Iterator[str]`.
         returns = wholes[0]
     kind, schema = kind_of(returns), {}
-    # A result is sent whether or not pydantic knows it.
-    with contextlib.suppress(pydantic.PydanticUserError):
-        config = pydantic.ConfigDict(arbitrary_types_allowed=True)
-        # In a list, since pydantic refuses a configuration for a model, which has its own.
-        adapter = pydantic.TypeAdapter(list[returns], config=config)  # type: ignore[valid-type]
+    if adapter := result_adapter(returns):
         found = adapter.json_schema(mode="serialization", schema_generator=_WithFiles)
         schema = _followed(found["items"], found.get("$defs", {})) | _only(found, "$defs")
     if kind is Kind.TEXT:
@@ -128,7 +138,7 @@ def _example_for(schema: Json, definitions: Json, inputs: Inputs) -> Json:
     maker = _Example(definitions)
     value = maker.make(schema, 0)
     try:
-        inputs.combine([], {}, value)
+        inputs.item(inputs.gather([], {}, value))
     except Exception:  # The handler's own validators run here too.
         maker.guessed = True
     return {"template": value} if maker.guessed else {"example": value, "example_is_made_up": True}

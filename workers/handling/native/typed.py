@@ -1,90 +1,108 @@
 """Read requests for a function with annotations, in each format. This is where pydantic comes in."""
 
+from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import Any
 
 from relight import HTTPError
 from ts._rows import PAYLOAD_NAMES
 from workers.errors import BadRequest
-from workers.formats import codec, oip
+from workers.formats import oip
 from workers.handling.envelopes import arrays
 from workers.handling.envelopes.instances import Instances, is_b64
 from workers.handling.envelopes.opened import Opened
 from workers.handling.envelopes.signature import Port, Signature
 from workers.handling.native import schemas, values
-from workers.handling.native.annotations import Kind, bare, item_of, kind_of, members_of
+from workers.handling.native.annotations import Kind
 from workers.handling.native.functions import Function
-from workers.handling.native.inputs import Inputs
+from workers.handling.native.inputs import Arguments, Inputs
 from workers.handling.native.protocols import Reader, Several, Tensors
+from workers.handling.native.shapes import ANYTHING, Shape, shape_of_result
 from workers.messages import Field, Request
 from workers.spec import ModelSpec
 
-_DATATYPES = {bool: "BOOL", int: "INT64", float: "FP64"}
+_DATATYPES = {("bool",): "BOOL", ("int",): "INT64", ("float",): "FP64", ("float", "int"): "FP64"}
 _MANY = (Kind.ARRAY, Kind.LIST)
 
 
 class TypedReader(Reader):
     def __init__(self, spec: ModelSpec, function: Function, *, has_task: bool) -> None:
         super().__init__(spec, function)
-        self._inputs = inputs = Inputs(function, has_task=has_task, upright=spec.exif_orientation)
+        self._inputs = inputs = Inputs(spec, function, has_task=has_task)
+        self._loads = inputs.converter.loads
         names = [name for name in inputs.named if name != inputs.first]  # It may only gather the others.
-        self.named = {name: inputs.named[name] for name in [inputs.leading, *names] if name}
+        self.named = list(dict.fromkeys([*inputs.published, *names]))
 
     def describe(self, predict: Function) -> dict[str, Any]:
         """The tensors are as model-config.yaml declares them, or else as the annotations suggest."""
-        returns = predict.returns
-        outputs = members_of(returns) if kind_of(returns) is Kind.RECORD else {"output_0": returns}
+        inputs, result = self._inputs, shape_of_result(predict.returns)
+        has_columns = result.members and not inputs.has_task
+        outputs = result.members if has_columns else {"output_0": result}
         tensors = Signature(
             "python",
-            self._signature.inputs or tuple(_port(*pair) for pair in self.named.items()),
+            self._signature.inputs or tuple(_port(name, inputs.named[name]) for name in inputs.published),
             self._signature.outputs or tuple(_port(*pair) for pair in outputs.items()),
         )
         found = {"reader": "typed", "parameters": tuple(self.named), "tensors": tensors.document()}
-        return found | schemas.describe(predict, self._inputs)
+        return found | schemas.describe(predict, inputs)
+
+    def check_prepared(self, size_bytes: int) -> None:
+        if self._inputs.converter.takes_pictures:
+            from ts._pictures import UnreadablePicture, check_prepared  # Most handlers do without Pillow.
+
+            try:
+                check_prepared(size_bytes)
+            except UnreadablePicture as error:
+                raise BadRequest(str(error)) from None
 
     def _open_fields(self, request: Request) -> Opened:
-        items, is_list = self._inputs.read(request.fields)
+        items, is_list = self._inputs.read(request)
         return (Several if is_list else Opened)(request.id, items)
 
     def _open_instances(self, request: Request, envelope: str | None, beside: list[Field]) -> Opened:
-        instances = Instances(request, decode_b64=False)
+        instances = Instances(request, decode_b64=False, loads=self._loads)
         values.check_count(len(instances.items))
-        parameters = codec.flatten(instances.others, "parameters")
-        for index, instance in enumerate(instances.items):
-            try:
-                instances.items[index] = self._instance(instance, parameters, beside)
-            except HTTPError as error:
-                raise HTTPError(error.status, f"instance {index}: {error.message}", error.headers) from None
+        parameters = self._inputs.with_parameters(instances.others)
+        self._inputs.check_shared(request, len(instances.items), [parameters, beside])
+        gathered = _numbered(lambda each: self._instance(each, parameters, beside), instances.items)
+        self._inputs.check_pictures(gathered)
+        instances.items = _numbered(self._inputs.item, gathered)
         return instances
 
-    def _instance(self, instance: Any, parameters: dict[str, Any], beside: list[Field]) -> Any:
+    def _instance(self, instance: Any, parameters: Arguments, beside: list[Field]) -> Arguments:
         """An instance's own value comes before the parameter that all instances share."""
-        leading = self._inputs.leading
+        inputs, leading = self._inputs, self._inputs.leading
         if not isinstance(instance, dict) or (is_b64(instance) and "b64" not in self.named):
-            return self._inputs.combine(beside, parameters | {leading: instance})
+            return inputs.gather(beside, parameters | {leading: instance})
         # KServe's clients for TorchServe call the input `data` or `body`.
         alias = next((name for name in PAYLOAD_NAMES if name in instance and name not in self.named), None)
-        if leading not in instance and kind_of(self.named.get(leading)) is not Kind.OTHER:
+        if leading not in instance and inputs.named.get(leading, ANYTHING).kind is not Kind.OTHER:
             instance = {leading if name == alias else name: value for name, value in instance.items()}
         shared = {name: value for name, value in parameters.items() if name not in instance}
-        return self._inputs.combine(beside, shared, instance)
+        return inputs.gather(beside, shared, instance)
 
     def _open_tensors(
-        self, request_id: str, message: oip.Message, named: dict[str, Any], beside: list[Field]
+        self, request: Request, message: oip.Message, named: dict[str, Any], beside: list[Field]
     ) -> Opened:
         """An input that takes one value and is sent several makes an item for each, as in a batch."""
         inputs = self._inputs
         arrays.check_objects(message.tensors, sum(map(arrays.count_lists, message.tensors)))
         given = {tensor.name: arrays.to_numpy(tensor) for tensor in message.tensors}
-        if inputs.types and len(given) == 1 and not given.keys() & inputs.named.keys():
+        if inputs.count and len(given) == 1 and not given.keys() & inputs.named.keys():
             (array,) = given.values()
             takes_json = array.dtype == object and array.size and values.collection_in(array.flat[0])
             given = {"data" if takes_json else inputs.leading: array}  # JSON is read as a body is.
         elif unknown := given.keys() - inputs.named.keys():
-            takes = ", ".join(self.named) or "none"
+            takes = ", ".join(inputs.published) or "none"
             raise HTTPError(422, f"The model has no input {min(unknown)!r:.80}; it has {takes}")
         if twice := named.keys() & given.keys():
             raise BadRequest(f"The request has both an input and a parameter named {twice.pop()!r:.80}")
-        many = [array for name, array in given.items() if _takes_many(inputs.named.get(name), array)]
+        shapes = [inputs.named.get(name, ANYTHING) for name in given]
+        if inputs.converter.takes_decimals:
+            given = dict(zip(given, map(_with_digits, shapes, message.tensors, given.values()), strict=True))
+        many = [
+            array for shape, array in zip(shapes, given.values(), strict=True) if _takes_many(shape, array)
+        ]
         # The first size of a batch of arrays or lists counts its items, as it does with no annotation.
         by_rows = (
             self._function.batches and inputs.leading == inputs.first and bool(many) and many[0].ndim > 1
@@ -92,23 +110,46 @@ class TypedReader(Reader):
         sizes = [array.size for array in given.values() if not any(array is each for each in many)]
         count = max([1, len(many[0])] if by_rows else [1, *sizes])
         values.check_count(count)
-        rows = [_row(given, index, count, by_rows) for index in range(count)]
-        opened = Tensors(request_id, [self._item_in(row, named, beside) for row in rows], message)
+        lone = [array.item() for array in given.values() if array.size == 1]
+        inputs.check_shared(request, count, [named, beside, lone])
+        rows = [self._gather(_row(given, index, count, by_rows), named, beside) for index in range(count)]
+        inputs.check_pictures(rows)
+        opened = Tensors(request.id, list(map(inputs.item, rows)), message)
         opened.keeps_rows, opened.as_documents = by_rows, inputs.has_task
         return opened
 
-    def _item_in(self, given: dict[str, Any], parameters: dict[str, Any], beside: list[Field]) -> Any:
-        fields, named = list(beside), dict(parameters)
+    def _gather(self, given: dict[str, Any], parameters: Arguments, beside: list[Field]) -> Arguments:
+        inputs, fields, named = self._inputs, list(beside), dict(parameters)
         for name, array in given.items():
-            annotation = self._inputs.named.get(name)
-            if array.dtype == object:
+            if (shape := inputs.named.get(name)) is None:
                 fields += [Field(name, element) for element in array.flat]
-            elif kind_of(annotation) is Kind.ARRAY:
+            elif array.dtype == object:
+                named[name] = inputs.refusing(values.at, name, inputs.converter.from_elements, shape, array)
+            elif shape.kind is Kind.ARRAY:
                 named[name] = array
             else:
-                is_one = array.size == 1 and not _takes_many(annotation, array)
+                is_one = array.size == 1 and not _takes_many(shape, array)
                 named[name] = array.item() if is_one else array.tolist()
-        return self._inputs.combine(fields, named)
+        return inputs.gather(fields, named)
+
+
+def _numbered(step: Callable[[Any], Any], instances: Iterable[Any]) -> list[Any]:
+    """Run a step for each instance. A refusal says which one it concerns."""
+    done: list[Any] = []
+    try:
+        done.extend(map(step, instances))
+    except HTTPError as error:
+        raise HTTPError(error.status, f"instance {len(done)}: {error.message}", error.headers) from None
+    return done
+
+
+def _with_digits(shape: Shape, tensor: oip.Tensor, array: Any) -> Any:
+    """Floats for a decimal become text: the digits that were sent, or the fewest that the float needs."""
+    if array.dtype.kind != "f" or not any("decimal" in each.types for each in shape.within()):
+        return array
+    if isinstance(tensor.data, bytes):
+        return array.astype(bytes).astype(object)
+    return arrays.to_numpy(replace(tensor, datatype="BYTES"))
 
 
 def _row(given: dict[str, Any], index: int, count: int, by_rows: bool) -> dict[str, Any]:
@@ -123,17 +164,22 @@ def _row(given: dict[str, Any], index: int, count: int, by_rows: bool) -> dict[s
     return {name: array if array.size == 1 else array[index, ...] for name, array in given.items()}
 
 
-def _takes_many(annotation: Any, array: Any) -> bool:
-    kind = kind_of(annotation)
-    return kind in _MANY or (kind is Kind.OTHER and array.dtype != object)
+def _takes_many(shape: Shape, array: Any) -> bool:
+    return shape.kind in _MANY or (shape.kind is Kind.OTHER and array.dtype != object)
 
 
-def _port(name: str, annotation: Any) -> Port:
-    shape: list[int] = []
-    while kind_of(annotation) is Kind.LIST and len(shape) < oip.MAX_RANK:
-        shape, annotation = [*shape, -1], item_of(annotation)
-    if kind_of(annotation) is Kind.ARRAY:
-        dtype = values.dtype_of(annotation)
-        return Port(name, "FP32" if dtype is None else arrays.datatype_of(dtype), [*shape, -1])
-    datatype = next((each for cls, each in _DATATYPES.items() if bare(annotation) is cls), "BYTES")
-    return Port(name, "" if annotation is Any else datatype, shape or [1])
+def _port(name: str, shape: Shape) -> Port:
+    sizes: list[int] = []
+    level = {shape}  # The items of a tuple may differ.
+    while level and all(each.kind is Kind.LIST for each in level) and len(sizes) < oip.MAX_RANK:
+        counts = {len(each.places) if "list" in each.types and not each.items else -1 for each in level}
+        sizes.append(counts.pop() if len(counts) == 1 else -1)
+        level = {item for each in level for item in [*each.places, each.items] if item}
+    if array := next((each for each in level if each.kind is Kind.ARRAY), None):
+        dtype = values.dtype_of(array.annotation)
+        return Port(name, "FP32" if dtype is None else arrays.datatype_of(dtype), [*sizes, -1])
+    types = {kind for each in level for kind in each.types} - {"none"}
+    has_texts = any(isinstance(choice, str) for each in level for choice in each.choices)
+    datatype = "BYTES" if has_texts else _DATATYPES.get(tuple(sorted(types)), "BYTES")
+    is_unknown = types == {"any"} and all(each.annotation is Any for each in level)
+    return Port(name, "" if is_unknown else datatype, sizes or [1])

@@ -1,34 +1,22 @@
-"""From a request's fields and JSON to the values that pydantic validates, files and arrays among them."""
+"""A request's bytes as text, JSON, files and arrays, and the refusal of what is none of those."""
 
-import enum
 import importlib
-import inspect
 import io
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, get_args, get_origin
+from typing import Any, get_args
 
 from relight import HTTPError, Upload
 from ts._decoding import to_text
 from workers.formats import codec
 from workers.formats.oip import MAX_EMPTY_SIZE
-from workers.handling.native.annotations import (
-    FILES,
-    SCALARS,
-    Kind,
-    bare,
-    class_names,
-    item_of,
-    kind_of,
-    members_of,
-)
+from workers.handling.native.annotations import Kind, bare, class_names
 from workers.messages import Field
 
 MAX_PROBLEMS = 10  # In one 422. The rest are counted.
 MAX_ITEMS = 4096  # In one request that holds several, such as KServe's instances.
 
-# Turns the files in a value, at any depth, into the objects that pydantic cannot make by itself.
-FileReader = Callable[[Any], Any]
+Loads = Callable[[bytes], Any]
 
 _NPY = b"\x93NUMPY"
 _NOT_A_FILE = "Input should be a file, or in JSON a base64 string"
@@ -43,16 +31,19 @@ class Misfit(Exception):
         self.path = path
 
 
-def refusal(problems: Sequence[tuple[str, str | None]]) -> HTTPError:
-    """The 422 for some names, each with what is wrong with its value, or None if the name is unknown."""
+def refusal(problems: Sequence[tuple[str, str | None]], count: int = 0) -> HTTPError:
+    """The 422 for some names, each with what is wrong with its value, or None if the name is unknown.
+
+    `count` is how many problems there are, if these are only the first.
+    """
     lines = [
         f"{name or 'body':.300}: {problem:.300}"
         if problem
         else f"This model does not take the parameter {name!r:.300}"
         for name, problem in problems[:MAX_PROBLEMS]
     ]
-    if len(problems) > MAX_PROBLEMS:
-        lines.append(f"and {len(problems) - MAX_PROBLEMS} more")
+    if more := (count or len(problems)) - len(lines):
+        lines.append(f"and {more} more")
     return HTTPError(422, "; ".join(lines))
 
 
@@ -77,17 +68,17 @@ def is_text(content_type: str) -> bool:
     return content_type.lower().startswith("text/")
 
 
-def read_json(data: bytes) -> Any:
+def read_json(data: bytes, loads: Loads = codec.loads) -> Any:
     try:
-        return codec.loads(data)
+        return loads(data)
     except (ValueError, RecursionError) as error:
         raise Misfit(f"Invalid JSON: {error}") from None
 
 
-def collection_in(data: bytes) -> dict[str, Any] | list[Any] | None:
+def collection_in(data: bytes, loads: Loads = codec.loads) -> dict[str, Any] | list[Any] | None:
     """The JSON object or list that these bytes spell, if they do."""
     try:
-        value = codec.loads(data)
+        value = loads(data)
     except (ValueError, RecursionError):
         return None
     return value if isinstance(value, dict | list) else None
@@ -100,81 +91,12 @@ def read_text(data: bytes) -> str:
         raise Misfit(f"Input should be {error.encoding} text: {error.reason}") from None
 
 
-def from_fields(annotation: Any, kind: Kind, fields: Sequence[Field]) -> Any:
-    """The value of the fields that share a name. A file stays a `Field`, for `file_reader`."""
-    field = fields[-1]
-    if kind is Kind.TEXTS:
-        whole = None if len(fields) > 1 or is_text(field.content_type) else collection_in(field.data)
-        if isinstance(whole, list):
-            return whole
-        return [read_text(each.data) for each in fields] if len(fields) > 1 else read_text(field.data)
-    if kind is Kind.LIST:
-        item_kind = kind_of(item := item_of(annotation))
-        whole = collection_in(field.data) if len(fields) == 1 and item_kind not in FILES else None
-        if isinstance(whole, list):
-            return whole
-        return [at(index, from_fields, item, item_kind, [each]) for index, each in enumerate(fields)]
-    if len(fields) > 1 and (field.filename or len(set(fields)) > 1):  # The same text twice loses nothing.
-        raise Misfit(f"Input should be sent once, not {len(fields)} times")
-    if kind in FILES:
-        return field
-    if kind in SCALARS:
-        text = read_text(field.data)
-        return text if kind is Kind.TEXT else _choices(annotation).get(text.strip(), text.strip())
-    if kind is Kind.RECORD or is_json(field.content_type):
-        return read_json(field.data)
-    if (collection := collection_in(field.data)) is not None:
-        return collection
-    try:
-        return read_text(field.data)
-    except Misfit:
-        return field.data
-
-
-def _choices(annotation: Any) -> dict[str, Any]:
-    """A query has only text, and pydantic does not take "2" for `Literal[2]`."""
+def read_file(kind: Kind, annotation: Any, value: Any, upright: bool) -> Any:
+    """The object that an annotation asks for, from a `Field` or from JSON."""
     annotation = bare(annotation)
-    if inspect.isclass(annotation) and issubclass(annotation, enum.Enum):
-        return {str(member.value): member for member in annotation}
-    return {str(each): each for each in get_args(annotation)} if get_origin(annotation) is Literal else {}
-
-
-def file_reader(members: dict[str, Any], upright: bool, within: tuple[Any, ...] = ()) -> FileReader | None:
-    """For a dict with these annotations. None if it can hold no file."""
-    readers = {name: found for name, each in members.items() if (found := _reader_of(each, upright, within))}
-
-    def read(value: Any) -> Any:
-        if not isinstance(value, dict):
-            return value  # Validation will say what is wrong with it.
-        return value | {name: at(name, readers[name], value[name]) for name in readers if name in value}
-
-    return read if readers else None
-
-
-def _reader_of(annotation: Any, upright: bool, within: tuple[Any, ...]) -> FileReader | None:
-    annotation, kind = bare(annotation), kind_of(annotation)
-    if kind is Kind.BYTES and within and hasattr(within[-1], "model_fields"):
-        # A pydantic model has its own rule for bytes in JSON.
-        return lambda value: value.data if isinstance(value, Field) else value
-    if kind in FILES:
-        return lambda value: None if value is None else _read_file(kind, annotation, value, upright)
-    if kind is Kind.RECORD and annotation not in within:
-        return file_reader(members_of(annotation), upright, (*within, annotation))
-    if kind is Kind.LIST and (item := _reader_of(item_of(annotation), upright, within)):
-        return lambda value: (
-            [at(n, item, each) for n, each in enumerate(value)] if isinstance(value, list) else value
-        )
-    if get_origin(annotation) is dict and (held := _reader_of(get_args(annotation)[-1], upright, within)):
-        return lambda value: (
-            {key: at(key, held, value[key]) for key in value} if isinstance(value, dict) else value
-        )
-    return None
-
-
-def _read_file(kind: Kind, annotation: Any, value: Any, upright: bool) -> Any:
     if kind is Kind.ARRAY:
         return _as_annotated(annotation, value)
-    file = _file(value)
+    file = file_in(value)
     if kind is Kind.IMAGE:
         from ts._pictures import UnreadablePicture, read_picture  # Most handlers do without Pillow.
 
@@ -185,7 +107,7 @@ def _read_file(kind: Kind, annotation: Any, value: Any, upright: bool) -> Any:
     return file.data if kind is Kind.BYTES else _upload(annotation, file)
 
 
-def _file(value: Any) -> Field:
+def file_in(value: Any) -> Field:
     """In JSON a file is base64: bare, in a `data:` URL, or under the key "b64", as KServe has it."""
     if isinstance(value, Field):
         return value
@@ -236,7 +158,7 @@ def _from_lists(value: Any) -> Any:
     import numpy as np
 
     try:
-        if set(map(type, np.array(value, object).ravel())) <= {int, float, bool}:
+        if set(map(type, np.array(value, object).ravel())) <= {int, float, bool, codec.Numeral}:
             return np.array(value)
     except ValueError:
         pass

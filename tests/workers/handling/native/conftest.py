@@ -1,7 +1,11 @@
 import itertools
+import sys
 import textwrap
 
 import pytest
+
+from tests.workers.handling.native.support import Worker
+from workers.spec import ModelSpec
 
 IMPORTS = """\
 import asyncio, enum, time
@@ -36,3 +40,17 @@ def typed(server):
     yield typed
     for name in names:
         server.admin.delete(f"/models/{name}")
+
+
+@pytest.fixture
+def load(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr("workers.handling.native.entry._stop_gradients", bool)  # Later tests may need them.
+
+    def load(source, named="", **settings):
+        name = f"native_handler{next(_numbers)}"
+        (tmp_path / f"{name}.py").write_text(IMPORTS + textwrap.dedent(source))
+        sys.path_importer_cache.pop(str(tmp_path), None)
+        return Worker(ModelSpec(name="m", model_dir=tmp_path, handler=f"{name}.py{named}", **settings))
+
+    return load

@@ -1,9 +1,7 @@
 """The native entry, called as a worker calls it but with no server."""
 
 import asyncio
-import itertools
 import json
-import pickle
 import re
 import subprocess
 import sys
@@ -12,85 +10,10 @@ from dataclasses import replace
 
 import pytest
 
-from tests.workers.handling.native.conftest import IMPORTS
-from ts.context import Context
+from tests.workers.handling.native.support import request, tensors, unknown
 from workers.formats import oip
-from workers.handling import diagnosis
 from workers.handling.entry import EntryPointError
-from workers.handling.loading import load_entry
-from workers.messages import Field, Reply, Request
-from workers.spec import ModelSpec
-
-_numbers = itertools.count()
-
-
-def request(body=None, envelope=None, **fields):
-    given = [Field(name, value.encode()) for name, value in fields.items()]
-    if isinstance(body, bytes):
-        return Request("id", [Field("body", body), *given], envelope=envelope)
-    sent = (
-        Field("body", b"") if body is None else Field("body", json.dumps(body).encode(), "application/json")
-    )
-    return Request("id", [sent, *given], envelope=envelope)
-
-
-def tensors(parameters=None, **inputs):
-    """Each input is its datatype, its shape and its data."""
-    keys = "name", "datatype", "shape", "data"
-    listed = [dict(zip(keys, (name, *each), strict=True)) for name, each in inputs.items()]
-    return request({"inputs": listed, "parameters": parameters}, "v2")
-
-
-class Worker:
-    def __init__(self, spec):
-        self.sent = []
-        self._context = Context(spec.name, str(spec.model_dir), None, 1, None, "0", model_yaml_config={})
-        self._context.system_properties["device"] = "cpu"
-        self.entry = load_entry(
-            spec, self._context, lambda error: diagnosis.from_exception(error, spec, "cpu")
-        )
-
-    def send(self, pieces):
-        self.sent.append(pieces)
-
-    def departed(self):
-        return []
-
-    def replies(self, *requests):
-        """Prepared items go through pickle, as they do when they come from a helper."""
-        items = [self.entry.prepare(self.entry.decode(each)) for each in requests]
-        if self.entry.describe().prepares:
-            items = pickle.loads(pickle.dumps(items))
-        return list(map(self.entry.encode, self.entry.run(items, self._context, self)))
-
-    def answers(self, *requests):
-        """Each reply's JSON, or its status and message."""
-        return [
-            json.loads(each.body) if isinstance(each, Reply) else f"{each.status} {each.message}"
-            for each in self.replies(*requests)
-        ]
-
-    def __call__(self, *body, **fields):
-        return self.answers(request(*body, **fields))[0]
-
-
-@pytest.fixture
-def load(tmp_path, monkeypatch):
-    monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr("workers.handling.native.entry._stop_gradients", bool)  # Later tests may need them.
-
-    def load(source, named="", **settings):
-        name = f"native_handler{next(_numbers)}"
-        (tmp_path / f"{name}.py").write_text(IMPORTS + textwrap.dedent(source))
-        sys.path_importer_cache.pop(str(tmp_path), None)
-        return Worker(ModelSpec(name="m", model_dir=tmp_path, handler=f"{name}.py{named}", **settings))
-
-    return load
-
-
-def unknown(name):
-    return f"422 This model does not take the parameter {name!r}"
-
+from workers.messages import Field, Request
 
 # The calling rule.
 
@@ -440,3 +363,19 @@ def test_instances_that_each_make_a_call_have_a_limit(load):
     worker = load("def prepare(body): return body\ndef predict(x: int): return x")
     assert worker({"instances": [1] * 4096}, "v1") == {"predictions": [1] * 4096}
     assert worker({"instances": [1] * 4097}, "v1").startswith("400 One request may hold at most 4096 items")
+
+
+@pytest.mark.parametrize("shared", ["a" * 10**6, [[]] * 2048], ids=["long", "many"])
+def test_what_the_items_of_a_request_share_is_not_copied_without_limit(load, shared):
+    worker = load("def predict(text: str, shared: str | list): return 1", task="embeddings")
+
+    def ways(texts):
+        return (
+            request({"instances": texts, "parameters": {"shared": shared}}, "v1"),
+            request({"inputs": texts, "shared": shared}),
+            tensors({"shared": shared}, text=("BYTES", [len(texts)], texts)),
+        )
+
+    assert [reply.status for reply in worker.replies(*ways(["a"] * 8))] == [200] * 3
+    for answer in worker.answers(*ways(["a"] * 4096)):
+        assert answer.startswith("400 The inputs that these 4096 items share would take")

@@ -77,7 +77,8 @@ def test_limits_choices_and_lists_are_checked(typed):
     assert error_of(post(json={"k": 6}), 422) == "k: Input should be less than or equal to 5"
     assert error_of(post(json={"k": 1, "tags": ["a", 2]}), 422) == "tags.1: Input should be a valid string"
     assert error_of(post(params={"k": [1, 2]}), 422) == "k: Input should be sent once, not 2 times"
-    assert error_of(post(json={"k": 1, "tags": [0] * 500}), 422).endswith("; and 490 more")
+    assert error_of(post(json={"k": 1, "tags": [0] * 500}), 422) == "tags.0: Input should be a valid string"
+    assert error_of(post(json={"k": 1} | dict.fromkeys(map(str, range(50)))), 422).endswith("; and 40 more")
     assert post(json={}).json()["type"] != "InternalServerException"
 
 

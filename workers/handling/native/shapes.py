@@ -1,0 +1,261 @@
+"""What each place in a request or a result holds, and under which names.
+
+Pydantic's core schema is the source, since that is what validates: it has every alias, however that was
+declared, and it has seen through generics, root models and custom types.
+"""
+
+import enum
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import Any, get_args
+
+import pydantic
+
+from workers.handling.native.annotations import FILES, Kind, bare, choices_of, hints_of, kind_of
+
+Schema = Mapping[str, Any]
+Path = Sequence[str | int]
+
+_ANY: Schema = {"type": "any"}
+_SERIES = ("list", "set", "frozenset", "deque", "generator", "tuple", "named-tuple")
+_MAPPINGS = ("dict", "frozendict", "ordered-dict", "counter")
+_RECORDS = ("model-fields", "dataclass-args", "typed-dict")
+_OWN_TYPES = ("any", "none", "bool", "int", "float", "decimal", "str", "bytes", "json", "timedelta")
+_TYPES = (
+    {name: name for name in _OWN_TYPES}
+    | dict.fromkeys(_SERIES, "list")
+    | dict.fromkeys(_MAPPINGS + _RECORDS, "dict")
+)
+
+
+class Shape:
+    """One place, with the members of a union merged. What a type does not describe takes anything."""
+
+    def __init__(self, annotation: Any, leaves: Sequence[Schema], in_model: bool = False) -> None:
+        self.annotation = annotation
+        self.in_model = in_model  # Whether the nearest record around it is a pydantic model.
+        self.choices = [choice for leaf in leaves for choice in _choices(leaf)]  # Of enums and literals.
+        # Those of `_TYPES`, or "spelt" for any other that JSON writes as a string, such as a date.
+        self.types = {_TYPES.get(leaf["type"], "spelt") for leaf in leaves if not _choices(leaf)}
+        self.types |= {type_of(choice) for choice in self.choices if not isinstance(choice, str)}
+        self.is_union = sum(leaf["type"] != "none" for leaf in leaves) > 1
+        self.is_constrained = any(leaf.get("min_length") or leaf.get("pattern") for leaf in leaves)
+        self.kind = kind_of(annotation)
+        if self.kind is Kind.OTHER and self.types & {"list", "dict", "any"} == {"list"}:
+            self.kind = Kind.TEXTS if "str" in self.types else Kind.LIST
+        self.members: dict[str, Shape] = {}  # A record's fields, under every name that works.
+        self.names: dict[str, list[str]] = {}  # Those names, under the one that is published.
+        self.required: list[str] = []
+        self.places: list[Shape] = []  # A tuple's items.
+        self.items: Shape | None = None  # Any further items.
+        self.values: Shape | None = None  # A dict's.
+
+    def at(self, key: str | int) -> "Shape":
+        if isinstance(key, str):
+            return self.members.get(key) or self.values or ANYTHING
+        return self.places[key] if key < len(self.places) else self.items or ANYTHING
+
+    @cached_property
+    def has_files(self) -> bool:
+        return any(each.kind in FILES for each in self.within())
+
+    @cached_property
+    def takes_lists(self) -> bool:
+        return "list" in self.types or ("any" in self.types and self.kind in (Kind.LIST, Kind.TEXTS))
+
+    @cached_property
+    def takes_text(self) -> bool:
+        """Whether any text is a value of it as it stands, and never the spelling of another."""
+        return bool(self.types & {"str", "bytes", "json", "any"})
+
+    def within(self) -> set["Shape"]:
+        """This place and all those below it."""
+        found, waiting = set(), [self]
+        while waiting:
+            if (each := waiting.pop()) not in found:
+                found.add(each)
+                waiting += filter(None, [*each.members.values(), *each.places, each.items, each.values])
+        return found
+
+
+def shape_of_input(schema: Schema) -> Shape:
+    return _Builder(sending=False).shape(Any, [schema])
+
+
+def shape_of_result(annotation: Any) -> Shape:
+    adapter = result_adapter(annotation)
+    return (
+        _Builder(sending=True).shape(list[annotation], [adapter.core_schema]).at(0) if adapter else ANYTHING
+    )
+
+
+def result_adapter(annotation: Any) -> pydantic.TypeAdapter[Any] | None:
+    """For a list of results, since pydantic refuses a configuration for a model, which has its own."""
+    try:
+        config = pydantic.ConfigDict(arbitrary_types_allowed=True)
+        adapter = pydantic.TypeAdapter(list[annotation], config=config)
+        adapter.rebuild()
+    except (pydantic.PydanticUserError, NameError):  # A result is sent whether or not pydantic knows it.
+        return None
+    return adapter
+
+
+def sent_names(record: Any) -> dict[str, str | None]:
+    """What each field of a dataclass or a TypedDict is sent as, or None if it is excluded."""
+    adapter = result_adapter(record)
+    leaves = _Builder(sending=True).leaves
+    lists = leaves(adapter.core_schema) if adapter else ()
+    found = (_fields(leaf) for each in lists for leaf in leaves(each["items_schema"]))
+    return {name: _sent_name(name, field) for fields in found for name, field in fields.items()}
+
+
+def paths_of(name: str, field: Schema, config: Schema) -> list[Path]:
+    """Where a request may have a field's value. Plain names come first."""
+    alias = field.get("validation_alias") if config.get("validate_by_alias", True) else None
+    if alias is None:
+        return [[name]]
+    paths = [[alias]] if isinstance(alias, str) else alias if isinstance(alias[0], list) else [alias]
+    return sorted([*paths, [name]] if config.get("validate_by_name") else paths, key=len)
+
+
+def type_of(value: Any) -> str:
+    """The one of a shape's `types` that a value of JSON has."""
+    names = {type(None): "none", bool: "bool", int: "int", float: "float", list: "list", dict: "dict"}
+    return next((name for cls, name in names.items() if isinstance(value, cls)), "spelt")
+
+
+class _Builder:
+    def __init__(self, *, sending: bool) -> None:
+        self._sending = sending
+        self._definitions: dict[str, Schema] = {}
+        # A type may hold itself. The schemas are kept, so that no other takes their ids.
+        self._shapes: dict[Any, tuple[Shape, Sequence[Schema]]] = {}
+
+    def shape(self, annotation: Any, schemas: Sequence[Schema], in_model: bool = False) -> Shape:
+        key = repr(annotation), in_model, frozenset(map(id, schemas))
+        if key not in self._shapes:
+            leaves = [leaf for schema in schemas for leaf in self.leaves(schema)]
+            self._shapes[key] = (shape := Shape(annotation, leaves, in_model)), schemas
+            self._add_items(shape, [_items(leaf) for leaf in leaves if leaf["type"] in _SERIES])
+            self._add_members(shape, leaves)
+        return self._shapes[key][0]
+
+    def leaves(self, schema: Schema) -> Iterator[Schema]:
+        """The choices in a schema, without what is wrapped around them."""
+        self._definitions |= {each["ref"]: each for each in schema.get("definitions", ())}
+        inner: Any
+        match schema:
+            case {"serialization": {"return_schema": sent}} if self._sending:
+                inner = [sent]
+            case {"type": "definition-ref"}:
+                inner = [self._definitions[schema["schema_ref"]]]
+            case {"type": "nullable"}:
+                inner = [schema["schema"], {"type": "none"}]
+            case {"type": "union"}:
+                inner = [each[0] if isinstance(each, tuple) else each for each in schema["choices"]]
+            case {"type": "tagged-union"}:
+                inner = schema["choices"].values()
+            case {"type": "model" | "dataclass"}:  # Its fields are told what they belong to.
+                owner = {"cls": schema["cls"], "config": schema.get("config", {})}
+                yield from ({**owner, **leaf} for leaf in self.leaves(schema["schema"]))
+                return
+            case {"type": "function-plain"}:
+                inner = [schema.get("json_schema_input_schema", _ANY)]
+            case {"json_schema": one} | {"lax_schema": one} | {"steps": [one, *_]}:
+                inner = [one]
+            case {"schema": one} if schema["type"] != "json" or self._sending:
+                inner = [one]
+            case _:
+                yield schema
+                return
+        for each in inner:
+            yield from self.leaves(each)
+
+    def _add_items(self, shape: Shape, series: list[tuple[list[Schema], list[Schema]]]) -> None:
+        for index in range(max((len(places) for places, _ in series), default=0)):
+            schemas = [each for places, rest in series for each in places[index : index + 1] or rest]
+            shape.places.append(self.shape(_argument(shape.annotation, index), schemas, shape.in_model))
+        if schemas := [each for _, rest in series for each in rest]:
+            shape.items = self.shape(_argument(shape.annotation, -1), schemas, shape.in_model)
+
+    def _add_members(self, shape: Shape, leaves: list[Schema]) -> None:
+        held = [leaf.get("values_schema", _ANY) for leaf in leaves if leaf["type"] in _MAPPINGS]
+        if held:
+            shape.values = self.shape(_argument(shape.annotation, -1), held, shape.in_model)
+        schemas: dict[str, list[Schema]] = {}
+        owners: dict[str, tuple[Any, bool]] = {}
+        for leaf in (leaf for leaf in leaves if leaf["type"] in _RECORDS):
+            hints = _hints(leaf.get("cls"))
+            for name, field in self._fields_in(leaf).items():
+                paths = [[name]] if self._sending else paths_of(name, field, leaf.get("config", {}))
+                names = [str(path[0]) for path in paths]
+                shape.names.setdefault(names[0], names)
+                if field.get("required", True) and field["schema"]["type"] != "default":
+                    shape.required.append(names[0])
+                for first, (_, *rest) in zip(names, paths, strict=True):
+                    schemas.setdefault(first, [*held]).append(_nested(field["schema"], rest))
+                    hint = Any if rest else hints.get(field["name"], Any)
+                    owners[first] = hint, leaf["type"] == "model-fields"
+        for name, (annotation, in_model) in owners.items():
+            shape.members[name] = self.shape(annotation, schemas[name], in_model)
+
+    def _fields_in(self, record: Schema) -> dict[str, Schema]:
+        fields = _fields(record)
+        if not self._sending:
+            return fields
+        sent = {alias: field for name, field in fields.items() if (alias := _sent_name(name, field))}
+        for each in record.get("computed_fields", ()):
+            name = each["property_name"]
+            sent[each.get("alias", name)] = {"name": name, "schema": each["return_schema"]}
+        return sent
+
+
+def _choices(leaf: Schema) -> list[Any]:
+    found = leaf.get("expected") or leaf.get("members", ())
+    return [each.value if isinstance(each, enum.Enum) else each for each in found]
+
+
+def _items(series: Schema) -> tuple[list[Schema], list[Schema]]:
+    """The schemas of the items that have a place, and that of any further ones."""
+    if series["type"] == "named-tuple":
+        return [field["schema"] for field in series["fields"]], []
+    if series["type"] != "tuple":
+        return [], [series.get("items_schema", _ANY)]
+    count = series.get("variadic_item_index", len(series["items_schema"]))
+    return series["items_schema"][:count], series["items_schema"][count:]
+
+
+def _fields(record: Schema) -> dict[str, Schema]:
+    fields = record.get("fields", ())
+    if isinstance(fields, Mapping):
+        return {name: field | {"name": name} for name, field in fields.items()}
+    return {field["name"]: field for field in fields}
+
+
+def _sent_name(name: str, field: Schema) -> str | None:
+    return None if field.get("serialization_exclude") else field.get("serialization_alias", name)
+
+
+def _nested(schema: Schema, path: Path) -> Schema:
+    """The schema of a value that has this one at the end of the path."""
+    for part in reversed(path):
+        if isinstance(part, int):
+            schema = {"type": "list", "items_schema": schema}
+        else:
+            schema = {"type": "typed-dict", "fields": {part: {"schema": schema}}}
+    return schema
+
+
+def _hints(record: Any) -> dict[str, Any]:
+    """A core schema does not keep an array's dtype, so the annotations are followed beside it."""
+    if fields := getattr(record, "__pydantic_fields__", None):
+        return {name: field.annotation for name, field in fields.items()}
+    return hints_of(record) if record and fields is None else {}
+
+
+def _argument(container: Any, index: int) -> Any:
+    arguments = [each for each in get_args(bare(container)) if each is not Ellipsis]
+    return arguments[index] if len(choices_of(container)) == 1 and max(index, 0) < len(arguments) else Any
+
+
+ANYTHING = Shape(Any, [_ANY])
