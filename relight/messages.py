@@ -61,8 +61,8 @@ class Request:
     # `reserve(numbers=0, size=0)` announces that the reply will hold this many more float32 numbers and
     # other bytes. It raises a 400 if the reply could then pass `max_response_size`, before work is wasted.
     reserve: Callable[..., None] = field(default=lambda numbers=0, size=0: None, repr=False)
-    # What a hub model's `prepare` has counted in the request's earlier instances.
-    _totals: dict[str, float] = field(default_factory=dict, init=False, repr=False, compare=False)
+    # What a hub model has counted in the request's earlier instances.
+    _totals: dict[str, float] = field(default_factory=dict, repr=False, compare=False)
 
     @property
     def disconnected(self) -> bool:

@@ -4,7 +4,7 @@ import asyncio
 import inspect
 import sys
 from collections.abc import AsyncIterator, Awaitable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import repeat
 from typing import Any
@@ -48,6 +48,7 @@ class Pending:
     stream_type: str | None = None  # The Content-Type of the stream so far, once the handler has begun one.
     reserved_bytes: int = _FRAMING_BYTES
     kept_bytes: int = 0
+    totals: dict[str, float] = field(default_factory=dict)  # The calls for all of its instances share them.
 
     @property
     def is_bare(self) -> bool:
@@ -70,6 +71,7 @@ class Pending:
             has_left=lambda: channel is not None and self.position in channel.departed(),
             report_progress=partial(channel.send, {}) if channel else bool,
             reserve=self._reserve,
+            _totals=self.totals,
         )
 
     def reply(self) -> Reply:

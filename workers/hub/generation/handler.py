@@ -11,7 +11,7 @@ import transformers
 
 from relight import Request
 from workers.description import Facts
-from workers.hub.forms import GenerateForm, listed
+from workers.hub.forms import MAX_TEXT_CHARS, GenerateForm, listed
 from workers.hub.generating import end_tokens, report_finish
 from workers.hub.generation import EVENTS
 from workers.hub.generation.batches import Batches
@@ -21,7 +21,7 @@ from workers.hub.generation.sampling import Prompt, Sampling
 from workers.hub.generation.text import NewText
 from workers.hub.kernels import flash_attentions
 from workers.hub.loader import Loader, token_limit
-from workers.hub.task import HubHandler, refusal
+from workers.hub.task import HubHandler, add_up, refusal
 from workers.hub.text.lengths import counter, shorten
 from workers.logs import log
 
@@ -54,7 +54,7 @@ class TextGeneration(HubHandler):
         return Facts(example=self._example(), max_input_tokens=self._max_tokens - 1, dtype=dtype)
 
     async def predict(self, form: GenerateForm, request: Request) -> str | AsyncGenerator[Any, None]:
-        prompt = await self._prompt(form)
+        prompt = await self._prompt(form, request)
         follows = [] if self._has_encoder or form.messages else prompt.tokens
         text = NewText(self._tokenizer, follows, [*(form.stop or ()), *self._own_stops])
         completion = Completion(prompt, text, abandoned=request.has_left)
@@ -62,9 +62,12 @@ class TextGeneration(HubHandler):
         pieces = self._generate(completion, request, stream=form.stream, as_events=as_events)
         return pieces if form.stream or as_events else "".join([piece async for piece in pieces])
 
-    async def _prompt(self, form: GenerateForm) -> Prompt:
+    async def _prompt(self, form: GenerateForm, request: Request) -> Prompt:
         """The tokens that the model continues. Raises a refusal if they are past its limits."""
-        chars = len(form.prompt or "") + sum(len(each.content) for each in form.messages or ())
+        messages = form.messages or ()
+        chars = len(form.prompt or "") + sum(len(each.role) + len(each.content) for each in messages)
+        if add_up(request, "characters", chars) > max(chars, MAX_TEXT_CHARS):  # Instances may share a prompt.
+            raise refusal(f"A request's instances may have at most {MAX_TEXT_CHARS} characters in all")
         if chars > _INLINE_CHARS:
             async with self._tokenizing:
                 tokens = await asyncio.to_thread(self._tokenize, form)

@@ -14,7 +14,7 @@ from workers.hub import FinishReason
 from workers.hub.forms import Decoding, SummaryForm, TranslationForm, like, listed
 from workers.hub.generating import end_tokens, finish_of, may_share_a_batch, padded, report_finish
 from workers.hub.loader import Loader
-from workers.hub.task import HubHandler, in_groups, refusal
+from workers.hub.task import HubHandler, add_up, in_groups, refusal
 from workers.hub.text.encoders import Tokens, fit_texts
 
 MAX_REWRITES = 64  # Each is a whole generation.
@@ -53,8 +53,8 @@ class _Rewriter(HubHandler):
         self._most_new_tokens = min(loader.options.max_new_tokens, positions - 1 if positions else 2**31)
         return Facts(max_input_tokens=self._tokenizer.model_max_length)
 
-    def _tokenize(self, form: SummaryForm, preset: dict[str, Any]) -> _Rewrite:
-        if len(listed(form.inputs)) > MAX_REWRITES:
+    def _tokenize(self, form: SummaryForm, request: Request, preset: dict[str, Any]) -> _Rewrite:
+        if add_up(request, "texts", len(listed(form.inputs))) > MAX_REWRITES:
             raise refusal(f"inputs: at most {MAX_REWRITES} texts for this task")
         if (form.max_new_tokens or 0) > self._most_new_tokens:
             raise refusal(f"max_new_tokens can be at most {self._most_new_tokens} for this model")
@@ -106,8 +106,8 @@ class _Rewriter(HubHandler):
 
 
 class Summarization(_Rewriter):
-    def prepare(self, form: SummaryForm) -> _Rewrite:
-        return self._tokenize(form, self._presets.get("summarization", {}))
+    def prepare(self, form: SummaryForm, request: Request) -> _Rewrite:
+        return self._tokenize(form, request, self._presets.get("summarization", {}))
 
     def predict(self, batch: list[_Rewrite], requests: list[Request]) -> list[Summary | list[Summary]]:
         return self._rewrite(batch, requests, "summary_text")
@@ -124,8 +124,8 @@ class Translation(_Rewriter):
             self._pairs = {(next(pair), next(pair)): {}}
         return facts
 
-    def prepare(self, form: TranslationForm) -> _Rewrite:
-        return self._tokenize(form, self._preset(form))
+    def prepare(self, form: TranslationForm, request: Request) -> _Rewrite:
+        return self._tokenize(form, request, self._preset(form))
 
     def predict(self, batch: list[_Rewrite], requests: list[Request]) -> list[Translated | list[Translated]]:
         return self._rewrite(batch, requests, "translation_text")

@@ -140,6 +140,22 @@ def test_a_summary_reads_only_as_much_of_a_text_as_the_model_takes(tmp_path):
         served(asked)
     expected = words(filter(None, generated(model, start)))
     assert [each["summary_text"] for each in served(asked | {"truncate": True})] == [expected] * 6
+    with pytest.raises(ValueError, match="at most 64 texts"):
+        tiny.Served(tmp_path, "summarization", envelope="json")({"instances": [{"inputs": ["w1"] * 33}] * 2})
+
+
+def test_the_limit_on_characters_counts_a_prompt_in_every_instance_that_shares_it(tmp_path):
+    model, shared = model_of(), {"prompt": words(PROMPT).ljust(250_000)}
+    with Client(save(tmp_path, model)) as client:
+        fits, too_many = (
+            client.post(
+                f"/v1/models/{client.name}:predict",
+                json={"instances": [{"max_new_tokens": 8}] * count, "parameters": shared},
+            )
+            for count in (4, 5)
+        )
+    assert [text.strip() for text in fits.json()["predictions"]] == [words(generated(model))] * 4
+    assert (too_many.status_code, "1000000 characters in all" in too_many.text) == (400, True)
 
 
 def test_a_model_with_longrope_answers_long_prompts_or_keeps_the_engine_for_short_ones(tmp_path, caplog):
