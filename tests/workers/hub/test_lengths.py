@@ -9,7 +9,7 @@ from relight import HTTPError
 
 pytestmark = pytest.mark.slow
 
-LIMIT = 64  # Three special tokens leave a pair an odd number.
+LIMIT = 64
 PROSE = "The keeper, Ada O'Neill, lit 12 lamps at 6:45 (naïvely!)\n\nThen  she slept; unbelievable."
 
 
@@ -70,8 +70,8 @@ def test_a_text_is_cut_to_the_librarys_tokens(tokenizer, side):
 
 
 @pytest.mark.parametrize("side", ["left", "right"])
-@pytest.mark.parametrize("limit", [LIMIT, LIMIT + 1])
-def test_a_pair_is_cut_to_the_librarys_tokens(tokenizer, side, limit):
+def test_a_pair_is_cut_to_the_librarys_tokens(tokenizer, side):
+    limit = 61 + tokenizer.num_special_tokens_to_add(pair=True)  # The longer text gets the odd token.
     tokenizer.truncation_side = side
     long = words(900)
     pairs = [(long, long), (long + " a", long), (long, long + " a"), (long[:4000] + " " * 3000, long)]
@@ -137,3 +137,17 @@ def test_windows_are_the_librarys(tokenizer, question, stride):
     windows, tokens = frame.windows(texts, LIMIT, stride)
     assert [window.owner for window in windows] == expected.pop("overflow_to_sample_mapping")
     assert {name: [row[name].tolist() for row in tokens.texts] for name in tokens.texts[0]} == dict(expected)
+
+
+def test_an_answer_is_extended_to_the_librarys_words(tokenizer):
+    tokenizer.truncation_side = "right"
+    pair = "Who?", words(1200)
+    settings = {"max_length": LIMIT, "stride": 10, "return_overflowing_tokens": True}
+    encodings = tokenizer([pair], truncation="only_second", **settings).encodings
+    windows, _ = (
+        import_module("workers.hub.text.windows").Frame(tokenizer, pair[0]).windows([pair[1]], LIMIT, 10)
+    )
+    for window, encoding in zip(windows, encodings, strict=True):
+        own = [word for word, side in zip(encoding.word_ids, encoding.sequence_ids, strict=True) if side == 1]
+        expected = [encoding.word_to_chars(word, sequence_index=1) for word in own]
+        assert import_module("workers.hub.text.questions")._spans(window, whole_words=True) == expected

@@ -55,9 +55,7 @@ class Tokens(NamedTuple):
         """Refuse a request whose instances are too much together. They may all share one long text."""
         rows, tokens = add_up(request, "rows", len(self.texts)), add_up(request, "tokens", self.total)
         if rows > MAX_TEXTS:
-            raise refusal(
-                f"A request's instances may have at most {MAX_TEXTS} texts, pairs or windows in all"
-            )
+            raise refusal(f"A request may have at most {MAX_TEXTS} texts, pairs or windows in all")
         if rows > len(self.texts) and tokens > MAX_REPEATED_TOKENS:
             raise refusal(f"A request's instances may have at most {MAX_REPEATED_TOKENS} tokens in all")
         return self

@@ -25,12 +25,6 @@ def counter(tokenizer: Any) -> Count:
     return lambda text: len(tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
 
 
-def count_all(count: Count, text: str) -> int:
-    """The tokens in a text of any length."""
-    totals = dict(_totals(count, text, "right", PIECE_CHARS))
-    return totals[len(text)]
-
-
 def shorten(count: Count, text: str, limit: int, side: str = "right", step: int = PIECE_CHARS) -> str:
     """The text, or a part that has over `limit` tokens and is truncated to the same ones as the text.
 
@@ -64,22 +58,27 @@ def _shorten_pair(count: Count, pair: Pair, limit: int, side: str, prompt: str) 
     first, second = pair
     if _is_short(first, limit) and _is_short(second, limit):
         return pair
-    if count_all(count, min(pair, key=len)) <= limit // 4:  # That text is kept whole.
+    if _count_all(count, min(pair, key=len)) <= limit // 4:  # That text is kept whole.
         # The first is cut closely, since it may be tokenized again for thousands of pairs.
         return shorten(count, first, limit, side, STEP_CHARS), shorten(count, second, limit, side)
     # The tokenizer pairs each cut-off part of one text with each of the other's, so little may be left over.
     # And the longer text must stay the longer, since it gets the odd token.
     ahead = count(prompt) if prompt else 0
-    is_falling = ahead + count_all(count, first) > count_all(count, second)
-    shorter, longer = (second, first) if is_falling else pair
+    first_is_longer = ahead + _count_all(count, first) > _count_all(count, second)
+    shorter, longer = (second, first) if first_is_longer else pair
     shorter = shorten(count, shorter, limit, side, STEP_CHARS)
-    longer = shorten(count, longer, max(limit, ahead + count_all(count, shorter)), side, STEP_CHARS)
-    return (longer, shorter) if is_falling else (shorter, longer)
+    longer = shorten(count, longer, max(limit, ahead + _count_all(count, shorter)), side, STEP_CHARS)
+    return (longer, shorter) if first_is_longer else (shorter, longer)
 
 
 def _is_short(text: str, limit: int) -> bool:
     """Whether counting would save nothing, since a token is rarely less than a byte."""
     return len(text) <= limit and len(text.encode()) <= limit
+
+
+def _count_all(count: Count, text: str) -> int:
+    *_, (_, tokens) = _totals(count, text, "right", PIECE_CHARS)
+    return tokens
 
 
 def _totals(count: Count, text: str, side: str, step: int) -> Iterator[tuple[int, int]]:
