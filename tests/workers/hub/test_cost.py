@@ -1,4 +1,4 @@
-"""Texts made to be costly, at their usual size and ten times it, sent to a server whose memory is capped."""
+"""Inputs made to be costly, at their usual size and ten times it, sent to a server whose memory is capped."""
 
 import json
 from pathlib import Path
@@ -8,6 +8,7 @@ import pytest
 
 from tests.app.http.test_memory import peak_bytes
 from tests.support.server import Server
+from tests.workers.handling.native.test_pictures import text
 from tests.workers.hub import tiny
 from tests.workers.hub.test_cuts import ENTAILMENT
 
@@ -68,6 +69,7 @@ SIZES = [100_000, 1_000_000]
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
+    import transformers
     from sentence_transformers import SentenceTransformer
     from sentence_transformers.sentence_transformer import modules
 
@@ -90,7 +92,11 @@ def server(tmp_path_factory):
         model("zero", "zero-shot-classification", classifier, **ENTAILMENT),
         model("ask", "question-answering", "BertForQuestionAnswering"),
         model("tag", "token-classification", "BertForTokenClassification", **NAMES),
+        {"name": "see", "task": "image-classification", "url": str(folder / "see")},
     ]
+    sizes = transformers.ViTConfig(**tiny.SIZES, image_size=512, patch_size=128)
+    transformers.ViTForImageClassification(sizes).save_pretrained(folder / "see")
+    transformers.ViTImageProcessor(size={"height": 512, "width": 512}).save_pretrained(folder / "see")
     tiny.change_json(folder / "wide/tokenizer_config.json", model_max_length=2048)
     with Server({"models": [each | {"isolation": "thread"} for each in models]}) as server:
         for each in models:
@@ -141,3 +147,15 @@ def test_limits_count_all_of_a_requests_instances(server, model, instances, shar
     path = f"/v1/models/{model}:predict"
     response = server.client.post(path, json={"instances": instances, "parameters": shared}, timeout=120)
     assert (response.status_code, message in response.text) == (400, True), response.text
+
+
+@pytest.mark.parametrize(
+    ("count", "side", "message"), [(2, 7000, "pixels in all"), (2000, 1, "bytes as the model's inputs")]
+)
+def test_the_limit_on_pixels_counts_all_instances_as_sent_and_as_resized(server, count, side, message):
+    def post(count, side):
+        return server.client.post("/v1/models/see:predict", json={"instances": [text(side)] * count})
+
+    assert len(post(20, 8).json()["predictions"]) == 20
+    response = post(count, side)
+    assert response.is_client_error and message in response.text, response.text
