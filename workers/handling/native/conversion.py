@@ -46,23 +46,23 @@ class Converter:
         """The value of the fields that share a name."""
         field = fields[-1]
         if shape.takes_lists and (len(fields) > 1 or shape.at(0).kind in FILES):
-            return [at(n, self.from_fields, shape.at(n), [each]) for n, each in enumerate(fields)]
+            return self._items(shape, fields)
         if len(fields) > 1 and (field.filename or len(set(fields)) > 1):  # The same text twice loses nothing.
             raise Misfit(f"Input should be sent once, not {len(fields)} times")
         return field if shape.kind in FILES else self._from_field(shape, field)
 
     def from_elements(self, shape: Shape, array: Any) -> Any:
         """The value of a BYTES tensor. Its sizes give the nesting, so a list's text is taken as it is."""
-        if array.size == 1 and not (array.ndim and shape.kind is Kind.LIST and _ends_in_text(shape)):
-            # One element may also be a whole list, in JSON.
-            value = self.from_fields(shape, [Field("", array.item())])
-            if array.ndim < 2 or not shape.at(0).takes_lists:
-                return value
-        if not array.ndim or not shape.at(0).takes_lists:
-            return [
-                at(n, self.from_fields, shape.at(n), [Field("", each)]) for n, each in enumerate(array.flat)
-            ]
-        return [at(n, self.from_elements, shape.at(n), array[n, ...]) for n in range(len(array))]
+        item = shape.at(0)
+        if item.takes_lists and (array.ndim > 1 or array.size != 1):
+            return [at(n, self.from_elements, shape.at(n), array[n, ...]) for n in range(len(array))]
+        holds_texts = shape.kind is Kind.LIST and item.takes_text and item.kind is not Kind.OTHER
+        if array.size == 1 and not (array.ndim and holds_texts):
+            return self.from_fields(shape, [Field("", array.item())])  # It may be a whole list, in JSON.
+        return self._items(shape, (Field("", each) for each in array.flat))
+
+    def _items(self, shape: Shape, fields: Iterable[Field]) -> list[Any]:
+        return [at(n, self.from_fields, shape.at(n), [each]) for n, each in enumerate(fields)]
 
     def _from_field(self, shape: Shape, field: Field) -> Any:
         kind, types = shape.kind, shape.types
@@ -81,21 +81,24 @@ class Converter:
             if kind is Kind.OTHER:
                 return field.data
             raise
-        if (shape.takes_text and not (kind is Kind.LIST and shape.takes_lists)) or text in shape.choices:
+        if shape.takes_text and not (kind is Kind.LIST and shape.takes_lists):
             return text
-        if (value := self._scalar(shape, text := text.strip())) is not _NO_SCALAR:
+        text = text if text in shape.choices else text.strip()
+        if (value := self._scalar(shape, text)) is not _NO_SCALAR:
             return value
         if shape.takes_lists and not types & {"spelt", "decimal", "timedelta"}:
-            return [at(0, self.from_fields, shape.at(0), [field])]
+            return self._items(shape, [field])
         return text
 
     def _scalar(self, shape: Shape, text: str) -> Any:
         """The choice, number, boolean or null that the text spells, if the place takes it."""
         types = shape.types
         if text in shape.choices:
-            return text
+            return shape.choices[text]
         if text == "null" and "none" in types and not (shape.takes_lists and shape.at(0).takes_text):
             return None
+        if shape.has_own_reader and not (shape.is_union or shape.choices):
+            return _NO_SCALAR  # The handler's validator may read "10" in a way of its own.
         if (number := _NUMBER.fullmatch(text)) and (types & _NUMERIC or ("int" in types and not number[1])):
             return values.read_json(text.encode(), self.loads)
         for name, cls in _LOOSELY_SPELT.items():
@@ -129,16 +132,14 @@ class Converter:
             raise Misfit(str(error)) from None
 
     def _convert(self, shape: Shape, value: Any, read_file: Callable[[Shape, Any], Any]) -> Any:
-        if value is None or not (self.takes_decimals or shape.has_files):
-            return value
         if shape.kind in FILES:
-            return read_file(shape, value)
-        if isinstance(value, dict):
-            return {
-                key: at(key, self._convert, shape.at(key), each, read_file) for key, each in value.items()
-            }
-        if isinstance(value, list):
-            return [at(n, self._convert, shape.at(n), each, read_file) for n, each in enumerate(value)]
+            return None if value is None else read_file(shape, value)
+        if isinstance(value, dict | list):
+            copy = value.copy()
+            for key, each in value.items() if isinstance(value, dict) else enumerate(value):
+                if (place := shape.at(key)).has_files or self.takes_decimals:
+                    copy[key] = at(key, self._convert, place, each, read_file)
+            return copy
         if type(value) is codec.Numeral:
             return _decimal(value.text) if "decimal" in shape.types else float(value)
         if isinstance(value, str) and "decimal" in shape.types and shape.types & {"int", "float"}:
@@ -146,9 +147,7 @@ class Converter:
         return value
 
     def _read_file(self, shape: Shape, value: Any) -> Any:
-        if (
-            shape.kind is Kind.BYTES and shape.in_model
-        ):  # A pydantic model has its own rule for bytes in JSON.
+        if shape.kind is Kind.BYTES and shape.in_model:  # A model has its own rule for bytes in JSON.
             return value.data if isinstance(value, Field) else value
         return values.read_file(shape.kind, shape.annotation, value, self._upright)
 
@@ -167,10 +166,6 @@ def is_left_blank(shape: Shape, *, in_form: bool, required: bool, alone: bool) -
         return True
     # A form has no null, so there a blank stands for one.
     return in_form and not required and ("none" in shape.types or item.is_constrained)
-
-
-def _ends_in_text(series: Shape) -> bool:
-    return series.at(0).takes_text and series.at(0).kind is not Kind.OTHER
 
 
 def _contents(files: Iterable[Any]) -> Iterable[bytes]:

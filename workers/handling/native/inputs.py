@@ -43,19 +43,8 @@ _UNKNOWN = ("extra_forbidden", "unexpected_keyword_argument")  # Pydantic's erro
 _TASK_INPUTS = ("inputs", "prompt", "messages")  # What the routes for tasks call the main input.
 # JSON has no such values. In strict mode pydantic makes them from JSON's text, but not from parsed JSON.
 _NOT_IN_JSON = (
-    *(
-        "date",
-        "time",
-        "datetime",
-        "timedelta",
-        "uuid",
-        "decimal",
-        "complex",
-        "enum",
-        "bytes",
-        "lax-or-strict",
-    ),
-    *("tuple", "named-tuple", "set", "frozenset", "deque", "dataclass"),
+    *("date", "time", "datetime", "timedelta", "uuid", "decimal", "complex", "enum", "bytes"),
+    *("tuple", "named-tuple", "set", "frozenset", "deque", "dataclass", "lax-or-strict"),
 )
 
 
@@ -88,9 +77,8 @@ class Inputs:
         self.named = self._all.members | record.members  # What a client can name.
         self._spellings = self._all.names | record.names
         self._other = (first.values if self.count == 1 else None) or ANYTHING  # A form may fill a dict.
-        self._required = {
-            name for each in self._all.required + record.required for name in self._spellings[each]
-        }
+        required = self._all.required + record.required
+        self._required = {spelling for name in required for spelling in self._spellings[name]}
         # The model's main input. Pydantic lists inherited fields first, and those are usually options.
         usual = [name for name in _TASK_INPUTS if name in record.members]
         self.leading = next(iter([*record.required, *usual, *record.names]), self.first)
@@ -180,9 +168,8 @@ class Inputs:
         if not self.is_whole:
             takes_objects = self._spread or self._kind(self.first) is Kind.OTHER
             return None if takes_objects else self._validator.validate_json
-        validate = Validator(
-            pydantic.TypeAdapter(first.annotation).core_schema, forbid_unknown=True
-        ).validate_json
+        schema = pydantic.TypeAdapter(first.annotation).core_schema
+        validate = Validator(schema, forbid_unknown=True).validate_json
         return validate if self._batches else lambda data: {first.name: validate(data)}
 
     # Finding the values.
@@ -197,12 +184,9 @@ class Inputs:
         in_form, filled = _is_form(headers), {field.name for field in fields if field.data or field.filename}
 
         def is_unused(name: str) -> bool:
-            if name == "body" and name not in self.named:
-                return True
-            shape = self.named.get(name, self._other)
-            return is_left_blank(
-                shape, in_form=in_form, required=name in self._required, alone=name not in filled
-            )
+            shape, required = self.named.get(name, self._other), name in self._required
+            is_blank = is_left_blank(shape, in_form=in_form, required=required, alone=name not in filled)
+            return is_blank or (name == "body" and name not in self.named)
 
         return [field for field in fields if field.data or field.filename or not is_unused(field.name)]
 

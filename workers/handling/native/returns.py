@@ -145,12 +145,13 @@ def _as_record(
         raise _misfit(value, cls.__name__)
     record = {}
     for name, narrow in members.items():
-        if (found := _field(value, name)) is _MISSING:
+        key = sent.get(name, name)
+        if (found := _field(value, name)) is _MISSING and (found := _field(value, key)) is _MISSING:
             if name not in defaults:
                 raise _misfit(value, cls.__name__, f"{name}: missing")
             found = defaults[name]()
         if found is not _MISSING:
-            record[sent.get(name, name)] = narrow(found) if narrow else found
+            record[key] = narrow(found) if narrow else found
     return record
 
 

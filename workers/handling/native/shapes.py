@@ -32,12 +32,17 @@ class Shape:
     """One place, with the members of a union merged. What a type does not describe takes anything."""
 
     def __init__(self, annotation: Any, leaves: Sequence[Schema], in_model: bool = False) -> None:
-        self.annotation = annotation
+        self.annotation = bare(annotation)
         self.in_model = in_model  # Whether the nearest record around it is a pydantic model.
-        self.choices = [choice for leaf in leaves for choice in _choices(leaf)]  # Of enums and literals.
+        choices = [choice for leaf in leaves for choice in _choices(leaf)]  # Of enums and literals.
+        self.choices = {str(each): each for each in sorted(choices, key=lambda each: isinstance(each, str))}
         # Those of `_TYPES`, or "spelt" for any other that JSON writes as a string, such as a date.
         self.types = {_TYPES.get(leaf["type"], "spelt") for leaf in leaves if not _choices(leaf)}
-        self.types |= {type_of(choice) for choice in self.choices if not isinstance(choice, str)}
+        self.types |= {type_of(each) for each in choices if not isinstance(each, str)}
+        self.takes_lists = "list" in self.types
+        # Whether any text is a value as it stands, and never the spelling of another.
+        self.takes_text = bool(self.types & {"str", "bytes", "json", "any"})
+        self.has_own_reader = any(leaf.get("has_own_reader") for leaf in leaves)  # A validator runs first.
         self.is_union = sum(leaf["type"] != "none" for leaf in leaves) > 1
         self.is_constrained = any(leaf.get("min_length") or leaf.get("pattern") for leaf in leaves)
         self.kind = kind_of(annotation)
@@ -58,15 +63,6 @@ class Shape:
     @cached_property
     def has_files(self) -> bool:
         return any(each.kind in FILES for each in self.within())
-
-    @cached_property
-    def takes_lists(self) -> bool:
-        return "list" in self.types or ("any" in self.types and self.kind in (Kind.LIST, Kind.TEXTS))
-
-    @cached_property
-    def takes_text(self) -> bool:
-        """Whether any text is a value of it as it stands, and never the spelling of another."""
-        return bool(self.types & {"str", "bytes", "json", "any"})
 
     def within(self) -> set["Shape"]:
         """This place and all those below it."""
@@ -159,8 +155,11 @@ class _Builder:
                 owner = {"cls": schema["cls"], "config": schema.get("config", {})}
                 yield from ({**owner, **leaf} for leaf in self.leaves(schema["schema"]))
                 return
-            case {"type": "function-plain"}:
-                inner = [schema.get("json_schema_input_schema", _ANY)]
+            case {"type": "function-before" | "function-wrap" | "function-plain"}:
+                yield from ({"has_own_reader": True, **leaf} for leaf in self.leaves(_validated_by(schema)))
+                return
+            case {"type": "any", "serialization": {"schema": one}}:  # Its validation is skipped.
+                inner = [one]
             case {"json_schema": one} | {"lax_schema": one} | {"steps": [one, *_]}:
                 inner = [one]
             case {"schema": one} if schema["type"] != "json" or self._sending:
@@ -210,6 +209,14 @@ class _Builder:
         return sent
 
 
+def _validated_by(function: Schema) -> Schema:
+    """What a validator takes. Of a plain one's annotation, only its serializer keeps the schema."""
+    declared = function.get("json_schema_input_schema", _ANY)
+    plain = function.get("serialization", {}).get("schema", _ANY) if declared["type"] == "any" else declared
+    found: Schema = function.get("schema", plain)
+    return found
+
+
 def _choices(leaf: Schema) -> list[Any]:
     found = leaf.get("expected") or leaf.get("members", ())
     return [each.value if isinstance(each, enum.Enum) else each for each in found]
@@ -254,7 +261,7 @@ def _hints(record: Any) -> dict[str, Any]:
 
 
 def _argument(container: Any, index: int) -> Any:
-    arguments = [each for each in get_args(bare(container)) if each is not Ellipsis]
+    arguments = [each for each in get_args(container) if each is not Ellipsis]
     return arguments[index] if len(choices_of(container)) == 1 and max(index, 0) < len(arguments) else Any
 
 

@@ -121,7 +121,7 @@ class TypedReader(Reader):
     def _gather(self, given: dict[str, Any], parameters: Arguments, beside: list[Field]) -> Arguments:
         inputs, fields, named = self._inputs, list(beside), dict(parameters)
         for name, array in given.items():
-            if (shape := inputs.named.get(name)) is None:
+            if (shape := inputs.named.get(name)) is None or _is_whole_request(name, array):
                 fields += [Field(name, element) for element in array.flat]
             elif array.dtype == object:
                 named[name] = inputs.refusing(values.at, name, inputs.converter.from_elements, shape, array)
@@ -164,6 +164,12 @@ def _row(given: dict[str, Any], index: int, count: int, by_rows: bool) -> dict[s
     return {name: array if array.size == 1 else array[index, ...] for name, array in given.items()}
 
 
+def _is_whole_request(name: str, array: Any) -> bool:
+    """Whether a tensor that is named like an input is rather JSON with all of them, as a form's may be."""
+    is_one_text = array.dtype == object and array.size == 1
+    return name in PAYLOAD_NAMES and is_one_text and name in (values.collection_in(array.item()) or ())
+
+
 def _takes_many(shape: Shape, array: Any) -> bool:
     return shape.kind in _MANY or (shape.kind is Kind.OTHER and array.dtype != object)
 
@@ -179,7 +185,7 @@ def _port(name: str, shape: Shape) -> Port:
         dtype = values.dtype_of(array.annotation)
         return Port(name, "FP32" if dtype is None else arrays.datatype_of(dtype), [*sizes, -1])
     types = {kind for each in level for kind in each.types} - {"none"}
-    has_texts = any(isinstance(choice, str) for each in level for choice in each.choices)
+    has_texts = any(isinstance(choice, str) for each in level for choice in each.choices.values())
     datatype = "BYTES" if has_texts else _DATATYPES.get(tuple(sorted(types)), "BYTES")
     is_unknown = types == {"any"} and all(each.annotation is Any for each in level)
     return Port(name, "" if is_unknown else datatype, sizes or [1])

@@ -10,7 +10,7 @@ from relight import HTTPError, Upload
 from ts._decoding import to_text
 from workers.formats import codec
 from workers.formats.oip import MAX_EMPTY_SIZE
-from workers.handling.native.annotations import Kind, bare, class_names
+from workers.handling.native.annotations import Kind, class_names
 from workers.messages import Field
 
 MAX_PROBLEMS = 10  # In one 422. The rest are counted.
@@ -93,7 +93,6 @@ def read_text(data: bytes) -> str:
 
 def read_file(kind: Kind, annotation: Any, value: Any, upright: bool) -> Any:
     """The object that an annotation asks for, from a `Field` or from JSON."""
-    annotation = bare(annotation)
     if kind is Kind.ARRAY:
         return _as_annotated(annotation, value)
     file = file_in(value)
@@ -169,7 +168,7 @@ def dtype_of(annotation: Any) -> Any:
     """The dtype that `NDArray[np.float32]` names, or None."""
     import numpy as np
 
-    scalars = [scalar for dtype in get_args(bare(annotation))[1:] for scalar in get_args(dtype)]
+    scalars = [scalar for dtype in get_args(annotation)[1:] for scalar in get_args(dtype)]
     return np.dtype(scalars[0]) if scalars and scalars[0] in np.sctypeDict.values() else None
 
 

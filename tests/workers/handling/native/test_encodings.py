@@ -17,7 +17,7 @@ from pydantic import BaseModel, TypeAdapter
 from tritonclient.utils import triton_to_np_dtype
 
 from tests.app.api.grpc.support import GrpcServer
-from tests.workers.handling.native.samples import SAMPLES, shown
+from tests.workers.handling.native.samples import SAMPLES, SCALARS, shown
 from tests.workers.handling.native.support import sent
 from workers.messages import Reply
 
@@ -250,10 +250,17 @@ def server():
         yield running
 
 
-@pytest.mark.parametrize("sample", SAMPLES)
+# Every scalar and a third of the collections are tried in each run, and the rest among the slow tests.
+@pytest.mark.parametrize(
+    "sample",
+    [
+        pytest.param(name, marks=[] if name in SCALARS or index % 3 == 0 else pytest.mark.slow)
+        for index, name in enumerate(SAMPLES)
+    ],
+)
 def test_a_value_means_the_same_in_every_encoding(load, sample):
     handler = Handler(sample)
-    handler.check(Serverless(load(handler.source)), OVER_HTTP, count=4)
+    handler.check(Serverless(load(handler.source)), OVER_HTTP, count=6)
 
 
 @pytest.mark.parametrize("sample", ["decimal", "set of level", "pair of datetime", "list of str", "price"])

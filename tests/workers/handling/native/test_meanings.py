@@ -15,6 +15,7 @@ from starlette.testclient import TestClient
 
 from tests.workers.handling.native.support import request, sent, tensors, unknown
 from workers.formats import oip
+from workers.handling.native.calls import fields_of
 from workers.messages import Field, Request
 
 IMPORTS = """
@@ -305,6 +306,8 @@ def test_a_decimal_in_a_tensor_or_beside_it_has_the_digits_that_it_carries(load)
         ("Literal['all'] | set[str]", ["all"], "all"),
         ("Literal['all'] | set[str]", ["5"], {"5"}),
         ("tuple[int, str]", ["5", "5"], (5, "5")),
+        ("Annotated[int, BeforeValidator(lambda text: int(text, 16))]", ["10"], 16),
+        ("Annotated[list[int], PlainValidator(sorted)]", ["6", "5"], [5, 6]),
         ("Json[list[int]]", ["[5]"], [5]),
         ("dict[str, StrictInt]", ['{"a": 5}'], {"a": 5}),
         ("Annotated[SecretStr, AfterValidator(SecretStr.get_secret_value)]", ["[5]"], "[5]"),
@@ -342,3 +345,12 @@ def predict(n: int) -> Out: return Out()""")
     (answer,) = worker.answers(tensors(n=("INT8", [1], [1])))
     assert outputs(answer) == {"price": [0.5], "wait": [2], "ragged": ['["a"]', "[]"], "twice": ["1.0"]}
     assert [port["name"] for port in worker.entry.describe().tensors["outputs"]] == list(outputs(answer))
+
+
+def test_a_call_from_another_model_means_the_same_beside_a_body(load):
+    worker = load(
+        "def predict(text: str, day: date, price: Decimal, note: str | None = 'a'): return repr(locals())"
+    )
+    inputs = {"day": date(2030, 1, 31), "price": Decimal("1.10"), "note": None}
+    (reply,) = worker.replies(Request("id", fields_of("a", inputs)))
+    assert reply.body.decode() == repr({"text": "a"} | inputs)
