@@ -26,7 +26,7 @@ _HANDLERS: dict[TaskName, str] = {
     "question-answering": "text.questions:QuestionAnswering",
     "summarization": "text.rewrite:Summarization",
     "translation": "text.rewrite:Translation",
-    "automatic-speech-recognition": "speech:SpeechRecognition",
+    "automatic-speech-recognition": "speech.handler:SpeechRecognition",
     "image-classification": "vision:ImageClassification",
     "object-detection": "vision:ObjectDetection",
     "image-feature-extraction": "vision:ImageFeatures",

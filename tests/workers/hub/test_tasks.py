@@ -17,7 +17,7 @@ from huggingface_hub import InferenceClient
 from PIL import ExifTags, Image
 
 from tests.app.cli.commands import Serve, relight
-from tests.workers.hub.sounds import recording, speech
+from tests.workers.hub.sounds import recording, samples_of, speech
 from tests.workers.hub.tiny import Served
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
@@ -221,14 +221,13 @@ def test_speech_in_each_format_and_at_any_rate(server, transformers):
     expected = direct(speech())["text"].strip()
     assert "going to the park" in expected
     files = [
-        recording(speech(), "WAV", 44_100, channels=2),
-        recording(speech(), "FLAC"),
-        recording(speech(), "MP3", 24_000),
+        recording(speech(), "wav", rate=44_100, layout="stereo"),
+        recording(speech(), "flac"),
+        recording(speech(), "mp3", rate=24_000),
     ]
     responses = together(server, "speech", [{"content": file} for file in files])
     # MP3 changes the sound, so the library hears that file's own samples.
-    samples, rate = import_module("soundfile").read(io.BytesIO(files[2]), dtype="float32")
-    lossy = direct(import_module("soxr").resample(samples, rate, 16_000))["text"].strip()
+    lossy = direct(samples_of(files[2]))["text"].strip()
     assert [response.json()["text"] for response in responses] == [expected, expected, lossy]
     assert "going to the park" in lossy
     assert {response.json()["finish_reason"] for response in responses} == {"stop"}
@@ -240,7 +239,7 @@ def test_speech_longer_than_whispers_window(server, transformers):
     expected = direct(samples, return_timestamps=True, generate_kwargs={"language": "en"})
     parameters = json.dumps({"return_timestamps": True, "language": "en"})
     answer = server.predict(
-        "speech", files={"data": recording(samples, "WAV")}, data={"parameters": parameters}
+        "speech", files={"data": recording(samples, "wav")}, data={"parameters": parameters}
     ).json()
     assert answer["text"] == expected["text"].strip()
     assert answer["text"].count("going to the park") == 2
@@ -251,7 +250,7 @@ def test_whisper_says_whether_its_limit_ended_the_transcript(transformers):
     folder = import_module("huggingface_hub").snapshot_download(MODELS["speech"], local_files_only=True)
     served = Served(Path(folder), hub={"max_new_tokens": 3})
     asked = {
-        "inputs": base64.b64encode(recording(speech(), "WAV")).decode(),
+        "inputs": base64.b64encode(recording(speech(), "wav")).decode(),
         "language": "en",
         "num_beams": 1,
     }
@@ -262,7 +261,7 @@ def test_whisper_says_whether_its_limit_ended_the_transcript(transformers):
 
 
 def test_whispers_prompt_is_cut_only_when_asked_or_on_openais_route(server):
-    file, prompt = recording(speech(), "WAV"), "word " * 200 + "end"
+    file, prompt = recording(speech(), "wav"), "word " * 200 + "end"
     refused = server.predict("speech", files={"data": file}, data={"prompt": prompt})
     assert (refused.status_code, "201 tokens, and this model takes 180" in refused.text) == (400, True)
     form = {"model": "speech", "prompt": prompt, "response_format": "text"}
@@ -320,7 +319,7 @@ def test_image_features(server, transformers):
         ("summary", {"json": {"inputs": "a", "parameters": {"max_new_tokens": 5000}}}, 400, "at most 1024"),
         ("translate", {"json": {"inputs": "a", "parameters": {"tgt_lang": "xx"}}}, 400, "en to de, en to fr"),
         ("translate", {"content": "word " * 600}, 400, "this model takes 512"),
-        ("speech", {"content": b"not a recording"}, 400, "not a WAV, FLAC, MP3 or Ogg"),
+        ("speech", {"content": b"not a recording"}, 400, "not a WAV, FLAC, MP3, "),
         ("speech", {"json": {"inputs": "QQ==", "parameters": {"language": "xx"}}}, 400, "language"),
         ("objects", {"content": png(Image.new("RGB", (8, 8))), "params": {"threshold": 2}}, 422, "threshold"),
         ("resnet", {"content": b"not an image"}, 422, "image"),
@@ -351,12 +350,13 @@ def test_inference_client_reads_each_tasks_answer(server):
 def test_openais_client_gets_embeddings_and_a_timed_transcript(server, vectors):
     with openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused", max_retries=0) as client:
         embedded = client.embeddings.create(model="embed", input=TEXTS)
-        file = ("talk.flac", recording(speech(), "FLAC"))
+        file = ("talk.flac", recording(speech(), "flac"))
         heard = client.audio.transcriptions.create(
             model=MODELS["speech"], file=file, language="en", response_format="verbose_json"
         )
     assert ([each.embedding for each in embedded.data], embedded.usage.total_tokens > 256) == (vectors, True)
-    assert "going to the park" in heard.text
+    assert ("going to the park" in heard.text, heard.language) == (True, "english")
+    assert type(heard).model_validate(heard.model_dump()).segments[0].no_speech_prob < 0.1
     assert 0 < heard.segments[-1].end <= heard.duration == pytest.approx(len(speech()) / 16_000, abs=1e-3)
 
 

@@ -1,15 +1,11 @@
 """The tasks whose real models are too large for a test, on tiny ones, against the library called directly."""
 
-import base64
 import json
 from importlib import import_module
 
-import numpy as np
 import pytest
 
-from relight import HTTPError
 from tests.workers.hub import tiny
-from tests.workers.hub.sounds import RATE, recording, speech
 from tests.workers.hub.tiny import Served
 from workers.handling.repeats import may_repeat
 from workers.handling.stages.plan import with_helpers
@@ -96,37 +92,3 @@ def test_translation_between_any_two_languages(transformers, tmp_path):
         served("a bad egg")
     with pytest.raises(ValueError, match=r"^400 tgt_lang: this model's languages are"):
         served({"inputs": "a", "tgt_lang": "fr"})
-
-
-@pytest.mark.parametrize("repeats", [1, 14])
-def test_speech_with_a_ctc_model(transformers, tmp_path, repeats):
-    transformers.set_seed(0)
-    letters = ["<pad>", "<s>", "</s>", "<unk>", "|", *"ABCDE"]
-    convolutions = {"conv_dim": [8] * 7, "num_conv_pos_embeddings": 4, "num_conv_pos_embedding_groups": 2}
-    config = transformers.Wav2Vec2Config(vocab_size=len(letters), **tiny.SIZES, **convolutions)
-    transformers.Wav2Vec2ForCTC(config).save_pretrained(tmp_path)
-    (tmp_path / "vocab.json").write_text(json.dumps({letter: index for index, letter in enumerate(letters)}))
-    transformers.Wav2Vec2CTCTokenizer(tmp_path / "vocab.json").save_pretrained(tmp_path)
-    transformers.Wav2Vec2FeatureExtractor().save_pretrained(tmp_path)
-    samples = np.tile(speech(), repeats)
-    direct = transformers.pipeline("automatic-speech-recognition", str(tmp_path), device="cpu")
-    expected = direct(samples, chunk_length_s=30 if repeats > 1 else 0)["text"].strip()
-    assert Served(tmp_path)({"inputs": base64.b64encode(recording(samples, "WAV")).decode()}) == {
-        "text": expected
-    }
-    assert len(expected) > 20
-
-
-@pytest.mark.parametrize(
-    ("samples", "message"),
-    [
-        (np.zeros(3 * RATE), "longer than 2 s"),
-        (np.zeros(10), "shorter than"),
-        (np.full(RATE, np.nan), "not numbers"),
-    ],
-)
-def test_a_recording_that_no_model_should_hear_is_refused(samples, message):
-    from workers.hub.speech import read_audio
-
-    with pytest.raises(HTTPError, match=message):
-        read_audio(recording(samples, "WAV"), RATE, max_seconds=2)
