@@ -24,7 +24,7 @@ class _AudioRequest(ClientForm):
     IGNORED: ClassVar = {"user"}
     ONLY: ClassVar = {"chunking_strategy": ("auto",)}
 
-    model: str
+    model: str | None = None
     prompt: str | None = None
     temperature: float | None = Field(None, ge=0, le=1)
     response_format: Literal["json", "text", "verbose_json", "srt", "vtt"] = "json"
