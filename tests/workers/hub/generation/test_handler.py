@@ -148,7 +148,7 @@ def test_plain_text_is_streamed_unless_asked_for_whole_or_in_an_envelope(server)
         ({"prompt": "a", "max_new_tokens": 1025}, 400, "1024 for this model and prompt (config.hub.max_"),
         ({"prompt": "a", "messages": QUESTION}, 422, "either prompt or messages"),
         ({"prompt": "a", "stop": [""]}, 422, "stop"),
-        ({"messages": [{"role": "user", "content": "\ud800"}]}, 422, "Invalid JSON"),
+        ({"messages": [{"role": "user", "content": "\ud800"}]}, 422, "half a surrogate pair"),
     ],
 )
 def test_bad_input_is_refused_with_its_cause(server, asked, status, message):
