@@ -89,3 +89,15 @@ def test_numpy_values_go_out_as_their_lists_would():
 def test_what_does_not_decode_reaches_the_handler_as_its_bytes(data, content_type):
     value = codec.decode(Field("body", data, content_type))
     assert type(value) is bytearray and value == data
+
+
+@given(VALUES | st.lists(st.integers(), min_size=15))
+def test_writing_in_turns_gives_the_same_bytes(value):
+    assert codec.compact_in_turns(value) == codec.compact(value)
+
+
+def test_a_huge_reply_is_read_and_written_in_turns_without_a_change():
+    rows = np.random.default_rng(0).random((200, 1000), dtype=np.float32)
+    written = codec.compact_in_turns({"rows": rows, "count": 2**70}) + b" " * 2**21
+    assert codec.loads_in_turns(written) == json.loads(written)
+    np.testing.assert_array_equal(np.float32(json.loads(written)["rows"]), rows)
