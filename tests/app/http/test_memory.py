@@ -21,10 +21,28 @@ RESERVED = 512 * SIZE  # The cap counts address space, of which orjson reserves 
 JSON = {"content-type": "application/json"}
 FORM = {"content-type": "application/x-www-form-urlencoded"}
 ROWS = "def handle(data, context): return data and [0] * len(data)"
+TYPED = """
+    from pydantic import BaseModel
+
+    class Row(BaseModel):
+        a: float; b: float; c: float; d: float; e: float; f: float; g: float; h: float
+
+    class Other(BaseModel):
+        rows: list[Row]
+
+    def predict(
+        *, rows: list[Row] = [], either: Row | Other | None = None, named: dict[str, Row] = {}
+    ) -> Other:
+        return {"rows": [{}] * int(rows[0].a)}
+"""
 
 
-def filled(item, before="[", after="]"):
-    return (before + ",".join([item] * (SIZE // (len(item) + 1))) + after).encode()
+def filled(item, before="[", after="]", size=SIZE):
+    return (before + ",".join([item] * (size // (len(item) + 1))) + after).encode()
+
+
+def keys(before, after, size):
+    return (before + ",".join(f'"{number:x}":0' for number in range(size // 10)) + after).encode()
 
 
 def v2(model, datatype, shape, *, raw=None, inputs=1, item=None):
@@ -65,6 +83,26 @@ REFUSED = {
     "many dimensions of strings": lambda: v2("plain", "BYTES", [-1] + [1] * 31, item='""'),
     "rows of one byte": lambda: v2("plain", "UINT8", [-1, 1], raw=bytes(SIZE), inputs=2),
 }
+# Each gives a path, a body of about that size, and the status.
+INVALID = {
+    "rows": lambda size: ("/predictions/typed", filled("{}", '{"rows":[', "]}", size), 422),
+    "rows in a union": lambda size: (
+        "/predictions/typed",
+        filled("{}", '{"either":{"rows":[', "]}}", size),
+        422,
+    ),
+    "keys in a union": lambda size: ("/predictions/typed", keys('{"either":{', "}}", size), 422),
+    "keys below a long key": lambda size: (
+        "/predictions/typed",
+        keys('{"named":{"%s":{' % ("k" * (size // 2)), "}}}", size // 2),
+        422,
+    ),
+    "keys of a row": lambda size: ("/predictions/typed", keys('{"rows":[{', "}]}", size), 422),
+    "keys of a chat": lambda size: ("/v1/chat/completions", keys("{", "}", size), 400),
+    "messages": lambda size: ("/v1/chat/completions", filled("{}", '{"messages":[', "]}", size), 400),
+    "texts": lambda size: ("/embed", filled("{}", '{"inputs":[', "]}", size), 400),
+    "keys of a registration": lambda size: ("/models", keys("{", "}", size), 400),
+}
 
 
 @pytest.fixture(scope="module")
@@ -74,6 +112,7 @@ def server():
         server.deploy("instances", ROWS, config={"envelope": "json"})
         server.deploy("tensors", ROWS, config={"envelope": "kservev2"})
         server.deploy("plain", "def predict(batch): return [0]")
+        server.deploy("typed", TYPED)
         # These start the threads and the imports, which are not a request's own cost.
         assert send(server, *v2("tensors", "FP32", [0])).is_success
         assert send(server, "/predictions/rows", b"a=" + b"b" * 2**17, FORM).is_success
@@ -105,6 +144,29 @@ def test_a_costly_body_is_served_within_the_cap(server, name):
 def test_a_shape_that_would_pass_the_cap_is_refused_by_name(server, name):
     response = send(server, *REFUSED[name]())
     assert response.status_code == 400 and "fewer rows or dimensions" in response.text
+
+
+def growth_and_response(server, path, body):
+    Path(f"/proc/{server.process.pid}/clear_refs").write_text("5")
+    before = peak_bytes(server)
+    response = server.admin.post(path, content=body, headers=JSON)
+    return peak_bytes(server) - before, response
+
+
+@pytest.mark.parametrize("size", [200_000, 2_000_000])
+@pytest.mark.parametrize("name", INVALID)
+def test_a_refusal_is_short_and_stays_within_the_cap(server, name, size):
+    path, body, status = INVALID[name](size)
+    growth, response = growth_and_response(server, path, body)
+    assert response.status_code == status and len(response.content) < 8000, response.text[:500]
+    assert growth < 100 * len(body) + 32 * 2**20
+
+
+def test_a_result_with_many_mistakes_costs_no_more_than_one_with_few(server):
+    row = dict.fromkeys("abcdefgh", 100_000)
+    growth, response = growth_and_response(server, "/predictions/typed", json.dumps({"rows": [row]}))
+    assert response.status_code >= 500 and growth < 32 * 2**20
+    server.wait_log("does not fit the return annotation's Other (rows.0.a: missing)")
 
 
 def test_grpc_has_the_same_limit_on_shapes(server):
