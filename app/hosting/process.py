@@ -54,6 +54,8 @@ def configure_host(settings: Settings) -> None:
             "Give it --ssl-certfile and --ssl-keyfile, or give `relight serve` an https:// inference_address"
         )
     extend_protocol(config, settings.upload_timeout)
+    # No model has loaded yet, and our own modules stay. Scanning them would hold the event loop for 50 ms.
+    gc.freeze()
     if config.timeout_graceful_shutdown is None:  # A client that never finishes would hold the server up.
         config.timeout_graceful_shutdown = round(settings.shutdown_timeout) + 1
 
