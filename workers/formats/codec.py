@@ -31,16 +31,7 @@ _PLAIN_TYPES_ONLY = (
 _COMPACT = orjson.OPT_NON_STR_KEYS | orjson.OPT_PASSTHROUGH_DATACLASS
 _MAX_BYTES_IN_ONE_TURN = 3 * 2**20
 _ITEMS_IN_ONE_TURN = 16
-_KEYS = (
-    str,
-    int,
-    float,
-    type(None),
-    datetime.date,
-    datetime.time,
-    enum.Enum,
-    uuid.UUID,
-)  # orjson takes these.
+_ORJSON_KEYS = (str, int, float, type(None), datetime.date, datetime.time, enum.Enum, uuid.UUID)
 _EXPONENT = re.compile(rb"e[-+]?\d+,?$", re.MULTILINE)
 
 
@@ -222,7 +213,7 @@ def _spelt_out(value: Any, convert: Callable[[Any], Any]) -> Any:
 def _as_key(key: Any, convert: Callable[[Any], Any]) -> Any:
     if hasattr(key, "tolist"):
         return plain(key)
-    return key if isinstance(key, _KEYS) else convert(key)
+    return key if isinstance(key, _ORJSON_KEYS) else convert(key)
 
 
 def dense(value: Any) -> Any:
