@@ -17,6 +17,7 @@ from workers.errors import ClientLeft
 T = TypeVar("T")
 
 MAX_HEAD_BYTES = 2**16  # It is checked after each read, so a head that ends within the next one passes.
+_LARGE_READ_BYTES = 2**16
 
 
 def extend_protocol(config: uvicorn.Config, head_timeout_s: float) -> None:
@@ -80,6 +81,9 @@ class HttpProtocol(HttpToolsProtocol):
             self._refuse_head()
         elif self.cycle is None or self.cycle.response_complete:
             self._close_if_slow()
+        elif len(data) > _LARGE_READ_BYTES and self.cycle.more_body:
+            # Tiny chunks are slow to parse, and uvloop would read on in this turn. `receive` resumes it.
+            self.flow.pause_reading()
 
     def on_body(self, body: bytes) -> None:
         self._head_bytes = 0
