@@ -3,9 +3,11 @@
 Pydantic builds every error before it raises, and an error takes hundreds of times the bytes that caused it.
 """
 
+import contextlib
 import functools
-from collections.abc import Collection, Mapping
-from typing import Any
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, NoReturn
 
 from pydantic import TypeAdapter, ValidationError
 from pydantic_core import ErrorDetails, SchemaValidator, core_schema, from_json
@@ -14,11 +16,14 @@ MAX_PROBLEMS = 10  # The most that a refusal names.
 
 _COLLECTIONS = {"list", "deque", "set", "frozenset", "dict", "frozendict", "ordered-dict", "counter"}
 _RECORDS = {"model", "dataclass", "typed-dict"}
+_FIELDS = {"model-field", "dataclass-field", "typed-dict-field", "named-tuple-field"}
 _HOLD_SCHEMAS = ("schema", "fields", "choices", "steps", "definitions")  # How such keys end.
 _SUMMARY = "record_invalid"
 _TOO_MANY = "Input has a missing, unknown or wrong field, among too many to list"
 _ERROR_BYTES = 500  # What pydantic needs for one error, beside the names in its path.
 _MAX_DETAIL_BYTES = 2**20
+_MAX_COPIED_JSON = 2**12
+_ANYTHING = SchemaValidator(core_schema.any_schema())
 
 
 class Validator:
@@ -32,26 +37,29 @@ class Validator:
     def __init__(
         self, schema: Mapping[str, Any], *, forbid_unknown: bool = False, lax: Collection[str] = ()
     ) -> None:
-        brief = _Copier(forbid_unknown, lax, summarises=True)
-        self._brief = brief.build(schema)
-        self._detailed = (
-            _Copier(forbid_unknown, lax, summarises=False).build(schema) if brief.summarised else None
-        )
+        rules = _Rules(forbid_unknown, lax)
+        self._detailed = rules.build(schema)
+        self._brief = replace(rules, summarises=True).build(schema)
+        self._verdict = replace(rules, summarises=True, verdict_only=True).build(schema)
 
     def validate_python(self, value: Any, **options: Any) -> Any:
-        try:
-            return self._brief.validate_python(value, **options)
-        except ValidationError as error:
-            if self._detailed and _has_few_details(error):
-                self._detailed.validate_python(value, **options)
-            raise
+        return self._run(self._brief, SchemaValidator.validate_python, value, options)
 
     def validate_json(self, data: str | bytes, **options: Any) -> Any:
+        if len(data) > _MAX_COPIED_JSON:
+            with contextlib.suppress(ValidationError, _Missing):
+                return self._verdict.validate_json(data, **options)
+            # Each error in JSON has its own copy of its input, whereas Python's objects are shared. What
+            # passes here was wrong only in strict mode, or lacked a field only for some members of a union.
+            self.validate_python(_ANYTHING.validate_json(data), **options | {"strict": False})
+        return self._run(self._brief, SchemaValidator.validate_json, data, options)
+
+    def _run(self, first: SchemaValidator, method: Callable[..., Any], value: Any, options: Any) -> Any:
         try:
-            return self._brief.validate_json(data, **options)
+            return method(first, value, **options)
         except ValidationError as error:
-            if self._detailed and _has_few_details(error):
-                self._detailed.validate_json(data, **options)
+            if _hides_few_details(error):
+                method(self._detailed, value, **options)
             raise
 
 
@@ -69,16 +77,24 @@ def problems(error: ValidationError) -> list[ErrorDetails]:
     return [each | {"loc": tuple(each["loc"])} for each in found]
 
 
-class _Copier:
-    """A record has no way to stop early, so one whose errors may be multiplied can give a summary instead.
+class _Missing(BaseException):
+    """It ends a validation at once, and no validator of the user's catches it."""
 
+
+@dataclass(frozen=True)
+class _Rules:
+    """How a copy of a schema differs from it.
+
+    A record has no way to stop early, so `summarises` gives one error for those that may be multiplied.
     A union keeps the errors of all its members, a dict copies a key into each error below it, and a record
-    that holds itself can have as many fields as the input likes.
+    that holds itself can have as many fields as the input likes. `verdict_only` keeps no more errors than
+    it must, and raises `_Missing` at the first field that is missing.
     """
 
-    def __init__(self, forbid_unknown: bool, lax: Collection[str], *, summarises: bool) -> None:
-        self._forbid_unknown, self._lax, self._summarises = forbid_unknown, lax, summarises
-        self.summarised = False
+    forbid_unknown: bool
+    lax: Collection[str]
+    summarises: bool = False
+    verdict_only: bool = False
 
     def build(self, schema: Mapping[str, Any]) -> SchemaValidator:
         # By default, pydantic would take each model's own validator, and not read our copy of its schema.
@@ -96,29 +112,56 @@ class _Copier:
         schema: Any = {k: self.copy(v, below) if k.endswith(_HOLD_SCHEMAS) else v for k, v in node.items()}
         if kind in _COLLECTIONS or "variadic_item_index" in schema:
             schema["fail_fast"] = True
-        if kind in self._lax:
+        if kind in self.lax:
             schema["strict"] = False
+        if kind in _FIELDS and self.verdict_only and _is_required(schema):
+            schema["schema"] = core_schema.with_default_schema(schema["schema"], default_factory=_stop)
+            schema["required"] = False  # A TypedDict's field could otherwise have no default.
+        if kind == "union" and self.verdict_only:  # Each member's errors are then dropped at once.
+            schema |= {"custom_error_type": _SUMMARY, "custom_error_message": _TOO_MANY}
         config = schema.get("config", {})
-        if kind in _RECORDS and self._forbid_unknown and "extra_fields_behavior" not in config:
+        if kind in _RECORDS and self.forbid_unknown and "extra_fields_behavior" not in config:
             schema["config"] = config | {"extra_fields_behavior": "forbid"}
             if schema.get("extra_behavior") == "ignore":  # A TypedDict spells out its default.
                 del schema["extra_behavior"]
-        if multiplied and self._summarises and (kind in _RECORDS or kind == "definition-ref"):
-            self.summarised = True
-            ref = schema.pop("ref", None)
-            return core_schema.custom_error_schema(schema, _SUMMARY, custom_error_message=_TOO_MANY, ref=ref)
+        if multiplied and self.summarises and (kind in _RECORDS or kind == "definition-ref"):
+            return _summarised(schema)
         return schema
+
+
+def _summarised(schema: Any) -> Any:
+    """A union of one member, since `custom_error_schema` would also swallow a validator's own exception."""
+    return core_schema.union_schema(
+        [schema],
+        auto_collapse=False,
+        mode="left_to_right",
+        custom_error_type=_SUMMARY,
+        custom_error_message=_TOO_MANY,
+        ref=schema.pop("ref", None),
+    )
+
+
+def _is_required(field: Mapping[str, Any]) -> bool:
+    return field["schema"]["type"] != "default" and False not in (field.get("required"), field.get("init"))
+
+
+def _stop() -> NoReturn:
+    raise _Missing
 
 
 def _may_hold_itself(schema: Mapping[str, Any]) -> bool:
     return schema.get("type") in ("nullable", "default") and schema["schema"]["type"] == "definition-ref"
 
 
-def _has_few_details(error: ValidationError) -> bool:
-    """Whether there is room for all the errors that its summaries may stand for."""
+def _hides_few_details(error: ValidationError) -> bool:
+    """Whether it shows signs of summaries, and there is room for all the errors that they may stand for."""
     if error.error_count() * _ERROR_BYTES > _MAX_DETAIL_BYTES:
         return False
-    summaries = (each for each in error.errors(include_url=False) if each["type"] == _SUMMARY)
+    found = error.errors(include_url=False)
+    summaries = [each for each in found if each["type"] == _SUMMARY]
+    # The label of a union's member names any summary within it.
+    if not summaries and not any("union[" in str(each["loc"]) for each in found):
+        return False
     try:
         size = sum(_most_bytes(each["input"], len(str(each["loc"]))) for each in summaries)
     except RecursionError:

@@ -31,7 +31,8 @@ TYPED = """
         rows: list[Row]
 
     def predict(
-        *, rows: list[Row] = [], either: Row | Other | None = None, named: dict[str, Row] = {}
+        *, rows: list[Row] = [], either: Row | Other | None = None, named: dict[str, Row] = {},
+        scalar: int | float | str | bool | list[int] = 0,
     ) -> Other:
         return {"rows": [{}] * int(rows[0].a)}
 """
@@ -91,6 +92,12 @@ INVALID = {
         filled("{}", '{"either":{"rows":[', "]}}", size),
         422,
     ),
+    "missing fields beside a list": lambda size: (
+        "/predictions/typed",
+        filled("{}", '{"rows":[{"z":[', "]}]}", size),
+        422,
+    ),
+    "a list for a union": lambda size: ("/predictions/typed", filled("{}", '{"scalar":[', "]}", size), 422),
     "keys in a union": lambda size: ("/predictions/typed", keys('{"either":{', "}}", size), 422),
     "keys below a long key": lambda size: (
         "/predictions/typed",
@@ -117,9 +124,14 @@ def server():
         assert send(server, *v2("tensors", "FP32", [0])).is_success
         assert send(server, "/predictions/rows", b"a=" + b"b" * 2**17, FORM).is_success
         server.ask("rows")
-        process = psutil.Process(server.process.pid)
-        process.rlimit(psutil.RLIMIT_DATA, (process.memory_info().data + RESERVED, psutil.RLIM_INFINITY))
         yield server
+
+
+@pytest.fixture(autouse=True)
+def capped(server):
+    """The cap is set for each test, since every worker's thread keeps some of what it has freed."""
+    process = psutil.Process(server.process.pid)
+    process.rlimit(psutil.RLIMIT_DATA, (process.memory_info().data + RESERVED, psutil.RLIM_INFINITY))
 
 
 def peak_bytes(server):
@@ -153,7 +165,7 @@ def growth_and_response(server, path, body):
     return peak_bytes(server) - before, response
 
 
-@pytest.mark.parametrize("size", [200_000, 2_000_000])
+@pytest.mark.parametrize("size", [200_000, pytest.param(2_000_000, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", INVALID)
 def test_a_refusal_is_short_and_stays_within_the_cap(server, name, size):
     path, body, status = INVALID[name](size)

@@ -8,7 +8,15 @@ from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal, NamedTuple
 
 import pytest
-from pydantic import BaseModel, Field, RootModel, TypeAdapter, ValidationError, field_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    Field,
+    RootModel,
+    TypeAdapter,
+    ValidationError,
+    field_validator,
+)
 from typing_extensions import TypedDict
 
 from workers.formats.validation import MAX_PROBLEMS, Validator, problems, validator_for
@@ -31,6 +39,10 @@ class Plain:
 
 class Keyed(TypedDict):
     numbers: list[int]
+
+
+class Both(Keyed):
+    other: int
 
 
 class Pair(NamedTuple):
@@ -115,6 +127,8 @@ def test_thousands_of_mistakes_make_few_errors(shape: Any, value: Any, as_json: 
         (tuple[int, int], ["x", "y"]),
         (list[Cat] | int, "x"),
         (Tree, tree(1)),
+        (tuple[Cat, Keyed], [{"lives": [1] * 5000}, {}]),
+        (list[Awkward], [{"type": [1] * 5000}, {"type": ["1"]}]),
     ],
     ids=lambda each: str(each)[:40],
 )
@@ -130,6 +144,9 @@ def test_the_first_mistakes_are_named_as_pydantic_names_them(shape: Any, value: 
         (Awkward | Cat, {"type": [2, 1], "day": "2030-01-31"}),
         (list[Cat | Dog], [{"kind": "dog", "tricks": [1]}, {"kind": "cat", "lives": []}]),
         (Cat | dict[str, str], WIDE),
+        (Plain | Both, {"numbers": [], "other": 1}),  # The member with more of the fields is chosen.
+        (list[Cat | Awkward | Keyed], [{"type": [1], "day": "2030-01-31"}, {"numbers": []}] * 200),
+        (tuple[Plain, Keyed, Pair], [{"numbers": [1] * 5000}, {"numbers": []}, [[]]]),
         (Tree, {"size": 1, "left": {"size": 2}}),
     ],
     ids=lambda each: str(each)[:40],
@@ -137,6 +154,14 @@ def test_the_first_mistakes_are_named_as_pydantic_names_them(shape: Any, value: 
 def test_a_valid_value_is_what_pydantic_gives(shape: Any, value: Any) -> None:
     text = json.dumps(value)
     assert validator_for(shape).validate_json(text) == TypeAdapter(shape).validate_json(text)
+
+
+def test_a_validators_own_exception_is_not_taken_for_a_mistake():
+    class Failing(BaseModel):
+        numbers: Annotated[list[int], AfterValidator(lambda numbers: numbers[0])]
+
+    with pytest.raises(IndexError):
+        validator_for(Failing | Plain).validate_python({"numbers": []})
 
 
 @pytest.mark.parametrize("as_json", [False, True])
