@@ -157,7 +157,7 @@ def _boxes(body: bytes, at: int, end: int, depth: int = 0) -> Iterator[tuple[byt
 # Matroska and WebM
 
 _SEGMENT, _CLUSTER, _BLOCK = b"\x18\x53\x80\x67", b"\x1f\x43\xb6\x75", b"\xa3"
-_TRACK = _pattern(rb"[\x81-\x9f]|\Z")  # A block begins with its track's number.
+_BLOCK_START = _pattern(rb"[\x81-\x9f]..[\0-\x0f\x80-\x8f]|.{0,3}\Z")  # Its track, its time and its flags.
 # The IDs of the header, a segment, what a segment holds, and what a cluster holds (RFC 9559).
 _ELEMENT = _pattern(
     rb"(\x1a\x45\xdf\xa3|\x18\x53\x80\x67|\x1f\x43\xb6\x75|\x11\x4d\x9b\x74|\x15\x49\xa9\x66|\x16\x54\xae\x6b"
@@ -171,7 +171,7 @@ def _matroska_end(body: bytes, start: int) -> int:
         last, width = at, 9 - element[2][0].bit_length()
         at, unknown = element.end(1) + width, 2 ** (7 * width) - 1
         size = _number(body, element.end(1), width) & unknown
-        if element[1] == _BLOCK and not _TRACK.match(body, at):
+        if element[1] == _BLOCK and not _BLOCK_START.match(body, at):
             raise _damaged(at)
         if element[1] not in (_SEGMENT, _CLUSTER):
             at += size
