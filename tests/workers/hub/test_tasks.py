@@ -304,7 +304,7 @@ def test_image_features(server, transformers):
     [
         ("sentiment", {"content": b""}, 422, "inputs"),
         ("sentiment", {"content": b'{"inputs": "a"', "headers": JSON}, 422, "Invalid JSON"),
-        ("sentiment", {"content": b'{"inputs": "\\ud800"}'}, 422, "Invalid JSON"),
+        ("sentiment", {"content": b'{"inputs": "\\ud800"}'}, 422, "inputs: Input should be unicode"),
         ("sentiment", {"json": {"input_s": "a"}}, 422, "input_s"),
         ("embed", {"json": {"inputs": ["a"] * 2049}}, 422, "2048"),
         ("rerank", {"json": {"query": "a"}}, 422, "documents"),
