@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 GENERATION, EMBEDDINGS, RERANKING = "text-generation", "embeddings", "reranking"
+SPEECH, CLASSIFICATION = "automatic-speech-recognition", "text-classification"
 NO_TASK = ""
 
 
@@ -21,7 +22,8 @@ class Part:
 class Kind(Part):
     """Its source is handlers/NAME.py, unless it is a hub model."""
 
-    tasks: tuple = (NO_TASK, GENERATION, EMBEDDINGS, RERANKING)  # It does the first that the protocol takes.
+    # It does the first that the protocol takes.
+    tasks: tuple = (NO_TASK, GENERATION, EMBEDDINGS, RERANKING, SPEECH, CLASSIFICATION)
     names_its_task: bool = False  # Otherwise the setting `task` does.
     hub: bool = False
 

@@ -11,7 +11,7 @@ KINDS = [
     typed_single := Kind("typed_single"),
     generator := Kind("generator", (NO_TASK, GENERATION)),
     async_function := Kind("async_function"),
-    declared_task := Kind("declared_task", (GENERATION, EMBEDDINGS, RERANKING), names_its_task=True),
+    declared_task := Kind("declared_task", Kind.tasks[1:], names_its_task=True),
     class_with_prepare := Kind("class_with_prepare"),
     hub_encoder := Kind("hub_encoder", (EMBEDDINGS, RERANKING), hub=True, slow=True),
     hub_generator := Kind("hub_generator", (GENERATION,), hub=True, slow=True),

@@ -1,4 +1,4 @@
-"""The ways to ask a model. Each gives a text, a vector, or a score for each of the documents."""
+"""The ways to ask a model. Each gives a text, a vector, or a score for each document or label."""
 
 import json
 import zlib
@@ -9,7 +9,7 @@ import numpy as np
 import tritonclient.grpc as triton
 
 from tests.app.api.grpc.support import NO_PROXY, GrpcServer, prediction
-from tests.pairs.axes import EMBEDDINGS, GENERATION, RERANKING, Protocol
+from tests.pairs.axes import CLASSIFICATION, EMBEDDINGS, GENERATION, RERANKING, SPEECH, Protocol
 from tests.pairs.handlers.answers import DOCUMENTS
 from tests.support.server import TIMEOUT_S
 
@@ -33,8 +33,8 @@ class Client:
         headers = {"ts_request_sequence_id": self.sequence} if self.sequence else {}
         return headers | ({"ts_request_sequence_end": "true"} if self.ends_sequence else {})
 
-    def post(self, path, document):
-        response = self.send(path, json=document, headers=self.headers)
+    def post(self, path, document=None, **form):
+        response = self.send(path, json=document, headers=self.headers, **form)
         assert response.status_code == 200, f"{path}: {response.text}"
         return response
 
@@ -128,6 +128,12 @@ def openai_embeddings(client, question):
     return found["embedding"]
 
 
+@protocol(tasks=(SPEECH,), slow=True)
+def openai_audio(client, question):
+    path = one_of(question, "/v1/audio/transcriptions", "/v1/audio/translations")
+    return client.post(path, data={"model": client.model}, files={"file": question}).json()["text"]
+
+
 @protocol(tasks=(RERANKING,))
 def cohere(client, question):
     path, asked = one_of(question, "/v2/rerank", "/rerank", "/"), {"model": client.model, "query": question}
@@ -143,6 +149,12 @@ def tei(client, question):
     path = "/embed" if client.is_the_only_one else named
     (vector,) = client.post(path, {"inputs": question}).json()
     return vector
+
+
+@protocol(tasks=(CLASSIFICATION,), slow=True)
+def tei_predict(client, question):
+    labels = client.post("/predict", {"model": client.model, "inputs": question}).json()
+    return {each["label"]: each["score"] for each in labels}
 
 
 @protocol(tasks=(GENERATION, EMBEDDINGS))

@@ -145,7 +145,7 @@ class Trial:
         return response
 
     def _is_same(self, answer, right):
-        if isinstance(right, str) or np.shape(answer) != np.shape(right):
+        if isinstance(right, str | dict) or np.shape(answer) != np.shape(right):
             return answer == right
         if self.model.row.task == EMBEDDINGS:  # Some protocols normalize a vector.
             answer, right = (np.divide(each, np.linalg.norm(each)) for each in (answer, right))

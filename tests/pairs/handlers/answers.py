@@ -9,4 +9,5 @@ def answer(task, build, question):
     """It differs for each question, and for each build of a model's files."""
     text = f"{build} says {question}"
     numbers = [(byte + 1) / 257 for byte in zlib.crc32(text.encode()).to_bytes(4)]
-    return {"embeddings": numbers, "reranking": numbers[: len(DOCUMENTS)]}.get(task, text)
+    scores = {"reranking": numbers[: len(DOCUMENTS)], "text-classification": {text: 1.0}}
+    return {"embeddings": numbers, **scores}.get(task, text)

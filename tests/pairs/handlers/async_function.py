@@ -1,5 +1,5 @@
 import work
 
 
-async def predict(query: str, documents: list[str] | None = None):
+async def predict(query: str, documents: list[str] | None = None, task: str = ""):
     return work.run(await work.prepare_async(query))

@@ -5,6 +5,7 @@ from pydantic import BaseModel
 class Question(BaseModel):
     query: str
     documents: list[str] = []
+    task: str = ""
 
 
 def predict(batch: list[Question]):

@@ -36,6 +36,8 @@ def read(body):
     if isinstance(body, bytes | bytearray):
         body = json.loads(body) if body.startswith(b"{") else body.decode()
     match body:
+        case {"data": file, "task": _}:
+            return read(file)
         case {"instances": [{"query": question}]}:
             return question, lambda result: {"predictions": [result]}
         case {"inputs": [{"datatype": "BYTES", "data": [question]}]}:
@@ -43,7 +45,7 @@ def read(body):
             return question, lambda result: {"outputs": [output | {"data": [result]}]}
         case {"inputs": [question]}:
             return question, lambda result: [result]
-        case {"query": question} | {"prompt": question} | str(question):
+        case {"query": question} | {"prompt": question} | {"inputs": question} | str(question):
             return question, lambda result: result
     raise ValueError(f"cannot read {body!r}")
 
