@@ -170,6 +170,7 @@ def check_picture(home, client):
     (expected,) = pipeline(TEXTS[0], num_inference_steps=2, generator=torch.manual_seed(7)).images
     drawn = Image.open(io.BytesIO(predict(client, "draw", prompt=TEXTS[0], steps=2, seed=7).content))
     assert np.array(drawn, int) == pytest.approx(np.array(expected, int), abs=1)
+    assert client.post("/predictions/draw", json={"prompt": LONG}).status_code == 400
 
 
 def check_onnx(home, client):
