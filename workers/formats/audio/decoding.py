@@ -16,22 +16,8 @@ _BLOCK = 8192  # Samples in each channel.
 _MAX_FRAME = 2**20  # Samples in all channels. FLAC has the largest frames, of half as many.
 
 _CODECS = {
-    *(
-        "aac",
-        "ac3",
-        "alac",
-        "amrnb",
-        "amrwb",
-        "eac3",
-        "flac",
-        "gsm",
-        "gsm_ms",
-        "mp2",
-        "mp2float",
-        "mp3",
-        "mp3float",
-    ),
-    *("opus", "speex", "vorbis", "adpcm_ima_qt", "adpcm_ima_wav", "adpcm_ms"),
+    *("aac", "ac3", "alac", "eac3", "flac", "mp2", "mp2float", "mp3", "mp3float", "opus", "vorbis"),
+    *("adpcm_ima_qt", "adpcm_ima_wav", "adpcm_ms", "amrnb", "amrwb", "gsm", "gsm_ms", "speex"),
     *(name for name in av.codecs_available if name.startswith("pcm_")),
 }
 _OPTIONS = {
@@ -63,9 +49,8 @@ def _frames(format: str, file: bytes) -> Iterator[av.AudioFrame]:
     # The format is named, so FFmpeg never guesses that the bytes are a playlist.
     with av.open(io.BytesIO(file), "r", format, options, metadata_errors="replace") as container:
         decoder = _decoder(container)
-        packets = (
-            each for each in container.demux(audio=0) if each.size
-        )  # An empty one would end the decoding.
+        # An empty packet would end the decoding.
+        packets = (each for each in container.demux(audio=0) if each.size)
         if (first := next(packets, None)) is None:
             raise BadRecording("The recording has a sound track, but nothing in it can be read")
         for packet in itertools.chain([first], packets, [None]):

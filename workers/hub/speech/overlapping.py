@@ -22,9 +22,8 @@ _CONTEXT_SECONDS = 5  # On each side of a window, this much is heard for the sak
 class _Window(NamedTuple):
     place: tuple[int, range]  # Its recording's place in the batch, and the stretch that it is part of.
     tensors: dict[str, torch.Tensor]
-    stride: (
-        tuple[int, int, int] | None
-    )  # Its samples, and those of context before and after. None has no context.
+    # Its samples, and how many of them are context at each end. It is None if the window is a whole stretch.
+    stride: tuple[int, int, int] | None
 
     @property
     def kind(self) -> Any:
@@ -51,9 +50,8 @@ class Overlapping:
     def settings(self, form: SpeechForm) -> Settings:
         if form.task == "translate":
             raise refusal("task: this model cannot translate, though Whisper can")
-        if asked := form.model_dump(
-            exclude_defaults=True, exclude={"inputs", "truncate", "return_timestamps"}
-        ):
+        taken = {"inputs", "truncate", "return_timestamps"}
+        if asked := form.model_dump(exclude_defaults=True, exclude=taken):
             raise refusal(f"{next(iter(asked))}: this model does not take it, though Whisper's do")
         return Settings(form.return_timestamps)
 
@@ -79,9 +77,8 @@ class Overlapping:
                 (inputs,) = self._pipeline.preprocess(reader.read(start, stop))
                 tensors = {name: value for name, value in inputs.items() if isinstance(value, torch.Tensor)}
                 before, after = self._context * (start > stretch.start), self._context * (stop < stretch.stop)
-                yield _Window(
-                    (index, stretch), tensors, (stop - start, before, after) if before or after else None
-                )
+                stride = (stop - start, before, after) if before or after else None
+                yield _Window((index, stretch), tensors, stride)
                 if not after:
                     break
 
@@ -110,13 +107,13 @@ class Overlapping:
             if text := found["text"].strip():
                 texts.append(text)
                 # A model that generates tells no times, so its phrases last from pause to pause.
-                for chunk in found.get(
-                    "chunks", [{"text": text, "timestamp": (0, len(stretch) / self.rate)}]
-                ):
-                    start, end = (
-                        round(stretch.start / self.rate + float(each), 3) for each in chunk["timestamp"]
-                    )
-                    phrases.append({"text": chunk["text"], "timestamp": (start, end)})
+                whole = {"text": text, "timestamp": (0, len(stretch) / self.rate)}
+                phrases += (_later(each, stretch.start / self.rate) for each in found.get("chunks", [whole]))
         if settings.return_timestamps:
             answer["chunks"] = phrases
         return {"text": " ".join(texts), **answer}
+
+
+def _later(chunk: dict[str, Any], seconds: float) -> Phrase:
+    start, end = (round(seconds + float(each), 3) for each in chunk["timestamp"])
+    return {"text": chunk["text"], "timestamp": (start, end)}
