@@ -16,7 +16,7 @@ from workers.formats.audio import MAX_PARTS, BadRecording
 
 _SLACK = 64  # A writer may miscount or add this many bytes, which are too few to hold a word.
 _UNKNOWN_SIZE = 2**30  # A writer to a pipe makes up a size, which is either 0 or more than this.
-_MAX_FRAME = 2048  # A capture of an MP3 stream begins with the rest of a frame, which is shorter than this.
+_MAX_FRAME = 2048  # The bytes in a frame of MP3, or of AAC in two channels.
 _STEP = 2**16  # A search holds the GIL, so it reads this much at a time.
 
 
@@ -31,8 +31,10 @@ def _number(body: bytes, at: int, size: int, order: Literal["big", "little"] = "
 def files_in(body: bytes) -> Iterator[tuple[str, bytes]]:
     """FFmpeg's name for each file's format, and its bytes. Raises BadRecording."""
     at = _after_tags(body, 0)
-    if not (_kind_at(body, at) or (at := _first_frame(body, at))):
-        raise BadRecording("The input is not a WAV, FLAC, MP3, AAC, M4A, MP4, Ogg, WebM or AIFF recording")
+    if not _kind_at(body, at):  # A capture of a stream may begin within a frame.
+        if (first := _find_frames(body, at, at + _MAX_FRAME)) is None:
+            raise BadRecording("The input is not a WAV, FLAC, MP3, AAC, M4A, MP4, Ogg or WebM recording")
+        at = first
     for _ in range(MAX_PARTS):
         if not (kind := _kind_at(body, at)):
             raise _damaged(at)
@@ -82,7 +84,12 @@ def _next_file(body: bytes, at: int) -> int:
     steps = range(at + 1, len(body), _STEP)
     found = filter(None, (_BOUNDARY.search(body, step, step + _STEP + _SLACK) for step in steps))
     end = next((each.start() for each in found), len(body))
-    return end - 128 if end - 128 > at and body.startswith(b"TAG", end - 128) else end
+    if end - 128 > at and body.startswith(b"TAG", end - 128):
+        end -= 128
+    # Bare frames have no signature, and would be heard as a burst of noise.
+    if (frames := _find_frames(body, max(at, end - (_RUN + 1) * _MAX_FRAME), end)) is not None:
+        raise _damaged(frames)
+    return end
 
 
 # WAV, AIFF and CAF
@@ -230,6 +237,8 @@ def _flac_end(body: bytes, start: int) -> int:
 
 _MPEG = _pattern(rb"\xff[\xe2-\xe5\xf2-\xf5\xfa-\xfd][\x10-\xef].")  # Layers II and III.
 _ADTS = _pattern(rb"\xff[\xf0\xf1\xf8\xf9].{5}")
+_SYNC = _pattern(rb"\xff(?=[\xe2-\xfd])")
+_RUN = 8  # Frames.
 _KBITS = {
     "MPEG-1 layer II": (32, 48, 56, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320, 384),
     "MPEG-1 layer III": (32, 40, 48, 56, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320),
@@ -262,18 +271,20 @@ def _frames_end(body: bytes, start: int) -> int:
     return min(at, len(body))  # A capture of a stream ends anywhere in a frame.
 
 
-def _first_frame(body: bytes, at: int) -> int:
-    """Where a long run of frames begins, or 0."""
-    starts = range(at, min(at + _MAX_FRAME, len(body)))
-    return next((start for start in starts if _is_run(body, start)), 0)
-
-
-def _is_run(body: bytes, at: int) -> bool:
-    for _ in range(8):
-        if not (size := _frame(body, at)[0]):
-            return False
-        at += size
-    return True
+def _find_frames(body: bytes, start: int, stop: int) -> int | None:
+    """The first place in this range where a run of frames begins, which chance would not have made."""
+    for sync in _SYNC.finditer(body, start, stop):
+        at, first = sync.start(), _frame(body, sync.start())[1]
+        for _ in range(_RUN):
+            size, same = _frame(body, at)
+            if not size or same != first:
+                break
+            at += size
+        else:
+            # Samples that hardly change can look like one header after another.
+            if len(set(body[sync.start() : at])) > 128:
+                return sync.start()
+    return None
 
 
 # The formats

@@ -95,6 +95,12 @@ def test_an_rf64_file_that_was_written_to_a_pipe_is_heard_to_its_end():
     np.testing.assert_allclose(heard(file_of("rf64", piped=True) * 2), np.tile(second(), 2), atol=1e-4)
 
 
+@pytest.mark.parametrize("offset", [-1, -7, -15, -28])
+def test_samples_that_look_like_the_headers_of_frames_are_samples(offset):
+    for wobble in np.zeros(RATE), np.random.default_rng(0).normal(0, 0.4, RATE):
+        assert len(heard(wav(0)[:44] + (offset + wobble).round().astype("<i2").tobytes())) == RATE
+
+
 def test_a_chunk_after_the_samples_is_not_sound():
     assert len(heard(wav(2 * RATE, b"note" + struct.pack("<I", 501) + b"x" * 501 + b"\0") * 2)) == 2 * RATE
 
@@ -109,6 +115,8 @@ def test_a_chunk_after_the_samples_is_not_sound():
             for kind in ("flac", "mp3", "m4a", "webm", "opus", "caf")
         ),
         lambda: file_of("flac") + file_of("bare mp3"),
+        lambda: wav(0) + file_of("bare mp3"),
+        lambda: wav(0) + file_of("aac") * 9,
     ],
 )
 def test_bytes_that_may_be_sound_are_never_left_unheard(body):
