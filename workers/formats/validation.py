@@ -6,17 +6,18 @@ Pydantic builds every error before it raises, and an error takes hundreds of tim
 import contextlib
 import functools
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, replace
-from typing import Any, NoReturn
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
-from pydantic_core import ErrorDetails, SchemaValidator, core_schema, from_json
+from pydantic_core import MISSING, ErrorDetails, PydanticKnownError, SchemaValidator, core_schema, from_json
 
 MAX_PROBLEMS = 10  # The most that a refusal names.
 
 _COLLECTIONS = {"list", "deque", "set", "frozenset", "dict", "frozendict", "ordered-dict", "counter"}
 _RECORDS = {"model", "dataclass", "typed-dict"}
 _FIELDS = {"model-field", "dataclass-field", "typed-dict-field", "named-tuple-field"}
+_PLAIN = {"int", "float", "bool", "str", "list"}
 _HOLD_SCHEMAS = ("schema", "fields", "choices", "steps", "definitions")  # How such keys end.
 _SUMMARY = "record_invalid"
 _TOO_MANY = "Input has a missing, unknown or wrong field, among too many to list"
@@ -29,9 +30,9 @@ _ANYTHING = SchemaValidator(core_schema.any_schema())
 class Validator:
     """Takes and gives what pydantic's own validator does, and stops at the first bad item of a collection.
 
-    It is built from a copy of the core schema, so no class is changed. With `forbid_unknown`, a record
-    refuses a name that it lacks, unless its own configuration allows or ignores such names. The kinds of
-    schema in `lax` are never strict.
+    It is built from a copy of the core schema, so no class is changed, except a model with an `__init__` of
+    its own. With `forbid_unknown`, a record refuses a name that it lacks, unless its own configuration
+    allows or ignores such names. The kinds of schema in `lax` are never strict.
     """
 
     def __init__(
@@ -41,16 +42,18 @@ class Validator:
         self._detailed = rules.build(schema)
         self._brief = replace(rules, summarises=True).build(schema)
         self._verdict = replace(rules, summarises=True, verdict_only=True).build(schema)
+        for cls in rules.with_own_init:  # Pydantic calls that, and it calls the class's validator.
+            cls.__pydantic_validator__ = _Rules().build(cls.__pydantic_core_schema__)
 
     def validate_python(self, value: Any, **options: Any) -> Any:
         return self._run(self._brief, SchemaValidator.validate_python, value, options)
 
     def validate_json(self, data: str | bytes, **options: Any) -> Any:
         if len(data) > _MAX_COPIED_JSON:
-            with contextlib.suppress(ValidationError, _Missing):
+            with contextlib.suppress(ValidationError):
                 return self._verdict.validate_json(data, **options)
-            # Each error in JSON has its own copy of its input, whereas Python's objects are shared. What
-            # passes here was wrong only in strict mode, or lacked a field only for some members of a union.
+            # Each error in JSON has its own copy of its input, whereas Python's objects are shared, so those
+            # are used to name the mistakes. What passes here was wrong only in strict mode.
             self.validate_python(_ANYTHING.validate_json(data), **options | {"strict": False})
         return self._run(self._brief, SchemaValidator.validate_json, data, options)
 
@@ -77,24 +80,21 @@ def problems(error: ValidationError) -> list[ErrorDetails]:
     return [each | {"loc": tuple(each["loc"])} for each in found]
 
 
-class _Missing(BaseException):
-    """It ends a validation at once, and no validator of the user's catches it."""
-
-
 @dataclass(frozen=True)
 class _Rules:
     """How a copy of a schema differs from it.
 
     A record has no way to stop early, so `summarises` gives one error for those that may be multiplied.
     A union keeps the errors of all its members, a dict copies a key into each error below it, and a record
-    that holds itself can have as many fields as the input likes. `verdict_only` keeps no more errors than
-    it must, and raises `_Missing` at the first field that is missing.
+    that holds itself can have as many fields as the input likes. `verdict_only` keeps as few copies of
+    the input as it can, and its errors are not fit to be shown.
     """
 
-    forbid_unknown: bool
-    lax: Collection[str]
+    forbid_unknown: bool = False
+    lax: Collection[str] = ()
     summarises: bool = False
     verdict_only: bool = False
+    with_own_init: set[Any] = field(default_factory=set)  # Such models that `copy` has met.
 
     def build(self, schema: Mapping[str, Any]) -> SchemaValidator:
         # By default, pydantic would take each model's own validator, and not read our copy of its schema.
@@ -112,10 +112,12 @@ class _Rules:
         schema: Any = {k: self.copy(v, below) if k.endswith(_HOLD_SCHEMAS) else v for k, v in node.items()}
         if kind in _COLLECTIONS or "variadic_item_index" in schema:
             schema["fail_fast"] = True
+        if schema.get("custom_init"):
+            self.with_own_init.add(schema["cls"])
         if kind in self.lax:
             schema["strict"] = False
         if kind in _FIELDS and self.verdict_only and _is_required(schema):
-            schema["schema"] = core_schema.with_default_schema(schema["schema"], default_factory=_stop)
+            schema["schema"] = _missed_cheaply(schema["schema"])
             schema["required"] = False  # A TypedDict's field could otherwise have no default.
         if kind == "union" and self.verdict_only:  # Each member's errors are then dropped at once.
             schema |= {"custom_error_type": _SUMMARY, "custom_error_message": _TOO_MANY}
@@ -141,12 +143,23 @@ def _summarised(schema: Any) -> Any:
     )
 
 
-def _is_required(field: Mapping[str, Any]) -> bool:
-    return field["schema"]["type"] != "default" and False not in (field.get("required"), field.get("init"))
+def _is_required(entry: Mapping[str, Any]) -> bool:
+    return entry["schema"]["type"] != "default" and False not in (entry.get("required"), entry.get("init"))
 
 
-def _stop() -> NoReturn:
-    raise _Missing
+def _missed_cheaply(schema: Any) -> Any:
+    """Pydantic's error for a missing field copies the whole record, and one for a bad default does not."""
+    if schema["type"] not in _PLAIN:  # It might take that default, or show it to a validator.
+        schema = core_schema.no_info_after_validator_function(
+            _present, core_schema.missing_sentinel_schema(schema)
+        )
+    return core_schema.with_default_schema(schema, default=MISSING, validate_default=True)
+
+
+def _present(value: Any) -> Any:
+    if value is MISSING:
+        raise PydanticKnownError("missing")
+    return value
 
 
 def _may_hold_itself(schema: Mapping[str, Any]) -> bool:

@@ -30,11 +30,14 @@ TYPED = """
     class Other(BaseModel):
         rows: list[Row]
 
+    class Loose(BaseModel):
+        notes: list
+
     def predict(
         *, rows: list[Row] = [], either: Row | Other | None = None, named: dict[str, Row] = {},
-        scalar: int | float | str | bool | list[int] = 0,
+        scalar: int | float | str | bool | list[int] = 0, loose: Row | Loose | None = None,
     ) -> Other:
-        return {"rows": [{}] * int(rows[0].a)}
+        return {"rows": [{}] * int(rows[0].a) if rows else []}
 """
 
 
@@ -69,6 +72,11 @@ ACCEPTED = {
         {"content-encoding": "gzip"},
     ),
     "instances": lambda: ("/predictions/instances", filled("0", '{"instances":[', "]}"), JSON),
+    "a union's later member": lambda: (
+        "/predictions/typed",
+        filled("{}", '{"loose":{"notes":[', "]}}"),
+        JSON,
+    ),
     "a raw column": lambda: v2("tensors", "UINT8", [-1, 1], raw=bytes(SIZE)),
     "a JSON column": lambda: v2("tensors", "FP64", [-1, 1], item="0"),
     "raw floats as JSON": lambda: v2("rows", "FP16", [-1], raw=b"\x01\x00" * (SIZE // 2)),

@@ -11,10 +11,12 @@ import pytest
 from pydantic import (
     AfterValidator,
     BaseModel,
+    BeforeValidator,
     Field,
     RootModel,
     TypeAdapter,
     ValidationError,
+    create_model,
     field_validator,
 )
 from typing_extensions import TypedDict
@@ -71,6 +73,13 @@ class Awkward(BaseModel, strict=True):
 
 class Lenient(BaseModel, extra="allow"):
     plain: Plain
+
+
+class Renamed(BaseModel):
+    numbers: list[int]
+
+    def __init__(self, **given: Any) -> None:
+        super().__init__(numbers=given["old"])
 
 
 BAD = ["x"] * 5000
@@ -154,6 +163,31 @@ def test_the_first_mistakes_are_named_as_pydantic_names_them(shape: Any, value: 
 def test_a_valid_value_is_what_pydantic_gives(shape: Any, value: Any) -> None:
     text = json.dumps(value)
     assert validator_for(shape).validate_json(text) == TypeAdapter(shape).validate_json(text)
+
+
+@pytest.mark.parametrize("as_json", [False, True])
+def test_a_model_with_its_own_init_is_made_by_it_and_makes_few_errors(as_json: bool) -> None:
+    validator = validator_for(list[Renamed])
+    assert validator.validate_json('[{"old": ["1"]}]')[0].numbers == [1]
+    error = refusal(validator, [{"old": BAD}], as_json)
+    assert (error.error_count(), problems(error)[0]["loc"]) == (1, (0, "numbers", 0))
+
+
+@pytest.mark.parametrize("needed", [int, str, list[int], Any, int | None, Plain, Lenient])
+def test_a_large_valid_value_is_validated_once_though_a_member_lacks_a_field(needed: Any) -> None:
+    seen: list[Any] = []
+    watched = Annotated[Any, BeforeValidator(lambda value: seen.append(value) or value)]
+    fields = {"needed": needed, "watched": watched}
+    members = [
+        create_model("Model", **fields),
+        dataclasses.make_dataclass("Data", fields.items()),
+        TypedDict("Typed", fields),
+    ]
+    for member in members:
+        seen.clear()
+        validator = validator_for(tuple[watched, member | Keyed])
+        value = {"numbers": [1] * 5000}
+        assert validator.validate_json(json.dumps([7, value])) == (7, value) and seen == [7]
 
 
 def test_a_validators_own_exception_is_not_taken_for_a_mistake():
