@@ -61,11 +61,11 @@ _PURPOSES: tuple[tuple[str, Input | None, str], ...] = (
     (r"ForSequenceClassification$", None, "text-classification"),
     (r"ForTokenClassification$", None, "token-classification"),
     (r"ForMultipleChoice$", None, "multiple-choice"),
+    (r"T5(ForConditionalGeneration|WithLMHeadModel)$", None, "text2text-generation"),
     (r"ForMaskedLM$|WithLMHeadModel$", None, "fill-mask"),
     (r"ForImageClassification(WithTeacher)?$", None, "image-classification"),
     (r"ForObjectDetection$", None, "object-detection"),
     (r"ForCausalLM$|LMHeadModel$", None, "text-generation"),
-    (r"T5ForConditionalGeneration$", None, "text2text-generation"),
     (r"MarianMTModel$|(M2M100|MBart)ForConditionalGeneration$", None, "translation"),
     (r"(Bart|Pegasus)ForConditionalGeneration$", None, "summarization"),
     (r"EncoderDecoderModel$", None, ""),
@@ -77,7 +77,7 @@ _PURPOSES: tuple[tuple[str, Input | None, str], ...] = (
 )
 # The keys of a configuration that show an input other than text.
 _INPUT_KEYS: dict[Input, set[str]] = {
-    "sound": {"audio_config", "conv_dim", "num_mel_bins", "sampling_rate", "feature_projection_input_dim"},
+    "sound": {"audio_config", "conv_stride", "num_mel_bins", "sampling_rate", "feature_projection_input_dim"},
     "pictures": {"vision_config", "image_size", "num_channels", "backbone_config"},
     "pictures among words": {"image_token_id", "image_token_index"},
 }
@@ -115,7 +115,9 @@ def detect_task(label: str, folder: Path, tag: str | None = None, chosen: TaskNa
     named = chosen or by_modules or _refined(stated, purpose, config, hints)
     if (task := _OURS.get(named)) is None:
         raise _refusal(label, config, named)
-    if purpose and not any({task, _OURS.get(purpose, purpose)} <= group for group in _BY_INPUT):
+    # A repository's own code may call anything a "Model", and give its input's size any name.
+    is_known = purpose and not (purpose == "feature-extraction" and "auto_map" in config)
+    if is_known and not any({task, _OURS.get(purpose, purpose)} <= group for group in _BY_INPUT):
         raise _refusal(label, config, purpose, f", not for {task}")
     return task
 

@@ -11,7 +11,7 @@ from app.sources.hub.tasks import detect_task
 from workers.errors import InvalidModel
 from workers.hub.options import HubOptions
 
-SOUND = {"conv_dim": [512]}
+SOUND = {"conv_dim": [512], "conv_stride": [5]}
 BOTH = {"text_config": {}, "vision_config": {}}
 ONE_SCORE = {"id2label": {"0": "LABEL_0"}}
 
@@ -47,6 +47,13 @@ def named(architecture, **config):
         (named("MarianMTModel"), None, "translation"),
         (named("T5ForConditionalGeneration"), "translation", "translation"),
         (named("T5ForConditionalGeneration"), None, "text-generation"),
+        (named("T5WithLMHeadModel"), None, "text-generation"),  # The name that early T5s were saved under.
+        (named("Lfm2Model", conv_dim=1024), "feature-extraction", "embeddings"),
+        (
+            named("OwnModel", auto_map={}, img_size=224),
+            "image-feature-extraction",
+            "image-feature-extraction",
+        ),
         (named("WhisperForConditionalGeneration"), None, "automatic-speech-recognition"),
         (named("Wav2Vec2ForCTC"), None, "automatic-speech-recognition"),
         (named("ResNetModel", num_channels=3), None, "image-feature-extraction"),
