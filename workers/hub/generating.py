@@ -94,20 +94,26 @@ def _first_scores(model: Any, tokenizer: Any, prompts: list[list[int]]) -> torch
 
 def end_tokens(config: Any, generation_config: Any, tokenizer: Any) -> list[int]:
     """Every token that ends a text. A fine-tune often names its own in only one of its files, or in none."""
-    sources = generation_config, config, config.get_text_config(decoder=True), tokenizer
-    named = {token for source in sources for token in listed(getattr(source, "eos_token_id", None))}
-    return sorted(token for token in {*named, _end_of_turn(tokenizer)} if token is not None)
+    special = {token for token, added in tokenizer.added_tokens_decoder.items() if added.special}
+    special -= {tokenizer.unk_token_id}
+    ends = _ends_of(generation_config) | _ends_of(tokenizer) | {_end_of_turn(tokenizer, special)}
+    for each in config, config.get_text_config(decoder=True):
+        # The default of its class may come from another vocabulary: Llama's 2 is "#" to Llama 3.
+        ends |= _ends_of(each) - (_ends_of(type(each)) - special)
+    return sorted(token for token in ends if token is not None)
 
 
-def _end_of_turn(tokenizer: Any) -> int | None:
+def _ends_of(source: Any) -> set[int | None]:
+    return set(listed(getattr(source, "eos_token_id", None)))
+
+
+def _end_of_turn(tokenizer: Any, special: set[int]) -> int | None:
     """The first special token that the chat template writes after an assistant's last reply."""
     chat = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": _TRIAL_TEXT}]
     try:
         _, after = tokenizer.apply_chat_template(chat, tokenize=False).split(_TRIAL_TEXT)
     except Exception:  # There is no template, or it raises what it likes, or it leaves the reply out.
         return None
-    special = {token for token, added in tokenizer.added_tokens_decoder.items() if added.special}
-    special -= {tokenizer.unk_token_id}
     return next(filter(special.__contains__, tokenizer.encode(after, add_special_tokens=False)), None)
 
 

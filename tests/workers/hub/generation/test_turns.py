@@ -104,6 +104,15 @@ def test_only_the_special_token_after_the_last_reply_is_taken_from_a_template(te
     assert ends == [*tokenizer.convert_tokens_to_ids(expected), 50, 51, 52]
 
 
+@pytest.mark.parametrize(("special", "expected"), [([], [9]), (["w2"], [2, 9])])
+def test_the_default_end_token_of_a_class_counts_only_if_it_is_special(tmp_path, special, expected):
+    transformers = import_module("transformers")
+    save(tmp_path, model_of(), extra_special_tokens=special)
+    tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(tmp_path)
+    configs = transformers.LlamaConfig(), transformers.GenerationConfig(eos_token_id=9)
+    assert import_module("workers.hub.generating").end_tokens(*configs, tokenizer) == expected
+
+
 @pytest.mark.parametrize("task", ["summarization", "translation"])
 def test_a_summary_and_a_translation_end_at_the_tokenizers_end_token(tmp_path, task):
     model = model_of("t5", decoder_start_token_id=0, num_decoder_layers=2)
