@@ -31,13 +31,16 @@ class Sampling:
     repetition_penalty: float = 1.0  # As in transformers, it applies to the prompt's tokens too.
     frequency_penalty: float = 0.0  # As at OpenAI, these two apply only to new tokens.
     presence_penalty: float = 0.0
+    top_h: float = 0.0  # These three come only from the model's own settings, and 0 turns each off.
+    epsilon_cutoff: float = 0.0
+    eta_cutoff: float = 0.0
 
     @classmethod
     def of(cls, form: GenerateForm, config: Any) -> Self:
         """The request's settings over those of the model's `generation_config`."""
 
         def setting(name: str, default: Any) -> Any:
-            values = (getattr(form, name), getattr(config, name, None), default)
+            values = (getattr(form, name, None), getattr(config, name, None), default)
             return next(value for value in values if value is not None)
 
         greedy = cls(
@@ -58,6 +61,9 @@ class Sampling:
             min_p=setting("min_p", 0.0),
             typical_p=setting("typical_p", 1.0),
             seed=secrets.randbits(64) if form.seed is None else form.seed,
+            top_h=setting("top_h", 0.0),
+            epsilon_cutoff=setting("epsilon_cutoff", 0.0),
+            eta_cutoff=setting("eta_cutoff", 0.0),
         )
 
 
@@ -104,12 +110,20 @@ def _sample(scores: torch.Tensor, prompts: list[Prompt]) -> torch.Tensor:
         for width, prompt in zip(widths, prompts, strict=True)
     ]
     top_k, temperature, top_p, min_p, chance = torch.tensor(settings, device=scores.device).T.unsqueeze(2)
+    for row, prompt in enumerate(prompts):  # The filters come in the order that `generate` gives them.
+        if top_h := prompt.sampling.top_h:
+            scores[row, _dropped("TopHLogitsWarper", top_h, scores[row] / temperature[row])] = -torch.inf
     best, tokens = scores.topk(max(widths))
     ranks = torch.arange(max(widths), device=scores.device)
     odds = (best / temperature).masked_fill(ranks >= top_k, -torch.inf).softmax(dim=1)
     odds *= (odds.cumsum(dim=1) - odds < top_p) & (odds >= min_p * odds[:, :1])
     if rows := [row for row, prompt in enumerate(prompts) if prompt.sampling.typical_p < 1]:
         odds[rows] *= _is_typical(odds[rows], [prompts[row].sampling.typical_p for row in rows])
+    for row, prompt in enumerate(prompts):
+        if 0 < (epsilon := prompt.sampling.epsilon_cutoff) < 1:
+            odds[row, _dropped("EpsilonLogitsWarper", epsilon, odds[row].log())] = 0
+        if 0 < (eta := prompt.sampling.eta_cutoff) < 1:
+            odds[row, _dropped("EtaLogitsWarper", eta, odds[row].log())] = 0
     totals = odds.cumsum(dim=1)
     return tokens.gather(1, (totals < chance * totals[:, -1:]).sum(dim=1, keepdim=True))[:, 0]
 
@@ -121,6 +135,13 @@ def _is_typical(odds: torch.Tensor, masses: list[float]) -> torch.Tensor:
     ascending, order = distances.sort(dim=1)
     too_few = odds.gather(1, order).cumsum(dim=1)[:, :-1] < odds.new_tensor(masses).unsqueeze(1)
     return torch.le(distances, ascending.gather(1, too_few.sum(dim=1, keepdim=True)))
+
+
+def _dropped(warper: str, setting: float, scores: torch.Tensor) -> torch.Tensor:
+    """Which tokens of one row the library's warper of that name rules out."""
+    import transformers
+
+    return torch.isinf(getattr(transformers, warper)(setting)(None, scores.unsqueeze(0))[0])
 
 
 def _chance(prompt: Prompt) -> float:

@@ -61,6 +61,32 @@ def test_typical_sampling_draws_what_the_librarys_warpers_leave(typical_p, tempe
     assert shares.tolist() == pytest.approx(expected.tolist(), abs=0.025)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "rules",
+    [
+        {"top_h": 0.6},
+        {"epsilon_cutoff": 0.07},
+        {"eta_cutoff": 0.3},
+        {"top_h": 0.9, "top_k": 6, "top_p": 0.95, "epsilon_cutoff": 0.05, "eta_cutoff": 0.2},
+    ],
+)
+def test_a_models_own_cutoffs_leave_the_tokens_that_generate_draws_from(rules):
+    library = import_module("transformers")
+    torch.manual_seed(0)
+    sizes = {"vocab_size": 12, "n_embd": 8, "n_layer": 1, "n_head": 1, "initializer_range": 0.5}
+    model = library.GPT2LMHeadModel(library.GPT2Config(**sizes)).eval()
+    saved = library.GenerationConfig(do_sample=True, temperature=1.3, **rules)
+    shown = {"output_logits": True, "output_scores": True, "return_dict_in_generate": True}
+    output = model.generate(torch.tensor([[1, 2]]), saved, max_new_tokens=1, **shown)
+    expected = output.scores[0].softmax(dim=1)[0]
+    draws = [draw(Sampling.of(GenerateForm(prompt="a", seed=seed), saved), [], []) for seed in range(500)]
+    shares = choose(output.logits[0].repeat(500, 1), draws).bincount(minlength=12) / 500
+    assert 1 < expected.count_nonzero() < 12
+    assert (shares > 0).tolist() == (expected > 0).tolist()
+    assert shares.tolist() == pytest.approx(expected.tolist(), abs=0.07)
+
+
 def test_a_draw_depends_on_its_seed_and_position_and_not_on_its_neighbours():
     draws = [draw(Sampling(top_k=3, seed=7), [], [0] * position) for position in range(20)]
     alone = [choose(scores(1), [draw]).item() for draw in draws]
