@@ -17,6 +17,7 @@ from workers.errors import ClientLeft
 T = TypeVar("T")
 
 MAX_HEAD_BYTES = 2**16  # It is checked after each read, so a head that ends within the next one passes.
+MAX_PIPELINED = 1000  # Requests that wait on one connection. uvicorn would read on, and keep any number.
 _LARGE_READ_BYTES = 2**16
 
 
@@ -93,7 +94,14 @@ class HttpProtocol(HttpToolsProtocol):
         self._head_bytes = 0
         if not self.pipeline:
             self._answering = self.cycle
+        elif len(self.pipeline) > MAX_PIPELINED:
+            raise OverflowError  # That stops the parser, and uvicorn then calls `send_400_response`.
         super().on_message_complete()
+
+    def send_400_response(self, msg: str) -> None:
+        if len(self.pipeline) > MAX_PIPELINED:
+            msg = f"At most {MAX_PIPELINED} pipelined requests may wait on one connection."
+        super().send_400_response(msg)
 
     def on_response_complete(self) -> None:
         if self.pipeline or self.transport.is_closing():

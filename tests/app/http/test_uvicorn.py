@@ -103,6 +103,15 @@ def test_a_client_that_leaves_pipelined_requests_is_noticed_without_a_fault(serv
     assert "Exception in ASGI application" not in server.log and "without starting" not in server.log
 
 
+def test_a_connection_with_too_many_pipelined_requests_is_refused(server, gate):
+    model = Model(server)
+    with model.queued(gate, []), wire.connect(server) as client:
+        client.sendall(wire.head(f"/predictions/{model.name}") + wire.head("/ping") * 1001)
+        response = wire.read_response(client)
+        assert "At most 1000 pipelined requests" in response.body and wire.is_closed(client)
+    assert model.answer(n=1)["n"] == 1 and "Exception in ASGI application" not in server.log
+
+
 def test_an_idle_tls_connection_does_not_hold_up_a_shutdown():
     server = Server()
     server.settings["inference_address"] = server.client.base_url = f"https://127.0.0.1:{server.port}"
