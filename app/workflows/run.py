@@ -122,7 +122,7 @@ def _as_json(reply: Reply) -> Any:
     """Handlers often return `json.dumps(...)`. But the label "7" is text, not a number."""
     if reply.content_type.startswith("application/json") or reply.body.lstrip().startswith((b"{", b"[")):
         try:
-            return codec.loads(reply.body)
+            return codec.loads_in_turns(reply.body)
         except (ValueError, RecursionError):
             pass
     try:
