@@ -210,7 +210,8 @@ FORMATS = (
     Format(
         "bare safetensors weights, with no model",
         "Give the file to `relight serve` with the model's class in --model-file, or load it in a handler. "
-        "If transformers saved it, serve its whole folder, with config.json",
+        "If transformers saved it, serve its whole folder, with config.json and either model.safetensors "
+        "or model.safetensors.index.json",
         _named("*.safetensors"),
     ),
     PYTORCH,

@@ -30,6 +30,7 @@ _OURS: dict[str, TaskName] = {name: name for name in get_args(TaskName)} | {
     "feature-extraction": "embeddings",
     "text-ranking": "reranking",
     "text2text-generation": "text-generation",
+    "conversational": "text-generation",  # Older cards have it.
 }
 # The first row that fits the model's class wins. One that names an input fits only a model that reads it.
 _PURPOSES: tuple[tuple[str, Input | None, str], ...] = (
@@ -94,7 +95,10 @@ _REMEDIES = {
     _SPARSE: recipe("splade"),
     _CLIP: "For pictures, pass --task image-feature-extraction. For texts, see docs/recipes.md#clip-text",
     _CLIP_TEXT: recipe("clip-text"),
-    _RERANKING_BY_PROMPT: "Save it with its prompt as a sentence-transformers CrossEncoder, and serve that",
+    _RERANKING_BY_PROMPT: "Save it with its prompt as a sentence-transformers CrossEncoder, and serve that. "
+    "To generate text, pass --task text-generation",
+    _SETFIT: "For its vectors, pass --task embeddings. For its labels, see docs/recipes.md#other-formats",
+    "image-text-to-text": "For texts alone, pass --task text-generation. For pictures, see docs/recipes.md",
     "text-to-speech": recipe("text-to-speech"),
     "fill-mask": "For its tokens' mean, pass --task embeddings. For SPLADE, see docs/recipes.md#splade",
 }

@@ -35,6 +35,7 @@ def named(architecture, **config):
         (named("BertForMaskedLM"), "sentence-similarity", "embeddings"),
         (named("BertModel"), None, "embeddings"),
         (named("LlamaForCausalLM"), None, "text-generation"),
+        (named("GPT2LMHeadModel"), "conversational", "text-generation"),
         (named("ViTForImageClassification"), None, "image-classification"),
         ({"pretrained_cfg": {}, "num_classes": 1000}, None, "image-classification"),
         ({"pretrained_cfg": {}, "num_classes": 0}, None, "image-feature-extraction"),
@@ -127,6 +128,22 @@ def test_any_other_task_is_refused_by_name(tmp_path, config, tag, name):
 def test_a_models_name_tells_apart_those_that_share_a_class(tmp_path, label, config, outcome):
     with pytest.raises(InvalidModel, match=outcome):
         task_of(tmp_path, config, "feature-extraction" if "splade" in label else None, label=label)
+
+
+@pytest.mark.parametrize(
+    ("label", "config", "task"),
+    [
+        ("rerank-data-writer", named("LlamaForCausalLM"), "text-generation"),
+        ("gemma-3-tuned", named("Gemma3ForConditionalGeneration", **BOTH), "text-generation"),
+        ("setfit-body", named("BertModel"), "embeddings"),
+    ],
+)
+def test_a_refusal_names_the_task_that_would_serve_the_model(tmp_path, label, config, task):
+    if task == "embeddings":
+        (tmp_path / "modules.json").write_text('[{"path": "", "type": "Transformer"}]')
+    with pytest.raises(InvalidModel, match=f"pass --task {task}"):
+        task_of(tmp_path, config, label=label)
+    assert task_of(tmp_path, config, chosen=task, label=label) == task
 
 
 def test_a_reward_model_is_no_reranker(tmp_path):
