@@ -118,6 +118,9 @@ class TaskModel:
 
         accept = hub.NPY if hub.NPY in (self.description.output or ()) else codec.JSON
         parameters, size = parameters | self._if_taken(normalize=normalize), _TEXTS_IN_A_PART[accept]
+        dimensions = parameters.get("dimensions")
+        if self._lacks("dimensions"):  # Its vectors may have that many as they are.
+            parameters.pop("dimensions", None)
         parts, replies = [], []
         scales = bool(normalize) and "normalize" not in parameters
         for start in range(0, len(texts), size):
@@ -129,7 +132,7 @@ class TaskModel:
             raise self._wrong_answer("vectors of one length")
         usage = _reported(*replies)._replace(size=sum(part.nbytes for part in parts))
         vectors = await off_loop_if_large(usage.size, np.concatenate, parts)
-        if parameters.get("dimensions") not in (None, vectors.shape[1]):
+        if dimensions not in (None, vectors.shape[1]):
             raise BadParameter("dimensions", f"this model's vectors have {vectors.shape[1]}")
         return vectors, usage
 
@@ -158,6 +161,8 @@ class TaskModel:
         """Every label's score for each of the inputs, which is a text or a pair of texts."""
         parameters = parameters | self._if_taken(top_k=len(self.description.labels) or None)
         if raw:
+            if self._lacks("function_to_apply"):
+                raise BadParameter("raw_scores", "this model's handler does not take `function_to_apply`")
             parameters["function_to_apply"] = "none"
         rows: dict[int, list[Json]] = {}
         replies, expected = [], "{label: score} for each of the inputs"
@@ -233,13 +238,18 @@ class TaskModel:
         return [{"label": label, "score": scores[label]} for label in best_first]
 
     def _body(self, values: Json) -> list[Field]:
-        if taken := self.description.parameters:  # A handler that names none may read any.
-            values = {
-                name: each
-                for name, each in values.items()
-                if name in taken or each not in _NEUTRAL.get(name, ())
-            }
+        values = {
+            name: each
+            for name, each in values.items()
+            if not (self._lacks(name) and each in _NEUTRAL.get(name, ()))
+        }
+        if "max_new_tokens" in values and self._lacks("max_new_tokens") and not self._lacks("max_tokens"):
+            values["max_tokens"] = values.pop("max_new_tokens")  # The handler has OpenAI's name for it.
         return [Field("body", codec.compact(values), codec.JSON)]
+
+    def _lacks(self, parameter: str) -> bool:
+        """A handler that names no parameters may read any."""
+        return bool(taken := self.description.parameters) and parameter not in taken
 
     def _if_taken(self, **values: Any) -> Json:
         """Those of our own parameters that the handler has."""

@@ -34,6 +34,7 @@ class CohereRerankRequest(RankingForm):
         "max_tokens_per_doc": (0,),
         "max_tokens_per_query": (0,),
         "truncate_prompt_tokens": (-1,),
+        "truncation_side": ("right",),
         "instruction": ("",),
     }
 

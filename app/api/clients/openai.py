@@ -19,7 +19,7 @@ from app.service.concurrency import failing_together, off_loop_if_large
 from app.service.tasks import BadParameter, TaskModel, TextPiece, resolve_name, task_of
 from workers import __version__
 from workers.description import Json
-from workers.errors import ModelNotFound, ServingError
+from workers.errors import BadRequest, ModelNotFound, ServingError
 from workers.hub.forms import MAX_TEXTS, Texts
 
 MAX_PROMPTS = 32
@@ -63,8 +63,8 @@ def _joined(content: Any) -> Any:
 
 class ChatMessage(ClientForm):
     # A client may send back the very message that it was given.
-    IGNORED: ClassVar = {"annotations", "refusal", "provider_specific_fields", "cache_control"}
-    ONLY: ClassVar = {"tool_calls": ([],)}
+    IGNORED: ClassVar = {"annotations", "provider_specific_fields", "cache_control"}
+    ONLY: ClassVar = {"tool_calls": ([],), "refusal": ("",)}
 
     role: Literal["system", "developer", "user", "assistant"]
     content: Annotated[str, BeforeValidator(_joined, json_schema_input_type=str | list[Json])]
@@ -177,9 +177,11 @@ def _in_the_clients_words(values: Json) -> Iterator[None]:
     try:
         yield
     except ServingError as error:
+        name = "max_completion_tokens" if values.get("max_completion_tokens") else "max_tokens"
+        if error.status == 400 and "parameter 'max_new_tokens'" in error.message:
+            raise BadRequest(error.message.replace("max_new_tokens", name)) from None
         if error.status != 400 or not error.message.startswith("max_new_tokens"):
             raise
-        name = "max_completion_tokens" if values.get("max_completion_tokens") else "max_tokens"
         raise BadParameter(name, error.message.removeprefix("max_new_tokens").lstrip(": ")) from None
 
 

@@ -25,6 +25,7 @@ EMBED = """
 """
 # It has no parameter for any option.
 PLAIN = "def predict(prompt: str) -> str: return prompt.upper()"
+SHORT = "def predict(prompt: str, max_tokens: int = 9) -> str: return prompt[:max_tokens]"
 MESSAGES = [{"role": "user", "content": "echo"}]
 
 # These values leave the answer as it is.
@@ -167,7 +168,7 @@ def test_each_parameter_is_accepted_honoured_or_refused_by_name(server, source, 
 def test_each_field_of_openais_messages_is_read_or_refused_by_name(server):
     passed_on = {"role", "content", "name"}
     for kind in get_args(chat.ChatCompletionMessageParam):
-        for name in names_in(kind) - passed_on - {"refusal"}:
+        for name in names_in(kind) - passed_on:
             body = {"model": "talk", "messages": [{"role": "assistant", "content": "a", name: "b"}]}
             error = server.client.post("/v1/chat/completions", json=body).json()["error"]
             assert error["param"] == f"messages.0.{name}"
@@ -180,6 +181,36 @@ def test_a_value_that_changes_nothing_is_kept_from_a_handler_without_that_parame
         strict.completions.create(model="plain", prompt="a", top_p=0.5)
     given = strict.completions.create(model="talk", prompt="echo", top_p=1).choices[0].text
     assert json.loads(given)["top_p"] == 1  # This handler's own default may be another.
+
+
+def test_a_handler_with_few_parameters_takes_or_refuses_each_by_the_clients_name():
+    with handlers.serving(
+        plain=("text-generation", PLAIN),
+        short=("text-generation", SHORT),
+        embed=("embeddings", "def predict(text: str): return [len(text), 1]"),
+        label=("text-classification", "def predict(text: str): return {'good': 1.0}"),
+    ) as server:
+
+        def post(path, **body):
+            return server.client.post(path, json=body).json()
+
+        for name in "max_tokens", "max_completion_tokens":
+            asked = {"path": "/v1/chat/completions", "messages": MESSAGES, name: 2}
+            assert post(model="short", **asked)["choices"][0]["message"]["content"] == "ec"
+            assert repr(name) in post(model="plain", **asked)["error"]["message"]
+        assert post("/v1/embeddings", input="abc", dimensions=2)["data"][0]["embedding"] == [3, 1]
+        assert post("/v1/embeddings", input="abc", dimensions=1)["error"]["param"] == "dimensions"
+        assert post("/predict", inputs="a", raw_scores=True)["error"].startswith("raw_scores: ")
+
+
+def test_the_longest_chats_and_lists_are_within_the_limit_on_values(server):
+    parts = [{"type": "text", "text": 'a "b"', "cache_control": {"type": "ephemeral"}}] * 3
+    messages = [{"role": "user", "name": "a", "content": parts}] * 2047 + MESSAGES
+    reply = server.client.post("/v1/chat/completions", json={"model": "talk", "messages": messages})
+    assert len(chat_text(reply.json())["messages"]) == 2048
+    document = {"id": 123456, "text": "a" * 200, "metadata": {"page": 3, "box": [1.5, 2.5, 300.25, 400.5]}}
+    asked = {"query": "a", "documents": [document] * 2048, "truncation_side": "right"}
+    assert len(server.client.post("/v1/rerank", json=asked).json()["results"]) == 2048
 
 
 def test_feature_extraction_takes_each_of_its_parameters(server):
