@@ -10,7 +10,15 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
-from pydantic_core import MISSING, ErrorDetails, PydanticKnownError, SchemaValidator, core_schema, from_json
+from pydantic_core import (
+    MISSING,
+    ErrorDetails,
+    PydanticKnownError,
+    SchemaValidator,
+    core_schema,
+    from_json,
+    to_json,
+)
 
 MAX_PROBLEMS = 10  # The most that a refusal names.
 
@@ -18,6 +26,7 @@ _COLLECTIONS = {"list", "deque", "set", "frozenset", "dict", "frozendict", "orde
 _RECORDS = {"model", "dataclass", "typed-dict"}
 _FIELDS = {"model-field", "dataclass-field", "typed-dict-field", "named-tuple-field"}
 _PLAIN = {"int", "float", "bool", "str", "list"}
+_TEXTS = {"str", "date", "time", "datetime", "timedelta", "uuid"}
 _HOLD_SCHEMAS = ("schema", "fields", "choices", "steps", "definitions")  # How such keys end.
 _SUMMARY = "record_invalid"
 _TOO_MANY = "Input has a missing, unknown or wrong field, among too many to list"
@@ -31,8 +40,9 @@ class Validator:
     """Takes and gives what pydantic's own validator does, and stops at the first bad item of a collection.
 
     It is built from a copy of the core schema, so no class is changed, except a model with an `__init__` of
-    its own. With `forbid_unknown`, a record refuses a name that it lacks, unless its own configuration
-    allows or ignores such names. The kinds of schema in `lax` are never strict.
+    its own. With `forbid_unknown`, a record refuses a name that it lacks, unless its own configuration allows
+    or ignores such names. The kinds of schema in `lax` are never strict. That is for JSON which was parsed
+    already, so with `lax` a union also chooses among the spellings of a text as it does in JSON.
     """
 
     def __init__(
@@ -121,6 +131,8 @@ class _Rules:
             schema["required"] = False  # A TypedDict's field could otherwise have no default.
         if kind == "union" and self.verdict_only:  # Each member's errors are then dropped at once.
             schema |= {"custom_error_type": _SUMMARY, "custom_error_message": _TOO_MANY}
+        if kind == "union" and self.lax and schema.get("mode") != "left_to_right":
+            return _choosing_as_in_json(schema)
         config = schema.get("config", {})
         if kind in _RECORDS and self.forbid_unknown and "extra_fields_behavior" not in config:
             schema["config"] = config | {"extra_fields_behavior": "forbid"}
@@ -141,6 +153,21 @@ def _summarised(schema: Any) -> Any:
         custom_error_message=_TOO_MANY,
         ref=schema.pop("ref", None),
     )
+
+
+def _choosing_as_in_json(union: Any) -> Any:
+    """Only in JSON does pydantic choose within `datetime | str` by how a text is spelt."""
+    members = [each[0] if isinstance(each, tuple) else each for each in union["choices"]]
+    if len(texts := [each | {"strict": True} for each in members if each["type"] in _TEXTS]) < 2:
+        return union
+    chooser = SchemaValidator(core_schema.union_schema(texts))
+
+    def choose(value: Any) -> Any:
+        with contextlib.suppress(ValueError):
+            return chooser.validate_json(to_json(value)) if isinstance(value, str) else value
+        return value
+
+    return core_schema.no_info_before_validator_function(choose, union, ref=union.pop("ref", None))
 
 
 def _is_required(entry: Mapping[str, Any]) -> bool:

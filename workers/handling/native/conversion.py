@@ -21,8 +21,8 @@ from workers.spec import ModelSpec
 MAX_DIGITS = 1000  # Of a decimal, and of its exponent's size. Making an integer of one takes quadratic time.
 
 _NO_SCALAR = object()
-_NUMBER = re.compile(r"-?(?:0|[1-9][0-9]*)((?:\.[0-9]+)?(?:[eE][-+]?[0-9]+)?)")  # As JSON spells one.
-_NUMERIC = {"float", "decimal", "timedelta"}  # These take any of JSON's numbers.
+_NUMBER = re.compile(r"-?(?:0|[1-9][0-9]*)(?:\.[0-9]+)?(?:[eE][-+]?[0-9]+)?")  # As JSON spells one.
+_NUMERIC = {"int", "float", "decimal", "timedelta"}
 _LOOSELY_SPELT = {"int": int, "float": float, "bool": bool}  # As "+5", ".5" and a checkbox's "on" are.
 
 
@@ -33,8 +33,13 @@ class Converter:
         self._inputs, self._upright = inputs, spec.exif_orientation
         self.takes_decimals = any("decimal" in each.types for each in inputs.within())
         self.takes_pictures = any(each.kind is Kind.IMAGE for each in inputs.within())
-        self.makes_objects = self.takes_decimals or inputs.has_files  # Pydantic cannot make those from JSON.
-        self.loads: values.Loads = codec.loads_exactly if self.takes_decimals else codec.loads
+        # A model's own `__init__` runs the class's validator, which drops unknown names at any depth.
+        self._checks_names = any(each.has_own_init for each in inputs.within())
+        # Pydantic cannot make a file or an exact decimal from JSON.
+        self.makes_objects = self.takes_decimals or inputs.has_files or self._checks_names
+        self.takes_integers = any("int" in each.types for each in inputs.within())
+        usual = values.loads_whole_numbers if self.takes_integers else codec.loads
+        self.loads: values.Loads = codec.loads_exactly if self.takes_decimals else usual
         if self.takes_pictures and not spec.limit_max_image_pixels:
             from ts._pictures import lift_pixel_limit  # Most handlers do without Pillow.
 
@@ -76,7 +81,7 @@ class Converter:
             if whole is not None and types & {type_of(whole), "any"}:
                 return whole
         try:
-            text = values.read_text(field.data)
+            text = values.read_text(field)
         except Misfit:
             if kind is Kind.OTHER:
                 return field.data
@@ -99,7 +104,7 @@ class Converter:
             return None
         if shape.has_own_reader and not (shape.is_union or shape.choices):
             return _NO_SCALAR  # The handler's validator may read "10" in a way of its own.
-        if (number := _NUMBER.fullmatch(text)) and (types & _NUMERIC or ("int" in types and not number[1])):
+        if types & _NUMERIC and _NUMBER.fullmatch(text):
             return values.read_json(text.encode(), self.loads)
         for name, cls in _LOOSELY_SPELT.items():
             if name in types and (cls is bool or "decimal" not in types):
@@ -135,19 +140,21 @@ class Converter:
         if shape.kind in FILES:
             return None if value is None else read_file(shape, value)
         if isinstance(value, dict | list):
-            copy = value.copy()
+            copy, is_closed = value.copy(), self._checks_names and shape.is_closed and isinstance(value, dict)
             for key, each in value.items() if isinstance(value, dict) else enumerate(value):
-                if (place := shape.at(key)).has_files or self.takes_decimals:
+                if is_closed and key not in shape.members:
+                    raise Misfit("", key)
+                if (place := shape.at(key)).has_files or self.takes_decimals or self._checks_names:
                     copy[key] = at(key, self._convert, place, each, read_file)
             return copy
         if type(value) is codec.Numeral:
-            return _decimal(value.text) if "decimal" in shape.types else float(value)
+            return _decimal(value.text) if "decimal" in shape.types else values.read_number(value.text)
         if isinstance(value, str) and "decimal" in shape.types and shape.types & {"int", "float"}:
             return value if shape.takes_text else _decimal(value)  # Or else the other number would take it.
         return value
 
     def _read_file(self, shape: Shape, value: Any) -> Any:
-        if shape.kind is Kind.BYTES and shape.in_model:  # A model has its own rule for bytes in JSON.
+        if shape.kind is Kind.BYTES and (shape.in_model or shape.is_encoded):  # These have their own rules.
             return value.data if isinstance(value, Field) else value
         return values.read_file(shape.kind, shape.annotation, value, self._upright)
 
@@ -162,7 +169,7 @@ def is_left_blank(shape: Shape, *, in_form: bool, required: bool, alone: bool) -
         return in_form or item.kind in (Kind.IMAGE, Kind.ARRAY)
     if not alone:
         return False  # To leave it out would move the items that follow.
-    if not (item.takes_text or "" in item.choices):
+    if "json" in item.types or not (item.takes_text or "" in item.choices):
         return True
     # A form has no null, so there a blank stands for one.
     return in_form and not required and ("none" in shape.types or item.is_constrained)

@@ -36,10 +36,12 @@ NO_BODY: Any = object()  # JSON's null is a body.
 _typed_dict: Any = TypedDict  # Type checkers expect its fields to be written out.
 _VALUE_BYTES = 256  # What a value may take as an object, beside its text.
 _TOO_DEEP = "Input is nested too deeply"
+_BINARY = "application/octet-stream"  # The type of a body that names none.
 _TEXTS = (str, int, float)
 _FORMS = (b"multipart/form-data", b"application/x-www-form-urlencoded")
 _OPENS_AS_JSON = re.compile(r'[\s\[]*[\[{]\s*"')  # Text such as "[1] A footnote" does not.
 _UNKNOWN = ("extra_forbidden", "unexpected_keyword_argument")  # Pydantic's errors for an unknown name.
+_FASTAPIS_OWN = {f"fastapi.params.{name}" for name in ("Depends", "Header", "Cookie")}
 _TASK_INPUTS = ("inputs", "prompt", "messages")  # What the routes for tasks call the main input.
 # JSON has no such values. In strict mode pydantic makes them from JSON's text, but not from parsed JSON.
 _NOT_IN_JSON = (
@@ -98,7 +100,8 @@ class Inputs:
         """The request's items, and whether their results go back as a list. Raises a 422."""
         if self._read_json and len(request.fields) == 1:
             field = request.fields[0]
-            if field.content_type == codec.JSON and field.name == "body":
+            is_json = field.content_type == codec.JSON and field.name == "body"
+            if is_json and not (self.converter.takes_integers and values.may_round_integers(field.data)):
                 try:
                     return [self._read_json(field.data)], False
                 except pydantic.ValidationError:
@@ -229,7 +232,7 @@ class Inputs:
         for field in fields:
             is_known = field.name in self.named
             if self._is_body(field) if is_known else field.name in PAYLOAD_NAMES:
-                bodies.append(field)
+                bodies.append(field if field.content_type else field._replace(content_type=_BINARY))
             elif is_known or not field.filename or field.name == "parameters":
                 by_name.setdefault(field.name, []).append(field)
             elif is_lone_value:
@@ -373,6 +376,9 @@ def _unavailable(parameter: Parameter) -> str:
         return f"a client cannot choose a path on the server; annotate {name!r} as relight.Upload"
     if "starlette.requests.Request" in class_names(annotation):
         return f"a handler runs apart from the connection; annotate {name!r} as relight.Request"
+    for marker in parameter.default, *getattr(annotation, "__metadata__", ()):
+        if class_names(type(marker)) & _FASTAPIS_OWN:
+            return f"only FastAPI fills {name!r} from {type(marker).__name__}(); use relight.Request or load"
     return ""
 
 

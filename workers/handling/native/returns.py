@@ -8,7 +8,7 @@ import sys
 import typing
 from collections.abc import AsyncIterable, Callable, Iterable, Mapping
 from functools import cache, partial
-from typing import Any, NotRequired, Union, get_args, get_origin
+from typing import TYPE_CHECKING, Any, NotRequired, Union, get_args, get_origin
 
 from workers.handling.native.annotations import (
     Kind,
@@ -19,6 +19,9 @@ from workers.handling.native.annotations import (
     item_of,
     kind_of_class,
 )
+
+if TYPE_CHECKING:
+    from workers.handling.native.shapes import Sending
 
 # Raises TypeError for a result that does not fit. The message holds none of the result's values.
 Filter = Callable[[Any], Any]
@@ -77,13 +80,16 @@ class _Filters:
 
     def _of_record(self, annotation: Any) -> Filter:
         cls, members = _class_of(annotation), dict[str, Filter | None]()
-        sent = _sent_names(annotation)
-        self._records[annotation] = narrow = partial(_as_record, cls, members, _defaults(cls), sent)
+        sending, hints = _sending(annotation), hints_of(cls)
+        sent, written = (sending.names, sending.written) if sending else ({}, set())
+        narrow: Filter = partial(_as_record, cls, members, _defaults(cls), sent)
+        if sending and written:
+            narrow = partial(_with_serializers, cls, narrow, sending)
+        self._records[annotation] = narrow
         given = dict(zip(getattr(cls, "__parameters__", ()), get_args(annotation), strict=False))
-        hints = hints_of(cls)
-        members |= {
-            name: self.of(_bound(hints.get(name, Any), given)) for name in _names(cls) if sent.get(name, name)
-        }
+        for name in _names(cls):
+            if sent.get(name, name):
+                members[name] = None if name in written else self.of(_bound(hints.get(name, Any), given))
         return narrow
 
     def _of_union(self, members: list[Any]) -> Filter | None:
@@ -106,12 +112,12 @@ def _of_pydantic(cls: Any) -> Filter:
     return partial(_as_pydantic, cls, cache(lambda: Validator(cls.__pydantic_core_schema__)))
 
 
-def _sent_names(record: Any) -> Mapping[str, str | None]:
-    if "pydantic" not in sys.modules:  # Only pydantic can have given a field an alias.
-        return {}
-    from workers.handling.native.shapes import sent_names
+def _sending(record: Any) -> "Sending | None":
+    if "pydantic" not in sys.modules:  # Only pydantic can have given a field an alias or a serializer.
+        return None
+    from workers.handling.native.shapes import Sending
 
-    return sent_names(record)
+    return Sending(record)
 
 
 def _as_pydantic(cls: Any, validator: Callable[[], Any], value: Any) -> Any:
@@ -153,6 +159,21 @@ def _as_record(
         if found is not _MISSING:
             record[key] = narrow(found) if narrow else found
     return record
+
+
+def _with_serializers(cls: type, narrow: Filter, sending: "Sending", value: Any) -> Any:
+    """Pydantic writes only the fields that have a serializer, so the others may still be files or arrays."""
+    if (record := narrow(value)) is None:
+        return None
+    fields = {name: record[key] for name, key in sending.names.items() if key in record}
+    # A serializer may read any other field, even one that is not sent.
+    fields |= {name: found for name in sending.names if (found := _field(value, name)) is not _MISSING}
+    try:
+        written = sending.write(fields)
+    except ValueError:  # Its message may hold a value.
+        raise _misfit(value, cls.__name__, f"a serializer of {', '.join(sorted(sending.written))}") from None
+    left_out = {sending.names.get(name) for name in sending.written} - written.keys()
+    return {key: each for key, each in (record | written).items() if key not in left_out}
 
 
 def _as_member(by_class: dict[type, Filter | None], value: Any) -> Any:

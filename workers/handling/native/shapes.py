@@ -5,12 +5,14 @@ declared, and it has seen through generics, root models and custom types.
 """
 
 import enum
+import inspect
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import Any, get_args
+from typing import Any, get_args, get_origin
 
 import pydantic
 
+from workers.formats import codec
 from workers.handling.native.annotations import FILES, Kind, bare, choices_of, hints_of, kind_of
 
 Schema = Mapping[str, Any]
@@ -43,6 +45,11 @@ class Shape:
         # Whether any text is a value as it stands, and never the spelling of another.
         self.takes_text = bool(self.types & {"str", "bytes", "json", "any"})
         self.has_own_reader = any(leaf.get("has_own_reader") for leaf in leaves)  # A validator runs first.
+        self.has_own_writer = any(leaf.get("has_own_writer") for leaf in leaves)  # A serializer runs last.
+        self.has_own_init = any(leaf.get("custom_init") for leaf in leaves)
+        self.is_encoded = any(leaf.get("is_encoded") for leaf in leaves)  # As `Base64Bytes` is.
+        # Whether an object here may have only the names in `members`.
+        self.is_closed = "dict" in self.types and not any(map(_takes_other_names, leaves))
         self.is_union = sum(leaf["type"] != "none" for leaf in leaves) > 1
         self.is_constrained = any(leaf.get("min_length") or leaf.get("pattern") for leaf in leaves)
         self.kind = kind_of(annotation)
@@ -96,13 +103,37 @@ def result_adapter(annotation: Any) -> pydantic.TypeAdapter[Any] | None:
     return adapter
 
 
-def sent_names(record: Any) -> dict[str, str | None]:
-    """What each field of a dataclass or a TypedDict is sent as, or None if it is excluded."""
-    adapter = result_adapter(record)
-    leaves = _Builder(sending=True).leaves
-    lists = leaves(adapter.core_schema) if adapter else ()
-    found = (_fields(leaf) for each in lists for leaf in leaves(each["items_schema"]))
-    return {name: _sent_name(name, field) for fields in found for name, field in fields.items()}
+class Sending:
+    """What pydantic's annotations and decorators say about sending a dataclass or a TypedDict."""
+
+    def __init__(self, record: Any) -> None:
+        self.names: dict[str, str | None] = {}  # What each field is sent as, or None if it is excluded.
+        self.written: set[str] = set()  # The fields that the user's own code writes, computes or leaves out.
+        self._cls: Any = get_origin(record) or record
+        self._adapter: Any = result_adapter(record)
+        builder = _Builder(sending=True)
+        lists = builder.leaves(self._adapter.core_schema) if self._adapter else ()
+        for leaf in (leaf for each in lists for leaf in builder.leaves(each["items_schema"])):
+            self.written |= {each["property_name"] for each in leaf.get("computed_fields", ())}
+            for name, field in _fields(leaf).items():
+                self.names[name] = _sent_name(name, field)
+                if _is_written(field, builder.shape(Any, [field["schema"]])):
+                    self.written.add(name)
+        # An array may stand for a list or a number, which pydantic's serializers do not know.
+        kinds = {name: kind_of(hint) for name, hint in hints_of(self._cls).items()}
+        self._plain = {name for name in self.written if kinds.get(name) in (Kind.LIST, Kind.SCALAR)}
+
+    def write(self, fields: dict[str, Any]) -> dict[str, Any]:
+        """The `written` ones, as JSON has them. Raises ValueError for a value of the wrong type."""
+        arrays = (name for name in self._plain if hasattr(fields.get(name), "tolist"))
+        record: Any = fields | {name: codec.plain(fields[name]) for name in arrays}
+        if not issubclass(self._cls, dict):  # It is a dataclass.
+            values, record = record, object.__new__(self._cls)  # Its `__post_init__` must not run again.
+            for name, value in values.items():
+                object.__setattr__(record, name, value)
+        options = {"mode": "json", "by_alias": True, "warnings": "error", "fallback": codec.plain}
+        written: dict[str, Any] = self._adapter.dump_python([record], include={0: self.written}, **options)[0]
+        return written
 
 
 def paths_of(name: str, field: Schema, config: Schema) -> list[Path]:
@@ -141,6 +172,10 @@ class _Builder:
         self._definitions |= {each["ref"]: each for each in schema.get("definitions", ())}
         inner: Any
         match schema:
+            case {"serialization": {"function": write}} if self._sending and _is_users(write, schema):
+                sent = schema["serialization"].get("return_schema", {**schema, "serialization": {}})
+                yield from ({"has_own_writer": True, **leaf} for leaf in self.leaves(sent))
+                return
             case {"serialization": {"return_schema": sent}} if self._sending:
                 inner = [sent]
             case {"type": "definition-ref"}:
@@ -152,12 +187,14 @@ class _Builder:
             case {"type": "tagged-union"}:
                 inner = schema["choices"].values()
             case {"type": "model" | "dataclass"}:  # Its fields are told what they belong to.
-                owner = {"cls": schema["cls"], "config": schema.get("config", {})}
+                owner = {key: schema[key] for key in ("cls", "config", "custom_init") if key in schema}
                 yield from ({**owner, **leaf} for leaf in self.leaves(schema["schema"]))
                 return
             case {"type": "function-before" | "function-wrap" | "function-plain"}:
                 yield from ({"has_own_reader": True, **leaf} for leaf in self.leaves(_validated_by(schema)))
                 return
+            case {"type": "function-after", "function": {"function": after}} if _decodes_bytes(after):
+                inner = [{**schema["schema"], "is_encoded": True}]
             case {"type": "any", "serialization": {"schema": one}}:  # Its validation is skipped.
                 inner = [one]
             case {"json_schema": one} | {"lax_schema": one} | {"steps": [one, *_]}:
@@ -201,7 +238,7 @@ class _Builder:
     def _fields_in(self, record: Schema) -> dict[str, Schema]:
         fields = _fields(record)
         if not self._sending:
-            return fields
+            return fields | {name: each for name, each in _of_init(record).items() if name not in fields}
         sent = {alias: field for name, field in fields.items() if (alias := _sent_name(name, field))}
         for each in record.get("computed_fields", ()):
             name = each["property_name"]
@@ -215,6 +252,42 @@ def _validated_by(function: Schema) -> Schema:
     plain = function.get("serialization", {}).get("schema", _ANY) if declared["type"] == "any" else declared
     found: Schema = function.get("schema", plain)
     return found
+
+
+def _is_users(serializer: Any, schema: Schema) -> bool:
+    """Not pydantic's own for a type such as `Path`, nor a model's, which is applied with the model."""
+    is_pydantics = (getattr(serializer, "__module__", None) or "").startswith("pydantic")
+    return not is_pydantics and not (schema["type"] == "model" and _is_method(serializer, schema["cls"]))
+
+
+def _is_method(function: Any, cls: type) -> bool:
+    return any(function is each for base in cls.__mro__ for each in vars(base).values())
+
+
+def _is_written(field: Schema, shape: Shape) -> bool:
+    """Whether the user's code decides how a field is sent. A record within it is asked for itself."""
+    within = shape.within()
+    if any(each.members for each in within):
+        return shape.has_own_writer
+    return "serialization_exclude_if" in field or any(each.has_own_writer for each in within)
+
+
+def _decodes_bytes(validator: Any) -> bool:
+    return isinstance(getattr(validator, "__self__", None), pydantic.EncodedBytes)
+
+
+def _takes_other_names(leaf: Schema) -> bool:
+    is_open = leaf["type"] in (*_MAPPINGS, "any") or leaf.get("has_own_reader") or "extras_schema" in leaf
+    return bool(is_open) or leaf.get("config", {}).get("extra_fields_behavior") in ("allow", "ignore")
+
+
+def _of_init(record: Schema) -> dict[str, Schema]:
+    """The parameters that a model's own `__init__` names, as fields that take anything."""
+    if not record.get("custom_init"):
+        return {}
+    _, *parameters = inspect.signature(record["cls"].__init__).parameters.values()
+    names = [each.name for each in parameters if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)]
+    return {name: {"name": name, "schema": _ANY, "required": False} for name in names}
 
 
 def _choices(leaf: Schema) -> list[Any]:

@@ -2,7 +2,9 @@
 
 import importlib
 import io
+import json
 import math
+import re
 from collections.abc import Callable, Sequence
 from typing import Any, get_args
 
@@ -19,12 +21,17 @@ MAX_ITEMS = 4096  # In one request that holds several, such as KServe's instance
 Loads = Callable[[bytes], Any]
 
 _NPY = b"\x93NUMPY"
+_LONG_WHOLE_NUMBER = re.compile(r"(-?[0-9]{16,19})\.0+")  # Pydantic makes no integer of a longer float.
+_POINT_AFTER_LONG_NUMBER = re.compile(rb"\.0(?<=[0-9]{16}\.0)")  # The point is quick to find.
 _NOT_A_FILE = "Input should be a file, or in JSON a base64 string"
 _NOT_AN_ARRAY = "Input should be an array of numbers with rows of one length, as JSON or as a .npy file"
 
 
 class Misfit(Exception):
-    """A value cannot be what its annotation asks for. `path` leads to it from the arguments."""
+    """A value cannot be what its annotation asks for. `path` leads to it from the arguments.
+
+    An empty `message` says that the name is unknown.
+    """
 
     def __init__(self, message: str, *path: str | int) -> None:
         self.message = message
@@ -68,6 +75,21 @@ def is_text(content_type: str) -> bool:
     return content_type.lower().startswith("text/")
 
 
+def may_round_integers(data: bytes) -> bool:
+    """Whether this JSON may spell a large integer with a fraction of zero, as SQL's `numeric` does."""
+    return _POINT_AFTER_LONG_NUMBER.search(data) is not None
+
+
+def loads_whole_numbers(data: bytes) -> Any:
+    return json.loads(data, parse_float=read_number) if may_round_integers(data) else codec.loads(data)
+
+
+def read_number(text: str) -> float:
+    """The float that JSON's text spells, unless that is a whole number which a float would round."""
+    whole = _LONG_WHOLE_NUMBER.fullmatch(text)
+    return int(whole[1]) if whole and int(whole[1]) != float(text) else float(text)
+
+
 def read_json(data: bytes, loads: Loads = codec.loads) -> Any:
     try:
         return loads(data)
@@ -84,9 +106,10 @@ def collection_in(data: bytes, loads: Loads = codec.loads) -> dict[str, Any] | l
     return value if isinstance(value, dict | list) else None
 
 
-def read_text(data: bytes) -> str:
+def read_text(field: Field) -> str:
+    """A file or a body may have been saved with a byte-order mark. Any other field is its text in UTF-8."""
     try:
-        return to_text(data)
+        return to_text(field.data) if field.filename or field.content_type else field.data.decode()
     except UnicodeDecodeError as error:
         raise Misfit(f"Input should be {error.encoding} text: {error.reason}") from None
 

@@ -2,24 +2,28 @@
 
 import io
 import json
-from datetime import date
+from datetime import date, datetime
 from decimal import Decimal
 from typing import Annotated
+from uuid import UUID
 
 import fastapi
 import jsonschema
 import numpy as np
 import pytest
 from PIL import Image
+from pydantic import TypeAdapter
 from starlette.testclient import TestClient
 
 from tests.workers.handling.native.support import request, sent, tensors, unknown
 from workers.formats import oip
+from workers.handling.entry import EntryPointError
 from workers.handling.native.calls import fields_of
 from workers.messages import Field, Request
 
 IMPORTS = """
-from datetime import date, time, timedelta
+from datetime import date, datetime, time, timedelta
+from uuid import UUID
 from decimal import Decimal
 from pydantic import *
 from pydantic.alias_generators import to_camel
@@ -191,6 +195,7 @@ def predict(
         ("list[str] = []", [[""]], [[""]]),
         ("set[int] = {1}", [{1}], [{1}]),
         ("dict | None = None", [None], [None]),
+        ("Json[int] = 1", [1], [1]),
         ("int", "422 x: Field required", "422 x: Field required"),
         ("bytes", "422 x: Field required", [b""]),
     ],
@@ -199,6 +204,12 @@ def test_a_blank_is_left_out_unless_it_is_a_value(showing, parameter, in_form, i
     worker = showing(parameter)
     expected = [each if isinstance(each, str) else [repr(each[0])] for each in (in_form, in_query)]
     assert [post(worker, data={"x": ""}), post(worker, params={"x": ""})] == expected
+
+
+@pytest.mark.parametrize("parameter", ["int = Depends(int)", "Annotated[str | None, Header()] = None"])
+def test_what_only_fastapi_can_fill_fails_the_load(showing, parameter):
+    with pytest.raises(EntryPointError, match="only FastAPI fills 'x'"):
+        showing(parameter, "from fastapi import Depends, Header")
 
 
 def test_a_blank_among_other_items_and_an_empty_file_are_not_left_out(showing):
@@ -317,6 +328,62 @@ def test_text_is_read_as_its_input_asks(showing, annotation, texts, expected):
     assert post(showing(annotation), params={"x": texts}) == [repr(expected)]
 
 
+@pytest.mark.parametrize("text", ["\ufeffab", "a\0b\0"])
+def test_a_text_field_keeps_every_character_and_a_file_may_have_a_byte_order_mark(showing, text):
+    worker = showing("str")
+    assert in_each_encoding(worker, x=text) == [[repr(text)]] * 6
+    for saved in "é".encode("utf-8-sig"), "é".encode("utf-16"):
+        assert post(worker, files={"x": ("a.txt", saved)}) == post(worker, content=saved) == ["'é'"]
+
+
+BESIDE = ["", ", file: Upload | None = None", ", price: Decimal = 0"]
+
+
+@pytest.mark.parametrize("beside", BESIDE)
+@pytest.mark.parametrize("digits", ["9007199254740993.0", "-9007199254740993.000", "1e3"])
+def test_an_integer_that_is_spelt_with_a_fraction_loses_no_digit(showing, digits, beside):
+    worker, expected = showing("list[int]" + beside), [repr([int(Decimal(digits))])]
+    assert post(worker, content=f'{{"x": [{digits}]}}', headers=JSON) == expected
+    assert post(worker, data={"x": digits}) == expected
+
+
+@pytest.mark.parametrize("beside", BESIDE)
+def test_a_union_of_texts_chooses_as_pydantic_does_for_json(showing, beside):
+    texts = ["2030-01-31T00:00:00", "2030-01-31", "12345678-1234-5678-1234-567812345678"]
+    unions = {
+        "datetime | str": datetime | str,
+        "str | UUID": str | UUID,
+        "date | datetime | UUID | None": date | datetime | UUID | None,
+        "datetime | date | str": datetime | date | str,
+    }
+    for spelt, union in unions.items():
+        worker = showing(spelt + beside)
+        for text in texts:
+            expected = TypeAdapter(union).validate_json(json.dumps(text))
+            assert in_each_encoding(worker, x=text) == [[repr(expected)]] * 6
+
+
+def test_base64_bytes_are_decoded_once(showing):
+    assert in_each_encoding(showing("Base64Bytes"), x="YWJjZA==") == [[repr(b"abcd")]] * 6
+
+
+def test_a_model_with_its_own_init_refuses_the_names_that_neither_has(load):
+    worker = load("""
+class Loose(BaseModel, extra="allow"): pass
+class Size(BaseModel): width: int = 1
+class In(BaseModel):
+    k: int = 1
+    sizes: list[Size] = []
+    loose: Loose = Loose()
+    tags: dict[str, int] = {}
+    def __init__(self, old_k=None, **data): super().__init__(**{"k": old_k or 1} | data)
+def predict(item: In): return [item.k]""")
+    assert in_each_encoding(worker, k=5, loose={"a": 1}, tags={"b": 2}) == [[5]] * 6
+    assert worker({"old_k": 5}) == [5]
+    assert worker({"kk": 5}) == post(worker, data={"kk": 5}) == unknown("kk")
+    assert worker({"sizes": [{"wdith": 5}]}) == unknown("sizes.0.wdith")
+
+
 def test_strict_mode_still_refuses_what_json_spells_wrongly(showing):
     for annotation in "StrictInt", "StrictInt | Decimal | None", "tuple[StrictInt, Upload | None]":
         assert post(showing(annotation), json={"x": ["5", None]}).startswith("422 x")
@@ -345,6 +412,52 @@ def predict(n: int) -> Out: return Out()""")
     (answer,) = worker.answers(tensors(n=("INT8", [1], [1])))
     assert outputs(answer) == {"price": [0.5], "wait": [2], "ragged": ['["a"]', "[]"], "twice": ["1.0"]}
     assert [port["name"] for port in worker.entry.describe().tensors["outputs"]] == list(outputs(answer))
+
+
+SERIALIZED = """
+Rounded = Annotated[float, PlainSerializer(lambda value: round(value, 1), return_type=float)]
+class User(BaseModel): name: str
+{record}
+    price: Annotated[Decimal, PlainSerializer(float), Field(serialization_alias="Price")]
+    scores: list[Rounded]
+    best: Rounded | None
+    owner: Annotated[User, PlainSerializer(lambda user: user.name)]
+    note: Annotated[str, Field(exclude_if=lambda note: not note)]
+    secret: Annotated[str, Field(exclude=True)]
+    card: str
+    @field_serializer("card")
+    def masked(self, card): return card[-2:]
+{more}
+FIELDS = dict(
+    price=Decimal("1.5"), scores=[0.26], best=0.26, owner=User(name="a"), note="", secret="s", card="1234"
+)
+def predict(way: str) -> Out:
+    if way == "pydantic":
+        return Response(TypeAdapter(Out).dump_json(Out(**FIELDS), by_alias=True))
+    return Out(**FIELDS) if way == "record" else FIELDS | dict(scores=np.array([0.26]), other=1)
+"""
+COMPUTED = "    @computed_field\n    def size(self) -> int: return len(self.secret)"
+
+
+@pytest.mark.parametrize(
+    ("record", "more"), [("@dataclass(frozen=True)\nclass Out:", COMPUTED), ("class Out(TypedDict):", "")]
+)
+def test_the_serializers_of_a_plain_record_are_applied(load, record, more):
+    imports = "import numpy as np; from starlette.responses import Response"
+    worker = load(imports, SERIALIZED.format(record=record, more=more))
+    expected = worker(way="pydantic")
+    assert worker(way="record") == worker(way="dict") == expected
+    (answer,) = worker.answers(tensors(way=("BYTES", [1], ["record"])))
+    assert outputs(answer) == {name: np.ravel(value).tolist() for name, value in expected.items()}
+
+
+def test_a_file_beside_a_field_with_a_serializer_is_still_a_file(load, tmp_path):
+    (path := tmp_path / "a.txt").write_text("a")
+    worker = load(
+        "@dataclass\nclass Out: file: Path; price: Annotated[Decimal, PlainSerializer(float)]",
+        f"def predict(n: int) -> Out: return Out(Path({str(path)!r}), Decimal(n))",
+    )
+    assert worker(1) == {"file": "data:text/plain;base64,YQ==", "price": 1.0}
 
 
 def test_a_call_from_another_model_means_the_same_beside_a_body(load):
