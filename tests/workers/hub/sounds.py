@@ -49,12 +49,14 @@ def quiet(seconds, level=0.0):
     return np.random.default_rng(0).normal(0, level, int(seconds * RATE)).astype(np.float32)
 
 
-def recording(samples, kind, *, rate=RATE, layout="mono", piped=False, tracks=1, video=False):
+def recording(samples, kind, *, rate=RATE, layout="mono", piped=False, tracks=1, video=False, lyrics=""):
     """`samples` are at RATE, in one channel or in a row for each of two."""
     container, codec, options = KINDS[kind] if isinstance(kind, str) else kind
     rows = np.atleast_2d(samples).astype(np.float32)
     with av.open(file := _Pipe() if piped else io.BytesIO(), "w", container, options) as output:
         streams = [output.add_stream(codec, rate, layout=layout) for _ in range(tracks)]
+        if lyrics:
+            output.metadata["lyrics"] = lyrics
         if video:
             pictures = output.add_stream("mpeg4", 5, width=16, height=16)
             output.mux([*pictures.encode(av.VideoFrame(16, 16, "yuv420p")), *pictures.encode()])

@@ -7,17 +7,30 @@ from collections.abc import Iterator
 import av
 import numpy as np
 
-from workers.formats.audio import MAX_PARTS, BadRecording
+from workers.formats.audio import MAX_FRAME_BYTES, MAX_PARTS, BadRecording
 from workers.formats.audio.files import files_in
 
 MIN_RATE, MAX_RATE = 4000, 768_000
 MAX_CHANNELS = 64  # FFmpeg resamples no more.
 _BLOCK = 8192  # Samples in each channel.
-_MAX_FRAME = 2**20  # Samples in all channels. FLAC has the largest frames, of half as many.
+_MAX_FRAME_SAMPLES = 2**20  # In all channels. FLAC has the largest frames, of half as many.
+_AMR_PAUSE_BYTES = 6  # A frame of speech has at least 13.
+_STREAMS = ("aac", "amr", "mp3", "wav")  # These may stop within their last packet, or be padded after it.
 
 _CODECS = {
     *("aac", "ac3", "alac", "eac3", "flac", "mp2", "mp2float", "mp3", "mp3float", "opus", "vorbis"),
-    *("adpcm_ima_qt", "adpcm_ima_wav", "adpcm_ms", "amrnb", "amrwb", "gsm", "gsm_ms", "speex"),
+    *(
+        "adpcm_ima_qt",
+        "adpcm_ima_wav",
+        "adpcm_ms",
+        "amrnb",
+        "amrwb",
+        "g722",
+        "g726",
+        "gsm",
+        "gsm_ms",
+        "speex",
+    ),
     *(name for name in av.codecs_available if name.startswith("pcm_")),
 }
 _OPTIONS = {
@@ -37,8 +50,10 @@ def decode(body: bytes, rate: int) -> Iterator[np.ndarray]:
             if count == MAX_PARTS:
                 raise BadRecording(f"The recording changes its rate or channels {MAX_PARTS} times or more")
             resampler = av.AudioResampler("flt", rate=rate, frame_size=_BLOCK)
-            for frame in itertools.chain(run, [None]):
+            for frame in run:
+                frame.pts = None  # Each file has a clock of its own.
                 yield from map(_mixed, resampler.resample(frame))
+            yield from map(_mixed, resampler.resample(None))
     except av.FFmpegError as error:
         raise BadRecording(f"The recording is damaged or cut short: {error.strerror}") from None
 
@@ -53,10 +68,23 @@ def _frames(format: str, file: bytes) -> Iterator[av.AudioFrame]:
         packets = (each for each in container.demux(audio=0) if each.size)
         if (first := next(packets, None)) is None:
             raise BadRecording("The recording has a sound track, but nothing in it can be read")
-        for packet in itertools.chain([first], packets, [None]):
-            for frame in decoder.decode(packet):
-                frame.pts = None  # Each file has a clock of its own.
-                yield frame
+        for packet, following in itertools.pairwise(itertools.chain([first], packets, [None])):
+            assert packet is not None
+            try:
+                yield from _decoded(decoder, packet)
+            except av.FFmpegError:
+                if following is not None or format not in _STREAMS or packet.size > MAX_FRAME_BYTES:
+                    raise
+        yield from decoder.decode(None)
+
+
+def _decoded(decoder: av.AudioCodecContext, packet: "av.Packet[av.AudioStream]") -> list[av.AudioFrame]:
+    if not (decoder.name.startswith("amr") and packet.size <= _AMR_PAUSE_BYTES):
+        return decoder.decode(packet)
+    # A phone only marks each 20 ms of a pause, and FFmpeg cannot decode the marks.
+    pause = av.AudioFrame.from_ndarray(np.zeros((1, decoder.sample_rate // 50), np.float32), "fltp", "mono")
+    pause.sample_rate = decoder.sample_rate
+    return [pause]
 
 
 def _decoder(container: av.container.InputContainer) -> av.AudioCodecContext:
@@ -67,7 +95,7 @@ def _decoder(container: av.container.InputContainer) -> av.AudioCodecContext:
         raise BadRecording(f"The recording's codec is not supported: {name}")
     if decoder.channels > MAX_CHANNELS:
         raise BadRecording(f"The recording has {decoder.channels} channels, and the most is {MAX_CHANNELS}")
-    decoder.options = {"err_detect": "crccheck+explode", "max_samples": str(_MAX_FRAME)}
+    decoder.options = {"err_detect": "crccheck+explode", "max_samples": str(_MAX_FRAME_SAMPLES)}
     if container.format.name == "caf":  # FFmpeg would trim padding from ALAC's last packet, which has none.
         decoder.options["flags2"] = "skip_manual"
     return decoder

@@ -12,11 +12,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from workers.formats.audio import MAX_PARTS, BadRecording
+from workers.formats.audio import MAX_FRAME_BYTES, MAX_PARTS, BadRecording
 
 _SLACK = 64  # A writer may miscount or add this many bytes, which are too few to hold a word.
 _UNKNOWN_SIZE = 2**30  # A writer to a pipe makes up a size, which is either 0 or more than this.
-_MAX_FRAME = 2048  # The bytes in a frame of MP3, or of AAC in two channels.
 _STEP = 2**16  # A search holds the GIL, so it reads this much at a time.
 
 
@@ -32,7 +31,7 @@ def files_in(body: bytes) -> Iterator[tuple[str, bytes]]:
     """FFmpeg's name for each file's format, and its bytes. Raises BadRecording."""
     at = _after_tags(body, 0)
     if not _kind_at(body, at):  # A capture of a stream may begin within a frame.
-        if (first := _find_frames(body, at, at + _MAX_FRAME)) is None:
+        if (first := _find_frames(body, at, at + MAX_FRAME_BYTES)) is None:
             raise BadRecording("The input is not a WAV, FLAC, MP3, AAC, M4A, MP4, Ogg or WebM recording")
         at = first
     for _ in range(MAX_PARTS):
@@ -57,7 +56,8 @@ def _kind_at(body: bytes, at: int) -> "_Kind | None":
 
 # Tags
 
-_ID3V2 = _pattern(rb"ID3[\x02-\x04]\0([\0\x10\x20\x40\x80\xc0])([\0-\x7f]{4})")
+_ID3V2 = _pattern(rb"ID3([\x02-\x04])\0([\0\x10\x20\x40\x80\xc0])([\0-\x7f]{4})")
+_ID3V2_FIELD = _pattern(rb"[A-Z][A-Z0-9]{3}(.{4})\0\0")
 _APE = _pattern(rb"APETAGEX.{4}(.{4}).{16}")
 _PADDING = rb"\0{1,4096}(?!\0{0,2}.ftyp)"  # An MP4 file begins with zeros of its own.
 _OTHER_TAG = _pattern(_PADDING + rb"|TAG\+.{223}|TAG.{125}|LYRICSBEGIN.{0,65536}?LYRICS(?:END|200)")
@@ -66,8 +66,7 @@ _OTHER_TAG = _pattern(_PADDING + rb"|TAG\+.{223}|TAG.{125}|LYRICSBEGIN.{0,65536}
 def _after_tags(body: bytes, at: int) -> int:
     while True:
         if tag := _ID3V2.match(body, at):
-            has_footer = tag[1] == b"\x10"
-            at = tag.end() + functools.reduce(lambda size, byte: size << 7 | byte, tag[2]) + 10 * has_footer
+            at = _id3v2_end(body, tag)
         elif tag := _APE.match(body, at):
             at = tag.end() + int.from_bytes(tag[1], "little")
         elif tag := _OTHER_TAG.match(body, at):
@@ -76,18 +75,39 @@ def _after_tags(body: bytes, at: int) -> int:
             return at
 
 
+def _id3v2_end(body: bytes, tag: re.Match[bytes]) -> int:
+    at, version, has_footer = tag.end(), tag[1][0], tag[2] == b"\x10"
+    if (size := _syncsafe(tag[3])) or not _ID3V2_FIELD.match(body, at):
+        return at + size + 10 * has_footer
+    # When FFmpeg writes a cover to a pipe, it leaves the size at 0, and may put it after the fields instead.
+    while field := _ID3V2_FIELD.match(body, at):
+        at = field.end() + (_syncsafe(field[1]) if version == 4 else int.from_bytes(field[1]))
+    return _find_frames(body, at, at + _SLACK) or at
+
+
+def _syncsafe(digits: bytes) -> int:
+    """ID3 writes a size with seven bits in each byte."""
+    return functools.reduce(lambda size, byte: size << 7 | byte, digits)
+
+
 # Files that do not say how long they are
+
+
+def _next_boundary(body: bytes, at: int, stop: int) -> int:
+    """Where the next signature or tag after `at` begins, or `stop` if none does before it."""
+    steps = range(at + 1, stop, _STEP)
+    found = filter(None, (_BOUNDARY.search(body, step, min(step + _STEP, stop) + _SLACK) for step in steps))
+    end = next((each.start() for each in found), len(body))
+    if end - 128 > at and body.startswith(b"TAG", end - 128):  # This tag is too short to be known elsewhere.
+        end -= 128
+    return min(end, stop)
 
 
 def _next_file(body: bytes, at: int) -> int:
     """Such a file lasts until the next signature or tag after `at`."""
-    steps = range(at + 1, len(body), _STEP)
-    found = filter(None, (_BOUNDARY.search(body, step, step + _STEP + _SLACK) for step in steps))
-    end = next((each.start() for each in found), len(body))
-    if end - 128 > at and body.startswith(b"TAG", end - 128):
-        end -= 128
+    end = _next_boundary(body, at, len(body))
     # Bare frames have no signature, and would be heard as a burst of noise.
-    if (frames := _find_frames(body, max(at, end - (_RUN + 1) * _MAX_FRAME), end)) is not None:
+    if (frames := _find_frames(body, max(at, end - (_RUN + 1) * MAX_FRAME_BYTES), end)) is not None:
         raise _damaged(frames)
     return end
 
@@ -264,11 +284,11 @@ def _frame(body: bytes, at: int) -> tuple[int, int]:
 
 def _frames_end(body: bytes, start: int) -> int:
     at, (size, first) = start, _frame(body, start)
-    same = first
+    last, same = at, first
     while size and same == first:
-        at += size
+        last, at = at, at + size
         size, same = _frame(body, at)
-    return min(at, len(body))  # A capture of a stream ends anywhere in a frame.
+    return _next_boundary(body, last, at)  # A capture of a stream ends anywhere in its last frame.
 
 
 def _find_frames(body: bytes, start: int, stop: int) -> int | None:

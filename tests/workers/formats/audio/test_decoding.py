@@ -10,6 +10,7 @@ import wave
 import zlib
 from importlib import import_module
 
+import av
 import numpy as np
 import pytest
 
@@ -136,6 +137,47 @@ def test_a_file_that_is_shorter_than_it_says_is_refused(kind):
 def test_the_start_of_a_stream_is_heard_as_far_as_it_goes(kind):
     start = file_of(kind, piped=True)[: len(file_of(kind, piped=True)) * 2 // 3]
     assert RATE / 2 < len(heard(start)) == length_of(start)
+
+
+@pytest.mark.parametrize("kind", ["bare mp3", "aac"])
+@pytest.mark.parametrize("tag", [b"", ID3V1, APE + ID3V1], ids=["no tag", "ID3v1", "APE"])
+def test_a_capture_may_end_anywhere_in_a_frame_and_be_tagged_later(kind, tag):
+    with av.open(io.BytesIO(file := file_of(kind))) as container:
+        start, stop = [packet.pos for packet in container.demux()][10:12]
+    for end in start + 10, (start + stop) // 2, stop - 10:
+        assert len(samples_of(file[:start])) <= len(heard(file[:end] + tag)) <= len(samples_of(file[:stop]))
+
+
+@pytest.mark.parametrize("version", "34")
+def test_a_tag_whose_size_ffmpeg_could_not_write_to_a_pipe_is_skipped(version):
+    kind = "mp3", "libmp3lame", {"id3v2_version": version}
+    file = recording(second(), kind, piped=True, lyrics="la " * 20_000)
+    assert file[6:10] == bytes(4)
+    np.testing.assert_array_equal(heard(file), heard(file_of("mp3", piped=True)))
+    assert len(heard(file * 2)) == length_of(*[file_of("mp3", piped=True)] * 2)
+
+
+@pytest.mark.parametrize(("header", "size", "pause"), [(b"#!AMR\n", 13, 8), (b"#!AMR-WB\n", 18, 9)])
+def test_a_pause_that_a_phone_only_marked_keeps_its_length(header, size, pause):
+    """By RFC 4867 a frame lasts 20 ms, and its first byte has its type: here speech, a pause or no data."""
+    said, marks = (b"\4" + b"U" * (size - 1)) * 10, bytes([pause << 3 | 4]) + bytes(5) + b"\x7c" * 29
+    samples = heard(header + said + marks + said + said[:8])
+    assert len(samples) == RATE
+    assert samples[:3200].any() and not samples[3300:12_700].any() and samples[12_800:].any()
+
+
+@pytest.mark.parametrize("codec", ["g722", "g726"])
+def test_a_telephone_exchanges_codecs_are_heard(codec):
+    file = recording(second(), ("wav", codec, {}), rate=8000 if codec == "g726" else RATE)
+    np.testing.assert_allclose(heard(file), samples_of(file), atol=1e-3)
+
+
+def test_the_byte_with_which_sox_pads_gsm_is_not_a_frame():
+    def gsm(blocks):
+        form = struct.pack("<I2H2I4H", 20, 0x31, 1, 8000, 1625, 65, 0, 2, 320)
+        return b"RIFF\0\0\0\0WAVEfmt " + form + b"data" + struct.pack("<I", len(blocks)) + blocks
+
+    assert len(heard(gsm(bytes(25 * 65 + 1)))) == length_of(gsm(bytes(25 * 65)))
 
 
 def test_a_capture_of_an_mp3_stream_may_begin_within_a_frame():
