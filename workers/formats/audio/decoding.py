@@ -17,20 +17,10 @@ _MAX_FRAME_SAMPLES = 2**20  # In all channels. FLAC has the largest frames, of h
 _AMR_PAUSE_BYTES = 6  # A frame of speech has at least 13.
 _STREAMS = ("aac", "amr", "mp3", "wav")  # These may stop within their last packet, or be padded after it.
 
+# G.726 is left out, since FFmpeg decodes libsndfile's files of it as noise.
 _CODECS = {
     *("aac", "ac3", "alac", "eac3", "flac", "mp2", "mp2float", "mp3", "mp3float", "opus", "vorbis"),
-    *(
-        "adpcm_ima_qt",
-        "adpcm_ima_wav",
-        "adpcm_ms",
-        "amrnb",
-        "amrwb",
-        "g722",
-        "g726",
-        "gsm",
-        "gsm_ms",
-        "speex",
-    ),
+    *("adpcm_ima_qt", "adpcm_ima_wav", "adpcm_ms", "amrnb", "amrwb", "g722", "gsm", "gsm_ms", "speex"),
     *(name for name in av.codecs_available if name.startswith("pcm_")),
 }
 _OPTIONS = {

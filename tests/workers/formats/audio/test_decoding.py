@@ -166,9 +166,8 @@ def test_a_pause_that_a_phone_only_marked_keeps_its_length(header, size, pause):
     assert samples[:3200].any() and not samples[3300:12_700].any() and samples[12_800:].any()
 
 
-@pytest.mark.parametrize("codec", ["g722", "g726"])
-def test_a_telephone_exchanges_codecs_are_heard(codec):
-    file = recording(second(), ("wav", codec, {}), rate=8000 if codec == "g726" else RATE)
+def test_a_wideband_telephone_call_is_heard():
+    file = recording(second(), ("wav", "g722", {}))
     np.testing.assert_allclose(heard(file), samples_of(file), atol=1e-3)
 
 
@@ -240,6 +239,7 @@ def compressed_index():
         (lambda: recording(second(), "opus", tracks=2), "2 sound tracks"),
         (lambda: recording(second(), "m4a", tracks=0, video=True), "0 sound tracks"),
         (lambda: recording(second(), ("matroska", "wavpack", {})), "codec is not supported: wavpack"),
+        (lambda: recording(second(), ("wav", "g726", {}), rate=8000), "codec is not supported: g726"),
         (lambda: recording(np.full(RATE, np.nan), "wav"), "not numbers"),
         (lambda: recording(np.full(RATE, 1e30), "wav"), "out of range"),
         (lambda: wav(0)[:22] + b"\x41" + wav(0)[23:], "has 65 channels"),
