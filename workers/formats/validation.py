@@ -33,7 +33,6 @@ _TOO_MANY = "Input has a missing, unknown or wrong field, among too many to list
 _ERROR_BYTES = 500  # What pydantic needs for one error, beside the names in its path.
 _MAX_DETAIL_BYTES = 2**20
 _MAX_COPIED_JSON = 2**12
-_ANYTHING = SchemaValidator(core_schema.any_schema())
 
 
 class Validator:
@@ -60,11 +59,14 @@ class Validator:
 
     def validate_json(self, data: str | bytes, **options: Any) -> Any:
         if len(data) > _MAX_COPIED_JSON:
-            with contextlib.suppress(ValidationError):
+            try:
                 return self._verdict.validate_json(data, **options)
+            except ValidationError as error:
+                if any(each["type"] == "json_invalid" and not each["loc"] for each in problems(error)):
+                    raise
             # Each error in JSON has its own copy of its input, whereas Python's objects are shared, so those
             # are used to name the mistakes. What passes here was wrong only in strict mode.
-            self.validate_python(_ANYTHING.validate_json(data), **options | {"strict": False})
+            self.validate_python(from_json(data), **options | {"strict": False})
         return self._run(self._brief, SchemaValidator.validate_json, data, options)
 
     def _run(self, first: SchemaValidator, method: Callable[..., Any], value: Any, options: Any) -> Any:
