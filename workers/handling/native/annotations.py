@@ -63,6 +63,13 @@ def bare(annotation: Any) -> Any:
     return annotation
 
 
+def is_annotated(annotation: Any) -> bool:
+    """Whether it, or a member of its union, is `Annotated` or an alias that may be."""
+    if get_origin(annotation) in (Union, UnionType):
+        return any(map(is_annotated, get_args(annotation)))
+    return bare(annotation) is not annotation
+
+
 def choices_of(annotation: Any) -> list[Any]:
     """The members of a union, or else the annotation alone."""
     if get_origin(annotation := bare(annotation)) not in (Union, UnionType):

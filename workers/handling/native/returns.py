@@ -1,6 +1,6 @@
 """Apply a return annotation, so that a reply holds only the fields that its type declares.
 
-An annotation with no pydantic model, dataclass or TypedDict in it hides nothing, and costs nothing.
+An annotation with no pydantic model, dataclass, TypedDict or serializer in it costs nothing.
 """
 
 import dataclasses
@@ -15,6 +15,7 @@ from workers.handling.native.annotations import (
     bare,
     choices_of,
     hints_of,
+    is_annotated,
     is_response,
     item_of,
     kind_of_class,
@@ -61,6 +62,8 @@ class _Filters:
         self._records: dict[Any, Filter] = {}  # A dataclass or a TypedDict may hold itself.
 
     def of(self, annotation: Any) -> Filter | None:
+        if write := _own_writer(annotation):
+            return partial(_as_written, write)
         annotation = bare(annotation)
         cls, arguments = _class_of(annotation), get_args(annotation)
         if len(choices := choices_of(annotation)) > 1:
@@ -118,6 +121,21 @@ def _sending(record: Any) -> "Sending | None":
     from workers.handling.native.shapes import Sending
 
     return Sending(record)
+
+
+def _own_writer(annotation: Any) -> Filter | None:
+    if "pydantic" not in sys.modules or not is_annotated(annotation):
+        return None
+    from workers.handling.native.shapes import own_writer
+
+    return own_writer(annotation)
+
+
+def _as_written(write: Filter, value: Any) -> Any:
+    try:
+        return None if value is None else write(value)
+    except ValueError:  # Its message may hold a value.
+        raise _misfit(value, "serializer") from None
 
 
 def _as_pydantic(cls: Any, validator: Callable[[], Any], value: Any) -> Any:

@@ -6,7 +6,7 @@ declared, and it has seen through generics, root models and custom types.
 
 import enum
 import inspect
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any, get_args, get_origin
 
@@ -19,6 +19,8 @@ Schema = Mapping[str, Any]
 Path = Sequence[str | int]
 
 _ANY: Schema = {"type": "any"}
+_AS_JSON: dict[str, Any] = {"mode": "json", "by_alias": True, "warnings": "error", "fallback": codec.plain}
+_AS_ARRAYS = (Kind.LIST, Kind.SCALAR)  # An array may stand for these, which pydantic does not know.
 _SERIES = ("list", "set", "frozenset", "deque", "generator", "tuple", "named-tuple")
 _MAPPINGS = ("dict", "frozendict", "ordered-dict", "counter")
 _RECORDS = ("model-fields", "dataclass-args", "typed-dict")
@@ -103,6 +105,20 @@ def result_adapter(annotation: Any) -> pydantic.TypeAdapter[Any] | None:
     return adapter
 
 
+def own_writer(annotation: Any) -> Callable[[Any], Any] | None:
+    """The user's serializer of a value as a whole, if any. It raises ValueError for the wrong type."""
+    if not shape_of_result(annotation).has_own_writer:
+        return None
+    adapter: Any = result_adapter(annotation)
+    may_be_array = kind_of(annotation) in _AS_ARRAYS
+
+    def write(value: Any) -> Any:
+        value = codec.plain(value) if may_be_array and hasattr(value, "tolist") else value
+        return adapter.dump_python([value], **_AS_JSON)[0]
+
+    return write
+
+
 class Sending:
     """What pydantic's annotations and decorators say about sending a dataclass or a TypedDict."""
 
@@ -119,9 +135,8 @@ class Sending:
                 self.names[name] = _sent_name(name, field)
                 if _is_written(field, builder.shape(Any, [field["schema"]])):
                     self.written.add(name)
-        # An array may stand for a list or a number, which pydantic's serializers do not know.
         kinds = {name: kind_of(hint) for name, hint in hints_of(self._cls).items()}
-        self._plain = {name for name in self.written if kinds.get(name) in (Kind.LIST, Kind.SCALAR)}
+        self._plain = {name for name in self.written if kinds.get(name) in _AS_ARRAYS}
 
     def write(self, fields: dict[str, Any]) -> dict[str, Any]:
         """The `written` ones, as JSON has them. Raises ValueError for a value of the wrong type."""
@@ -131,9 +146,8 @@ class Sending:
             values, record = record, object.__new__(self._cls)  # Its `__post_init__` must not run again.
             for name, value in values.items():
                 object.__setattr__(record, name, value)
-        options = {"mode": "json", "by_alias": True, "warnings": "error", "fallback": codec.plain}
-        written: dict[str, Any] = self._adapter.dump_python([record], include={0: self.written}, **options)[0]
-        return written
+        (written,) = self._adapter.dump_python([record], include={0: self.written}, **_AS_JSON)
+        return dict(written)
 
 
 def paths_of(name: str, field: Schema, config: Schema) -> list[Path]:

@@ -3,13 +3,15 @@
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from decimal import Decimal
 from types import SimpleNamespace
 from typing import Annotated, Any, Generic, Literal, NamedTuple, NotRequired, TypedDict, TypeVar
 
 import numpy as np
 import pydantic
 import pytest
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, PlainSerializer, RootModel, TypeAdapter
+from typing_extensions import TypeAliasType
 
 from tests.app.api.grpc.support import GrpcServer, prediction
 from tests.support.faulty import error_of
@@ -74,6 +76,8 @@ class Pair(NamedTuple):
 
 
 STORED = Stored(**SECRET)
+Money = Annotated[Decimal, PlainSerializer(lambda amount: f"{amount:.2f} EUR")]
+Rounded = Annotated[float, PlainSerializer(lambda number: round(number, 1))]
 
 
 def sent(annotation, value):
@@ -120,7 +124,37 @@ def test_the_annotation_applies_at_any_depth(annotation, value, expected):
     assert sent(annotation, value) == expected
 
 
-@pytest.mark.parametrize("annotation", [Any, str, list[float], dict[str, int | str], np.ndarray, tuple, None])
+@pytest.mark.parametrize(
+    ("annotation", "value"),
+    [
+        (Money, Decimal(3)),
+        (Money | None, Decimal(3)),
+        (list[Money | None], [None, Decimal(3)]),
+        (dict[str, tuple[Money, int]], {"a": (Decimal(3), 3)}),
+        (TypeAliasType("Price", Money), Decimal(3)),
+        (list[Money | Public], [Decimal(3), STORED]),
+        (Annotated[Public, PlainSerializer(lambda user: user.name)], STORED),
+        (Annotated[list[int], PlainSerializer(sum)], [1, 2]),
+        (RootModel[Money], RootModel[Money](3)),
+    ],
+    ids=str,
+)
+def test_a_serializer_applies_outside_a_record_too(annotation, value):
+    assert sent(annotation, value) == json.loads(TypeAdapter(annotation).dump_json(value))
+
+
+def test_a_serializer_is_given_what_it_declares_and_its_failure_shows_no_value():
+    assert sent(list[Rounded], np.array([0.26], np.float32)) == [0.3]
+    assert sent(Annotated[np.ndarray, PlainSerializer(lambda array: array.shape)], np.ones(2)) == [2]
+    with pytest.raises(TypeError, match="does not fit the return annotation") as caught:
+        sent(Annotated[str, PlainSerializer(lambda text: int(text))], "hash")
+    assert "hash" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    "annotation",
+    [Any, str, list[float], dict[str, int | str], np.ndarray, tuple, None, Annotated[int, Field(gt=0)]],
+)
 def test_an_annotation_without_records_costs_nothing(annotation):
     assert result_filter(annotation) is None
 
