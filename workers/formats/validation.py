@@ -55,23 +55,30 @@ class Validator:
             cls.__pydantic_validator__ = _Rules().build(cls.__pydantic_core_schema__)
 
     def validate_python(self, value: Any, **options: Any) -> Any:
-        return self._run(self._brief, SchemaValidator.validate_python, value, options)
+        return self._run(SchemaValidator.validate_python, value, options)
 
-    def validate_json(self, data: str | bytes, **options: Any) -> Any:
+    def try_json(self, data: str | bytes) -> Any:
+        """One pass, whose errors are not fit to be shown."""
+        return (self._verdict if len(data) > _MAX_COPIED_JSON else self._brief).validate_json(data)
+
+    def validate_json(self, data: bytes, parsed: Any) -> Any:
+        """`parsed` is the same document, as Python's objects."""
+        if is_mostly_brackets(data):
+            self.validate_python(parsed, strict=False)
         if len(data) > _MAX_COPIED_JSON:
             try:
-                return self._verdict.validate_json(data, **options)
+                return self.try_json(data)
             except ValidationError as error:
                 if any(each["type"] == "json_invalid" and not each["loc"] for each in problems(error)):
                     raise
             # Each error in JSON has its own copy of its input, whereas Python's objects are shared, so those
             # are used to name the mistakes. What passes here was wrong only in strict mode.
-            self.validate_python(from_json(data), **options | {"strict": False})
-        return self._run(self._brief, SchemaValidator.validate_json, data, options)
+            self.validate_python(parsed, strict=False)
+        return self._run(SchemaValidator.validate_json, data, {})
 
-    def _run(self, first: SchemaValidator, method: Callable[..., Any], value: Any, options: Any) -> Any:
+    def _run(self, method: Callable[..., Any], value: Any, options: Any) -> Any:
         try:
-            return method(first, value, **options)
+            return method(self._brief, value, **options)
         except ValidationError as error:
             if _hides_few_details(error):
                 method(self._detailed, value, **options)
@@ -82,6 +89,11 @@ class Validator:
 def validator_for(shape: Any) -> Validator:
     """For a type that lives as long as the process does."""
     return Validator(TypeAdapter(shape).core_schema)
+
+
+def is_mostly_brackets(data: bytes) -> bool:
+    """Such JSON is checked as Python's objects first. An error in JSON takes 270 bytes for each `[]`."""
+    return len(data) > 2**18 and data.count(b"[") + data.count(b"{") > len(data) // 7
 
 
 def problems(error: ValidationError) -> list[ErrorDetails]:

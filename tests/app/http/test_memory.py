@@ -105,6 +105,11 @@ INVALID = {
         filled("{}", '{"rows":[{"z":[', "]}]}", size),
         422,
     ),
+    "nested lists": lambda size: (
+        "/predictions/typed",
+        filled("[" * 100 + "]" * 100, '{"rows":[{"a":[', "]}]}", size),
+        422,
+    ),
     "a list for a union": lambda size: ("/predictions/typed", filled("{}", '{"scalar":[', "]}", size), 422),
     "keys in a union": lambda size: ("/predictions/typed", keys('{"either":{', "}}", size), 422),
     "keys below a long key": lambda size: (

@@ -14,6 +14,7 @@ from pydantic import (
     BeforeValidator,
     Field,
     RootModel,
+    StrictInt,
     TypeAdapter,
     ValidationError,
     create_model,
@@ -91,8 +92,9 @@ def tree(depth: int) -> dict[str, Any]:
 
 
 def refusal(validator: Any, value: Any, as_json: bool) -> ValidationError:
+    document = (json.dumps(value).encode(),) + (() if isinstance(validator, TypeAdapter) else (value,))
     with pytest.raises(ValidationError) as caught:
-        validator.validate_json(json.dumps(value)) if as_json else validator.validate_python(value)
+        validator.validate_json(*document) if as_json else validator.validate_python(value)
     return caught.value
 
 
@@ -162,13 +164,13 @@ def test_the_first_mistakes_are_named_as_pydantic_names_them(shape: Any, value: 
 )
 def test_a_valid_value_is_what_pydantic_gives(shape: Any, value: Any) -> None:
     text = json.dumps(value)
-    assert validator_for(shape).validate_json(text) == TypeAdapter(shape).validate_json(text)
+    assert validator_for(shape).try_json(text) == TypeAdapter(shape).validate_json(text)
 
 
 @pytest.mark.parametrize("as_json", [False, True])
 def test_a_model_with_its_own_init_is_made_by_it_and_makes_few_errors(as_json: bool) -> None:
     validator = validator_for(list[Renamed])
-    assert validator.validate_json('[{"old": ["1"]}]')[0].numbers == [1]
+    assert validator.try_json('[{"old": ["1"]}]')[0].numbers == [1]
     error = refusal(validator, [{"old": BAD}], as_json)
     assert (error.error_count(), problems(error)[0]["loc"]) == (1, (0, "numbers", 0))
 
@@ -187,7 +189,18 @@ def test_a_large_valid_value_is_validated_once_though_a_member_lacks_a_field(nee
         seen.clear()
         validator = validator_for(tuple[watched, member | Keyed])
         value = {"numbers": [1] * 5000}
-        assert validator.validate_json(json.dumps([7, value])) == (7, value) and seen == [7]
+        assert validator.validate_json(json.dumps([7, value]).encode(), [7, value]) == (
+            7,
+            value,
+        ) and seen == [7]
+
+
+def test_json_that_is_mostly_brackets_keeps_its_rules():
+    shape, value = Annotated[list[tuple[tuple[()]]], Field(strict=True)], [[[]]] * 60_000
+    text = json.dumps(value).encode()
+    assert validator_for(shape).validate_json(text, value) == TypeAdapter(shape).validate_json(text)
+    error = refusal(validator_for(list[list[list[StrictInt]]]), [*value, [["1"]]], as_json=True)
+    assert problems(error)[0]["loc"] == (60_000, 0, 0)
 
 
 def test_a_validators_own_exception_is_not_taken_for_a_mistake():

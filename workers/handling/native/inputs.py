@@ -15,7 +15,7 @@ from relight import HTTPError
 from ts._decoding import to_text
 from ts._rows import PAYLOAD_NAMES
 from workers.formats import codec
-from workers.formats.validation import Validator, problems
+from workers.formats.validation import Validator, is_mostly_brackets, problems
 from workers.handling.envelopes.instances import is_b64
 from workers.handling.native import values
 from workers.handling.native.annotations import FILES, Kind, class_names, item_of, kind_of, takes_other_names
@@ -101,7 +101,8 @@ class Inputs:
         if self._read_json and len(request.fields) == 1:
             field = request.fields[0]
             is_json = field.content_type == codec.JSON and field.name == "body"
-            if is_json and not (self.converter.takes_integers and values.may_round_integers(field.data)):
+            is_usual = is_json and not is_mostly_brackets(field.data)
+            if is_usual and not (self.converter.takes_integers and values.may_round_integers(field.data)):
                 try:
                     return [self._read_json(field.data)], False
                 except pydantic.ValidationError:
@@ -170,9 +171,9 @@ class Inputs:
         """The usual request is JSON with no files or decimals in it, which pydantic reads by itself."""
         if not self.is_whole:
             takes_objects = self._spread or self._kind(self.first) is Kind.OTHER
-            return None if takes_objects else self._validator.validate_json
+            return None if takes_objects else self._validator.try_json
         schema = pydantic.TypeAdapter(first.annotation).core_schema
-        validate = Validator(schema, forbid_unknown=True).validate_json
+        validate = Validator(schema, forbid_unknown=True).try_json
         return validate if self._batches else lambda data: {first.name: validate(data)}
 
     # Finding the values.
@@ -319,7 +320,7 @@ class Inputs:
             if misfit := _why_no_json(given):
                 raise misfit from None
             return self._validator.validate_python(arguments)
-        return self._validator.validate_json(text)
+        return self._validator.validate_json(text, arguments)
 
     def _shown(self, path: Sequence[str | int]) -> str:
         if path and path[0] == self.first and (self._spread or self._batches):
