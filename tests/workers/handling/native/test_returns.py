@@ -137,7 +137,6 @@ def test_the_annotation_applies_at_any_depth(annotation, value, expected):
         (Annotated[list[int], PlainSerializer(sum)], [1, 2]),
         (RootModel[Money], RootModel[Money](3)),
     ],
-    ids=str,
 )
 def test_a_serializer_applies_outside_a_record_too(annotation, value):
     assert sent(annotation, value) == json.loads(TypeAdapter(annotation).dump_json(value))
