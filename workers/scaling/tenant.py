@@ -218,7 +218,8 @@ class Tenant:
 
     @property
     def busy(self) -> bool:
-        return self.pool.queue.in_use or any(worker.busy for worker in self.pool.workers)
+        """A claim counts, or it would wake the model again before it had seen the workers ready."""
+        return bool(self._claims) or self.pool.queue.in_use or any(each.busy for each in self.pool.workers)
 
     @property
     def client_jobs(self) -> list[Job]:

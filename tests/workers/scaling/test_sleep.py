@@ -70,6 +70,16 @@ def test_a_lazy_archive_is_listed_as_it_describes_itself_and_stays_packed(server
     assert not unpacked(server, f"{kind}.bin")
 
 
+@pytest.mark.parametrize("workers", [1, 2])
+def test_a_model_stays_awake_until_the_call_that_woke_it_is_answered(heavy, server, workers):
+    model = heavy(lazy=True, idleTimeout=1e-9)
+    for _ in range(3):
+        asked = {"min_worker": workers, "synchronous": "true"}
+        assert server.admin.put(f"/models/{model.name}", params=asked, timeout=30).status_code == 200
+        model.wait_asleep()
+    wait_for(lambda: server.log.count(f"model={model.name}/1.0 Waking") == 3, "one wake-up for each call")
+
+
 def test_an_idle_model_sleeps_stays_ready_and_wakes_without_a_snapshot(server, heavy):
     model = heavy(60, idleTimeout=0.5)
     pid = model.answer()["pid"]
