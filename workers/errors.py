@@ -6,6 +6,8 @@ from http.client import responses
 
 Header = tuple[bytes, bytes]
 
+MAX_PROBLEMS = 10  # The most that one refusal names. The rest are counted.
+
 
 class ServingError(Exception):
     """The message goes to the caller as it is, so for a prediction it holds no traceback or path."""

@@ -8,8 +8,8 @@ from app.api.inference import answer, find_work
 from app.http.bodies import read_fields
 from app.http.responses import json_response
 from app.http.routing import server_of
+from app.service.finding import task_of
 from app.service.health import can_answer
-from app.service.tasks import task_of
 from workers.errors import BadRequest
 from workers.handling.envelopes import V1
 

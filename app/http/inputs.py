@@ -79,9 +79,9 @@ async def _transcode(request: Request, body: Field, pool: Pool, envelope: str | 
         if reader == "handler" or (reader == "plain" and not is_parsed):
             return body
     data = await decompress(request, body.data)
-    return body._replace(
-        data=await off_loop_if_large(len(data), _as_utf8, data, charset) if charset else data
-    )
+    if charset:
+        data = await off_loop_if_large(len(data), _as_utf8, data, charset)
+    return body._replace(data=data)
 
 
 def _as_utf8(data: bytes, charset: str) -> bytes:

@@ -1,4 +1,4 @@
-"""Models as other servers' clients see them: found by their task, and asked through a method for each task.
+"""Models as other servers' clients see them, asked through a method for each task.
 
 What differs between models is read from their descriptions, so a hub model is like any other handler.
 """
@@ -11,42 +11,28 @@ import math
 import sys
 from collections.abc import AsyncGenerator, Iterator
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, get_args
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import anyio.to_thread
 from pydantic import BaseModel, FiniteFloat, NonNegativeInt, ValidationError
 from typing_extensions import TypedDict
 
 from app.registry.model import Model
-from app.registry.registry import Registry
 from app.service.concurrency import off_loop_if_large
 from app.service.predictions import Predictions, checked, too_large_to_join
-from app.sources.hub.describe import PREFIX
-from relight.tasks import TaskName
 from workers import hub
 from workers.description import Description, Json
-from workers.errors import BadRequest, ModelNotFound, ServingError
+from workers.errors import BadRequest, ServingError
 from workers.formats import codec
 from workers.formats.validation import validator_for
 from workers.hub.generation import EVENTS
 from workers.messages import Field, Headers, Reply, Request
-from workers.pools.pool import Status
 
 if TYPE_CHECKING:
     import numpy as np
 
 T = TypeVar("T")
 
-ALL_TASKS: tuple[str, ...] = get_args(TaskName)
-MAX_WOKEN = 8  # The most sleeping models that one request may wake to learn their tasks.
-
-_KINDS = {
-    "embeddings": "an embedding model",
-    "reranking": "a reranking model",
-    "text-generation": "a generation model",
-    "text-classification": "a text classification model",
-    "automatic-speech-recognition": "a speech model",
-}
 # Stock clients send these values unasked. They change nothing for a handler that has no such parameter.
 _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "truncate": (True, False),
@@ -119,7 +105,7 @@ class TaskModel:
         accept = hub.NPY if hub.NPY in (self.description.output or ()) else codec.JSON
         parameters, size = parameters | self._if_taken(normalize=normalize), _TEXTS_IN_A_PART[accept]
         dimensions = parameters.get("dimensions")
-        if self._lacks("dimensions"):  # Its vectors may have that many as they are.
+        if self.lacks("dimensions"):  # Its vectors may have that many as they are.
             parameters.pop("dimensions", None)
         parts, replies = [], []
         scales = bool(normalize) and "normalize" not in parameters
@@ -161,7 +147,7 @@ class TaskModel:
         """Every label's score for each of the inputs, which is a text or a pair of texts."""
         parameters = parameters | self._if_taken(top_k=len(self.description.labels) or None)
         if raw:
-            if self._lacks("function_to_apply"):
+            if self.lacks("function_to_apply"):
                 raise BadParameter("raw_scores", "this model's handler does not take `function_to_apply`")
             parameters["function_to_apply"] = "none"
         rows: dict[int, list[Json]] = {}
@@ -241,13 +227,13 @@ class TaskModel:
         values = {
             name: each
             for name, each in values.items()
-            if not (self._lacks(name) and each in _NEUTRAL.get(name, ()))
+            if not (self.lacks(name) and each in _NEUTRAL.get(name, ()))
         }
-        if "max_new_tokens" in values and self._lacks("max_new_tokens") and not self._lacks("max_tokens"):
+        if "max_new_tokens" in values and self.lacks("max_new_tokens") and not self.lacks("max_tokens"):
             values["max_tokens"] = values.pop("max_new_tokens")  # The handler has OpenAI's name for it.
         return [Field("body", codec.compact(values), codec.JSON)]
 
-    def _lacks(self, parameter: str) -> bool:
+    def lacks(self, parameter: str) -> bool:
         """A handler that names no parameters may read any."""
         return bool(taken := self.description.parameters) and parameter not in taken
 
@@ -306,89 +292,6 @@ class TaskModel:
     def _wrong_answer(self, expected: str) -> ServingError:
         name = self.model.name
         return ServingError(f"Model {name} declares the task {self.task}, so it must answer with {expected}")
-
-
-async def find_for_task(
-    predictions: Predictions, caller: Request, name: str | None, *tasks: str
-) -> TaskModel:
-    """The model of that name, which is woken if it has never loaded. With no `tasks`, any task will do."""
-    served, version = await resolve_name(predictions, name, tasks)
-    model = await predictions.find(served, version)
-    wanted, task = tasks or ALL_TASKS, task_of(model)
-    if task is None or task in wanted:  # One that is known to be wrong is left asleep.
-        description = await model.pool.described()
-        if (task := task_of(model)) and task in wanted:
-            return TaskModel(model, name or served, task, description, predictions, caller, version)
-    kind = _KINDS[tasks[0]] if len(tasks) == 1 else "one that takes this request"
-    why = f"its task is {task}" if task else "it declares no task; see the model option `task`"
-    raise BadRequest(f"Model {model.name} is not {kind}: {why}")
-
-
-async def resolve_name(
-    predictions: Predictions, name: str | None, tasks: tuple[str, ...] = ()
-) -> tuple[str, str | None]:
-    """The name and version for `Predictions.find`, given a name here, a name on the hub, or none."""
-    registry = predictions.registry
-    if name is None:
-        return await _only_name(registry, tasks), None
-    with contextlib.suppress(ModelNotFound):
-        return (await predictions.look_up(name)).name, None
-    wanted = tasks or ALL_TASKS
-    same = [model for model in registry.models() if hub_name(model) == name.removeprefix(PREFIX)]
-    if same:
-        model = max(same, key=lambda model: (task_of(model) in wanted, _takes_traffic(registry, model)))
-        # If that version takes none of its name's traffic, those that do may be other models altogether.
-        return model.name, None if _takes_traffic(registry, model) else model.version
-    others = _listed({model.name for model in registry.models() if task_of(model) in wanted})
-    raise ModelNotFound(f"There is no model {name!r:.200}. {_plural(tasks)} here: {others}")
-
-
-def task_of(model: Model) -> str | None:
-    """The task that its settings or its handler declare, as far as is known without waking it."""
-    description = model.pool.description
-    task = (description and description.task) or model.spec.task
-    return task if task in ALL_TASKS else None
-
-
-def hub_name(model: Model) -> str | None:
-    return model.url.removeprefix(PREFIX).partition("@")[0] if model.url.startswith(PREFIX) else None
-
-
-async def _only_name(registry: Registry, tasks: tuple[str, ...]) -> str:
-    """That of the one model that has any of the tasks."""
-    await registry.wait_started()
-    wanted = tasks or ALL_TASKS
-    models = [model for model in registry.models() if _takes_traffic(registry, model)]
-    if not any(task_of(model) in wanted for model in models):  # A handler's code may declare its task.
-        unknown = [model for model in models if not (task_of(model) or model.pool.description)]
-        if (asleep := sum(model.pool.status is Status.SLEEPING for model in unknown)) > MAX_WOKEN:
-            raise BadParameter(
-                "model", f"name one, since {asleep} models are asleep and their tasks are not known"
-            )
-        for model in unknown:
-            with contextlib.suppress(ServingError):
-                await model.pool.described()
-    names = {model.name for model in models if task_of(model) in wanted}
-    if len(names) > 1:
-        raise BadParameter("model", f"name one of {_listed(names)}, in the body or as ?model=")
-    if not names:
-        raise ModelNotFound(f"{_plural(tasks)} here: none")
-    return names.pop()
-
-
-def _takes_traffic(registry: Registry, model: Model) -> bool:
-    split = registry.traffic.get(model.name)
-    return registry.is_default(model) or bool(split and split.weights.get(model.version))
-
-
-def _plural(tasks: tuple[str, ...]) -> str:
-    if len(tasks) == 1:
-        return f"{_KINDS[tasks[0]].partition(' ')[2].capitalize()}s"
-    return "Models that take this request" if tasks else "Models with a task"
-
-
-def _listed(names: set[str]) -> str:
-    return ", ".join(sorted(names)) or "none"
 
 
 def labels_one_input(answer: Any) -> bool:

@@ -20,7 +20,7 @@ from pydantic_core import (
     to_json,
 )
 
-MAX_PROBLEMS = 10  # The most that a refusal names.
+from workers.errors import MAX_PROBLEMS
 
 _COLLECTIONS = {"list", "deque", "set", "frozenset", "dict", "frozendict", "ordered-dict", "counter"}
 _RECORDS = {"model", "dataclass", "typed-dict"}

@@ -13,7 +13,8 @@ from app.http.disconnects import unless_client_leaves
 from app.http.responses import StreamedReply
 from app.http.routing import path_of, server_of
 from app.service.concurrency import MAX_INLINE_BYTES
-from app.service.tasks import Reported, TaskModel, find_for_task
+from app.service.finding import find_for_task
+from app.service.tasks import Reported, TaskModel
 from workers import messages
 from workers.errors import Header
 from workers.formats import codec

@@ -14,8 +14,9 @@ from app.http.bodies import parse_json
 from app.http.responses import event
 from app.http.routing import server_of
 from app.service.concurrency import off_loop_if_large
+from app.service.finding import ALL_TASKS, resolve_name
 from app.service.health import can_answer
-from app.service.tasks import ALL_TASKS, BadParameter, TaskModel, TextPiece, labels_one_input, resolve_name
+from app.service.tasks import BadParameter, TaskModel, TextPiece, labels_one_input
 from workers.description import Json
 from workers.errors import QueueFull, ServingError, Unavailable
 from workers.formats import codec
@@ -154,9 +155,8 @@ async def _run(model: TaskModel, values: Json) -> Response:
         return await _run_pipeline(model, values, await _file_in(values.pop("inputs", None)))
     if model.task in _TEXT_KEYS and "truncation" in values:
         values["truncate"] = _truncates(values.pop("truncation"))
-    taken = model.description.parameters
     for sent, own in _LENGTH_NAMES.items():
-        if sent in values and own not in values and own in taken and sent not in taken:
+        if sent in values and own not in values and model.lacks(sent) and not model.lacks(own):
             values[own] = values.pop(sent)
     return await _run_pipeline(model, values)
 

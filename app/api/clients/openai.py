@@ -16,7 +16,8 @@ from app.http.responses import event, json_response
 from app.http.routing import server_of
 from app.registry.model import Model
 from app.service.concurrency import failing_together, off_loop_if_large
-from app.service.tasks import BadParameter, TaskModel, TextPiece, resolve_name, task_of
+from app.service.finding import resolve_name, task_of
+from app.service.tasks import BadParameter, TaskModel, TextPiece
 from workers import __version__
 from workers.description import Json
 from workers.errors import BadRequest, ModelNotFound, ServingError

@@ -122,8 +122,7 @@ async def _answer(request: Request, file: bytes, form: _AudioRequest, asked: Jso
         parameters["temperature"] = form.temperature
     if form.prompt:  # OpenAI reads only the end of a long one, and clients send all the text so far.
         parameters |= model.cutting_by_default
-    taken = model.description.parameters  # A TorchServe handler names none, and takes any.
-    if form.response_format in _TIMED and (not taken or "return_timestamps" in taken):
+    if form.response_format in _TIMED and not model.lacks("return_timestamps"):
         parameters["return_timestamps"] = True
     answer, usage = await model.run(parameters, file)
     answer = {"text": answer} if isinstance(answer, str) else answer

@@ -11,7 +11,8 @@ from app.api.clients import cohere
 from app.api.clients.endpoint import find, model_reply, reply
 from app.api.clients.forms import TextsForm, not_token_ids, parse
 from app.http.routing import RouteNotFound, server_of
-from app.service.tasks import Reported, TaskModel, hub_name
+from app.service.finding import hub_name
+from app.service.tasks import Reported, TaskModel
 from workers import __version__
 from workers.description import Json
 from workers.errors import ModelNotFound, QueueFull, ServingError, Unavailable

@@ -22,7 +22,8 @@ from pydantic import (
 )
 from typing_extensions import TypedDict
 
-from workers.formats.validation import MAX_PROBLEMS, Validator, problems, validator_for
+from workers.errors import MAX_PROBLEMS
+from workers.formats.validation import Validator, problems, validator_for
 
 
 class Cat(BaseModel, extra="forbid"):

@@ -31,13 +31,14 @@ class Converter:
 
     def __init__(self, inputs: Shape, spec: ModelSpec) -> None:
         self._inputs, self._upright = inputs, spec.exif_orientation
-        self.takes_decimals = any("decimal" in each.types for each in inputs.within())
-        self.takes_pictures = any(each.kind is Kind.IMAGE for each in inputs.within())
+        places = inputs.within()
+        self.takes_decimals = any("decimal" in each.types for each in places)
+        self.takes_pictures = any(each.kind is Kind.IMAGE for each in places)
         # A model's own `__init__` runs the class's validator, which drops unknown names at any depth.
-        self._checks_names = any(each.has_own_init for each in inputs.within())
+        self._checks_names = any(each.has_own_init for each in places)
         # Pydantic cannot make a file or an exact decimal from JSON.
         self.makes_objects = self.takes_decimals or inputs.has_files or self._checks_names
-        self.takes_integers = any("int" in each.types for each in inputs.within())
+        self.takes_integers = any("int" in each.types for each in places)
         usual = values.loads_whole_numbers if self.takes_integers else codec.loads
         self.loads: values.Loads = codec.loads_exactly if self.takes_decimals else usual
         if self.takes_pictures and not spec.limit_max_image_pixels:

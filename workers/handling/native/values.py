@@ -10,12 +10,12 @@ from typing import Any, get_args
 
 from relight import HTTPError, Upload
 from ts._decoding import to_text
+from workers.errors import MAX_PROBLEMS
 from workers.formats import codec
 from workers.formats.oip import MAX_EMPTY_SIZE
 from workers.handling.native.annotations import Kind, class_names
 from workers.messages import Field
 
-MAX_PROBLEMS = 10  # In one 422. The rest are counted.
 MAX_ITEMS = 4096  # In one request that holds several, such as KServe's instances.
 
 Loads = Callable[[bytes], Any]

@@ -19,9 +19,8 @@ class NewText:
         self.stopped_at: str | None = None  # The stop string that ended the text.
         self._tokenizer = tokenizer
         self._stops = stops
-        self._held: list[
-            tuple[str, bool]
-        ] = []  # Characters that may start a stop, and whether each is shown.
+        # Characters that may start a stop, and whether each is shown.
+        self._held: list[tuple[str, bool]] = []
         self._tokens = follows[-_LEAD_TOKENS:]
         if self._decode(self._tokens).endswith(_UNFINISHED):
             self._tokens = []

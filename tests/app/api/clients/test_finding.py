@@ -2,7 +2,7 @@
 
 import pytest
 
-from app.service.tasks import MAX_WOKEN
+from app.service.finding import MAX_WOKEN
 from tests.support.server import Server
 
 EMBED = """

@@ -1,0 +1,108 @@
+"""Find the model that a task's client means: by its name here, by its name on the hub, or as the only one."""
+
+import contextlib
+from typing import get_args
+
+from app.registry.model import Model
+from app.registry.registry import Registry
+from app.service.predictions import Predictions
+from app.service.tasks import BadParameter, TaskModel
+from app.sources.hub.describe import PREFIX
+from relight.tasks import TaskName
+from workers.errors import BadRequest, ModelNotFound, ServingError
+from workers.messages import Request
+from workers.pools.pool import Status
+
+ALL_TASKS: tuple[str, ...] = get_args(TaskName)
+MAX_WOKEN = 8  # The most sleeping models that one request may wake to learn their tasks.
+
+_KINDS = {
+    "embeddings": "an embedding model",
+    "reranking": "a reranking model",
+    "text-generation": "a generation model",
+    "text-classification": "a text classification model",
+    "automatic-speech-recognition": "a speech model",
+}
+
+
+async def find_for_task(
+    predictions: Predictions, caller: Request, name: str | None, *tasks: str
+) -> TaskModel:
+    """The model of that name, which is woken if it has never loaded. With no `tasks`, any task will do."""
+    served, version = await resolve_name(predictions, name, tasks)
+    model = await predictions.find(served, version)
+    wanted, task = tasks or ALL_TASKS, task_of(model)
+    if task is None or task in wanted:  # One that is known to be wrong is left asleep.
+        description = await model.pool.described()
+        if (task := task_of(model)) and task in wanted:
+            return TaskModel(model, name or served, task, description, predictions, caller, version)
+    kind = _KINDS[tasks[0]] if len(tasks) == 1 else "one that takes this request"
+    why = f"its task is {task}" if task else "it declares no task; see the model option `task`"
+    raise BadRequest(f"Model {model.name} is not {kind}: {why}")
+
+
+async def resolve_name(
+    predictions: Predictions, name: str | None, tasks: tuple[str, ...] = ()
+) -> tuple[str, str | None]:
+    """The name and version for `Predictions.find`, given a name here, a name on the hub, or none."""
+    registry = predictions.registry
+    if name is None:
+        return await _only_name(registry, tasks), None
+    with contextlib.suppress(ModelNotFound):
+        return (await predictions.look_up(name)).name, None
+    wanted = tasks or ALL_TASKS
+    same = [model for model in registry.models() if hub_name(model) == name.removeprefix(PREFIX)]
+    if same:
+        model = max(same, key=lambda model: (task_of(model) in wanted, _takes_traffic(registry, model)))
+        # If that version takes none of its name's traffic, those that do may be other models altogether.
+        return model.name, None if _takes_traffic(registry, model) else model.version
+    others = _listed({model.name for model in registry.models() if task_of(model) in wanted})
+    raise ModelNotFound(f"There is no model {name!r:.200}. {_plural(tasks)} here: {others}")
+
+
+def task_of(model: Model) -> str | None:
+    """The task that its settings or its handler declare, as far as is known without waking it."""
+    description = model.pool.description
+    task = (description and description.task) or model.spec.task
+    return task if task in ALL_TASKS else None
+
+
+def hub_name(model: Model) -> str | None:
+    return model.url.removeprefix(PREFIX).partition("@")[0] if model.url.startswith(PREFIX) else None
+
+
+async def _only_name(registry: Registry, tasks: tuple[str, ...]) -> str:
+    """That of the one model that has any of the tasks."""
+    await registry.wait_started()
+    wanted = tasks or ALL_TASKS
+    models = [model for model in registry.models() if _takes_traffic(registry, model)]
+    if not any(task_of(model) in wanted for model in models):  # A handler's code may declare its task.
+        unknown = [model for model in models if not (task_of(model) or model.pool.description)]
+        if (asleep := sum(model.pool.status is Status.SLEEPING for model in unknown)) > MAX_WOKEN:
+            raise BadParameter(
+                "model", f"name one, since {asleep} models are asleep and their tasks are not known"
+            )
+        for model in unknown:
+            with contextlib.suppress(ServingError):
+                await model.pool.described()
+    names = {model.name for model in models if task_of(model) in wanted}
+    if len(names) > 1:
+        raise BadParameter("model", f"name one of {_listed(names)}, in the body or as ?model=")
+    if not names:
+        raise ModelNotFound(f"{_plural(tasks)} here: none")
+    return names.pop()
+
+
+def _takes_traffic(registry: Registry, model: Model) -> bool:
+    split = registry.traffic.get(model.name)
+    return registry.is_default(model) or bool(split and split.weights.get(model.version))
+
+
+def _plural(tasks: tuple[str, ...]) -> str:
+    if len(tasks) == 1:
+        return f"{_KINDS[tasks[0]].partition(' ')[2].capitalize()}s"
+    return "Models that take this request" if tasks else "Models with a task"
+
+
+def _listed(names: set[str]) -> str:
+    return ", ".join(sorted(names)) or "none"
