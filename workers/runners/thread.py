@@ -134,9 +134,9 @@ class ThreadRunner:
             load_lock.hung |= self._in_handler and load_lock.holds(self)
         if not self._try_to_stop():
             threading.Thread(target=self._keep_trying_to_stop, name="interrupter", daemon=True).start()
-        if load_lock.holds(self) and self._modules is not None:
-            self._modules.hide()
-            self._modules.release_import_locks()
+        if load_lock.holds(self) and (modules := self._modules):  # Its thread may reach `close` meanwhile.
+            modules.hide()
+            modules.release_import_locks()
             self._put_state_back()
             self._undo_load.pop_all().close()
         load_lock.serving.discard(self)
