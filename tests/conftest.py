@@ -14,6 +14,7 @@ pytest.register_assert_rewrite(
 
 from tests.support.faulty import Model  # noqa: E402
 from tests.support.server import Server  # noqa: E402
+from workers.runners.load_lock import load_lock  # noqa: E402
 
 pytest_plugins = ["tests.support.quick"]
 
@@ -53,7 +54,11 @@ def pytest_collection_modifyitems(items):
 
 
 def pytest_runtest_teardown():
-    """A handler that loads in the test's own thread leaves its model file imported, and gradients off."""
+    """A handler that loads in the test's own process leaves its model file imported, and gradients off.
+
+    One that is stopped while it loads also keeps every later model out of this process's threads.
+    """
+    load_lock.hung = False
     sys.modules.pop("model", None)
     if torch := sys.modules.get("torch"):
         torch.set_grad_enabled(True)
