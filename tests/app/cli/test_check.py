@@ -11,6 +11,8 @@ from tests.app.cli.commands import SHOUT, relight, sections, write
 from tests.app.workflows.support import CHAIN, NODES, write_war
 from tests.support.server import ECHO, write_mar
 
+pytestmark = pytest.mark.slow
+
 PIP = f"{shlex.quote(sys.executable)} -m pip"
 FIRST_ONLY = "def handle(data, context):\n    return data and [data[0]['body']]"
 HANDLERS = {

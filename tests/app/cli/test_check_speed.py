@@ -28,6 +28,7 @@ HANDLERS = {
 }
 
 
+@pytest.mark.slow
 def test_it_prints_the_speed_up_the_difference_and_what_is_in_use(tmp_path):
     write(tmp_path, {**HANDLERS, "sample.txt": "hello"})
     done = relight("check", *HANDLERS, "--optimize=fast", "--batch-size=2", "-s", "sample.txt", cwd=tmp_path)

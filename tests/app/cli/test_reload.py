@@ -8,6 +8,8 @@ from tests.app.cli.commands import Serve, write
 from tests.app.workflows.support import write_war
 from tests.support.server import wait_for, write_mar
 
+pytestmark = pytest.mark.slow
+
 
 def says(text):
     return f"def predict(batch):\n    return [{text!r}] * len(batch)\n"

@@ -17,6 +17,8 @@ from tests.support.server import wait_for
 from tests.support.several import Several
 from tests.support.wire import read_response
 
+pytestmark = pytest.mark.slow
+
 # A server process does not start while the file `no-start` lies beside this module.
 SLOW_START = """
 import pathlib, sys, time
@@ -47,7 +49,7 @@ def test_only_the_requests_in_its_hands_are_lost(server, deploy, gate, index):
         assert all(line.answer(model, n=2)["n"] == 2 for line in lines for model in (spread, *singles))
 
 
-@pytest.mark.parametrize("index", [1, pytest.param(0, marks=pytest.mark.slow)], ids=["follower", "owner"])
+@pytest.mark.parametrize("index", [1, 0], ids=["follower", "owner"])
 def test_a_frozen_process_is_replaced_and_the_requests_that_it_was_given_end(server, deploy, index):
     singles, victim = [deploy() for _ in range(3)], server.pids()[index]
     (lost,) = [model for model in singles if model.answer()["pid"] == victim]
@@ -59,7 +61,6 @@ def test_a_frozen_process_is_replaced_and_the_requests_that_it_was_given_end(ser
     assert f"Server process {index} has stood still for {FROZEN_AFTER_S} s while the others ran" in server.log
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("with_supervisor", [False, True])
 def test_a_pause_of_every_process_replaces_none(server, deploy, with_supervisor):
     model, pids = deploy(params={"initial_workers": 3}), server.pids()

@@ -13,6 +13,8 @@ from tests.support.faulty import FAULTY
 from tests.support.server import Server, wait_for, write_mar
 from tests.support.wire import connect, read_response
 
+pytestmark = pytest.mark.slow
+
 STREAMS = """
     from pathlib import Path
     from ts.handler_utils.utils import send_intermediate_predict_response as send

@@ -6,6 +6,8 @@ from tests.app.workflows.support import NODES, write_war
 from tests.support.server import wait_for, write_mar
 from tests.support.several import Several
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def server():

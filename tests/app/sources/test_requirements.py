@@ -10,6 +10,8 @@ from app.sources.requirements import install
 from tests.support.server import Server
 from workers.errors import InvalidModel
 
+pytestmark = pytest.mark.slow
+
 WHEEL = "dep-1.0-py3-none-any.whl"
 
 
@@ -24,7 +26,7 @@ def wheel(name, word, *needs):
     return buffer.getvalue()
 
 
-@pytest.fixture(params=["pip", pytest.param("uv", marks=pytest.mark.slow)])
+@pytest.fixture(params=["pip", "uv"])
 def installer(request, monkeypatch, tmp_path):
     """Installs from a folder of files, with no package index."""
     for name, value in {"PIP_NO_INDEX": "1", "UV_OFFLINE": "1", "UV_CACHE_DIR": str(tmp_path / "uv")}.items():
@@ -68,14 +70,12 @@ def test_looking_for_pip_leaves_setuptools_usable_for_the_servers_threads():
         assert server.predict("compiles", json={}).text == "setuptools"
 
 
-@pytest.mark.slow
 def test_a_changed_wheel_gets_a_new_environment(installer):
     files = {"requirements.txt": b"-r more.txt", "more.txt": f"./{WHEEL}".encode()}
     (one,), (two,) = (installer(word, {**files, WHEEL: wheel("dep", word)}) for word in ("one", "two"))
     assert [(folder / "dep.py").read_text() for folder in (one, two)] == ["one", "two"]
 
 
-@pytest.mark.slow
 def test_another_version_is_installed_beside_the_servers_and_leaves_it_alone(installer):
     name = "orjson-1.0-py3-none-any.whl"
     (folder,) = installer("a", {"requirements.txt": f"./{name}".encode(), name: wheel("orjson", "old")})
@@ -83,7 +83,6 @@ def test_another_version_is_installed_beside_the_servers_and_leaves_it_alone(ins
     assert os.path.exists(importlib.util.find_spec("orjson").origin)
 
 
-@pytest.mark.slow
 def test_requirements_that_the_server_meets_add_nothing(installer):
     assert installer("a", {"requirements.txt": b"torch\nnumpy>=1\n"}) == ()
 
@@ -100,7 +99,6 @@ def test_an_install_has_a_time_limit(installer, tmp_path):
     assert environments(tmp_path) == []
 
 
-@pytest.mark.slow
 def test_an_interrupted_install_is_done_again(installer, tmp_path):
     files = {"requirements.txt": f"./{WHEEL}".encode(), WHEEL: wheel("dep", "one")}
     (folder,) = installer("a", files)
@@ -110,7 +108,6 @@ def test_an_interrupted_install_is_done_again(installer, tmp_path):
     assert (folder / "dep.py").read_text() == "one"
 
 
-@pytest.mark.slow
 def test_the_installers_output_shows_no_signature(installer):
     with pytest.raises(InvalidModel, match=r"https://example\.invalid/dep") as caught:
         installer("a", {"requirements.txt": b"not valid https://example.invalid/dep?signature=secret"})

@@ -7,6 +7,8 @@ import pytest
 from tests.support.server import Server
 from tests.workers.compat import vision_cases
 
+pytestmark = pytest.mark.slow
+
 EXPECTED = json.loads(vision_cases.ANSWERS.read_text())
 
 

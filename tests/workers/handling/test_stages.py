@@ -12,6 +12,8 @@ from tests.support.faulty import FAULTY, error_of, line_of
 from tests.support.server import Server, wait_for, write_mar
 from tests.workers.compat.vision_cases import MODELS, encoded, picture
 
+pytestmark = pytest.mark.slow
+
 HELPERS = "preprocess helpers"
 
 # A job's "pre" and "run" say what to do in `preprocess` and in `inference`.

@@ -5,6 +5,8 @@ from tests.app.api.support import batches_of, together
 from tests.support.faulty import Model, error_of
 from tests.support.server import wait_for, write_mar
 
+pytestmark = pytest.mark.slow
+
 RANKS = """
     import os, time
     import torch

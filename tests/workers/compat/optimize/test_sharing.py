@@ -71,6 +71,7 @@ def test_other_values_stay_private_and_a_folder_that_fails_is_done_without(tmp_p
     assert "FileNotFoundError" in share(wide(), tmp_path / "no/such")["notInUse"]["shared weights"]
 
 
+@pytest.mark.slow
 def test_a_served_model_that_is_scaled_up_holds_its_weights_once(server):
     torch.save(wide().state_dict(), saved := io.BytesIO())
     files = {"model.py": MODEL, "weights.pt": saved.getvalue()}
