@@ -28,6 +28,7 @@ class StallDetector:
         self._loop_cpu_s = time.thread_time()
         self._cpu_s: dict[Worker, float] = {}
         self._doubted: WeakSet[Worker] = WeakSet()
+        self._unused_sample: GilSample | None = None
 
     def check(self, workers: list[Worker]) -> tuple[float, list[Worker]]:
         """How long the server has just stalled, or 0, and the workers that caused it."""
@@ -38,7 +39,11 @@ class StallDetector:
         seen = self._monitor.beat(worker.thread for worker in threads if worker.busy or not worker.loaded)
         stalled_s = self._last - last - clock.TICK_S
         if stalled_s < MIN_STALL_S:
+            # A beat gives up the GIL, so a stall can begin inside it. The next check measures that stall.
+            self._unused_sample = seen
             return 0.0, []
+        samples, self._unused_sample = filter(None, (seen, self._unused_sample)), None
+        seen = max(samples, key=lambda sample: sample.locked_out_s, default=None)
         if self._loop_cpu_s - loop_cpu_s > stalled_s / 2:  # The event loop was busy, not locked out.
             return stalled_s, []
         running = [worker for worker in threads if _time_in_batch(worker, last, self._last) > stalled_s / 2]

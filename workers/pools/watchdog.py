@@ -72,13 +72,14 @@ class Watchdog:
 
     def _check_threads(self, pools: list[Pool], paused_s: float) -> None:
         workers = {worker: pool for pool in pools for worker in pool.workers}
-        for hog in self._hogs.check(list(workers)):
-            workers[hog].move(rules.HOGGED)
         stalled_s, culprits = self._stalls.check(list(workers))
         for worker in culprits:
             # The clock has left the stall out, which is right only for the other workers.
             worker.in_flight.charge(paused_s)
             workers[worker].on_stall(worker, stalled_s)
+        # This gives up the GIL, so it comes last: a stall that began here would be missing from `paused_s`.
+        for hog in self._hogs.check(list(workers)):
+            workers[hog].move(rules.HOGGED)
 
     def _check(self, pool: Pool, now: float) -> None:
         for worker in [worker for worker in pool.workers if now >= worker.deadline]:
