@@ -14,6 +14,8 @@ import pytest
 from tests.app.cli.commands import RELIGHT, SHOUT, Serve, relight, write
 from tests.support.server import ECHO, KEY, ROOT, free_port, write_mar
 
+pytestmark = pytest.mark.slow
+
 NET = """
     import torch
 

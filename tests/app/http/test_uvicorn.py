@@ -12,6 +12,8 @@ from tests.support import wire
 from tests.support.faulty import Model
 from tests.support.server import ECHO, Server
 
+pytestmark = pytest.mark.slow
+
 
 def test_several_uvicorn_processes_are_refused_with_the_remedy():
     server = Server(args=["--workers", "2"])

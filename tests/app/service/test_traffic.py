@@ -10,6 +10,8 @@ from tests.conformance import harness
 from tests.support.faulty import error_of
 from tests.support.server import KEY, Server, wait_for, write_mar
 
+pytestmark = pytest.mark.slow
+
 # It answers with its version. A request may tell one version what else to do.
 HANDLER = """
     import time

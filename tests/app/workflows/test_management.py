@@ -13,6 +13,8 @@ from tests.app.workflows.support import CHAIN, NODES, deploy, message, register,
 from tests.conformance import harness
 from tests.support.server import Server, wait_for, write_mar
 
+pytestmark = pytest.mark.slow
+
 
 def listed(server):
     return [each["workflowName"] for each in server.client.get("/workflows").json()["workflows"]]

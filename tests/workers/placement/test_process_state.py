@@ -5,6 +5,8 @@ import sys
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 # Placement does not see what `hidden` imports, or what becomes of a module that is passed on.
 HIDDEN = """
     import json, math, os, random, numpy, torch

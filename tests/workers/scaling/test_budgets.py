@@ -11,6 +11,8 @@ from tests.support.faulty import error_of
 from tests.support.heavy import HEAVY
 from tests.support.server import ROOT, Server, wait_for, write_mar
 
+pytestmark = pytest.mark.slow
+
 # A stand-in for the driver. Each process leaves what it has on the GPUs in a file named after it.
 GPUS = """
 import pathlib, psutil, pynvml
