@@ -10,6 +10,7 @@ import sys
 import tempfile
 import textwrap
 import threading
+import time
 import zipfile
 from pathlib import Path
 
@@ -32,6 +33,11 @@ ECHO = """
 
 def free_port():
     return harness.free_ports(1)[0]
+
+
+def at_noon():
+    """The environment for a time zone where it is noon, since the log files roll over at midnight."""
+    return {"TZ": f"NOON{time.gmtime().tm_hour - 12:+}"}
 
 
 def is_gone(process):

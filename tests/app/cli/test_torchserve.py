@@ -16,6 +16,7 @@ import pytest
 
 from app.cli.torchserve.pidfile import JAVA_MAIN
 from tests.conformance.harness import Server, server_command, wait_for, write_mar
+from tests.support.server import at_noon
 
 PRINTS = "def handle(data, context):\n    print('handling', flush=True)\n    return ['hello']"
 
@@ -29,7 +30,7 @@ class Shell:
         self.output = server.root / "output"
         inherited = {key: text for key, text in os.environ.items() if not key.startswith(("TS_", "RELIGHT_"))}
         folders = {"TMPDIR": server.tmp, "XDG_STATE_HOME": server.root / "state", "LOG_LOCATION": "logs"}
-        self.env = inherited | folders
+        self.env = inherited | folders | at_noon()
         self.configure()
 
     def configure(self, **changes):

@@ -6,6 +6,7 @@ import grpc
 import pytest
 
 from tests.conformance.harness import Server, wait_for
+from tests.support.server import at_noon
 
 HANDLER = """
     def handle(data, context):
@@ -20,7 +21,7 @@ HOST = r"\|#hostname:[^,]+,"
 
 @pytest.fixture(scope="module")
 def server():
-    with Server({"disable_system_metrics": False}) as server:
+    with Server({"disable_system_metrics": False}, env=at_noon()) as server:
         server.deploy("m", HANDLER)
         assert server.predict("m", content=b"1", params={"signature": "secret"}).is_success
         assert server.predict("m", content=b"0").status_code == 503
