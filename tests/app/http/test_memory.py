@@ -152,14 +152,19 @@ def peak_bytes(server):
     return int(re.search(r"VmHWM:\s*(\d+)", status)[1]) * 1024
 
 
+def reset_peak(server):
+    """Start the peak again from what the server holds now, and return that."""
+    Path(f"/proc/{server.process.pid}/clear_refs").write_text("5")
+    return peak_bytes(server)
+
+
 def send(server, path, body, headers):
     return server.client.post(path, content=body, headers=headers)
 
 
 @pytest.mark.parametrize("name", ACCEPTED)
 def test_a_costly_body_is_served_within_the_cap(server, name):
-    Path(f"/proc/{server.process.pid}/clear_refs").write_text("5")  # The peak starts again from here.
-    before = peak_bytes(server)
+    before = reset_peak(server)
     response = send(server, *ACCEPTED[name]())
     assert response.status_code == 200, response.text
     assert peak_bytes(server) - before < RESIDENT
@@ -172,8 +177,7 @@ def test_a_shape_that_would_pass_the_cap_is_refused_by_name(server, name):
 
 
 def growth_and_response(server, path, body):
-    Path(f"/proc/{server.process.pid}/clear_refs").write_text("5")
-    before = peak_bytes(server)
+    before = reset_peak(server)
     response = server.admin.post(path, content=body, headers=JSON)
     return peak_bytes(server) - before, response
 

@@ -1,12 +1,11 @@
 """Inputs made to be costly, at their usual size and ten times it, sent to a server whose memory is capped."""
 
 import json
-from pathlib import Path
 
 import psutil
 import pytest
 
-from tests.app.http.test_memory import peak_bytes
+from tests.app.http.test_memory import peak_bytes, reset_peak
 from tests.support.server import Server
 from tests.workers.handling.native.test_pictures import text
 from tests.workers.hub import tiny
@@ -108,8 +107,7 @@ def server(tmp_path_factory):
 
 def send_within_the_bound(server, model, body):
     content = json.dumps(body, ensure_ascii=False).encode()
-    Path(f"/proc/{server.process.pid}/clear_refs").write_text("5")  # The peak starts again from here.
-    before = peak_bytes(server)
+    before = reset_peak(server)
     response = server.predict(model, content=content, timeout=120)
     assert peak_bytes(server) - before < 100 * len(content) + 32 * 2**20
     return response

@@ -4,13 +4,12 @@ import base64
 import functools
 import io
 import json
-from pathlib import Path
 
 import psutil
 import pytest
 from PIL import Image
 
-from tests.app.http.test_memory import peak_bytes
+from tests.app.http.test_memory import peak_bytes, reset_peak
 from tests.support.server import Server
 
 pytestmark = pytest.mark.skipif(not psutil.LINUX, reason="only Linux can cap another process")
@@ -94,8 +93,7 @@ def server():
 def test_pictures_that_pass_the_limit_together_are_refused_undecoded(server, way, count):
     path, small = WAYS[way](count, 8)
     assert server.client.post(path, **small).status_code == 200
-    Path(f"/proc/{server.process.pid}/clear_refs").write_text("5")  # The peak starts again from here.
-    before = peak_bytes(server)
+    before = reset_peak(server)
     response = server.client.post(path, **WAYS[way](count, SIDE)[1])
     assert response.is_client_error and f"more than {Image.MAX_IMAGE_PIXELS} pixels in all" in response.text
     assert peak_bytes(server) - before < 32 * 2**20

@@ -4,14 +4,13 @@ import itertools
 import json
 from concurrent.futures import ThreadPoolExecutor
 from importlib import import_module
-from pathlib import Path
 
 import openai
 import psutil
 import pytest
 import torch
 
-from tests.app.http.test_memory import JSON, RESERVED, peak_bytes
+from tests.app.http.test_memory import JSON, RESERVED, peak_bytes, reset_peak
 from tests.support.server import Server
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
@@ -175,8 +174,7 @@ def test_an_overlong_prompt_is_refused_within_the_bound_on_memory(server, size, 
     process = psutil.Process(server.process.pid)
     usual = process.rlimit(psutil.RLIMIT_DATA)
     process.rlimit(psutil.RLIMIT_DATA, (process.memory_info().data + RESERVED, usual[1]))
-    Path(f"/proc/{process.pid}/clear_refs").write_text("5")  # The peak starts again from here.
-    before = peak_bytes(server)
+    before = reset_peak(server)
     try:
         error = server.client.post(path, content=body, headers=JSON).json()["error"]
     finally:
