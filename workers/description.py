@@ -49,6 +49,7 @@ class Description(Facts):
     optimizations: Json = field(default_factory=dict)
     preprocess_workers: int | None = None
     unshared_weights: bool = False  # It would share its weights if the model had several workers.
+    engine_bytes: int = 0  # The memory that its compiled engines have added since the load.
     splits_batches: bool = False  # Whether several helpers can share one batch.
 
     @property

@@ -14,7 +14,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -27,11 +27,15 @@ LINUX = os.environ.get("_RELIGHT_PLATFORM", sys.platform) == "linux"
 
 _CGROUP = Path("/sys/fs/cgroup")
 _CLONE_FS = 0x200
+_DONT_NEED = 4
 _F_SETSIG = 10
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _SIGNAL_STACK_BYTES = 256 * 2**10
 # One entry of /proc/PID/smaps, for a file of weights.
-_MAPPED_WEIGHTS = re.compile(rb"\.(?:safetensors|weights)(?: \(deleted\))?\n(.*?)VmFlags", re.DOTALL)
+_MAPPED_WEIGHTS = re.compile(
+    rb"^(\w+)-(\w+) .*\.(?:safetensors|weights)(?: \(deleted\))?\n((?s:.*?))VmFlags", re.MULTILINE
+)
+_NOTHING_WRITTEN = re.compile(rb"\n(?:Anonymous|Swap): +0 kB")
 _GPU_DRIVERS = ("/dev/nvidiactl", "/dev/dxg", "/dev/kfd")  # NVIDIA, WSL, ROCm.
 # The count alone comes from the driver, which also counts GPUs that are too old or too new for this torch.
 _GPU_PROBE = """
@@ -94,7 +98,7 @@ def process_memory(pid: int, *, with_forks: bool) -> ProcessMemory:
         return ProcessMemory(process.memory_info().rss, 0)
     memory: Any = process.memory_full_info()
     try:
-        entries = _MAPPED_WEIGHTS.findall(Path(f"/proc/{pid}/smaps").read_bytes())
+        entries = [each[2] for each in _MAPPED_WEIGHTS.findall(Path(f"/proc/{pid}/smaps").read_bytes())]
     except OSError:
         raise psutil.NoSuchProcess(pid) from None
 
@@ -111,6 +115,19 @@ def mapped_files() -> list[range]:
     maps = Path("/proc/self/maps").read_bytes() if LINUX else b""
     found = re.findall(rb"(?m)^(\w+)-(\w+) rw-p .* /.*$", maps)
     return [range(int(start, 16), int(end, 16)) for start, end in found]
+
+
+def release_memory(addresses: Sequence[int]) -> None:
+    """Give back freed memory, and the pages of the files of weights that are mapped at these addresses.
+
+    They are read again when they are used. A mapping that has been written to is left alone.
+    """
+    trim_heap()
+    smaps = Path("/proc/self/smaps").read_bytes() if LINUX else b""
+    for start, end, fields in _MAPPED_WEIGHTS.findall(smaps):
+        span = range(int(start, 16), int(end, 16))
+        if len(_NOTHING_WRITTEN.findall(fields)) == 2 and any(map(span.__contains__, addresses)):
+            ctypes.CDLL(None).madvise(ctypes.c_void_p(span.start), ctypes.c_size_t(len(span)), _DONT_NEED)
 
 
 def memory_given_back(pid: int) -> int:

@@ -70,6 +70,8 @@ class ModelSpec:
     preprocess_workers: int | None = option(None, ge=0)  # None leaves the number to the worker.
     share_weights: bool = option(True)
     weights_dir: Path | None = None  # Where its workers keep the weights that they share. It may not exist.
+    engines_dir: Path | None = None  # The cache of converted models. It may not exist.
+    engine_cache_size: int = setting(0, "engine_cache_size")  # In bytes. With 0, no model is converted.
     site_dirs: tuple[Path, ...] = ()  # Where the model's own requirements are installed.
     hidden_env: str = setting("", "blacklist_env_vars")  # Matches the variables that a handler must not see.
 

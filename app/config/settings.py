@@ -238,6 +238,7 @@ class Settings(_Section):
     # Workers
     model_memory: Budget = 0
     gpu_memory: Budget = 0  # For each device.
+    engine_cache_size: Budget = 10 * 10**9  # With 0, no model is converted for a compiled engine.
     processes: Annotated[int, Field(ge=1, le=MAX_PROCESSES)] = 1  # Server processes that act as one.
     number_of_gpu: NonNegativeInt | None = None
     max_stuck_threads: PositiveInt = 3

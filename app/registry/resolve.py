@@ -96,6 +96,7 @@ def resolve(declared: ModelSettings, opener: Opener) -> Resolved:
         manifest=files.manifest.document,
         yaml_config=document,
         weights_dir=None if opener.partial else opener.scratch.new_name(opener.cleanup),
+        engines_dir=_engines_dir(opener),
         **_server_fields(settings) | files.defaults | _option_fields(layers),
     )
     if (task := files.defaults.get("task")) and spec.task != task:
@@ -228,6 +229,15 @@ def _in_server_terms(config: ModelConfig, folder: Path, settings: Settings) -> M
     if config.warmup:
         changes["warmup"] = [file_inside(folder, str(name)) for name in config.warmup]
     return config.model_copy(update=changes)
+
+
+def _engines_dir(opener: Opener) -> Path | None:
+    """Where the state folder cannot be written, the cache lasts as long as the server."""
+    if opener.partial:
+        return None
+    folder = state_dir(opener.settings).absolute() / "engines"
+    nearest_existing = next(filter(os.path.exists, (folder, *folder.parents)))
+    return folder if os.access(nearest_existing, os.W_OK) else opener.scratch.path / "engines"
 
 
 def _server_fields(settings: Settings) -> dict[str, Any]:

@@ -18,6 +18,7 @@ from typing import Any
 import ts
 from relight.models import current_caller
 from ts._optimize import Optimizer
+from ts._optimize.engines.cache import Cache
 from ts._optimize.own_model import speed_up_own_model
 from ts.context import Context
 from ts.metrics.recorder import MetricsRecorder
@@ -69,6 +70,7 @@ class Handler:
         self._device = device
         self._thread_only = thread_only
         self._threads = _TorchThreads()
+        self.ended = threading.Event()  # A thread's runner sets it, so that work in the background stops.
 
     def load(self, threads: int) -> Outcome:
         try:
@@ -134,6 +136,14 @@ class Handler:
         self.context = _make_context(spec, self._device, self._metrics)
         self.optimizer = Optimizer.of(self.context)
         self.optimizer.mapped_files = host.mapped_files
+        self.optimizer.release_memory = host.release_memory
+        self.optimizer.available_memory = host.available_memory
+        self.optimizer.ended = self.ended
+        if spec.engines_dir and spec.engine_cache_size:
+            self.optimizer.engine_cache = Cache(spec.engines_dir, spec.engine_cache_size)
+        # Helpers are forked at the end of the load, which is safe only while no other thread is at work.
+        postponed: list[Callable[[], object]] = []
+        at_once, self.optimizer.after_load = self.optimizer.after_load, postponed.append
         current_caller.set(self.caller)
         # Helpers may share these, but none that the handler opens.
         self.own_descriptors = sockets_and_pipes() if spec.preprocess_workers else None
@@ -150,6 +160,9 @@ class Handler:
         executor = choose_mode(spec, self.description).executor
         self._overlaps = executor == "overlapping"
         self._staged = StagedExecutor(self) if executor == "staged" else None
+        self.optimizer.after_load = at_once
+        for start in postponed:
+            start()
 
 
 class OpenCall:

@@ -151,6 +151,7 @@ class ThreadRunner:
         logs.current.stderr.flush()
         self._connection.close()
         modules, self._modules = self._modules, None
+        self._handler.ended.set()
         # The handler goes first, so that its `__del__` finds its module whole.
         instances = weakref.WeakValueDictionary[int, Any]()
         with contextlib.suppress(AttributeError, TypeError):  # It did not load, or cannot be referred to.

@@ -1,6 +1,7 @@
 """Stop the libraries that we load from reporting usage to their makers."""
 
 import os
+import sys
 
 # Each library reads its variable once, as it loads, so these must be set first.
 OPT_OUTS = {
@@ -15,3 +16,5 @@ OPT_OUTS = {
 def opt_out() -> None:
     """A value that the user has set stays. An empty one, as Compose passes for an unset one, does not."""
     os.environ.update({name: value for name, value in OPT_OUTS.items() if not os.environ.get(name)})
+    # OpenVINO and NNCF have no variable. They report through this package, and do without if it is absent.
+    sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]

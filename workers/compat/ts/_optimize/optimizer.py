@@ -1,8 +1,13 @@
 """What one worker may do for speed, and its record of what is in use."""
 
 import logging
+import sys
+import threading
 from collections.abc import Callable
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
+
+from ts._optimize.engines.cache import Cache
 
 if TYPE_CHECKING:
     import torch
@@ -10,6 +15,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 PINNED, MODEL_PATHS = "pinned copies", "fast paths for the model"
+PREPARING = "it is being prepared in the background"
 MAX_REASON_CHARS = 300
 OUR_HANDLERS = ("ts.torch_handler.", "workers.hub.")  # The modules of the built-in and hub handlers.
 
@@ -23,6 +29,14 @@ def is_ours(code: Any) -> bool:
     return str(getattr(code, "__module__", "")).startswith(OUR_HANDLERS)
 
 
+def in_words(cause: str | Exception) -> str:
+    if isinstance(cause, Exception) and not isinstance(cause, Unsafe):
+        # TorchScript puts its source first, and CUDA puts advice last.
+        lines = str(cause).rpartition("RuntimeError: ")[2].strip().splitlines()
+        cause = ": ".join([type(cause).__name__, *lines[:1]])
+    return str(cause)[:MAX_REASON_CHARS]
+
+
 class Optimizer:
     """There is one for each context. `level` is off, exact or fast."""
 
@@ -30,7 +44,15 @@ class Optimizer:
         self.level = level
         self.device = device
         self.unshared_weights = False  # It would share them if the model had several workers.
-        self.mapped_files: Callable[[], list[range]] = list  # The server sets it, as only Linux can tell.
+        self.gains: dict[str, float] = {}  # How many times as fast a path was measured to make the model.
+        self.engine_bytes = 0  # The memory that engines have added since the load.
+        self.ended = threading.Event()  # Set once the worker has ended.
+        # The server sets these.
+        self.engine_cache: Cache | None = None
+        self.mapped_files: Callable[[], list[range]] = list
+        self.release_memory: Callable[[list[int]], None] = lambda addresses: None
+        self.available_memory: Callable[[], int] = lambda: sys.maxsize
+        self.after_load: Callable[[Callable[[], object]], object] = lambda start: start()
         self._paths: dict[str, str] = {}  # Why each is not in use, or nothing if it is.
         self.changed = True  # Since `news` was last called.
 
@@ -46,6 +68,15 @@ class Optimizer:
     def on_cuda(self) -> bool:
         """Whether the fast paths for NVIDIA's GPUs apply."""
         return self.level != "off" and self.device.startswith("cuda")
+
+    def can_convert(self, path: str, library: str) -> bool:
+        """Whether the model may have an engine that needs this library."""
+        if self.level == "off" or self.device != "cpu" or self.engine_cache is None:
+            return False
+        if find_spec(library) is None:
+            self.leave_out(path, f"{library} is not installed")
+            return False
+        return True
 
     def prepare_device(self) -> None:
         """cuDNN's attention builds a plan for each new shape, which takes far longer than it saves."""
@@ -79,11 +110,7 @@ class Optimizer:
         self._paths[path], self.changed = reason, True
 
     def drop(self, path: str, cause: str | Exception) -> None:
-        if isinstance(cause, Exception) and not isinstance(cause, Unsafe):
-            # TorchScript puts its source first, and CUDA puts advice last.
-            lines = str(cause).rpartition("RuntimeError: ")[2].strip().splitlines()
-            cause = ": ".join([type(cause).__name__, *lines[:1]])
-        if self._paths.get(path) != (reason := str(cause)[:MAX_REASON_CHARS]):
+        if self._paths.get(path) != (reason := in_words(cause)):
             self._paths[path], self.changed = reason, True
             logger.warning("Running without %s: %s", path, reason)
 
@@ -95,5 +122,11 @@ class Optimizer:
         paths = self._paths.copy()  # Another thread may be adding to it.
         in_use = [path for path, reason in paths.items() if not reason]
         not_in_use = {path: reason for path, reason in paths.items() if reason}
-        record = {"level": self.level, "inUse": in_use, "notInUse": not_in_use}
-        return {"optimizations": record, "unshared_weights": self.unshared_weights}
+        record: dict[str, Any] = {"level": self.level, "inUse": in_use, "notInUse": not_in_use}
+        if gains := {path: round(self.gains[path], 2) for path in in_use if path in self.gains}:
+            record["gains"] = gains
+        return {
+            "optimizations": record,
+            "unshared_weights": self.unshared_weights,
+            "engine_bytes": self.engine_bytes,
+        }

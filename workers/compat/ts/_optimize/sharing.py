@@ -33,65 +33,73 @@ def share_weights(model: Any, context: Any) -> None:
     if "weights_dir" not in properties or not isinstance(model, torch.nn.Module):
         return
     optimizer = Optimizer.of(context)
-    # transformers maps the weights that it need not convert, and those are shared as they are.
-    groups = _by_storage(model, optimizer.mapped_files())
-    if sum(len(_bytes_of(group)) for group in groups) < MIN_MODEL_BYTES:
+    if not (groups := anonymous_weights(model, optimizer)):
         return
     if not properties["weights_dir"]:
         optimizer.unshared_weights = True
         optimizer.leave_out(SHARED_WEIGHTS, "the model has one worker")
         return
     try:
-        if differing := _share(groups, Path(properties["weights_dir"])):
-            raise Unsafe(f"{differing} of its {len(groups)} tensors differ from another worker's")
+        (mapped := MappedCopy(groups, Path(properties["weights_dir"]))).adopt()
+        if mapped.differing:
+            raise Unsafe(f"{mapped.differing} of its {len(groups)} tensors differ from another worker's")
     except (OSError, RuntimeError, Unsafe) as error:
         optimizer.drop(SHARED_WEIGHTS, error)
     else:
         optimizer.use(SHARED_WEIGHTS)
 
 
-def _by_storage(model: torch.nn.Module, mapped: Sequence[range]) -> list[Aliases]:
+def anonymous_weights(model: torch.nn.Module, optimizer: Optimizer) -> list[Aliases]:
+    """Those that are in no file, if they are worth one. transformers maps those that it need not convert."""
     groups: dict[int, Aliases] = {}
+    mapped = optimizer.mapped_files()
     for tensor in itertools.chain(model.parameters(), model.buffers()):
         if is_dense(tensor) and tensor.is_cpu:
             storage = tensor.untyped_storage()
             is_mapped = any(storage.data_ptr() in span for span in mapped)
             if storage.nbytes() >= MIN_TENSOR_BYTES and not is_mapped:
                 groups.setdefault(storage.data_ptr(), []).append(tensor)
-    return list(groups.values())
+    total = sum(len(_bytes_of(group)) for group in groups.values())
+    return list(groups.values()) if total >= MIN_MODEL_BYTES else []
 
 
 def _bytes_of(group: Aliases) -> torch.Tensor:
     return torch.empty(0, dtype=torch.uint8).set_(group[0].untyped_storage())
 
 
-def _share(groups: Sequence[Aliases], folder: Path) -> int:
-    """Returns how many storages stay private, because the file has other values."""
-    sizes = [len(_bytes_of(group)) for group in groups]
-    offsets = [0, *itertools.accumulate(size + -size % _ALIGNMENT for size in sizes)]
-    file = folder / f"{hashlib.sha256(repr(sizes).encode()).hexdigest()[:16]}.weights"
-    folder.mkdir(0o700, exist_ok=True)
-    with (folder / "lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        if not file.exists():
-            _write(groups, offsets, file)
-    with file.open("rb") as source:
-        mapped = mmap.mmap(source.fileno(), 0, access=mmap.ACCESS_COPY)
-    differing = 0
-    for group, offset, size in zip(groups, offsets, sizes, strict=False):
-        theirs = torch.frombuffer(mapped, dtype=torch.uint8, count=size, offset=offset)
-        if not torch.equal(theirs, _bytes_of(group)):
-            differing += 1
-            continue
-        for tensor in group:
-            place = tensor.storage_offset(), tensor.shape, tensor.stride()
-            tensor.data = torch.empty(0, dtype=tensor.dtype).set_(theirs.untyped_storage(), *place)
-    return differing
+class MappedCopy:
+    """The same weights in a file of `folder`, which is written unless it is there already."""
+
+    def __init__(self, groups: Sequence[Aliases], folder: Path) -> None:
+        sizes = [len(_bytes_of(group)) for group in groups]
+        offsets = [0, *itertools.accumulate(size + -size % _ALIGNMENT for size in sizes)]
+        file = folder / f"{hashlib.sha256(repr(sizes).encode()).hexdigest()[:16]}.weights"
+        folder.mkdir(0o700, exist_ok=True)
+        with (folder / "lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if not file.exists():
+                _write(groups, offsets, file)
+        with file.open("rb") as source:
+            mapped = mmap.mmap(source.fileno(), 0, access=mmap.ACCESS_COPY)
+        self._equal: list[tuple[Aliases, torch.Tensor]] = []
+        for group, offset, size in zip(groups, offsets, sizes, strict=False):
+            theirs = torch.frombuffer(mapped, dtype=torch.uint8, count=size, offset=offset)
+            if torch.equal(theirs, _bytes_of(group)):
+                self._equal.append((group, theirs))
+        self.differing = len(groups) - len(self._equal)  # These stay private, as the file has other values.
+
+    @torch.inference_mode(False)  # Explanations must differentiate through the weights.
+    def adopt(self) -> None:
+        """Make the model use the file. It must not be running."""
+        for group, theirs in self._equal:
+            for tensor in group:
+                place = tensor.storage_offset(), tensor.shape, tensor.stride()
+                tensor.data = torch.empty(0, dtype=tensor.dtype).set_(theirs.untyped_storage(), *place)
 
 
 def _write(groups: Sequence[Aliases], offsets: Sequence[int], file: Path) -> None:
     if shutil.disk_usage(file.parent).free < 2 * offsets[-1]:  # Archives are unpacked there too.
-        raise OSError("the temporary folder has too little room for a copy")
+        raise OSError(f"the disk of {file.parent} has too little room for a copy")
     partial = file.with_suffix(".partial")
     try:
         with partial.open("wb") as target:

@@ -8,8 +8,10 @@ import dis
 import enum
 import functools
 import gc
+import hashlib
 import itertools
 import operator
+import re
 import sys
 import types
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -20,7 +22,7 @@ import numpy as np
 import torch
 from torch.utils import _pytree as pytree
 
-from ts._optimize.optimizer import Unsafe
+from ts._optimize.optimizer import OUR_HANDLERS, Unsafe
 
 MAX_VALUES = 200_000  # Each is compared on every call.
 
@@ -45,8 +47,10 @@ _UNREAD = frozenset(vars(torch.nn.Module())) - {
 }
 
 _CONSTANTS = (int, float, complex, str, bytes, range, type(None), type(...), enum.Enum, PurePath, np.generic)
-_WRAPPERS = (tuple, frozenset, slice, types.MethodType, property, staticmethod, classmethod)
+_WRAPPERS = (tuple, slice, types.MethodType, property, staticmethod, classmethod)
+_COMPOUND = (types.CodeType, frozenset)  # Constants of a function whose repr differs between processes.
 _GONE = object()
+_LOCATIONS = ("name_or_path", "_name_or_path")  # Where a library's model was loaded from.
 
 
 class ModelState:
@@ -55,10 +59,12 @@ class ModelState:
     Raises Unsafe if there is too much of it.
     """
 
-    def __init__(self, model: torch.nn.Module) -> None:
+    def __init__(self, model: Any) -> None:
         self.tensors: list[torch.Tensor] = []
         self.opaque: list[Any] = []  # Objects that cannot be looked into, such as a file or a lock.
         self.has_own_code = False  # Whether any of its code is not a known library's.
+        self.own_modules: set[str] = set()  # Where that code is, unless it is a hub handler's.
+        self.patched = ""  # A library's method that the author has replaced, if there is one.
         self._doubt = ""
         # What each call reads again, with a name for each value.
         self._collections: list[tuple[Collection[Any], list[str], str]] = []
@@ -69,11 +75,13 @@ class ModelState:
             torch.nn.modules.module._global_forward_pre_hooks,
         )
         self._waiting: list[tuple[Any, str]] = [(hooks, "torch's global hooks"), (model, "the model")]
-        seen: dict[int, Any] = {}
+        self._visited: list[tuple[Any, str]] = []
+        seen: set[int] = set()
         while self._waiting:
-            value, name = self._waiting.pop()
+            self._visited.append(self._waiting.pop())
+            value, name = self._visited[-1]
             if not isinstance(value, _CONSTANTS) and id(value) not in seen:
-                seen[id(value)] = value
+                seen.add(id(value))
                 self._record(value, name)
         self._live = [each for each, *_ in self._collections]
         self._filled = [each for each in self._live if each]
@@ -93,6 +101,22 @@ class ModelState:
             if not _equal(values[index], self._values[index]):
                 return self._names()[index]
         return ""
+
+    def digest(self) -> str:
+        """The same for two models, in any process, only if they compute the same. It reads every tensor."""
+        digest = hashlib.sha256()
+        places: dict[int, int] = {}
+        for place, (value, name) in enumerate(self._visited):
+            if isinstance(value, _CONSTANTS):
+                is_location = not self.own_modules and name.endswith(_LOCATIONS)
+                digest.update(repr((name, is_location or value)).encode())
+            elif (first := places.setdefault(id(value), place)) < place:
+                digest.update(repr((name, first)).encode())
+            else:
+                digest.update(repr((name, _outline(value))).encode())
+                if isinstance(value, torch.Tensor | np.ndarray | bytearray):
+                    digest.update(_contents_of(value))
+        return digest.hexdigest()
 
     def _read(self) -> list[Any]:
         # The lengths come first, since the values after a changed one are out of step.
@@ -114,8 +138,11 @@ class ModelState:
         elif isinstance(value, dict):
             self._hold(value.keys(), [name] * len(value), name)
             self._hold(value.values(), [f"{name}[{key!r:.40}]" for key in value], name)
-        elif isinstance(value, list | set | collections.deque):
+        elif isinstance(value, list | collections.deque):
             self._hold(value, [name] * len(value), name)
+        elif isinstance(value, set | frozenset):  # Each process has an order of its own for these.
+            self._hold(value, [name] * len(value), name, follow=False)
+            self._waiting += ((each, name) for each in sorted(value, key=_set_order))
         elif isinstance(value, (*_WRAPPERS, functools.partial, functools.cached_property)):
             self._waiting += ((each, name) for each in gc.get_referents(value))
         elif isinstance(value, types.FunctionType):
@@ -146,7 +173,7 @@ class ModelState:
         kind, home = type(value), _package(type(value).__module__)
         if not isinstance(value, torch.nn.Module):
             # Neither torch's own objects nor a tokenizer hold what a forward pass computes with.
-            if home in ("torch", "numpy", "typing") or hasattr(kind, "batch_decode"):
+            if home in ("torch", "numpy", "typing") or is_tokenizer(value):
                 return
             is_standard = home in sys.stdlib_module_names and not kind.__name__.endswith("Namespace")
             if is_standard or not hasattr(value, "__dict__"):
@@ -173,6 +200,7 @@ class ModelState:
     def _visit_class(self, kind: type) -> None:
         self._waiting += ((base, "") for base in kind.__bases__)
         if _package(kind.__module__) not in _PURE_MODULES | sys.stdlib_module_names:
+            self._note_module(kind.__module__)
             members = vars(kind)
             names = [f"{kind.__name__}.{key}" for key in members]
             self._hold(members.values(), names, kind.__name__, follow=False)
@@ -183,6 +211,8 @@ class ModelState:
             )
         elif "forward" in vars(kind):  # The author may have replaced a library's.
             self._watch(functools.partial(vars(kind).get, "forward"), f"{kind.__name__}.forward")
+            if _package(getattr(vars(kind)["forward"], "__module__", "torch")) not in _PURE_MODULES:
+                self.patched = f"{kind.__name__}.forward"
         elif _package(kind.__module__) not in _PURE_MODULES | {"abc", "types", "argparse"}:
             self._doubt = self._doubt or f"its code uses {kind.__module__}.{kind.__name__}"
 
@@ -207,6 +237,7 @@ class ModelState:
         if _package(home) in sys.stdlib_module_names:
             self._doubt = self._doubt or f"its code uses {home}"
             return
+        self._note_module(home)
         self._waiting += (
             (each, name) for each in (function.__defaults__, function.__kwdefaults__, vars(function))
         )
@@ -217,6 +248,10 @@ class ModelState:
                 self._watch(functools.partial(function.__globals__.get, word, _GONE), word)
             if word in _IMPURE_NAMES or (operation == "IMPORT_NAME" and _package(word) not in _PURE_MODULES):
                 self._doubt = self._doubt or f"{name} uses {word}"
+
+    def _note_module(self, module: str) -> None:
+        if not module.startswith(OUR_HANDLERS):
+            self.own_modules.add(module)
 
     def _hold(self, values: Collection[Any], names: list[str], name: str, *, follow: bool = True) -> None:
         """`values` must be live, as a list or the view of a dict is."""
@@ -273,6 +308,56 @@ def is_dense(tensor: torch.Tensor) -> bool:
     """Whether it is an ordinary array in memory."""
     plain = type(tensor) in (torch.Tensor, torch.nn.Parameter)
     return plain and tensor.layout is torch.strided and not (tensor.is_quantized or tensor.is_meta)
+
+
+def is_tokenizer(value: Any) -> bool:
+    return hasattr(type(value), "batch_decode")
+
+
+def _set_order(value: Any) -> str:
+    return repr(value) if isinstance(value, (*_CONSTANTS, tuple)) else ""
+
+
+def _outline(value: Any) -> Any:
+    """What tells this object from others, apart from its tensors and the values that it holds."""
+    if isinstance(value, torch.Tensor):
+        return type(value).__name__, value.dtype, value.shape
+    if isinstance(value, np.ndarray):
+        return value.dtype, value.shape
+    if isinstance(value, torch.jit.ScriptModule):
+        return _script_outline(value)
+    if isinstance(value, types.CodeType):
+        constants = [_outline(each) if isinstance(each, _COMPOUND) else each for each in value.co_consts]
+        return value.co_code, value.co_names, value.co_varnames, value.co_exceptiontable, constants
+    if isinstance(value, frozenset):
+        return sorted(map(_set_order, value))
+    if isinstance(value, torch.dtype | torch.device | torch.memory_format | torch.layout | np.dtype):
+        return str(value)
+    if isinstance(value, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
+        return str(value)
+    if isinstance(value, types.ModuleType):
+        return value.__name__
+    named = value if isinstance(value, type | types.FunctionType | types.BuiltinFunctionType) else type(value)
+    library = sys.modules.get(home) if (home := _package(named.__module__)) in _PURE_MODULES else None
+    code = _outline(value.__code__) if isinstance(value, types.FunctionType) else None
+    size = len(value) if isinstance(value, dict | list | tuple | set | collections.deque) else None
+    return named.__module__, named.__qualname__, getattr(library, "__version__", None), code, size
+
+
+def _script_outline(module: Any) -> Any:
+    """Its methods as text, and the tensors that tracing has made constants in them."""
+    methods = [module._c._get_method(name).code_with_constants for name in module._c._method_names()]
+    tensors = [each for _, constants in methods for each in constants.values()]
+    digests = [(_outline(each), hashlib.sha256(_contents_of(each)).digest()) for each in tensors]
+    return [re.sub(r"___torch_mangle_\d+\.", "", code) for code, _ in methods], digests
+
+
+def _contents_of(value: torch.Tensor | np.ndarray | bytearray) -> memoryview:
+    if not isinstance(value, torch.Tensor):
+        return memoryview(np.asarray(value).tobytes())
+    if not is_dense(value):
+        raise Unsafe("it holds a sparse or quantized tensor")
+    return value.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data
 
 
 def _equal(one: Any, other: Any) -> bool:
