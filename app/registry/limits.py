@@ -8,6 +8,7 @@ from workers.spec import ModelSpec
 MAX_WORKERS = 256  # Of one model version.
 MAX_NAME_CHARS = 128
 MAX_NUMBER = 2**31 - 1  # Of any size or time: what TorchServe's clients and the gRPC messages can hold.
+_SIZES = ("max_response_size", "engine_cache_size")  # In bytes, so they may be larger.
 
 NAME = re.compile(rf"[A-Za-z0-9_][A-Za-z0-9_.-]{{0,{MAX_NAME_CHARS - 1}}}")
 
@@ -39,7 +40,7 @@ def check_workers(least: int, most: int) -> None:
 
 def check_spec(spec: ModelSpec) -> None:
     for name, value in vars(spec).items():
-        if isinstance(value, int | float) and name != "max_response_size" and not value <= MAX_NUMBER:
+        if isinstance(value, int | float) and name not in _SIZES and not value <= MAX_NUMBER:
             raise InvalidModel(f"{spec.label}: {name} is above the limit of {MAX_NUMBER}")
     if spec.ranks > MAX_WORKERS:
         raise InvalidModel(f"{spec.label}: a worker can have at most {MAX_WORKERS} ranks")
