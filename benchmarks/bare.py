@@ -18,7 +18,8 @@ Work = tuple[int, Callable[[], object]]  # How many items one call does, and the
 @contextlib.contextmanager
 def running(load: Callable[..., Work], *args: object) -> Iterator[Callable[[int], float]]:
     """Load one of the models below. Gives a function that runs it for some seconds, and says how fast."""
-    code = f"from benchmarks import bare; bare.main(bare.{load.__name__}(*{args!r}))"
+    work = f"{load.__module__}.{load.__name__}(*{args!r})"
+    code = f"import benchmarks.bare, {load.__module__}; benchmarks.bare.main({work})"
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with subprocess.Popen([sys.executable, "-c", code], cwd=HERE.parent, **pipes) as process:
 

@@ -18,6 +18,7 @@ from workers import host
 _WORDS = "the film was a slow and moving story with fine acting but its dull ending let us down".split()  # noqa: SIM905
 
 X = [round(math.sin(number), 4) for number in range(32)]
+QUERY = "how do I get to the nearest station from here"
 ECHO = Traffic([b'{"id": 7, "text": "a small body"}'])
 VECTOR = Traffic([json.dumps({"x": X}).encode()])
 BUSY = Traffic([b'{"n": 500000}'])
@@ -49,18 +50,18 @@ def on_a_gpu() -> bool:
     return host.count_gpus() > 0
 
 
-def passages() -> Traffic:
+def passages(count: int | None = None) -> Traffic:
     """Texts of log-normal length: a median of 28 tokens, and none that MiniLM would cut short."""
     generator = random.Random(0)
     lengths = [min(250, 1 + int(generator.lognormvariate(math.log(26), 0.8))) for _ in range(256)]
-    del lengths[256 if on_a_gpu() else 64 :]
+    del lengths[count or (256 if on_a_gpu() else 64) :]
     return Traffic(
         [" ".join(generator.choices(_WORDS, k=length)).encode() for length in lengths], "text/plain"
     )
 
 
-def passage_lists(count: int) -> Traffic:
-    every = [body.decode() for body in passages().bodies]
+def passage_lists(count: int, in_all: int | None = None) -> Traffic:
+    every = [body.decode() for body in passages(in_all).bodies]
     starts = range(0, len(every), count)
     return Traffic([json.dumps({"inputs": every[start : start + count]}).encode() for start in starts])
 

@@ -32,6 +32,14 @@ def ask(port: int, path: str, traffic: Traffic, index: int = 0) -> Any:
         return json.load(response)
 
 
+def get(port: int, path: str, key: str) -> Any:
+    request = urllib.request.Request(
+        f"http://127.0.0.1:{port}{path}", headers={"Authorization": f"Bearer {key}"}
+    )
+    with _direct.open(request, timeout=120) as response:
+        return json.load(response)
+
+
 def flood(
     port: int,
     paths: Sequence[str],

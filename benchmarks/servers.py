@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import secrets
 import shutil
 import signal
 import site
@@ -23,6 +24,7 @@ from benchmarks import load
 HERE = Path(__file__).resolve().parent
 CACHE = HERE.parent / ".benchmarks"
 PEERS = CACHE / "venv"
+KEY = secrets.token_hex()
 
 RELIGHT, IN_PROCESS = "relight", "relight, process worker"
 FAST, LOGGING = "relight, fast", "relight, process worker and log files"
@@ -72,6 +74,10 @@ class Running:
         self.first_answer(model, traffic)  # It comes after whatever the flood left in the queue.
         return result
 
+    def optimizations(self, model: str) -> dict[str, Any]:
+        """relight's record of its fast paths."""
+        return load.get(self.port, f"/models/{model}", KEY)[0]["handler"]["optimizations"]
+
     def memory_mb(self) -> float:
         """PSS, which counts a shared page once over all the processes that share it."""
         return sum(process.memory_full_info().pss for process in self.processes()) / 2**20
@@ -116,6 +122,7 @@ def _relight(folder: Path, port: int, models: list[str], workers: int, queue: in
         "RELIGHT_LOAD_MODELS": ",".join(f"{model}={model}.mar" for model in models),
         "RELIGHT_DEFAULT_WORKERS_PER_MODEL": workers,
         "RELIGHT_JOB_QUEUE_SIZE": queue,
+        "RELIGHT_MANAGEMENT_KEY": KEY,
     }
 
 

@@ -55,7 +55,10 @@ class Client:
         self.close = weakref.finalize(self, stack.close)
         try:
             state = stack.enter_context(tempfile.TemporaryDirectory(prefix="relight-"))
-            settings = Settings(state_dir=Path(state), serve_example=False, snapshots=False)
+            # A test would end before its model had been converted for an engine.
+            settings = Settings(
+                state_dir=Path(state), serve_example=False, snapshots=False, engine_cache_size=0
+            )
             self._portal = portal = stack.enter_context(anyio.from_thread.start_blocking_portal())
             self._server = stack.enter_context(
                 portal.wrap_async_context_manager(_running(settings, stand_ins))

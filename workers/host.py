@@ -31,9 +31,9 @@ _DONT_NEED = 4
 _F_SETSIG = 10
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _SIGNAL_STACK_BYTES = 256 * 2**10
-# One entry of /proc/PID/smaps, for a file of weights.
+# One entry of /proc/PID/smaps, for a file of weights: its addresses, its device and inode, and its fields.
 _MAPPED_WEIGHTS = re.compile(
-    rb"^(\w+)-(\w+) .*\.(?:safetensors|weights)(?: \(deleted\))?\n((?s:.*?))VmFlags", re.MULTILINE
+    rb"(?m)^(\w+)-(\w+) \S+ \S+ (\S+ \d+) .*\.(?:safetensors|weights)(?: \(deleted\))?\n((?s:.*?))VmFlags"
 )
 _NOTHING_WRITTEN = re.compile(rb"\n(?:Anonymous|Swap): +0 kB")
 _GPU_DRIVERS = ("/dev/nvidiactl", "/dev/dxg", "/dev/kfd")  # NVIDIA, WSL, ROCm.
@@ -98,7 +98,7 @@ def process_memory(pid: int, *, with_forks: bool) -> ProcessMemory:
         return ProcessMemory(process.memory_info().rss, 0)
     memory: Any = process.memory_full_info()
     try:
-        entries = [each[2] for each in _MAPPED_WEIGHTS.findall(Path(f"/proc/{pid}/smaps").read_bytes())]
+        entries = [each[-1] for each in _MAPPED_WEIGHTS.findall(Path(f"/proc/{pid}/smaps").read_bytes())]
     except OSError:
         raise psutil.NoSuchProcess(pid) from None
 
@@ -124,9 +124,10 @@ def release_memory(addresses: Sequence[int]) -> None:
     """
     trim_heap()
     smaps = Path("/proc/self/smaps").read_bytes() if LINUX else b""
-    for start, end, fields in _MAPPED_WEIGHTS.findall(smaps):
-        span = range(int(start, 16), int(end, 16))
-        if len(_NOTHING_WRITTEN.findall(fields)) == 2 and any(map(span.__contains__, addresses)):
+    found = [(range(int(a, 16), int(b, 16)), *rest) for a, b, *rest in _MAPPED_WEIGHTS.findall(smaps)]
+    files = {file for span, file, _ in found if any(map(span.__contains__, addresses))}
+    for span, file, fields in found:  # One file may be mapped in many pieces.
+        if file in files and len(_NOTHING_WRITTEN.findall(fields)) == 2:
             ctypes.CDLL(None).madvise(ctypes.c_void_p(span.start), ctypes.c_size_t(len(span)), _DONT_NEED)
 
 

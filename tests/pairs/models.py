@@ -9,7 +9,17 @@ from pathlib import Path
 from relight import testing
 from tests.pairs import protocols
 from tests.pairs.axes import EMBEDDINGS, GENERATION, RERANKING
-from tests.pairs.features import LIVE, SAMPLE, calls, continuous_batching, lazy, recycling, sequences, splits
+from tests.pairs.features import (
+    LIVE,
+    SAMPLE,
+    calls,
+    continuous_batching,
+    engine,
+    lazy,
+    recycling,
+    sequences,
+    splits,
+)
 from tests.pairs.handlers.answers import answer
 from tests.support.server import write_mar
 from tests.workers.hub import tiny
@@ -100,7 +110,7 @@ class HubModel(Model):
             return []
         common = {"name": self.name, "task": self.row.task, "config": self.config}
         common |= {} if lazy in self.row.features else {"min_workers": 0}
-        if set(self.row.features) <= {lazy, splits, continuous_batching, recycling, sequences}:
+        if set(self.row.features) <= {lazy, engine, splits, continuous_batching, recycling, sequences}:
             common["isolation"] = "thread"  # Each process would take seconds to import transformers.
         return [common | {"url": self.url(version), "version": version} for version in self.versions]
 
@@ -129,6 +139,8 @@ class Originals:
 
     def __init__(self, root, stack):
         self._root, self._stack = root, stack
+        self.engines = root / "engines"  # One cache for all servers, so that each build is converted once.
+        self.engines.mkdir(0o700)
         self.folder, self._client = functools.cache(self.folder), functools.cache(self._client)
 
     def folder(self, task, version, edits):
@@ -136,6 +148,8 @@ class Originals:
         folder = self._root / f"{task}-{version}-{edits}"
         # The seed is always the same, so this is what makes one build's weights differ from another's.
         size = {"intermediate_size": 16 + 2 * int(float(version)), "initializer_range": 0.5 + edits / 4}
+        if task != GENERATION:  # Unused words, since a smaller model is not converted for an engine.
+            size["vocab_size"] = 10_000
         tiny.save(folder, architecture, **settings, **size)
         if task == GENERATION:
             tiny.change_json(folder / "generation_config.json", max_new_tokens=8)

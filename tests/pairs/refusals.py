@@ -6,6 +6,7 @@ from tests.pairs.features import (
     FEATURES,
     calls,
     continuous_batching,
+    engine,
     helpers,
     ranks,
     sequences,
@@ -13,7 +14,7 @@ from tests.pairs.features import (
     splits,
     warm_up,
 )
-from tests.pairs.kinds import ASYNC, HUB, KINDS, NATIVE, WITH_A_FIRST_STAGE, torchserve_async
+from tests.pairs.kinds import ASYNC, HUB, KINDS, NATIVE, WITH_A_FIRST_STAGE, hub_encoder, torchserve_async
 from tests.pairs.protocols import another_model, workflow
 
 WITH_ONE_STAGE = [kind for kind in KINDS if kind not in (*WITH_A_FIRST_STAGE, *ASYNC)]
@@ -49,6 +50,7 @@ MEANINGLESS = [
         [calls, warm_up],
         HUB,
     ),  # It has none of the user's code or files. `another_model` calls it.
+    ([engine], [kind for kind in KINDS if kind is not hub_encoder]),  # The others have no one-pass model.
     ([sequences], [another_model]),  # A call has no way to name a sequence.
     ([workflow], HUB, [each for each in FEATURES if each.config]),  # The node has no model-config.yaml.
 ]

@@ -77,7 +77,7 @@ def _completed(parts, wanted, refused=frozenset()):
 
     for axis in KINDS, PROTOCOLS:
         if not set(axis) & set(parts):
-            parts.append(max((part for part in axis if fits(part) and not part.slow), key=gain))
+            parts.append(max(filter(fits, axis), key=lambda part: (not part.slow, gain(part))))
     while len(parts) < MOST_FEATURES + 2:
         fitting = [part for part in FEATURES if part not in parts and part.slow <= slow and fits(part)]
         best = max(fitting, key=gain, default=None)

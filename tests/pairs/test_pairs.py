@@ -66,6 +66,8 @@ class Servers:
     def _start(self, first):
         settings = {key: value for feature in first.features for key, value in feature.server.items()}
         self._server = server = GrpcServer({"default_workers_per_model": 1, **settings})
+        server.state.mkdir()
+        (server.state / "engines").symlink_to(self._originals.engines)
         if "processes" in settings:
             server.command = [RELIGHT, "serve", "--port", str(server.port)]
         server.settings["models"] = [{"handler": HANDLERS / name} for name in ("reverse.py", "relay.py")]

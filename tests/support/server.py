@@ -81,6 +81,7 @@ class Server:
             "model_store": self.store,
             "state_dir": self.state,
             "management_key": KEY,
+            "engine_cache_size": 0,  # A conversion keeps a core busy, so only the engines' tests have any.
             **(settings or {}),
         }
         self.env = dict(env or {})

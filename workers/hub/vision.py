@@ -1,5 +1,7 @@
 """The tasks that read a picture: classification, object detection and features."""
 
+from collections.abc import Callable
+from functools import partial
 from types import SimpleNamespace
 from typing import Annotated, Any, Generic, NamedTuple, TypeVar
 
@@ -46,7 +48,10 @@ class _PictureHandler(HubHandler):
         self.processor = loader.pretrained(transformers.AutoImageProcessor)
         self._together = loader.spec.batch_size
         self._names = list(self.processor(images=Image.new("RGB", (64, 64))))
-        self._forward = FastModel(loader.optimizer, self.model, self._step, batched=True, private=True)
+        step, vectors = partial(_step, self.forward, self._names), isinstance(self, ImageFeatures)
+        self._forward = FastModel(
+            loader.optimizer, self.model, step, batched=True, private=True, vectors=vectors
+        )
 
     @staticmethod
     def forward(model: Any, inputs: dict[str, torch.Tensor]) -> torch.Tensor:
@@ -72,9 +77,12 @@ class _PictureHandler(HubHandler):
             outputs.extend(self._forward(*batch).float().cpu())
         return outputs
 
-    def _step(self, model: Any, *tensors: torch.Tensor) -> torch.Tensor:
-        inputs = dict(zip(self._names, tensors, strict=True))
-        return self.forward(model, inputs | {"pixel_values": inputs["pixel_values"].to(model.dtype)})
+
+def _step(
+    forward: Callable[..., torch.Tensor], names: list[str], model: Any, *tensors: torch.Tensor
+) -> torch.Tensor:
+    inputs = dict(zip(names, tensors, strict=True))
+    return forward(model, inputs | {"pixel_values": inputs["pixel_values"].to(model.dtype)})
 
 
 class ImageClassification(_PictureHandler):

@@ -7,6 +7,7 @@ from dataclasses import replace
 import psutil
 import pynvml
 
+from ts._optimize.engines.converter import CONVERTER
 from workers import host
 from workers.policies.sizes import Size, gpus_of
 
@@ -36,15 +37,18 @@ class Gauge:
             self._loaded = replace(self._of_processes(just_loaded=True), loading=loading)
         return self._loaded
 
-    def read(self) -> Size:
-        """Its size now. What a thread takes later cannot be told from the rest of the server."""
-        return self._loaded if self._in_server else self._of_processes(just_loaded=False)
+    def read(self, engine_bytes: int) -> Size:
+        """Its size now. Of what a thread takes later, only its engines can be told from the server's rest."""
+        if self._in_server:
+            return replace(self._loaded, own=max(self._loaded.own + engine_bytes, 0))
+        return self._of_processes(just_loaded=False)
 
     def _of_processes(self, *, just_loaded: bool) -> Size:
         own, shared, pids = 0, 0, list(self._pids)
         for pid in self._pids:
             with contextlib.suppress(psutil.Error, OSError):  # It has just died, which its monitor reports.
-                family = [pid, *(child.pid for child in psutil.Process(pid).children(recursive=True))]
+                children = psutil.Process(pid).children(recursive=True)
+                family = [pid, *(child.pid for child in children if not _is_converter(child))]
                 pids += family
                 memories = [host.process_memory(member, with_forks=len(family) > 1) for member in family]
                 own += sum(memory.own for memory in memories)
@@ -56,6 +60,13 @@ class Gauge:
             if of_ours or just_loaded:
                 gpu = (of_ours or max(0, in_all - self._gpus_before)) // self._gpus
         return Size(own, shared, gpu, self._loaded.loading)
+
+
+def _is_converter(process: psutil.Process) -> bool:
+    """It ends soon. Counting it would put its model to sleep, or recycle the worker, before it can."""
+    with contextlib.suppress(psutil.Error):
+        return process.cmdline()[-1:] == [CONVERTER]
+    return False
 
 
 def _resident() -> tuple[int, int]:

@@ -176,7 +176,8 @@ class Scaler:
         for tenant in tenants:
             tenant.measured_at = clock.now()
             for worker in _serving(tenant.pool):
-                size = await anyio.to_thread.run_sync(worker.gauge.read, abandon_on_cancel=True)
+                engines = worker.description.engine_bytes if worker.description else 0
+                size = await anyio.to_thread.run_sync(worker.gauge.read, engines, abandon_on_cancel=True)
                 if worker in _serving(tenant.pool):  # One that is ending may have freed its model already.
                     tenant.pool.note_size(worker, size)
         self._measuring, self._sizes_changed = False, True

@@ -1,6 +1,7 @@
 """Load one model in a real pool with no server around it, try it, and report."""
 
 import dataclasses
+import functools
 import math
 import os
 import time
@@ -11,7 +12,7 @@ import anyio
 import psutil
 
 from app.cli.check.report import CheckReport, shown, value_of
-from app.cli.check.speed import compare_with_exact
+from app.cli.check.speed import compare_with_exact, report_paths, settled_paths
 from app.cli.output.samples import SampleInput, find_sample
 from app.registry.resolve import Resolved
 from app.service.predictions import join
@@ -136,7 +137,11 @@ class ModelCheck:
     async def _try_again(self, pool: Pool, sample: SampleInput) -> None:
         """A second load can skip a step that the first one did, and fail only on a request."""
         try:
-            await self._send(pool, sample, 1)
+            await (send := functools.partial(self._send, pool, sample, 1))()
+            if self._spec.optimize == "exact":  # For `fast`, the comparison with `exact` says this.
+                record = await settled_paths(pool, send)
+                if record["inUse"] or record["notInUse"]:
+                    report_paths(record, self._report)
         except ServingError as error:
             cause, failure = await self._cause(error)
             cause = f"{self._spec.name} fails on the sample after its second load: {cause}"

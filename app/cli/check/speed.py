@@ -1,8 +1,8 @@
-"""`relight check --optimize fast`: what `fast` gains over `exact`, and what it does to the answer."""
+"""The fast paths in `relight check`: which are in use, and what `fast` gains and changes beside `exact`."""
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from typing import Any, NamedTuple
 
 import anyio
@@ -11,14 +11,18 @@ from app.cli.bench.timing import time_clients
 from app.cli.check.report import CheckReport, value_of
 from app.cli.output.samples import SampleInput
 from app.service.predictions import join
+from ts._optimize.optimizer import COLLECTING, ON_TRIAL, PREPARING
 from workers.errors import ServingError
 from workers.failures import LoadFailed
 from workers.handling.modes import choose_mode
 from workers.manager import PoolManager
 from workers.messages import Reply
+from workers.pools.pool import Pool
 from workers.spec import ModelSpec
 
 WARM_UP_CALLS = 6  # The first calls choose the fast paths, record graphs, and run both ways to compare.
+MAX_CALIBRATION_CALLS = 40  # By then int8 has taken the one sample, or never will.
+POLL_S = 0.5
 MIN_CALLS = 3
 TIMING_S = 0.5
 BATCHES_IN_FLIGHT = 4  # So that the stages overlap, as they do under load.
@@ -31,6 +35,28 @@ class _Measured(NamedTuple):
     alone_s: float
     batched_s: float | None  # For each request.
     optimizations: dict[str, Any]
+
+
+async def settled_paths(pool: Pool, send: Callable[[], Awaitable[object]]) -> dict[str, Any]:
+    """The model's record once its engines are made. A worker takes those up, and says so, only on a call."""
+    calls_left = MAX_CALIBRATION_CALLS
+    while True:
+        record = (await pool.described()).optimizations
+        reasons = record["notInUse"].values()
+        if PREPARING in reasons:
+            await anyio.sleep(POLL_S)
+        elif not (calls_left and (COLLECTING in reasons or ON_TRIAL in reasons)):
+            return record
+        else:
+            calls_left -= 1
+        await send()
+
+
+def report_paths(record: dict[str, Any], report: CheckReport) -> None:
+    gains = {path: f"{path} ({gain:.2f} times as fast)" for path, gain in record.get("gains", {}).items()}
+    report.add("in use", ", ".join(gains.get(path, path) for path in record["inUse"]) or "no fast path")
+    for path, reason in record["notInUse"].items():
+        report.add("not in use", f"{path}: {reason}", "dim")
 
 
 async def compare_with_exact(
@@ -52,9 +78,7 @@ async def compare_with_exact(
         return report.fail("speed-up", error.failure.summary, error.failure, spec.model_dir)
     except ServingError as error:
         return report.fail("speed-up", f"a repeated request got status {error.status}: {error.message}")
-    report.add("in use", ", ".join(fast.optimizations["inUse"]) or "no fast path")
-    for path, reason in fast.optimizations["notInUse"].items():
-        report.add("not in use", f"{path}: {reason}", "dim")
+    report_paths(fast.optimizations, report)
     report.add("speed-up", _speed_up(exact.alone_s, fast.alone_s, "for one client"))
     if exact.batched_s and fast.batched_s:
         report.add("", _speed_up(exact.batched_s, fast.batched_s, f"in batches of {spec.batch_size}"))
@@ -127,6 +151,8 @@ async def _measure(
     try:
         pool.scale(1, 1)
         await pool.wait_settled()
+        await client()
+        await settled_paths(pool, client)
         await time_clients([client], 0, WARM_UP_CALLS)
         alone_s = (await time_clients([client], TIMING_S, MIN_CALLS)).percentile_ms(0.5) / 1000
         answers, batched_s = (value_of(await client()), value_of(await client())), None

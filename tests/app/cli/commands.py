@@ -19,7 +19,8 @@ SHOUT = """
 
 def relight(*args, cwd, env=None, timeout=TIMEOUT_S):
     inherited = {key: value for key, value in os.environ.items() if not key.startswith(("RELIGHT_", "TS_"))}
-    env = {**inherited, "XDG_STATE_HOME": str(Path(cwd, ".state")), **(env or {})}
+    ours = {"XDG_STATE_HOME": str(Path(cwd, ".state")), "RELIGHT_ENGINE_CACHE_SIZE": "0"}
+    env = inherited | ours | (env or {})
     command = [RELIGHT, *map(str, args)]
     return subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True, timeout=timeout)
 

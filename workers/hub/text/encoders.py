@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from relight import Request
-from ts._optimize.text import text_model
+from ts._optimize.text import SAMPLE_TEXTS, text_model
 from workers.description import Facts
 from workers.hub import TOKENS_HEADER, TRUNCATED_HEADER
 from workers.hub.forms import MAX_TEXTS, Truncation
@@ -195,19 +195,17 @@ class OptimizedEncoder(Encoder):
         self._options = loader.options
         self._cut_side: str = tokenizer.truncation_side
 
-        def encode(texts: list[str]) -> Tokens:
-            samples = [(texts[0], text) for text in texts] if pairs else texts
-            return self.tokenize(samples, Truncation(truncate=True))
-
-        usual = dict(encode(["a"]).constants)  # The optimizer's own samples come without constants.
+        texts: Sequence[Input] = [(SAMPLE_TEXTS[0], each) for each in SAMPLE_TEXTS] if pairs else SAMPLE_TEXTS
+        samples = self.tokenize(texts, Truncation(truncate=True))
         self.forward = text_model(
             loader.optimizer,
             model,
-            lambda model, batch, **constants: step(model, batch, **(constants or usual)),
+            step,
             pad={"input_ids": tokenizer.pad_token_id},
             left=tokenizer.padding_side == "left",
             max_tokens=self.max_tokens,
-            encode=lambda texts: list(encode(texts).texts),
+            samples=samples.texts,
+            constants=dict(samples.constants),
             vectors=vectors,
         )
 
@@ -252,12 +250,7 @@ class TokenEncoder(OptimizedEncoder):
             raise ValueError("this task needs a tokenizer that says where each token stands in the text")
         tokenizer.padding_side = "right"  # A text's outputs then start at the first position.
         self.max_tokens = tokenizer.model_max_length = min(tokenizer.model_max_length, MAX_WINDOW_TOKENS)
-
-        def whole_window(model: Any, batch: dict[str, torch.Tensor]) -> torch.Tensor:
-            logits = step(model, batch) * batch["attention_mask"].unsqueeze(2)
-            return torch.nn.functional.pad(logits, (0, 0, 0, self.max_tokens - logits.shape[1]))
-
-        super().__init__(loader, model, tokenizer, whole_window)
+        super().__init__(loader, model, tokenizer, functools.partial(_whole_window, step, self.max_tokens))
 
     def _rows(
         self, texts: list[Any], lengths: list[int], constants: dict[str, Any], progress: Callable[[], object]
@@ -271,6 +264,11 @@ class TokenEncoder(OptimizedEncoder):
             outputs = self.forward(texts[some], **constants).numpy()[is_token]
             rows += np.split(outputs, np.cumsum(lengths[some])[:-1])
         return rows
+
+
+def _whole_window(step: Step, width: int, model: Any, batch: dict[str, torch.Tensor]) -> torch.Tensor:
+    logits = step(model, batch) * batch["attention_mask"].unsqueeze(2)
+    return torch.nn.functional.pad(logits, (0, 0, 0, width - logits.shape[1]))
 
 
 def _slices(sizes: Iterable[int], enough: int) -> Iterator[slice]:

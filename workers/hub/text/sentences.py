@@ -94,11 +94,9 @@ class _TwoStepEncoder(OptimizedEncoder):
         self.prompt_names = list(model.prompts)
         self._truncation = saved.get("truncation") or "longest_first"
         model[0].unpad_inputs = False  # That would join the texts into one row.
-
-        def step(model: Any, batch: dict[str, torch.Tensor], **constants: Any) -> Any:
-            return model(batch | constants)[output]
-
-        scores = output == "scores"
+        # An engine is made for one set of constants, so those that change nothing are left out.
+        self._reads_prompt_length = not all(map(_ignores_prompt_length, model))
+        scores, step = output == "scores", functools.partial(_feature, output)
         super().__init__(loader, model, model.tokenizer, step, pairs=scores, vectors=not scores)
 
     def prompt(self, name: str | None) -> str | None:
@@ -106,7 +104,19 @@ class _TwoStepEncoder(OptimizedEncoder):
 
     def features(self, texts: list[Input], truncation: bool, prompt: str | None) -> Any:
         settings = _unpadded(truncation and self._truncation)
-        return self.model.preprocess(texts, prompt=prompt, processing_kwargs=settings)
+        features = self.model.preprocess(texts, prompt=prompt, processing_kwargs=settings)
+        if not self._reads_prompt_length:
+            features.pop("prompt_length", None)
+        return features
+
+
+def _feature(name: str, model: Any, batch: dict[str, torch.Tensor], **constants: Any) -> Any:
+    return model(batch | constants)[name]
+
+
+def _ignores_prompt_length(module: Any) -> bool:
+    is_the_librarys = type(module).__module__.startswith("sentence_transformers.")
+    return is_the_librarys and getattr(module, "include_prompt", True)
 
 
 class _LibraryEncoder(Encoder):

@@ -1,4 +1,4 @@
-"""A graph or a copy never answers for a model that has changed, or that it cannot follow.
+"""A graph, a copy or an engine never answers for a model that has changed, or that it cannot follow.
 
 Each model has a twin that runs plainly, and every answer of the two is compared.
 """
@@ -17,6 +17,7 @@ from torch import nn
 
 from tests.support.cuda_graphs import Card
 from ts._optimize import Optimizer, state
+from ts._optimize.engines.compiled import OPENVINO
 from ts._optimize.model import GRAPHS, FastModel
 from ts._optimize.optimizer import MODEL_PATHS
 
@@ -66,13 +67,18 @@ CHANGES = {
 }
 
 
-@pytest.fixture(params=["graphs", "int8", "float16", "graphs of float16"])
+@pytest.fixture(
+    params=["graphs", "int8", "float16", "graphs of float16", pytest.param("engine", marks=pytest.mark.slow)]
+)
 def serve(request):
     """Gives what answers for a model by that path, and its optimizer."""
     request.getfixturevalue("as_on_a_gpu" if "float16" in request.param else "always_quicker")
 
     def serve(model):
         optimizer = Optimizer("exact" if request.param == "graphs" else "fast", "cpu")
+        if request.param == "engine":
+            request.getfixturevalue("converter")
+            optimizer = request.getfixturevalue("with_engines")()
         return FastModel(
             optimizer, model.eval(), recorder=Card() if "graphs" in request.param else None
         ), optimizer
@@ -103,7 +109,10 @@ def test_the_very_next_answer_follows_a_change(serve, change, monkeypatch):
     paths = report(optimizer)["inUse"]
     CHANGES[change](model, monkeypatch)
     assert_same(fast, model, batches(6))
-    assert paths and report(optimizer)["inUse"] == paths
+    if paths == [OPENVINO] and change == "a library's method":  # The converter has its own libraries.
+        assert "has replaced Identity.forward" in report(optimizer)["notInUse"][OPENVINO]
+    else:
+        assert paths and report(optimizer)["inUse"] == paths
 
 
 @pytest.mark.parametrize("made", ["from NumPy", "in inference mode"])

@@ -37,7 +37,7 @@ def test_fast_uses_int8_on_a_cpu_and_leaves_the_model_as_it_is(always_quicker):
     assert torch.equal(fast(x), expected)
     assert 0.999 < torch.cosine_similarity(fast(x), expected).min() < 1
     assert torch.equal(model(x), expected)
-    assert report(optimizer) == {"level": "fast", "inUse": ["int8"], "notInUse": {}}
+    assert report(optimizer) == {"level": "fast", "inUse": ["int8"], "notInUse": {}, "gains": {"int8": 2}}
 
 
 def test_a_cpu_gives_up_no_digits_for_no_gain(always_quicker, monkeypatch):
@@ -141,7 +141,12 @@ def test_a_handlers_own_model_is_sped_up_in_place(as_on_a_gpu, prepare):
         output.add_(1)  # It is an ordinary tensor.
     model(x.requires_grad_()).sum().backward()
     assert x.grad.any()
-    assert report(optimizer) == {"level": "fast", "inUse": ["float16"], "notInUse": {}}
+    assert report(optimizer) == {
+        "level": "fast",
+        "inUse": ["float16"],
+        "notInUse": {},
+        "gains": {"float16": 2},
+    }
 
 
 def test_a_handlers_copy_of_its_model_answers_for_itself(as_on_a_gpu):

@@ -13,8 +13,11 @@ from ts._optimize.optimizer import Unsafe
 # Tolerances are for the worst row's error, as a share of that row's size. Both are root mean squares.
 FLOAT_NOISE = 1e-4  # Another order of float32 sums moves an output by about 1e-6.
 TF32_NOISE = 5e-3  # A GPU multiplies float32 with 10 bits of mantissa in convolutions, and often elsewhere.
+MIN_SPEED_UP = 1.1  # A path that is timed is taken only if it is this much quicker.
 SHORT_ROW = 8  # A row of fewer numbers, such as one score, can be near zero by chance.
 REMEMBERED_ROWS = 64
+
+Inputs = tuple[tuple[Any, ...], dict[str, Any]]  # A call's arguments.
 
 
 class Judge:
@@ -71,6 +74,10 @@ def noise(model: torch.nn.Module) -> float:
     weights = [each for each in model.parameters() if each.is_floating_point()]
     rounding = max((8 * torch.finfo(each.dtype).eps for each in weights), default=0)
     return max(rounding, TF32_NOISE if any(each.is_cuda for each in weights) else FLOAT_NOISE)
+
+
+def int8_tolerance(*, vectors: bool) -> float:
+    return 0.2 if vectors else 0.1  # The first is a cosine of 0.98.
 
 
 def all_finite(output: Any) -> bool:

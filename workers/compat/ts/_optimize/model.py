@@ -9,21 +9,28 @@ from typing import Any
 import torch
 
 from ts._optimize import precision
-from ts._optimize.checks import Judge, all_finite, copied, is_plain_data, map_tensors, noise
+from ts._optimize.checks import (
+    MIN_SPEED_UP,
+    Inputs,
+    Judge,
+    all_finite,
+    copied,
+    is_plain_data,
+    map_tensors,
+    noise,
+)
 from ts._optimize.cuda import CudaRecorder
+from ts._optimize.engines.compiled import OPENVINO, Compiled, Traits, why_not
 from ts._optimize.graphs import Graphs
 from ts._optimize.layout import ChannelsLast
 from ts._optimize.operations import WRITES, Operations
 from ts._optimize.optimizer import MODEL_PATHS, Optimizer, Unsafe
 from ts._optimize.schedule import CHECK_EVERY, Schedule
-from ts._optimize.state import ModelState
+from ts._optimize.state import ModelState, WeightWrites
 
 GRAPHS = "CUDA graphs"
-MIN_SPEED_UP = 1.1  # A CPU keeps its full precision unless a lower one is this much quicker.
 TIMING_ROUNDS = 3
 MAX_FRESH_STARTS = 3  # In a row. Each costs a client the time that it takes to choose the paths again.
-
-Inputs = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 def call(model: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -34,11 +41,13 @@ class FastModel:
     """Calling it gives what `step(model, ...)` gives, within the tolerance of what is in use.
 
     The paths are layers: graphs replay the copy in a lower precision, if there is one, or else the model.
-    Both are thrown away as soon as the model's state changes. `step` itself must depend on nothing that does,
-    and must use the model that it is given, which may be the copy.
+    On a CPU, a compiled engine comes before them. All are thrown away as soon as the model's state changes.
+    `step` itself must depend on nothing that does, and must use the model that it is given, which may be the
+    copy. It travels to the converter, so it should hold nothing that it does not need.
 
-    `batched` says that the first dimension of the inputs and outputs is a batch. `private` says that no
-    handler of the user's can reach the model.
+    `batched` says that the first dimension of the inputs and outputs is a batch, and `splits` that at least
+    each row may be run alone. `private` says that no handler of the user's can reach the model. Without
+    `graphs`, the model's work depends on more than the shapes of its inputs.
     """
 
     def __init__(
@@ -48,6 +57,7 @@ class FastModel:
         step: Callable[..., Any] = call,
         *,
         batched: bool = False,
+        splits: bool = False,
         private: bool = False,
         vectors: bool = False,
         channels_last: bool = True,
@@ -60,14 +70,16 @@ class FastModel:
         self._step = step
         self._batched = batched
         self._private = private
-        self._vectors = vectors
+        self._traits = Traits(private, vectors, splits or batched)
         self._layout = ChannelsLast(optimizer, model)
         self._wants_layout = channels_last and optimizer.device != "mps"
         self._recorder = recorder
         self._may_record = graphs and (optimizer.on_cuda or recorder is not None)
-        has_paths = self._wants_layout or self._may_record or optimizer.level == "fast"
-        self._settled = optimizer.level == "off" or not (has_paths and isinstance(model, torch.nn.Module))
+        self._may_convert = graphs and optimizer.can_convert(OPENVINO, "openvino")
+        self._settled = optimizer.level == "off" or not isinstance(model, torch.nn.Module)
         self._state: ModelState | None = None  # The model as it was when the copy and graphs were made.
+        self._writes = WeightWrites(())  # To the weights that an engine has copied.
+        self._compiled: Compiled | None = None
         self._copy: precision.Copy | None = None
         self._graphs: Graphs | None = None
         self._judge, self._schedule = Judge(), Schedule()
@@ -94,6 +106,8 @@ class FastModel:
             return self._settle(inputs)
         if self._state is None or not is_plain_data(inputs):
             return self._plain(inputs)
+        if self._compiled is not None and (output := self._run_compiled(self._compiled, inputs)) is not None:
+            return output
         return self._run_fast(inputs)
 
     def plainly(self, *args: Any, **kwargs: Any) -> Any:
@@ -112,6 +126,7 @@ class FastModel:
         try:
             return self._layout.run(partial(self._run, self._model, inputs))
         finally:
+            self._writes.forgive()
             if self._copy is not None:
                 self._copy.writes.forgive()
 
@@ -121,7 +136,19 @@ class FastModel:
         if self._state is None or (self._private and not (self._has_run or self._state.has_own_code)):
             return ""  # A library's model that we alone hold can change only when it runs.
         self._has_run = False
-        return self._state.change() or ("a weight" if self._copy and self._copy.writes.happened() else "")
+        if change := self._state.change():
+            return change
+        return "a weight" if self._writes.happened() or (self._copy and self._copy.writes.happened()) else ""
+
+    def _run_compiled(self, compiled: Compiled, inputs: Inputs) -> Any:
+        output = compiled(inputs, self._plain)
+        if compiled.has_moved_weights:  # That is no change, and the model has been checked on this call.
+            compiled.has_moved_weights = False
+            self._state = ModelState(self._model)
+        if compiled.is_over:
+            self._compiled, self._writes = None, WeightWrites(())
+            self._forget_unguarded()
+        return output
 
     def _run_fast(self, inputs: Inputs) -> Any:
         replay = self._graphs and self._graphs.find(inputs)
@@ -168,7 +195,10 @@ class FastModel:
         for path in (self._copy and self._copy.name), (self._graphs and GRAPHS):
             if path:
                 self._optimizer.leave_out(path, reason)
-        self._state = self._copy = None
+        if self._compiled is not None:
+            self._compiled.close(reason)
+        self._state = self._copy = self._compiled = None
+        self._writes = WeightWrites(())
         self._layer_graphs()
         self._fresh_starts = 1 if self._schedule.calls >= CHECK_EVERY else self._fresh_starts + 1
         self._schedule = Schedule()
@@ -180,6 +210,14 @@ class FastModel:
 
     def _settle(self, inputs: Inputs) -> Any:
         """The first input that the model accepts gets the plain answer, and decides what later ones get."""
+        if self._may_convert and (reason := why_not(self._optimizer, self._model, inputs)):
+            self._may_convert = False
+            self._optimizer.leave_out(OPENVINO, reason)
+        if not (
+            self._wants_layout or self._may_record or self._may_convert or self._optimizer.level == "fast"
+        ):
+            self._settled = True
+            return self._plain(inputs)
         try:
             state = ModelState(self._model)
         except Unsafe as obstacle:
@@ -207,18 +245,34 @@ class FastModel:
         self._state = state = ModelState(self._model)
         if self._optimizer.level == "fast":
             self._choose_precision(state, sample, expected)
+        if self._may_convert:
+            self._convert(state, sample, expected)
+        if self._optimizer.level == "fast" or self._compiled:
             self._state = ModelState(self._model)  # Python leaves a note on each class that it copies.
         if self._may_record and state.doubt:
             self._may_record = False
             self._optimizer.drop(GRAPHS, f"{state.doubt}, and a graph would not follow that")
         self._layer_graphs()
 
+    def _convert(self, state: ModelState, sample: Inputs, expected: Any) -> None:
+        if doubt := state.doubt or (state.patched and f"its code has replaced {state.patched}"):
+            self._optimizer.drop(OPENVINO, f"{doubt}, and an engine would not follow that")
+            return
+        if not self._private:
+            self._writes = WeightWrites(state.tensors)
+        to_beat = self._optimizer.gains[self._copy.name] if self._copy else 1
+        # An engine gains most on a lone, short input. It is timed on both.
+        samples = [sample, *([map_tensors(lambda each: each[:1], sample)] if self._batched else ())]
+        self._compiled = Compiled(
+            self._optimizer, self._model, self._step, samples, expected, self._traits, to_beat
+        )
+
     def _choose_precision(self, state: ModelState, sample: Inputs, expected: Any) -> None:
         """A GPU takes the first that is right. A CPU takes the quickest, if that beats the plain model."""
         device = self._optimizer.device
         watch = not self._private or bool(state.doubt)  # Such code may load weights in a thread of its own.
         gains: dict[precision.Copy, float] = {}
-        for each in precision.candidates(device, vectors=self._vectors):
+        for each in precision.candidates(device, vectors=self._traits.vectors):
             try:
                 copy = precision.Copy(each, self._model, state, self._run, sample, watch_weights=watch)
                 self._judge.compare(copy(sample), expected, each.tolerance)
@@ -232,6 +286,8 @@ class FastModel:
         if gains:
             self._copy, *slower = sorted(gains, key=gains.__getitem__, reverse=True)
             self._copy.writes.forgive()
+            if device == "cpu":
+                self._optimizer.gains[self._copy.name] = gains[self._copy]
             self._optimizer.use(self._copy.name)
             for copy in slower:
                 self._optimizer.drop(copy.name, f"{self._copy.name} is quicker")
@@ -245,7 +301,7 @@ class FastModel:
         return _speed_up(guarded, self._plain, sample)
 
     def _layer_graphs(self) -> None:
-        """Put new graphs over what is in use now. With nothing in use, there is nothing to guard."""
+        """Put new graphs over what is in use now."""
         if self._graphs is not None:
             self._graphs.clear()
         self._graphs = None
@@ -254,7 +310,11 @@ class FastModel:
             function, own_code = self._copy or partial(self._run, self._model), self._state.has_own_code
             pads = self._batched and not own_code  # Only a library's model is known to keep its rows apart.
             self._graphs = Graphs(self._recorder, function, self._compare, pads=pads, own_code=own_code)
-        elif self._copy is None:
+        self._forget_unguarded()
+
+    def _forget_unguarded(self) -> None:
+        """With nothing in use, there is nothing to guard."""
+        if not (self._copy or self._graphs or self._compiled):
             self._state = None
 
 

@@ -24,6 +24,10 @@ class Operations(TorchDispatchMode):
         self._own: set[int] = set()
         self._varying = set(_memory_of(inputs))  # What may hold other values on the next call.
 
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Otherwise torch imports its compiler on the first operation, which takes a second.
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         # `torch.tensor` fills a new tensor itself, and only then passes it through lift_fresh.

@@ -15,7 +15,10 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 PINNED, MODEL_PATHS = "pinned copies", "fast paths for the model"
+# Why a path is not in use yet.
 PREPARING = "it is being prepared in the background"
+COLLECTING = "it is waiting for requests to be calibrated on"
+ON_TRIAL = "it is on trial, on inputs that it was not calibrated on"
 MAX_REASON_CHARS = 300
 OUR_HANDLERS = ("ts.torch_handler.", "workers.hub.")  # The modules of the built-in and hub handlers.
 
@@ -44,6 +47,7 @@ class Optimizer:
         self.level = level
         self.device = device
         self.unshared_weights = False  # It would share them if the model had several workers.
+        self.has_siblings = False  # The model has several workers, which share its weights.
         self.gains: dict[str, float] = {}  # How many times as fast a path was measured to make the model.
         self.engine_bytes = 0  # The memory that engines have added since the load.
         self.ended = threading.Event()  # Set once the worker has ended.

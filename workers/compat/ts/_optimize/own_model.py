@@ -32,12 +32,13 @@ def speed_up_own_model(optimizer: Optimizer, handler: Any) -> None:
     if "forward" in vars(model) and not isinstance(model, torch.jit.ScriptModule):
         return optimizer.drop(MODEL_PATHS, "something else has replaced its forward method")
     from ts._optimize.checks import tensors_in  # These import torch.
+    from ts._optimize.engines.compiled import OPENVINO
     from ts._optimize.model import FastModel
 
+    if optimizer.can_convert(OPENVINO, "openvino"):
+        _own_the_weights(model, optimizer)
     plain = model.forward
-    fast = FastModel(
-        optimizer, model, lambda m, /, *args, **kw: (plain if m is model else m.forward)(*args, **kw)
-    )
+    fast = FastModel(optimizer, model, _own_forward)
     parts = [part for part in model.modules() if part is not model]
     busy = threading.Lock()  # For a model that calls itself, or that several threads call.
     used = False
@@ -55,7 +56,7 @@ def speed_up_own_model(optimizer: Optimizer, handler: Any) -> None:
     def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         nonlocal used
         if self is not model:  # A deep copy, ours or the handler's, answers for itself.
-            return type(self).forward(self, *args, **kwargs)
+            return _own_forward(self, *args, **kwargs)
         if reason := obstacle((args, kwargs)):
             if not used:  # Otherwise this is the odd call, such as an explanation.
                 optimizer.drop(MODEL_PATHS, reason)
@@ -67,5 +68,21 @@ def speed_up_own_model(optimizer: Optimizer, handler: Any) -> None:
                 busy.release()
         return plain(*args, **kwargs)
 
+    vars(forward)["is_fast_path"] = True  # So that it stays behind when the model goes to the converter.
     vars(model)["forward"] = types.MethodType(forward, model)
     return None
+
+
+def _own_forward(model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """The `forward` that the model had before ours."""
+    if isinstance(model, sys.modules["torch"].jit.ScriptModule):
+        return model._c.forward(*args, **kwargs)
+    return type(model).forward(model, *args, **kwargs)
+
+
+def _own_the_weights(model: Any, optimizer: Optimizer) -> None:
+    """A write to weights that came straight from a file is noticed only by reading them all each time."""
+    is_script, mapped = isinstance(model, sys.modules["torch"].jit.ScriptModule), optimizer.mapped_files()
+    for weight in model.parameters():
+        if is_script or any(weight.data_ptr() in span for span in mapped):
+            weight.data = weight.data.clone()

@@ -11,14 +11,13 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ts._optimize.checks import Judge, copied, map_tensors
+from ts._optimize.checks import Judge, copied, int8_tolerance, map_tensors
 from ts._optimize.optimizer import Unsafe
 from ts._optimize.state import ModelState, WeightWrites
 
 Run = Callable[[Any], Any]  # Runs the given model on a sample.
 Shared = dict[int, Any]  # By id, what a copy holds in place of a copy of that object.
 
-VECTOR_TOLERANCE = 0.2  # A cosine of 0.98.
 MIN_INT8_WEIGHTS = 2**14  # A smaller layer, such as a classifier's head, gains nothing.
 MAX_LAYER_GROUPS = 40  # Each costs a forward pass or two at load, if some must stay in float32.
 OUTLIER = 8  # An input channel this many times the usual one would leave the others too few levels.
@@ -72,7 +71,7 @@ def candidates(device: str, *, vectors: bool) -> Iterator[Precision]:
     if device != "cpu" or _cpu_has_bfloat16():
         yield Precision("bfloat16", 0.05, torch.bfloat16, partial(_converted, torch.bfloat16))
     if device == "cpu":
-        tolerance = VECTOR_TOLERANCE if vectors else 0.1
+        tolerance = int8_tolerance(vectors=vectors)
         # Half of it, since clients' inputs will be harder than the sample.
         yield Precision("int8", tolerance, torch.float32, partial(_quantized, tolerance / 2))
 

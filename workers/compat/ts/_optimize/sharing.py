@@ -33,6 +33,7 @@ def share_weights(model: Any, context: Any) -> None:
     if "weights_dir" not in properties or not isinstance(model, torch.nn.Module):
         return
     optimizer = Optimizer.of(context)
+    optimizer.has_siblings = bool(properties["weights_dir"])
     if not (groups := anonymous_weights(model, optimizer)):
         return
     if not properties["weights_dir"]:
@@ -86,6 +87,7 @@ class MappedCopy:
             theirs = torch.frombuffer(mapped, dtype=torch.uint8, count=size, offset=offset)
             if torch.equal(theirs, _bytes_of(group)):
                 self._equal.append((group, theirs))
+        self.nbytes = sum(len(theirs) for _, theirs in self._equal)
         self.differing = len(groups) - len(self._equal)  # These stay private, as the file has other values.
 
     @torch.inference_mode(False)  # Explanations must differentiate through the weights.

@@ -173,7 +173,7 @@ class ModelState:
         kind, home = type(value), _package(type(value).__module__)
         if not isinstance(value, torch.nn.Module):
             # Neither torch's own objects nor a tokenizer hold what a forward pass computes with.
-            if home in ("torch", "numpy", "typing") or is_tokenizer(value):
+            if home in ("torch", "numpy", "sympy", "typing") or is_tokenizer(value):
                 return
             is_standard = home in sys.stdlib_module_names and not kind.__name__.endswith("Namespace")
             if is_standard or not hasattr(value, "__dict__"):
@@ -211,7 +211,10 @@ class ModelState:
             )
         elif "forward" in vars(kind):  # The author may have replaced a library's.
             self._watch(functools.partial(vars(kind).get, "forward"), f"{kind.__name__}.forward")
-            if _package(getattr(vars(kind)["forward"], "__module__", "torch")) not in _PURE_MODULES:
+            home = _package(getattr(vars(kind)["forward"], "__module__", "torch"))
+            if home not in _PURE_MODULES and not issubclass(
+                kind, torch.fx.GraphModule
+            ):  # That writes its own.
                 self.patched = f"{kind.__name__}.forward"
         elif _package(kind.__module__) not in _PURE_MODULES | {"abc", "types", "argparse"}:
             self._doubt = self._doubt or f"its code uses {kind.__module__}.{kind.__name__}"
@@ -283,18 +286,18 @@ class WeightWrites:
     def __init__(self, tensors: Iterable[torch.Tensor]) -> None:
         dense = [each.detach() for each in tensors if is_dense(each) and each.numel()]
         self._marked = [each for each in dense if _mark(each)]
-        self._summed = [each for each in dense if not _is_marked(each)]
+        self._summed = [each for each in dense if not is_marked(each)]
         self._sums = self._sum() if self._summed else None
 
     def happened(self) -> bool:
-        if not all(map(_is_marked, self._marked)):
+        if not all(map(is_marked, self._marked)):
             return True
         return self._sums is not None and not torch.equal(self._sum(), self._sums)
 
     def forgive(self) -> None:
         """Call it after running the model, since some kernels clear the mark when they only read."""
         for each in self._marked:
-            if not _is_marked(each):
+            if not is_marked(each):
                 _mark(each)
 
     def _sum(self) -> torch.Tensor:
@@ -357,7 +360,8 @@ def _contents_of(value: torch.Tensor | np.ndarray | bytearray) -> memoryview:
         return memoryview(np.asarray(value).tobytes())
     if not is_dense(value):
         raise Unsafe("it holds a sparse or quantized tensor")
-    return value.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data
+    # A copy, since handing a tensor's own memory to NumPy counts as a write to it.
+    return value.detach().clone(memory_format=torch.contiguous_format).view(-1).view(torch.uint8).numpy().data
 
 
 def _equal(one: Any, other: Any) -> bool:
@@ -393,7 +397,7 @@ def _names_in(code: types.CodeType) -> Iterator[tuple[str, str]]:
             yield from _names_in(inner)
 
 
-def _is_marked(tensor: torch.Tensor) -> bool:
+def is_marked(tensor: torch.Tensor) -> bool:
     return bool(torch._C._is_cow_tensor(tensor))  # type: ignore[attr-defined]
 
 

@@ -66,22 +66,23 @@ class TextModel:
             order = torch.tensor(list(itertools.chain.from_iterable(groups))).argsort()
             return torch.cat(outputs).float().cpu()[order]
 
-    def settle(self, samples: Sequence[Encoded]) -> None:
+    def settle(self, samples: Sequence[Encoded], **constants: Hashable) -> None:
         """Find out whether the model masks padding, and then have it choose its fast paths."""
         try:
-            self._try_padding(min(samples, key=_length))
+            self._try_padding(min(samples, key=_length), constants)
         except Exception as error:
             self._widest = 0
             self._optimizer.drop(PADDING, error)
             samples = [max(samples, key=_length)]
         if self._optimizer.level != "off":
-            self._model(self._batch(samples))
+            self._model(self._batch(samples), **constants)
 
-    def _try_padding(self, text: Encoded) -> None:
+    def _try_padding(self, text: Encoded, constants: Mapping[str, Hashable]) -> None:
         """Raises unless the text gives the same with no padding, the least and the most."""
-        expected = self._model.plainly(self._padded([text], _length(text)))
+        plainly = partial(self._model.plainly, **constants)
+        expected = plainly(self._padded([text], _length(text)))
         for width in {_length(text) + 1, self._widest} if _length(text) < self._widest else ():
-            Judge().compare(self._model.plainly(self._padded([text], width)), expected, self._model.noise)
+            Judge().compare(plainly(self._padded([text], width)), expected, self._model.noise)
 
     def _passes(self, lengths: Sequence[int]) -> list[list[int]]:
         """The positions of the texts in each pass. One that is too long to pad goes only with its equals."""
@@ -120,14 +121,18 @@ def text_model(
     *,
     pad: Mapping[str, int],
     max_tokens: int,
-    encode: Callable[[list[str]], list[Encoded]],
+    samples: Sequence[Encoded],
+    constants: Mapping[str, Hashable],
     left: bool = False,
     vectors: bool = False,
 ) -> TextModel:
-    """A quicker `step(model, features)`, which gives one row for each text. It takes unpadded texts."""
+    """A quicker `step(model, features)`, which gives one row for each text. It takes unpadded texts.
+
+    `samples` and `constants` are the model's inputs for `SAMPLE_TEXTS`.
+    """
     fast = FastModel(optimizer, model, step, batched=True, private=True, vectors=vectors, channels_last=False)
     texts = TextModel(optimizer, fast, pad, max_tokens, left=left)
-    texts.settle(encode(SAMPLE_TEXTS))
+    texts.settle(samples, **constants)
     return texts
 
 

@@ -104,7 +104,10 @@ def load_exported(path: Path, device: torch.device) -> Any:
         return aoti_load_package(str(path))
     from torch.export.passes import move_to_device_pass
 
-    return move_to_device_pass(torch.export.load(path), device).module()
+    program = move_to_device_pass(torch.export.load(path), device)
+    module = program.module()
+    vars(module)["exported_program"] = program  # The module cannot be pickled for an engine's converter.
+    return module
 
 
 def setup_ort_session(model_pt_path: str, map_location: Any) -> Any:

@@ -58,6 +58,7 @@ class BaseHandler:
     _layout = ChannelsLast(_fast_paths, None)
     _fast_model: Any = None
     _fixed_shapes = True  # Whether the shapes of the model's inputs decide all its work, as a graph needs.
+    _has_row_for_each_request = False
 
     def __init__(self) -> None:
         self.profiler_args: dict[str, Any] = {}
@@ -80,10 +81,15 @@ class BaseHandler:
         options = _runtimes.compile_options(config.get("pt2"))
         if options is not None and isinstance(self.model, torch.nn.Module):
             self.model = _runtimes.compiled(self.model, options)
-        elif is_ours(type(self)) and (optimizer.on_cuda or optimizer.level == "fast"):
-            channels_last = config.get("channelsLast") is not False
+        elif is_ours(type(self)) and optimizer.level != "off":
+            tries_layout = optimizer.on_cuda or optimizer.level == "fast"
             self._fast_model = FastModel(
-                optimizer, self.model, private=True, channels_last=channels_last, graphs=self._fixed_shapes
+                optimizer,
+                self.model,
+                splits=self._has_row_for_each_request,
+                private=True,
+                channels_last=tries_layout and config.get("channelsLast") is not False,
+                graphs=self._fixed_shapes,
             )
         self.mapping = load_label_mapping(Path(model_dir, "index_to_name.json"))
         self.initialized = True

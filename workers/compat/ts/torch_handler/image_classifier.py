@@ -14,7 +14,7 @@ class ImageClassifier(VisionHandler):
 
     topk = 5
     image_processing = _transforms.imagenet()
-    _takes_imagenet = True
+    _takes_imagenet = _has_row_for_each_request = True
 
     def initialize(self, context: Any) -> None:
         super().initialize(context)

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 _FACTS, _CHECKSUMS, _LOCK, _DRAFT = "facts.json", "checksums.json", ".lock", ".draft"
+NOTES = "notes.json"  # The one file of an entry that its users may write later. It has no checksum.
 _CHUNK_BYTES = 2**20
 
 
@@ -79,7 +80,7 @@ class Cache:
 
 
 def _checksums(entry: Path) -> dict[str, int]:
-    return {file.name: _checksum(file) for file in entry.iterdir() if file.name != _CHECKSUMS}
+    return {file.name: _checksum(file) for file in entry.iterdir() if file.name not in (_CHECKSUMS, NOTES)}
 
 
 def _checksum(file: Path) -> int:

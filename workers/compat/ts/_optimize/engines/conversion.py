@@ -49,7 +49,7 @@ class Conversion(Generic[T]):
         load: Callable[[Entry], T],
     ) -> None:
         self.path = path
-        self.pending = True
+        self.pending, self.has_failed = True, False
         self._optimizer = optimizer
         self._result: Future[T | None] = Future()
         self._cancelled = threading.Event()
@@ -69,6 +69,7 @@ class Conversion(Generic[T]):
     def cancel(self) -> None:
         """The result is no longer wanted. A converter that has started goes on, for the cache's sake."""
         self._cancelled.set()
+        self.pending, self._result = False, Future()
 
     def take(self) -> T | None:
         """The engine, once. If there will be none, the optimizer's record says why."""
@@ -77,6 +78,7 @@ class Conversion(Generic[T]):
         self.pending = False
         result, self._result = self._result, Future()
         if isinstance(error := result.exception(), Exception):
+            self.has_failed = True
             self._optimizer.drop(self.path, error)
             return None
         return result.result()

@@ -53,11 +53,15 @@ def main(timeout_s: int) -> None:
     os.nice(NICENESS)
     with contextlib.suppress(OSError):  # If memory runs out, Linux kills this process before any other.
         Path("/proc/self/oom_score_adj").write_text("1000")
+    Path(_RESULT).write_text(json.dumps(convert(Path.cwd())))
+    os._exit(0)
+
+
+def convert(draft: Path) -> Any:
     from ts._optimize.engines.parcel import read_parcel  # It imports torch.
 
-    draft = Path.cwd()
     try:
-        facts = read_parcel(draft)(draft / _FILES)
+        return read_parcel(draft)(draft / _FILES)
     except (MemoryError, OSError, ImportError):  # These say nothing about the model, so they are not kept.
         raise
     except Exception as error:
@@ -65,9 +69,7 @@ def main(timeout_s: int) -> None:
             raise
         for file in (draft / _FILES).iterdir():
             file.unlink()
-        facts = {"refused": in_words(error)}
-    (draft / _RESULT).write_text(json.dumps(facts))
-    os._exit(0)
+        return {"refused": in_words(error)}
 
 
 def _end_with_the_worker() -> None:

@@ -1,9 +1,12 @@
 """Carry a function and its model to another process, as they are at one moment."""
 
+import copy
+import importlib
 import io
 import pickle
 import sys
 import threading
+import types
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -11,7 +14,7 @@ from typing import Any
 import cloudpickle
 import torch
 
-from ts._optimize.state import is_tokenizer
+from ts._optimize.state import is_marked, is_tokenizer
 
 _OBJECTS, _TENSORS = "objects.pickle", "tensors.pt"
 _registry_lock = threading.Lock()  # cloudpickle has one list of the modules to copy, for all threads.
@@ -40,14 +43,26 @@ class Parcel:
 
     def write(self, folder: Path) -> None:
         (folder / _OBJECTS).write_bytes(self._pickled.getbuffer())
-        torch.save(self._pickler.tensors, folder / _TENSORS)
+        # Saving a tensor counts as a write to it, so one whose writes are watched is copied first.
+        tensors = {number: _copied(each) for number, each in self._pickler.tensors.items()}
+        torch.save(tensors, folder / _TENSORS)
         for number, script in self._pickler.scripts.items():
-            torch.jit.save(script, folder / f"{number}.script")
+            torch.jit.save(copy.deepcopy(script), folder / f"{number}.script")
+        for number, program in self._pickler.programs.items():
+            torch.export.save(program, folder / f"{number}.pt2")
+
+
+def _copied(tensor: torch.Tensor) -> torch.Tensor:
+    if not is_marked(tensor):
+        return tensor
+    clone = tensor.detach().clone()
+    return torch.nn.Parameter(clone, requires_grad=False) if isinstance(tensor, torch.nn.Parameter) else clone
 
 
 def read_parcel(folder: Path) -> Any:
     objects: dict[int, Any] = torch.load(folder / _TENSORS, mmap=True, weights_only=False)
     objects |= {int(file.stem): torch.jit.load(file) for file in folder.glob("*.script")}  # type: ignore[no-untyped-call]
+    objects |= {int(file.stem): torch.export.load(file).module() for file in folder.glob("*.pt2")}
 
     class Unpickler(pickle.Unpickler):
         def persistent_load(self, number: int) -> Any:
@@ -62,6 +77,12 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         super().__init__(target)
         self.tensors: dict[int, torch.Tensor] = {}
         self.scripts: dict[int, torch.jit.ScriptModule] = {}
+        self.programs: dict[int, Any] = {}
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, types.ModuleType) and type(value) is not types.ModuleType:  # As torch has many.
+            return importlib.import_module, (value.__name__,)
+        return super().reducer_override(value)
 
     def persistent_id(self, value: Any) -> int | None:
         """The number under which it is stored apart. With 0 it is left out, and None pickles it."""
@@ -69,6 +90,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             self.tensors[id(value)] = value
         elif isinstance(value, torch.jit.ScriptModule):
             self.scripts[id(value)] = value
+        elif isinstance(value, torch.fx.GraphModule) and "exported_program" in vars(value):
+            self.programs[id(value)] = value.exported_program
         else:
             is_fast_path = hasattr(getattr(value, "__func__", None), "is_fast_path")
             return 0 if is_fast_path or is_tokenizer(value) else None

@@ -1,0 +1,104 @@
+"""Hub models served by relight, as a share of OpenVINO called directly. Needs wrk."""
+
+import argparse
+import contextlib
+import json
+import os
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import NamedTuple
+
+from benchmarks import bare, inputs, load, openvino_direct
+from benchmarks.servers import CACHE, FAST, RELIGHT, Running, serving
+from ts._optimize.optimizer import COLLECTING, ON_TRIAL, PREPARING
+
+WARM_UP_S = 3
+
+
+class Figure(NamedTuple):
+    name: str
+    traffic: load.Traffic
+    clients: int
+    items: int  # In a request.
+    bare_size: int  # The items that the engine alone takes at once.
+
+
+class Workload(NamedTuple):
+    repository: str
+    bare: Callable[..., bare.Work]
+    figures: list[Figure]
+
+
+def workloads() -> dict[str, Workload]:
+    query = load.Traffic([json.dumps({"inputs": inputs.QUERY}).encode()])
+    lists, photo = inputs.passage_lists(32, 256), inputs.photo()
+    texts = [
+        Figure("32 texts a request, texts/s", lists, 2, 32, 32),
+        Figure("one query, req/s", query, 1, 1, 1),
+    ]
+    photos = [Figure("16 clients, req/s", photo, 16, 1, 8), Figure("one client, req/s", photo, 1, 1, 1)]
+    return {
+        "minilm": Workload("sentence-transformers/all-MiniLM-L6-v2", openvino_direct.embeddings, texts),
+        "resnet": Workload("microsoft/resnet-50", openvino_direct.pictures, photos),
+    }
+
+
+@contextlib.contextmanager
+def sped_up(repository: str, level: str, traffic: load.Traffic) -> Iterator[Running]:
+    """A server whose model has got its engine on this traffic."""
+    wanted = "OpenVINO in int8" if level == "fast" else "OpenVINO"
+    with serving(FAST if level == "fast" else RELIGHT, {"model": {"url": f"hf:{repository}"}}) as server:
+        server.first_answer("model", traffic)
+        ready, sent = time.monotonic(), 0
+        while wanted not in (record := server.optimizations("model"))["inUse"]:
+            if record["notInUse"].get(wanted, PREPARING) not in (PREPARING, COLLECTING, ON_TRIAL):
+                break
+            load.ask(server.port, server.path("model"), traffic, (sent := sent + 1) % len(traffic.bodies))
+            time.sleep(0.5 if PREPARING in record["notInUse"].values() else 0)  # The converter needs a core.
+        print(f"{time.monotonic() - ready:.1f} s after the first answer: {record}", flush=True)
+        yield server
+
+
+def served(server: Running, figure: Figure, seconds: int) -> float:
+    if figure.clients == 1:
+        return server.flood("model", figure.traffic, 1, seconds).per_s
+    # A CPU finishes too few batches in a few seconds to count them, so it gets a fixed set of requests.
+    count = max(len(figure.traffic.bodies), 4 * figure.clients)
+    started, ask = time.monotonic(), partial(load.ask, server.port, server.path("model"), figure.traffic)
+    with ThreadPoolExecutor(figure.clients) as pool:
+        list(pool.map(ask, (each % len(figure.traffic.bodies) for each in range(count))))
+    return figure.items * count / (time.monotonic() - started)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.engines", description=__doc__)
+    parser.add_argument("workload", choices=workloads())
+    parser.add_argument("level", choices=["exact", "fast"])
+    parser.add_argument("--turns", type=int, default=5)
+    parser.add_argument("--seconds", type=int, default=2, help="of one measurement")
+    options = parser.parse_args()
+    CACHE.mkdir(exist_ok=True)
+    os.environ |= {"TRANSFORMERS_VERBOSITY": "error", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+    workload = workloads()[options.workload]
+    with sped_up(workload.repository, options.level, workload.figures[0].traffic) as server:
+        for figure in workload.figures:
+            arguments = workload.repository, options.level == "fast", figure.bare_size
+            with bare.running(workload.bare, *arguments) as directly:
+                served(server, figure, WARM_UP_S)
+                turns = [
+                    (served(server, figure, options.seconds), directly(options.seconds))
+                    for _ in range(options.turns)
+                ]
+            ours, theirs = map(statistics.median, zip(*turns, strict=True))
+            share = statistics.median(one / other for one, other in turns)
+            print(
+                f"{figure.name}: {ours:.1f} served, {theirs:.1f} directly, a share of {share:.2f}", flush=True
+            )
+        print(f"Memory: {server.memory_mb():.0f} MB")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,125 @@
+"""Write a model's OpenVINO graph, in float32 or int8, and time it. Runs in the converter."""
+
+import ctypes
+import gc
+import heapq
+import statistics
+import time
+from collections.abc import Callable, Iterable
+from functools import partial
+from operator import itemgetter
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+
+from ts._optimize.checks import FLOAT_NOISE, Inputs, Judge, copied, tensors_in
+from ts._optimize.engines.int8 import Arrays
+from ts._optimize.engines.runtime import GRAPH, WEIGHTS, Engine, as_arrays, as_tensors, fits
+from ts._optimize.optimizer import Unsafe
+
+TIMING_ROUNDS = 4
+SMOOTHING = 0.7  # SmoothQuant's alpha. NNCF's own 0.95 leaves short texts twice the error.
+HARDEST_SAMPLES, MAX_RESTORED_LAYERS = 2, 6  # The search runs those samples once for each layer.
+
+
+def build(model: Any, step: Callable[..., Any], samples: list[Inputs], folder: Path) -> dict[str, Any]:
+    """The graph is exported for the first sample, and compared and timed on them all."""
+    import openvino
+
+    from ts._optimize.engines.export import Flat, export  # Only the converter needs torch's compiler.
+
+    torch._C._set_graph_executor_optimize(False)  # TorchScript would specialise itself for the first shapes.
+    flat = Flat(model, step, samples[0])
+    examples = [[each.contiguous() for each in tensors_in(sample)] for sample in samples]
+    with torch.no_grad():
+        program, guard = export(flat, examples[0])
+    openvino.serialize(openvino.convert_model(program), folder / GRAPH, folder / WEIGHTS)
+    before = _own_memory()
+    engine, gains = Engine(folder, threads=1), []
+    with torch.inference_mode():
+        for tensors in filter(partial(fits, guard), examples):
+            if (found := engine(arrays := as_arrays(tensors))) is None:
+                raise Unsafe("it takes or gives negative indices, or numbers that are not finite")
+            Judge().compare(as_tensors(found), list(flat(*copied(tensors))[:-1]), FLOAT_NOISE)
+            gains.append(_speed_up(partial(engine, arrays), partial(flat, *tensors)))
+    size = _own_memory() - before
+    return {"guard": guard, "gain": statistics.geometric_mean(gains), "firstGain": gains[0], "bytes": size}
+
+
+def quantize(
+    source: Path, samples: list[Arrays], tolerance: float, least_gain: float, folder: Path
+) -> dict[str, Any]:
+    """Calibrate the float32 graph in `source` on the samples. The gain is over that graph."""
+    import nncf
+    import openvino
+
+    def read() -> Any:
+        return openvino.Core().read_model(source / GRAPH, source / WEIGHTS)
+
+    def errors(graph: Any, cases: Iterable[tuple[Arrays, Arrays]]) -> list[float]:
+        request = graph.create_infer_request()
+        outputs = ((list(request.infer(given).values())[:-1], expected) for given, expected in cases)
+        return [min(Judge().distance(as_tensors(one), as_tensors(other)), 1) for one, other in outputs]
+
+    def save(graph: Any) -> dict[str, Any]:
+        openvino.serialize(graph, folder / GRAPH, folder / WEIGHTS)
+        before = _own_memory()
+        engine = Engine(folder, threads=1)
+        worst, size = max(errors(engine.compiled, cases)), _own_memory() - before
+        if (gain := _speed_up(partial(engine, samples[-1]), partial(exact, samples[-1]))) < least_gain:
+            raise Unsafe(f"it ran at only {gain:.2f} times the speed of float32")
+        return {"gain": gain, "bytes": size, "error": worst}
+
+    exact = Engine(source, threads=1)
+    cases = [(each, outputs) for each in samples if (outputs := exact(each))]
+    attends = any(
+        each.get_type_name() in ("ScaledDotProductAttention", "Softmax") for each in read().get_ops()
+    )
+    data, kind = nncf.Dataset([given for given, _ in cases]), nncf.ModelType.TRANSFORMER if attends else None
+    settings = nncf.AdvancedQuantizationParameters(
+        smooth_quant_alphas=nncf.AdvancedSmoothQuantParameters(matmul=SMOOTHING)
+    )
+    facts = save(nncf.quantize(read(), data, model_type=kind, advanced_parameters=settings))
+    if facts["error"] > (aim := tolerance / 2):  # Half, since later inputs will be harder than these.
+        # A few layers cause most of the error. Those are found on the worst samples, and stay in float32.
+        ranked = zip(errors(Engine(folder, threads=1).compiled, cases), cases, strict=True)
+        worst = [case for _, case in heapq.nlargest(HARDEST_SAMPLES, ranked, key=itemgetter(0))]
+        graph = nncf.quantize_with_accuracy_control(
+            read(),
+            data,
+            nncf.Dataset(worst, itemgetter(0)),
+            lambda graph, some: (1 - max(found := errors(graph, some)), [1 - each for each in found]),
+            max_drop=aim,
+            model_type=kind,
+            advanced_quantization_parameters=settings,
+            advanced_accuracy_restorer_parameters=nncf.AdvancedAccuracyRestorerParameters(
+                max_num_iterations=MAX_RESTORED_LAYERS, num_ranking_workers=1
+            ),
+        )
+        facts = save(graph)
+    if facts["error"] > tolerance:
+        raise Unsafe(f"the output is off by {facts['error']:.2g} of its size, and {tolerance:g} is allowed")
+    return facts
+
+
+def _own_memory() -> int:
+    """In bytes, without mapped files where the system tells them apart."""
+    gc.collect()
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # It would reuse freed memory unseen.
+        trim(0)
+    memory = psutil.Process().memory_info()
+    return int(memory.rss - getattr(memory, "shared", 0))
+
+
+def _speed_up(quick: Callable[[], Any], slow: Callable[[], Any]) -> float:
+    """Compares each one's best round. It counts CPU time on one thread, since the server may be busy."""
+
+    def seconds(function: Callable[[], Any]) -> float:
+        started = time.process_time()
+        function()
+        return max(time.process_time() - started, 1e-9)
+
+    before, after = zip(*((seconds(slow), seconds(quick)) for _ in range(TIMING_ROUNDS)), strict=True)
+    return float(min(before) / min(after))
