@@ -13,6 +13,7 @@ from benchmarks.servers import (
     IN_PROCESS,
     LIBRARY,
     LITSERVE,
+    LOGGING,
     MOSEC,
     ONE_THREAD,
     RELIGHT,
@@ -37,6 +38,7 @@ TARGETS = [
     Target("MLP, req/s", (TORCHSERVE,), 2.5),
     Target("MLP, req/s", (MOSEC,), 1),
     Target("MLP, req/s", (TORCHSERVE,), 2, IN_PROCESS),
+    Target("MLP under `torchserve`, req/s", (TORCHSERVE,), 1, LOGGING),
     Target("MLP for one client, median ms", (TORCHSERVE, MOSEC, LITSERVE), 5),
     Target("MLP for one client, median ms", (TORCHSERVE,), 2, IN_PROCESS),
     # The targets of these are for 16 cores, and mean nothing on a few.

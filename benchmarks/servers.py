@@ -144,13 +144,14 @@ def _torchserve(folder: Path, port: int, models: list[str], workers: int, queue:
     (folder / "config.properties").write_text("".join(f"{k}={v}\n" for k, v in properties.items()))
     command = [PEERS / "bin/torchserve", "--start", "--foreground", "--ncs", "--disable-token-auth"]
     command += ["--model-store", "store", "--models", *(f"{model}={model}.mar" for model in models)]
-    return [*command, "--ts-config", "config.properties", "--log-config", HERE / "peers/log4j2.xml"], {}
+    command += ["--ts-config", "config.properties", "--log-config", HERE / "peers/log4j2.xml"]
+    return command, {"PYTHONPATH": ""}  # Our own `ts` must not take the place of TorchServe's.
 
 
 def _our_torchserve(*args: Any) -> Launch:
     """The same command line, without the option that turns the log files off."""
-    (_, *options, _, _), variables = _torchserve(*args)
-    return [Path(sys.executable).with_name("torchserve"), *options], variables
+    (_, *options, _, _), _ = _torchserve(*args)
+    return [Path(sys.executable).with_name("torchserve"), *options], {}
 
 
 def _mosec(folder: Path, port: int, models: list[str], workers: int, queue: int) -> Launch:

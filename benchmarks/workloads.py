@@ -69,6 +69,18 @@ def mlp(name: str, seconds: int) -> Figures:
         yield "Memory with one MLP, MB", server.memory_mb()
 
 
+def command(name: str, seconds: int) -> Figures:
+    """The MLP under our `torchserve` command with its defaults, in short turns with a silent TorchServe."""
+    with serving(name, {"mlp": inputs.batched_mlp()}) as server:
+        warm(server, "mlp", inputs.VECTOR, 64)
+        if name == TORCHSERVE:  # On two cores, its JVM is still compiling for half a minute.
+            server.flood("mlp", inputs.VECTOR, 64, 25)
+        yield READY
+        for _ in range(TURNS * seconds // 2):
+            yield "MLP under `torchserve`, req/s", server.flood("mlp", inputs.VECTOR, 64, 2).per_s
+        check(server, "mlp", inputs.VECTOR)
+
+
 def four_models(name: str, seconds: int) -> Figures:
     models = {f"mlp{number}": inputs.batched_mlp() for number in range(4)}
     with serving(name, models) as server:
@@ -189,6 +201,7 @@ WORKLOADS = {
     "echo": Workload(echo, (*_EVERY_SERVER, LOGGING)),
     "typed": Workload(typed, (RELIGHT, IN_PROCESS)),
     "mlp": Workload(mlp, _EVERY_SERVER),
+    "command": Workload(command, (LOGGING, TORCHSERVE), True),
     "cores": Workload(cores, (RELIGHT, SEVERAL, TORCHSERVE, MOSEC)),
     "memory": Workload(four_models, (RELIGHT, TORCHSERVE)),
     "text": Workload(text, (RELIGHT, TORCHSERVE), True),

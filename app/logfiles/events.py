@@ -1,5 +1,6 @@
 """The log as ts_log.log, the handlers' share of it as model_log.log, and the requests as access_log.log."""
 
+import functools
 import logging
 import time
 from collections.abc import Mapping
@@ -14,6 +15,7 @@ from workers import logs
 
 MAX_PATH_CHARS = 1000
 _OUR_LOGGERS = ("relight", "app", "workers", "uvicorn")
+_quoted = functools.lru_cache(maxsize=64)(functools.partial(quote, errors="replace"))
 
 
 def file_handlers(settings: Settings) -> list[logging.Handler]:
@@ -76,6 +78,6 @@ def _access_line(
     moment: float, client: tuple[str, int] | None, request: tuple[str, str, str], status: int, taken_s: float
 ) -> str:
     method, path, version = request
-    peer = f"/{quote(client[0], ':[]')}:{client[1]}" if client else "0.0.0.0"  # A proxy's header may set it.
-    path = quote(path, "/:", errors="replace")
+    peer = f"/{_quoted(client[0], ':[]')}:{client[1]}" if client else "0.0.0.0"  # A proxy may set it.
+    path = _quoted(path, "/:")
     return f'{stamp(moment)} - {peer} "{method} {path} HTTP/{version}" {status} {int(taken_s * 1000)}\n'

@@ -24,7 +24,12 @@ _ARCHIVE = re.compile(r"(?P<stem>.+)\.(?P<day>\d{4}-\d\d-\d\d)\.(?P<number>\d+)\
 
 def stamp(moment: float) -> str:
     """The local time as log4j writes it, such as 2025-01-31T23:59:59,999."""
-    return f"{_second(int(moment))},{int(moment % 1 * 1000):03d}"
+    return stamp_of_ms(int(moment * 1000))
+
+
+@functools.lru_cache(maxsize=4)
+def stamp_of_ms(epoch_ms: int) -> str:
+    return f"{_second(epoch_ms // 1000)},{epoch_ms % 1000:03d}"
 
 
 @functools.lru_cache(maxsize=4)

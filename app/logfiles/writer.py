@@ -1,7 +1,6 @@
 """One thread formats and writes every line, so that no disk ever holds up a request."""
 
 import atexit
-import contextlib
 import functools
 import logging
 import queue
@@ -19,7 +18,7 @@ log = logging.getLogger("relight")
 MAX_WAITING = 50_000  # Events for one file. Further ones are dropped, and counted.
 INTERVAL_S = 0.1
 EXIT_TIMEOUT_S = 2
-_EVENTS_AT_ONCE = 50  # Formatting holds the GIL, so the event loop gets it back after this many.
+_EVENTS_AT_ONCE = 200  # Formatting holds the GIL, so the event loop gets it back after this many.
 
 
 class LogFile:
@@ -42,8 +41,10 @@ class LogFile:
         lines = []
         for count in range(1, len(self._waiting) + 1):
             render, facts = self._waiting.popleft()
-            with contextlib.suppress(TypeError, ValueError, AttributeError):  # A handler's malformed metric.
+            try:  # noqa: SIM105  # `contextlib.suppress` would cost as much as a short line does.
                 lines.append(render(*facts))
+            except (TypeError, ValueError, AttributeError):  # A handler's malformed metric.
+                pass
             if not count % _EVENTS_AT_ONCE:
                 time.sleep(0)
         try:

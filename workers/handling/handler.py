@@ -26,6 +26,7 @@ from workers import clock, host
 from workers.description import Description
 from workers.failures import Failure
 from workers.handling import diagnosis
+from workers.handling.brief_calls import BriefCalls
 from workers.handling.current_gpu import CurrentGpu
 from workers.handling.executors.overlapping import OverlappingExecutor, awaited_results
 from workers.handling.executors.staged import StagedExecutor
@@ -71,6 +72,7 @@ class Handler:
         self._thread_only = thread_only
         self._threads = _TorchThreads()
         self.ended = threading.Event()  # A thread's runner sets it, so that work in the background stops.
+        self._brief_calls = BriefCalls(spec, device, own_process=_has_own_process())
 
     def load(self, threads: int) -> Outcome:
         try:
@@ -89,7 +91,7 @@ class Handler:
         return Outcome(samples=self.samples(), description=self.redescribe())
 
     def run(self, requests: list[Request], channel: Channel, threads: int) -> Outcome:
-        self._threads.apply(threads)
+        self._threads.apply(self._brief_calls.begin(threads))
         call = OpenCall(self, self.context, self.caller, requests, channel)
         try:
             if self._overlaps:  # A warm-up sample, which has the loop to itself.
@@ -100,7 +102,9 @@ class Handler:
             raise
         except BaseException as error:
             outcome = Outcome(fault=self.diagnose(error))
-        return call.close(outcome)
+        call.close(outcome)
+        self._brief_calls.end(outcome.handler_s)
+        return outcome
 
     def serve(self, calls: Iterable[Call], threads: int) -> Outcome:
         """Take calls as they come, for a mode with a depth. A fault in the result ends the worker.
