@@ -40,6 +40,8 @@ class _Sizes(NamedTuple):
 
 _ON_CUDA = _Sizes(256, 1024, 65_536, 65_536, 0.5)
 _ELSEWHERE = _Sizes(32, 256, 8192, 32_768, 0.25)
+# Only whole pages are reused, so the next turn of a chat reads the rest of its last page again.
+_ON_CPU = _ELSEWHERE._replace(page_tokens=4)
 
 
 class Unsupported(Exception):
@@ -62,7 +64,8 @@ class Engine:
                 f"past {most} tokens it encodes positions by the longest sequence in a step; "
                 "config.hub.context_tokens can keep requests within that"
             )
-        self._model = model
+        self.model = model  # It may be replaced by anything that takes the same call.
+        self._device = model.device
         self._ids = itertools.count()
         self._prompts: dict[str, Prompt] = {}
         trials = [Prompt(tokenizer(text)["input_ids"], _TRIAL_TOKENS, GREEDY) for text in _TRIAL_TEXTS]
@@ -86,31 +89,32 @@ class Engine:
         rules.do_processing = True
 
         self._processor = self._manager.batch_processor = self._manager._get_batch_processor()
+        del self._manager.model  # It would keep the weights of a model that has been replaced.
         self._graphs = StepGraphs(self._processor, model) if graphs else None
         self.cache_tokens: int = self._processor.cache.max_single_request_tokens
+        self.max_tokens = min(limits.context_tokens, self.cache_tokens)  # In one request.
         self.cache_bytes: int = self._processor.cache.cache_tensor.nbytes
         self._compare(trials, references)
 
     def add(self, prompt: Prompt) -> None:
         self._prompts[key := str(next(self._ids))] = prompt
-        self._manager.add_request(
-            prompt.tokens, key, prompt.max_new_tokens, streaming=True, eos_token_id=_NO_END
-        )
+        # We end it ourselves. If the engine did, it would not keep the pages of the last step for reuse,
+        # and for a reply of one token those hold up to a whole step of the prompt.
+        most = prompt.max_new_tokens + 1
+        self._manager.add_request(prompt.tokens, key, most, streaming=True, eos_token_id=_NO_END)
 
     def remove(self, prompt: Prompt) -> None:
         key = next(key for key, each in self._prompts.items() if each is prompt)
         del self._prompts[key]
-        self._manager.cancel_request(key)
-        # After its cache has been full it admits nobody until a request finishes, which this one never will.
-        self._processor.scheduler.block_new_requests = False
+        self._cancel(key)
 
     @torch.inference_mode()
     def step(self) -> Step:
-        with current_device(self._model.device):
+        with current_device(self._device):
             if scheduled := self._processor.prepare_next_batch():
                 if self._graphs:
                     self._graphs.choose()
-                self._processor._generation_step(self._model)
+                self._processor._generation_step(self.model)
                 self._sample()
                 self._processor.update_batch()
         outputs = self._manager.output_router.output_queue
@@ -122,6 +126,8 @@ class Engine:
             prompt = self._prompts[output.request_id]
             prompt.generated.append(token := output.generated_tokens[-1])
             step.append((prompt, token))
+            if len(prompt.generated) == prompt.max_new_tokens:
+                self._cancel(output.request_id)
         if not scheduled:  # Trying again would spin for ever, and look like progress.
             raise RuntimeError(f"the engine scheduled none of its {len(self._prompts)} requests")
         return step
@@ -134,6 +140,21 @@ class Engine:
         self._processor.cache.reset()  # A step that failed may have left pages half written.
         self._manager.output_router.output_queue.queue.clear()
 
+    def run(self, prompts: list[Prompt]) -> None:
+        """Generate for these prompts on an idle engine, and leave nothing of them in its cache."""
+        try:
+            for prompt in prompts:
+                self.add(prompt)
+            while any(len(prompt.generated) < prompt.max_new_tokens for prompt in prompts):
+                self.step()
+        finally:
+            self.clear()
+
+    def _cancel(self, key: str) -> None:
+        self._manager.cancel_request(key)
+        # After its cache has been full it admits nobody until a request finishes, which this one never will.
+        self._processor.scheduler.block_new_requests = False
+
     def _sample(self) -> None:
         """Replace the engine's greedy tokens. This is outside its CUDA graph, so greedy steps pay nothing."""
         batch = self._processor.inputs_and_outputs
@@ -143,12 +164,8 @@ class Engine:
 
     def _compare(self, trials: list[Prompt], references: list[Any]) -> None:
         """Some models run on the engine without an error, and ignore its masks or positions."""
-        for prompt in trials:
-            self.add(prompt)
-        while any(len(prompt.generated) < _TRIAL_TOKENS for prompt in trials):
-            self.step()
-        self.clear()
-        noise = float_noise(self._model)
+        self.run(trials)
+        noise = float_noise(self.model)
         for prompt, reference in zip(trials, references, strict=True):
             for token, (scores,) in zip(prompt.generated, reference.logits, strict=True):
                 if scores.max() - scores[token] > noise * scores.abs().max():
@@ -169,7 +186,7 @@ class _KeepScores(NamedTuple):
 
 def _engine_config(device: torch.device, limits: Capacity, token_bytes: float, graphs: bool) -> Any:
     on_cuda = device.type == "cuda"
-    sizes = _ON_CUDA if on_cuda else _ELSEWHERE
+    sizes = {"cuda": _ON_CUDA, "cpu": _ON_CPU}.get(device.type, _ELSEWHERE)
     free_bytes = torch.cuda.mem_get_info(device)[0] if on_cuda else host.available_memory()
     cache_tokens = limits.cache_tokens or min(
         max(limits.context_tokens, sizes.least_cache_tokens),

@@ -19,6 +19,7 @@ from workers.hub.generation.decoding import Capacity, Completion, Decoder, curre
 from workers.hub.generation.engine import Engine, Unsupported
 from workers.hub.generation.sampling import Prompt, Sampling
 from workers.hub.generation.text import NewText
+from workers.hub.generation.tuning import tune
 from workers.hub.kernels import flash_attentions
 from workers.hub.loader import Loader, token_limit
 from workers.hub.task import HubHandler, add_up, refusal
@@ -32,7 +33,7 @@ class TextGeneration(HubHandler):
     def build(self, loader: Loader) -> Facts:
         config = loader.pretrained(transformers.AutoConfig)  # The model may keep only its part for text.
         self._has_encoder = config.is_encoder_decoder
-        self._model = model = loader.model(
+        model = loader.model(
             transformers.AutoModelForSeq2SeqLM if self._has_encoder else transformers.AutoModelForCausalLM
         )
         self._tokenizer = tokenizer = loader.pretrained(transformers.AutoTokenizer)
@@ -40,10 +41,16 @@ class TextGeneration(HubHandler):
         # `generate` would refuse to run with these, and we look for them ourselves.
         self._own_stops = listed(model.generation_config.stop_strings or [])
         model.generation_config.stop_strings = None
+        self._settings = model.generation_config
         own_context = token_limit(model, tokenizer)
         context = min(own_context, loader.options.context_tokens or own_context)
         limits = Capacity(loader.spec.batch_size, context, loader.options.cache_tokens)
         backend = choose_backend(model, tokenizer, limits, optimize=loader.optimizer.level != "off")
+        if loader.optimizer.level != "off" and model.device.type == "cpu":
+            shares_weights = bool(loader.context.system_properties.get("weights_dir"))
+            tune(backend, tokenizer, loader.optimizer, shares_weights=shares_weights)
+            # Weights that have been replaced would stay in memory if they are mapped from a file.
+            loader.optimizer.release_memory([each.data_ptr() for each in model.parameters()])
         self._decoder = Decoder(backend, end_tokens(config, model.generation_config, tokenizer))
         self._max_tokens = min(context, backend.cache_tokens)  # In one request.
         option = "cache_tokens" if self._max_tokens < context else "context_tokens"
@@ -80,7 +87,7 @@ class TextGeneration(HubHandler):
             room, why = self._max_new_tokens, " (config.hub.max_new_tokens)"
         if (form.max_new_tokens or 0) > room:
             raise refusal(f"max_new_tokens can be at most {room} for this model and prompt{why}")
-        return Prompt(tokens, form.max_new_tokens or room, Sampling.of(form, self._model.generation_config))
+        return Prompt(tokens, form.max_new_tokens or room, Sampling.of(form, self._settings))
 
     def _tokenize(self, form: GenerateForm) -> list[int]:
         """Raises a refusal for a prompt that is too long, having read only as much of it as shows that."""

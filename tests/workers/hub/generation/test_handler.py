@@ -23,6 +23,7 @@ FAULTY = """
     import time
     from dataclasses import replace
     from pathlib import Path
+    from torch.nn import Embedding
     from workers.hub.generation import handler
 
     class Faulty(handler.TextGeneration):
@@ -37,7 +38,9 @@ FAULTY = """
                 if fail in tokens[0]:
                     raise ValueError("a bad step")
 
-            self._model.get_input_embeddings().register_forward_pre_hook(misbehave)
+            modules = self._decoder._backend.model.modules()
+            embedding = next(each for each in modules if isinstance(each, Embedding))
+            embedding.register_forward_pre_hook(misbehave)
 """
 
 
