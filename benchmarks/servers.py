@@ -88,7 +88,10 @@ class Running:
 
 
 @contextlib.contextmanager
-def serving(name: str, archives: Archives, *, workers: int = 1, queue: int = 100) -> Iterator[Running]:
+def serving(
+    name: str, archives: Archives, *, workers: int = 1, queue: int = 100, state: Path | None = None
+) -> Iterator[Running]:
+    """`state` is a folder in which relight keeps its converted models for the next run."""
     with tempfile.TemporaryDirectory() as scratch:
         folder, port = Path(scratch), free_port()
         (folder / "store").mkdir()
@@ -99,6 +102,7 @@ def serving(name: str, archives: Archives, *, workers: int = 1, queue: int = 100
             (folder / "config.toml").write_text(tomli_w.dumps({"models": tables}))
         command, variables = _LAUNCHERS[name](folder, port, list(files), workers, queue)
         variables |= {"TMPDIR": folder, "TEMP": folder, "XDG_STATE_HOME": folder}
+        variables |= {"RELIGHT_STATE_DIR": state, "RELIGHT_SNAPSHOTS": "false"} if state else {}
         environment = os.environ | {key: str(value) for key, value in variables.items()}
         with (log := folder / "log").open("wb") as output:
             started = time.monotonic()

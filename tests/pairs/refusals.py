@@ -15,7 +15,7 @@ from tests.pairs.features import (
     warm_up,
 )
 from tests.pairs.kinds import ASYNC, HUB, KINDS, NATIVE, WITH_A_FIRST_STAGE, hub_encoder, torchserve_async
-from tests.pairs.protocols import another_model, workflow
+from tests.pairs.protocols import PROTOCOLS, another_model, workflow
 
 WITH_ONE_STAGE = [kind for kind in KINDS if kind not in (*WITH_A_FIRST_STAGE, *ASYNC)]
 
@@ -51,6 +51,7 @@ MEANINGLESS = [
         HUB,
     ),  # It has none of the user's code or files. `another_model` calls it.
     ([engine], [kind for kind in KINDS if kind is not hub_encoder]),  # The others have no one-pass model.
+    ([engine], [each for each in PROTOCOLS if not set(each.tasks) & set(hub_encoder.tasks)]),
     ([sequences], [another_model]),  # A call has no way to name a sequence.
     ([workflow], HUB, [each for each in FEATURES if each.config]),  # The node has no model-config.yaml.
 ]

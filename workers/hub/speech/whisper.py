@@ -3,10 +3,11 @@
 transformers can do that too, but it needs all of the recording at once, and it invents words for silence.
 """
 
+import math
 import zlib
 from collections import deque
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import transformers
@@ -17,6 +18,7 @@ from workers.formats.audio.recording import has_sound
 from workers.hub import FinishReason
 from workers.hub.forms import SpeechForm
 from workers.hub.loader import Loader
+from workers.hub.seq2seq.fast import FastSeq2Seq
 from workers.hub.speech.transcripts import MAX_WINDOWS, Phrase, Prepared, Settings, Transcript
 from workers.hub.task import in_groups, refusal, too_long
 from workers.hub.text.lengths import counter, shorten
@@ -27,6 +29,16 @@ _BEAMS = 5  # As in OpenAI's own program, and in transformers' pipeline.
 # By OpenAI's rule a window has no speech if Whisper says so, unless it is sure of the words that it wrote.
 _NO_SPEECH_PROB = 0.6
 _SURE_LOGPROB = -1.0
+
+
+class _Heard(NamedTuple):
+    """What the model made of one window."""
+
+    language: str
+    phrases: list[list[int]]
+    written: list[int]  # All of its tokens, with the end token if it got that far.
+    no_speech_prob: float
+    avg_logprob: float  # It is NaN where neither the client nor the rule for silence reads it.
 
 
 class _Progress:
@@ -82,6 +94,7 @@ class Whisper:
         self._languages: dict[str, int] = {name.strip("<|>"): token for name, token in known.items()}
         self._no_timestamps: int = self._tokenizer.convert_tokens_to_ids("<|notimestamps|>")
         self._no_speech = self._no_timestamps - 1  # Its name differs between releases.
+        self._fast = FastSeq2Seq(loader.optimizer, self._model)
 
     def settings(self, form: SpeechForm) -> Settings:
         named = form.language or getattr(self._config, "language", None)  # A fine-tune may have its own.
@@ -132,17 +145,26 @@ class Whisper:
     @torch.inference_mode()
     def _hear(self, rows: list[_Progress]) -> list[_Progress]:
         """Take each recording through its next window."""
-        model = self._model
         inputs = self._extractor(
             [row.samples for row in rows],
             sampling_rate=self.rate,
             return_attention_mask=True,
             return_tensors="pt",
-        ).to(model.device, model.dtype)
+        ).to(self._model.device, self._model.dtype)
+        windows = self._fast.run(lambda model: self._decode(model, inputs, rows))
+        for row, heard in zip(rows, windows, strict=True):
+            if heard.no_speech_prob > _NO_SPEECH_PROB and heard.avg_logprob < _SURE_LOGPROB:
+                row.advance()
+            else:
+                self._keep(row, heard)
+        return rows
+
+    def _decode(self, model: Any, inputs: Any, rows: list[_Progress]) -> list[_Heard]:
+        """It leaves the rows as they are, since torch repeats it if the engine fails."""
         encoded = model.get_encoder()(inputs["input_features"]).last_hidden_state
         # Whisper's first token would name the language, or say that there is no speech.
-        starts = torch.full((len(rows), 1), self._config.decoder_start_token_id, device=model.device)
-        firsts = self._logprobs(encoded, starts)[:, 0].cpu()
+        starts = torch.full((len(rows), 1), self._config.decoder_start_token_id, device=encoded.device)
+        firsts = _logprobs(model, encoded, starts)[:, 0].cpu()
         languages = [
             row.language or self._likeliest_language(first) for row, first in zip(rows, firsts, strict=True)
         ]
@@ -153,19 +175,20 @@ class Whisper:
             force_unique_generate_call=True,
             return_segments=True,
         )
-        for index, row in enumerate(rows):
-            no_speech_prob = firsts[index, self._no_speech].exp().item()
-            segments = output["segments"][index]
-            written, avg_logprob = self._written(
-                output["sequences"][index], segments[0]["idxs"][0], encoded[index]
-            )
-            if no_speech_prob > _NO_SPEECH_PROB and avg_logprob < _SURE_LOGPROB:
-                row.advance()
-                continue
-            row.language = languages[index]
+        windows = []
+        for index, (sequence, segments) in enumerate(
+            zip(output["sequences"], output["segments"], strict=True)
+        ):
+            given = segments[0]["idxs"][0]
+            written = self._until_the_end(sequence[given:].tolist())
+            no_speech_prob, avg_logprob = firsts[index, self._no_speech].exp().item(), math.nan
+            if no_speech_prob > _NO_SPEECH_PROB or rows[index].settings.return_timestamps:
+                # One more pass is cheaper than having `generate` keep every score of every beam.
+                logprobs = _logprobs(model, encoded[index, None], sequence[None, : given + len(written) - 1])
+                avg_logprob = logprobs[0, given - 1 :][range(len(written)), written].mean().item()
             phrases = [each["tokens"].tolist() for each in segments]
-            self._keep(row, phrases, written, avg_logprob=avg_logprob, no_speech_prob=no_speech_prob)
-        return rows
+            windows.append(_Heard(languages[index], phrases, written, no_speech_prob, avg_logprob))
+        return windows
 
     def _arguments(self, row: _Progress, languages: list[str]) -> dict[str, Any]:
         settings = row.settings
@@ -181,25 +204,20 @@ class Whisper:
             arguments["prompt_ids"] = torch.tensor(settings.prompt, device=self._model.device)
         return arguments
 
-    def _logprobs(self, encoded: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
-        output = self._model(encoder_outputs=(encoded,), decoder_input_ids=tokens, use_cache=False)
-        return torch.log_softmax(output.logits, -1, torch.float32)
-
     def _likeliest_language(self, logprobs: torch.Tensor) -> str:
         return max(self._languages, key=lambda code: logprobs[self._languages[code]].item())
 
-    def _written(self, sequence: torch.Tensor, given: int, encoded: torch.Tensor) -> tuple[list[int], float]:
-        """The tokens after the `given` ones, up to any end token, and their mean log-probability."""
-        tokens, end = sequence[given:].tolist(), self._tokenizer.eos_token_id
-        count = tokens.index(end) + 1 if end in tokens else len(tokens)
-        # One more pass is cheaper than having `generate` keep every score of every beam.
-        logprobs = self._logprobs(encoded[None], sequence[None, : given + count - 1])[0, given - 1 :]
-        return tokens[:count], logprobs[range(count), tokens[:count]].mean().item()
+    def _until_the_end(self, tokens: list[int]) -> list[int]:
+        end = self._tokenizer.eos_token_id
+        return tokens[: tokens.index(end) + 1] if end in tokens else tokens
 
-    def _keep(self, row: _Progress, phrases: list[list[int]], written: list[int], **measures: float) -> None:
+    def _keep(self, row: _Progress, heard: _Heard) -> None:
         """Add a window's phrases to its recording, and move on."""
+        row.language, phrases, written = heard.language, heard.phrases, heard.written
         whole = self._tokenizer.decode(written, skip_special_tokens=True).strip().encode()
-        shared: Any = measures | {
+        shared: Any = {
+            "avg_logprob": heard.avg_logprob,
+            "no_speech_prob": heard.no_speech_prob,
             "seek": round(row.start * self.rate / self._extractor.hop_length),
             "temperature": row.settings.temperature,
             "compression_ratio": len(whole) / len(zlib.compress(whole)),
@@ -221,3 +239,8 @@ class Whisper:
     def _times(self, tokens: list[int]) -> list[float]:
         """The timestamps among these tokens, in seconds from the start of their window."""
         return [(token - self._no_timestamps - 1) * _TICK for token in tokens if token > self._no_timestamps]
+
+
+def _logprobs(model: Any, encoded: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
+    output = model(encoder_outputs=(encoded,), decoder_input_ids=tokens, use_cache=False)
+    return torch.log_softmax(output.logits, -1, torch.float32)

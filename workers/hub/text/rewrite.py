@@ -1,5 +1,6 @@
 """Summaries and translations, by models with an encoder and a decoder. transformers has no pipeline."""
 
+import operator
 import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -14,6 +15,7 @@ from workers.hub import FinishReason
 from workers.hub.forms import Decoding, SummaryForm, TranslationForm, like, listed
 from workers.hub.generating import end_tokens, finish_of, may_share_a_batch, padded, report_finish
 from workers.hub.loader import Loader
+from workers.hub.seq2seq.fast import FastSeq2Seq
 from workers.hub.task import HubHandler, add_up, in_groups, refusal
 from workers.hub.text.encoders import Tokens, fit_texts
 
@@ -51,6 +53,7 @@ class _Rewriter(HubHandler):
         )
         positions = getattr(self._model.config, "max_position_embeddings", None)
         self._most_new_tokens = min(loader.options.max_new_tokens, positions - 1 if positions else 2**31)
+        self._fast = FastSeq2Seq(loader.optimizer, self._model)
         return Facts(max_input_tokens=self._tokenizer.model_max_length)
 
     def _tokenize(self, form: SummaryForm, request: Request, preset: dict[str, Any]) -> _Rewrite:
@@ -99,7 +102,8 @@ class _Rewriter(HubHandler):
         for start in range(0, len(texts), self._together):
             indices = by_length[start : start + self._together]
             batch = padded(self._model, self._tokenizer, [texts[index] for index in indices])
-            found.update(zip(indices, self._model.generate(**batch, **settings).tolist(), strict=True))
+            rows = self._fast.run(operator.methodcaller("generate", **batch, **settings))
+            found.update(zip(indices, rows.tolist(), strict=True))
             progress()
         in_order = (found[index] for index in range(len(texts)))
         return [[next(in_order) for _ in each.tokens.texts] for each in group]

@@ -51,6 +51,7 @@ _WRAPPERS = (tuple, slice, types.MethodType, property, staticmethod, classmethod
 _COMPOUND = (types.CodeType, frozenset)  # Constants of a function whose repr differs between processes.
 _GONE = object()
 _LOCATIONS = ("name_or_path", "_name_or_path")  # Where a library's model was loaded from.
+_SALTED = "GenerationConfig._original_object_hash"  # A string's hash, which differs between processes.
 
 
 class ModelState:
@@ -109,7 +110,7 @@ class ModelState:
         for place, (value, name) in enumerate(self._visited):
             if isinstance(value, _CONSTANTS):
                 is_location = not self.own_modules and name.endswith(_LOCATIONS)
-                digest.update(repr((name, is_location or value)).encode())
+                digest.update(repr((name, is_location or name == _SALTED or value)).encode())
             elif (first := places.setdefault(id(value), place)) < place:
                 digest.update(repr((name, first)).encode())
             else:
