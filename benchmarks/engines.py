@@ -12,7 +12,7 @@ from functools import partial
 from typing import NamedTuple
 
 from benchmarks import bare, inputs, load, openvino_direct
-from benchmarks.servers import CACHE, FAST, RELIGHT, Running, serving
+from benchmarks.servers import CACHE, RELIGHT, Running, serving
 from ts._optimize.optimizer import COLLECTING, ON_TRIAL, PREPARING
 
 WARM_UP_S = 3
@@ -50,7 +50,8 @@ def workloads() -> dict[str, Workload]:
 def sped_up(repository: str, level: str, traffic: load.Traffic) -> Iterator[Running]:
     """A server whose model has got its engine on this traffic."""
     wanted = "OpenVINO in int8" if level == "fast" else "OpenVINO"
-    with serving(FAST if level == "fast" else RELIGHT, {"model": {"url": f"hf:{repository}"}}) as server:
+    table = {"url": f"hf:{repository}", "optimize": level}
+    with serving(RELIGHT, {"model": table}, state=CACHE / "engines") as server:
         server.first_answer("model", traffic)
         ready, sent = time.monotonic(), 0
         while wanted not in (record := server.optimizations("model"))["inUse"]:

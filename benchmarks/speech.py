@@ -1,6 +1,6 @@
 """Measure Whisper, served, beside faster-whisper called directly: python -m benchmarks.speech
 
-Both do the same work: they decode the file, detect its language, and write its text once, with no timestamps.
+Both do the same work: they decode the file and write its English text once, with no timestamps.
 The converted models are kept in .benchmarks, so only the first run waits for them.
 """
 
@@ -8,16 +8,13 @@ import argparse
 import contextlib
 import functools
 import io
-import json
 import site
 import statistics
 import time
-import urllib.request
 import wave
 from collections.abc import Callable, Iterator
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -56,7 +53,7 @@ def direct(model: str, precision: str, recording: bytes) -> Transcribe:
 
     def transcribe(beams: int) -> str:
         phrases, _ = peer.transcribe(
-            io.BytesIO(recording), beam_size=beams, temperature=0, without_timestamps=True
+            io.BytesIO(recording), language="en", beam_size=beams, temperature=0, without_timestamps=True
         )
         return "".join(each.text for each in phrases).strip()
 
@@ -71,23 +68,16 @@ def served(model: str, level: str, recording: bytes) -> Iterator[tuple[servers.R
     with servers.serving(servers.RELIGHT, {"speech": table}, state=state) as server:
 
         def transcribe(beams: int) -> str:
-            return load.ask(server.port, f"{server.path('speech')}?num_beams={beams}", traffic)["text"]
+            path = f"{server.path('speech')}?language=en&num_beams={beams}"
+            return load.ask(server.port, path, traffic)["text"]
 
         server.first_answer("speech?num_beams=1", traffic)
-        while level != "off" and ENGINE not in (record := _optimizations(server, state))["inUse"]:
+        while level != "off" and ENGINE not in (record := server.optimizations("speech"))["inUse"]:
             if "being prepared" not in (reason := record["notInUse"][ENGINE]):
                 raise SystemExit(f"{level} runs without {ENGINE}: {reason}")
             time.sleep(2)  # The converter needs the cores, but only a request makes the worker look for it.
             transcribe(1)
         yield server, transcribe
-
-
-def _optimizations(server: servers.Running, state: Path) -> Any:
-    """Only the holder of the management key is told why a path is not in use."""
-    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    opener.addheaders = [("Authorization", f"Bearer {(state / 'management.key').read_text().strip()}")]
-    with opener.open(f"http://127.0.0.1:{server.port}/models/speech") as response:
-        return json.load(response)[0]["handler"]["optimizations"]
 
 
 def compare(runs: dict[str, Callable[[], str]], turns: int, seconds: float) -> None:
@@ -130,7 +120,7 @@ def main() -> None:
             )
         for level, server in running.items():
             resident = sum(each.memory_info().rss for each in server.processes())
-            print(f"{level}: {resident / 2**20:.0f} MB resident, {_optimizations(server, STATES / level)}")
+            print(f"{level}: {resident / 2**20:.0f} MB resident, {server.optimizations('speech')}")
 
 
 if __name__ == "__main__":

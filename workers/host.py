@@ -124,7 +124,8 @@ def release_memory(addresses: Sequence[int]) -> None:
     """
     trim_heap()
     smaps = Path("/proc/self/smaps").read_bytes() if LINUX else b""
-    found = [(range(int(a, 16), int(b, 16)), *rest) for a, b, *rest in _MAPPED_WEIGHTS.findall(smaps)]
+    entries = _MAPPED_WEIGHTS.findall(smaps)
+    found = [(range(int(start, 16), int(end, 16)), file, fields) for start, end, file, fields in entries]
     files = {file for span, file, _ in found if any(map(span.__contains__, addresses))}
     for span, file, fields in found:  # One file may be mapped in many pieces.
         if file in files and len(_NOTHING_WRITTEN.findall(fields)) == 2:

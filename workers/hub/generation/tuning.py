@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from ts._optimize.checks import MIN_SPEED_UP
 from ts._optimize.optimizer import Optimizer, Unsafe
 from workers.hub.generating import float_noise
 from workers.hub.generation.batches import Batches
@@ -18,7 +19,6 @@ from workers.hub.generation.sampling import GREEDY, Prompt
 from workers.hub.generation.weights import HalfLinear, Packing, mostly_int8, packed
 
 FUSED, HALF, INT8 = "fused layers", "16-bit weights", "int8"
-MIN_GAIN = 1.1
 MAX_DIVERGENCE = 0.05  # In nats a token.
 
 _TRIAL_TEXTS = (
@@ -50,9 +50,9 @@ def tune(engine: Engine | Batches, tokenizer: Any, optimizer: Optimizer, *, shar
     if shares_weights:
         optimizer.leave_out(HALF, "each of the model's workers would need a copy of its own")
     else:
-        adopt(HALF, partial(pack, HalfLinear), same, min_gain=MIN_GAIN)
+        adopt(HALF, partial(pack, HalfLinear), same, min_gain=MIN_SPEED_UP)
     if optimizer.level == "fast":
-        adopt(INT8, partial(pack, mostly_int8), _check_close, min_gain=MIN_GAIN)
+        adopt(INT8, partial(pack, mostly_int8), _check_close, min_gain=MIN_SPEED_UP)
 
 
 def _adopt(

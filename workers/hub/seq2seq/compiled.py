@@ -13,7 +13,8 @@ from transformers import (
 )
 from transformers.modeling_outputs import BaseModelOutput, Seq2SeqLMOutput
 
-from workers.hub.seq2seq.runtime import Arrays, Runtime
+from ts._optimize.engines.runtime import Arrays
+from workers.hub.seq2seq.runtime import Runtime
 
 _HIDDEN = np.finfo(np.float32).min / 2  # Added to the attention's score for a token that it must not see.
 _POSITIONS_AT_ONCE = 1024  # The engine keeps its largest buffers, and a larger batch is no quicker.

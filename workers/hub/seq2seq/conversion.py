@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from transformers.modeling_outputs import BaseModelOutput
 
-from ts._optimize.model import MIN_SPEED_UP
+from ts._optimize.checks import MIN_SPEED_UP
 from ts._optimize.optimizer import Unsafe
 from workers.hub.generating import float_noise
 from workers.hub.seq2seq.compiled import CompiledModel

@@ -9,6 +9,7 @@ import torch
 
 from ts._optimize import Optimizer
 from ts._optimize.engines.cache import Entry
+from ts._optimize.engines.compiled import OPENVINO
 from ts._optimize.engines.conversion import Conversion
 from ts._optimize.engines.spare import SpareWeights
 from workers.hub.seq2seq.compiled import CompiledModel
@@ -17,7 +18,7 @@ from workers.hub.seq2seq.runtime import Runtime, read_graph
 
 T = TypeVar("T")
 
-ENGINE, INT8 = "OpenVINO", "int8 weights"
+INT8 = "int8 weights"
 # Their layers attend in the plain way, and compute the same at every length.
 _FAMILIES = {"bart", "marian", "mbart", "mt5", "pegasus", "t5", "whisper"}
 
@@ -55,18 +56,18 @@ class FastSeq2Seq:
         self._optimizer, self._model = optimizer, model
         self._conversion: Conversion[_Engine] | None = None
         self._engine: _Engine | None = None
-        if not optimizer.can_convert(ENGINE, "openvino"):
+        if not optimizer.can_convert(OPENVINO, "openvino"):
             return
         if model.config.model_type not in _FAMILIES or not type(model).__module__.startswith("transformers."):
-            optimizer.leave_out(ENGINE, f"it is not known to suit a {type(model).__name__}")
+            optimizer.leave_out(OPENVINO, f"it is not known to suit a {type(model).__name__}")
         elif model.dtype != torch.float32 or getattr(model, "is_quantized", False):
-            optimizer.leave_out(ENGINE, "the model's weights are not float32")
+            optimizer.leave_out(OPENVINO, "the model's weights are not float32")
         else:
             self._int8 = optimizer.level == "fast" and optimizer.can_convert(INT8, "nncf")
             sources = [file.read_bytes() for file in sorted(Path(__file__).parent.glob("*.py"))]
             self._conversion = Conversion(
                 optimizer,
-                ENGINE,
+                OPENVINO,
                 (model, self._int8, sources),
                 libraries=["openvino", "transformers", *["nncf"] * self._int8],
                 convert=functools.partial(convert, model, self._int8),
@@ -89,15 +90,15 @@ class FastSeq2Seq:
         result = work(self._model)  # If this raises too, the input is to blame.
         self._optimizer.engine_bytes -= self._engine.size
         self._engine = None
-        for path in [ENGINE, *[INT8] * self._int8]:
+        for path in [OPENVINO, *[INT8] * self._int8]:
             self._optimizer.drop(path, cause)
         return result
 
     def _adopt(self, engine: _Engine) -> None:
         self._engine = engine
         self._optimizer.engine_bytes += engine.size
-        self._optimizer.gains[ENGINE] = engine.facts["gain"]
-        self._optimizer.use(ENGINE)
+        self._optimizer.gains[OPENVINO] = engine.facts["gain"]
+        self._optimizer.use(OPENVINO)
         if reason := engine.facts["without_int8"]:
             self._optimizer.drop(INT8, reason)
         elif self._int8:

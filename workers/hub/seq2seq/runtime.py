@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-PARTS = ENCODER, DECODER = "encoder", "decoder"
+from ts._optimize.engines.runtime import Arrays, compile_graph
 
-Arrays = list[np.ndarray]
+PARTS = ENCODER, DECODER = "encoder", "decoder"
 
 
 class Runtime:
@@ -19,15 +19,8 @@ class Runtime:
 
         self.threads = threads
         self._graphs = graphs  # OpenVINO goes on reading the weights, but does not keep them alive.
-        core = openvino.Core()
-        settings = {
-            "INFERENCE_PRECISION_HINT": "f32",  # Some CPUs would get bfloat16 or float16 otherwise.
-            "INFERENCE_NUM_THREADS": threads,
-            "ENABLE_CPU_PINNING": False,  # Every worker would choose the same cores.
-            "ENABLE_HYPER_THREADING": True,  # A worker's share counts those too.
-        }
         encoder, decoder = (
-            core.compile_model(core.read_model(graph, openvino.Tensor(weights, True)), "CPU", settings)
+            compile_graph(openvino.Core().read_model(graph, openvino.Tensor(weights, True)), threads)
             for graph, weights in graphs
         )
         self._encoder = encoder.create_infer_request()

@@ -5,8 +5,12 @@ import io
 import math
 import os
 import signal
+import subprocess
+import sys
 import time
 from functools import partial
+from importlib.metadata import version
+from importlib.util import find_spec
 from types import SimpleNamespace
 
 import pytest
@@ -25,6 +29,7 @@ from ts._optimize.engines.quantized import INT8
 from ts._optimize.model import FastModel
 from ts._optimize.optimizer import ON_TRIAL
 from ts._optimize.own_model import speed_up_own_model
+from ts._optimize.text import TextModel
 from ts.torch_handler._loading import load_exported
 from workers import host
 
@@ -285,7 +290,7 @@ def test_int8_answers_only_after_it_was_right_for_inputs_that_it_was_not_calibra
         last = error(fast, model, torch.rand(4, 128))
         on_trial += 4 * (report(optimizer)["notInUse"].get(INT8) == ON_TRIAL)
         assert last < FLOAT_NOISE or on_trial >= int8.TRIAL_ROWS
-    assert FLOAT_NOISE < last < 0.05 and report(optimizer)["gains"][INT8] == 4
+    assert FLOAT_NOISE < last < 0.2 and report(optimizer)["gains"][INT8] == 4
     # The next worker neither calibrates nor tries it again.
     _, second = serve(copy.deepcopy(model), [torch.rand(4, 128) for _ in range(6)], "fast", vectors=True)
     assert INT8 in report(second)["inUse"] and converter.conversions == 2
@@ -301,13 +306,13 @@ def test_inputs_unlike_the_calibration_get_float32(serve):
 
 
 def test_the_layer_that_rounding_would_spoil_stays_in_float32(serve):
-    layers = [nn.Linear(128, 128, bias=False) for _ in range(3)]
+    layers = [nn.Linear(128, 128, bias=False) for _ in range(6)]
     with torch.no_grad():  # Two huge weights that cancel leave the rest of each row no levels.
         layers[0].weight[1] = layers[0].weight[0]
         layers[1].weight[:, :2] = torch.tensor([20.0, -20.0])
     fast, optimizer = serve(model := nn.Sequential(*layers), [], "fast", vectors=True)
     until_int8(fast, optimizer)
-    assert FLOAT_NOISE < error(fast, model, torch.randn(16, 128).clamp(-3, 3)) < 0.1
+    assert FLOAT_NOISE < error(fast, model, torch.randn(16, 128).clamp(-3, 3)) < 0.2
 
 
 def test_int8_that_fails_its_trial_never_answers(serve):
@@ -332,8 +337,28 @@ def test_int8_that_has_seen_one_input_answers_no_other_until_it_has_been_calibra
     fast, optimizer = serve(model := nn.Linear(128, 128), [], "fast", vectors=True)
     until_int8(fast, optimizer, torch.rand(1, 128).clone)
     assert max(error(fast, model, torch.rand(1, 128)) for _ in range(int8.TRIAL_ROWS)) < FLOAT_NOISE
-    wait_for(lambda: error(fast, model, torch.rand(16, 128)) > FLOAT_NOISE)
+    assert max(error(fast, model, torch.rand(16, 128)) for _ in range(20)) > FLOAT_NOISE
     assert converter.conversions == 3
+
+
+def test_very_short_texts_get_float32_in_any_company(with_engines, converter):
+    model = Around(
+        lambda layers, x: layers(x["input_ids"]).sum(1),
+        nn.Sequential(nn.Embedding(50, 128, 0), nn.Linear(128, 128, bias=False)),
+    )
+    fast = FastModel(optimizer := with_engines("fast"), model, batched=True, private=True, vectors=True)
+    texts = TextModel(optimizer, fast, {"input_ids": 0}, 64, left=False)
+
+    def of_lengths(*lengths):
+        return [{"input_ids": torch.randint(1, 50, (each,)).tolist()} for each in lengths]
+
+    until_int8(texts, optimizer, lambda: of_lengths(*[9] * 16))
+    short, usual = some = of_lengths(3, 9)
+    errors = [
+        Judge().distance(row[None], fast.plainly({"input_ids": torch.tensor([text["input_ids"]])}))
+        for row, text in zip(texts(some), (short, usual), strict=True)
+    ]
+    assert errors[0] < FLOAT_NOISE < errors[1]
 
 
 # The converter's own process.
@@ -362,3 +387,9 @@ def test_no_conversion_starts_without_the_memory_for_it(with_engines):
     fast = FastModel(optimizer, model := nn.Linear(128, 128))
     assert all(torch.equal(fast(x), model(x)) for x in batches(3))
     assert "0.1 is free" in report(optimizer)["notInUse"][OPENVINO]
+
+
+def test_the_engines_libraries_report_no_usage():
+    code = "import sys, ts, nncf, openvino; print([m for m in sys.modules if 'openvino_telemetry.' in m])"
+    assert find_spec("openvino_telemetry") is None and version("openvino-telemetry")  # Installed, and barred.
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"

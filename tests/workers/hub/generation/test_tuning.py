@@ -29,7 +29,7 @@ SHAPES = (5, 30), (300, 12), (1, 1), (32, 12), (64, 9), (7, 40)
 
 @pytest.fixture(autouse=True)
 def any_size_and_speed(transformers, monkeypatch):
-    monkeypatch.setattr(ours("tuning"), "MIN_GAIN", 0)
+    monkeypatch.setattr(ours("tuning"), "MIN_SPEED_UP", 0)
     monkeypatch.setattr(ours("weights"), "MIN_WEIGHTS", 0)
     monkeypatch.setattr(ours("weights"), "MIN_INT8_WEIGHTS", 2048)
 
@@ -112,7 +112,7 @@ def test_fast_uses_int8_and_mostly_chooses_the_models_own_token(tuned, kind):
 
 
 @pytest.mark.parametrize(
-    ("limit", "value", "why"), [("MAX_DIVERGENCE", 1e-9, "nats"), ("MIN_GAIN", 1e9, "times the speed")]
+    ("limit", "value", "why"), [("MAX_DIVERGENCE", 1e-9, "nats"), ("MIN_SPEED_UP", 1e9, "times the speed")]
 )
 def test_int8_that_is_too_far_off_or_no_quicker_is_not_used(tuned, monkeypatch, limit, value, why):
     monkeypatch.setattr(ours("tuning"), limit, value)

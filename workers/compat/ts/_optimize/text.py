@@ -14,6 +14,7 @@ import torch
 
 from ts._optimize import shapes
 from ts._optimize.checks import Judge
+from ts._optimize.engines.int8 import MIN_TOKENS
 from ts._optimize.model import FastModel
 from ts._optimize.optimizer import Optimizer
 
@@ -54,6 +55,8 @@ class TextModel:
         self._widest = min(max_tokens, MAX_PADDED_WIDTH)  # To which a text may be padded.
         self._left = left
         on_cpu = optimizer.device == "cpu"
+        # The engine's int8 leaves very short texts to float32, so those get passes of their own.
+        self._least_for_int8 = MIN_TOKENS if on_cpu and optimizer.level == "fast" else 0
         self._budget = CPU_PASS_TOKENS if on_cpu else GPU_PASS_TOKENS
         self._overhead = CPU_OVERHEAD if on_cpu else GPU_OVERHEAD
         optimizer.use("batches by token budget")
@@ -88,7 +91,8 @@ class TextModel:
         """The positions of the texts in each pass. One that is too long to pad goes only with its equals."""
         kinds: dict[int, list[int]] = defaultdict(list)
         for index, length in enumerate(lengths):
-            kinds[max(length, self._widest)].append(index)
+            is_short = length < self._least_for_int8 and length <= self._widest
+            kinds[-1 if is_short else max(length, self._widest)].append(index)
         plan = partial(shapes.passes, width_of=self._width, budget=self._budget, overhead=self._overhead)
         return [
             [kind[i] for i in group] for kind in kinds.values() for group in plan([lengths[i] for i in kind])

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch.utils import _pytree as pytree
 
@@ -14,9 +13,9 @@ from ts._optimize.checks import FLOAT_NOISE, MIN_SPEED_UP, Inputs, Judge, copied
 from ts._optimize.engines.build import build
 from ts._optimize.engines.cache import Entry
 from ts._optimize.engines.conversion import Conversion
-from ts._optimize.engines.int8 import Arrays, Calibration
+from ts._optimize.engines.int8 import Calibration
 from ts._optimize.engines.quantized import INT8, Quantized
-from ts._optimize.engines.runtime import Engine, as_arrays, as_tensors, fits
+from ts._optimize.engines.runtime import Arrays, Engine, as_arrays, as_tensors, fits
 from ts._optimize.engines.spare import SpareWeights
 from ts._optimize.optimizer import Optimizer, Unsafe
 from ts._optimize.schedule import Schedule
@@ -72,10 +71,8 @@ class Compiled:
         self._loaded: _Loaded | None = None
         self._quantized: Quantized | None = None
         self.has_moved_weights = False  # To a file. The caller resets it.
-        self._calibration = None
-        if optimizer.level == "fast" and optimizer.can_convert(INT8, "nncf"):
-            self._calibration = Calibration()
-            self._calibration.add(as_arrays(tensors_in(samples[0])))
+        may_quantize = optimizer.level == "fast" and optimizer.can_convert(INT8, "nncf")
+        self._calibration = Calibration() if may_quantize else None
         spare = partial(SpareWeights, optimizer, model) if traits.private else lambda: None
         most_bytes = math.inf
         if optimizer.level == "exact":
@@ -113,9 +110,7 @@ class Compiled:
         if self._loaded is not None and not fits(self._loaded.entry.facts["guard"], tensors):
             return None
         arrays = as_arrays(tensors)
-        if (calibration := self._quantized.calibration if self._quantized else self._calibration) and all(
-            each.size and np.isfinite(each).all() for each in arrays
-        ):
+        if calibration := self._quantized.calibration if self._quantized else self._calibration:
             calibration.add(arrays)
         if self._loaded is None:
             return None

@@ -6,6 +6,7 @@ of its inputs, and its last output says whether every index was in range.
 
 import contextlib
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -46,12 +47,13 @@ class Flat(torch.nn.Module):
         super().__init__()
         # Export wants a part's weights to be parameters, which TorchScript's are not. They become constants.
         (vars(self) if isinstance(model, torch.jit.ScriptModule) else self._modules)["model"] = model
-        self._call = lambda inputs: step(model, *inputs[0], **inputs[1])
+        self._call = partial(step, model)
         self._sample = [sample]  # In a list, since a module's own tensors are taken for weights.
 
     def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
         given = iter(tensors)
-        leaves = pytree.tree_leaves(self._call(map_tensors(lambda _: next(given), self._sample[0])))
+        args, kwargs = map_tensors(lambda _: next(given), self._sample[0])
+        leaves = pytree.tree_leaves(self._call(*args, **kwargs))
         if not all(each is None or isinstance(each, torch.Tensor) for each in leaves):
             raise Unsafe("it returns values other than tensors")
         return *(each for each in leaves if each is not None), torch.ones((), dtype=torch.bool)

@@ -1,4 +1,4 @@
-"""The inputs that int8 is calibrated on, and its trial on other inputs. Nothing here needs the engine."""
+"""The inputs that int8 is calibrated on, and its trial on other inputs."""
 
 import hashlib
 import math
@@ -7,12 +7,13 @@ from typing import Any
 
 import numpy as np
 
-Arrays = list[np.ndarray]
+from ts._optimize.engines.runtime import Arrays
 
 CALIBRATION_ROWS = 32  # Different ones. More are kept if they come while the converter is busy.
 MAX_CALIBRATION_ROWS, MAX_CALIBRATION_BYTES = 256, 32 * 2**20
 REPEATED_CALLS = 16  # After this many with no new row, as in a benchmark, the few that there are must do.
 TRIAL_ROWS = 100
+MIN_TOKENS = 8  # A text of one word can be off by three times as much as a sentence.
 RANGE_MARGIN = 0.1  # How far an input may go beyond the calibration's range, as a share of that range.
 LEAST_SPREAD = 0.25  # A row whose values spread less than this share of any sample's would round badly.
 
@@ -33,7 +34,7 @@ class Calibration:
         self._bytes = self._repeats = 0
 
     def add(self, arrays: Arrays) -> None:
-        if self._is_full:
+        if self._is_full or _is_short(arrays) or not all(np.isfinite(each).all() for each in arrays):
             return
         if self._ids.issuperset(ids := row_ids(arrays)):
             self._repeats += 1
@@ -68,6 +69,8 @@ class Calibration:
 
 def is_in_range(arrays: Arrays, ranges: list[list[float]]) -> bool:
     """int8 clips what is larger than it was calibrated for, and rounds away what is much smaller."""
+    if _is_short(arrays):
+        return False
     for array, limits in zip(arrays, ranges, strict=True):
         if limits:
             least, greatest, spread = limits
@@ -77,6 +80,12 @@ def is_in_range(arrays: Arrays, ranges: list[list[float]]) -> bool:
             if _spreads(array).min() < LEAST_SPREAD * spread:
                 return False
     return True
+
+
+def _is_short(arrays: Arrays) -> bool:
+    """Whether they are empty, or a few tokens."""
+    tokens = (each for each in arrays if each.ndim == 2 and each.dtype.kind == "i")
+    return not all(each.size for each in arrays) or any(each.shape[1] < MIN_TOKENS for each in tokens)
 
 
 def _spreads(array: np.ndarray) -> np.ndarray:

@@ -15,8 +15,8 @@ from ts._optimize.checks import MIN_SPEED_UP, Judge, int8_tolerance
 from ts._optimize.engines.build import quantize
 from ts._optimize.engines.cache import NOTES, Entry
 from ts._optimize.engines.conversion import Conversion
-from ts._optimize.engines.int8 import Arrays, Calibration, Trial, is_in_range, leads, row_ids
-from ts._optimize.engines.runtime import Engine, as_tensors
+from ts._optimize.engines.int8 import Calibration, Trial, is_in_range, leads, row_ids
+from ts._optimize.engines.runtime import Arrays, Engine, as_tensors
 from ts._optimize.optimizer import COLLECTING, ON_TRIAL, Optimizer, Unsafe
 from ts._optimize.schedule import Schedule
 

@@ -14,23 +14,32 @@ GRAPH, WEIGHTS = "graph.xml", "graph.weights"
 LARGEST_INPUT = 2**30  # OpenVINO's whole numbers have 32 bits.
 MAX_REMEMBERED_SHAPES = 4096
 
-_SETTINGS = {
-    "INFERENCE_PRECISION_HINT": "f32",  # It would take bfloat16 or float16 wherever the CPU has them.
-    "PERFORMANCE_HINT": "LATENCY",
-    "ENABLE_CPU_PINNING": False,  # Every worker would pin its threads to the same cores.
-    "ENABLE_HYPER_THREADING": True,  # A worker's share is counted in those.
-    "CPU_RUNTIME_CACHE_CAPACITY": 1000,  # Kernels, which are made for each new shape.
-}
+Arrays = list[np.ndarray]
+
+
+def compile_graph(graph: Any, threads: int) -> Any:
+    import openvino
+
+    settings = {
+        "INFERENCE_NUM_THREADS": threads,
+        "INFERENCE_PRECISION_HINT": "f32",  # It would take bfloat16 or float16 wherever the CPU has them.
+        "ENABLE_CPU_PINNING": False,  # Every worker would pin its threads to the same cores.
+        "ENABLE_HYPER_THREADING": True,  # A worker's share is counted in those.
+    }
+    return openvino.Core().compile_model(graph, "CPU", settings)
+
+
+def read_graph(folder: Path) -> Any:
+    import openvino
+
+    return openvino.Core().read_model(folder / GRAPH, folder / WEIGHTS)
 
 
 class Engine:
     """One caller at a time. It keeps to the number of threads that torch has in the caller's thread."""
 
     def __init__(self, folder: Path, threads: int) -> None:
-        import openvino
-
-        self._core = openvino.Core()
-        self._graph = self._core.read_model(folder / GRAPH, folder / WEIGHTS)
+        self._graph = read_graph(folder)
         self._threads = threads
         self._compiling = threading.Lock()
         self._compile()
@@ -56,8 +65,7 @@ class Engine:
         self._request.infer(list(arrays))
 
     def _compile(self) -> None:
-        settings = _SETTINGS | {"INFERENCE_NUM_THREADS": self._threads}
-        self.compiled = self._core.compile_model(self._graph, "CPU", settings)
+        self.compiled = compile_graph(self._graph, self._threads)
         self._request = self.compiled.create_infer_request()
 
     def _compile_again(self) -> None:
