@@ -306,11 +306,14 @@ def test_inputs_unlike_the_calibration_get_float32(serve):
 
 
 def test_the_layer_that_rounding_would_spoil_stays_in_float32(serve):
-    layers = [nn.Linear(128, 128, bias=False) for _ in range(6)]
+    layers = [nn.Linear(128, 128, bias=False) for _ in range(4)]
+    for layer in layers:
+        nn.init.normal_(layer.weight, std=0.05)
     with torch.no_grad():  # Two huge weights that cancel leave the rest of each row no levels.
         layers[0].weight[1] = layers[0].weight[0]
         layers[1].weight[:, :2] = torch.tensor([20.0, -20.0])
-    fast, optimizer = serve(model := nn.Sequential(*layers), [], "fast", vectors=True)
+    model = nn.Sequential(*(each for layer in layers for each in (layer, nn.Tanh())))
+    fast, optimizer = serve(model, [], "fast", vectors=True)
     until_int8(fast, optimizer)
     assert FLOAT_NOISE < error(fast, model, torch.randn(16, 128).clamp(-3, 3)) < 0.2
 

@@ -66,6 +66,8 @@ class TextModel:
         groups = self._passes(list(map(_length, texts)))
         with torch.inference_mode():
             outputs = [self._model(self._batch([texts[i] for i in group]), **constants) for group in groups]
+            if len(texts) == 1:
+                return torch.as_tensor(outputs[0]).float().cpu()
             order = torch.tensor(list(itertools.chain.from_iterable(groups))).argsort()
             return torch.cat(outputs).float().cpu()[order]
 

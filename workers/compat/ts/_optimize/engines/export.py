@@ -81,10 +81,9 @@ def _export(flat: Flat, example: list[torch.Tensor]) -> Exported:
         except torch.fx.experimental.symbolic_shapes.GuardOnDataDependentSymNode:
             raise Unsafe(BRANCHES) from None
     nodes = [node for node in program.graph.nodes if node.op == "call_function"]
+    is_known = not state.has_own_code and not isinstance(flat.model, torch.jit.ScriptModule)
     for node in nodes:
-        _check_node(
-            node, is_known=not state.has_own_code and not isinstance(flat.model, torch.jit.ScriptModule)
-        )
+        _check_node(node, is_known=is_known)
     names = program.graph_signature.user_inputs
     inputs = [node.meta["val"] for node in program.graph.find_nodes(op="placeholder") if node.name in names]
     shapes = inputs[0].fake_mode.shape_env
@@ -94,7 +93,8 @@ def _export(flat: Flat, example: list[torch.Tensor]) -> Exported:
         raise Unsafe(BRANCHES)
     _guard_squeezes(nodes)
     guard = shapes.produce_guards_expression(inputs, ignore_static=False) or "True"
-    _check_indices(program, nodes)
+    # A library's model makes its other indices itself, from shapes.
+    _check_indices(program, [each for each in nodes if not is_known or each.target is aten.embedding.default])
     return Exported(program, guard)
 
 

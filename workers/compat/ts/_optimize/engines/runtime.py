@@ -39,7 +39,9 @@ class Engine:
     """One caller at a time. It keeps to the number of threads that torch has in the caller's thread."""
 
     def __init__(self, folder: Path, threads: int) -> None:
-        self._graph = read_graph(folder)
+        from openvino import Tensor
+
+        self._tensor, self._graph = Tensor, read_graph(folder)
         self._threads = threads
         self._compiling = threading.Lock()
         self._compile()
@@ -57,7 +59,10 @@ class Engine:
             threading.Thread(target=self._compile_again, name="engine", daemon=True).start()
         if not all(each.min() > -LARGEST_INPUT and each.max() < LARGEST_INPUT for each in arrays):  # Or NaN.
             return None
-        *outputs, in_range = self._request.infer(list(arrays), share_inputs=True).values()
+        request = self._request  # Another thread may replace it.
+        # Given the arrays, `infer` would take as long to look at them as a small model does to run.
+        request.set_input_tensors({at: self._tensor(each, True) for at, each in enumerate(arrays)})
+        *outputs, in_range = request.infer().values()
         return outputs if in_range and all(np.isfinite(each).all() for each in outputs) else None
 
     def warm_up(self, arrays: Sequence[np.ndarray]) -> None:
