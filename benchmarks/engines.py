@@ -15,7 +15,7 @@ from benchmarks import bare, inputs, load, openvino_direct
 from benchmarks.servers import CACHE, RELIGHT, Running, serving
 from ts._optimize.optimizer import COLLECTING, ON_TRIAL, PREPARING
 
-WARM_UP_S = 3
+WARM_UP_CALLS = 256  # The engine is compared with torch on calls 1, 2, 4 and so on.
 
 
 class Figure(NamedTuple):
@@ -63,15 +63,30 @@ def sped_up(repository: str, level: str, traffic: load.Traffic) -> Iterator[Runn
         yield server
 
 
-def served(server: Running, figure: Figure, seconds: int) -> float:
+def served(port: int, path: str, figure: Figure, seconds: int) -> float:
     if figure.clients == 1:
-        return server.flood("model", figure.traffic, 1, seconds).per_s
+        return load.flood(port, [path], figure.traffic, 1, seconds).per_s
     # A CPU finishes too few batches in a few seconds to count them, so it gets a fixed set of requests.
     count = max(len(figure.traffic.bodies), 4 * figure.clients)
-    started, ask = time.monotonic(), partial(load.ask, server.port, server.path("model"), figure.traffic)
+    started, ask = time.monotonic(), partial(load.ask, port, path, figure.traffic)
     with ThreadPoolExecutor(figure.clients) as pool:
         list(pool.map(ask, (each % len(figure.traffic.bodies) for each in range(count))))
     return figure.items * count / (time.monotonic() - started)
+
+
+def _for_openai(figure: Figure) -> Figure:
+    bodies = [
+        json.dumps({"model": "", "input": json.loads(each)["inputs"]}) for each in figure.traffic.bodies
+    ]
+    return figure._replace(traffic=load.Traffic([each.encode() for each in bodies]))
+
+
+def compare(name: str, rates: dict[str, Callable[[int], float]], turns: int, seconds: int) -> None:
+    """The first turn is a warm-up."""
+    _, *measured = ({who: rate(seconds) for who, rate in rates.items()} for _ in range(turns + 1))
+    medians = ", ".join(f"{statistics.median(each[who] for each in measured):.1f} {who}" for who in rates)
+    share = statistics.median(each["served"] / each["directly"] for each in measured)
+    print(f"{name}: {medians}; a share of {share:.2f}", flush=True)
 
 
 def main() -> None:
@@ -80,24 +95,24 @@ def main() -> None:
     parser.add_argument("level", choices=["exact", "fast"])
     parser.add_argument("--turns", type=int, default=5)
     parser.add_argument("--seconds", type=int, default=2, help="of one measurement")
+    parser.add_argument("--beside", type=int, metavar="PORT", help="of another server with /v1/embeddings")
     options = parser.parse_args()
     CACHE.mkdir(exist_ok=True)
     os.environ |= {"TRANSFORMERS_VERBOSITY": "error", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
     workload = workloads()[options.workload]
     with sped_up(workload.repository, options.level, workload.figures[0].traffic) as server:
+        for _ in range(WARM_UP_CALLS):
+            server.first_answer("model", workload.figures[-1].traffic)
         for figure in workload.figures:
             arguments = workload.repository, options.level == "fast", figure.bare_size
             with bare.running(workload.bare, *arguments) as directly:
-                served(server, figure, WARM_UP_S)
-                turns = [
-                    (served(server, figure, options.seconds), directly(options.seconds))
-                    for _ in range(options.turns)
-                ]
-            ours, theirs = map(statistics.median, zip(*turns, strict=True))
-            share = statistics.median(one / other for one, other in turns)
-            print(
-                f"{figure.name}: {ours:.1f} served, {theirs:.1f} directly, a share of {share:.2f}", flush=True
-            )
+                rates = {
+                    "served": partial(served, server.port, server.path("model"), figure),
+                    "directly": directly,
+                }
+                if options.beside:
+                    rates["beside"] = partial(served, options.beside, "/v1/embeddings", _for_openai(figure))
+                compare(figure.name, rates, options.turns, options.seconds)
         print(f"Memory: {server.memory_mb():.0f} MB")
 
 

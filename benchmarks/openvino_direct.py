@@ -3,8 +3,10 @@
 Each does the tokenizing or decoding that a request needs. `benchmarks.bare` runs them.
 """
 
+import contextlib
 import io
 import itertools
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -16,8 +18,7 @@ from PIL import Image
 from benchmarks import inputs
 from benchmarks.bare import Work
 from benchmarks.servers import CACHE
-
-PASS_TOKENS = 384  # Texts are sorted by length into passes of about this size, so that little is padding.
+from ts._optimize import shapes, text
 
 
 def embeddings(name: str, int8: bool, size: int) -> Work:
@@ -25,11 +26,10 @@ def embeddings(name: str, int8: bool, size: int) -> Work:
     texts = [body.decode() for body in inputs.passages(256).bodies] if size > 1 else [inputs.QUERY]
 
     def passes(some: list[str]) -> list[list[np.ndarray]]:
-        groups: list[list[list[int]]] = [[]]
-        for ids in sorted(tokenizer(some)["input_ids"], key=len):
-            if groups[-1] and (len(groups[-1]) + 1) * len(ids) > PASS_TOKENS:
-                groups.append([])
-            groups[-1].append(ids)
+        """The texts are grouped by length as relight groups them, so that little is padding."""
+        rows = tokenizer(some)["input_ids"]
+        sizes = {"budget": text.CPU_PASS_TOKENS, "overhead": text.CPU_OVERHEAD}
+        groups = ([rows[at] for at in each] for each in shapes.passes(list(map(len, rows)), int, **sizes))
         padded = (np.array([ids + [0] * (len(group[-1]) - len(ids)) for ids in group]) for group in groups)
         return [[ids, (ids > 0).astype(np.int64)] for ids in padded]
 
@@ -77,9 +77,10 @@ def _engine(
         if int8:
             import nncf
 
-            graph = nncf.quantize(
-                graph, nncf.Dataset(samples), model_type=nncf.ModelType.TRANSFORMER if is_text else None
-            )
+            nncf.disable_logging()
+            kind = nncf.ModelType.TRANSFORMER if is_text else None
+            with contextlib.redirect_stdout(sys.stderr):  # The figures go to standard output.
+                graph = nncf.quantize(graph, nncf.Dataset(samples), model_type=kind)
         openvino.save_model(graph, file, compress_to_fp16=False)
     request = openvino.compile_model(file, "CPU", {"INFERENCE_PRECISION_HINT": "f32"}).create_infer_request()
     return lambda arrays: request.infer(arrays, share_inputs=True)[0]

@@ -114,6 +114,26 @@ def test_each_form_of_model_gets_the_engine_for_every_batch_size(serve, answers,
 
 
 @pytest.mark.parametrize(
+    ("make", "shape"),
+    [
+        (
+            lambda: Around(
+                lambda layer, x: layer(x).mean((2, 3)), nn.Sequential(nn.Conv2d(3, 4, 3), nn.MaxPool2d(2))
+            ),
+            (3, 8, 8),
+        ),
+        (lambda: nn.TransformerEncoderLayer(16, 2, 16, batch_first=True), (5, 16)),
+    ],
+)
+def test_a_lone_first_request_gives_an_engine_for_batches_too(converter, with_engines, answers, make, shape):
+    twin = copy.deepcopy(model := make().eval())
+    fast = FastModel(with_engines(), model)  # It stores a convolution's weights channels-last.
+    for rows in 1, 1, 1, 2, 5:
+        assert_exact(fast, twin, torch.randn(rows, *shape))
+    assert len(answers) == 3
+
+
+@pytest.mark.parametrize(
     "function",
     [
         lambda layer, x: layer(x) * (2 if x.shape[0] == 1 else 1),

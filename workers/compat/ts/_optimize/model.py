@@ -18,6 +18,7 @@ from ts._optimize.checks import (
     is_plain_data,
     map_tensors,
     noise,
+    tensors_in,
 )
 from ts._optimize.cuda import CudaRecorder
 from ts._optimize.engines.compiled import OPENVINO, Compiled, Traits, why_not
@@ -262,7 +263,8 @@ class FastModel:
             self._writes = WeightWrites(state.tensors)
         to_beat = self._optimizer.gains[self._copy.name] if self._copy else 1
         # An engine gains most on a lone, short input. It is timed on both.
-        samples = [sample, *([map_tensors(lambda each: each[:1], sample)] if self._batched else ())]
+        has_rows = self._batched and len(tensors_in(sample)[0]) > 1
+        samples = [sample, map_tensors(lambda each: each[:1], sample)] if has_rows else [sample]
         self._compiled = Compiled(
             self._optimizer, self._model, self._step, samples, expected, self._traits, to_beat
         )

@@ -43,6 +43,12 @@ def build(model: Any, step: Callable[..., Any], samples: list[Inputs], folder: P
     from ts._optimize.engines.export import Flat, export  # Only the converter needs torch's compiler.
 
     torch._C._set_graph_executor_optimize(False)  # TorchScript would specialise itself for the first shapes.
+    for (
+        weight
+    ) in model.parameters():  # With channels-last weights, torch would ask whether a batch has one row.
+        weight.data = (
+            weight.data.clone(memory_format=torch.contiguous_format) if weight.dim() == 4 else weight.data
+        )
     flat = Flat(model, step, samples[0])
     examples = [[each.contiguous() for each in tensors_in(sample)] for sample in samples]
     with torch.no_grad():

@@ -5,6 +5,7 @@ of its inputs, and its last output says whether every index was in range.
 """
 
 import contextlib
+import re
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
@@ -33,6 +34,7 @@ _UNCHECKED = (
     "gather",
 )
 _MAY_OVERFLOW = ("mul", "pow", "prod", "lshift", "mm")  # OpenVINO's whole numbers have 32 bits.
+_FIRST_SIZE, _AT_LEAST_TWO = re.compile(r"L\['t\d+'\]\.size\(\)\[0\]"), r"max(\g<0>, 2)"
 
 
 class Exported(NamedTuple):
@@ -91,8 +93,12 @@ def _export(flat: Flat, example: list[torch.Tensor]) -> Exported:
         map(shapes.is_unbacked_symint, shapes.var_to_range)
     ):
         raise Unsafe(BRANCHES)
-    _guard_squeezes(nodes)
+    squeezes = _guard_squeezes(nodes)
     guard = shapes.produce_guards_expression(inputs, ignore_static=False) or "True"
+    if (
+        is_known and not squeezes
+    ):  # torch's own kernels ask whether a batch has one row, only to choose a layout.
+        guard = f"({guard}) or ({_FIRST_SIZE.sub(_AT_LEAST_TWO, guard)})"
     # A library's model makes its other indices itself, from shapes.
     _check_indices(program, [each for each in nodes if not is_known or each.target is aten.embedding.default])
     return Exported(program, guard)
@@ -123,14 +129,16 @@ def _check_node(node: torch.fx.Node, *, is_known: bool) -> None:
         raise Unsafe("it multiplies whole numbers, which the engine would let overflow")
 
 
-def _guard_squeezes(nodes: list[torch.fx.Node]) -> None:
-    """Export takes it that `squeeze` keeps a dimension whose size varies. Asking makes that a guard."""
+def _guard_squeezes(nodes: list[torch.fx.Node]) -> bool:
+    """Export takes it that `squeeze` keeps a dimension whose size varies. Returns whether there is one."""
+    sizes: list[Any] = []
     for node in nodes:
         if getattr(node.target, "overloadpacket", None) in (aten.squeeze, aten.squeeze_):
             args: Any = node.args
-            shape = args[0].meta["val"].shape
-            for dimension in pytree.tree_leaves(args[1:]) or range(len(shape)):
-                bool(shape and shape[dimension] == 1)
+            shape = args[0].meta["val"].shape or (1,)
+            sizes += [shape[each] for each in pytree.tree_leaves(args[1:])] or shape
+    # Asking whether a size is one makes the answer a guard.
+    return bool([bool(each == 1) for each in sizes if isinstance(each, torch.SymInt)])
 
 
 def _check_indices(program: torch.export.ExportedProgram, nodes: list[torch.fx.Node]) -> None:
