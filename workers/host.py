@@ -86,6 +86,13 @@ def oom_kills() -> int | None:
     return int(words[words.index("oom_kill") + 1]) if "oom_kill" in words else None
 
 
+def mark_expendable(pid: int) -> None:
+    """If memory runs out, have the kernel kill this process before any other, where it can be told."""
+    if LINUX:
+        with contextlib.suppress(OSError):  # It has ended already.
+            Path(f"/proc/{pid}/oom_score_adj").write_text("1000")
+
+
 class ProcessMemory(NamedTuple):
     own: int  # The bytes that would be free if it ended, apart from `weights`.
     weights: int  # Mapped from files, so that other processes may have the same pages.

@@ -41,13 +41,6 @@ def warm_up(trial):
     assert trial.noted("run")[0].about[0] in (SAMPLE, SAMPLE[::-1])
 
 
-@feature(server={"engine_cache_size": "1GB"}, slow=True)
-def engine(trial):
-    """OpenVINO takes over, and `ask` accepts only the answers that torch gives."""
-    trial.ask_until(lambda: "OpenVINO" in trial.describe(LIVE)["handler"]["optimizations"]["inUse"])
-    trial.ask()
-
-
 @feature(version=CANARY)
 def splits(trial):
     """Both versions answer."""
@@ -145,6 +138,13 @@ def budgets(trial):
     with trial.other_model(size=BUDGET):
         assert trial.is_asleep()
         trial.ask()
+
+
+@feature(server={"engine_cache_size": "1GB"}, slow=True)
+def engine(trial):
+    """OpenVINO takes over, and `ask` accepts only the answers that torch gives."""
+    trial.ask_until(lambda: "OpenVINO" in trial.describe(LIVE)["handler"]["optimizations"]["inUse"])
+    trial.ask()
 
 
 @feature(server={"reload": True})

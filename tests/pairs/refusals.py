@@ -52,6 +52,7 @@ MEANINGLESS = [
     ),  # It has none of the user's code or files. `another_model` calls it.
     ([engine], [kind for kind in KINDS if kind is not hub_encoder]),  # The others have no one-pass model.
     ([engine], [each for each in PROTOCOLS if not set(each.tasks) & set(hub_encoder.tasks)]),
+    ([engine], [calls, warm_up, continuous_batching]),  # No hub encoder has these. See test_served_engine.py.
     ([sequences], [another_model]),  # A call has no way to name a sequence.
     ([workflow], HUB, [each for each in FEATURES if each.config]),  # The node has no model-config.yaml.
 ]

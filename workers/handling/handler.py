@@ -141,6 +141,7 @@ class Handler:
         self.optimizer = Optimizer.of(self.context)
         self.optimizer.mapped_files = host.mapped_files
         self.optimizer.release_memory = host.release_memory
+        self.optimizer.mark_expendable = host.mark_expendable
         self.optimizer.available_memory = host.available_memory
         self.optimizer.ended = self.ended
         if spec.engines_dir and spec.engine_cache_size:

@@ -39,9 +39,8 @@ def overriding(**options):
 
 def changed_fields(spec):
     plain = ModelSpec(name="m", model_dir=spec.model_dir, handler="handler.py")
-    plain = dataclasses.replace(
-        plain, manifest=spec.manifest, yaml_config=spec.yaml_config, weights_dir=spec.weights_dir
-    )
+    given = "manifest", "yaml_config", "weights_dir", "engines_dir", "engine_cache_size"
+    plain = dataclasses.replace(plain, **{name: getattr(spec, name) for name in given})
     return {key: value for key, value in vars(spec).items() if value != getattr(plain, key)}
 
 

@@ -102,7 +102,7 @@ class FakeRunner:
 
 class FakeGauge:
     def __init__(self, pids, device, *, in_server):
-        self.read = self.after_load = lambda: Size(own=pids[0].mb * MB)
+        self.read = self.after_load = lambda engine_bytes=0: Size(own=pids[0].mb * MB)
 
 
 class Rig:

@@ -17,7 +17,7 @@ class SharedConverter:
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
         self.process = subprocess.Popen([sys.executable, "-m", __name__], cwd=ROOT, **pipes)
 
-    def __call__(self, draft):
+    def __call__(self, draft, on_start):
         self.conversions += 1
         (draft / "entry").mkdir()
         print(draft, file=self.process.stdin, flush=True)

@@ -55,6 +55,7 @@ class Optimizer:
         self.engine_cache: Cache | None = None
         self.mapped_files: Callable[[], list[range]] = list
         self.release_memory: Callable[[list[int]], None] = lambda addresses: None
+        self.mark_expendable: Callable[[int], None] = lambda pid: None
         self.available_memory: Callable[[], int] = lambda: sys.maxsize
         self.after_load: Callable[[Callable[[], object]], object] = lambda start: start()
         self._paths: dict[str, str] = {}  # Why each is not in use, or nothing if it is.

@@ -63,14 +63,11 @@ class Cache:
         (files / _CHECKSUMS).write_text(json.dumps(_checksums(files)))
         if (room := self.max_bytes - _size(files)) < 0:
             raise OSError(f"it takes {_size(files):,} bytes, and engine_cache_size is {self.max_bytes:,}")
-        self.remove(key)
+        shutil.rmtree(self.folder / key, ignore_errors=True)
         for entry in sorted(self.folder.glob("[!.]*"), key=os.path.getmtime, reverse=True):
             if (room := room - _size(entry)) < 0:
-                self.remove(entry.name)
+                shutil.rmtree(entry, ignore_errors=True)
         return Entry(files.rename(self.folder / key), facts)
-
-    def remove(self, key: str) -> None:
-        shutil.rmtree(self.folder / key, ignore_errors=True)
 
     def _check_private(self) -> None:
         """Whoever can write an entry decides what a model answers."""

@@ -136,7 +136,7 @@ class _Job:
         parcel.write(draft)
         if self._key() != key:
             raise Unsafe("its weights changed while they were being copied")
-        return self._cache.add(key, *run_converter(draft))
+        return self._cache.add(key, *run_converter(draft, self._optimizer.mark_expendable))
 
 
 def _fulfil(result: Future[T], work: Callable[[], T]) -> None:

@@ -1,12 +1,12 @@
 """The process that converts a model. Whatever happens to it costs the worker only the speed-up."""
 
-import contextlib
 import json
 import os
 import signal
 import subprocess
 import sys
 import threading
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,7 @@ _FILES, _RESULT, _OUTPUT = "entry", "result.json", "output.txt"
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
 
 
-def run_converter(draft: Path) -> tuple[Path, dict[str, Any]]:
+def run_converter(draft: Path, on_start: Callable[[int], None]) -> tuple[Path, dict[str, Any]]:
     """Call the function in the draft's parcel. Returns the folder that it filled, and what it returned.
 
     If the function raised, that is `refused` and the reason. Raises Unsafe if it did not get to an end.
@@ -36,6 +36,7 @@ def run_converter(draft: Path) -> tuple[Path, dict[str, Any]]:
             command, stdin=subprocess.PIPE, stdout=output, stderr=output, cwd=draft, env=environment
         ) as process,
     ):
+        on_start(process.pid)
         status = process.wait()
     if status == -signal.SIGALRM:
         raise Unsafe(f"converting it took more than {TIMEOUT_S} s")
@@ -51,8 +52,6 @@ def main(timeout_s: int) -> None:
     signal.alarm(timeout_s)  # The kernel ends the process then, whatever it is doing.
     threading.Thread(target=_end_with_the_worker, daemon=True).start()
     os.nice(NICENESS)
-    with contextlib.suppress(OSError):  # If memory runs out, Linux kills this process before any other.
-        Path("/proc/self/oom_score_adj").write_text("1000")
     Path(_RESULT).write_text(json.dumps(convert(Path.cwd())))
     os._exit(0)
 

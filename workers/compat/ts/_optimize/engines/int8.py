@@ -20,7 +20,7 @@ LEAST_SPREAD = 0.25  # A row whose values spread less than this share of any sam
 
 def row_ids(arrays: Sequence[np.ndarray]) -> list[str]:
     """They only tell whether an input has been seen before."""
-    together = len({each.shape[:1] for each in arrays}) > 1 or not arrays[0].ndim
+    together = len({each.shape[:1] for each in arrays}) > 1 or max(each.ndim for each in arrays) < 2
     rows = [arrays] if together else zip(*arrays, strict=True)
     return [hashlib.sha256(b"".join(each.tobytes() for each in row)).hexdigest()[:16] for row in rows]
 

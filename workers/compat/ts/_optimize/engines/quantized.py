@@ -74,19 +74,28 @@ class Quantized:
             and not set(ids) <= set(loaded.entry.facts["calibratedOn"])
         ):
             return None  # It has seen too few inputs to be tried on others.
-        if (found := loaded.engine(arrays)) is None:
+        try:
+            found = loaded.engine(arrays)
+        except RuntimeError as error:
+            expected = exactly(arrays)  # If this raises too, the input is to blame.
+            self._give_up(loaded, error)
+            return expected
+        if found is None:
             return None
         if is_new or self._schedule.due():
             expected = exactly(arrays)
             try:
                 self._compare(loaded, ids, found, expected)
             except Unsafe as error:
-                self._optimizer.drop(INT8, error)
-                shutil.rmtree(loaded.entry.folder, ignore_errors=True)  # The next worker calibrates afresh.
-                self.close()
+                self._give_up(loaded, error)
             return expected
         self._optimizer.use(INT8)
         return self._without_near_ties(loaded.trial.near_tie, arrays, found, exactly)
+
+    def _give_up(self, loaded: _Loaded, cause: Exception) -> None:
+        self._optimizer.drop(INT8, cause)
+        shutil.rmtree(loaded.entry.folder, ignore_errors=True)  # The next worker calibrates afresh.
+        self.close()
 
     def _without_near_ties(
         self, near_tie: float, arrays: Arrays, found: Arrays, exactly: Callable[[Arrays], Arrays]
