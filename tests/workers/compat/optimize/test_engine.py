@@ -205,6 +205,17 @@ def test_odd_inputs_get_the_models_own_answer(serve):
     assert report(optimizer)["inUse"] == [OPENVINO]
 
 
+@pytest.mark.parametrize("how", ["inputs", "weights", "autocast", "autocast later"])
+def test_a_call_in_bfloat16_is_left_to_the_model(serve, how):
+    model = Around(lambda layer, x: layer(x.to(layer.weight.dtype)))
+    model.to(torch.bfloat16 if how == "weights" else torch.float32)
+    fast, _ = serve(model, batches(QUIET_CALLS * (how == "autocast later")), "fast")
+    with torch.autocast("cpu", enabled="autocast" in how), torch.inference_mode():
+        for x in batches(5):
+            x = x.bfloat16() if how == "inputs" else x
+            assert torch.equal(fast(x), model(x))
+
+
 def test_an_answer_is_not_overwritten_by_the_next(serve):
     fast, _ = serve(model := nn.Linear(128, 128), batches(QUIET_CALLS))
     first = fast(x := torch.randn(2, 128))

@@ -19,15 +19,15 @@ from ts._optimize.engines.runtime import Arrays, Engine, as_arrays, as_tensors, 
 from ts._optimize.engines.spare import SpareWeights
 from ts._optimize.optimizer import Optimizer, Unsafe
 from ts._optimize.schedule import Schedule
+from ts._optimize.state import is_dense
 
 OPENVINO = "OpenVINO"
 MIN_BYTES = 2**19  # Of the weights and an input together. With less, calling the engine costs what it saves.
 MAX_GROWTH = 1.3  # Under `exact`, of the memory of a server that holds only this model.
-SERVER_BYTES, LIBRARY_BYTES = (
-    550 * 10**6,
-    70 * 10**6,
-)  # What a server with torch takes, and what OpenVINO adds.
+SERVER_BYTES = 550 * 10**6  # What a server with torch takes.
+LIBRARY_BYTES = 70 * 10**6  # What OpenVINO adds to that.
 MAX_COPIED_BYTES = 2**27  # Under `exact`, the most that each of several workers may hold of shared weights.
+_INPUT_TYPES = (torch.float32, torch.int64, torch.int32, torch.uint8, torch.bool)
 
 
 class Traits(NamedTuple):
@@ -182,8 +182,12 @@ class Compiled:
 
 def why_not(optimizer: Optimizer, model: torch.nn.Module, sample: Inputs) -> str:
     """Why converting this model would be wasted, as far as that is cheap to see."""
-    weights = _weights(model)
-    if weights + sum(each.nbytes for each in tensors_in(sample)) < MIN_BYTES:
+    weights, tensors = _weights(model), tensors_in(sample)
+    if not tensors or not all(is_dense(each) and each.dtype in _INPUT_TYPES for each in tensors):
+        return "its inputs are not tensors of float32 or whole numbers"
+    if torch.is_autocast_enabled("cpu") or any(each.dtype != torch.float32 for each in model.parameters()):
+        return "the model is not in float32"
+    if weights + sum(each.nbytes for each in tensors) < MIN_BYTES:
         return "the model is too small to gain"
     if optimizer.level == "exact" and optimizer.has_siblings and weights > MAX_COPIED_BYTES:
         return "each of the model's workers would need its own copy of the weights; `fast` allows that"
@@ -228,4 +232,4 @@ def _signature(flat: tuple[list[Any], Any]) -> Any:
         (each.dtype, each.dim(), each.layout) if isinstance(each, torch.Tensor) else repr(each)
         for each in leaves
     ]
-    return layout, kinds
+    return layout, kinds, torch.is_autocast_enabled("cpu")
