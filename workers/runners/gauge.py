@@ -63,7 +63,7 @@ class Gauge:
 
 
 def _is_converter(process: psutil.Process) -> bool:
-    """It ends soon. Counting it would put its model to sleep, or recycle the worker, before it can."""
+    """It ends soon. Counting it would put its model to sleep before it can."""
     with contextlib.suppress(psutil.Error):
         return process.cmdline()[-1:] == [CONVERTER]
     return False

@@ -42,7 +42,7 @@ def load(repository, task, level):
 
 
 def test_int8_keeps_even_the_shortest_texts_at_a_cosine_of_0_98(monkeypatch):
-    monkeypatch.setattr(fast_model, "_speed_up", lambda *_: 2.0)
+    monkeypatch.setattr(fast_model, "speed_up", lambda *_: 2.0)
     monkeypatch.setattr(precision, "_cpu_has_bfloat16", lambda: False)
     (exact, _), (fast, optimizer) = (load(MINILM, "embeddings", level) for level in ("exact", "fast"))
     for texts in TEXTS, *([text] for text in TEXTS):

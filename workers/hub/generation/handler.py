@@ -47,8 +47,7 @@ class TextGeneration(HubHandler):
         limits = Capacity(loader.spec.batch_size, context, loader.options.cache_tokens)
         backend = choose_backend(model, tokenizer, limits, optimize=loader.optimizer.level != "off")
         if loader.optimizer.level != "off" and model.device.type == "cpu":
-            shares_weights = bool(loader.context.system_properties.get("weights_dir"))
-            tune(backend, tokenizer, loader.optimizer, shares_weights=shares_weights)
+            tune(backend, tokenizer, loader.optimizer, shares_weights=loader.optimizer.has_siblings)
             # Weights that have been replaced would stay in memory if they are mapped from a file.
             loader.optimizer.release_memory([each.data_ptr() for each in model.parameters()])
         self._decoder = Decoder(backend, end_tokens(config, model.generation_config, tokenizer))

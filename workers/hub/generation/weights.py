@@ -4,7 +4,6 @@ import contextlib
 import copy
 import itertools
 import math
-import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -12,6 +11,7 @@ import torch
 from transformers.pytorch_utils import Conv1D
 
 from ts._optimize.optimizer import Unsafe
+from ts._optimize.precision import pack_int8
 
 MIN_WEIGHTS = 2**14  # A smaller layer gains nothing.
 MIN_INT8_WEIGHTS = 2**20
@@ -60,17 +60,9 @@ class Int8Linear(torch.nn.Module):
 
     def __init__(self, weight: torch.Tensor, bias: torch.Tensor | None) -> None:
         super().__init__()
-        if torch.backends.quantized.engine == "none":  # On Arm, torch has an engine but chooses none.
-            torch.backends.quantized.engine = "qnnpack"
         self._bias = bias
         self._rotation = _hadamard(math.gcd(weight.shape[1], _MIXED_CHANNELS))
-        weight = self._rotated(weight)
-        # Without VNNI, sums of 8-bit products overflow unless one side gives up a bit.
-        scales = weight.abs().amax(dim=1).clamp_(min=1e-8).double() / 63
-        zeros = torch.zeros(len(scales), dtype=torch.long)
-        with warnings.catch_warnings(action="ignore"):  # It is deprecated. Once it goes, int8 is dropped.
-            whole = torch.quantize_per_channel(weight, scales, zeros, 0, torch.qint8)
-        self._packed = torch.ops.quantized.linear_prepack(whole, None)
+        self._packed = pack_int8(self._rotated(weight))
 
     def forward(self, input: torch.Tensor) -> Any:
         rotated = self._rotated(input)

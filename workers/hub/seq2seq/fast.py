@@ -28,7 +28,6 @@ class _Engine:
 
     def __init__(self, optimizer: Optimizer, model: Any, threads: int, entry: Entry) -> None:
         self.facts = entry.facts
-        self._optimizer = optimizer
         self._graphs = [read_graph(entry.folder, name) for name in entry.facts["graphs"]]
         self.size = sum(weights.nbytes for _, weights in self._graphs)
         self._runtime: Runtime | None = Runtime(self._graphs, threads)
@@ -46,8 +45,7 @@ class _Engine:
         """A first run copies the weights into the engine's own layout, so their files can leave memory."""
         if not self._is_settled:
             self._is_settled = True
-            self._spare.release()
-            self._optimizer.release_memory([weights.ctypes.data for _, weights in self._graphs])
+            self._spare.release([weights.ctypes.data for _, weights in self._graphs])
 
 
 class FastSeq2Seq:

@@ -15,7 +15,7 @@ def seeded():
 @pytest.fixture
 def always_quicker(monkeypatch):
     """What a timing decides belongs in the benchmarks."""
-    monkeypatch.setattr(model, "_speed_up", lambda *_: 2.0)
+    monkeypatch.setattr(model, "speed_up", lambda *_: 2.0)
     monkeypatch.setattr(precision, "_cpu_has_bfloat16", lambda: False)
 
 

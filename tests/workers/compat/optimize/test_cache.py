@@ -11,6 +11,7 @@ from torch import nn
 from tests.support.server import ROOT
 from tests.workers.compat.optimize.test_guards import CHANGES, Net
 from ts._optimize.engines.cache import Cache
+from ts._optimize.engines.digest import digest
 from ts._optimize.state import ModelState
 
 
@@ -65,10 +66,10 @@ def test_a_folder_that_others_can_write_is_not_trusted(cache):
 
 @pytest.mark.parametrize("change", CHANGES)
 def test_whatever_changes_the_answers_changes_the_digest(change, monkeypatch):
-    before = ModelState(model := Net().eval()).digest()
-    assert ModelState(model).digest() == before
+    before = digest(ModelState(model := Net().eval()))
+    assert digest(ModelState(model)) == before
     CHANGES[change](model, monkeypatch)
-    assert ModelState(model).digest() != before
+    assert digest(ModelState(model)) != before
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
@@ -76,10 +77,10 @@ def test_whatever_changes_the_answers_changes_the_digest(change, monkeypatch):
     "prepare", [lambda model: model, lambda model: torch.jit.trace(model, torch.ones(1))]
 )
 def test_code_and_its_constants_count_for_the_digest(prepare):
-    def digest(body):
+    def digest_of(body):
         source = f"class Net(nn.Module):\n  def forward(self, x): return {body}"
         exec(source, names := {"nn": nn, "torch": torch, "__name__": "model"})
-        return ModelState(prepare(names["Net"]())).digest()
+        return digest(ModelState(prepare(names["Net"]())))
 
     bodies = [
         "x * 2",
@@ -90,19 +91,20 @@ def test_code_and_its_constants_count_for_the_digest(prepare):
         "x + torch.tensor([1])",
         "x + torch.tensor([2])",
     ]
-    assert len(set(map(digest, bodies * 2))) == len(bodies)
+    assert len(set(map(digest_of, bodies * 2))) == len(bodies)
 
 
 @pytest.mark.slow
 def test_every_process_gives_a_model_the_same_digest():
     code = """if True:
         import torch, workers
+        from ts._optimize.engines.digest import digest
         from ts._optimize.state import ModelState
         class Net(torch.nn.Linear):
             names = set("abcdef")
             def forward(self, x): return [each for each in x if each in {"a", "b", "c", "d"}]
         torch.manual_seed(0)
-        print(ModelState(Net(4, 4)).digest())
+        print(digest(ModelState(Net(4, 4))))
     """
     environments = (os.environ | {"PYTHONHASHSEED": seed} for seed in "12")
     one, other = (

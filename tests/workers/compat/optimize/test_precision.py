@@ -41,7 +41,7 @@ def test_fast_uses_int8_on_a_cpu_and_leaves_the_model_as_it_is(always_quicker):
 
 
 def test_a_cpu_gives_up_no_digits_for_no_gain(always_quicker, monkeypatch):
-    monkeypatch.setattr(fast_model, "_speed_up", lambda *_: 0.5)
+    monkeypatch.setattr(fast_model, "speed_up", lambda *_: 0.5)
     model, x, optimizer = wide(), torch.randn(8, 128), Optimizer("fast", "cpu")
     fast = FastModel(optimizer, model)
     assert all(torch.equal(fast(x), model(x)) for _ in range(2))

@@ -3,6 +3,7 @@
 import math
 import statistics
 from collections import defaultdict, deque
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -74,6 +75,20 @@ def noise(model: torch.nn.Module) -> float:
     weights = [each for each in model.parameters() if each.is_floating_point()]
     rounding = max((8 * torch.finfo(each.dtype).eps for each in weights), default=0)
     return max(rounding, TF32_NOISE if any(each.is_cuda for each in weights) else FLOAT_NOISE)
+
+
+def speed_up(
+    quick: Callable[[], Any], slow: Callable[[], Any], clock: Callable[[], float], rounds: int
+) -> float:
+    """They take turns, and each one's best round counts."""
+
+    def seconds(function: Callable[[], Any]) -> float:
+        started = clock()
+        function()
+        return max(clock() - started, 1e-9)
+
+    before, after = zip(*((seconds(slow), seconds(quick)) for _ in range(rounds)), strict=True)
+    return float(min(before) / min(after))
 
 
 def int8_tolerance(*, vectors: bool) -> float:

@@ -18,6 +18,7 @@ from ts._optimize.checks import (
     is_plain_data,
     map_tensors,
     noise,
+    speed_up,
     tensors_in,
 )
 from ts._optimize.cuda import CudaRecorder
@@ -27,7 +28,8 @@ from ts._optimize.layout import ChannelsLast
 from ts._optimize.operations import WRITES, Operations
 from ts._optimize.optimizer import MODEL_PATHS, Optimizer, Unsafe
 from ts._optimize.schedule import CHECK_EVERY, Schedule
-from ts._optimize.state import ModelState, WeightWrites
+from ts._optimize.state import ModelState
+from ts._optimize.writes import WeightWrites
 
 GRAPHS = "CUDA graphs"
 TIMING_ROUNDS = 3
@@ -70,7 +72,6 @@ class FastModel:
         self._model = model
         self._step = step
         self._batched = batched
-        self._private = private
         self._traits = Traits(private, vectors, splits or batched)
         self._layout = ChannelsLast(optimizer, model)
         self._wants_layout = channels_last and optimizer.device != "mps"
@@ -134,7 +135,7 @@ class FastModel:
     # Each call.
 
     def _change(self) -> str:
-        if self._state is None or (self._private and not (self._has_run or self._state.has_own_code)):
+        if self._state is None or (self._traits.private and not (self._has_run or self._state.has_own_code)):
             return ""  # A library's model that we alone hold can change only when it runs.
         self._has_run = False
         if change := self._state.change():
@@ -259,7 +260,7 @@ class FastModel:
         if doubt := state.doubt or (state.patched and f"its code has replaced {state.patched}"):
             self._optimizer.drop(OPENVINO, f"{doubt}, and an engine would not follow that")
             return
-        if not self._private:
+        if not self._traits.private:
             self._writes = WeightWrites(state.tensors)
         to_beat = self._optimizer.gains[self._copy.name] if self._copy else 1
         # An engine gains most on a lone, short input. It is timed on both.
@@ -272,7 +273,9 @@ class FastModel:
     def _choose_precision(self, state: ModelState, sample: Inputs, expected: Any) -> None:
         """A GPU takes the first that is right. A CPU takes the quickest, if that beats the plain model."""
         device = self._optimizer.device
-        watch = not self._private or bool(state.doubt)  # Such code may load weights in a thread of its own.
+        watch = not self._traits.private or bool(
+            state.doubt
+        )  # Such code may load weights in a thread of its own.
         gains: dict[precision.Copy, float] = {}
         for each in precision.candidates(device, vectors=self._traits.vectors):
             try:
@@ -295,12 +298,13 @@ class FastModel:
                 self._optimizer.drop(copy.name, f"{self._copy.name} is quicker")
 
     def _gain(self, state: ModelState, copy: precision.Copy, sample: Inputs) -> float:
-        def guarded(inputs: Inputs) -> None:
-            if not self._private or state.has_own_code:
+        def guarded() -> None:
+            if not self._traits.private or state.has_own_code:
                 state.change(), copy.writes.happened()
-            copy(inputs)
+            copy(sample)
 
-        return _speed_up(guarded, self._plain, sample)
+        # This thread's CPU time, since other loads may be running.
+        return speed_up(guarded, partial(self._plain, copied(sample)), time.thread_time, TIMING_ROUNDS)
 
     def _layer_graphs(self) -> None:
         """Put new graphs over what is in use now."""
@@ -318,16 +322,3 @@ class FastModel:
         """With nothing in use, there is nothing to guard."""
         if not (self._copy or self._graphs or self._compiled):
             self._state = None
-
-
-def _speed_up(function: Callable[[Inputs], Any], plain: Callable[[Inputs], Any], inputs: Inputs) -> float:
-    """Compares each one's best round. It counts this thread's CPU time, since other loads may be running."""
-
-    def seconds(timed: Callable[[Inputs], Any]) -> float:
-        own = copied(inputs)
-        started = time.thread_time()
-        timed(own)
-        return max(time.thread_time() - started, 1e-9)
-
-    before, after = zip(*((seconds(plain), seconds(function)) for _ in range(TIMING_ROUNDS)), strict=True)
-    return float(min(before) / min(after))

@@ -13,7 +13,8 @@ import torch
 
 from ts._optimize.checks import Judge, copied, int8_tolerance, map_tensors
 from ts._optimize.optimizer import Unsafe
-from ts._optimize.state import ModelState, WeightWrites
+from ts._optimize.state import ModelState
+from ts._optimize.writes import WeightWrites
 
 Run = Callable[[Any], Any]  # Runs the given model on a sample.
 Shared = dict[int, Any]  # By id, what a copy holds in place of a copy of that object.
@@ -105,8 +106,6 @@ def _quantized(aim: float, model: torch.nn.Module, run: Run, shared: Shared) -> 
     peaks = _input_peaks(model, run)
     if not peaks:
         raise Unsafe("the model has no large torch.nn.Linear layers to replace")
-    if torch.backends.quantized.engine == "none":  # As on Arm, where torch has an engine but chooses none.
-        torch.backends.quantized.engine = "qnnpack"
     shared = shared | {id(each): each for each in model.parameters()}
     whole = {layer: Int8Linear(layer, peak) for layer, peak in peaks.items()}
     return _copy_with(model, shared | {id(layer): whole[layer] for layer in _robust(aim, model, run, whole)})
@@ -156,6 +155,18 @@ def _is_replaceable(layer: torch.nn.Module) -> bool:
     return type(layer) is torch.nn.Linear and not is_altered and layer.weight.numel() >= MIN_INT8_WEIGHTS
 
 
+def pack_int8(weight: torch.Tensor) -> Any:
+    """A linear layer's weight for torch's int8 kernel, with a scale for each row."""
+    if torch.backends.quantized.engine == "none":  # As on Arm, where torch has an engine but chooses none.
+        torch.backends.quantized.engine = "qnnpack"
+    # Without VNNI, sums of 8-bit products overflow unless one side gives up a bit.
+    scales = weight.abs().amax(dim=1).clamp(min=1e-8).double() / 63
+    zeros = torch.zeros(len(scales), dtype=torch.long)
+    with warnings.catch_warnings(action="ignore"):  # It is deprecated. Once it goes, int8 is dropped.
+        whole = torch.quantize_per_channel(weight, scales, zeros, 0, torch.qint8)
+    return torch.ops.quantized.linear_prepack(whole, None)
+
+
 class Int8Linear(torch.nn.Module):
     """Dynamic quantization, with three changes.
 
@@ -175,11 +186,7 @@ class Int8Linear(torch.nn.Module):
         if usual > 0 and peaks.max() > OUTLIER * usual:
             self._shrink = (peaks / usual).clamp(min=1).rsqrt()
             weight = weight / self._shrink
-        scales = weight.abs().amax(dim=1).clamp(min=1e-8).double() / 63
-        zeros = torch.zeros(len(scales), dtype=torch.long)
-        with warnings.catch_warnings(action="ignore"):  # It is deprecated. Once it goes, int8 is dropped.
-            whole = torch.quantize_per_channel(weight, scales, zeros, 0, torch.qint8)
-        self._packed = torch.ops.quantized.linear_prepack(whole, None)
+        self._packed = pack_int8(weight)
 
     def forward(self, input: torch.Tensor) -> Any:
         scaled = input if self._shrink is None else input * self._shrink

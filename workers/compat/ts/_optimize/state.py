@@ -8,13 +8,11 @@ import dis
 import enum
 import functools
 import gc
-import hashlib
 import itertools
 import operator
-import re
 import sys
 import types
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import PurePath
 from typing import Any
 
@@ -33,7 +31,7 @@ _LIBRARIES = frozenset(
         *("transformers", "sentence_transformers", "huggingface_hub", "kernels", "peft"),
     }
 )
-_PURE_MODULES = _LIBRARIES | {
+PURE_MODULES = _LIBRARIES | {
     *("ts", "numpy", "math", "operator", "_operator", "functools", "_functools", "itertools"),
     *("builtins", "collections", "contextlib", "copy", "dataclasses", "enum", "typing", "warnings"),
 }
@@ -46,12 +44,9 @@ _UNREAD = frozenset(vars(torch.nn.Module())) - {
     *("training", "_parameters", "_buffers", "_modules", "_forward_hooks", "_forward_pre_hooks"),
 }
 
-_CONSTANTS = (int, float, complex, str, bytes, range, type(None), type(...), enum.Enum, PurePath, np.generic)
+CONSTANTS = (int, float, complex, str, bytes, range, type(None), type(...), enum.Enum, PurePath, np.generic)
 _WRAPPERS = (tuple, slice, types.MethodType, property, staticmethod, classmethod)
-_COMPOUND = (types.CodeType, frozenset)  # Constants of a function whose repr differs between processes.
 _GONE = object()
-_LOCATIONS = ("name_or_path", "_name_or_path")  # Where a library's model was loaded from.
-_SALTED = "GenerationConfig._original_object_hash"  # A string's hash, which differs between processes.
 
 
 class ModelState:
@@ -76,12 +71,12 @@ class ModelState:
             torch.nn.modules.module._global_forward_pre_hooks,
         )
         self._waiting: list[tuple[Any, str]] = [(hooks, "torch's global hooks"), (model, "the model")]
-        self._visited: list[tuple[Any, str]] = []
+        self.visited: list[tuple[Any, str]] = []  # Each value that was met, with its name, in order.
         seen: set[int] = set()
         while self._waiting:
-            self._visited.append(self._waiting.pop())
-            value, name = self._visited[-1]
-            if not isinstance(value, _CONSTANTS) and id(value) not in seen:
+            self.visited.append(self._waiting.pop())
+            value, name = self.visited[-1]
+            if not isinstance(value, CONSTANTS) and id(value) not in seen:
                 seen.add(id(value))
                 self._record(value, name)
         self._live = [each for each, *_ in self._collections]
@@ -102,22 +97,6 @@ class ModelState:
             if not _equal(values[index], self._values[index]):
                 return self._names()[index]
         return ""
-
-    def digest(self) -> str:
-        """The same for two models, in any process, only if they compute the same. It reads every tensor."""
-        digest = hashlib.sha256()
-        places: dict[int, int] = {}
-        for place, (value, name) in enumerate(self._visited):
-            if isinstance(value, _CONSTANTS):
-                is_location = not self.own_modules and name.endswith(_LOCATIONS)
-                digest.update(repr((name, is_location or name == _SALTED or value)).encode())
-            elif (first := places.setdefault(id(value), place)) < place:
-                digest.update(repr((name, first)).encode())
-            else:
-                digest.update(repr((name, _outline(value))).encode())
-                if isinstance(value, torch.Tensor | np.ndarray | bytearray):
-                    digest.update(_contents_of(value))
-        return digest.hexdigest()
 
     def _read(self) -> list[Any]:
         # The lengths come first, since the values after a changed one are out of step.
@@ -143,7 +122,7 @@ class ModelState:
             self._hold(value, [name] * len(value), name)
         elif isinstance(value, set | frozenset):  # Each process has an order of its own for these.
             self._hold(value, [name] * len(value), name, follow=False)
-            self._waiting += ((each, name) for each in sorted(value, key=_set_order))
+            self._waiting += ((each, name) for each in sorted(value, key=set_order))
         elif isinstance(value, (*_WRAPPERS, functools.partial, functools.cached_property)):
             self._waiting += ((each, name) for each in gc.get_referents(value))
         elif isinstance(value, types.FunctionType):
@@ -171,7 +150,7 @@ class ModelState:
                 self._readers.append((tensor.item, name))
 
     def _visit_object(self, value: Any, name: str) -> None:
-        kind, home = type(value), _package(type(value).__module__)
+        kind, home = type(value), package_of(type(value).__module__)
         if not isinstance(value, torch.nn.Module):
             # Neither torch's own objects nor a tokenizer hold what a forward pass computes with.
             if home in ("torch", "numpy", "sympy", "typing") or is_tokenizer(value):
@@ -200,7 +179,7 @@ class ModelState:
 
     def _visit_class(self, kind: type) -> None:
         self._waiting += ((base, "") for base in kind.__bases__)
-        if _package(kind.__module__) not in _PURE_MODULES | sys.stdlib_module_names:
+        if package_of(kind.__module__) not in PURE_MODULES | sys.stdlib_module_names:
             self._note_module(kind.__module__)
             members = vars(kind)
             names = [f"{kind.__name__}.{key}" for key in members]
@@ -212,12 +191,11 @@ class ModelState:
             )
         elif "forward" in vars(kind):  # The author may have replaced a library's.
             self._watch(functools.partial(vars(kind).get, "forward"), f"{kind.__name__}.forward")
-            home = _package(getattr(vars(kind)["forward"], "__module__", "torch"))
-            if home not in _PURE_MODULES and not issubclass(
-                kind, torch.fx.GraphModule
-            ):  # That writes its own.
+            home = package_of(getattr(vars(kind)["forward"], "__module__", "torch"))
+            # A GraphModule writes its own.
+            if home not in PURE_MODULES and not issubclass(kind, torch.fx.GraphModule):
                 self.patched = f"{kind.__name__}.forward"
-        elif _package(kind.__module__) not in _PURE_MODULES | {"abc", "types", "argparse"}:
+        elif package_of(kind.__module__) not in PURE_MODULES | {"abc", "types", "argparse"}:
             self._doubt = self._doubt or f"its code uses {kind.__module__}.{kind.__name__}"
 
     def _visit_import(self, value: types.ModuleType | types.BuiltinFunctionType) -> None:
@@ -228,17 +206,17 @@ class ModelState:
             home = value.__module__ or type(value.__self__).__module__
             if not isinstance(value.__self__, types.ModuleType):
                 self._waiting.append((value.__self__, value.__qualname__))
-        if _package(home) not in _PURE_MODULES or home.startswith("numpy.random"):
+        if package_of(home) not in PURE_MODULES or home.startswith("numpy.random"):
             self._doubt = self._doubt or f"its code uses {home}"
 
     def _visit_function(self, function: types.FunctionType) -> None:
         home, name = function.__globals__.get("__name__") or "", function.__qualname__
-        if _package(home) in _PURE_MODULES:
+        if package_of(home) in PURE_MODULES:
             # A library's decorator, such as torch.no_grad, may wrap the author's code.
             self._waiting.append((getattr(function, "__wrapped__", None), name))
             return
         self.has_own_code = True
-        if _package(home) in sys.stdlib_module_names:
+        if package_of(home) in sys.stdlib_module_names:
             self._doubt = self._doubt or f"its code uses {home}"
             return
         self._note_module(home)
@@ -250,7 +228,7 @@ class ModelState:
         for operation, word in _names_in(function.__code__):
             if operation in ("LOAD_GLOBAL", "STORE_GLOBAL"):
                 self._watch(functools.partial(function.__globals__.get, word, _GONE), word)
-            if word in _IMPURE_NAMES or (operation == "IMPORT_NAME" and _package(word) not in _PURE_MODULES):
+            if word in _IMPURE_NAMES or (operation == "IMPORT_NAME" and package_of(word) not in PURE_MODULES):
                 self._doubt = self._doubt or f"{name} uses {word}"
 
     def _note_module(self, module: str) -> None:
@@ -276,38 +254,6 @@ class ModelState:
             raise Unsafe(f"it holds more than {MAX_VALUES:,} values, which every call would have to check")
 
 
-class WeightWrites:
-    """Notices the writes that a tensor's version does not count, such as `weight.data += delta`.
-
-    It marks each tensor as copy-on-write. torch clears that mark on any write, and has nothing to copy.
-    Memory that is not torch's alone, such as a mapped file or a NumPy array, takes no mark. It is summed on
-    each call instead.
-    """
-
-    def __init__(self, tensors: Iterable[torch.Tensor]) -> None:
-        dense = [each.detach() for each in tensors if is_dense(each) and each.numel()]
-        self._marked = [each for each in dense if _mark(each)]
-        self._summed = [each for each in dense if not is_marked(each)]
-        self._sums = self._sum() if self._summed else None
-
-    def happened(self) -> bool:
-        if not all(map(is_marked, self._marked)):
-            return True
-        return self._sums is not None and not torch.equal(self._sum(), self._sums)
-
-    def forgive(self) -> None:
-        """Call it after running the model, since some kernels clear the mark when they only read."""
-        for each in self._marked:
-            if not is_marked(each):
-                _mark(each)
-
-    def _sum(self) -> torch.Tensor:
-        """In one tensor, so that a GPU is waited for once."""
-        return torch.cat(
-            [_weighted_sum(each).to(self._summed[0].device) for each in self._summed]
-        ).nan_to_num()
-
-
 def is_dense(tensor: torch.Tensor) -> bool:
     """Whether it is an ordinary array in memory."""
     plain = type(tensor) in (torch.Tensor, torch.nn.Parameter)
@@ -318,51 +264,8 @@ def is_tokenizer(value: Any) -> bool:
     return hasattr(type(value), "batch_decode")
 
 
-def _set_order(value: Any) -> str:
-    return repr(value) if isinstance(value, (*_CONSTANTS, tuple)) else ""
-
-
-def _outline(value: Any) -> Any:
-    """What tells this object from others, apart from its tensors and the values that it holds."""
-    if isinstance(value, torch.Tensor):
-        return type(value).__name__, value.dtype, value.shape
-    if isinstance(value, np.ndarray):
-        return value.dtype, value.shape
-    if isinstance(value, torch.jit.ScriptModule):
-        return _script_outline(value)
-    if isinstance(value, types.CodeType):
-        constants = [_outline(each) if isinstance(each, _COMPOUND) else each for each in value.co_consts]
-        return value.co_code, value.co_names, value.co_varnames, value.co_exceptiontable, constants
-    if isinstance(value, frozenset):
-        return sorted(map(_set_order, value))
-    if isinstance(value, torch.dtype | torch.device | torch.memory_format | torch.layout | np.dtype):
-        return str(value)
-    if isinstance(value, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
-        return str(value)
-    if isinstance(value, types.ModuleType):
-        return value.__name__
-    named = value if isinstance(value, type | types.FunctionType | types.BuiltinFunctionType) else type(value)
-    library = sys.modules.get(home) if (home := _package(named.__module__)) in _PURE_MODULES else None
-    code = _outline(value.__code__) if isinstance(value, types.FunctionType) else None
-    size = len(value) if isinstance(value, dict | list | tuple | set | collections.deque) else None
-    return named.__module__, named.__qualname__, getattr(library, "__version__", None), code, size
-
-
-def _script_outline(module: Any) -> Any:
-    """Its methods as text, and the tensors that tracing has made constants in them."""
-    methods = [module._c._get_method(name).code_with_constants for name in module._c._method_names()]
-    tensors = [each for _, constants in methods for each in constants.values()]
-    digests = [(_outline(each), hashlib.sha256(_contents_of(each)).digest()) for each in tensors]
-    return [re.sub(r"___torch_mangle_\d+\.", "", code) for code, _ in methods], digests
-
-
-def _contents_of(value: torch.Tensor | np.ndarray | bytearray) -> memoryview:
-    if not isinstance(value, torch.Tensor):
-        return memoryview(np.asarray(value).tobytes())
-    if not is_dense(value):
-        raise Unsafe("it holds a sparse or quantized tensor")
-    # A copy, since handing a tensor's own memory to NumPy counts as a write to it.
-    return value.detach().clone(memory_format=torch.contiguous_format).view(-1).view(torch.uint8).numpy().data
+def set_order(value: Any) -> str:
+    return repr(value) if isinstance(value, (*CONSTANTS, tuple)) else ""
 
 
 def _equal(one: Any, other: Any) -> bool:
@@ -374,10 +277,10 @@ def _equal(one: Any, other: Any) -> bool:
     if isinstance(one, tuple | list | dict):
         (ones, layout), (others, other_layout) = map(pytree.tree_flatten, (one, other))
         return layout == other_layout and not layout.is_leaf() and all(map(_equal, ones, others))
-    return isinstance(one, _CONSTANTS) and bool(one == other)
+    return isinstance(one, CONSTANTS) and bool(one == other)
 
 
-def _package(module: str | None) -> str:
+def package_of(module: str | None) -> str:
     return (module or "").partition(".")[0]
 
 
@@ -396,24 +299,3 @@ def _names_in(code: types.CodeType) -> Iterator[tuple[str, str]]:
     for inner in code.co_consts:
         if isinstance(inner, types.CodeType):
             yield from _names_in(inner)
-
-
-def is_marked(tensor: torch.Tensor) -> bool:
-    return bool(torch._C._is_cow_tensor(tensor))  # type: ignore[attr-defined]
-
-
-def _mark(tensor: torch.Tensor) -> bool:
-    # Kernels for Apple's GPU can write without clearing the mark.
-    if not ((tensor.is_cpu or tensor.is_cuda) and tensor.untyped_storage().resizable()):
-        return False
-    try:
-        torch._lazy_clone(tensor)
-    except RuntimeError:  # Not every device's allocator can do it.
-        return False
-    return True
-
-
-def _weighted_sum(tensor: torch.Tensor) -> torch.Tensor:
-    """One number for each row. The columns count differently, so that moving values changes it too."""
-    rows = tensor.reshape(len(tensor) if tensor.dim() > 1 else 1, -1).float()
-    return rows @ torch.linspace(1, 2, rows.shape[1], device=rows.device)

@@ -14,7 +14,7 @@ from typing import Any
 import psutil
 import torch
 
-from ts._optimize.checks import FLOAT_NOISE, Inputs, Judge, copied, tensors_in
+from ts._optimize.checks import FLOAT_NOISE, Inputs, Judge, copied, speed_up, tensors_in
 from ts._optimize.engines.runtime import (
     GRAPH,
     WEIGHTS,
@@ -43,12 +43,10 @@ def build(model: Any, step: Callable[..., Any], samples: list[Inputs], folder: P
     from ts._optimize.engines.export import Flat, export  # Only the converter needs torch's compiler.
 
     torch._C._set_graph_executor_optimize(False)  # TorchScript would specialise itself for the first shapes.
-    for (
-        weight
-    ) in model.parameters():  # With channels-last weights, torch would ask whether a batch has one row.
-        weight.data = (
-            weight.data.clone(memory_format=torch.contiguous_format) if weight.dim() == 4 else weight.data
-        )
+    # With channels-last weights, torch would ask whether a batch has one row.
+    for weight in model.parameters():
+        if weight.dim() == 4:
+            weight.data = weight.data.clone(memory_format=torch.contiguous_format)
     flat = Flat(model, step, samples[0])
     examples = [[each.contiguous() for each in tensors_in(sample)] for sample in samples]
     with torch.no_grad():
@@ -138,12 +136,5 @@ def _own_memory() -> int:
 
 
 def _speed_up(quick: Callable[[], Any], slow: Callable[[], Any]) -> float:
-    """Compares each one's best round. It counts CPU time on one thread, since the server may be busy."""
-
-    def seconds(function: Callable[[], Any]) -> float:
-        started = time.process_time()
-        function()
-        return max(time.process_time() - started, 1e-9)
-
-    before, after = zip(*((seconds(slow), seconds(quick)) for _ in range(TIMING_ROUNDS)), strict=True)
-    return float(min(before) / min(after))
+    """It counts CPU time, since the server may be busy."""
+    return speed_up(quick, slow, time.process_time, TIMING_ROUNDS)

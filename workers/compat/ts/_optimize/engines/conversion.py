@@ -17,6 +17,7 @@ import numpy as np
 
 from ts._optimize.engines.cache import Cache, Entry
 from ts._optimize.engines.converter import run_converter
+from ts._optimize.engines.digest import digest
 from ts._optimize.engines.parcel import Parcel
 from ts._optimize.optimizer import PREPARING, Optimizer, Unsafe
 from ts._optimize.state import ModelState
@@ -118,7 +119,7 @@ class _Job:
 
     def _key(self) -> str:
         versions = [version(each) for each in ("torch", *self._libraries)]
-        parts = self._path, self._state.digest(), versions, _this_machine_and_code()
+        parts = self._path, digest(self._state), versions, _this_machine_and_code()
         return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
 
     def _convert(self, key: str, parcel: Parcel, draft: Path) -> Entry | None:

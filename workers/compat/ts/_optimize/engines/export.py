@@ -95,9 +95,8 @@ def _export(flat: Flat, example: list[torch.Tensor]) -> Exported:
         raise Unsafe(BRANCHES)
     squeezes = _guard_squeezes(nodes)
     guard = shapes.produce_guards_expression(inputs, ignore_static=False) or "True"
-    if (
-        is_known and not squeezes
-    ):  # torch's own kernels ask whether a batch has one row, only to choose a layout.
+    # torch's own kernels ask whether a batch has one row, only to choose a layout.
+    if is_known and not squeezes:
         guard = f"({guard}) or ({_FIRST_SIZE.sub(_AT_LEAST_TWO, guard)})"
     # A library's model makes its other indices itself, from shapes.
     _check_indices(program, [each for each in nodes if not is_known or each.target is aten.embedding.default])
@@ -172,7 +171,7 @@ def _indices(node: torch.fx.Node) -> Iterator[tuple[Any, int, Any]]:
     args: Any = node.args
     if node.target is aten.embedding.default:
         yield args[0], 0, args[1]
-    elif node.target in (aten.index_select.default, aten.gather.default):
+    elif node.target is aten.index_select.default:
         yield args[0], args[1], args[2]
     elif node.target is aten.index.Tensor:
         yield from ((args[0], at, each) for at, each in enumerate(args[1]) if each is not None)

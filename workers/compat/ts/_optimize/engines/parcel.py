@@ -14,7 +14,8 @@ from typing import Any
 import cloudpickle
 import torch
 
-from ts._optimize.state import is_marked, is_tokenizer
+from ts._optimize.state import is_tokenizer
+from ts._optimize.writes import is_marked
 
 _OBJECTS, _TENSORS = "objects.pickle", "tensors.pt"
 _registry_lock = threading.Lock()  # cloudpickle has one list of the modules to copy, for all threads.

@@ -46,7 +46,7 @@ class Engine:
         self._compiling = threading.Lock()
         self._compile()
 
-    @property
+    @functools.cached_property
     def addresses(self) -> list[int]:
         """Where its file is mapped. The engine has its own copy of most of the weights."""
         constants = (each for each in self._graph.get_ops() if each.get_type_name() == "Constant")
