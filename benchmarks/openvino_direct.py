@@ -67,7 +67,7 @@ def _engine(
                 return step(self.model, *tensors)
 
         (whole := Whole()).model = kind.from_pretrained(name).eval()
-        example = tuple(map(torch.from_numpy, samples[0]))
+        example = tuple(map(torch.from_numpy, max(samples, key=lambda arrays: len(arrays[0]))))
         is_text = example[0].dim() == 2
         sizes = dict.fromkeys(range(2 if is_text else 1), torch.export.Dim.DYNAMIC)
         program = torch.export.export(

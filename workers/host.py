@@ -33,7 +33,9 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _SIGNAL_STACK_BYTES = 256 * 2**10
 # One entry of /proc/PID/smaps, for a file of weights: its addresses, its device and inode, and its fields.
 _MAPPED_WEIGHTS = re.compile(
-    rb"(?m)^(\w+)-(\w+) \S+ \S+ (\S+ \d+) .*\.(?:safetensors|weights)(?: \(deleted\))?\n((?s:.*?))VmFlags"
+    rb"(?m)^(\w+)-(\w+) \S+ \S+ (\S+ \d+) "
+    rb".*(?:\.safetensors|\.weights|/blobs/\w+)"  # The hub's cache names a file by its hash.
+    rb"(?: \(deleted\))?\n((?s:.*?))VmFlags"
 )
 _NOTHING_WRITTEN = re.compile(rb"\n(?:Anonymous|Swap): +0 kB")
 _GPU_DRIVERS = ("/dev/nvidiactl", "/dev/dxg", "/dev/kfd")  # NVIDIA, WSL, ROCm.

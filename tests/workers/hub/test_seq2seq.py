@@ -153,6 +153,11 @@ def test_a_model_in_a_lower_precision_stays_on_torch(whisper, tmp_path):
     assert "not float32" in paths(served)["notInUse"][ENGINE]
 
 
+def test_several_workers_keep_sharing_their_weights_under_exact(whisper, tmp_path):
+    served = serve(whisper, tmp_path, weights_dir=tmp_path / "weights")
+    assert "its own copy" in paths(served)["notInUse"][ENGINE]
+
+
 def test_padded_texts_and_their_beams_are_translated_as_on_torch(cache):
     folder = downloaded("google-t5/t5-small")
     served, plain = wait_for_engine(serve(folder, cache)), Served(folder, optimize="off")

@@ -13,7 +13,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 def export(model: Any, sample: list[Tensor]) -> list[Any]:
     """`sample` has the encoder's input for two rows, and its mask if it is text."""
-    import openvino
+    from ts._optimize.engines.export import to_openvino  # Only the converter needs torch's compiler.
 
     any_size = torch.export.Dim.DYNAMIC  # The export fails if the model's code depends on such a size.
     is_text = len(sample) > 1
@@ -39,14 +39,7 @@ def export(model: Any, sample: list[Tensor]) -> list[Any]:
         torch.export.export(encoder, (inputs,), dynamic_shapes=(input_sizes,)),
         torch.export.export(_Decoder(model), step, dynamic_shapes=step_sizes),
     )
-    return [openvino.convert_model(each, input=_shapes(each)) for each in programs]
-
-
-def _shapes(program: torch.export.ExportedProgram) -> list[list[int]]:
-    """OpenVINO would take every size for unknown, and choose slower kernels."""
-    names = program.graph_signature.user_inputs
-    inputs = (node.meta["val"] for node in program.graph.nodes if node.name in names)
-    return [[size if isinstance(size, int) else -1 for size in each.shape] for each in inputs]
+    return list(map(to_openvino, programs))
 
 
 class _Encoder(torch.nn.Module):

@@ -9,9 +9,10 @@ import torch
 
 from ts._optimize import Optimizer
 from ts._optimize.engines.cache import Entry
-from ts._optimize.engines.compiled import OPENVINO
+from ts._optimize.engines.compiled import OPENVINO, why_not_copied
 from ts._optimize.engines.conversion import Conversion
 from ts._optimize.engines.spare import SpareWeights
+from ts._optimize.schedule import Schedule
 from workers.hub.seq2seq.compiled import CompiledModel
 from workers.hub.seq2seq.conversion import convert
 from workers.hub.seq2seq.runtime import Runtime, read_graph
@@ -32,19 +33,18 @@ class _Engine:
         self.size = sum(weights.nbytes for _, weights in self._graphs)
         self._runtime: Runtime | None = Runtime(self._graphs, threads)
         self._spare = SpareWeights(optimizer, model)
-        self._is_settled = False
+        self._schedule = Schedule()
 
     def runtime(self) -> Runtime:
         threads = torch.get_num_threads()  # The worker's share of the cores, which changes with the others.
         if self._runtime is None or self._runtime.threads != threads:
-            self._runtime, self._is_settled = None, False  # Its memory is free before more is taken.
+            self._runtime, self._schedule = None, Schedule()  # Its memory is free before more is taken.
             self._runtime = Runtime(self._graphs, threads)
         return self._runtime
 
     def settle(self) -> None:
-        """A first run copies the weights into the engine's own layout, so their files can leave memory."""
-        if not self._is_settled:
-            self._is_settled = True
+        """The engine copies the weights when it first meets a shape, so their files can leave memory."""
+        if self._schedule.due():
             self._spare.release([weights.ctypes.data for _, weights in self._graphs])
 
 
@@ -60,6 +60,8 @@ class FastSeq2Seq:
             optimizer.leave_out(OPENVINO, f"it is not known to suit a {type(model).__name__}")
         elif model.dtype != torch.float32 or getattr(model, "is_quantized", False):
             optimizer.leave_out(OPENVINO, "the model's weights are not float32")
+        elif reason := why_not_copied(optimizer, model):
+            optimizer.leave_out(OPENVINO, reason)
         else:
             self._int8 = optimizer.level == "fast" and optimizer.can_convert(INT8, "nncf")
             sources = [file.read_bytes() for file in sorted(Path(__file__).parent.glob("*.py"))]

@@ -367,6 +367,23 @@ def test_a_classifier_keeps_its_top_class_for_98_in_100(serve, splits):
     assert same.float().mean() >= 0.98 and max(error(fast, model, x) for x in inputs[:20]) > FLOAT_NOISE
 
 
+def test_int8_is_dropped_once_most_inputs_are_near_ties_that_run_twice(serve):
+    fast, optimizer = serve(model := nn.Linear(128, 50, bias=False), [], "fast", splits=True)
+    until_int8(fast, optimizer, lambda: torch.rand(4, 128) - 0.5)
+    fast._compiled._quantized._loaded.trial.near_tie = 0.02  # Whatever its trial happened to meet.
+    inputs = torch.rand(5000, 128) - 0.5
+    for x in inputs[int8.leads(model(inputs).detach().numpy()) < 0.005][: int8.TRIAL_ROWS].split(4):
+        assert error(fast, model, x) < FLOAT_NOISE
+    assert "in doubt" in report(optimizer)["notInUse"][INT8] and report(optimizer)["inUse"] == [OPENVINO]
+
+
+def test_a_second_worker_with_the_same_one_input_is_not_calibrated_again(serve, converter):
+    model, x = nn.Linear(128, 128), torch.rand(1, 128)
+    for _ in range(2):
+        until_int8(*serve(copy.deepcopy(model), [], "fast", vectors=True), x.clone)
+    assert converter.conversions == 2
+
+
 def test_int8_that_has_seen_one_input_answers_no_other_until_it_has_been_calibrated_again(serve, converter):
     fast, optimizer = serve(model := nn.Linear(128, 128), [], "fast", vectors=True)
     until_int8(fast, optimizer, torch.rand(1, 128).clone)

@@ -40,7 +40,7 @@ def build(model: Any, step: Callable[..., Any], samples: list[Inputs], folder: P
     """The graph is exported for the first sample, and compared and timed on them all."""
     import openvino
 
-    from ts._optimize.engines.export import Flat, export  # Only the converter needs torch's compiler.
+    from ts._optimize.engines.export import Flat, export, to_openvino  # It imports torch's compiler.
 
     torch._C._set_graph_executor_optimize(False)  # TorchScript would specialise itself for the first shapes.
     # With channels-last weights, torch would ask whether a batch has one row.
@@ -51,7 +51,7 @@ def build(model: Any, step: Callable[..., Any], samples: list[Inputs], folder: P
     examples = [[each.contiguous() for each in tensors_in(sample)] for sample in samples]
     with torch.no_grad():
         program, guard = export(flat, examples[0])
-    openvino.serialize(openvino.convert_model(program), folder / GRAPH, folder / WEIGHTS)
+    openvino.serialize(to_openvino(program), folder / GRAPH, folder / WEIGHTS)
     before = _own_memory()
     engine, gains = Engine(folder, threads=1), []
     with torch.inference_mode():

@@ -189,7 +189,12 @@ def why_not(optimizer: Optimizer, model: torch.nn.Module, sample: Inputs) -> str
         return "the model is not in float32"
     if weights + sum(each.nbytes for each in tensors) < MIN_BYTES:
         return "the model is too small to gain"
-    if optimizer.level == "exact" and optimizer.has_siblings and weights > MAX_COPIED_BYTES:
+    return why_not_copied(optimizer, model)
+
+
+def why_not_copied(optimizer: Optimizer, model: torch.nn.Module) -> str:
+    """Why an engine may not have its own copy of the weights."""
+    if optimizer.level == "exact" and optimizer.has_siblings and _weights(model) > MAX_COPIED_BYTES:
         return "each of the model's workers would need its own copy of the weights; `fast` allows that"
     return ""
 

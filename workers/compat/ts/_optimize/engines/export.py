@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.fx.experimental import _config as shape_config
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, is_concrete_int
 from torch.utils import _pytree as pytree
 
 from ts._optimize.checks import Inputs, copied, map_tensors, tensors_in
@@ -80,14 +81,13 @@ def _export(flat: Flat, example: list[torch.Tensor]) -> Exported:
     with shape_config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
         try:
             program = torch.export.export(flat, tuple(copied(example)), dynamic_shapes=(sizes,), strict=False)
-        except torch.fx.experimental.symbolic_shapes.GuardOnDataDependentSymNode:
+        except GuardOnDataDependentSymNode:
             raise Unsafe(BRANCHES) from None
     nodes = [node for node in program.graph.nodes if node.op == "call_function"]
     is_known = not state.has_own_code and not isinstance(flat.model, torch.jit.ScriptModule)
     for node in nodes:
         _check_node(node, is_known=is_known)
-    names = program.graph_signature.user_inputs
-    inputs = [node.meta["val"] for node in program.graph.find_nodes(op="placeholder") if node.name in names]
+    inputs = _inputs_of(program)
     shapes = inputs[0].fake_mode.shape_env
     if any(shapes.deferred_runtime_asserts.values()) or any(
         map(shapes.is_unbacked_symint, shapes.var_to_range)
@@ -101,6 +101,22 @@ def _export(flat: Flat, example: list[torch.Tensor]) -> Exported:
     # A library's model makes its other indices itself, from shapes.
     _check_indices(program, [each for each in nodes if not is_known or each.target is aten.embedding.default])
     return Exported(program, guard)
+
+
+def to_openvino(program: torch.export.ExportedProgram) -> Any:
+    """It is told the fixed sizes after the batch's, or it would choose slower kernels."""
+    import openvino
+
+    shapes = [
+        [int(size) if at and is_concrete_int(size) else -1 for at, size in enumerate(each.shape)]
+        for each in _inputs_of(program)
+    ]
+    return openvino.convert_model(program, input=list(map(openvino.PartialShape, shapes)))
+
+
+def _inputs_of(program: torch.export.ExportedProgram) -> list[Any]:
+    names = program.graph_signature.user_inputs
+    return [node.meta["val"] for node in program.graph.find_nodes(op="placeholder") if node.name in names]
 
 
 def _check_pure(flat: Flat, state: ModelState, example: list[torch.Tensor]) -> None:

@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
@@ -55,6 +56,9 @@ class Calibration:
     def is_stalled(self) -> bool:
         return self._repeats >= REPEATED_CALLS
 
+    def is_within(self, ids: Sequence[str]) -> bool:
+        return self._ids.issubset(ids)
+
     def facts(self) -> dict[str, Any]:
         """For each input of floats: its least value, its greatest, and the least spread within a row."""
         ranges = [
@@ -102,26 +106,28 @@ class Trial:
 
     def __init__(self, calibrated_on: Sequence[str], verdict: dict[str, float] | None) -> None:
         self._calibrated_on = set(calibrated_on)
-        self._compared: dict[str, float] = {}  # Each row's lead.
+        self._compared: set[str] = set()
+        self.latest_leads: deque[float] = deque(maxlen=TRIAL_ROWS)  # They go on after the trial.
         self.is_over = verdict is not None
         self.near_tie = verdict["nearTie"] if verdict else -math.inf
 
     def has_passed(self, ids: Sequence[str]) -> bool:
-        return all(map(self._compared.__contains__, ids))
+        return self._compared.issuperset(ids)
 
     def note(self, ids: Sequence[str], found: np.ndarray | None, expected: np.ndarray | None) -> None:
         """These rows were within the tolerance. For a classifier, give both ways' scores."""
-        margins = np.full(len(ids), math.inf)
         if found is not None and expected is not None:
             margins = leads(found)
             changed = found.argmax(axis=1) != expected.argmax(axis=1)
             self.near_tie = float(margins[changed].max(initial=self.near_tie))
-        self._compared.update(zip(ids, np.resize(margins, len(ids)).tolist(), strict=True))
-        self.is_over = len(self._compared.keys() - self._calibrated_on) >= TRIAL_ROWS
+            self.latest_leads.extend(margins)
+        self._compared.update(ids)
+        self.is_over = len(self._compared - self._calibrated_on) >= TRIAL_ROWS
 
     @property
     def share_of_near_ties(self) -> float:
-        return float(np.mean(np.fromiter(self._compared.values(), float) <= self.near_tie))
+        """Among the last `TRIAL_ROWS` rows."""
+        return sum(lead <= self.near_tie for lead in self.latest_leads) / TRIAL_ROWS
 
 
 def leads(scores: np.ndarray) -> np.ndarray:

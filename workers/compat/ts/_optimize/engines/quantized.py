@@ -82,15 +82,16 @@ class Quantized:
             return expected
         if found is None:
             return None
-        if is_new or self._schedule.due():
-            expected = exactly(arrays)
-            try:
-                self._compare(loaded, ids, found, expected)
-            except Unsafe as error:
-                self._give_up(loaded, error)
-            return expected
-        self._optimizer.use(INT8)
-        return self._without_near_ties(loaded.trial.near_tie, arrays, found, exactly)
+        try:
+            if is_new or self._schedule.due():
+                self._compare(loaded, ids, found, answer := exactly(arrays))
+            else:
+                self._optimizer.use(INT8)
+                answer = self._without_near_ties(loaded.trial, arrays, found, exactly)
+            self._check_gain(loaded)
+        except Unsafe as error:
+            self._give_up(loaded, error)
+        return answer
 
     def _give_up(self, loaded: _Loaded, cause: Exception) -> None:
         self._optimizer.drop(INT8, cause)
@@ -98,11 +99,12 @@ class Quantized:
         self.close()
 
     def _without_near_ties(
-        self, near_tie: float, arrays: Arrays, found: Arrays, exactly: Callable[[Arrays], Arrays]
+        self, trial: Trial, arrays: Arrays, found: Arrays, exactly: Callable[[Arrays], Arrays]
     ) -> Arrays:
-        if near_tie < 0 or (scores := self._scores(found)) is None:
+        if trial.near_tie < 0 or (scores := self._scores(found)) is None:
             return found
-        if not (close := leads(scores) <= near_tie).any():
+        trial.latest_leads.extend(margins := leads(scores))
+        if not (close := margins <= trial.near_tie).any():
             return found
         if not self._splits:
             return exactly(arrays)
@@ -120,11 +122,14 @@ class Quantized:
             return
         trial.note(ids, self._scores(found), self._scores(expected))
         if trial.is_over:
-            share = trial.share_of_near_ties
-            if 1 / self._gain(loaded.entry) + share / self._to_beat > 1 / (MIN_SPEED_UP * self._to_beat):
-                raise Unsafe(f"it leaves the top class in doubt for {share:.0%} of the inputs")
             with contextlib.suppress(OSError):  # The cache has let the entry go.
                 (loaded.entry.folder / NOTES).write_text(json.dumps({"nearTie": max(trial.near_tie, -1)}))
+
+    def _check_gain(self, loaded: _Loaded) -> None:
+        """A near tie is run twice, so with many of them int8 is the slower."""
+        share = loaded.trial.share_of_near_ties
+        if self._to_beat / self._gain(loaded.entry) + share > 1 / MIN_SPEED_UP:
+            raise Unsafe(f"it left the top class in doubt for {share:.0%} of the latest inputs")
 
     # Getting the engine.
 
@@ -135,6 +140,8 @@ class Quantized:
             self.calibration = None
         if (calibration := self.calibration) is None or self._conversion.pending:
             return
+        if self._loaded and calibration.is_within(self._loaded.entry.facts["calibratedOn"]):
+            return  # An earlier worker was sent the same few inputs.
         if calibration.is_enough or (calibration.is_stalled and not self._has_tried_few):
             if self._loaded:
                 shutil.rmtree(self._loaded.entry.folder, ignore_errors=True)
