@@ -34,7 +34,7 @@ class Workload(NamedTuple):
 
 def workloads() -> dict[str, Workload]:
     query = load.Traffic([json.dumps({"inputs": inputs.QUERY}).encode()])
-    lists, photo = inputs.passage_lists(32, 256), inputs.photo()
+    lists, photo = inputs.passage_lists(32, 256), inputs.flower()
     texts = [
         Figure("32 texts a request, texts/s", lists, 2, 32, 32),
         Figure("one query, req/s", query, 1, 1, 1),
@@ -113,7 +113,7 @@ def main() -> None:
                 if options.beside:
                     rates["beside"] = partial(served, options.beside, "/v1/embeddings", _for_openai(figure))
                 compare(figure.name, rates, options.turns, options.seconds)
-        print(f"Memory: {server.memory_mb():.0f} MB")
+        print(f"Memory: {server.memory_mb():.0f} MB, with {server.optimizations('model')}")
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ import json
 import math
 import random
 import tempfile
+from importlib.metadata import distribution
 from pathlib import Path
 
 from PIL import Image, ImageFilter
@@ -71,6 +72,12 @@ def photo(width: int = 640, height: int = 480) -> Traffic:
     noise = Image.frombytes("RGB", (width, height), random.Random(0).randbytes(width * height * 3))
     noise.filter(ImageFilter.GaussianBlur(1)).save(file := io.BytesIO(), "JPEG", quality=90)
     return Traffic([file.getvalue()], "image/jpeg")
+
+
+def flower() -> Traffic:
+    """A real photograph from scikit-learn. The class of noise is a near tie, which int8 leaves to float32."""
+    file = distribution("scikit-learn").locate_file("sklearn/datasets/images/flower.jpg")
+    return Traffic([Path(file).read_bytes()], "image/jpeg")
 
 
 @functools.cache

@@ -44,7 +44,7 @@ def embeddings(name: str, int8: bool, size: int) -> Work:
 
 
 def pictures(name: str, int8: bool, size: int) -> Work:
-    processor, jpeg = transformers.AutoImageProcessor.from_pretrained(name), inputs.photo().bodies[0]
+    processor, jpeg = transformers.AutoImageProcessor.from_pretrained(name), inputs.flower().bodies[0]
 
     def batch(count: int) -> list[np.ndarray]:
         images = [Image.open(io.BytesIO(jpeg)) for _ in range(count)]

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from tests.support.server import Server, wait_for
 from tests.workers.hub import tiny
 from tests.workers.hub.sounds import RATE, quiet, recording, speech
 from tests.workers.hub.tiny import Served
@@ -139,6 +140,32 @@ def test_a_new_worker_finds_the_engine_and_goes_back_to_torch_if_it_fails(
     assert hear(served, speech(), num_beams=1) == [answer]
     assert paths(served)["notInUse"] == {ENGINE: "RuntimeError: broken on purpose"}
     assert served.handler.optimizer.engine_bytes == 0
+
+
+@pytest.mark.parametrize("config", [{"preprocessWorkers": 1}, {"recycleAfterRequests": 6}], ids=str)
+def test_a_served_engine_goes_with_helpers_recycling_sleep_and_a_budget(
+    on_engine, on_torch, whisper, cache, config
+):
+    """The table of pairs has no hub model that writes with an encoder and a decoder."""
+    file, (expected,) = recording(speech(), "wav"), hear(on_torch, speech(), num_beams=1)
+    model = {"name": "speech", "url": str(whisper), "idle_timeout": 3600, "config": config}
+    server = Server({"engine_cache_size": "1GB", "model_memory": "4GB", "models": [model]})
+    server.state.mkdir()
+    (server.state / "engines").symlink_to(cache / "engines")
+
+    def has_engine():
+        assert server.predict("speech", content=file, params={"num_beams": 1}).json() == expected
+        return ENGINE in server.describe("speech")["handler"]["optimizations"]["inUse"]
+
+    with server:
+        server.wait_ready("speech")
+        wait_for(has_engine)
+        server.admin.put("/models/speech", params={"idle_timeout": 0.05})
+        wait_for(lambda: server.describe("speech")["status"] == "SLEEPING")
+        server.admin.put("/models/speech", params={"idle_timeout": 3600})
+        for _ in range(6):
+            wait_for(has_engine)
+        assert server.describe("speech")["failures"] == []
 
 
 def test_without_the_library_whisper_runs_on_torch(whisper, tmp_path, monkeypatch):

@@ -1,6 +1,7 @@
 """A model file under a real server, from its first request to a damaged cache."""
 
 import io
+import json
 import os
 import signal
 
@@ -22,6 +23,16 @@ class Net(nn.Sequential):
     def __init__(self):
         blocks = ([nn.Linear(64, 64), nn.LayerNorm(64), nn.Tanh()] for _ in range(40))
         super().__init__(*(layer for block in blocks for layer in block))
+"""
+HANDLER = """
+import torch
+
+torch.manual_seed(0)
+model = Net().eval()
+
+@torch.inference_mode()
+def predict(batch):
+    return [model(torch.tensor(rows)).tolist() for rows in batch]
 """
 ROWS = torch.randn(3, 64, generator=torch.Generator().manual_seed(0))
 
@@ -86,6 +97,28 @@ def test_the_engine_comes_in_the_background_and_outlives_workers_and_damage(net)
         kill_the_worker()
         wait_for(lambda: "OpenVINO" in paths(server, net)["inUse"])
         assert weights.read_bytes() == whole
+
+
+def test_a_thread_workers_engine_counts_in_its_models_memory(net):
+    server = Server({"engine_cache_size": "100MB", "model_memory": "4GB"})
+    write(server.store / "net.mar", net, isolation="thread")
+    with server:
+        server.wait_ready("net")
+        without = wait_for(lambda: server.describe("net").get("memoryBytes"))
+        wait_for(lambda: "OpenVINO" in paths(server, net)["inUse"])
+        (facts,) = server.state.glob("engines/*/facts.json")
+        size = json.loads(facts.read_bytes())["bytes"]
+        assert size > 0
+        wait_for(lambda: paths(server, net) and server.describe("net")["memoryBytes"] == without + size)
+
+
+def test_a_handlers_own_model_gets_the_engine_under_fast(net):
+    server = Server({"engine_cache_size": "100MB", "optimize": "fast"})
+    write_mar(server.store / "net.mar", {"handler.py": MODEL + HANDLER})
+    with server:
+        server.wait_ready("net")
+        wait_for(lambda: "OpenVINO" in paths(server, net)["inUse"])
+        paths(server, net)
 
 
 def test_check_waits_for_the_engine_and_says_what_it_gained(net, tmp_path):
