@@ -49,16 +49,18 @@ def answers(repository: str, level: str, traffic: load.Traffic) -> list[Any]:
 
 
 def difference(found: list[Any], expected: list[Any]) -> str:
-    if isinstance(expected[0][0], float):
+    if isinstance(expected[0], list):
         one, other = (each / np.linalg.norm(each, axis=1, keepdims=True) for each in (found, expected))
         cosines = (one * other).sum(axis=1)
         return f"Cosines of {len(cosines)}: {cosines.min():.4f} at least, and {cosines.mean():.4f} on average"
-    same = sum(_words(one) == _words(other) for one, other in zip(found, expected, strict=True))
+    same = sum(_verdict(one) == _verdict(other) for one, other in zip(found, expected, strict=True))
     return f"{same} of {len(found)} have the same top class or text"
 
 
-def _words(answer: Any) -> list[str]:
-    return [each for each in answer[0].values() if isinstance(each, str)]
+def _verdict(answer: dict[str, Any]) -> str:
+    """The text that it wrote, or its best label."""
+    name, value = next(iter(answer.items()))
+    return value if isinstance(value, str) else name
 
 
 def main() -> None:
