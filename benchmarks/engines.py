@@ -58,7 +58,7 @@ def sped_up(repository: str, level: str, traffic: load.Traffic) -> Iterator[Runn
             if record["notInUse"].get(wanted, PREPARING) not in (PREPARING, COLLECTING, ON_TRIAL):
                 break
             load.ask(server.port, server.path("model"), traffic, (sent := sent + 1) % len(traffic.bodies))
-            time.sleep(0.5 if PREPARING in record["notInUse"].values() else 0)  # The converter needs a core.
+            server.wait_for_converter("model", traffic)
         print(f"{time.monotonic() - ready:.1f} s after the first answer: {record}", flush=True)
         yield server
 

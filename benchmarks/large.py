@@ -101,6 +101,8 @@ def _warmed(
     warm_at = time.monotonic() + WARM_UP_S
     while time.monotonic() < warm_at:
         send(min(len(traffic.bodies), 8))
+        if server.wait_for_converter(model, traffic):
+            warm_at = time.monotonic() + WARM_UP_S
     return lambda: send(len(traffic.bodies) if len(traffic.bodies) > 1 else connections)
 
 

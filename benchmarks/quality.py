@@ -13,8 +13,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks import load
-from benchmarks.servers import RELIGHT, Running, serving
-from ts._optimize.optimizer import PREPARING
+from benchmarks.servers import RELIGHT, serving
 
 
 def read(path: Path) -> load.Traffic:
@@ -26,20 +25,13 @@ def read(path: Path) -> load.Traffic:
     return load.Traffic([json.dumps({"inputs": each}).encode() for each in lines])
 
 
-def settle(server: Running, traffic: load.Traffic, indices: range) -> None:
-    for index in indices:
-        load.ask(server.port, server.path("model"), traffic, index)
-        while PREPARING in server.optimizations("model")["notInUse"].values():
-            time.sleep(1)  # Only a request makes the worker look for the converter's result.
-            load.ask(server.port, server.path("model"), traffic, index)
-
-
 def answers(repository: str, level: str, traffic: load.Traffic) -> list[Any]:
     half = len(traffic.bodies) // 2
     with serving(RELIGHT, {"model": {"url": f"hf:{repository}", "optimize": level}}) as server:
         server.first_answer("model", traffic)
-        if level != "off":
-            settle(server, traffic, range(half))
+        for index in range(0 if level == "off" else half):
+            load.ask(server.port, server.path("model"), traffic, index)
+            server.wait_for_converter("model", traffic, index)
         started, indices = time.monotonic(), range(half, len(traffic.bodies))
         found = [load.ask(server.port, server.path("model"), traffic, index) for index in indices]
         print(

@@ -20,6 +20,7 @@ import psutil
 import tomli_w
 
 from benchmarks import load
+from ts._optimize.optimizer import PREPARING
 
 HERE = Path(__file__).resolve().parent
 CACHE = HERE.parent / ".benchmarks"
@@ -77,6 +78,15 @@ class Running:
     def optimizations(self, model: str) -> dict[str, Any]:
         """relight's record of its fast paths."""
         return load.get(self.port, f"/models/{model}", KEY)[0]["handler"]["optimizations"]
+
+    def wait_for_converter(self, model: str, traffic: load.Traffic, index: int = 0) -> bool:
+        """Returns whether one was at work. Only a request makes a worker look for its result."""
+        waited = False
+        while self.name in (RELIGHT, FAST) and PREPARING in self.optimizations(model)["notInUse"].values():
+            time.sleep(1)
+            load.ask(self.port, self.path(model), traffic, index)
+            waited = True
+        return waited
 
     def memory_mb(self) -> float:
         """PSS, which counts a shared page once over all the processes that share it."""

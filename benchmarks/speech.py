@@ -72,11 +72,9 @@ def served(model: str, level: str, recording: bytes) -> Iterator[tuple[servers.R
             return load.ask(server.port, path, traffic)["text"]
 
         server.first_answer("speech?num_beams=1", traffic)
-        while level != "off" and ENGINE not in (record := server.optimizations("speech"))["inUse"]:
-            if "being prepared" not in (reason := record["notInUse"][ENGINE]):
-                raise SystemExit(f"{level} runs without {ENGINE}: {reason}")
-            time.sleep(2)  # The converter needs the cores, but only a request makes the worker look for it.
-            transcribe(1)
+        server.wait_for_converter("speech", traffic)
+        if reason := server.optimizations("speech")["notInUse"].get(ENGINE):
+            raise SystemExit(f"{level} runs without {ENGINE}: {reason}")
         yield server, transcribe
 
 

@@ -20,6 +20,7 @@ from torch import nn
 from tests.support.server import wait_for
 from tests.workers.compat.optimize.test_guards import QUIET_CALLS, Ordinary, batches, report
 from ts._optimize import optimizer as optimizer_module
+from ts._optimize import precision
 from ts._optimize.checks import FLOAT_NOISE, Judge
 from ts._optimize.engines import compiled, int8, runtime
 from ts._optimize.engines import converter as converter_module
@@ -247,6 +248,17 @@ def test_an_engine_that_is_no_quicker_or_too_large_is_not_used(
     monkeypatch.setattr(compiled, limit, value)
     _, optimizer = serve(nn.Linear(128, 128), batches(4))
     assert not answers and reason in report(optimizer)["notInUse"][OPENVINO]
+
+
+@pytest.mark.parametrize(("gain", "is_exact"), [(2.1, True), (2.3, False)])
+def test_a_lower_precision_answers_only_if_it_is_clearly_quicker_than_the_engine(
+    serve, monkeypatch, gain, is_exact
+):
+    half = precision.Precision("float16", 0.02, torch.float16, partial(precision._converted, torch.float16))
+    monkeypatch.setattr(precision, "candidates", lambda *_, **__: [half])
+    monkeypatch.setattr("ts._optimize.model.speed_up", lambda *_: gain)
+    fast, _ = serve(model := nn.Linear(128, 128), batches(QUIET_CALLS), "fast", batched=True, vectors=True)
+    assert (error(fast, model, torch.randn(64, 128) * 10) < FLOAT_NOISE) == is_exact
 
 
 def test_the_engine_follows_the_workers_share_of_the_cores(serve, answers, request):

@@ -156,7 +156,7 @@ class Compiled:
         if loaded.engine is None:
             optimizer.leave_out(OPENVINO, loaded.reason)
         else:
-            if self._to_beat > max(loaded.entry.facts["firstGain"], 1):
+            if self._to_beat >= MIN_SPEED_UP * max(loaded.entry.facts["firstGain"], 1):
                 self._most_size = self._middle_size
             optimizer.gains[OPENVINO], self._to_beat = gain, max(gain, self._to_beat)
             optimizer.engine_bytes += loaded.entry.facts["bytes"]
@@ -215,7 +215,8 @@ def _load(
     spare: Callable[[], SpareWeights | None],
     entry: Entry,
 ) -> _Loaded:
-    if (gain := entry.facts["gain"]) < max(MIN_SPEED_UP, to_beat):
+    # The engine wins a near tie with a copy in a lower precision, since it is exact.
+    if (gain := entry.facts["gain"]) < max(MIN_SPEED_UP, to_beat / MIN_SPEED_UP):
         return _Loaded(entry, reason=f"it ran at only {gain / to_beat:.2f} times the speed without it")
     if (size := entry.facts["bytes"]) > most_bytes:
         return _Loaded(entry, reason=f"it takes {size / 1e6:.0f} MB, which only `fast` allows")
