@@ -11,9 +11,9 @@ _answers: dict[str, Any] = {}
 
 def warm(server: Running, model: str, traffic: load.Traffic, connections: int) -> None:
     check(server, model, traffic, same_as=f"{model} {traffic.bodies[0]!r}")
-    server.wait_for_converter(model, traffic)
     # The JVM compiles as it runs.
     server.flood(model, traffic, connections, 8 if server.name == TORCHSERVE else 1)
+    server.wait_for_converter(model, traffic)
 
 
 def check(server: Running, model: str, traffic: load.Traffic, same_as: str = "") -> None:

@@ -100,7 +100,7 @@ def _warmed(
     # A CPU finishes too few batches in a few seconds to count them, so it gets a fixed set of requests.
     warm_at = time.monotonic() + WARM_UP_S
     while time.monotonic() < warm_at:
-        send(min(len(traffic.bodies), 8))
+        send(len(traffic.bodies))
         if server.wait_for_converter(model, traffic):
             warm_at = time.monotonic() + WARM_UP_S
     return lambda: send(len(traffic.bodies) if len(traffic.bodies) > 1 else connections)

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 from xml.sax.saxutils import escape
 
+from benchmarks.inputs import on_a_gpu
 from benchmarks.servers import (
     BARE_LOOP,
     BARE_MODEL,
@@ -77,7 +78,8 @@ class Ratio(NamedTuple):
 
     @property
     def verdict(self) -> str:
-        if self.peer in (BARE_LOOP, BARE_MODEL) and self.value > 1:
+        # On a CPU the bare model runs on torch, and a served one may run on a quicker engine.
+        if (self.peer == BARE_LOOP or (self.peer == BARE_MODEL and on_a_gpu())) and self.value > 1:
             return "broken"  # A server does all that these do, and more.
         return "" if self.target is None else "met" if self.value >= self.target else "missed"
 

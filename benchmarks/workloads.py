@@ -104,7 +104,7 @@ def text(name: str, seconds: int) -> Figures:
 def images(name: str, seconds: int) -> Figures:
     traffic = inputs.photo()
     with serving(name, {"resnet18": inputs.example("resnet18")}, workers=2) as server:
-        check(server, "resnet18", traffic)
+        warm(server, "resnet18", traffic, 4)
         server.flood("resnet18", traffic, 4, 4)
         yield "ResNet-18, req/s", server.flood("resnet18", traffic, 8, seconds).per_s
 
