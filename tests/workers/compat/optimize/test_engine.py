@@ -250,15 +250,39 @@ def test_an_engine_that_is_no_quicker_or_too_large_is_not_used(
     assert not answers and reason in report(optimizer)["notInUse"][OPENVINO]
 
 
-@pytest.mark.parametrize(("gain", "is_exact"), [(2.1, True), (2.3, False)])
-def test_a_lower_precision_answers_only_if_it_is_clearly_quicker_than_the_engine(
-    serve, monkeypatch, gain, is_exact
+@pytest.mark.parametrize(
+    ("gains", "exact_rows"), [((2.1, 2.1), [1, 64]), ((2.3, 2.3), []), ((2.9, 1.2), [1])], ids=str
+)
+def test_a_lower_precision_answers_only_where_it_is_clearly_quicker_than_the_engine(
+    serve, monkeypatch, gains, exact_rows
 ):
     half = precision.Precision("float16", 0.02, torch.float16, partial(precision._converted, torch.float16))
     monkeypatch.setattr(precision, "candidates", lambda *_, **__: [half])
-    monkeypatch.setattr("ts._optimize.model.speed_up", lambda *_: gain)
+    timings = iter(gains)  # On a batch, and on one row. The engine gains 2 on both.
+    monkeypatch.setattr("ts._optimize.model.speed_up", lambda *_: next(timings))
     fast, _ = serve(model := nn.Linear(128, 128), batches(QUIET_CALLS), "fast", batched=True, vectors=True)
-    assert (error(fast, model, torch.randn(64, 128) * 10) < FLOAT_NOISE) == is_exact
+    errors = {rows: error(fast, model, torch.randn(rows, 128) * 10) for rows in (1, 64)}
+    assert [rows for rows, each in errors.items() if each < FLOAT_NOISE] == exact_rows
+
+
+def test_an_object_that_prints_as_the_samples_constant_goes_to_the_model(converter, with_engines, answers):
+    class Three:
+        def __repr__(self):
+            return "2.0"
+
+        def __float__(self):
+            return 3.0
+
+    fast = FastModel(with_engines("exact"), model := Around(scaled), channels_last=False)
+    for x in batches(3):
+        assert_exact(fast, model, x, 2.0)
+    answered = len(answers)
+    assert_exact(fast, model, x, Three())
+    assert len(answers) == answered > 0
+
+
+def scaled(layer, x, factor):
+    return layer(x) * float(factor)
 
 
 def test_the_engine_follows_the_workers_share_of_the_cores(serve, answers, request):

@@ -17,6 +17,7 @@ TF32_NOISE = 5e-3  # A GPU multiplies float32 with 10 bits of mantissa in convol
 MIN_SPEED_UP = 1.1  # A path that is timed is taken only if it is this much quicker.
 SHORT_ROW = 8  # A row of fewer numbers, such as one score, can be near zero by chance.
 REMEMBERED_ROWS = 64
+PLAIN_DATA = torch.Tensor | int | float | str | None
 
 Inputs = tuple[tuple[Any, ...], dict[str, Any]]  # A call's arguments.
 
@@ -101,8 +102,7 @@ def all_finite(output: Any) -> bool:
 
 def is_plain_data(values: Any) -> bool:
     """Whether it holds only tensors and constants. Anything else, such as a decoder's cache, may be state."""
-    kinds = torch.Tensor | int | float | str | None
-    return all(isinstance(each, kinds) for each in pytree.tree_leaves(values))
+    return all(isinstance(each, PLAIN_DATA) for each in pytree.tree_leaves(values))
 
 
 def tensors_in(values: Any) -> list[torch.Tensor]:

@@ -106,10 +106,10 @@ class FastModel:
             self._start_afresh(change)
         if not self._settled:
             return self._settle(inputs)
-        if self._state is None or not is_plain_data(inputs):
-            return self._plain(inputs)
         if self._compiled is not None and (output := self._run_compiled(self._compiled, inputs)) is not None:
             return output
+        if self._state is None or not is_plain_data(inputs):
+            return self._plain(inputs)
         return self._run_fast(inputs)
 
     def plainly(self, *args: Any, **kwargs: Any) -> Any:
@@ -245,10 +245,12 @@ class FastModel:
             self._wants_layout = False
             self._layout.adopt(lambda: self._run(self._model, copied(sample)))
         self._state = state = ModelState(self._model)
-        if self._optimizer.level == "fast":
-            self._choose_precision(state, sample, expected)
+        # An engine gains most on a lone, short input, and a lower precision least. Both are timed on one too.
+        has_rows = self._may_convert and self._batched and len(tensors_in(sample)[0]) > 1
+        samples = [sample, map_tensors(lambda each: each[:1], sample)] if has_rows else [sample]
+        gains = self._choose_precision(state, samples, expected) if self._optimizer.level == "fast" else None
         if self._may_convert:
-            self._convert(state, sample, expected)
+            self._convert(state, samples, expected, gains or [1])
         if self._optimizer.level == "fast" or self._compiled:
             self._state = ModelState(self._model)  # Python leaves a note on each class that it copies.
         if self._may_record and state.doubt:
@@ -256,46 +258,46 @@ class FastModel:
             self._optimizer.drop(GRAPHS, f"{state.doubt}, and a graph would not follow that")
         self._layer_graphs()
 
-    def _convert(self, state: ModelState, sample: Inputs, expected: Any) -> None:
+    def _convert(self, state: ModelState, samples: list[Inputs], expected: Any, to_beat: list[float]) -> None:
         if doubt := state.doubt or (state.patched and f"its code has replaced {state.patched}"):
             self._optimizer.drop(OPENVINO, f"{doubt}, and an engine would not follow that")
             return
         if not self._traits.private:
             self._writes = WeightWrites(state.tensors)
-        to_beat = self._optimizer.gains[self._copy.name] if self._copy else 1
-        # An engine gains most on a lone, short input. It is timed on both.
-        has_rows = self._batched and len(tensors_in(sample)[0]) > 1
-        samples = [sample, map_tensors(lambda each: each[:1], sample)] if has_rows else [sample]
         self._compiled = Compiled(
             self._optimizer, self._model, self._step, samples, expected, self._traits, to_beat
         )
 
-    def _choose_precision(self, state: ModelState, sample: Inputs, expected: Any) -> None:
-        """A GPU takes the first that is right. A CPU takes the quickest, if that beats the plain model."""
-        device = self._optimizer.device
-        watch = not self._traits.private or bool(
-            state.doubt
-        )  # Such code may load weights in a thread of its own.
-        gains: dict[precision.Copy, float] = {}
+    def _choose_precision(self, state: ModelState, samples: list[Inputs], expected: Any) -> list[float]:
+        """A GPU takes the first that is right. A CPU takes the quickest, if that beats the plain model.
+
+        Returns its gain on each sample. The first sample decides.
+        """
+        device, (sample, *others) = self._optimizer.device, samples
+        # Code that is in doubt may load weights in a thread of its own.
+        watch = not self._traits.private or bool(state.doubt)
+        gains: dict[precision.Copy, list[float]] = {}
         for each in precision.candidates(device, vectors=self._traits.vectors):
             try:
                 copy = precision.Copy(each, self._model, state, self._run, sample, watch_weights=watch)
                 self._judge.compare(copy(sample), expected, each.tolerance)
                 if (gain := self._gain(state, copy, sample) if device == "cpu" else math.inf) < MIN_SPEED_UP:
                     raise Unsafe(f"it ran at only {gain:.2f} times the speed of float32")
-                gains[copy] = gain
+                gains[copy] = [gain, *(self._gain(state, copy, other) for other in others)]
             except Exception as error:
                 self._optimizer.drop(each.name, error)
             if gains and device != "cpu":
                 break
-        if gains:
-            self._copy, *slower = sorted(gains, key=gains.__getitem__, reverse=True)
-            self._copy.writes.forgive()
-            if device == "cpu":
-                self._optimizer.gains[self._copy.name] = gains[self._copy]
-            self._optimizer.use(self._copy.name)
-            for copy in slower:
-                self._optimizer.drop(copy.name, f"{self._copy.name} is quicker")
+        if not gains:
+            return []
+        self._copy, *slower = sorted(gains, key=gains.__getitem__, reverse=True)
+        self._copy.writes.forgive()
+        if device == "cpu":
+            self._optimizer.gains[self._copy.name] = gains[self._copy][0]
+        self._optimizer.use(self._copy.name)
+        for copy in slower:
+            self._optimizer.drop(copy.name, f"{self._copy.name} is quicker")
+        return gains[self._copy]
 
     def _gain(self, state: ModelState, copy: precision.Copy, sample: Inputs) -> float:
         def guarded() -> None:

@@ -63,11 +63,11 @@ class TextModel:
 
     def __call__(self, texts: Sequence[Encoded], **constants: Hashable) -> torch.Tensor:
         """One float32 row for each text, on the CPU, in the order given."""
+        if len(texts) == 1:
+            return torch.as_tensor(self._model(self._batch(texts), **constants)).float().cpu()
         groups = self._passes(list(map(_length, texts)))
         with torch.inference_mode():
             outputs = [self._model(self._batch([texts[i] for i in group]), **constants) for group in groups]
-            if len(texts) == 1:
-                return torch.as_tensor(outputs[0]).float().cpu()
             order = torch.tensor(list(itertools.chain.from_iterable(groups))).argsort()
             return torch.cat(outputs).float().cpu()[order]
 

@@ -9,7 +9,16 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils import _pytree as pytree
 
-from ts._optimize.checks import FLOAT_NOISE, MIN_SPEED_UP, Inputs, Judge, copied, map_tensors, tensors_in
+from ts._optimize.checks import (
+    FLOAT_NOISE,
+    MIN_SPEED_UP,
+    PLAIN_DATA,
+    Inputs,
+    Judge,
+    copied,
+    map_tensors,
+    tensors_in,
+)
 from ts._optimize.engines.build import build
 from ts._optimize.engines.cache import Entry
 from ts._optimize.engines.conversion import Conversion
@@ -47,7 +56,7 @@ class Compiled:
     """It stands for `step(model, ...)` only while the model is unchanged, which the caller checks.
 
     The first sample decides which calls it takes: those of the same structure, constants and types.
-    `plain` runs the model itself, and `to_beat` is the gain of the path that answers otherwise.
+    `plain` runs the model itself, and `to_beat` has each sample's gain on the path that answers otherwise.
     """
 
     def __init__(
@@ -58,9 +67,10 @@ class Compiled:
         samples: list[Inputs],
         expected: Any,
         traits: Traits,
-        to_beat: float,
+        to_beat: list[float],
     ) -> None:
-        self._optimizer, self._traits, self._to_beat = optimizer, traits, to_beat
+        self._optimizer, self._traits = optimizer, traits
+        self._to_beat, self._first_to_beat = statistics.geometric_mean(to_beat), to_beat[0]
         self._signature = _signature(pytree.tree_flatten(samples[0]))
         self._outputs, self._output_layout = pytree.tree_flatten(map_tensors(lambda _: True, expected))
         self._subject = model, step, repr(self._signature), str(self._output_layout)
@@ -77,7 +87,7 @@ class Compiled:
         most_bytes = math.inf
         if optimizer.level == "exact":
             most_bytes = MAX_GROWTH * (SERVER_BYTES + _weights(model)) - SERVER_BYTES - LIBRARY_BYTES
-        load = partial(_load, torch.get_num_threads(), to_beat, most_bytes, samples[0], spare)
+        load = partial(_load, torch.get_num_threads(), self._to_beat, most_bytes, samples[0], spare)
         convert = partial(build, model, step, samples)
         self._conversion = Conversion(
             optimizer, OPENVINO, self._subject, libraries=["openvino"], convert=convert, load=load
@@ -156,7 +166,7 @@ class Compiled:
         if loaded.engine is None:
             optimizer.leave_out(OPENVINO, loaded.reason)
         else:
-            if self._to_beat >= MIN_SPEED_UP * max(loaded.entry.facts["firstGain"], 1):
+            if self._first_to_beat >= MIN_SPEED_UP * max(loaded.entry.facts["firstGain"], 1):
                 self._most_size = self._middle_size
             optimizer.gains[OPENVINO], self._to_beat = gain, max(gain, self._to_beat)
             optimizer.engine_bytes += loaded.entry.facts["bytes"]
@@ -234,8 +244,10 @@ def _run_plain(plain: Callable[[Inputs], Any], like: Inputs, arrays: Arrays) -> 
 def _signature(flat: tuple[list[Any], Any]) -> Any:
     """All about a call's inputs but the sizes and values of its tensors."""
     leaves, layout = flat
-    kinds = [
-        (each.dtype, each.dim(), each.layout) if isinstance(each, torch.Tensor) else repr(each)
-        for each in leaves
-    ]
-    return layout, kinds, torch.is_autocast_enabled("cpu")
+    return layout, list(map(_kind, leaves)), torch.is_autocast_enabled("cpu")
+
+
+def _kind(leaf: Any) -> Any:
+    if isinstance(leaf, torch.Tensor):
+        return leaf.dtype, leaf.dim(), leaf.layout
+    return repr(leaf) if isinstance(leaf, PLAIN_DATA) else type(leaf)  # No sample holds another object.
