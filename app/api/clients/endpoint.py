@@ -8,6 +8,7 @@ import anyio.to_thread
 from starlette.requests import Request
 from starlette.responses import Response
 
+from app.api.clients.forms import ClientForm, parse
 from app.http.bodies import read_json
 from app.http.disconnects import unless_client_leaves
 from app.http.responses import StreamedReply
@@ -16,6 +17,7 @@ from app.service.concurrency import MAX_INLINE_BYTES
 from app.service.finding import find_for_task
 from app.service.tasks import Reported, TaskModel
 from workers import messages
+from workers.description import Json
 from workers.errors import Header
 from workers.formats import codec
 from workers.messages import Headers
@@ -23,6 +25,12 @@ from workers.messages import Headers
 _PLACEHOLDERS = ("dummy", "tgi")  # InferenceClient's and LiteLLM's names for a server's only model.
 # Without the second, nginx would hold the events back until its buffer is full.
 _EVENT_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"x-accel-buffering", b"no")]
+
+_ForModel = Callable[[Request, Json, TaskModel], Awaitable[Response]]
+
+
+class _Named(ClientForm):
+    model: str | None = None
 
 
 def with_body(
@@ -47,6 +55,23 @@ def find(request: Request, name: str | None, *tasks: str) -> Awaitable[TaskModel
     name = request.path_params.get("model_name") or name or request.query_params.get("model") or None
     caller = messages.Request(scope["relight.id"], [], scope["headers"], path=path_of(scope).lstrip("/"))
     return find_for_task(server.predictions, caller, name, *tasks)
+
+
+def for_task(task: str) -> Callable[[_ForModel], Callable[[Request, Json], Awaitable[Response]]]:
+    """The decorated handler is also given the model of that task that the request names."""
+
+    def decorate(handler: _ForModel) -> Callable[[Request, Json], Awaitable[Response]]:
+        @functools.wraps(handler)  # Its docstring describes the route.
+        async def answer(request: Request, values: Json) -> Response:
+            return await handler(request, values, await find(request, name_in(values), task))
+
+        return answer
+
+    return decorate
+
+
+def name_in(values: Json) -> str | None:
+    return parse(_Named, {"model": values.get("model")}).model
 
 
 def reply(document: Any, headers: Headers | None = None) -> Response:

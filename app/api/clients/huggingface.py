@@ -8,7 +8,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from app.api.clients import tei
-from app.api.clients.endpoint import event_stream, find, model_reply, reply
+from app.api.clients.endpoint import event_stream, find, model_reply, name_in, reply
 from app.api.clients.forms import ClientForm, GenerationForm, parse
 from app.http.bodies import parse_json
 from app.http.responses import event
@@ -40,10 +40,6 @@ async def infer(request: Request, body: bytes) -> Response:
     return await _run(model, await parse_json(body))
 
 
-class _Named(ClientForm):
-    model: str | None = None
-
-
 async def infer_unnamed(request: Request, body: bytes) -> Response:
     """Run the only model that could answer, as Hugging Face's servers do for their one model.
 
@@ -56,7 +52,7 @@ async def infer_unnamed(request: Request, body: bytes) -> Response:
         return await tei.rerank(request, values)
     if isinstance(values.get("inputs"), dict) and "source_sentence" in values["inputs"]:
         return await tei.similarity(request, values)
-    name = parse(_Named, {"model": values.pop("model", None)}).model
+    name = name_in({"model": values.pop("model", None)})
     model = await find(request, name, *(task for task in ALL_TASKS if task != "reranking"))
     if model.task == "embeddings":
         return await tei.embed_with(model, parse(tei.EmbedRequest, _flat(values)))

@@ -10,7 +10,7 @@ from pydantic import AliasChoices, BeforeValidator, Field, PositiveInt
 from starlette.requests import Request
 from starlette.responses import Response
 
-from app.api.clients.endpoint import event_stream, find, model_reply, reply
+from app.api.clients.endpoint import event_stream, for_task, model_reply, reply
 from app.api.clients.forms import ClientForm, GenerationForm, TextsForm, not_token_ids, parse
 from app.http.responses import event, json_response
 from app.http.routing import server_of
@@ -96,12 +96,12 @@ class CompletionRequest(_SamplingRequest):
     echo: bool = False
 
 
-async def chat(request: Request, values: Json) -> Response:
+@for_task("text-generation")
+async def chat(request: Request, values: Json, model: TaskModel) -> Response:
     """Continue a conversation, in the format of OpenAI's API."""
     if values.get("max_completion_tokens") is not None:  # It is the newer name, and some clients send both.
         values.pop("max_tokens", None)
     form = parse(ChatRequest, values)
-    model = await find(request, form.model, "text-generation")
     messages = [
         {"role": "system" if each.role == "developer" else each.role, **each.given("content", "name")}
         for each in form.messages
@@ -119,10 +119,10 @@ async def chat(request: Request, values: Json) -> Response:
     return await _answer(model, asked, form, values, head, content)
 
 
-async def complete(request: Request, values: Json) -> Response:
+@for_task("text-generation")
+async def complete(request: Request, values: Json, model: TaskModel) -> Response:
     """Continue one or more prompts, in the format of OpenAI's API."""
     form = parse(CompletionRequest, values)
-    model = await find(request, form.model, "text-generation")
     asked = [{"prompt": prompt, **form.settings()} for prompt in form.prompt]
 
     def content(index: int, text: str, is_first: bool) -> Json:
@@ -214,10 +214,10 @@ class EmbeddingRequest(TextsForm):
     prompt_name: str | None = None
 
 
-async def embed(request: Request, values: Json) -> Response:
+@for_task("embeddings")
+async def embed(request: Request, values: Json, model: TaskModel) -> Response:
     """Embed texts, in the format of OpenAI's API."""
     form = parse(EmbeddingRequest, values)
-    model = await find(request, form.model, "embeddings")
     vectors, usage = await model.embed(form.input, form.parameters(), form.normalize)
     rows: Iterable[Any] = vectors
     if form.encoding_format == "base64":
