@@ -8,7 +8,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from app.api import console, health, inference, management, oip, openapi, platforms, workflows
-from app.api.clients import cohere, huggingface, openai, openai_audio, tei
+from app.api.clients import cohere, huggingface, openai, openai_audio, openai_generation, tei
 from app.api.clients.endpoint import with_body
 from app.config.listen import Surface
 from app.http.bodies import read_body, read_fields
@@ -56,8 +56,8 @@ ROUTES: list[Endpoint] = [
     _use("GET", "/v2", oip.server_metadata),
     _use("GET", "/v2/health/live", oip.server_live, access=Access.PING),
     _use("GET", "/v2/health/ready", oip.server_ready, access=Access.PING),
-    _openai("POST", "/v1/chat/completions", with_body(openai.chat)),
-    _openai("POST", "/v1/completions", with_body(openai.complete)),
+    _openai("POST", "/v1/chat/completions", with_body(openai_generation.chat)),
+    _openai("POST", "/v1/completions", with_body(openai_generation.complete)),
     _openai("POST", "/v1/embeddings", with_body(openai.embed)),
     _openai("POST", "/v1/audio/transcriptions", with_body(openai_audio.transcribe, read_fields)),
     _openai("POST", "/v1/audio/translations", with_body(openai_audio.translate, read_fields)),
@@ -118,7 +118,7 @@ ROUTES: list[Endpoint] = [
     _use(_ANY, f"/{_NAME}/predict", inference.predict),
     _use(_ANY, f"/{_VERSION}/predict", inference.predict),
     # These are last, since /hf/predict is the route above for a model called "hf".
-    _hugging_face("POST", f"{_HF}/v1/chat/completions", with_body(openai.chat)),
+    _hugging_face("POST", f"{_HF}/v1/chat/completions", with_body(openai_generation.chat)),
     _hugging_face("GET", f"{_HF}/info", tei.info),
     _hugging_face("GET", f"{_HF}/health", huggingface.health),
     _hugging_face("POST", _HF, with_body(huggingface.infer, read_body)),

@@ -1,7 +1,8 @@
 """Running parts of one request side by side, or beside the event loop."""
 
+import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
 from typing import TypeVar, TypeVarTuple
 
 import anyio.to_thread
@@ -32,3 +33,36 @@ async def failing_together() -> AsyncIterator[TaskGroup]:
     else:
         return
     raise first
+
+
+async def interleaved(streams: Sequence[AsyncGenerator[T, None]], at_once: int) -> AsyncGenerator[T, None]:
+    """The streams' items as they come. The first error ends them all, and so does closing this."""
+    if len(streams) == 1:
+        async with contextlib.aclosing(streams[0]):
+            async for item in streams[0]:
+                yield item
+        return
+    waiting = iter(streams)
+    items: asyncio.Queue[tuple[T] | Exception | None] = asyncio.Queue(1)
+
+    async def pass_on() -> None:
+        try:
+            for stream in waiting:
+                async with contextlib.aclosing(stream):
+                    async for item in stream:
+                        await items.put((item,))
+            await items.put(None)
+        except Exception as error:
+            await items.put(error)
+
+    # These are bare tasks, since a generator may not yield inside a task group.
+    tasks = [asyncio.create_task(pass_on()) for _ in streams[:at_once]]
+    try:
+        for _ in tasks:
+            while (found := await items.get()) is not None:
+                if isinstance(found, Exception):
+                    raise found
+                yield found[0]
+    finally:
+        for task in tasks:
+            task.cancel()

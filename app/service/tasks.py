@@ -14,11 +14,12 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import anyio.to_thread
-from pydantic import BaseModel, FiniteFloat, NonNegativeInt, ValidationError
+from pydantic import FiniteFloat, ValidationError
 from typing_extensions import TypedDict
 
 from app.registry.model import Model
 from app.service.concurrency import off_loop_if_large
+from app.service.pieces import Choice, TextPiece, joined
 from app.service.predictions import Predictions, checked, too_large_to_join
 from workers import hub
 from workers.description import Description, Json
@@ -56,16 +57,6 @@ class BadParameter(BadRequest):
 class Scored(TypedDict):
     index: int
     score: FiniteFloat
-
-
-class TextPiece(BaseModel):
-    """Some new text. Only the last piece has a `finish_reason`, and any counts."""
-
-    text: str
-    finish_reason: str | None = None
-    stop_sequence: str | None = None
-    prompt_tokens: NonNegativeInt | None = None
-    completion_tokens: NonNegativeInt | None = None
 
 
 class Reported(NamedTuple):
@@ -165,28 +156,35 @@ class TaskModel:
         return [rows[index] for index in range(len(inputs))], _reported(*replies)
 
     async def generate(self, values: Json) -> TextPiece:
-        """The whole text, and how it ended."""
-        texts, size, limit = [], 0, self.model.spec.max_response_size
-        async with contextlib.aclosing(self.stream(values | self._if_taken(stream=False))) as pieces:
-            async for piece in pieces:
-                texts.append(piece.text)
-                if (size := size + len(piece.text)) > limit:
-                    raise too_large_to_join(limit)
-        return piece.model_copy(update={"text": "".join(texts)})
+        """The whole of one choice, and how it ended."""
+        async with contextlib.aclosing(self.stream(values, whole=True)) as pieces:
+            return joined([piece async for piece in pieces])
 
-    async def stream(self, values: Json) -> AsyncGenerator[TextPiece, None]:
-        """Pieces with text, as they come, and then one without that says how it ended."""
-        work = self._work(self._body(values), EVENTS)
+    async def stream(self, values: Json, *, whole: bool = False) -> AsyncGenerator[TextPiece, None]:
+        """Pieces that say something, as they come, and then one for each choice that says how it ended.
+
+        If the pieces are wanted only to make a `whole` reply, `max_response_size` applies to them together.
+        """
+        work = self._work(self._body(values | self._if_taken(stream=False) if whole else values), EVENTS)
         decode = codecs.getincrementaldecoder("utf-8")("replace").decode
-        ending: Json = {"finish_reason": "stop"}
+        choices, count, size = {0: Choice(0)}, values.get("n", 1), 0
         with _refusing_with_400():
             async with self._predictions.stream(self.model.pool, work, self._version) as replies:
                 async for reply in replies:
-                    for piece in self._pieces(checked(reply), decode(reply.body, not reply.more)):
-                        ending |= piece.model_dump(exclude={"text"}, exclude_none=True)
-                        if piece.text:
-                            yield TextPiece(text=piece.text)
-        yield TextPiece(text="", **ending)
+                    if whole and (size := size + len(reply.body)) > self.model.spec.max_response_size:
+                        raise too_large_to_join(self.model.spec.max_response_size)
+                    text = decode(checked(reply).body, not reply.more)
+                    for piece in await off_loop_if_large(len(text), self._pieces, reply, text, count):
+                        if piece.index not in choices:
+                            choices[piece.index] = Choice(piece.index)
+                        try:
+                            choices[piece.index].take(piece)
+                        except ValueError:
+                            raise self._wrong_answer("a name for each tool call") from None
+                        if piece.says_something:
+                            yield piece
+        for index in sorted(choices):
+            yield choices[index].ending()
 
     async def run(self, values: Json, file: bytes | None = None) -> tuple[Any, Reported]:
         """Any other task's JSON or text. Beside a file, the values go as `curl -F` would send them."""
@@ -237,13 +235,13 @@ class TaskModel:
         """A handler that names no parameters may read any."""
         return bool(taken := self.description.parameters) and parameter not in taken
 
+    def declares(self, parameter: str) -> bool:
+        """Only such a handler is trusted with what would be lost on one that ignored it, such as tools."""
+        return parameter in self.description.parameters
+
     def _if_taken(self, **values: Any) -> Json:
         """Those of our own parameters that the handler has."""
-        return {
-            name: each
-            for name, each in values.items()
-            if each is not None and name in self.description.parameters
-        }
+        return {name: each for name, each in values.items() if each is not None and self.declares(name)}
 
     def _work(self, fields: list[Field], accept: str) -> Request:
         headers = [header for header in self._caller.headers if header[0] not in _NOT_PASSED_ON]
@@ -280,14 +278,20 @@ class TaskModel:
             vectors / np.linalg.norm(vectors, axis=1, keepdims=True).clip(min=1e-12) if normalize else vectors
         )
 
-    def _pieces(self, reply: Reply, text: str) -> list[TextPiece]:
+    def _pieces(self, reply: Reply, text: str, choices: int) -> list[TextPiece]:
         if (kind := _media_type(reply)) not in (codec.JSON, EVENTS):
             return [TextPiece(text=text)]
         expected = 'text, or with objects such as {"text": "..."}'
         documents = reply.body.splitlines() if kind == EVENTS else [reply.body]
-        found = [self._json(document, expected) for document in documents if document.strip()]
-        found = [{"text": each} if isinstance(each, str) else each for each in found if each is not None]
-        return self.shaped(found, list[TextPiece], expected)
+        found = []
+        for answer in (self._json(document, expected) for document in documents if document.strip()):
+            for index, each in enumerate(answer if isinstance(answer, list) else [answer]):  # By choice.
+                if each is not None:
+                    found.append({"index": index} | (each if isinstance(each, dict) else {"text": each}))
+        pieces = self.shaped(found, list[TextPiece], expected)
+        if any(piece.index >= choices for piece in pieces):
+            raise self._wrong_answer(f"{expected}, and no more choices than were asked for")
+        return pieces
 
     def _wrong_answer(self, expected: str) -> ServingError:
         name = self.model.name

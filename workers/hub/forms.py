@@ -22,8 +22,6 @@ MAX_TEXTS = 2048  # In one request, as at OpenAI.
 MAX_TEXT_CHARS = 1_000_000
 MAX_HYPOTHESIS_CHARS = 500  # For a zero-shot label, and for its template.
 MAX_BEAMS = 8
-MAX_STOPS = 16
-MAX_STOP_CHARS = 256
 
 # With a limit on its length, pydantic also refuses half of a surrogate pair, which tokenizers choke on.
 Text = Annotated[str, Field(min_length=1, max_length=MAX_TEXT_CHARS)]
@@ -39,16 +37,18 @@ def like(inputs: str | list[str], answers: Any) -> Any:
     return answers if isinstance(inputs, list) else answers[0]
 
 
-_ONE, _MANY = validator_for(Text), validator_for(_List)
+def one_of(usual: Any, other: Any, *, if_a: type) -> PlainValidator:
+    """For a union of two types. A plain one would report every mistake twice, once for each member."""
+    validators = validator_for(usual), validator_for(other)
 
+    def validate(value: Any) -> Any:
+        return validators[isinstance(value, if_a)].validate_python(value)
 
-def _one_or_many(value: Any) -> Any:
-    """A plain union would report every mistake twice, once for each of its members."""
-    return (_MANY if isinstance(value, list) else _ONE).validate_python(value)
+    return PlainValidator(validate, json_schema_input_type=usual | other)
 
 
 Texts = Annotated[_List, BeforeValidator(listed, json_schema_input_type=Text | _List)]  # Always a list.
-TextOrTexts = Annotated[str | list[str], PlainValidator(_one_or_many, json_schema_input_type=Text | _List)]
+TextOrTexts = Annotated[str | list[str], one_of(Text, _List, if_a=list)]
 
 _ADA = "Ada Lovelace lived in London."
 _TOWER = (
@@ -185,43 +185,3 @@ class SpeechForm(Truncatable):
     prompt: Text | None = None
     temperature: float = Field(0, ge=0, le=2)
     num_beams: int | None = Field(None, ge=1, le=MAX_BEAMS)
-
-
-_Stop = Annotated[str, Field(min_length=1, max_length=MAX_STOP_CHARS)]
-_StopList = Annotated[list[_Stop], Field(max_length=MAX_STOPS)]
-_Stops = Annotated[_StopList, BeforeValidator(listed, json_schema_input_type=str | _StopList)]
-
-
-class GenerationSettings(Form):
-    """How to generate. None leaves a setting to the model."""
-
-    max_new_tokens: PositiveInt | None = None
-    do_sample: bool | None = None
-    temperature: float | None = Field(None, ge=0, le=100)
-    top_k: NonNegativeInt | None = None
-    top_p: float | None = Field(None, ge=0, le=1)
-    min_p: float | None = Field(None, ge=0, le=1)
-    typical_p: float | None = Field(None, gt=0, le=1)
-    repetition_penalty: float | None = Field(None, ge=0.01, le=100)
-    frequency_penalty: float | None = Field(None, ge=-2, le=2)
-    presence_penalty: float | None = Field(None, ge=-2, le=2)
-    seed: int | None = Field(None, ge=-(2**63), lt=2**64)
-    stop: _Stops | None = None
-
-
-class PromptMessage(Form):
-    role: Text
-    content: str = Field(max_length=MAX_TEXT_CHARS)  # It may be empty, since an earlier reply may have been.
-    name: str | None = Field(None, max_length=256)  # The speaker's, for a template that shows it.
-
-
-class GenerateForm(GenerationSettings):
-    prompt: Text | None = None
-    messages: list[PromptMessage] | None = Field(None, min_length=1, max_length=MAX_TEXTS)
-    stream: bool = True
-
-    @model_validator(mode="after")
-    def _one_input(self) -> Self:
-        if (self.prompt is None) == (self.messages is None):
-            raise ValueError("Give either prompt or messages")
-        return self

@@ -6,10 +6,11 @@ from pydantic import BeforeValidator, ValidationError, model_validator
 
 from app.service.tasks import BadParameter
 from workers.description import Json
-from workers.errors import BadRequest
+from workers.errors import BadRequest, ServingError
 from workers.formats import codec
 from workers.formats.validation import problems, validator_for
-from workers.hub.forms import Form, GenerationSettings
+from workers.hub.forms import Form
+from workers.hub.generation.forms import GenerationSettings
 
 MAX_PARAMETERS = 256
 
@@ -87,4 +88,10 @@ def parse(form: type[F], values: dict[str, Any]) -> F:
         problem = "this server does not support it"
         if values_taken := [value for value in form.ONLY.get(name, ()) if value not in ([], {}, "")]:
             problem = f"this server supports only {b' or '.join(map(codec.compact, values_taken)).decode()}"
-    raise BadParameter(name, problem) if name else BadRequest(problem)
+    raise BadParameter(name, problem) if name else named_in(BadRequest(problem), values)
+
+
+def named_in(error: ServingError, values: dict[str, Any]) -> ServingError:
+    """A refusal that starts with the name of one of the request's parameters is about that one."""
+    name, colon, problem = error.message.partition(": ")
+    return BadParameter(name, problem) if error.status == 400 and colon and name in values else error

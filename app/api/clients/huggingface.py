@@ -16,7 +16,8 @@ from app.http.routing import server_of
 from app.service.concurrency import off_loop_if_large
 from app.service.finding import ALL_TASKS, resolve_name
 from app.service.health import can_answer
-from app.service.tasks import BadParameter, TaskModel, TextPiece, labels_one_input
+from app.service.pieces import TextPiece
+from app.service.tasks import BadParameter, TaskModel, labels_one_input
 from workers.description import Json
 from workers.errors import QueueFull, ServingError, Unavailable
 from workers.formats import codec

@@ -7,7 +7,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, TypeAdapter
 from pydantic.json_schema import GenerateJsonSchema
 
-from app.api.clients import cohere, openai, openai_audio, tei
+from app.api.clients import cohere, openai, openai_audio, openai_requests, tei
 from app.api.openapi import documents
 from app.api.openapi.documents import BINARY, object_of
 from app.api.workflows import WorkflowRegistration
@@ -208,8 +208,8 @@ def _client_operations(json: Callable[[Any], Json]) -> Json:
     info = document("ModelInfo", model_id=str, model_type=Json, version=str)
     ranking = object_of("CohereRanking", id=str, results=list[Json], meta=Json, model=str, usage=Json)
     sentences = object_of("Sentences", source_sentence=Text, sentences=list[Text])
-    chat = (json(openai.ChatRequest), "The next message.", completion | _EVENTS)
-    prompt = (json(openai.CompletionRequest), "The new text.", completion | _EVENTS)
+    chat = (json(openai_requests.ChatRequest), "The next message.", completion | _EVENTS)
+    prompt = (json(openai_requests.CompletionRequest), "The new text.", completion | _EVENTS)
     any_task = (json(Json) | _RAW, "The answer, in its task's shape at Hugging Face.", json(Any) | _EVENTS)
     choosing_a_model = {
         "post /v1/chat/completions": operation(as_openai, *chat),

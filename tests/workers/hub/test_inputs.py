@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 
 from tests.workers.hub.tiny import InProcess
-from workers.hub.forms import EmbedForm, GenerateForm, QuestionForm, SpeechForm, ZeroShotForm
+from workers.hub.forms import EmbedForm, QuestionForm, SpeechForm, ZeroShotForm
+from workers.hub.generation.forms import GenerateForm
 from workers.messages import Field
 from workers.spec import ModelSpec
 

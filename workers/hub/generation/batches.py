@@ -15,8 +15,15 @@ from workers.hub.generation.sampling import Prompt, choose
 from workers.logs import log
 
 CACHE_TOKENS = 32_768
+MAX_SCORES = 2**28  # A prompt is scored in one pass, which has a score for each token in each place.
 
 _Steps = queue.SimpleQueue[Step | Exception | None]  # None ends a batch.
+_last_pass = threading.local()  # The thread of a batch that was given up may still be running.
+
+
+def _keep_scores(model: Any, inputs: Any, output: Any) -> None:
+    """`generate` shows a processor the scores only after its own rules, and logprobs come before them."""
+    _last_pass.scores = output.logits[:, -1]
 
 
 class Batches:
@@ -29,6 +36,7 @@ class Batches:
         self._tokenizer = tokenizer
         self._most_length = min(limits.context_tokens, shareable_tokens(model.config))  # Of a shared batch.
         self.cache_tokens = limits.cache_tokens or CACHE_TOKENS
+        self.most_scored_tokens: float = MAX_SCORES // model.config.get_text_config(decoder=True).vocab_size
         self._waiting: list[Prompt] = []
         self._wanted: set[Prompt] = set()  # The thread reads it.
         self._steps: _Steps | None = None
@@ -36,6 +44,7 @@ class Batches:
         if not may_share_a_batch(model, tokenizer):
             self._most_prompts = 1
             log.info("Generating one request at a time, since others in a batch could change its text")
+        model.register_forward_hook(_keep_scores)
 
     def add(self, prompt: Prompt) -> None:
         self._waiting.append(prompt)
@@ -88,9 +97,15 @@ class Batches:
         has_encoder = self._model.config.is_encoder_decoder
         start = [self._model.generation_config.decoder_start_token_id or 0]
         continued = [replace(each, tokens=start) for each in batch] if has_encoder else batch
+        for prompt in batch:
+            if prompt.scores_prompt:
+                tokens = torch.tensor([prompt.tokens], device=self._model.device)
+                prompt.score_prompt(0, self._model(tokens, attention_mask=torch.ones_like(tokens)).logits[0])
+                steps.put([])  # Each pass has its own time limit.
 
         def sample(tokens: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-            return scores.scatter(1, choose(scores, continued).unsqueeze(1), torch.inf)
+            chosen = choose(scores, continued, getattr(_last_pass, "scores", None))
+            return scores.scatter(1, chosen.unsqueeze(1), torch.inf)
 
         def after_step(tokens: torch.Tensor, scores: Any, **_: Any) -> torch.Tensor:
             chosen = tokens[:, -1].tolist()

@@ -12,6 +12,7 @@ import torch
 from workers.hub import FinishReason
 from workers.hub.generation.sampling import Prompt
 from workers.hub.generation.text import NewText
+from workers.hub.task import refusal
 
 # A new call needs this many iterations of the event loop to start, and a step would delay each of them.
 _ITERATIONS_BETWEEN_STEPS = 4
@@ -36,6 +37,7 @@ class Backend(Protocol):
     """Runs the model. It knows nothing of text, and goes on past a token that ends one."""
 
     gather_s: float  # How long an idle backend waits for more prompts after the first.
+    most_scored_tokens: float  # In a prompt that asks for its own logprobs.
 
     def add(self, prompt: Prompt) -> None: ...
 
@@ -56,13 +58,15 @@ class Completion:
     new_tokens: int = 0
     finish_reason: FinishReason | None = None
     ended: bool = False
+    was_cut: bool = True  # Whether anything but an end token ended it.
     _unread: str = ""
     _error: BaseException | None = None
     _changed: asyncio.Event = field(default_factory=asyncio.Event)
 
     async def read(self) -> str:
         """Wait for more text, the end, or a sign that the model is at work. Raises what the model raised."""
-        await self._changed.wait()
+        if not self.ended:
+            await self._changed.wait()
         self._changed.clear()
         if self._error is not None:
             raise self._error
@@ -74,8 +78,12 @@ class Completion:
         self._unread += "" if is_end else self.text.add(token)
         if is_end or self.text.stopped_at or self.new_tokens >= self.prompt.max_new_tokens:
             self._unread += self.text.rest(token if is_end else None)
-            self.finish_reason = "stop" if is_end or self.text.stopped_at else "length"
-            self.end()
+            self.was_cut, constraint = not is_end or bool(self.text.stopped_at), self.prompt.constraint
+            # Under a grammar "stop" promises a valid reply, and one that a stop string has cut is not.
+            is_whole = not self.was_cut or (self.text.stopped_at and not constraint)
+            self.finish_reason = "stop" if is_whole else "length"
+            error = is_end and constraint and constraint.error
+            self.end(refusal(f"The reply could not be kept to its schema: {error}") if error else None)
         elif self._unread:
             self.wake()
 
@@ -83,7 +91,7 @@ class Completion:
         self._changed.set()
 
     def end(self, error: BaseException | None = None) -> None:
-        self.ended, self._error = True, error
+        self.ended, self._error = True, self._error or error
         self.wake()
 
 

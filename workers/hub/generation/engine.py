@@ -8,6 +8,7 @@ import contextlib
 import copy
 import itertools
 import logging
+import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -52,6 +53,7 @@ class Engine:
     """Creating one raises, with whatever the library raises, if it cannot run the model."""
 
     gather_s = 0.0
+    most_scored_tokens = math.inf  # A prompt is scored a step at a time.
 
     @torch.inference_mode()
     def __init__(self, model: Any, tokenizer: Any, limits: Capacity, *, attention: str, graphs: bool) -> None:
@@ -90,6 +92,8 @@ class Engine:
 
         self._processor = self._manager.batch_processor = self._manager._get_batch_processor()
         del self._manager.model  # It would keep the weights of a model that has been replaced.
+        cache = self._processor.cache
+        self._match_prefix, cache.search_prefix_match = cache.search_prefix_match, self._reuse_prefix
         self._graphs = StepGraphs(self._processor, model) if graphs else None
         self.cache_tokens: int = self._processor.cache.max_single_request_tokens
         self.max_tokens = min(limits.context_tokens, self.cache_tokens)  # In one request.
@@ -112,9 +116,7 @@ class Engine:
     def step(self) -> Step:
         with current_device(self._device):
             if scheduled := self._processor.prepare_next_batch():
-                if self._graphs:
-                    self._graphs.choose()
-                self._processor._generation_step(self.model)
+                self._forward()
                 self._sample()
                 self._processor.update_batch()
         outputs = self._manager.output_router.output_queue
@@ -155,11 +157,42 @@ class Engine:
         # After its cache has been full it admits nobody until a request finishes, which this one never will.
         self._processor.scheduler.block_new_requests = False
 
+    def _reuse_prefix(self, key: str, tokens: list[int]) -> int:
+        """How many tokens are taken from the cache. It keeps no scores, so a scored prompt is read whole."""
+        prompt = self._prompts[key]
+        if prompt.scores_prompt and not prompt.generated:
+            return 0
+        found: int = self._match_prefix(key, tokens)
+        if not prompt.generated:  # A request that had to give up its pages is read again later.
+            prompt.cached_tokens = found
+        return found
+
+    def _forward(self) -> None:
+        scored = list(self._scored_spans())
+        if self._graphs:
+            self._graphs.choose(allowed=not scored)
+        model = (
+            _ScoringRows(self.model, [row for *_, rows in scored for row in rows]) if scored else self.model
+        )
+        self._processor._generation_step(model)
+        if scored:
+            shares = model.scores.split([len(rows) for *_, rows in scored])
+            for (prompt, start, _), scores in zip(scored, shares, strict=True):
+                prompt.score_prompt(start, scores)
+
+    def _scored_spans(self) -> Iterator[tuple[Prompt, int, range]]:
+        """Each prompt that this step scores a part of, with that part's position and its rows in the step."""
+        end = 0
+        for each in self._processor.inputs_and_outputs.requests_in_batch:
+            prompt, rows = self._prompts[each.state.request_id], range(end, end := end + each.query_length)
+            if prompt.scores_prompt and not prompt.generated:
+                yield prompt, each.state.position_offset - len(rows), rows
+
     def _sample(self) -> None:
         """Replace the engine's greedy tokens. This is outside its CUDA graph, so greedy steps pay nothing."""
         batch = self._processor.inputs_and_outputs
         due = [self._prompts[each.state.request_id] for each in batch.requests_in_batch if each.has_new_token]
-        if any(prompt.sampling != GREEDY for prompt in due):
+        if not all(prompt.takes_likeliest for prompt in due):
             batch.output_ids[0, : len(due)] = choose(self._scores[: len(due)], due)
 
     def _compare(self, trials: list[Prompt], references: list[Any]) -> None:
@@ -182,6 +215,23 @@ class _KeepScores(NamedTuple):
     def __call__(self, tokens: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
         self.kept[: len(scores)] = scores
         return scores
+
+
+class _ScoringRows:
+    """A model that also keeps its scores at some rows. The engine asks only for those of each last token."""
+
+    def __init__(self, model: Any, rows: list[int]) -> None:
+        self._model, self._rows = model, rows
+
+    def __call__(self, **batch: Any) -> Any:
+        last = batch.get("logits_to_keep")
+        if last is None:  # Such a model scores every row.
+            output = self._model(**batch)
+            self.scores = output.logits[0, self._rows]
+            return output
+        output = self._model(**batch | {"logits_to_keep": torch.cat([last, last.new_tensor(self._rows)])})
+        output.logits, self.scores = output.logits[:, : len(last)], output.logits[0, len(last) :]
+        return output
 
 
 def _engine_config(device: torch.device, limits: Capacity, token_bytes: float, graphs: bool) -> Any:
@@ -250,10 +300,10 @@ class StepGraphs:
                     self._record(model, count, read)
         cache.reset()
 
-    def choose(self) -> None:
+    def choose(self, *, allowed: bool) -> None:
         """Have the step that is prepared replay its graph, or run without one if it has none."""
         self._inputs()
-        self._runner.use_cuda_graph_decode = self._step.get_graph() is not None
+        self._runner.use_cuda_graph_decode = allowed and self._step.get_graph() is not None
 
     def _padding(self, tokens: int, read: int, requests: int, by_table: bool) -> tuple[int, int]:
         padded_tokens, padded_read = self._usual_padding(tokens, read, requests, by_table)

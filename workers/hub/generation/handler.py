@@ -1,6 +1,7 @@
 """The handler of hub models that generate text. Each request is a call of its own, and they share steps."""
 
 import asyncio
+import contextlib
 import gc
 import itertools
 from collections.abc import AsyncGenerator
@@ -10,15 +11,20 @@ import torch
 import transformers
 
 from relight import Request
-from workers.description import Facts
-from workers.hub.forms import MAX_TEXT_CHARS, GenerateForm, listed
-from workers.hub.generating import end_tokens, report_finish
+from workers.description import Facts, Json
+from workers.hub.forms import MAX_TEXT_CHARS, listed
+from workers.hub.generating import end_tokens
 from workers.hub.generation import EVENTS
 from workers.hub.generation.batches import Batches
+from workers.hub.generation.chat import Chat, has_history
 from workers.hub.generation.decoding import Capacity, Completion, Decoder, current_device
 from workers.hub.generation.engine import Engine, Unsupported
+from workers.hub.generation.forms import GenerateForm
+from workers.hub.generation.grammar import Grammars
+from workers.hub.generation.logprobs import Speller
+from workers.hub.generation.replies import Reply
 from workers.hub.generation.sampling import Prompt, Sampling
-from workers.hub.generation.text import NewText
+from workers.hub.generation.text import NewText, decode
 from workers.hub.generation.tuning import tune
 from workers.hub.kernels import flash_attentions
 from workers.hub.loader import Loader, token_limit
@@ -37,7 +43,9 @@ class TextGeneration(HubHandler):
             transformers.AutoModelForSeq2SeqLM if self._has_encoder else transformers.AutoModelForCausalLM
         )
         self._tokenizer = tokenizer = loader.pretrained(transformers.AutoTokenizer)
-        self._max_new_tokens = loader.options.max_new_tokens
+        self._default_new_tokens = loader.options.max_new_tokens
+        # As a default it only keeps a reply from running on. As someone's choice it is a limit too.
+        self._caps_new_tokens = "max_new_tokens" in loader.options.model_fields_set
         # `generate` would refuse to run with these, and we look for them ourselves.
         self._own_stops = listed(model.generation_config.stop_strings or [])
         model.generation_config.stop_strings = None
@@ -50,99 +58,114 @@ class TextGeneration(HubHandler):
             tune(backend, tokenizer, loader.optimizer, shares_weights=loader.optimizer.has_siblings)
             # Weights that have been replaced would stay in memory if they are mapped from a file.
             loader.optimizer.release_memory([each.data_ptr() for each in model.parameters()])
-        self._decoder = Decoder(backend, end_tokens(config, model.generation_config, tokenizer))
+        ends = end_tokens(config, model.generation_config, tokenizer)
+        self._decoder = Decoder(backend, ends)
+        self._chat, self._speller = Chat(tokenizer, config), Speller(tokenizer)
+        self._grammars = Grammars(tokenizer, ends)
+        self._most_scored_tokens = backend.most_scored_tokens
         self._max_tokens = min(context, backend.cache_tokens)  # In one request.
         option = "cache_tokens" if self._max_tokens < context else "context_tokens"
         self._limited_by = f" (config.hub.{option})" if self._max_tokens < own_context else ""
         self._tokenizing = asyncio.Lock()  # One long prompt at a time, since a request may hold many.
+        self._compiling = asyncio.Lock()  # One grammar at a time, so that the steps keep their cores.
         self._vocabulary = len(model.get_input_embeddings().weight)
         dtype = str(model.dtype).removeprefix("torch.")
         return Facts(example=self._example(), max_input_tokens=self._max_tokens - 1, dtype=dtype)
 
     async def predict(self, form: GenerateForm, request: Request) -> str | AsyncGenerator[Any, None]:
-        prompt = await self._prompt(form, request)
-        follows = [] if self._has_encoder or form.messages else prompt.tokens
-        text = NewText(self._tokenizer, follows, [*(form.stop or ()), *self._own_stops])
-        completion = Completion(prompt, text, abandoned=request.has_left)
-        as_events = request.headers.get("accept") == EVENTS
-        pieces = self._generate(completion, request, stream=form.stream, as_events=as_events)
-        return pieces if form.stream or as_events else "".join([piece async for piece in pieces])
+        text, prompt = await self._prompt(form, request)
+        starts_afresh = self._has_encoder or (form.messages and not form.continue_final_message)
+        # A model's own stop strings end its prose, and a call that must be made has none.
+        stops = (
+            [] if form.must_call else [*(form.stop or ()), *([] if prompt.constraint else self._own_stops)]
+        )
+        follows = [] if starts_afresh else prompt.tokens
+        new_text = NewText(self._tokenizer, follows, stops, hide_special=not form.offered)
+        completion = Completion(prompt, new_text, abandoned=request.has_left)
+        reply = Reply(
+            completion, self._chat.reader(form, text), self._speller, form, echoed=text if form.echo else ""
+        )
+        events = reply.events(self._decoder, request)
+        # Plain text has no place for calls or logprobs.
+        if request.headers.get("accept") == EVENTS or form.offered or prompt.alternatives is not None:
+            return events
+        return _texts(events) if form.stream else "".join([event["text"] async for event in events])
 
-    async def _prompt(self, form: GenerateForm, request: Request) -> Prompt:
-        """The tokens that the model continues. Raises a refusal if they are past its limits."""
-        messages = form.messages or ()
-        chars = len(form.prompt or "") + sum(len(each.role) + len(each.content) for each in messages)
+    async def _prompt(self, form: GenerateForm, request: Request) -> tuple[str, Prompt]:
+        """What the model continues, as text and as tokens. Raises a refusal if it is past a limit."""
+        inputs = {"prompt", "messages", "tools", "chat_template_kwargs"}
+        chars = _chars_in(form.model_dump(include=inputs)) + len(form.prompt_token_ids or ())
         if add_up(request, "characters", chars) > max(chars, MAX_TEXT_CHARS):  # Instances may share a prompt.
             raise refusal(f"A request's instances may have at most {MAX_TEXT_CHARS} characters in all")
-        if chars > _INLINE_CHARS:
+        if chars > _INLINE_CHARS or form.offered or has_history(form):
             async with self._tokenizing:
-                tokens = await asyncio.to_thread(self._tokenize, form)
+                text, tokens = await asyncio.to_thread(self._tokenize, form)
         else:
-            tokens = self._tokenize(form)
-        if max(tokens) >= self._vocabulary:  # It would fail the step, and with it every other request.
-            raise refusal(f"The model has no weights for the token {self._tokenizer.decode([max(tokens)])!r}")
-        room, why = self._max_tokens - (1 if self._has_encoder else len(tokens)), self._limited_by
-        if self._max_new_tokens < room:
-            room, why = self._max_new_tokens, " (config.hub.max_new_tokens)"
-        if (form.max_new_tokens or 0) > room:
-            raise refusal(f"max_new_tokens can be at most {room} for this model and prompt{why}")
-        return Prompt(tokens, form.max_new_tokens or room, Sampling.of(form, self._settings))
+            text, tokens = self._tokenize(form)
+        prompt = Prompt(tokens, self._new_tokens(form, tokens), Sampling.of(form, self._settings))
+        prompt.bias, prompt.alternatives = form.logit_bias, form.alternatives
+        prompt.scores_prompt = form.echo and form.alternatives is not None
+        self._check_tokens("logit_bias", list(form.logit_bias or ()))
+        if prompt.scores_prompt and self._has_encoder:
+            raise refusal("echo: a model with an encoder gives no logprobs for its prompt")
+        if prompt.scores_prompt and len(tokens) > (most := self._most_scored_tokens):
+            raise refusal(f"echo: this model gives logprobs for a prompt of up to {most} tokens")
+        if form.is_constrained:
+            async with self._compiling:
+                prompt.constraint = await asyncio.to_thread(self._grammars.constraint, form)
+        return text, prompt
 
-    def _tokenize(self, form: GenerateForm) -> list[int]:
+    def _tokenize(self, form: GenerateForm) -> tuple[str, list[int]]:
         """Raises a refusal for a prompt that is too long, having read only as much of it as shows that."""
-        text, most = form.prompt or self._chat(form), self._max_tokens - 1
+        most = self._max_tokens - 1
         takes = f"this model takes 1 to {most}{self._limited_by}"
+        text, tokens = self._chat.render(form) if form.messages else form.prompt or "", form.prompt_token_ids
         if len(shorten(counter(self._tokenizer), text, most)) < len(text):
             raise refusal(f"The prompt has more than {most} tokens, and {takes}")
-        tokens: list[int] = self._tokenizer.encode(text, add_special_tokens=not form.messages, verbose=False)
+        tokens = tokens or self._tokenizer.encode(text, add_special_tokens=not form.messages, verbose=False)
         if not 0 < len(tokens) <= most:
             raise refusal(f"The prompt has {len(tokens)} tokens, and {takes}")
-        return tokens
+        if form.prompt_token_ids:
+            self._check_tokens("prompt", tokens)
+            return decode(self._tokenizer, tokens) if form.echo else "", tokens
+        if max(tokens) >= self._vocabulary:
+            raise refusal(f"The model has no weights for the token {self._tokenizer.decode([max(tokens)])!r}")
+        return text, tokens
 
-    def _chat(self, form: GenerateForm) -> Any:
-        if not self._tokenizer.chat_template:
-            raise refusal("This model has no chat template; send a prompt instead of messages")
-        messages = [message.model_dump(exclude_none=True) for message in form.messages or ()]
-        try:
-            return self._tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
-        except Exception as error:  # A template raises what it likes, as for roles out of order.
-            raise refusal(f"The model's chat template refused the messages: {error}") from None
+    def _check_tokens(self, parameter: str, tokens: list[int]) -> None:
+        """An unknown token would fail the step, and with it every other request."""
+        if (last := max(tokens, default=0)) >= self._vocabulary:
+            raise refusal(
+                f"{parameter}: this model's token ids end at {self._vocabulary - 1}, not {last!s:.30}"
+            )
 
-    async def _generate(
-        self, completion: Completion, request: Request, *, stream: bool, as_events: bool
-    ) -> AsyncGenerator[Any, None]:
-        """Unless `stream`, the last piece is the only one."""
-        self._decoder.start(completion)
-        try:
-            text = await completion.read()
-            while not completion.ended:
-                if stream and text:
-                    yield {"text": text} if as_events else text
-                    text = ""
-                else:
-                    request.report_progress()
-                text += await completion.read()
-        finally:
-            completion.end()
-        if completion.finish_reason:
-            report_finish(request, completion.finish_reason)
-        if as_events or text:
-            yield _last_event(completion, text) if as_events else text
+    def _new_tokens(self, form: GenerateForm, tokens: list[int]) -> int:
+        room, why = self._max_tokens - (1 if self._has_encoder else len(tokens)), self._limited_by
+        if form.max_new_tokens is None:
+            return min(room, self._default_new_tokens)
+        if self._caps_new_tokens and self._default_new_tokens < room:
+            room, why = self._default_new_tokens, " (config.hub.max_new_tokens)"
+        if form.max_new_tokens > room:
+            raise refusal(f"max_new_tokens can be at most {room} for this model and prompt{why}")
+        return max(form.max_new_tokens, 1)  # Reading a prompt always gives one token.
 
     def _example(self) -> Any:
         if self._tokenizer.chat_template:
             return {"messages": [{"role": "user", "content": "Tell me a joke."}]}
-        return {"prompt": "Once upon a time", "max_new_tokens": min(40, self._max_new_tokens)}
+        return {"prompt": "Once upon a time", "max_new_tokens": min(40, self._default_new_tokens)}
 
 
-def _last_event(completion: Completion, text: str) -> dict[str, Any]:
-    return {
-        "text": text,
-        "finish_reason": completion.finish_reason,
-        "stop_sequence": completion.text.stopped_at,
-        "prompt_tokens": len(completion.prompt.tokens),
-        "completion_tokens": completion.new_tokens,
-    }
+def _chars_in(value: Any) -> int:
+    if isinstance(value, dict | list):
+        return sum(map(_chars_in, value.values() if isinstance(value, dict) else value))
+    return len(value) if isinstance(value, str) else 0
+
+
+async def _texts(events: AsyncGenerator[Json, None]) -> AsyncGenerator[str, None]:
+    async with contextlib.aclosing(events):
+        async for event in events:
+            if event["text"]:
+                yield event["text"]
 
 
 def choose_backend(model: Any, tokenizer: Any, limits: Capacity, *, optimize: bool) -> Engine | Batches:

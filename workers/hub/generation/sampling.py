@@ -8,14 +8,16 @@ import random
 import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from typing import Any, NamedTuple, Protocol, Self
 
 import torch
 
-from workers.hub.forms import GenerateForm
+from workers.hub.generation.forms import GenerateForm
 
 _GREEDY_BELOW = 1e-3  # Dividing by a smaller temperature overflows, for the same result.
 _LIBRARY_TOP_K = 50
+_IMPOSSIBLE = -9999.0  # OpenAI's logprob for minus infinity, which JSON lacks.
+_ROWS_AT_ONCE = 256
 
 
 @dataclass(frozen=True)
@@ -70,24 +72,89 @@ class Sampling:
 GREEDY = Sampling()
 
 
+class Constraint(Protocol):
+    """Where one reply stands in its grammar."""
+
+    error: str  # Why the reply cannot be kept valid. After an error, only an end token is allowed.
+
+    def mask(self, scores: torch.Tensor) -> None:
+        """Rule out each token that cannot come next."""
+
+    def add(self, token: int) -> None: ...
+
+
+class Logprob(NamedTuple):
+    """The model's own odds for a token, before any penalty, bias, temperature or grammar."""
+
+    token: int
+    value: float
+    top: list[tuple[int, float]]  # The likeliest tokens in its place.
+
+
 @dataclass(eq=False)
 class Prompt:
-    """What a backend needs to know of a request."""
+    """What a backend needs to know of a request, and what it has found so far."""
 
     tokens: list[int]
     max_new_tokens: int
     sampling: Sampling
-    generated: list[int] = field(default_factory=list)  # The backend adds to it, and may run ahead.
+    bias: dict[int, float] | None = None
+    constraint: Constraint | None = None
+    alternatives: int | None = None  # The length of a `Logprob.top`. None if no logprobs are wanted.
+    scores_prompt: bool = False  # Whether the prompt's own tokens get logprobs too.
+
+    # The backend adds to these, and may run ahead.
+    generated: list[int] = field(default_factory=list)
+    logprobs: list[Logprob] = field(default_factory=list)
+    prompt_logprobs: list[Logprob] = field(default_factory=list)  # From the second token on.
+    cached_tokens: int = 0
+
+    @property
+    def takes_likeliest(self) -> bool:
+        """Whether the likeliest token is all that it needs of a step."""
+        return self.sampling == GREEDY and not (self.bias or self.constraint) and self.alternatives is None
+
+    def score_prompt(self, start: int, scores: torch.Tensor) -> None:
+        """Take the model's scores at the prompt's positions from `start`. A position may come twice."""
+        done, end = len(self.prompt_logprobs), min(start + len(scores), len(self.tokens) - 1)
+        for at in range(done, end, _ROWS_AT_ONCE):
+            following = self.tokens[at + 1 : min(at + _ROWS_AT_ONCE, end) + 1]
+            odds = scores[at - start :][: len(following)].float().log_softmax(dim=1)
+            self.prompt_logprobs += _logprobs(odds, following, self.alternatives or 0)
 
 
-def choose(scores: torch.Tensor, prompts: Sequence[Prompt]) -> torch.Tensor:
-    """A token for each row of `scores`, which the penalties change in place."""
+def choose(scores: torch.Tensor, prompts: Sequence[Prompt], own: torch.Tensor | None = None) -> torch.Tensor:
+    """A token for each row of `scores`, which is changed in place. Call it once for each new token.
+
+    `own` has the model's own scores, if the rules of its `generation_config` have been applied to `scores`.
+    """
+    odds = {
+        row: (scores if own is None else own)[row : row + 1].float().log_softmax(dim=1)
+        for row, prompt in enumerate(prompts)
+        if prompt.alternatives is not None
+    }
     for row, prompt in enumerate(prompts):
         _penalise(scores[row], prompt)
+        if prompt.bias:
+            scores[row, list(prompt.bias)] += scores.new_tensor(list(prompt.bias.values()))
+        if prompt.constraint:
+            prompt.constraint.mask(scores[row])
     tokens = scores.argmax(dim=1)
     if rows := [row for row, prompt in enumerate(prompts) if prompt.sampling.top_k != 1]:
         tokens[rows] = _sample(scores[rows], [prompts[row] for row in rows])
+    for row, (prompt, token) in enumerate(zip(prompts, tokens.tolist(), strict=True)):
+        if prompt.constraint:
+            prompt.constraint.add(token)
+        if prompt.alternatives is not None:
+            prompt.logprobs += _logprobs(odds[row], [token], prompt.alternatives)
     return tokens
+
+
+def _logprobs(odds: torch.Tensor, tokens: list[int], alternatives: int) -> list[Logprob]:
+    chosen = odds[range(len(tokens)), tokens].clamp(min=_IMPOSSIBLE).tolist()
+    best, top = odds.topk(min(alternatives, odds.shape[1]))
+    rows = zip(top.tolist(), best.clamp(min=_IMPOSSIBLE).tolist(), strict=True)
+    return list(map(Logprob, tokens, chosen, (list(zip(*row, strict=True)) for row in rows)))
 
 
 def _penalise(scores: torch.Tensor, prompt: Prompt) -> None:

@@ -106,7 +106,7 @@ def test_a_handler_gets_only_the_parameters_that_ask_for_something(client):
 @pytest.mark.parametrize(
     ("name", "value"),
     [
-        ("n", 2),
+        ("n", 0),
         ("tools", [{"type": "function", "function": {"name": "f"}}]),
         ("tool_choice", "required"),
         ("logprobs", True),

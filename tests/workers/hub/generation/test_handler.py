@@ -2,11 +2,16 @@
 
 import itertools
 import json
+import os
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from importlib import import_module
+from typing import Literal
 
 import openai
 import psutil
+import pydantic
 import pytest
 import torch
 
@@ -115,6 +120,73 @@ def test_openais_client_gets_finish_reasons_and_usage(client):
     assert (cut.choices[0].message.content, cut.choices[0].finish_reason) == ("The capital", "length")
 
 
+class City(pydantic.BaseModel):
+    """Look up a city."""
+
+    name: str
+    size: Literal["small", "large"]
+
+
+def test_openais_client_parses_a_reply_and_a_call_and_sends_back_the_result(client):
+    asked = {"model": "chat", "messages": QUESTION, "max_tokens": 60}
+    assert client.chat.completions.parse(**asked, response_format=City).choices[0].message.parsed.name
+    tools = [openai.pydantic_function_tool(City)]
+    with client.chat.completions.stream(**asked, tools=tools, tool_choice="required") as stream:
+        said = stream.get_final_completion().choices[0].message
+    assert isinstance(said.tool_calls[0].function.parsed_arguments, City)
+    result = {"role": "tool", "tool_call_id": said.tool_calls[0].id, "content": "Its motto is Zanzibar."}
+    asked["messages"] = [*QUESTION, said, result, {"role": "user", "content": "What is its motto?"}]
+    assert "Zanzibar" in client.chat.completions.create(**asked).choices[0].message.content
+
+
+def test_langchain_gets_structured_output_and_tool_calls(server):
+    where = {"base_url": f"{server.url}/v1", "api_key": "unused", "max_retries": 0}
+    model = import_module("langchain_openai").ChatOpenAI(model="chat", max_tokens=60, **where)
+    for method in "json_schema", "function_calling":
+        assert isinstance(model.with_structured_output(City, method=method).invoke("Describe Paris."), City)
+    first, *rest = model.bind_tools([City], tool_choice="any").stream("Look up Oslo.")
+    (call,) = sum(rest, first).tool_calls
+    assert (call["name"], City(**call["args"]).name) == ("City", "Oslo")
+    assert model.bind_tools([City]).invoke("Say hello.", max_tokens=5).content
+
+
+def test_lm_evals_multiple_choice_gets_the_models_own_likelihoods(server, transformers, tmp_path):
+    rows = [
+        {"question": "The capital of France is", "choices": ["Rome", "Paris", "a fish"], "answer": 1},
+        {"question": "Cows give us", "choices": ["milk", "electric light"], "answer": 0},
+    ]
+    (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    task = {"task": "facts", "output_type": "multiple_choice", "test_split": "test", "dataset_path": "json"}
+    task |= {"doc_to_text": "question", "doc_to_choice": "choices", "doc_to_target": "answer"}
+    task |= {"dataset_kwargs": {"data_files": {"test": "rows.jsonl"}}, "metric_list": [{"metric": "acc"}]}
+    (tmp_path / "facts.yaml").write_text(json.dumps(task))
+    model = f"model=chat,tokenizer={CHAT},base_url={server.url}/v1/completions,max_retries=1"
+    options = ["--tasks", "facts.yaml", "--batch_size", "4", "--log_samples", "--output_path", "out"]
+    command = [
+        sys.executable,
+        "-m",
+        "lm_eval",
+        "--model",
+        "local-completions",
+        "--model_args",
+        model,
+        *options,
+    ]
+    offline = {"HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1", "HF_DATASETS_CACHE": str(tmp_path)}
+    subprocess.run(command, cwd=tmp_path, env=os.environ | offline, check=True)
+
+    direct = transformers.AutoModelForCausalLM.from_pretrained(CHAT, dtype="float32")
+    encode = transformers.AutoTokenizer.from_pretrained(CHAT).encode
+    samples = next(tmp_path.glob("out/*/samples_*.jsonl")).read_text().splitlines()
+    for row, sample in zip(rows, map(json.loads, samples), strict=True):
+        assert sample["acc"] == 1
+        for choice, (found, _) in zip(row["choices"], sample["filtered_resps"], strict=True):
+            start, tokens = len(encode(row["question"])), encode(f"{row['question']} {choice}")
+            odds = direct(torch.tensor([tokens])).logits[0].log_softmax(dim=1)
+            own = sum(odds[at - 1, tokens[at]].item() for at in range(start, len(tokens)))
+            assert float(found) == pytest.approx(own, abs=1e-3)
+
+
 def test_a_short_request_overtakes_a_long_one(server):
     with counting(server, 1000) as long, ThreadPoolExecutor(1) as threads:
         pieces = long.iter_text()
@@ -147,7 +219,7 @@ def test_plain_text_is_streamed_unless_asked_for_whole_or_in_an_envelope(server)
         ({"prompt": "a " * 3000}, 400, "takes 1 to 2047 (config.hub.cache_tokens)"),
         ({"prompt": "a " * 20000}, 400, "The prompt has more than 2047 tokens"),
         ({"prompt": "a " * 1500, "max_new_tokens": 1000}, 400, "at most 547"),
-        ({"prompt": "a", "max_new_tokens": 1025}, 400, "1024 for this model and prompt (config.hub.max_"),
+        ({"prompt": "a", "tools": []}, 422, "tools needs messages"),
         ({"prompt": "a", "messages": QUESTION}, 422, "either prompt or messages"),
         ({"prompt": "a", "stop": [""]}, 422, "stop"),
         ({"messages": [{"role": "user", "content": "\ud800"}]}, 422, "half a surrogate pair"),

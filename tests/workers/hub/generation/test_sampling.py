@@ -7,14 +7,14 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from workers.hub.forms import GenerateForm
+from workers.hub.generation.forms import GenerateForm
 from workers.hub.generation.sampling import GREEDY, Prompt, Sampling, choose
 
 ODDS = [0.1, 0.5, 0.15, 0.25]
 
 
 def draw(sampling, tokens, generated):
-    return Prompt(tokens, 1, sampling, generated)
+    return Prompt(tokens, 1, sampling, generated=generated)
 
 
 def scores(rows):

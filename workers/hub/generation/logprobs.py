@@ -1,0 +1,40 @@
+"""Logprobs as a client reads them: each token with its text and its bytes."""
+
+import functools
+import re
+from typing import Any
+
+from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+from workers.description import Json
+from workers.hub.generation.sampling import Logprob
+from workers.hub.generation.text import UNFINISHED, spelling
+
+_ONE_BYTE = re.compile(r"<0x([0-9A-F]{2})>")  # SentencePiece's name for one.
+_BYTES = {char: byte for byte, char in bytes_to_unicode().items()}  # Byte-level BPE's alphabet.
+
+
+class Speller:
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+        self._special = {token for token, added in tokenizer.added_tokens_decoder.items() if added.special}
+        self._bytes = functools.cache(self._look_up)
+
+    def entry(self, logprob: Logprob, echoed: str = "") -> Json:
+        """A special token adds nothing to a text, so it has no bytes, unless the echoed prompt spells it."""
+        top = [self.token(*each) for each in logprob.top]
+        return self.token(logprob.token, logprob.value, echoed) | {"top_logprobs": top}
+
+    def token(self, token: int, logprob: float | None, echoed: str = "") -> Json:
+        data = self._bytes(token)
+        text = data.decode(errors="replace")
+        is_shown = token not in self._special or text.strip() in echoed
+        return {"token": text, "logprob": logprob, "bytes": list(data) if is_shown else None}
+
+    def _look_up(self, token: int) -> bytes:
+        """Decoding loses the bytes of a token that is only part of a character, but its name has them."""
+        text = spelling(self._tokenizer, token)
+        name = self._tokenizer.convert_ids_to_tokens(token) if UNFINISHED in text else None
+        if name and (byte := _ONE_BYTE.fullmatch(name)):
+            return bytes.fromhex(byte[1])
+        return bytes(map(_BYTES.__getitem__, name)) if name and set(name) <= _BYTES.keys() else text.encode()
