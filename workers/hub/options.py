@@ -16,7 +16,7 @@ class HubOptions(BaseModel):
     dtype: Literal["auto", "float32", "float16", "bfloat16"] | None = None  # None is float32 on the CPU.
     truncate: bool | None = None  # For a request that does not say. None leaves it to the protocol.
     top_k: PositiveInt = 5  # Labels in a classifier's answer.
-    max_new_tokens: PositiveInt = 1024  # The most that one request may ask for, and the default.
+    max_new_tokens: PositiveInt = 1024  # The default, and the most. Text generation keeps to it only if set.
     context_tokens: PositiveInt | None = None  # A shorter context than a generation model's own.
     cache_tokens: PositiveInt | None = None  # In a generation model's KV cache. None suits the device.
     max_audio_seconds: PositiveInt = 1800  # The longest recording that one request may send.
