@@ -12,7 +12,7 @@ from transformers.utils.chat_parsing.response_templates import load_response_tem
 from workers.description import Json
 from workers.hub.generation import calls
 from workers.hub.generation.calls import CLOSE, OPEN, EnforcedCalls, ParsedCalls, Reader
-from workers.hub.generation.forms import GenerateForm, PromptMessage, within_depth
+from workers.hub.generation.forms import GenerateForm, PromptMessage, as_plain_json
 from workers.hub.task import refusal
 
 _DESCRIPTION = f"""You can call these functions:
@@ -147,9 +147,7 @@ def _for_template(message: PromptMessage) -> Json:
     plain: Json = {"content": ""} | message.model_dump(exclude_none=True)
     for call in plain.get("tool_calls", ()):
         with contextlib.suppress(ValueError, RecursionError):  # The call may have been cut short.
-            arguments = json.loads(call["function"]["arguments"] or "{}")
-            json.dumps(within_depth(arguments), ensure_ascii=False).encode()
-            call["function"]["arguments"] = arguments
+            call["function"]["arguments"] = as_plain_json(json.loads(call["function"]["arguments"] or "{}"))
     return plain
 
 

@@ -1,8 +1,17 @@
 """What a request for generation may hold. The server imports this file too, so it must not import torch."""
 
+import json
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, PositiveInt, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    NonNegativeInt,
+    PlainSerializer,
+    PositiveInt,
+    model_validator,
+)
 
 from workers.description import Json
 from workers.hub.forms import MAX_TEXT_CHARS, MAX_TEXTS, Form, Text, listed, one_of
@@ -27,17 +36,22 @@ Biases = Annotated[
 ]
 
 
-def within_depth(value: Any) -> Any:
-    level = [value]
+def as_plain_json(value: Any) -> Any:
+    """Raises ValueError for what is too deep, and for what only a lenient parser has let in."""
+    groups: list[Any] = [[value]]
     for _ in range(MAX_DEPTH + 1):
+        level = (each for group in groups for each in (group.values() if isinstance(group, dict) else group))
         groups = [each for each in level if isinstance(each, dict | list)]
-        if not groups:
-            return value
-        level = [each for group in groups for each in (group.values() if isinstance(group, dict) else group)]
-    raise ValueError(f"it is nested too deeply; the limit is {MAX_DEPTH} objects and lists")
+    if groups:
+        raise ValueError(f"it is nested too deeply; the limit is {MAX_DEPTH} objects and lists")
+    try:
+        json.dumps(value, allow_nan=False, ensure_ascii=False).encode()
+    except ValueError:
+        raise ValueError("it holds a number that is not finite, or half a surrogate pair") from None
+    return value
 
 
-Object = Annotated[Json, AfterValidator(within_depth)]
+Object = Annotated[Json, AfterValidator(as_plain_json)]
 
 
 class GenerationSettings(Form):
@@ -97,7 +111,8 @@ class NamedTool(Form):
 
 
 _Mode = Literal["none", "auto", "required"]
-ToolChoice = Annotated[_Mode | NamedTool, one_of(_Mode, NamedTool, if_a=dict)]
+_AS_SENT = PlainSerializer(lambda choice: choice if isinstance(choice, str) else choice.model_dump())
+ToolChoice = Annotated[_Mode | NamedTool, one_of(_Mode, NamedTool, if_a=dict), _AS_SENT]
 
 
 class FunctionCall(FunctionName):

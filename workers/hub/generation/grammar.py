@@ -62,7 +62,7 @@ class Grammars:
     """Make it while the model loads, since the library keeps the GIL as it reads the vocabulary."""
 
     def __init__(self, tokenizer: Any, end_tokens: list[int]) -> None:
-        self._end_tokens = end_tokens
+        self._end_tokens = end_tokens = [token for token in end_tokens if token < len(tokenizer)]
         self._vocabulary, self._why_none = None, "it has no end token"
         try:
             if end_tokens:

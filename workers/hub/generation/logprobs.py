@@ -1,13 +1,15 @@
 """Logprobs as a client reads them: each token with its text and its bytes."""
 
 import functools
+import itertools
 import re
+from collections.abc import Iterator
 from typing import Any
 
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from workers.description import Json
-from workers.hub.generation.sampling import Logprob
+from workers.hub.generation.sampling import Logprob, Prompt
 from workers.hub.generation.text import UNFINISHED, spelling
 
 _ONE_BYTE = re.compile(r"<0x([0-9A-F]{2})>")  # SentencePiece's name for one.
@@ -21,11 +23,21 @@ class Speller:
         self._bytes = functools.cache(self._look_up)
 
     def entry(self, logprob: Logprob, echoed: str = "") -> Json:
-        """A special token adds nothing to a text, so it has no bytes, unless the echoed prompt spells it."""
-        top = [self.token(*each) for each in logprob.top]
-        return self.token(logprob.token, logprob.value, echoed) | {"top_logprobs": top}
+        top = [self._token(*each) for each in logprob.top]
+        return self._token(logprob.token, logprob.value, echoed) | {"top_logprobs": top}
 
-    def token(self, token: int, logprob: float | None, echoed: str = "") -> Json:
+    def prompt(self, prompt: Prompt, echoed: str) -> Iterator[Json]:
+        """Entries whose bytes make up the `echoed` text. The first has no logprob."""
+        first, has_begun = self._token(prompt.tokens[0], None, echoed), False
+        for entry in itertools.chain([first], (self.entry(each, echoed) for each in prompt.prompt_logprobs)):
+            if entry["bytes"] and not has_begun:
+                has_begun = True
+                if entry["token"].startswith(" ") and not echoed.startswith(" "):  # SentencePiece adds one.
+                    del entry["bytes"][0]
+            yield entry
+
+    def _token(self, token: int, logprob: float | None, echoed: str = "") -> Json:
+        """A special token adds nothing to a text, so it has no bytes, unless an echoed prompt spells it."""
         data = self._bytes(token)
         text = data.decode(errors="replace")
         is_shown = token not in self._special or text.strip() in echoed

@@ -1,6 +1,7 @@
 """One request's reply, as events: its text, its tool calls, its logprobs, and at last how it ended."""
 
 import asyncio
+import itertools
 from collections.abc import AsyncGenerator
 
 from relight import Request
@@ -68,14 +69,10 @@ class Reply:
             if self._echoed:
                 yield {"text": self._echoed}
             return
-        # Nothing comes before the first token, so it has no logprob.
-        yield {
-            "text": self._echoed,
-            "logprobs": [self._speller.token(self._prompt.tokens[0], None, self._echoed)],
-        }
-        for start in range(0, len(self._prompt.prompt_logprobs), _LOGPROBS_IN_AN_EVENT):
-            some = self._prompt.prompt_logprobs[start : start + _LOGPROBS_IN_AN_EVENT]
-            yield {"text": "", "logprobs": [self._speller.entry(each, self._echoed) for each in some]}
+        entries = self._speller.prompt(self._prompt, text := self._echoed)
+        while some := list(itertools.islice(entries, _LOGPROBS_IN_AN_EVENT)):
+            yield {"text": text, "logprobs": some}
+            text = ""
             await asyncio.sleep(0)
 
     def _unsent(self) -> int:

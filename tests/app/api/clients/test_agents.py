@@ -126,11 +126,12 @@ def refusal(ask, *arguments, **options):
     return caught.value.body["message"]
 
 
-def test_a_handler_is_given_each_field_that_it_declares_as_it_was_sent(client):
+def test_a_handler_is_given_each_field_that_it_declares_as_it_was_sent(server, client):
     named = {"type": "function", "function": {"name": "add"}}
     sent = FIELDS | {"tool_choice": named, "parallel_tool_calls": False, "top_logprobs": 3, "n": 2}
     given = chat(client, "mirror", HISTORY, **sent).choices[0].message.content
     assert json.loads(given) == sent | {"messages": HISTORY}
+    assert "Warning" not in server.log
 
 
 def test_a_handler_is_given_token_ids_and_echoes_for_itself_if_it_declares_those(client):
@@ -201,6 +202,14 @@ def test_a_handler_that_declares_pictures_in_its_messages_is_given_them(client):
 )
 def test_a_mistake_is_a_400_that_names_it(client, options, start):
     assert refusal(chat, client, "mirror", **options).startswith(start)
+
+
+@pytest.mark.parametrize("schema", [{"\ud800": 1}, {"const": float("nan")}])
+def test_a_schema_that_is_not_quite_json_is_refused(server, schema):
+    response_format = {"type": "json_schema", "json_schema": {"schema": schema}}
+    body = json.dumps({"model": "mirror", "messages": HELLO, "response_format": response_format})
+    error = server.client.post("/v1/chat/completions", content=body).json()["error"]
+    assert error["param"] == "response_format.json_schema.schema"
 
 
 @pytest.mark.parametrize(

@@ -30,6 +30,16 @@ def tokenizer(template=PLAIN, added=(), special=(), **settings):
     return fast(tokenizer_object=backend, eos_token=END, chat_template=template, **settings)
 
 
+def sentencepiece():
+    """It puts a space before a text, and spells what it has no piece for in bytes."""
+    merges = [("▁", "{"), ("▁", '"'), ("▁", "a")]
+    pieces = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *'▁{}":,a1']
+    vocabulary = {piece: index for index, piece in enumerate([*pieces, *map("".join, merges)])}
+    words = import_module("transformers").LlamaTokenizer(vocab=vocabulary, merges=merges, add_bos_token=True)
+    words.chat_template = "{% for m in messages %}{{ m.content }}{% endfor %}"
+    return words
+
+
 def save(folder, words, says=(), kind="llama", **rules):
     """After a line break, the model `says` those tokens and ends. Without any, it is random."""
     transformers = import_module("transformers")

@@ -54,7 +54,7 @@ RANDOM = ["engine", "batches"]
 def server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("models")
     scripted.save(folder / "engine", scripted.tokenizer(WITH_TOOLS, added=MARKERS))
-    scripted.save(folder / "batches", scripted.tokenizer(), suppress_tokens=[319], stop_strings=["1"])
+    scripted.save(folder / "batches", scripted.sentencepiece(), suppress_tokens=[319], stop_strings=["1"])
     scripted.save(folder / "caller", scripted.tokenizer(WITH_TOOLS, added=SAID), says=SAID, kind="qwen2")
     save(folder / "words", model_of(), eos_token="w1")
     models = [{"name": each.name, "url": str(each), "optimize": "off"} for each in folder.iterdir()]

@@ -108,6 +108,15 @@ def test_the_token_that_ends_a_reply_has_a_logprob_and_no_bytes(client):
     assert (entry.token, entry.bytes, entry.top_logprobs) == (scripted.END, None, [])
 
 
+def test_the_bytes_of_a_prompts_tokens_are_its_text_whatever_the_tokenizer_adds():
+    words, ours = scripted.sentencepiece(), "workers.hub.generation."
+    sampling, speller = import_module(ours + "sampling"), import_module(ours + "logprobs").Speller(words)
+    prompt = sampling.Prompt(words.encode("a é a"), 1, sampling.GREEDY)
+    prompt.score_prompt(0, torch.zeros(len(prompt.tokens), len(words)))
+    found = [entry["bytes"] for entry in speller.prompt(prompt, "a é a")]
+    assert (found[0], b"".join(map(bytes, found[1:])).decode()) == (None, "a é a")
+
+
 def test_a_prompt_can_be_scored_with_no_reply(client):
     reply = client.completions.create(model="fused", prompt="abc", max_tokens=0, echo=True, logprobs=0)
     (choice,) = reply.choices
