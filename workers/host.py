@@ -30,11 +30,12 @@ _CLONE_FS = 0x200
 _DONT_NEED = 4
 _F_SETSIG = 10
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_SET_CHILD_SUBREAPER = 36
 _SIGNAL_STACK_BYTES = 256 * 2**10
 # One entry of /proc/PID/smaps, for a file of weights: its addresses, its device and inode, and its fields.
 _MAPPED_WEIGHTS = re.compile(
     rb"(?m)^(\w+)-(\w+) \S+ \S+ (\S+ \d+) "
-    rb".*(?:\.safetensors|\.weights|/blobs/\w+)"  # The hub's cache names a file by its hash.
+    rb".*(?:\.safetensors|\.weights|\.gguf|/blobs/\w+)"  # The hub's cache names a file by its hash.
     rb"(?: \(deleted\))?\n((?s:.*?))VmFlags"
 )
 _NOTHING_WRITTEN = re.compile(rb"\n(?:Anonymous|Swap): +0 kB")
@@ -224,6 +225,23 @@ def die_when_closed(pipe: int, *, with_group: bool = True) -> None:
         exit_on(signal.SIGIO)
         fcntl.fcntl(pipe, fcntl.F_SETOWN, os.getpid())
     fcntl.fcntl(pipe, fcntl.F_SETFL, fcntl.fcntl(pipe, fcntl.F_GETFL) | os.O_ASYNC)
+
+
+def adopt_orphans() -> None:
+    """Become the parent of any descendant whose own parent dies, where the system allows it."""
+    if LINUX:
+        ctypes.CDLL(None).prctl(_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
+
+
+def socket_identity(pid: int, descriptor: int) -> object:
+    """What stays the same for as long as a process keeps that TCP socket open. None if it has none."""
+    with contextlib.suppress(OSError, psutil.Error):
+        if LINUX:  # psutil would read the whole system's table of connections.
+            return os.readlink(f"/proc/{pid}/fd/{descriptor}")
+        return next(
+            (each for each in psutil.Process(pid).net_connections("tcp") if each.fd == descriptor), None
+        )
+    return None
 
 
 def exit_on(signum: int) -> None:

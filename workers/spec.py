@@ -2,6 +2,7 @@
 
 # ruff: noqa: RUF009
 
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, TypeVar
@@ -12,6 +13,8 @@ Envelope = Literal["json", "body", "kserve", "kservev2"]
 Isolation = Literal["auto", "thread", "process"]
 Optimize = Literal["off", "exact", "fast"]
 StartMethod = Literal["auto", "forkserver", "spawn"]
+
+PLACEHOLDER = re.compile(r"\{(port|socket|key|name)\}")  # In an engine's command. Other braces are its own.
 
 
 def option(
@@ -34,6 +37,26 @@ def setting(default: T, server: str) -> T:
     return field(default=default, metadata={"server": server})
 
 
+@dataclass(frozen=True)
+class Command:
+    """What starts another engine's server. Its arguments and variables may hold placeholders."""
+
+    arguments: tuple[str, ...]
+    variables: dict[str, str]
+    cwd: Path
+    files: tuple[Path, ...] = ()  # The model's, as far as the command shows them.
+    # A worker's runner sets these two.
+    key: str = field(default="", repr=False)
+    inherited: dict[str, str] = field(default_factory=dict, repr=False)  # The rest of its environment.
+
+    @property
+    def program(self) -> str:
+        return Path(self.arguments[0]).name
+
+    def uses(self, placeholder: str) -> bool:
+        return any(f"{{{placeholder}}}" in text for text in (*self.arguments, *self.variables.values()))
+
+
 @dataclass(frozen=True, kw_only=True)
 class ModelSpec:
     """One model version, with its files on disk and every setting resolved."""
@@ -45,6 +68,7 @@ class ModelSpec:
     manifest: dict[str, Any] | None = None  # As the handler sees it.
     yaml_config: dict[str, Any] = field(default_factory=dict)  # The whole model-config.yaml.
     saved_model: Path | None = None  # A hub model's folder. Its `model_dir` is empty.
+    command: Command | None = None  # Of the engine that answers in place of a handler. It is no option.
     task: str | None = option(None)  # What the handler does, such as text-generation.
 
     batch_size: int = option(1, gt=0)

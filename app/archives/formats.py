@@ -89,6 +89,12 @@ MLX = Format(
         Sign("weights.npz"),
     ],
 )
+GGUF = Format(
+    "a GGUF model",
+    "To have llama.cpp serve it, give the file itself to `relight serve`, or make it a url in config.toml: "
+    "see docs/engines.md",
+    [Sign("*.gguf"), Sign(start=rb"GGUF")],
+)
 ONNX = Format(
     "an ONNX model",
     f"To send it arrays, {_THE_FILE}. To send it texts, see docs/recipes.md#onnx",
@@ -155,11 +161,7 @@ FORMATS = (
         _with("open_clip"),
         _named("open_clip_config.json open_clip_*.safetensors open_clip_*.bin"),
     ),
-    Format(
-        "a GGUF model",
-        _with(f"llama-cpp-python, {_ORIGINAL}"),
-        [Sign("*.gguf"), Sign(start=rb"GGUF")],
-    ),
+    GGUF,
     Format(
         "a CTranslate2 model",
         _with(f"ctranslate2 or faster-whisper, {_ORIGINAL}"),

@@ -12,15 +12,15 @@ from typer import Option
 from app.archives.folders import MODEL_SUFFIXES
 from app.cli.output.terminal import fail
 from app.config.load import load_settings
-from app.config.settings import SECRETS, ModelSettings, Settings, SettingsError
+from app.config.settings import SECRETS, Engine, ModelSettings, Settings, SettingsError
 from app.registry import limits
 from app.sources import urls
 from app.workflows.archive import with_workflow_targets
 from workers.spec import Isolation, Optimize
 
 TARGET_HELP = (
-    "A model's folder, a handler's .py, an archive, a folder of archives, a .pt, .pt2 or .onnx file, "
-    "a URL, or hf:ORG/NAME. NAME=TARGET names it."
+    "A model's folder, a handler's .py, an archive, a folder of archives, a .pt, .pt2, .onnx or .gguf "
+    "file, a URL, or hf:ORG/NAME. NAME=TARGET names it."
 )
 
 
@@ -36,6 +36,9 @@ def _model_flags(
         str | None, Option(metavar="FILE|NAME", help="What runs the weights: FILE.py or a built-in.")
     ] = None,
     model_file: Annotated[Path | None, Option(help="The file that defines a state dict's model.")] = None,
+    engine: Annotated[
+        Engine | None, Option(help="Have this engine's server run the model.", case_sensitive=False)
+    ] = None,
     batch_size: Annotated[int | None, Option(help="The largest batch.", min=1, metavar="N")] = None,
     device: Annotated[str | None, Option(help="auto, cpu, cuda, cuda:N or mps.")] = None,
     isolation: Annotated[Isolation | None, Option(help="Where workers run.", case_sensitive=False)] = None,

@@ -44,7 +44,9 @@ def _anchored(value: Any, base: Path, store: Path | None) -> Any:
     return value.model_copy(update=changes)
 
 
-def _anchored_source(model: ModelSettings, base: Path, store: Path | None) -> dict[str, str]:
+def _anchored_source(model: ModelSettings, base: Path, store: Path | None) -> dict[str, Any]:
+    if model.command and not model.cwd:  # Only the engine knows which of its arguments are paths.
+        return {"cwd": base}
     if model.url:  # Its handler, if it names one, is inside the archive.
         in_store = store is not None and os.path.exists(store / model.url)
         beside = absolute(model.url, base)

@@ -19,6 +19,7 @@ from pydantic import (
     PositiveFloat,
     PositiveInt,
     SecretStr,
+    StringConstraints,
     TypeAdapter,
     create_model,
     field_validator,
@@ -34,9 +35,10 @@ MAX_PROCESSES = 64
 # The spec's fields, by the names that users know them by.
 OPTIONS = {each.metadata["name"] or each.name: each for each in fields(ModelSpec) if "name" in each.metadata}
 ELASTIC_OPTIONS = ("lazy", "idle_timeout", "autoscale", "scale_down_after")  # A running model takes them.
+ENGINE_SETTINGS = ("command", "engine", "env", "cwd")  # Only the configuration may give a model these.
 # The settings whose value is one of a few words.
 _CHOICES = (
-    *("authorization", "device", "envelope", "isolation", "log_format", "log_level"),
+    *("authorization", "device", "engine", "envelope", "isolation", "log_format", "log_level"),
     *("optimize", "parallel_type", "service_envelope", "start_method"),
 )
 
@@ -98,11 +100,13 @@ def _budget(size: object) -> int:
     return count
 
 
+Engine = Literal["llama.cpp", "vllm"]
 Budget = Annotated[int, BeforeValidator(_budget)]  # In bytes; 0 is no limit.
 Device = Annotated[str, AfterValidator(_device)]
 Regex = Annotated[str, AfterValidator(_regex)]
 HeaderValue = Annotated[str, AfterValidator(_header_value)]
 HttpAddress = Annotated[str, AfterValidator(lambda text: str(Address.parse(text)))]
+Verbatim = Annotated[str, StringConstraints(strip_whitespace=False, pattern=r"^[^\x00]*$")]
 GrpcAddress = Annotated[str, AfterValidator(_host_and_port)]
 
 
@@ -155,6 +159,16 @@ class ModelSettings(ModelOptions):
     weights: Path | None = None
     model_file: Path | None = None
     config: dict[str, Any] = {}  # Merged over model-config.yaml, for the handler to read.
+    command: Annotated[list[Verbatim], Field(min_length=1)] | None = (
+        None  # It starts another engine's server.
+    )
+    engine: Engine | None = None  # We write the command that serves the url with this one.
+    env: dict[Annotated[str, Field(pattern=r"^[^=\x00]+$")], Verbatim] = {}  # Variables for the engine.
+    cwd: Path | None = None  # The engine's working directory.
+
+    @property
+    def engine_settings(self) -> list[str]:
+        return [name for name in ENGINE_SETTINGS if getattr(self, name)]
 
 
 class Split(_Section):

@@ -84,8 +84,12 @@ def _with_origin(key: str, problem: str, origins: Mapping[str, str]) -> str:
 
 def _contradictions(settings: Settings) -> Iterable[tuple[str, str]]:
     for index, model in enumerate(settings.models):
-        if not (model.url or model.handler or model.weights):
-            yield "models", f"[{index}] needs a url, or a handler and its weights"
+        if not (model.url or model.handler or model.weights or model.command):
+            yield "models", f"[{index}] needs a url, or a handler and its weights, or a command"
+        others = ("handler", "model_file", *(("url", "weights", "engine") if model.command else ()))
+        for key in others if model.command or model.engine else ():
+            if getattr(model, key):
+                yield "models", f"[{index}] has both {model.engine_settings[0]} and {key}; keep one"
         if model.max_workers is not None and (model.min_workers or 0) > model.max_workers:
             yield "models", f"[{index}] has min_workers above max_workers"
     for key in SECRETS:

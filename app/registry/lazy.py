@@ -4,6 +4,7 @@ import contextlib
 import zipfile
 from pathlib import Path, PurePosixPath
 
+from app.archives import formats
 from app.archives.manifest import MANIFEST_FOLDER, Manifest, read_manifest
 from app.archives.unpack import content_root
 from app.config.settings import ModelSettings
@@ -56,6 +57,8 @@ class Previewer(Opener):
     def open(self, declared: ModelSettings) -> ModelFiles:
         if not declared.url or (declared.url.startswith(hub.PREFIX) and not self.is_lazy):
             raise NoPreview
+        if declared.engine_settings or formats.GGUF.fits(Path(self.settings.model_store or "", declared.url)):
+            raise NoPreview  # Opening an engine's model fetches and unpacks nothing.
         if not declared.url.startswith(hub.PREFIX):
             return super().open(declared)
         self.check_allowed(declared.url)

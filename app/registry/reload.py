@@ -62,6 +62,8 @@ class Files:
 
 
 def files_of(spec: ModelSpec, declared: ModelSettings, store: Path | None) -> Files:
+    if spec.command and not spec.manifest:
+        return files_at(file for path in spec.command.files for file in _contents(path))
     origin = origin_of(declared.url, store)
     if declared.url and not (origin and spec.model_dir.is_relative_to(_folder_served(origin))):
         return files_at(_contents(origin) if origin else [])  # It is served from a copy.

@@ -22,7 +22,7 @@ from app.config.settings import OPTIONS, ModelOptions, ModelSettings, Settings, 
 from app.config.state import state_dir
 from app.config.validate import nearest
 from app.registry import limits
-from app.sources import requirements
+from app.sources import engines, requirements, vllm
 from app.sources.opener import ModelFiles, NoPreview, Opener, fallback_name, legal_name
 from app.sources.scratch import Scratch
 from app.sources.unmet import unmet_requirements
@@ -87,6 +87,8 @@ def resolve(declared: ModelSettings, opener: Opener) -> Resolved:
         if (named := settings.model_overrides.get(name)) and version not in named:
             warnings.append(f"the settings for its version {', '.join(named)} do not apply to {version}")
     layers = [overrides, config, declared]
+    if is_vllm_archive := not files.command and vllm.is_its_handler(handler, files.folder):
+        files = dataclasses.replace(files, defaults=engines.defaults(settings, is_vllm=True))
 
     spec = ModelSpec(
         name=name,
@@ -101,6 +103,10 @@ def resolve(declared: ModelSettings, opener: Opener) -> Resolved:
     )
     if (task := files.defaults.get("task")) and spec.task != task:
         raise InvalidModel(f"Cannot serve {spec.label}: task is {spec.task}, but the hub model's is {task}")
+    if is_vllm_archive:
+        spec = engines.for_vllm_archive(spec)
+    elif files.command:
+        spec = engines.completed(spec, files.command)
     spec = _with_copies(spec, opener.scratch)
     limits.check_spec(spec)
     for warning in () if opener.partial else warnings:  # Opening it will give them.

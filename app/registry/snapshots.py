@@ -103,7 +103,7 @@ class JsonFormat:
     def read(self) -> Saved | None:
         for file in self._newest_first():
             try:
-                return Saved.model_validate_json(read_text(file))
+                return self.contents(Saved.model_validate_json(read_text(file)))
             except (SettingsError, ValidationError) as error:
                 log.warning("Skipped the damaged snapshot %s: %s", file, first_problem(error))
         return None
@@ -158,6 +158,7 @@ class TorchServeFormat:
     def contents(self, saved: Saved) -> Export:
         models = [(each.version, _full_entry(each)) for each in self._registry.models() if not each.workflow]
         models += [(each.version or f"unopened-{index}", each) for index, each in enumerate(self._unopened())]
+        models = [(version, each) for version, each in models if not each.engine_settings]
         registered = {each.url for each in saved.models} | {*(self._settings.snapshot_notes.registered or ())}
         urls = sorted({each.url for _, each in models if each.url and each.url in registered})
         notes = SnapshotNotes(registered=urls, choices=saved.choices, traffic=saved.traffic)

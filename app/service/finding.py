@@ -1,7 +1,7 @@
 """Find the model that a task's client means: by its name here, by its name on the hub, or as the only one."""
 
 import contextlib
-from typing import get_args
+from typing import NamedTuple, get_args
 
 from app.registry.model import Model
 from app.registry.registry import Registry
@@ -10,6 +10,7 @@ from app.service.tasks import BadParameter, TaskModel
 from app.sources.hub.describe import PREFIX
 from relight.tasks import TaskName
 from workers.errors import BadRequest, ModelNotFound, ServingError
+from workers.handling.engine import TASK_ROUTES
 from workers.messages import Request
 from workers.pools.pool import Status
 
@@ -25,17 +26,32 @@ _KINDS = {
 }
 
 
-async def find_for_task(
-    predictions: Predictions, caller: Request, name: str | None, *tasks: str
-) -> TaskModel:
-    """The model of that name, which is woken if it has never loaded. With no `tasks`, any task will do."""
+class Found(NamedTuple):
+    model: Model
+    name: str  # As the client knows it.
+    version: str | None  # Set only if no split applies.
+
+
+async def find_named(predictions: Predictions, name: str | None, tasks: tuple[str, ...]) -> Found:
+    """The model of that name, whatever its task. It is not woken."""
     served, version = await resolve_name(predictions, name, tasks)
-    model = await predictions.find(served, version)
-    wanted, task = tasks or ALL_TASKS, task_of(model)
+    return Found(await predictions.find(served, version), name or served, version)
+
+
+async def as_task_model(
+    predictions: Predictions, caller: Request, found: Found, tasks: tuple[str, ...]
+) -> TaskModel:
+    """The model is woken if it has never loaded. With no `tasks`, any task will do."""
+    model, wanted, task = found.model, tasks or ALL_TASKS, task_of(found.model)
+    if model.spec.command:
+        raise BadRequest(
+            f"Model {model.name} is an engine with OpenAI's API, and /{caller.path:.200} is not passed on to "
+            f"it; use /{TASK_ROUTES[task or '']}"
+        )
     if task is None or task in wanted:  # One that is known to be wrong is left asleep.
         description = await model.pool.described()
         if (task := task_of(model)) and task in wanted:
-            return TaskModel(model, name or served, task, description, predictions, caller, version)
+            return TaskModel(model, found.name, task, description, predictions, caller, found.version)
     kind = _KINDS[tasks[0]] if len(tasks) == 1 else "one that takes this request"
     why = f"its task is {task}" if task else "it declares no task; see the model option `task`"
     raise BadRequest(f"Model {model.name} is not {kind}: {why}")

@@ -15,7 +15,7 @@ from app.archives import folders, formats
 from app.archives.manifest import MANIFEST_FOLDER, Manifest, peek_manifest, read_manifest
 from app.archives.unpack import Checkpoint, Limits, content_root, keep_going, unpack
 from app.config.settings import ModelSettings, Settings, TorchServeSettings
-from app.sources import urls
+from app.sources import engines, urls
 from app.sources.hub import describe as hub
 from app.sources.hub.files import check_pulled, is_saved_model
 from app.sources.hub.tasks import detect_task
@@ -25,6 +25,7 @@ from relight.tasks import TaskName
 from workers.errors import BadRequest, InvalidModel, ModelNotFound
 from workers.hub.options import HubOptions
 from workers.placement.source import Script
+from workers.spec import Command
 
 ARRAY_HANDLER = "array_handler"  # For a file of weights that comes with no handler.
 
@@ -40,6 +41,7 @@ class ModelFiles:
     handler: str = ""  # Set by a source that has put the declared handler in terms of `folder`.
     # Fields of the spec that the source suggests. They beat the server's settings, and lose to the model's.
     defaults: dict[str, Any] = field(default_factory=dict)
+    command: Command | None = None  # Set if another engine serves the model.
 
 
 @dataclass(kw_only=True)
@@ -62,6 +64,8 @@ class Opener:
 
     def open(self, declared: ModelSettings) -> ModelFiles:
         urls.check_form(declared.url or "")
+        if files := _open_engine(self, declared):
+            return files
         if not self.from_api and declared.url:
             in_store = os.path.join(self.settings.model_store or "", declared.url)
             declared = _as_loose(declared.model_copy(update={"url": in_store})) or declared
@@ -213,18 +217,21 @@ class Opener:
 
 
 def target_of(declared: ModelSettings) -> str:
-    return declared.url or declared.handler or str(declared.weights or "")
+    program = Path(declared.command[0]).name if declared.command else ""
+    return declared.url or declared.handler or str(declared.weights or program)
 
 
 def fallback_name(declared: ModelSettings) -> str:
     """What to call a model when no manifest names it."""
     if declared.name:
         return declared.name
+    if declared.command:
+        return target_of(declared)
     if (url := declared.url or "").startswith(hub.PREFIX):
         return url.removeprefix(hub.PREFIX).partition("@")[0].rpartition("/")[2]
     declared = _as_loose(declared) or declared
     if declared.url:
-        return stem(Path(unquote(urls.public_url(declared.url))).name)
+        return stem(Path(unquote(urls.public_url(declared.url))).name).removesuffix(".gguf")
     handler = Path((declared.handler or "").partition(":")[0])
     if handler.suffix != ".py" and declared.weights:
         return declared.weights.stem
@@ -276,6 +283,27 @@ def _path_in(url: str) -> Path:
 def _packaged(folder: Path) -> ModelFiles:
     root = content_root(folder.resolve(), MANIFEST_FOLDER)
     return ModelFiles(root, read_manifest(root))
+
+
+def _open_engine(opener: Opener, declared: ModelSettings) -> ModelFiles | None:
+    """None unless another engine is to serve it. Its folder is an empty one, as a hub model's is."""
+    settings, given = opener.settings, declared.engine_settings
+    if opener.from_api:
+        if given:
+            raise InvalidModel(f"An engine's {given[0]} is taken only from the configuration")
+        return None
+    path = Path(settings.model_store or "", declared.url) if declared.url else declared.weights
+    path = path if path and os.path.exists(path) else None
+    if engine := engines.engine_for(declared, path):
+        command = engines.written_command(engine, declared, path, settings)
+    elif declared.command:
+        command = engines.given_command(declared, settings)
+    elif given:
+        raise InvalidModel(f"{given[0]} is for an engine, and {target_of(declared)} has none")
+    else:
+        return None
+    defaults = engines.defaults(settings, is_vllm=command.program == "vllm")
+    return ModelFiles(opener.new_folder(lambda _: None), Manifest(), engines.HANDLER, defaults, command)
 
 
 def _open_local(opener: Opener, declared: ModelSettings) -> ModelFiles:

@@ -26,6 +26,7 @@ class Kind(Part):
     tasks: tuple = (NO_TASK, GENERATION, EMBEDDINGS, RERANKING, SPEECH, CLASSIFICATION)
     names_its_task: bool = False  # Otherwise the setting `task` does.
     hub: bool = False
+    is_engine: bool = False  # Its source stands in for the program `vllm`, and it speaks only OpenAI's API.
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -15,9 +15,10 @@ KINDS = [
     class_with_prepare := Kind("class_with_prepare"),
     hub_encoder := Kind("hub_encoder", (EMBEDDINGS, RERANKING), hub=True, slow=True),
     hub_generator := Kind("hub_generator", (GENERATION,), hub=True, slow=True),
+    vllm_archive := Kind("vllm_archive", (GENERATION, EMBEDDINGS, RERANKING), is_engine=True),
 ]
 
 HUB = [kind for kind in KINDS if kind.hub]
-NATIVE = [kind for kind in KINDS if not kind.name.startswith("torchserve")]
+NATIVE = [kind for kind in KINDS if not kind.name.startswith(("torchserve", "vllm"))]
 ASYNC = [torchserve_async, async_function, hub_generator]
 WITH_A_FIRST_STAGE = [torchserve_class, class_with_prepare, hub_encoder]

@@ -61,6 +61,7 @@ class OwnModel(Model):
     """An archive of one of the handlers, which the API registers."""
 
     input = "query"
+    handler = "handler.py"
 
     def url(self, version):
         return f"{self.name}-{version}.mar"
@@ -81,7 +82,7 @@ class OwnModel(Model):
         if row.task and not row.kind.names_its_task:
             config["task"] = row.task
         new = self.server.root / "new.mar"
-        write_mar(new, files, name=self.name, version=version, config=config)
+        write_mar(new, files, self.handler, name=self.name, version=version, config=config)
         new.replace(self.server.store / self.url(version))
 
     def register(self, version):
@@ -90,6 +91,17 @@ class OwnModel(Model):
     def answer(self, version, edits, question):
         prepared = question[::-1] if calls in self.row.features else question
         return answer(self.row.task, f"{version}.{edits}", prepared)
+
+
+class VllmArchive(OwnModel):
+    """The server writes its command. The stand-in for vLLM imports the rest from the archive."""
+
+    input = "prompt"
+    handler = "vllm_handler"
+
+    def __init__(self, row, server):
+        super().__init__(row, server)
+        self.config["handler"] = {"model_path": "weights"}
 
 
 class HubModel(Model):

@@ -25,6 +25,7 @@ class Client:
     server: GrpcServer | None = None
     is_the_only_one: bool = False  # The server has no other model for the task.
     gets_steps: bool = False  # The model has continuous batching.
+    is_engine: bool = False  # Whatever the protocol, the model's bodies are those of OpenAI's API.
     sequence: str = ""
     ends_sequence: bool = False
 
@@ -35,10 +36,12 @@ class Client:
 
     def post(self, path, document=None, **form):
         response = self.send(path, json=document, headers=self.headers, **form)
-        assert response.status_code == 200, f"{path}: {response.text}"
+        assert response.status_code == 200, f"{path} gave {response.status_code}: {response.text}"
         return response
 
     def decode(self, body):
+        if self.is_engine:
+            return json.loads(body)["choices"][0]["text"]
         return json.loads(body) if self.task == EMBEDDINGS else body.decode()
 
 
@@ -177,3 +180,4 @@ def another_model(client, question):
 
 
 OVER_GRPC = [kserve_v2_grpc, torchserve_grpc]
+KSERVE = [kserve_v1, kserve_v2, kserve_v2_grpc]

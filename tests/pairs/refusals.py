@@ -14,10 +14,19 @@ from tests.pairs.features import (
     splits,
     warm_up,
 )
-from tests.pairs.kinds import ASYNC, HUB, KINDS, NATIVE, WITH_A_FIRST_STAGE, hub_encoder, torchserve_async
-from tests.pairs.protocols import PROTOCOLS, another_model, workflow
+from tests.pairs.kinds import (
+    ASYNC,
+    HUB,
+    KINDS,
+    NATIVE,
+    WITH_A_FIRST_STAGE,
+    hub_encoder,
+    torchserve_async,
+    vllm_archive,
+)
+from tests.pairs.protocols import KSERVE, PROTOCOLS, another_model, huggingface, tei, workflow
 
-WITH_ONE_STAGE = [kind for kind in KINDS if kind not in (*WITH_A_FIRST_STAGE, *ASYNC)]
+WITH_ONE_STAGE = [kind for kind in KINDS if kind not in (*WITH_A_FIRST_STAGE, *ASYNC, vllm_archive)]
 
 
 class Refused(NamedTuple):
@@ -40,6 +49,12 @@ REFUSED = [
     Refused([helpers], [continuous_batching], ("preprocessWorkers", "continuousBatching")),
     Refused([helpers], [ranks], ("preprocessWorkers", "parallelType")),
     Refused([helpers], [sequences], ("preprocessWorkers", "sequenceBatching")),
+    # An engine has its own processes, steps and API. A protocol is refused when a request comes by it.
+    Refused([ranks], [vllm_archive], ("parallelType", "engine")),
+    Refused([continuous_batching], [vllm_archive], ("continuousBatching", "engine")),
+    Refused([helpers], [vllm_archive], ("preprocessWorkers", "engine")),
+    Refused(KSERVE, [vllm_archive], ("KServe", "engine")),
+    Refused([tei, huggingface], [vllm_archive], (r"(/embed|/hf/\w+|/) is not passed on", "engine")),
     # A workflow is rolled out as a whole.
     Refused([splits, shadows], [workflow], ("version", "workflow")),
 ]
@@ -53,6 +68,7 @@ MEANINGLESS = [
     ([engine], [kind for kind in KINDS if kind is not hub_encoder]),  # The others have no one-pass model.
     ([engine], [each for each in PROTOCOLS if not set(each.tasks) & set(hub_encoder.tasks)]),
     ([engine], [calls, warm_up, continuous_batching]),  # No hub encoder has these. See test_served_engine.py.
+    ([calls], [vllm_archive]),  # It runs none of the user's code.
     ([sequences], [another_model]),  # A call has no way to name a sequence.
     ([workflow], HUB, [each for each in FEATURES if each.config]),  # The node has no model-config.yaml.
 ]

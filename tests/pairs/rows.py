@@ -59,6 +59,8 @@ def has_meaning(parts):
 
 
 REFUSALS = {frozenset(pair): each.names for each in REFUSED for pair in product(each.these, each.those)}
+# A model does not say which protocols it is for, so these are refused only once a request comes.
+REFUSED_BY_REQUEST = {pair for pair in REFUSALS if pair & set(KINDS) and pair & set(PROTOCOLS)}
 
 
 def _fits(parts, refused=frozenset()):

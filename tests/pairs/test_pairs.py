@@ -8,12 +8,14 @@ import contextlib
 import re
 
 import pytest
+from tritonclient.utils import InferenceServerException
 
 from tests.app.api.grpc.support import GrpcServer
 from tests.app.cli.commands import RELIGHT
-from tests.pairs.models import HANDLERS, HubModel, NotServed, Originals, OwnModel
-from tests.pairs.rows import REFUSED_ROWS, ROWS
+from tests.pairs.models import HANDLERS, HubModel, NotServed, Originals, OwnModel, VllmArchive
+from tests.pairs.rows import REFUSED_BY_REQUEST, REFUSED_ROWS, ROWS, pairs_in
 from tests.pairs.trial import Trial
+from tests.support import engine
 
 
 def server_for(row):
@@ -28,8 +30,14 @@ def cases(rows):
 
 @pytest.mark.parametrize("row", cases(REFUSED_ROWS))
 def test_refused_by_both_names(row, trial):
-    with pytest.raises(NotServed) as refusal:
+    if REFUSED_BY_REQUEST & pairs_in(row.parts):
         trial.register()
+        errors = AssertionError, InferenceServerException
+        with pytest.raises(errors, match=r"gave 400|INVALID_ARGUMENT") as refusal:
+            trial.ask()
+    else:
+        with pytest.raises(NotServed) as refusal:
+            trial.register()
     for name in REFUSED_ROWS[row]:
         assert re.search(name, str(refusal.value))
 
@@ -66,13 +74,15 @@ class Servers:
     def _start(self, first):
         settings = {key: value for feature in first.features for key, value in feature.server.items()}
         self._server = server = GrpcServer({"default_workers_per_model": 1, **settings})
+        server.env["PATH"] = engine.install_as("vllm", server.root / "bin", HANDLERS / "vllm_archive.py")
         server.state.mkdir()
         (server.state / "engines").symlink_to(self._originals.engines)
         if "processes" in settings:
             server.command = [RELIGHT, "serve", "--port", str(server.port)]
         server.settings["models"] = [{"handler": HANDLERS / name} for name in ("reverse.py", "relay.py")]
         for row in (row for row in [*ROWS, *REFUSED_ROWS] if server_for(row) == server_for(first)):
-            model = HubModel(row, server, self._originals) if row.kind.hub else OwnModel(row, server)
+            archive = VllmArchive if row.kind.is_engine else OwnModel
+            model = HubModel(row, server, self._originals) if row.kind.hub else archive(row, server)
             for version in model.versions:
                 model.write(version, 0)
             server.settings["models"] += model.declarations()

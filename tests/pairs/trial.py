@@ -127,6 +127,7 @@ class Trial:
         model = self.model
         client = Client(model.name, model.row.task, model.input, self._post, self.server)
         client.is_the_only_one = not self.kind.hub
+        client.is_engine = self.kind.is_engine
         client.gets_steps = continuous_batching in self.features
         if sequences in self.features:
             client.sequence, client.ends_sequence = sequence, self.ends_sequences

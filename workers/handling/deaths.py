@@ -11,15 +11,17 @@ from workers.outcome import Fault, Remedy
 _FRAME = re.compile(r'File "([^\0\n]+)", line (\d{1,9}) in (.+)')
 
 
-def explain(exit_code: int | None, dump: str, model_dir: Path, *, oom_killed: bool | None) -> Fault:
+def explain(
+    exit_code: int | None, dump: str, model_dir: Path, *, oom_killed: bool | None, who: str = "it"
+) -> Fault:
     """`oom_killed` is whether the kernel killed for memory meanwhile, or None if it does not say."""
     if exit_code is None:
-        kind, how = "Exit", "it ended, with a status that was lost when its launcher died"
+        kind, how = "Exit", f"{who} ended, with a status that was lost when its launcher died"
     elif exit_code >= 0:
-        kind, how = "Exit", f"it exited with code {exit_code}"
+        kind, how = "Exit", f"{who} exited with code {exit_code}"
     else:
         kind = next((known.name for known in signal.Signals if known == -exit_code), f"signal {-exit_code}")
-        how = f"it was killed by {kind} ({signal.strsignal(-exit_code)})"
+        how = f"{who} was killed by {kind} ({signal.strsignal(-exit_code)})"
         if exit_code == -signal.SIGKILL:
             how += {
                 True: ", out of memory",

@@ -38,7 +38,7 @@ _MAX_CAUSES = 20
 
 
 class Diagnosed(PredictionException):
-    """Raised in the worker for what went wrong in a helper."""
+    """Raised in the worker for what went wrong in a helper or an engine."""
 
     def __init__(self, fault: Fault) -> None:
         super().__init__(fault.message, fault.status)

@@ -1,8 +1,8 @@
-"""The contract between a worker and a loaded handler. `native/` and `torchserve/` implement it."""
+"""The contract between a worker and what it loads. `native/`, `torchserve/` and `engine/` implement it."""
 
 from collections.abc import Callable
 from types import ModuleType
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 from ts.context import Context
 from workers.description import Description
@@ -53,3 +53,11 @@ class Entry(Protocol):
 
     def encode(self, result: Any) -> Reply | Fault:
         """Never raises, and may run on any thread."""
+
+
+@runtime_checkable
+class Watched(Protocol):
+    """An async entry that depends on something that can fail between calls."""
+
+    async def watch(self) -> Fault:
+        """Return the fault that ends the worker, once there is one."""

@@ -79,6 +79,8 @@ class Handler:
             self._load(threads)
         except Interrupted:
             raise
+        except diagnosis.Diagnosed as error:
+            return Outcome(fault=error.fault)
         except BaseException as error:
             close_event_loop()
             failure = Failure.from_exception("load", error, self.spec.model_dir)

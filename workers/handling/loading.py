@@ -10,6 +10,7 @@ from ts.context import Context
 from workers.description import Description
 from workers.handling import discovery
 from workers.handling.discovery import handler_module
+from workers.handling.engine.entry import EngineEntry
 from workers.handling.entry import Diagnose, Entry, EntryPointError, Found
 from workers.handling.native.entry import NativeEntry
 from workers.handling.torchserve.entry import TorchServeEntry
@@ -19,6 +20,8 @@ _TASKS = get_args(TaskName)
 
 
 def load_entry(spec: ModelSpec, context: Context, diagnose: Diagnose) -> Entry:
+    if spec.command:
+        return EngineEntry(spec, spec.command)
     if importlib.util.find_spec(name := handler_module(spec)) is None:
         raise EntryPointError(f"the handler {spec.handler!r} is not in the archive, and is not a built-in")
     module = importlib.import_module(name)

@@ -58,6 +58,7 @@ def _refuse_conflicts(spec: ModelSpec, model: Description, mode: Mode) -> None:
     # Each is the feature's name if the model has it, and otherwise empty.
     overlap = "an async handler" if mode.executor == "overlapping" else ""
     overlap += " (asyncCommunication)" if spec.async_handler else ""
+    engine = "an engine's command" if spec.command else ""
     steps = "continuousBatching" if spec.continuous_batching else ""
     sequences = "sequenceBatching" if spec.sequence_batching else ""
     ranks = f"ranks (parallelType: {spec.parallel_type})" if spec.ranks else ""
@@ -71,6 +72,9 @@ def _refuse_conflicts(spec: ModelSpec, model: Description, mode: Mode) -> None:
     lone_batching = "asyncBatching" if spec.async_batching and not spec.async_handler else ""
 
     for one, other, why in (
+        (engine, ranks, "the engine starts its own processes; use parallelType: custom"),
+        (engine, steps or helpers, "the engine prepares and batches the requests itself"),
+        (engine, envelope, "the engine is given each body as it came"),
         (ranks, machines, "a worker's ranks share one machine"),
         (ranks, overlap, "the ranks could not keep in step; use parallelType: custom"),
         (steps, overlap, "steps run one after another, and async calls overlap"),

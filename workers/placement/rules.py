@@ -52,6 +52,8 @@ def place(
 
 def _settings_reasons(spec: ModelSpec, device: str, hardware: Hardware) -> Iterator[tuple[str, str]]:
     """Each with the name of the setting."""
+    if spec.command:
+        yield "an engine's command", f"it is served by the engine {spec.command.program}"
     if device != "cpu":
         yield f"device = {spec.device}", f"its device is {device.partition(':')[0]}"
     if spec.device_ids and spec.device == "auto" and hardware.gpus:

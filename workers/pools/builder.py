@@ -19,6 +19,7 @@ from workers.pools.monitor import CrashMonitor, ThreadInfo
 from workers.pools.observer import Observer
 from workers.runners.base import Runner
 from workers.runners.process import child, launch
+from workers.runners.process.engine import EngineRunner
 from workers.runners.process.launch import Launcher
 from workers.runners.process.parent import ProcessRunner
 from workers.runners.process.ranks import RankGroup
@@ -167,13 +168,16 @@ class Builder:
             own_modules=source.names | frozenset(source.shadowing),
             uses_torch=source.uses_torch,
         )
-        kind = RankGroup if spec.ranks else ProcessRunner
-        return kind(setup, self._launcher, worker.tags, on_death, on_connection)
+        arguments = setup, self._launcher, worker.tags, on_death, on_connection
+        if spec.command:
+            return EngineRunner(*arguments, worker.pool.torch_threads)
+        return RankGroup(*arguments) if spec.ranks else ProcessRunner(*arguments)
 
 
 def _file_bytes(spec: ModelSpec) -> int:
     """The size of the model's weights on the disk, or else of its whole folder."""
     weights = ((spec.manifest or {}).get("model") or {}).get("serializedFile")
     root = spec.model_dir / weights if isinstance(weights, str) else spec.model_dir
-    files = [root, *(Path(folder, name) for folder, _, names in os.walk(root) for name in names)]
-    return sum(os.path.getsize(file) for file in files if os.path.isfile(file))
+    roots = spec.command.files if spec.command else [root]
+    inside = (Path(folder, name) for each in roots for folder, _, names in os.walk(each) for name in names)
+    return sum(os.path.getsize(file) for file in (*roots, *inside) if os.path.isfile(file))

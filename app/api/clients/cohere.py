@@ -6,7 +6,7 @@ from pydantic import Field, PositiveInt
 from starlette.requests import Request
 from starlette.responses import Response
 
-from app.api.clients.endpoint import find, reply
+from app.api.clients.endpoint import for_task, reply
 from app.api.clients.forms import TextsForm, parse
 from app.service.tasks import BadParameter, Reported, Scored, TaskModel
 from workers.description import Json
@@ -44,12 +44,12 @@ class CohereRerankRequest(RankingForm):
     max_tokens_per_doc: PositiveInt | None = None
 
 
-async def rerank(request: Request, values: Json) -> Response:
+@for_task("reranking")
+async def rerank(request: Request, values: Json, model: TaskModel) -> Response:
     """Rank documents against a query, in the format of Cohere's API."""
     form = parse(CohereRerankRequest, values)
     documents = [{"text": each} if isinstance(each, str) else each for each in form.documents]
     texts = [_text(index, each, form.rank_fields) for index, each in enumerate(form.documents)]
-    model = await find(request, form.model, "reranking")
     _check_cut(model, form.max_tokens_per_doc, texts)
     scores, usage = await form.best(model, texts)
     results = [

@@ -8,7 +8,7 @@ from typing import Any
 from pydantic.alias_generators import to_camel
 
 from app.config.environment import parse_json
-from app.config.settings import ModelOptions, ModelSettings, SettingsError, WorkflowSettings
+from app.config.settings import ENGINE_SETTINGS, ModelOptions, ModelSettings, SettingsError, WorkflowSettings
 from app.config.validate import nearest, suggest_key
 
 _OPTIONS = {
@@ -52,6 +52,9 @@ def read_snapshot(text: str, warnings: list[str]) -> tuple[list[Table], Any]:
         ours = _table(entry.get(_OURS, {}), f"{place}.{_OURS}")
         if not (entry.get("marName") or ours):
             raise SettingsError(f"{place} needs a marName")
+        if named := next((key for key in ENGINE_SETTINGS if key in ours), None):
+            warnings.append(f"{place} is skipped, since an engine's {named} is never taken from a snapshot")
+            continue
         source = {
             "name": name,
             "url": entry.get("marName"),

@@ -137,7 +137,8 @@ def packing(target):
 @pytest.mark.parametrize(("what", "name", "data"), FILES, ids=[name for _, name, _ in FILES])
 def test_a_file_is_named(opened, store, what, name, data):
     save(store, {name: data})
-    for way in {}, {"from_api": True}, {"lazy": True}:
+    configured = [] if what == "GGUF" else [{}, {"lazy": True}]  # See tests/app/sources/test_engines.py.
+    for way in {"from_api": True}, *configured:
         with pytest.raises(ServingError, match=f"{name} is .*{what}"):
             opened(name, **way)
     assert what in packing(store / name)

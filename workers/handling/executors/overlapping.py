@@ -7,12 +7,14 @@ import traceback
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from relight.models import current_caller
 from workers import clock
 from workers.failures import describe_stack
 from workers.handling import diagnosis
+from workers.handling.entry import Watched
 from workers.handling.loop import close_event_loop, event_loop
 from workers.handling.modes import MAX_ASYNC_CALLS
 from workers.messages import Reply
@@ -42,6 +44,9 @@ class OverlappingExecutor:
         # Each call gets a copy of the feeder's context variables, which must be those that the load set.
         variables = copy_context()
         threading.Thread(target=variables.run, args=[self._feed, calls], name="feeder", daemon=True).start()
+        if isinstance(entry := self.handler.entry, Watched):
+            watching = self.loop.create_task(entry.watch())
+            watching.add_done_callback(self._stop_for)
         self.loop.run_forever()
         if tasks := asyncio.all_tasks(self.loop):
             for task in tasks:
@@ -62,6 +67,13 @@ class OverlappingExecutor:
         unstopped = sum(call.answered for call in self.running)
         spoilt = unstopped >= MAX_UNSTOPPED_CALLS or self.silent_rounds >= MAX_SILENT_ROUNDS
         return Remedy.REPLACE if spoilt else Remedy.NONE
+
+    def _stop_for(self, watching: asyncio.Task[Fault]) -> None:
+        if not self.stopped:
+            error = watching.exception()
+            self.stop(
+                replace(self.handler.diagnose(error), remedy=Remedy.REPLACE) if error else watching.result()
+            )
 
     def _feed(self, calls: Iterable[Call]) -> None:
         try:

@@ -47,11 +47,16 @@ def child_environment(base: dict[str, str], spec: ModelSpec, device: str) -> dic
     if not device.startswith("cuda"):
         environment["CUDA_VISIBLE_DEVICES"] = ""
     elif "," in device:
-        gpus = device.removeprefix("cuda:").split(",")
-        if visible := base.get("CUDA_VISIBLE_DEVICES"):
-            gpus = [visible.split(",")[int(gpu)] for gpu in gpus]
-        environment["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
+        environment["CUDA_VISIBLE_DEVICES"] = visible_gpus(base, device)
     return environment
+
+
+def visible_gpus(environment: dict[str, str], device: str) -> str:
+    """The value of CUDA_VISIBLE_DEVICES that narrows that environment's down to `device`."""
+    gpus = device.removeprefix("cuda:").split(",")
+    if visible := environment.get("CUDA_VISIBLE_DEVICES"):
+        gpus = [visible.split(",")[int(gpu)] for gpu in gpus]
+    return ",".join(gpus)
 
 
 class Launcher:

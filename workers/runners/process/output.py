@@ -75,4 +75,7 @@ class OutputLog(logs.LineLog):
         for level, request, text in zip(parts[::3], parts[1::3], parts[2::3], strict=True):
             if shown := logs.visible(text):
                 tags = self._tags | {"request": request} if request else self._tags
-                logs.handler_log.log(int(level), "%s", shown.replace(_NEWLINE, "\n"), extra=tags)
+                self._emit(int(level), shown.replace(_NEWLINE, "\n"), tags)
+
+    def _emit(self, level: int, text: str, tags: logs.Tags) -> None:
+        logs.handler_log.log(level, "%s", text, extra=tags)

@@ -36,6 +36,7 @@ class ProcessRunner:
     tags: Tags
     on_death: Callable[[], None]
     on_connection: Callable[[socket.socket], None]
+    grace_s: float = GRACE_S  # Once it has been let go.
 
     killable, shares_gil = True, False
 
@@ -43,6 +44,7 @@ class ProcessRunner:
         self.pid = 0
         self.asked_to_leave = False
         self.death: Fault | None = None
+        self.output = OutputLog(self.tags)
         self._resources = contextlib.ExitStack()
         self._monitor: threading.Thread | None = None
         self._lock = threading.Lock()  # Between `interrupt` and the end of the monitor.
@@ -71,7 +73,7 @@ class ProcessRunner:
         self._monitor = threading.Thread(target=watch, name=name, daemon=True)
         self._monitor.start()
         if self._report is not None:  # We were interrupted before there was a child to signal.
-            return self._wait_for_death()
+            return self.wait_for_death()
         return self._ask(wire.SETUP, pickle.dumps(self.setup)).fault
 
     def load(self, threads: int) -> Outcome:
@@ -88,7 +90,7 @@ class ProcessRunner:
         except (EOFError, OSError) as error:
             # A socket that is closed with data unread breaks or resets, and does not just end.
             unseen = isinstance(error, ConnectionError) and not started
-            death = self._wait_for_death()
+            death = self.wait_for_death()
             return Outcome(fault=replace(death, remedy=Remedy.REQUEUE) if unseen else death)
 
     def serve(self, calls: Iterable[Call], threads: int) -> Fault | None:
@@ -122,7 +124,7 @@ class ProcessRunner:
                     self._relay(message, running[message[1]])
             return wire.unpack_outcome(message[1]).fault
         except (EOFError, OSError):
-            return self._wait_for_death()
+            return self.wait_for_death()
         finally:
             cancelled.put(None)
 
@@ -142,10 +144,20 @@ class ProcessRunner:
             if self.death is None and self.pid:
                 self._signal(signal.SIGKILL)
 
+    def wait_for_death(self) -> Fault:
+        assert self._monitor is not None
+        kill_at = clock.now() + self.grace_s
+        while self._monitor.is_alive() and (left_s := kill_at - clock.now()) > 0:
+            self._monitor.join(left_s)
+        self.kill()
+        self._monitor.join()
+        assert self.death is not None
+        return self.death
+
     def close(self) -> None:
         if self._monitor is not None:
             self._link.hang_up()
-            self._wait_for_death()
+            self.wait_for_death()
         self._resources.close()
 
     def _ask(self, *message: object) -> Outcome:
@@ -153,7 +165,7 @@ class ProcessRunner:
             self._link.send(*message)
             return wire.unpack_outcome(self._link.receive()[1])
         except (EOFError, OSError):
-            return Outcome(fault=self._wait_for_death())
+            return Outcome(fault=self.wait_for_death())
 
     def _relay(self, message: wire.Packed, channel: Channel) -> None:
         if message[0] == wire.PIECES:
@@ -166,20 +178,9 @@ class ProcessRunner:
         ends = Pipe(duplex=False)
         return reader.enter_context(ends[0]), writer.enter_context(ends[1])
 
-    def _wait_for_death(self) -> Fault:
-        assert self._monitor is not None
-        kill_at = clock.now() + GRACE_S
-        while self._monitor.is_alive() and (left_s := kill_at - clock.now()) > 0:
-            self._monitor.join(left_s)
-        self.kill()
-        self._monitor.join()
-        assert self.death is not None
-        return self.death
-
     def _watch(self, process: Child, calls: socket.socket, log: Connection, dumps: Connection) -> None:
         oom_kills = host.oom_kills()
-        output = OutputLog(self.tags)
-        sinks: dict[Connection, Callable[[bytes], None]] = {log: output.feed, dumps: self._keep_dump}
+        sinks: dict[Connection, Callable[[bytes], None]] = {log: self.output.feed, dumps: self._keep_dump}
         listening = [calls]
         while not process.has_ended():
             ready = wait([*process.reports, *sinks, *listening], None if process.reports else ORPHAN_CHECK_S)
@@ -191,7 +192,7 @@ class ProcessRunner:
         deadline = time.monotonic() + GRACE_S  # Something that left the group may write for ever.
         while _read_ready(sinks) and time.monotonic() < deadline:
             pass
-        output.flush()
+        self.output.flush()
         oom_killed = None if oom_kills is None else host.oom_kills() != oom_kills
         dump = self._dump.decode(errors="replace")
         death = deaths.explain(process.exit_code, dump, self.setup.spec.model_dir, oom_killed=oom_killed)
