@@ -34,7 +34,7 @@ TORCHSERVE, ONE_THREAD = "TorchServe", "TorchServe, OMP_NUM_THREADS=1"
 MOSEC, LITSERVE = "mosec", "LitServe"
 BARE_LOOP, BARE_MODEL, LIBRARY = "a bare loop", "the bare model", "sentence-transformers"  # Not servers.
 
-Archives = Mapping[str, Path | dict[str, str]]  # By model name: an archive, or a table of config.toml.
+Archives = Mapping[str, Path | dict[str, Any]]  # By model name: an archive, or a table of config.toml.
 Launch = tuple[list[object], dict[str, object]]  # A command and its variables.
 
 _given_ports: set[int] = set()

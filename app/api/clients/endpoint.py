@@ -49,7 +49,10 @@ def with_body(
     @functools.wraps(handler)  # Its docstring describes the route.
     async def answer(request: Request) -> Response:
         body = await read(request)
-        return await unless_client_leaves(request.receive, handler(request, body))
+        try:
+            return await unless_client_leaves(request.receive, handler(request, body))
+        finally:
+            request.scope.pop("relight.json", None)  # An idle connection keeps its last scope.
 
     return answer
 

@@ -10,6 +10,7 @@ import pytest
 from app.config.load import load_settings
 from app.config.settings import ModelSettings, Settings, SettingsError
 from app.config.torchserve.load import load_properties
+from app.registry.reload import files_of
 from tests.app.cli.commands import RELIGHT, relight
 from tests.app.registry.support import resolved
 from tests.support import engine
@@ -54,6 +55,15 @@ def test_a_gguf_file_gets_a_private_socket_and_a_key_out_of_sight(tmp_path, name
     )
     assert spec.command.variables == {"LLAMA_API_KEY": "{key}"}
     assert (spec.name, spec.task, _file_bytes(spec)) == (file.stem, "text-generation", 1004)
+
+
+def test_the_files_that_a_command_names_are_weighed_and_watched(tmp_path):
+    for name in "m.gguf", "engine.log":
+        (tmp_path / name).write_bytes(bytes(1000))
+    table = {"command": ["llama-server", "--model=m.gguf", "--log", "engine.log", "{port}"], "cwd": tmp_path}
+    spec = spec_of(**table)
+    assert _file_bytes(spec) == 1000
+    assert files_of(spec, ModelSettings(**table), None).paths == {tmp_path / "m.gguf"}
 
 
 def test_vllm_is_given_a_hub_model_by_each_of_its_names():

@@ -97,7 +97,7 @@ class Health:
             self._problem = str(error)
             return False
         self._problem = "" if response.status == 200 else f"GET /{self._route} gave status {response.status}"
-        if response.status in (404, 405, 501):  # /health is a custom, and no part of OpenAI's API.
+        if response.status in (404, 405, 501):  # Most engines have /health, but OpenAI's API does not.
             self._route = MODELS
         return not self._problem
 
