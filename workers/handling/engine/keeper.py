@@ -28,7 +28,8 @@ def main(descriptor: int) -> None:
     try:
         engine = subprocess.Popen(arguments, env=environment, cwd=cwd, process_group=group)
     except OSError as error:
-        print(error, file=sys.stderr)
+        with contextlib.suppress(OSError):  # The server may have gone.
+            print(error, file=sys.stderr)
         _report(child, CANNOT_RUN)
     else:
         signal.signal(signal.SIGTERM, lambda *_: _pass_on_sigterm(engine.pid))

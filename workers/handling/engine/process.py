@@ -5,7 +5,6 @@ import atexit
 import contextlib
 import json
 import os
-import shutil
 import socket
 import subprocess
 import sys
@@ -53,10 +52,9 @@ class EngineProcess:
         self.death: asyncio.Future[Fault] = event_loop().create_future()
         self._spec = spec
         self._oom_kills = host.oom_kills()
-        self._folder = _private_folder()
+        self._folder = _private_folder()  # The keeper removes it.
         self._port = _free_port() if command.uses("port") else 0
         self._listener: _Listener | None = None
-        atexit.register(shutil.rmtree, self._folder, ignore_errors=True)
         self._start(command)
         atexit.register(self._stop)
         event_loop().add_reader(self._link, self._note_exit)
