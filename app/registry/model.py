@@ -1,5 +1,6 @@
 """One registered version of a model."""
 
+import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -25,6 +26,7 @@ class Model:
     hidden: bool = False  # Served and described, but neither listed nor saved in snapshots.
     workflow: str = ""  # The workflow that it is a node of, which alone adds, removes and restores it.
     opening: anyio.Lock = field(default_factory=anyio.Lock)  # A reload may meet a lazy model's first request.
+    opened_at: float = field(default_factory=time.time)
 
     @property
     def spec(self) -> ModelSpec:

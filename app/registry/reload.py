@@ -142,6 +142,7 @@ class Reloadable:
     files: Callable[[], Files]  # It blocks.
     reload: Callable[[], Awaitable[object]]
     workers: Callable[[], Sequence[WorkerView]] = list  # There are none if it could not even be opened.
+    opened_at: float = math.inf  # A worker that started later may still run the files of that time.
 
 
 Reloadables = Mapping[Hashable, Reloadable]
@@ -225,7 +226,7 @@ class _Reloader:
                 if not watched.files.paths:
                     message = "reload has no files to watch, since it comes from a URL or the hub"
                     log.warning(message, extra={"model": subject.label})
-                loaded_at = min((worker.started_at for worker in subject.workers()), default=math.inf)
+                loaded_at = min([subject.opened_at, *(worker.started_at for worker in subject.workers())])
                 if edited := watched.files.written_since(loaded_at):
                     self._start(watched, edited)
 
@@ -235,6 +236,7 @@ class _Reloader:
             lambda: files_of(model.spec, model.declared, self._registry.settings.model_store),
             partial(self._registry.reload, model),
             lambda: model.pool.all_workers,
+            model.opened_at,
         )
 
     def _unopened(self) -> dict[Hashable, Reloadable]:
