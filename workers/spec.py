@@ -69,6 +69,8 @@ class ModelSpec:
     yaml_config: dict[str, Any] = field(default_factory=dict)  # The whole model-config.yaml.
     saved_model: Path | None = None  # A hub model's folder. Its `model_dir` is empty.
     command: Command | None = None  # Of the engine that answers in place of a handler. It is no option.
+    base_model: Path | None = None  # The folder of its base, if `saved_model` is an adapter alone.
+    adapters: dict[str, Path] = field(default_factory=dict)  # Those that requests may choose, by name.
     task: str | None = option(None)  # What the handler does, such as text-generation.
 
     batch_size: int = option(1, gt=0)

@@ -151,9 +151,9 @@ FORMATS = (
         [Sign(name, beside="config.json") for name in TRANSFORMERS_WEIGHTS],
     ),
     Format(
-        "a peft adapter without its base model",
-        "Put the base's config.json, weights and tokenizer beside it, or save the result of peft's "
-        "merge_and_unload: see docs/hub.md#checkpoints-and-adapters",
+        "a peft adapter",
+        "It needs no archive: serve the folder that has its adapter_config.json and its weights, unpacked, "
+        "by its own path or as a url in config.toml. See docs/hub.md#adapters",
         _named("adapter_config.json adapter_model.safetensors adapter_model.bin"),
     ),
     Format(

@@ -46,6 +46,9 @@ def _model_flags(
         Optimize | None, Option(help="How far to go for speed.", case_sensitive=False)
     ] = None,
     task: Annotated[str | None, Option(help="A handler's task, or another for a hub model.")] = None,
+    base: Annotated[
+        str | None, Option(metavar="FOLDER|hf:NAME", help="A peft adapter's base, if not the one it names.")
+    ] = None,
     trust_remote_code: Annotated[
         bool, Option("--trust-remote-code", help="Run the code in a hub model's repository.")
     ] = False,
@@ -112,8 +115,8 @@ def to_toml(settings: Settings) -> str:
 
 def _declare(target: str, options: dict[str, Any]) -> dict[str, Any]:
     table = dict(options)
-    if table.pop("trust_remote_code", False):
-        table["config"] = {"hub": {"trust_remote_code": True}}
+    if hub := {name: table.pop(name) for name in ("trust_remote_code", "base") if name in table}:
+        table["config"] = {"hub": hub}
     if "workers" in table:
         table["min_workers"] = table.pop("workers")
     name, equals, rest = target.partition("=")

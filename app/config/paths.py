@@ -40,7 +40,7 @@ def _anchored(value: Any, base: Path, store: Path | None) -> Any:
         return value
     changes = {key: _anchored(getattr(value, key), base, store) for key in value.model_fields_set}
     if isinstance(value, ModelSettings):
-        changes |= _anchored_source(value, base, store)
+        changes |= _anchored_source(value, base, store) | _anchored_hub_table(value, base, store)
     return value.model_copy(update=changes)
 
 
@@ -48,10 +48,24 @@ def _anchored_source(model: ModelSettings, base: Path, store: Path | None) -> di
     if model.command and not model.cwd:  # Only the engine knows which of its arguments are paths.
         return {"cwd": base}
     if model.url:  # Its handler, if it names one, is inside the archive.
-        in_store = store is not None and os.path.exists(store / model.url)
-        beside = absolute(model.url, base)
-        return {"url": str(beside)} if not in_store and os.path.exists(beside) else {}
+        return {"url": _anchored_url(model.url, base, store)}
     file, colon, entry = (model.handler or "").partition(":")
     if file.endswith(".py") or "/" in file:  # Anything else is a built-in's name.
         return {"handler": f"{absolute(file, base)}{colon}{entry}"}
     return {}
+
+
+def _anchored_hub_table(model: ModelSettings, base: Path, store: Path | None) -> dict[str, Any]:
+    """An adapter's base and a base's adapters are found as a url is. Their types are checked later."""
+    if not isinstance(table := model.config.get("hub"), dict):
+        return {}
+    found = {"base": _anchored_url(table["base"], base, store)} if "base" in table else {}
+    if isinstance(listed := table.get("adapters"), dict):
+        found["adapters"] = {name: _anchored_url(url, base, store) for name, url in listed.items()}
+    return {"config": model.config | {"hub": table | found}}
+
+
+def _anchored_url(url: Any, base: Path, store: Path | None) -> Any:
+    if not (url and isinstance(url, str)) or (store is not None and os.path.exists(store / url)):
+        return url
+    return str(beside) if os.path.exists(beside := absolute(url, base)) else url

@@ -1,15 +1,18 @@
 """A lazy model is listed from its manifest, and opened by its first request. All of it blocks."""
 
 import contextlib
+import os
 import zipfile
 from pathlib import Path, PurePosixPath
 
 from app.archives import formats
+from app.archives.folders import HANDLER
 from app.archives.manifest import MANIFEST_FOLDER, Manifest, read_manifest
 from app.archives.unpack import content_root
 from app.config.settings import ModelSettings
 from app.registry.resolve import Resolved, resolve, with_requirements
 from app.sources.hub import describe as hub
+from app.sources.hub.files import is_adapter
 from app.sources.opener import ModelFiles, NoPreview, Opener
 from workers.errors import InvalidModel, ServingError
 
@@ -59,13 +62,27 @@ class Previewer(Opener):
             raise NoPreview
         if declared.engine_settings or formats.GGUF.fits(Path(self.settings.model_store or "", declared.url)):
             raise NoPreview  # Opening an engine's model fetches and unpacks nothing.
-        if not declared.url.startswith(hub.PREFIX):
+        if declared.url.startswith(hub.PREFIX):
+            self.check_allowed(declared.url)
+        elif self.is_lazy and self._may_need_the_hub(declared):
+            self.real.locate(declared.url)
+        else:
             return super().open(declared)
-        self.check_allowed(declared.url)
         options, folder = hub.options_of(declared), self.scratch.new_folder(self.cleanup)
+        listed = {"adapters": dict.fromkeys(options.adapters, folder)}  # A request for one wakes the model.
         if not (task := options.task):  # Only the download will tell its task, and with it the handler.
-            return ModelFiles(folder, Manifest(), "workers.hub.task")
-        return ModelFiles(folder, Manifest(), hub.handler_for(task), hub.defaults_for(None, task, options))
+            return ModelFiles(folder, Manifest(), "workers.hub.task", listed)
+        defaults = hub.defaults_for(None, task, options) | listed
+        return ModelFiles(folder, Manifest(), hub.handler_for(task), defaults)
+
+    def _may_need_the_hub(self, declared: ModelSettings) -> bool:
+        """Whether it is a folder here whose base or adapters are elsewhere."""
+        folder, table = Path(self.settings.model_store or "", declared.url or ""), declared.config.get("hub")
+        if declared.handler or self.settings.default_service_handler or not os.path.isdir(folder):
+            return False
+        if any(os.path.exists(folder / name) for name in (HANDLER, MANIFEST_FOLDER)):
+            return False
+        return is_adapter(folder) or (isinstance(table, dict) and "adapters" in table)
 
     def locate(self, target: str) -> Path:
         path = self.real.locate(target)

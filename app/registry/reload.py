@@ -66,7 +66,9 @@ def files_of(spec: ModelSpec, declared: ModelSettings, store: Path | None) -> Fi
         return files_at(file for path in spec.command.files for file in _contents(path))
     origin = origin_of(declared.url, store)
     if declared.url and not (origin and spec.model_dir.is_relative_to(_folder_served(origin))):
-        return files_at(_contents(origin) if origin else [])  # It is served from a copy.
+        # It is served from a copy, or is a hub model, which may have a base or adapters in other folders.
+        folders = filter(None, [origin, spec.base_model, *spec.adapters.values()])
+        return files_at(file for folder in folders for file in _contents(folder))
     root, model = spec.model_dir, (spec.manifest or {}).get("model", {})
     modules = modules_of(spec)
     named = [root / model[key] for key in FILE_FIELDS if model.get(key)]

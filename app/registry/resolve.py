@@ -90,6 +90,8 @@ def resolve(declared: ModelSettings, opener: Opener) -> Resolved:
     if is_vllm_archive := not files.command and vllm.is_its_handler(handler, files.folder):
         files = dataclasses.replace(files, defaults=engines.defaults(settings, is_vllm=True))
 
+    fields = _server_fields(settings)
+    fields["weights_dir"] = None if opener.partial else opener.scratch.new_name(opener.cleanup)
     spec = ModelSpec(
         name=name,
         version=version,
@@ -97,9 +99,8 @@ def resolve(declared: ModelSettings, opener: Opener) -> Resolved:
         handler=handler,
         manifest=files.manifest.document,
         yaml_config=document,
-        weights_dir=None if opener.partial else opener.scratch.new_name(opener.cleanup),
         engines_dir=_engines_dir(opener),
-        **_server_fields(settings) | files.defaults | _option_fields(layers),
+        **fields | files.defaults | _option_fields(layers),
     )
     if (task := files.defaults.get("task")) and spec.task != task:
         raise InvalidModel(f"Cannot serve {spec.label}: task is {spec.task}, but the hub model's is {task}")

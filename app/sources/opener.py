@@ -16,12 +16,12 @@ from app.archives.manifest import MANIFEST_FOLDER, Manifest, peek_manifest, read
 from app.archives.unpack import Checkpoint, Limits, content_root, keep_going, unpack
 from app.config.settings import ModelSettings, Settings, TorchServeSettings
 from app.sources import engines, urls
+from app.sources.hub import adapters
 from app.sources.hub import describe as hub
 from app.sources.hub.files import check_pulled, is_saved_model
 from app.sources.hub.tasks import detect_task
 from app.sources.scratch import Scratch
 from app.sources.store import StoreCopy, keep_copy, stem
-from relight.tasks import TaskName
 from workers.errors import BadRequest, InvalidModel, ModelNotFound
 from workers.hub.options import HubOptions
 from workers.placement.source import Script
@@ -329,8 +329,7 @@ def _open_unpacked(opener: Opener, declared: ModelSettings, path: Path) -> Model
     if not (script := Script(folder / folders.HANDLER)).defines_handler():
         if is_saved_model(folder):
             check_pulled(folder)
-            options = hub.options_of(declared)
-            return _hub_model(opener, folder, detect_task(folder.name, folder, chosen=options.task), options)
+            return _hub_model(opener, hub.SavedModel(folder.name, folder), hub.options_of(declared))
         if script.mentions(formats.ENDPOINT_HANDLER) and (other := formats.explain(folder, folder.name)):
             raise InvalidModel(other)
     fields = folders.describe_folder(folder)
@@ -349,13 +348,20 @@ def _open_hub(opener: Opener, declared: ModelSettings) -> ModelFiles:
     if declared.handler:
         raise InvalidModel(f"{url} takes no handler; a handler of your own can load the model itself")
     options = hub.options_of(declared)
-    saved, task = hub.fetch(url, options, opener.settings, opener.checkpoint)
-    return _hub_model(opener, saved, task, options)
+    return _hub_model(opener, hub.fetch(url, options, opener.settings, opener.checkpoint), options)
 
 
-def _hub_model(opener: Opener, saved: Path, task: TaskName, options: HubOptions) -> ModelFiles:
+def _hub_model(opener: Opener, saved: hub.SavedModel, options: HubOptions) -> ModelFiles:
     """Its folder is an empty one, since serving from `saved` would put the repository's code on the path."""
-    defaults = hub.defaults_for(saved, task, options)
+    base = adapters.base_of(opener, saved, options)
+    if base is None:
+        task = detect_task(saved.label, saved.folder, saved.tag, options.task)
+    else:
+        task = adapters.task_on(base, saved, options.task)
+    defaults = hub.defaults_for(saved.folder, task, options)
+    defaults["adapters"] = adapters.listed_adapters(opener, saved, options)
+    if base is not None:
+        defaults |= {"base_model": base.folder, "weights_dir": adapters.weights_dir(opener, base, options)}
     return ModelFiles(opener.new_folder(lambda _: None), Manifest(), hub.handler_for(task), defaults)
 
 

@@ -6,7 +6,8 @@ import secrets
 import shutil
 import tempfile
 import threading
-from collections.abc import Callable, Iterable
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable
 from pathlib import Path
 
 from app.config.state import surviving
@@ -30,6 +31,8 @@ class Scratch:
         self.path = self._root.path
         self._outside: dict[Path, LockedFolder] = {}
         self._copies: dict[Path, tuple[Path, bytes]] = {}
+        self._shared: dict[Hashable, Path] = {}
+        self._users: Counter[Hashable] = Counter()
         self._mutex = threading.RLock()
 
     @property
@@ -54,6 +57,21 @@ class Scratch:
         """For a folder that a worker may make, and that then lasts until `cleanup` closes."""
         cleanup.callback(shutil.rmtree, folder := self.path / secrets.token_hex(8), ignore_errors=True)
         return folder
+
+    def shared_name(self, key: Hashable, cleanup: contextlib.ExitStack) -> Path:
+        """As `new_name`, but all who give one key get one folder, which lasts until the last has left."""
+
+        def leave() -> None:
+            with self._mutex:
+                self._users[key] -= 1
+                if not self._users[key]:
+                    del self._users[key]
+                    shutil.rmtree(self._shared.pop(key), ignore_errors=True)
+
+        with self._mutex:
+            self._users[key] += 1
+            cleanup.callback(leave)
+            return self._shared.setdefault(key, self.path / secrets.token_hex(8))
 
     def ensure(self, folder: Path) -> None:
         """Make one of its folders again, empty, if it has vanished."""

@@ -1,4 +1,4 @@
-"""Handlers for Hugging Face models. Only `options` and `forms` can be imported without the `hub` extra."""
+"""Handlers for Hugging Face models. The server imports `options`, `forms` and `adapters.folders`."""
 
 from collections.abc import Iterable
 from typing import Literal

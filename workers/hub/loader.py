@@ -10,13 +10,12 @@ from typing import Any
 
 import torch
 import transformers
-from transformers import utils
-from transformers.integrations import PeftAdapterMixin
 
 from ts._optimize import Optimizer
 from ts._optimize.sharing import share_weights
 from ts.context import Context
 from workers.hub import ADAPTER_CONFIG
+from workers.hub.adapters.loading import apply_adapter, saved_shapes, with_its_labels
 from workers.hub.options import HubOptions
 from workers.spec import ModelSpec
 
@@ -34,7 +33,6 @@ _HEADS = (
     "MaskedLM",
     "PreTraining",
 )
-_MERGE = "merge it into the weights with peft's merge_and_unload and save the result"
 
 
 @dataclass(frozen=True)
@@ -62,13 +60,24 @@ class Loader:
     def model(self, kind: Any) -> Any:
         """The model on its device, ready to run."""
         self.read_json("generation_config.json")  # The library takes one that it cannot read for none.
-        model = self._whole(kind, self.dtype)
-        share_weights(model, self.context)
+        model, report = self._base(kind, self.dtype)
+        # Before any adapter, so that every adapter on this base has the same weights to share.
+        share_weights(model, self.context, tensors_named(model, made_up(report)))
+        self._complete(model, report)
         return model.to(self.device).eval()
 
-    def check_trained(self, kind: Any, subfolder: str = "") -> None:
-        """Check a model that another library loads. In their saved dtype, weights are mapped and not read."""
-        self._whole(kind, "auto", subfolder)
+    def check_trained(self, kind: Any, subfolder: str = "") -> set[str]:
+        """Check a model that another library loads, and name the weights that its base does not have."""
+        model, report = self._base(kind, "auto", subfolder)  # In their saved dtype, weights are only mapped.
+        self._complete(model, report, subfolder)
+        return made_up(report)
+
+    def arguments(self, dtype: str, subfolder: str = "") -> dict[str, Any]:
+        """For `from_pretrained`. An adapter may replace the base's head with one of another size."""
+        return {
+            "dtype": dtype,
+            "ignore_mismatched_sizes": (self.saved / subfolder / ADAPTER_CONFIG).is_file(),
+        }
 
     def tokenizer(self, model: Any) -> Any:
         if model.main_input_name != "input_ids":
@@ -97,17 +106,29 @@ class Loader:
                 "If you trust it, pass --trust-remote-code, or set config.hub.trust_remote_code = true"
             ) from None
 
-    def _whole(self, kind: Any, dtype: str, subfolder: str = "") -> Any:
+    def _base(self, kind: Any, dtype: str, subfolder: str = "") -> Any:
+        """The model without any adapter, and the library's report on its weights."""
         try:
-            model, report = self.pretrained(kind, dtype=dtype, subfolder=subfolder, output_loading_info=True)
+            arguments = self.arguments(dtype, subfolder)
+            return self.pretrained(kind, subfolder=subfolder, output_loading_info=True, **arguments)
         except ValueError as error:
             if "for this kind of AutoModel" not in str(error):  # It goes on to list hundreds of classes.
                 raise
             family = self.pretrained(transformers.AutoConfig, subfolder=subfolder).model_type
             raise ValueError(f"a {family} model cannot do {self.spec.task}; choose another task") from None
-        apply_adapter(model, self.saved / subfolder)
-        check_weights(model, report, self.spec.task)
-        return model
+
+    def _complete(self, model: Any, report: dict[str, Any], subfolder: str = "") -> None:
+        apply_adapter(model, folder := self.saved / subfolder)
+        check_weights(model, report, self.spec.task, saved_shapes(folder))
+
+
+def made_up(report: dict[str, Any]) -> set[str]:
+    """The weights that the library drew at random, since the checkpoint has none of their name and size."""
+    return {*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}
+
+
+def tensors_named(model: Any, names: Collection[str]) -> list[torch.Tensor]:
+    return [tensor for name, tensor in model.state_dict(keep_vars=True).items() if name in names]
 
 
 def fit_tokenizer(tokenizer: Any, model: Any) -> Any:
@@ -145,8 +166,12 @@ def local_view(saved: Path, options: HubOptions) -> Iterator[Path]:
             config = json.loads(file.read_bytes())
         except (ValueError, OSError):  # The library reports it, if it needs this file.
             continue
-        if isinstance(config, dict) and (local := _local_config(config, options)) != config:
-            configs[file.relative_to(saved)] = local
+        if isinstance(config, dict):
+            local = _local_config(config, options)
+            if file.parent == saved:
+                local = with_its_labels(local, saved)
+            if local != config:
+                configs[file.relative_to(saved)] = local
     if not configs and not any(saved.rglob(ADAPTER_CONFIG)):
         yield saved
         return
@@ -187,26 +212,10 @@ def _names_a_kernel(name: str, value: Any) -> bool:
     return name.lstrip("_") == "attn_implementation" and ("/" in str(value) or "flash" in str(value))
 
 
-def apply_adapter(model: Any, folder: Path) -> None:
-    """Apply the adapter that is saved in `folder`, if there is one."""
-    if not (folder / ADAPTER_CONFIG).is_file():
-        if weights := next(folder.glob("adapter_model.*"), None):
-            raise ValueError(f"the model has {weights.name}, but no {ADAPTER_CONFIG} to say how it applies")
-        return
-    if not utils.is_peft_available():
-        raise ImportError(f"the model has an adapter ({ADAPTER_CONFIG}): run `pip install peft`, or {_MERGE}")
-    # By the class, since wav2vec 2.0 has another method of this name.
-    report = PeftAdapterMixin.load_adapter(model, str(folder))
-    if astray := sorted({*report.missing_keys, *report.unexpected_keys}):
-        raise ValueError(f"the adapter does not fit a {type(model).__name__}, at {astray[:4]}; {_MERGE}")
-    if getattr(model.peft_config["default"], "alora_invocation_tokens", None):
-        raise ValueError("an adapter that some tokens switch on (aLoRA) needs a handler of your own")
-
-
-def check_weights(model: Any, report: dict[str, Any], task: str | None) -> None:
+def check_weights(model: Any, report: dict[str, Any], task: str | None, replaced: Collection[str]) -> None:
     """A model is served with all of its checkpoint and nothing else. The libraries only log a difference.
 
-    `report` is from the load of the base, and `model` has any adapter by now.
+    `report` is from the load of the base. `model` has any adapter by now, and that has `replaced` some.
     """
     saved_as = (model.config.architectures or [""])[0]
     is_backbone = model is model.base_model
@@ -218,7 +227,7 @@ def check_weights(model: Any, report: dict[str, Any], task: str | None) -> None:
     brought = tuple(f"{name}." for name, module in modules.items() if hasattr(module, "modules_to_save"))
     missing = sorted(
         key
-        for key in report["missing_keys"]
+        for key in made_up(report).difference(replaced)
         if not key.startswith(brought) and "masked_spec_embed" not in key
     )
     if is_backbone and (pooler := [key for key in missing if key.startswith("pooler.")]):

@@ -11,6 +11,7 @@ from relight import HTTPError, Request
 from ts._optimize import Optimizer
 from ts.context import Context
 from workers.description import Facts
+from workers.hub.adapters.folders import laid_over
 from workers.hub.kernels import allow_downloads
 from workers.hub.loader import Loader, local_view
 from workers.hub.options import HubOptions
@@ -32,8 +33,9 @@ class HubHandler(abc.ABC):
         options = HubOptions.model_validate(spec.yaml_config.get("hub", {}))
         allow_downloads(options.download_kernels)
         (optimizer := Optimizer.of(context)).prepare_device()
-        with local_view(spec.saved_model, options) as folder:
-            loader = Loader(spec, spec.saved_model, folder, device, options, context, optimizer)
+        optimizer.shares_base = bool(spec.base_model and context.system_properties.get("weights_dir"))
+        with laid_over(spec.base_model, spec.saved_model) as saved, local_view(saved, options) as folder:
+            loader = Loader(spec, saved, folder, device, options, context, optimizer)
             return replace(self.build(loader) or Facts(), truncates=options.truncate)
 
     @abc.abstractmethod

@@ -130,8 +130,10 @@ class Builder:
     ) -> Worker:
         """`process_reason` is a reason to put just this worker in a process.
 
-        `taken` has the devices of the model's other workers. One that is `alone` shares no weights.
+        `taken` has the devices of the model's other workers. One that is `alone` shares no weights, unless
+        they are those of an adapter's base, which other models may have too.
         """
+        alone = alone and not self.spec.base_model
         shared, spec = self._shared, replace(self.spec, weights_dir=None) if alone else self.spec
         where = Placement("process", process_reason) if process_reason else self.placement
         planned = list(Counter(self.planned) - Counter(taken))

@@ -2,7 +2,7 @@
 
 import importlib.util
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic import ValidationError
 
@@ -38,6 +38,12 @@ _BATCH_DELAY_MS = 5
 _GENERATION = {"async_handler": True, "async_batching": True, "batch_size": 32, "max_batch_delay_ms": 0}
 
 
+class SavedModel(NamedTuple):
+    label: str  # Its hf: URL, or its folder's name.
+    folder: Path
+    tag: str | None = None  # The hub's, as `detect_task` takes it.
+
+
 def options_of(declared: ModelSettings) -> HubOptions:
     if not all(map(importlib.util.find_spec, _LIBRARIES)):
         raise InvalidModel(f"Hub models need an extra: {install_command('hub')}")
@@ -54,11 +60,14 @@ def options_of(declared: ModelSettings) -> HubOptions:
         ) from None
 
 
-def fetch(url: str, options: HubOptions, settings: Settings, checkpoint: Checkpoint) -> tuple[Path, TaskName]:
-    """The model's folder in the cache, and its task."""
+def fetch(
+    url: str, options: HubOptions, settings: Settings, checkpoint: Checkpoint, *, is_part: bool = False
+) -> SavedModel:
+    """Into the cache. One that `is_part` of another model, as a base is, need not have a task of its own."""
     from app.sources.hub.download import Download
 
-    return Download(url.removeprefix(PREFIX), options, settings).run(checkpoint)
+    download = Download(url.removeprefix(PREFIX), options, settings, is_part=is_part)
+    return SavedModel(url, *download.run(checkpoint))
 
 
 def handler_for(task: TaskName) -> str:
@@ -77,6 +86,11 @@ def defaults_for(saved: Path | None, task: TaskName, options: HubOptions) -> dic
         if options.truncate:
             raise InvalidModel("config.hub.truncate does not go with text-generation: a prompt is never cut")
         defaults |= _GENERATION
+    elif options.adapters:
+        raise InvalidModel(
+            f"config.hub.adapters does not go with {task}, but only with text-generation; "
+            "serve each adapter as a model of its own"
+        )
     if options.trust_remote_code or options.download_kernels:
         defaults["isolation"] = "process"  # Placement has not read that code.
     return defaults

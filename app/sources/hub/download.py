@@ -13,6 +13,7 @@ from huggingface_hub import constants, errors
 from huggingface_hub.file_download import repo_folder_name
 
 from app.archives.formats import explain_listing
+from app.archives.manifest import read_json
 from app.archives.unpack import Checkpoint
 from app.config.settings import Settings
 from app.sources.hub.files import (
@@ -22,15 +23,17 @@ from app.sources.hub.files import (
     SENTENCE_CONFIG,
     has_weights,
     is_complete,
+    lists_an_adapter,
     small_files,
     weight_files,
 )
 from app.sources.hub.tasks import detect_task
 from app.sources.progress import Transfer, run_abandonable, transferring
 from app.sources.urls import DownloadFailed
-from relight.tasks import TaskName
 from workers.errors import InvalidModel, ModelNotFound
 from workers.failures import hide_url_secrets
+from workers.hub import ADAPTER_CONFIG
+from workers.hub.adapters.folders import check_adapter
 from workers.hub.options import HubOptions
 
 log = logging.getLogger("relight.registry")
@@ -41,12 +44,15 @@ LISTING_TIMEOUT_S = 15
 class Download:
     """One model's way onto the disk. `repository` is ORG/NAME, with or without @REVISION."""
 
-    def __init__(self, repository: str, options: HubOptions, settings: Settings) -> None:
+    def __init__(
+        self, repository: str, options: HubOptions, settings: Settings, *, is_part: bool = False
+    ) -> None:
         self._label = f"hf:{repository}"
         self._name, _, revision = repository.partition("@")
         self._revision = revision or None
         self._options = options
         self._settings = settings
+        self._is_part = is_part
         self._abandoned = threading.Event()
         self._commit = ""  # The hub's, once it has answered.
         try:
@@ -54,8 +60,8 @@ class Download:
         except errors.HFValidationError as error:
             raise InvalidModel(f"{self._label} is not of the form hf:ORG/NAME[@REVISION]: {error}") from None
 
-    def run(self, checkpoint: Checkpoint) -> tuple[Path, TaskName]:
-        """The model's folder and its task. Whatever goes wrong with the hub, a whole cached copy will do."""
+    def run(self, checkpoint: Checkpoint) -> tuple[Path, str | None]:
+        """The model's folder and its tag. Whatever goes wrong with the hub, a whole cached copy will do."""
         timeout_s = self._settings.download_timeout
         too_slow = DownloadFailed(f"{self._label} took more than {timeout_s:g} s (download_timeout)")
         try:
@@ -64,12 +70,11 @@ class Download:
             folder = _cached_copy(self._name, self._revision)
             if folder is None or (isinstance(error, InvalidModel) and folder.name == self._commit):
                 raise
-            task = detect_task(self._label, folder, _cached_tag(folder), self._options.task)
             level = logging.INFO if huggingface_hub.is_offline_mode() else logging.WARNING
             log.log(level, "Using the cached copy of %s, commit %.8s (%s)", self._label, folder.name, error)
-            return folder, task
+            return folder, _cached_tag(folder)
 
-    def _explained(self, abandoned: threading.Event) -> tuple[Path, TaskName]:
+    def _explained(self, abandoned: threading.Event) -> tuple[Path, str]:
         self._abandoned = abandoned
         try:
             return self._from_hub()
@@ -83,15 +88,15 @@ class Download:
             cause = hide_url_secrets(f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}")
             raise DownloadFailed(f"Cannot download {self._label}: {cause}") from None
 
-    def _from_hub(self) -> tuple[Path, TaskName]:
+    def _from_hub(self) -> tuple[Path, str]:
         info = huggingface_hub.model_info(
             self._name, revision=self._revision, files_metadata=True, timeout=LISTING_TIMEOUT_S
         )
         sizes = {file.rfilename: file.size or 0 for file in info.siblings or []}
         tag = info.pipeline_tag or ""
-        if not sizes.keys() & {CONFIG, MODULES}:
+        if not sizes.keys() & {CONFIG, MODULES, ADAPTER_CONFIG}:
             raise self._another_format(sizes, tag, f"has no {CONFIG}, so it is not a model for transformers")
-        first = [name for name in (CONFIG, MODULES, SENTENCE_CONFIG, CARD) if name in sizes]
+        first = [name for name in (CONFIG, MODULES, SENTENCE_CONFIG, ADAPTER_CONFIG, CARD) if name in sizes]
         # Files are asked for by commit, which leaves the cache's branch on its last whole copy.
         self._commit = info.sha
         folder = _snapshots_of(self._name) / self._commit
@@ -100,7 +105,10 @@ class Download:
             if not has_weights(sizes, folder):
                 raise self._another_format(sizes, tag, "has no PyTorch weights")
             _remember_tag(folder, tag)
-            task = detect_task(self._label, folder, tag, self._options.task)
+            if ADAPTER_CONFIG in sizes:
+                check_adapter(read_json(folder / ADAPTER_CONFIG), self._label)
+            if not (self._is_part or lists_an_adapter(sizes)):  # An adapter's task depends on its base.
+                detect_task(self._label, folder, tag, self._options.task)
             small = small_files(sizes, folder, with_code=self._options.trust_remote_code)
             self._fetch(small, sizes, folder, transfer)
             weights = weight_files(sizes, folder)
@@ -110,7 +118,7 @@ class Download:
         with contextlib.suppress(errors.LocalEntryNotFoundError):  # The hub has just gone away.
             # Asking by the revision's name moves the branch. The file is there already.
             huggingface_hub.hf_hub_download(self._name, first[0], revision=self._revision)
-        return folder, task
+        return folder, tag
 
     def _another_format(self, names: Iterable[str], tag: str, lack: str) -> InvalidModel:
         label = f"{self._label}, for {tag}," if tag else self._label

@@ -11,6 +11,7 @@ from app.archives.formats import LFS_POINTER, TRANSFORMERS_WEIGHTS, names_in
 from app.archives.manifest import read_json
 from workers.errors import InvalidModel
 from workers.hub import ADAPTER_CONFIG
+from workers.hub.adapters.folders import ADAPTER_WEIGHTS, VOCABULARY
 
 CONFIG = "config.json"
 CARD = "README.md"
@@ -18,9 +19,8 @@ MODULES = "modules.json"
 SENTENCE_CONFIG = "config_sentence_transformers.json"
 MAX_CONFIG_BYTES = 2**24  # It may name tens of thousands of labels.
 
-_ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 _SMALL = re.compile(r"[\w.-]+\.(json|txt|model|jinja|tiktoken|spm|codes)")
-_VOCABULARY = re.compile(r"tokenizer\.json|.*vocab\.(json|txt)|.*\.(model|tiktoken|spm)")
+_VOCABULARY = re.compile(VOCABULARY)
 _PROCESSOR = re.compile(r"(preprocessor|processor|tokenizer)_config\.json")
 # Without one of these, a model loads with the library's defaults and gives other answers.
 _SETTINGS = re.compile(
@@ -31,7 +31,9 @@ _MODULES_WITH_WEIGHTS = ("Transformer", "Dense", "StaticEmbedding")
 
 
 def is_saved_model(folder: Path) -> bool:
-    """Whether transformers or sentence-transformers saved it, with weights for PyTorch."""
+    """Whether transformers, sentence-transformers or peft saved it, with weights for PyTorch."""
+    if is_adapter(folder):
+        return True
     if (folder / CONFIG).is_file() and any((folder / name).is_file() for name in TRANSFORMERS_WEIGHTS):
         return True
     # Early releases of sentence-transformers wrote no settings of their own.
@@ -39,8 +41,21 @@ def is_saved_model(folder: Path) -> bool:
     return has_modules and has_weights(names_in(folder), folder)
 
 
+def is_adapter(folder: Path) -> bool:
+    """Whether it holds an adapter without the weights of its base."""
+    return lists_an_adapter(
+        [name for name in (ADAPTER_CONFIG, *TRANSFORMERS_WEIGHTS) if (folder / name).is_file()]
+    )
+
+
+def lists_an_adapter(names: Collection[str]) -> bool:
+    return ADAPTER_CONFIG in names and not _first_of(TRANSFORMERS_WEIGHTS, "", names)
+
+
 def has_weights(names: Collection[str], folder: Path) -> bool:
     """`folder` already has the repository's modules.json, if there is one."""
+    if lists_an_adapter(names):
+        return _first_of(ADAPTER_WEIGHTS, "", names) is not None
     return any(_first_of(TRANSFORMERS_WEIGHTS, parent, names) for parent in _folders(names, folder))
 
 
@@ -73,14 +88,14 @@ def weight_files(names: Collection[str], folder: Path) -> list[str]:
     """The weights of each module, and the root's last. `folder` already has the small files."""
     found = []
     for parent in sorted(_folders(names, folder), reverse=True):
-        if (chosen := _first_of(TRANSFORMERS_WEIGHTS, parent, names)) is None:
-            continue
-        if adapter := _first_of(_ADAPTER_WEIGHTS, parent, names):
-            found.append(adapter)
-        if not chosen.endswith(".index.json"):
+        chosen = _first_of(TRANSFORMERS_WEIGHTS, parent, names)
+        if chosen and not chosen.endswith(".index.json"):
             found.append(chosen)
-        elif shards := read_json(folder / chosen).get("weight_map"):
+        elif chosen and (shards := read_json(folder / chosen).get("weight_map")):
             found += sorted({posixpath.join(parent, str(shard)) for shard in shards.values()})
+        # It comes after any base beside it, or half a download would look like a whole adapter alone.
+        if adapter := _first_of(ADAPTER_WEIGHTS, parent, names):
+            found.append(adapter)
     return found
 
 
@@ -99,10 +114,15 @@ def is_complete(folder: Path, listed: Collection[str] = ()) -> bool:
         adapted = [
             each for each in _folders(present, folder) if posixpath.join(each, ADAPTER_CONFIG) in present
         ]
+        if lists_an_adapter(present):  # Its base has whatever its repository lacks.
+            wanted = {*settings, *filter(_VOCABULARY.fullmatch, small), *weight_files(listed, folder)}
+            return (
+                lists_an_adapter({*present, *listed}) and has_weights(present, folder) and present >= wanted
+            )
         return (
             bool(weights)
             and present >= {*weights, *settings}
-            and all(_first_of(_ADAPTER_WEIGHTS, parent, present) for parent in adapted)
+            and all(_first_of(ADAPTER_WEIGHTS, parent, present) for parent in adapted)
             and with_weights <= set(map(posixpath.dirname, weights))
             and _reads_inputs(read_config(folder), present)
         )

@@ -183,6 +183,10 @@ def _refusal(label: str, config: dict[str, Any], purpose: str, mismatch: str = "
     return InvalidModel(f"{label}{f' ({name})' if name else ''} is a model for {what}{mismatch}. {remedy}")
 
 
+def tag_in_card(folder: Path) -> str:
+    return str(_card(folder).get("pipeline_tag") or "")
+
+
 def _card(folder: Path) -> dict[str, Any]:
     """The front matter of its README."""
     if not (folder / CARD).is_file():

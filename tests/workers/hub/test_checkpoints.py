@@ -216,10 +216,10 @@ def test_flash_attention_that_is_installed_is_used_on_a_gpu(kernels, monkeypatch
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_the_engine_generates_with_an_adapter(transformers, tmp_path, dtype):
     from tests.workers.hub.generation.test_backends import directly, run
+    from workers.hub.adapters.loading import apply_adapter
     from workers.hub.generation.decoding import Capacity
     from workers.hub.generation.handler import choose_backend
     from workers.hub.generation.sampling import GREEDY, Prompt
-    from workers.hub.loader import apply_adapter
 
     tuned, merged = tmp_path / "tuned", tmp_path / "merged"
     tiny.save(tuned, "LlamaForCausalLM", eos_token_id=None)

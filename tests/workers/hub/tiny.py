@@ -36,6 +36,20 @@ def save(folder, architecture="BertModel", chat_template=None, **settings):
     return str(folder)
 
 
+def save_adapter(folder, model, config=None, seed=0, **settings):
+    """What peft would save after training `model`, by default with LoRA. Returns peft's own model."""
+    peft, torch = import_module("peft"), import_module("torch")
+    tuned = peft.get_peft_model(
+        model, config or peft.LoraConfig(**{"r": 2, "target_modules": "all-linear"} | settings)
+    )
+    generator = torch.Generator().manual_seed(seed)
+    for weight in tuned.parameters():
+        if weight.requires_grad:
+            weight.data = weight.data + 0.3 * torch.randn(weight.shape, generator=generator)
+    tuned.save_pretrained(folder)
+    return tuned.eval()
+
+
 def change_json(file, **values):
     file.write_text(json.dumps(json.loads(file.read_text()) | values))
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from ts._optimize.checks import MIN_SPEED_UP
-from ts._optimize.optimizer import Optimizer, Unsafe
+from ts._optimize.optimizer import COPIES_BASE, Optimizer, Unsafe
 from workers.hub.generating import float_noise
 from workers.hub.generation.batches import Batches
 from workers.hub.generation.engine import Engine
@@ -21,6 +21,7 @@ from workers.hub.generation.weights import HalfLinear, Packing, mostly_int8, pac
 FUSED, HALF, INT8 = "fused layers", "16-bit weights", "int8"
 MAX_DIVERGENCE = 0.05  # In nats a token.
 
+_EACH_A_COPY = "each of the model's workers would need a copy of its own"
 _TRIAL_TEXTS = (
     "The lighthouse keeper opened the door at 6:15 and counted the boats in the bay below.",
     "To sort a list in Python, call sorted(items), which returns a new list and leaves the old one alone.",
@@ -48,7 +49,7 @@ def tune(engine: Engine | Batches, tokenizer: Any, optimizer: Optimizer, *, shar
     adopt(FUSED, partial(Fused, engine.model), same, min_gain=0)
     pack = partial(_packed_if_room, engine.model, optimizer)
     if shares_weights:
-        optimizer.leave_out(HALF, "each of the model's workers would need a copy of its own")
+        optimizer.leave_out(HALF, COPIES_BASE if optimizer.shares_base else _EACH_A_COPY)
     else:
         adopt(HALF, partial(pack, HalfLinear), same, min_gain=MIN_SPEED_UP)
     if optimizer.level == "fast":

@@ -11,8 +11,9 @@ import torch
 
 from ts._optimize.sharing import share_weights
 from workers.hub import ADAPTER_CONFIG
+from workers.hub.adapters.loading import apply_adapter
 from workers.hub.forms import Truncation
-from workers.hub.loader import Loader, apply_adapter, fit_tokenizer
+from workers.hub.loader import Loader, fit_tokenizer, tensors_named
 from workers.hub.task import in_groups, refusal, too_long
 from workers.hub.text.encoders import Encoder, OptimizedEncoder, Tokens
 from workers.hub.text.lengths import Input, counter, shortener
@@ -30,24 +31,24 @@ def sentence_model_type(loader: Loader) -> str | None:
 
 def load_sentence_model(loader: Loader, kind: Any) -> Any:
     trusted = loader.options.trust_remote_code
-    if (loader.saved / ADAPTER_CONFIG).is_file() and not (loader.saved / "config.json").is_file():
-        raise ValueError("the model is only an adapter: put its base's config.json and weights beside it")
     with loader.explaining_remote_code():
         model = kind(
             str(loader.folder),
             device=loader.device,
             trust_remote_code=trusted,
             local_files_only=not trusted,  # A model's own code may live in another repository.
-            model_kwargs={"dtype": loader.dtype},
+            model_kwargs=loader.arguments(loader.dtype),
         )
     # A model that also takes pictures or sound would open any text that looks like a file's address.
     if not set(model.modalities) <= {"text", "message"}:
         raise ValueError("a sentence-transformers model that also takes pictures or sound needs a handler")
     folders = [each["path"] for each in loader.read_json("modules.json")] or [""]
-    for folder, inner in dict(_transformers_models(loader, model, folders)).items():
-        loader.check_trained(type(inner), folder)
+    parts, made_up = dict(_transformers_models(loader, model, folders)), []
+    for folder, inner in parts.items():
+        made_up += tensors_named(inner, loader.check_trained(type(inner), folder))
+    share_weights(model, loader.context, made_up)
+    for folder, inner in parts.items():
         apply_adapter(inner, loader.saved / folder)
-    share_weights(model, loader.context)
     if _starts_with_transformer(model):
         fit_tokenizer(model.tokenizer, model.transformers_model)
     return model.eval()

@@ -99,6 +99,8 @@ def download(repository, **settings):
     from app.config.settings import Settings
     from app.sources import progress
     from app.sources.hub.download import Download
+    from app.sources.hub.files import is_adapter
+    from app.sources.hub.tasks import detect_task
     from workers.errors import ServingError
     from workers.hub.options import HubOptions
 
@@ -110,7 +112,8 @@ def download(repository, **settings):
     warnings = []
     logging.getLogger("relight.registry").filters = [lambda record: warnings.append(record.getMessage())]
     try:
-        folder, task = Download(repository, HubOptions(), Settings(**settings)).run(lambda: None)
+        folder, tag = Download(repository, HubOptions(), Settings(**settings)).run(lambda: None)
+        task = None if is_adapter(folder) else detect_task(f"hf:{repository}", folder, tag)
     except ServingError as error:
         return SimpleNamespace(commit=None, error=error.message)
     files = {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}

@@ -25,7 +25,8 @@ SHARDED = {
     SHARDS[0]: b"one",
     SHARDS[1]: b"two",
 }
-ADAPTED = WHOLE | {"adapter_config.json": {"peft_type": "LORA"}, "adapter_model.safetensors": b"adapter"}
+ADAPTER = {"adapter_config.json": {"peft_type": "LORA"}, "adapter_model.safetensors": b"adapter"}
+ADAPTED = WHOLE | ADAPTER
 T5 = WHOLE | {
     "config.json": CONFIG | {"architectures": ["T5ForConditionalGeneration"]},
     "README.md": b"---\ntags:\n- summarization\n- translation\n---\n",  # As t5-small's, with no pipeline_tag.
@@ -77,6 +78,29 @@ def test_only_what_serving_needs_is_fetched(hub, download, name, needed):
     assert got.files == {path: hub.commits[commit][path] for path in needed}
 
 
+def test_an_adapter_alone_is_fetched_and_is_then_whole_without_the_hub(hub, download, name):
+    needed = ADAPTER | {"tokenizer.json": {}}
+    commit = hub.publish(
+        name, needed | {"training_args.bin": b"spare", "checkpoint-5/adapter_config.json": {}}
+    )
+    assert download(name).files.keys() == needed.keys()
+    hub.errors[name] = 500, ""
+    assert download(name).commit == commit
+
+
+def test_half_of_a_model_with_an_adapter_is_not_taken_for_an_adapter_alone(hub, download, name):
+    hub.publish(name, ADAPTED)
+    hub.errors[name, "model.safetensors"] = 403, ""
+    assert "Cannot download" in download(name).error
+
+
+def test_an_adapter_that_we_cannot_run_is_named_before_its_weights(hub, download, name):
+    hub.publish(name, ADAPTER | {"adapter_config.json": {"peft_type": "PREFIX_TUNING"}})
+    hub.fetched.clear()
+    assert "prefix tuning" in download(name).error
+    assert hub.fetched == ["adapter_config.json"]
+
+
 def test_xet_delivers_the_weights_and_each_byte_counts_once(hub, client, download, name):
     weights = random.Random(0).randbytes(3_000_000)
     hub.xet_hashes[weights] = client(local_hub.store_with_xet, hub.xet_store, weights)
@@ -110,7 +134,7 @@ def test_a_model_for_another_task_is_refused_before_its_weights(hub, download, n
         (["config.json", "onnx/model.onnx"], "text-to-speech", "for text-to-speech, holds an ONNX model"),
         (["config.json", "model.bin", "vocabulary.txt"], "automatic-speech-recognition", "CTranslate2"),
         (["model_index.json", "text_encoder/model.safetensors", "handler.py"], "text-to-image", "diffusers"),
-        (["adapter_config.json", "adapter_model.safetensors"], "text-generation", "peft adapter"),
+        (["lora/adapter_config.json", "lora/adapter_model.safetensors"], "text-generation", "peft adapter"),
         (["config.json", "Q4/m-00001-of-00002.gguf"], "text-generation", "GGUF"),
         (["en/en_GB/cori/high/cori.onnx", "en/en_GB/cori/high/cori.onnx.json"], None, "piper voice"),
         (["notes.txt"], None, "has no config.json"),

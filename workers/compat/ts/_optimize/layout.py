@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from ts._optimize.checks import Judge, noise
-from ts._optimize.optimizer import Optimizer
+from ts._optimize.optimizer import COPIES_BASE, Optimizer
 
 CHANNELS_LAST = "channels-last"
 
@@ -23,6 +23,9 @@ class ChannelsLast:
         """Store the convolutions' weights channels-last, unless `run` then fails or gives another result."""
         parameters = self._model.parameters() if isinstance(self._model, torch.nn.Module) else ()
         if not (weights := [each for each in parameters if each.dim() == 4]):
+            return
+        if self._optimizer.level == "exact" and self._optimizer.shares_base:
+            self._optimizer.leave_out(CHANNELS_LAST, COPIES_BASE)
             return
         try:
             with torch.inference_mode():

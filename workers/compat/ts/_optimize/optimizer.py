@@ -19,6 +19,7 @@ PINNED, MODEL_PATHS = "pinned copies", "fast paths for the model"
 PREPARING = "it is being prepared in the background"
 COLLECTING = "it is waiting for requests to be calibrated on"
 ON_TRIAL = "it is on trial, on inputs that it was not calibrated on"
+COPIES_BASE = "it would copy the weights that adapters on this base share; share_weights = false allows that"
 MAX_REASON_CHARS = 300
 OUR_HANDLERS = ("ts.torch_handler.", "workers.hub.")  # The modules of the built-in and hub handlers.
 
@@ -48,6 +49,7 @@ class Optimizer:
         self.device = device
         self.unshared_weights = False  # It would share them if the model had several workers.
         self.has_siblings = False  # The model has several workers, which share its weights.
+        self.shares_base = False  # The model is an adapter, and others may have the weights of its base.
         self.gains: dict[str, float] = {}  # How many times as fast a path was measured to make the model.
         self.engine_bytes = 0  # The memory that engines have added since the load.
         self.ended = threading.Event()  # Set once the worker has ended.

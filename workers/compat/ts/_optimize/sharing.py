@@ -27,14 +27,17 @@ _ALIGNMENT = 64  # As torch's allocator has it, so that the same kernels run.
 Aliases = list[torch.Tensor]  # Those that look into one storage, such as tied weights.
 
 
-def share_weights(model: Any, context: Any) -> None:
-    """Call it straight after loading `model`. It does nothing unless the server offers a folder."""
+def share_weights(model: Any, context: Any, private: Sequence[torch.Tensor] = ()) -> None:
+    """Call it straight after loading `model`. It does nothing unless the server offers a folder.
+
+    The `private` tensors are left out, since they are known to differ between workers.
+    """
     properties = context.system_properties
     if "weights_dir" not in properties or not isinstance(model, torch.nn.Module):
         return
     optimizer = Optimizer.of(context)
     optimizer.has_siblings = bool(properties["weights_dir"])
-    if not (groups := anonymous_weights(model, optimizer)):
+    if not (groups := anonymous_weights(model, optimizer, private)):
         return
     if not properties["weights_dir"]:
         optimizer.unshared_weights = True
@@ -50,12 +53,14 @@ def share_weights(model: Any, context: Any) -> None:
         optimizer.use(SHARED_WEIGHTS)
 
 
-def anonymous_weights(model: torch.nn.Module, optimizer: Optimizer) -> list[Aliases]:
+def anonymous_weights(
+    model: torch.nn.Module, optimizer: Optimizer, private: Sequence[torch.Tensor] = ()
+) -> list[Aliases]:
     """Those that are in no file, if they are worth one. transformers maps those that it need not convert."""
     groups: dict[int, Aliases] = {}
-    mapped = optimizer.mapped_files()
+    mapped, skipped = optimizer.mapped_files(), set(map(id, private))
     for tensor in itertools.chain(model.parameters(), model.buffers()):
-        if is_dense(tensor) and tensor.is_cpu:
+        if is_dense(tensor) and tensor.is_cpu and id(tensor) not in skipped:
             storage = tensor.untyped_storage()
             is_mapped = any(storage.data_ptr() in span for span in mapped)
             if storage.nbytes() >= MIN_TENSOR_BYTES and not is_mapped:

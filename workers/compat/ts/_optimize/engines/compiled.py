@@ -26,7 +26,7 @@ from ts._optimize.engines.int8 import Calibration
 from ts._optimize.engines.quantized import INT8, Quantized
 from ts._optimize.engines.runtime import Arrays, Engine, as_arrays, as_tensors, fits
 from ts._optimize.engines.spare import SpareWeights
-from ts._optimize.optimizer import Optimizer, Unsafe
+from ts._optimize.optimizer import COPIES_BASE, Optimizer, Unsafe
 from ts._optimize.schedule import Schedule
 from ts._optimize.state import is_dense
 
@@ -204,6 +204,8 @@ def why_not(optimizer: Optimizer, model: torch.nn.Module, sample: Inputs) -> str
 
 def why_not_copied(optimizer: Optimizer, model: torch.nn.Module) -> str:
     """Why an engine may not have its own copy of the weights."""
+    if optimizer.level == "exact" and optimizer.shares_base:
+        return COPIES_BASE
     if optimizer.level == "exact" and optimizer.has_siblings and _weights(model) > MAX_COPIED_BYTES:
         return "each of the model's workers would need its own copy of the weights; `fast` allows that"
     return ""
