@@ -29,9 +29,10 @@ from app.sources.opener import Opener, fallback_name, target_of
 from app.sources.scratch import Scratch
 from app.sources.store import sweep_copies
 from app.sources.urls import DownloadFailed, public_url
-from workers.errors import ModelNotFound, ServingError, Unavailable
+from workers.errors import InvalidModel, ModelNotFound, ServingError, Unavailable
 from workers.manager import PoolManager
 from workers.pools.pool import Status
+from workers.spec import ModelSpec
 
 log = logging.getLogger("relight.registry")
 
@@ -240,6 +241,7 @@ class Registry:
             undo.push_async_callback(close_opener, opener, for_good=not opener.at_startup)
             resolved = await to_thread.run_sync(lazy.resolve_for_listing, declared, opener)
             loads = not resolved.spec.lazy
+            self._check_adapter_names(resolved.spec)
             with self._reserving(resolved.spec.name, resolved.spec.version, workflow):
                 if loads:
                     resolved = await to_thread.run_sync(with_requirements, resolved, opener)
@@ -353,6 +355,16 @@ class Registry:
 
     def _forget_startup_error(self, name: str) -> bool:
         return any([self.unopened.pop(name, None), self.startup_errors.pop(name, None)])
+
+    def _check_adapter_names(self, spec: ModelSpec) -> None:
+        """A client's `model` must mean one thing, though several versions of a model may list an adapter."""
+        others = [model.spec for model in self.models(hidden=True) if model.name != spec.name]
+        taken = {name for other in others for name in (other.name, *other.adapters)}
+        if twice := ({spec.name} & (taken | spec.adapters.keys())) or taken & spec.adapters.keys():
+            raise InvalidModel(
+                f"Cannot serve {spec.label}: the name {min(twice)} would stand both for an adapter in "
+                "config.hub.adapters and for another model or adapter"
+            )
 
     @contextlib.contextmanager
     def _reserving(self, name: str, version: str, workflow: str) -> Iterator[None]:

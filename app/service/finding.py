@@ -1,4 +1,4 @@
-"""Find the model that a task's client means: by its name here, by its name on the hub, or as the only one."""
+"""Find the model that a task's client means: by its name, an adapter's or the hub's, or as the only one."""
 
 import contextlib
 from typing import NamedTuple, get_args
@@ -60,20 +60,30 @@ async def as_task_model(
 async def resolve_name(
     predictions: Predictions, name: str | None, tasks: tuple[str, ...] = ()
 ) -> tuple[str, str | None]:
-    """The name and version for `Predictions.find`, given a name here, a name on the hub, or none."""
+    """The name and version for `Predictions.find`, given any name that a client may use, or none."""
     registry = predictions.registry
     if name is None:
         return await _only_name(registry, tasks), None
     with contextlib.suppress(ModelNotFound):
         return (await predictions.look_up(name)).name, None
+    if base := adapters_in(registry).get(name):
+        is_in_all = all(name in each.spec.adapters for each in registry.listed_versions(base.name))
+        return base.name, None if is_in_all else base.version
     wanted = tasks or ALL_TASKS
     same = [model for model in registry.models() if hub_name(model) == name.removeprefix(PREFIX)]
     if same:
         model = max(same, key=lambda model: (task_of(model) in wanted, _takes_traffic(registry, model)))
         # If that version takes none of its name's traffic, those that do may be other models altogether.
         return model.name, None if _takes_traffic(registry, model) else model.version
-    others = _listed({model.name for model in registry.models() if task_of(model) in wanted})
+    fitting = [model for model in registry.models() if task_of(model) in wanted]
+    others = _listed({each for model in fitting for each in (model.name, *model.spec.adapters)})
     raise ModelNotFound(f"There is no model {name!r:.200}. {_plural(tasks)} here: {others}")
+
+
+def adapters_in(registry: Registry) -> dict[str, Model]:
+    """Each adapter that a model lists, with a version that has it. One that takes traffic is preferred."""
+    models = sorted(registry.models(), key=lambda model: _takes_traffic(registry, model))
+    return {name: model for model in models for name in model.spec.adapters}
 
 
 def task_of(model: Model) -> str | None:

@@ -1,6 +1,7 @@
 """What the handlers of all tasks share. Each is a typed class, as a user would write one."""
 
 import abc
+import contextlib
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from typing import TypeVar
@@ -12,6 +13,7 @@ from ts._optimize import Optimizer
 from ts.context import Context
 from workers.description import Facts
 from workers.hub.adapters.folders import laid_over
+from workers.hub.adapters.loading import without_load_reports
 from workers.hub.kernels import allow_downloads
 from workers.hub.loader import Loader, local_view
 from workers.hub.options import HubOptions
@@ -34,7 +36,11 @@ class HubHandler(abc.ABC):
         allow_downloads(options.download_kernels)
         (optimizer := Optimizer.of(context)).prepare_device()
         optimizer.shares_base = bool(spec.base_model and context.system_properties.get("weights_dir"))
-        with laid_over(spec.base_model, spec.saved_model) as saved, local_view(saved, options) as folder:
+        with (
+            laid_over(spec.base_model, spec.saved_model) as saved,
+            local_view(saved, options) as folder,
+            without_load_reports() if spec.base_model else contextlib.nullcontext(),
+        ):
             loader = Loader(spec, saved, folder, device, options, context, optimizer)
             return replace(self.build(loader) or Facts(), truncates=options.truncate)
 

@@ -1,8 +1,11 @@
 """Have peft put an adapter's layers into a model, all of them or none."""
 
+import contextlib
 import dataclasses
 import json
+import logging
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -102,6 +105,20 @@ def apply_adapter(model: Any, folder: Path) -> Any:
     if astray := sorted({*report.missing_keys, *report.unexpected_keys}):
         raise _misfit(model, f"only one of them has {_WRAPPING.sub('', astray[0])}")
     return tuned
+
+
+@contextlib.contextmanager
+def without_load_reports() -> Iterator[None]:
+    """The library would warn that the base has no head. We check that the adapter brings one."""
+
+    def is_other(record: logging.LogRecord) -> bool:
+        return "LOAD REPORT" not in str(record.msg)
+
+    (logger := logging.getLogger("transformers.modeling_utils")).addFilter(is_other)
+    try:
+        yield
+    finally:
+        logger.removeFilter(is_other)
 
 
 def _fit_vocabulary(model: Any, shapes: Shapes) -> None:

@@ -15,14 +15,14 @@ from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
 
 from ts._optimize.optimizer import Unsafe
-from workers.hub.generation.weights import Joined
+from workers.hub.generation.adapters import Adapted, is_plain_lora, joined
 
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3")  # Their layers differ only in biases and in two norms.
 _MOST_PADDING = 128  # Reading this many more tokens costs about as much as another call to attention.
 
 
 def check_fusable(model: Any) -> None:
-    """Raises Unsafe unless the model is made only of the library's own code that `Fused` stands for."""
+    """Raises Unsafe unless the model is made only of LoRA and the library's code that `Fused` stands for."""
     family = model.config.model_type
     if family not in FAMILIES:
         raise Unsafe(f"they are written for {', '.join(FAMILIES)}, and this is {family}")
@@ -30,7 +30,8 @@ def check_fusable(model: Any) -> None:
         raise Unsafe("the model attends within a sliding window")
     known = (f"transformers.models.{family}.", "transformers.activations", "torch.nn.modules.")
     for name, module in model.named_modules():
-        if not type(module).__module__.startswith(known):
+        is_lora = isinstance(module, Adapted) or is_plain_lora(module)
+        if not (is_lora or type(module).__module__.startswith(known)):
             raise Unsafe(f"{name or 'the model'} comes from {type(module).__module__}")
 
 
@@ -116,15 +117,13 @@ class _Layer:
         self._head_norms = [_Norm(each) for name, each in attention.named_children() if "_norm" in name]
         self._activation = mlp.act_fn.forward
         self.products = [
-            Joined(attention.q_proj, attention.k_proj, attention.v_proj),
-            Joined(attention.o_proj),
-            Joined(mlp.gate_proj, mlp.up_proj),
-            Joined(mlp.down_proj),
+            joined(attention.q_proj, attention.k_proj, attention.v_proj),
+            joined(attention.o_proj),
+            joined(mlp.gate_proj, mlp.up_proj),
+            joined(mlp.down_proj),
         ]
 
-    def __call__(
-        self, hidden: torch.Tensor, step: _Step, keys: torch.Tensor, values: torch.Tensor
-    ) -> torch.Tensor:
+    def __call__(self, hidden: torch.Tensor, step: _Step, keys: torch.Tensor, values: torch.Tensor) -> Any:
         into_attention, from_attention, into_mlp, from_mlp = self.products
         heads = into_attention.forward(self._first_norm(hidden)).view(len(hidden), -1, self._width)
         rotated, new_values = heads.tensor_split([self._rotated_heads], dim=1)

@@ -1,0 +1,171 @@
+"""Several LoRA adapters and their base on one engine, where their requests share steps and a cache.
+
+Each adapter has token ids of its own: the base's, plus an offset. The engine finds a cached prefix by its
+ids, so it cannot take one adapter's for another's. And the model can tell from a step's ids alone which
+adapter each token is for, so a step needs no other input, and a CUDA graph replays any mix of adapters.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+import torch
+from torch.nn import functional
+
+from workers.hub.adapters.loading import apply_adapter, read_settings, saved_shapes
+from workers.hub.generating import float_noise
+from workers.hub.generation.weights import Joined
+
+_TRIAL_TOKENS = 4
+_MATRIX = re.compile(r".*\.lora_[AB]\.weight")
+# The other ways to start a LoRA, such as PiSSA, take it out of the base's own weights.
+_KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")
+
+
+class Routes:
+    """Which adapter each token of the current pass is for. The base is number 0."""
+
+    def __init__(self, vocabulary: int) -> None:
+        self.vocabulary = vocabulary
+        self.chosen = torch.empty(0)  # A column, with a row for each token.
+
+    def take_offsets(self, _embedding: Any, inputs: tuple[torch.Tensor]) -> torch.Tensor:
+        """A hook for the embedding, which is the first layer of each pass."""
+        (tokens,) = inputs
+        self.chosen = tokens.reshape(-1, 1) // self.vocabulary
+        return tokens % self.vocabulary
+
+    def __deepcopy__(self, _: Any) -> Self:
+        return self  # A faster copy of the model keeps the embedding's hook.
+
+
+class Update(NamedTuple):
+    """What adapters add to a linear layer. Their matrices stand side by side, as those of one wide LoRA."""
+
+    down: torch.Tensor
+    up: torch.Tensor  # It includes the scale.
+    owners: torch.Tensor  # For each rank, the number of its adapter.
+
+    @classmethod
+    def of(cls, layer: Any, owner: int) -> Self:
+        """From one of peft's layers."""
+        down, up = (each["default"].weight.detach() for each in (layer.lora_A, layer.lora_B))
+        return cls(down, up * layer.scaling["default"], torch.full([len(down)], owner, device=down.device))
+
+
+class Adapted(torch.nn.Module):
+    """A linear layer and its update. Without `routes`, all of the update is for every token."""
+
+    def __init__(self, base: torch.nn.Module, update: Update, routes: Routes | None) -> None:
+        super().__init__()
+        self.base, self.update, self.routes = base, update, routes
+
+    @property
+    def weight(self) -> Any:
+        return self.base.weight  # Some models ask a layer for its dtype in this way.
+
+    def forward(self, input: torch.Tensor) -> Any:
+        down, up, owners = self.update
+        ranks = functional.linear(input.reshape(-1, input.shape[-1]).to(down.dtype), down)
+        if self.routes:
+            ranks = ranks.where(owners == self.routes.chosen, 0)
+        output = self.base.forward(input)
+        return (output + functional.linear(ranks, up).view(output.shape)).to(output.dtype)
+
+
+def add_adapters(model: Any, folders: Mapping[str, Path]) -> dict[str, int]:
+    """Put them all into the model, and return the offset of each. Raises ValueError if one cannot share."""
+    if not folders:
+        return {}
+    routes = Routes(len(model.get_input_embeddings().weight))
+    trial = torch.linspace(1, routes.vocabulary // 2, _TRIAL_TOKENS, device=model.device).long().unsqueeze(0)
+    expected, updates = [_scores(model, trial)], defaultdict(list)
+    for number, (name, folder) in enumerate(folders.items(), 1):
+        try:
+            _check_plain(folder)
+            tuned = apply_adapter(model, folder)
+            for path, update in _updates_in(model.eval(), number).items():
+                updates[path].append(update)
+        except ValueError as error:
+            raise ValueError(f"config.hub.adapters.{name}: {error}") from None
+        expected.append(_scores(model, trial))
+        tuned.unload()
+    for path, each in updates.items():
+        downs, ups, owners = zip(*each, strict=True)
+        update = Update(torch.cat(downs), torch.cat(ups, dim=1), torch.cat(owners))
+        model.set_submodule(path, Adapted(model.get_submodule(path), update, routes))
+    model.get_input_embeddings().register_forward_pre_hook(routes.take_offsets)
+    offsets = {name: number * routes.vocabulary for number, name in enumerate(folders, 1)}
+    _compare(model.eval(), torch.cat([trial + offset for offset in (0, *offsets.values())]), expected)
+    return offsets
+
+
+def cannot_share(why: str) -> ValueError:
+    return ValueError(f"{why}, so it cannot share an engine; serve each adapter as a model of its own")
+
+
+def is_plain_lora(layer: Any) -> bool:
+    """Whether it is a linear layer to which peft adds the product of two matrices, and nothing else."""
+    kind = type(layer)
+    is_linear = kind.__module__.startswith("peft.tuners.lora.") and "Linear" in kind.__name__
+    return is_linear and not layer.lora_variant and layer.lora_B["default"].bias is None
+
+
+def joined(*layers: Any) -> Any:
+    """As `Joined`, for layers that may have adapters."""
+    parts: list[Any] = [
+        Adapted(each.base_layer, Update.of(each, 1), None) if is_plain_lora(each) else each for each in layers
+    ]
+    adapted: list[Any] = [each for each in parts if isinstance(each, Adapted)]
+    base = Joined(*(each.base if each in adapted else each for each in parts))
+    if not adapted:
+        return base
+    downs, _, owners = zip(*(each.update for each in adapted), strict=True)
+    ups = [each.update.up if each in adapted else torch.empty(len(each.weight), 0) for each in parts]
+    up = torch.block_diag(*ups)  # type: ignore[no-untyped-call]
+    return Adapted(base, Update(torch.cat(downs), up, torch.cat(owners)), adapted[0].routes)
+
+
+def _check_plain(folder: Path) -> None:
+    """Anything else would change the base, and with it the answers of the other adapters."""
+    settings = read_settings(folder)
+    if settings.peft_type != "LORA":
+        raise cannot_share(f"it is {settings.peft_type.value} and not LoRA")
+    if (start := settings.init_lora_weights) not in _KEEP_THE_BASE:
+        raise cannot_share(f"its init_lora_weights is {start!r}, which changes the base")
+    for option in "use_dora", "modules_to_save", "layer_replication", "target_parameters":
+        if getattr(settings, option):
+            raise cannot_share(f"it has {option}")
+    if other := next((name for name in saved_shapes(folder) if not _MATRIX.fullmatch(name)), None):
+        raise cannot_share(f"it brings {other}, besides LoRA's matrices")
+
+
+def _updates_in(model: Any, owner: int) -> dict[str, Update]:
+    updates = {}
+    for path, layer in model.named_modules():
+        if hasattr(layer, "lora_A"):
+            # The output layer sees only each request's last token.
+            if not is_plain_lora(layer) or layer is model.get_output_embeddings():
+                raise cannot_share(f"it changes {path}, which is not a plain LoRA on an inner linear layer")
+            updates[path] = update = Update.of(layer, owner)
+            if not (update.down.isfinite().all() and update.up.isfinite().all()):  # Zero times NaN is NaN.
+                raise ValueError(f"its weights for {path} are not all finite numbers")
+    return updates
+
+
+@torch.no_grad()
+def _scores(model: Any, tokens: torch.Tensor) -> torch.Tensor:
+    scores: torch.Tensor = model(input_ids=tokens, use_cache=False).logits[:, -1].float()
+    return scores
+
+
+def _compare(model: Any, tokens: torch.Tensor, expected: list[torch.Tensor]) -> None:
+    """A model may read its ids a second time, or give a layer only some of its tokens, as to an expert."""
+    try:
+        found, right = _scores(model, tokens), torch.cat(expected)
+    except (IndexError, RuntimeError) as error:
+        raise cannot_share(f"config.hub.adapters: the model fails on a mix of adapters ({error})") from None
+    if not (found - right).abs().max() <= float_noise(model) * right.abs().max():
+        raise cannot_share("config.hub.adapters: the model's scores for a mix of adapters are not peft's")
