@@ -8,7 +8,7 @@ from app.api.inference import answer, find_work
 from app.http.bodies import read_fields
 from app.http.responses import json_response
 from app.http.routing import server_of
-from app.service.finding import task_of
+from app.service.finding import adapters_in, task_of
 from app.service.health import can_answer
 from workers.errors import BadRequest
 from workers.handling.envelopes import V1
@@ -31,10 +31,11 @@ async def model_ready(request: Request) -> Response:
 
     OpenAI's API has the same path. Its fields are added for its clients, and for any model with a task.
     """
-    model = await server_of(request).predictions.look_up(request.path_params["model_name"])
-    document = {"name": model.name, "ready": can_answer(model.pool)}
+    name, predictions = request.path_params["model_name"], server_of(request).predictions
+    model = adapters_in(predictions.registry).get(name) or await predictions.look_up(name)
+    document = {"name": name, "ready": can_answer(model.pool)}
     if task_of(model) or "OpenAI/" in request.headers.get("user-agent", ""):
-        document |= openai.model_entry(model)
+        document |= openai.model_entry(model, name)
     return json_response(document)
 
 

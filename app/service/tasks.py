@@ -73,7 +73,7 @@ class TaskModel:
     """The version that answers one client's request, in however many parts that is sent."""
 
     model: Model
-    name: str  # As the client knows it, which may be its name on the hub.
+    name: str  # As the client knows it, which may be its name on the hub or that of one of its adapters.
     task: str
     description: Description
     _predictions: Predictions
@@ -229,6 +229,8 @@ class TaskModel:
         }
         if "max_new_tokens" in values and self.lacks("max_new_tokens") and not self.lacks("max_tokens"):
             values["max_tokens"] = values.pop("max_new_tokens")  # The handler has OpenAI's name for it.
+        if self.name in self.model.spec.adapters:
+            values["adapter"] = self.name
         return [Field("body", codec.compact(values), codec.JSON)]
 
     def lacks(self, parameter: str) -> bool:

@@ -14,7 +14,7 @@ from app.http.responses import json_response
 from app.http.routing import server_of
 from app.registry.model import Model
 from app.service.concurrency import off_loop_if_large
-from app.service.finding import resolve_name, task_of
+from app.service.finding import adapters_in, resolve_name, task_of
 from app.service.tasks import BadParameter, TaskModel
 from workers.description import Json
 from workers.errors import ModelNotFound, ServingError
@@ -58,19 +58,22 @@ async def list_models(request: Request) -> Response:
     """The models, as KServe's v1 protocol lists them and as OpenAI's API does."""
     registry = server_of(request).registry
     models = sorted(filter(registry.is_default, registry.models()), key=lambda model: model.name)
-    data = list(map(model_entry, models))
+    adapters = sorted(adapters_in(registry).items())
+    data = [*map(model_entry, models), *(model_entry(base, name) for name, base in adapters)]
     return json_response({"models": [model.name for model in models], "object": "list", "data": data})
 
 
 async def retrieve_model(request: Request) -> Response:
     """One model, by its name on the hub, in the format of OpenAI's API."""
     predictions = server_of(request).predictions
-    name, version = await resolve_name(predictions, request.path_params["model_name"])
-    return json_response(model_entry(await predictions.look_up(name, version)))
+    name, version = await resolve_name(predictions, asked := request.path_params["model_name"])
+    return json_response(model_entry(await predictions.look_up(name, version), asked))
 
 
-def model_entry(model: Model) -> Json:
-    return {"id": model.name, "object": "model", "created": 0, "owned_by": "relight", "task": task_of(model)}
+def model_entry(model: Model, name: str = "") -> Json:
+    """That of one of its adapters, if it has one of that name."""
+    entry = {"id": model.name, "object": "model", "created": 0, "owned_by": "relight", "task": task_of(model)}
+    return entry | {"id": name, "parent": model.name} if name in model.spec.adapters else entry
 
 
 def error_document(error: ServingError) -> Json:

@@ -5,18 +5,25 @@ ids, so it cannot take one adapter's for another's. And the model can tell from 
 adapter each token is for, so a step needs no other input, and a CUDA graph replays any mix of adapters.
 """
 
+import contextlib
+import copy
 import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import torch
+import transformers
 from torch.nn import functional
 
+from workers.hub.adapters.folders import laid_over
 from workers.hub.adapters.loading import apply_adapter, read_settings, saved_shapes
 from workers.hub.generating import float_noise
+from workers.hub.generation.engine import NO_RULES
 from workers.hub.generation.weights import Joined
+from workers.hub.loader import Loader, local_view
 
 _TRIAL_TOKENS = 4
 _MATRIX = re.compile(r".*\.lora_[AB]\.weight")
@@ -79,6 +86,8 @@ def add_adapters(model: Any, folders: Mapping[str, Path]) -> dict[str, int]:
     """Put them all into the model, and return the offset of each. Raises ValueError if one cannot share."""
     if not folders:
         return {}
+    if model.config.is_encoder_decoder:
+        raise cannot_share("config.hub.adapters: the model has an encoder")
     routes = Routes(len(model.get_input_embeddings().weight))
     trial = torch.linspace(1, routes.vocabulary // 2, _TRIAL_TOKENS, device=model.device).long().unsqueeze(0)
     expected, updates = [_scores(model, trial)], defaultdict(list)
@@ -100,6 +109,31 @@ def add_adapters(model: Any, folders: Mapping[str, Path]) -> dict[str, int]:
     offsets = {name: number * routes.vocabulary for number, name in enumerate(folders, 1)}
     _compare(model.eval(), torch.cat([trial + offset for offset in (0, *offsets.values())]), expected)
     return offsets
+
+
+def has_own_files(folder: Path) -> bool:
+    """Whether an adapter may have a tokenizer or settings. Another copy of the base's would waste memory."""
+    return any(not file.name.startswith(("adapter_", "README", ".")) for file in folder.iterdir())
+
+
+@contextlib.contextmanager
+def own_files(loader: Loader, name: str) -> Iterator[Loader]:
+    """A loader for the files that one of the model's adapters would have as a model of its own."""
+    with (
+        laid_over(loader.saved, loader.spec.adapters[name]) as saved,
+        local_view(saved, loader.options) as view,
+    ):
+        yield replace(loader, saved=saved, folder=view)
+
+
+def own_settings(own: Loader, model: Any, name: str) -> Any:
+    if not own.read_json("generation_config.json"):
+        return model.generation_config
+    settings = transformers.GenerationConfig.from_pretrained(own.folder)
+    vars(rest := copy.deepcopy(settings)).update(NO_RULES)
+    if rules := [type(rule).__name__ for rule in model._get_logits_processor(rest)]:
+        raise cannot_share(f"config.hub.adapters.{name}: its generation_config.json asks for {rules[0]}")
+    return settings
 
 
 def cannot_share(why: str) -> ValueError:

@@ -54,6 +54,7 @@ class Backend(Protocol):
 class Completion:
     prompt: Prompt
     text: NewText
+    end_tokens: Collection[int]
     abandoned: Callable[[], bool]
     new_tokens: int = 0
     finish_reason: FinishReason | None = None
@@ -73,7 +74,8 @@ class Completion:
         text, self._unread = self._unread, ""
         return text
 
-    def add(self, token: int, *, is_end: bool) -> None:
+    def add(self, token: int) -> None:
+        is_end = token in self.end_tokens
         self.new_tokens += 1
         self._unread += "" if is_end else self.text.add(token)
         if is_end or self.text.stopped_at or self.new_tokens >= self.prompt.max_new_tokens:
@@ -98,9 +100,8 @@ class Completion:
 class Decoder:
     """Steps run on the worker's own event loop, so the watchdog catches a step that hangs."""
 
-    def __init__(self, backend: Backend, end_tokens: Collection[int]) -> None:
+    def __init__(self, backend: Backend) -> None:
         self._backend = backend
-        self._end_tokens = end_tokens
         self._running: dict[Prompt, Completion] = {}
         self._task: asyncio.Task[None] | None = None
         self._reported = 0.0
@@ -119,7 +120,7 @@ class Decoder:
                     await asyncio.sleep(0)
                 self._drop_the_finished()
                 for prompt, token in self._backend.step() if self._running else ():
-                    self._running[prompt].add(token, is_end=token in self._end_tokens)
+                    self._running[prompt].add(token)
                 self._report_progress()
         except BaseException as error:  # Each call raises it, and its worker judges it as any handler's.
             failed, self._running = self._running, {}

@@ -26,7 +26,7 @@ _NO_END = -1
 _TRIAL_TEXTS = ("The lighthouse keeper opened the door and", "One, two, three,")
 _TRIAL_TOKENS = 4
 # Any rule that remains in a generation_config after these is one that only `generate` can apply.
-_NO_RULES = {"do_sample": False, "repetition_penalty": 1.0, "num_beams": 1, "num_return_sequences": 1}
+NO_RULES = {"do_sample": False, "repetition_penalty": 1.0, "num_beams": 1, "num_return_sequences": 1}
 
 READ_TOKENS = (4096, 8192, 16_384, 32_768, 65_536)  # How much of the cache a graph reads.
 
@@ -75,7 +75,7 @@ class Engine:
 
         config = _engine_config(model.device, limits, _token_bytes(references[0]), graphs)
         generation_config = copy.deepcopy(model.generation_config)
-        vars(generation_config).update(_NO_RULES)
+        vars(generation_config).update(NO_RULES)
         logging.getLogger("ContinuousBatchingLogger").setLevel(logging.WARNING)  # It prints its own sizing.
         if attention != model.config._attn_implementation:
             model.set_attn_implementation(attention)
@@ -105,7 +105,8 @@ class Engine:
         # We end it ourselves. If the engine did, it would not keep the pages of the last step for reuse,
         # and for a reply of one token those hold up to a whole step of the prompt.
         most = prompt.max_new_tokens + 1
-        self._manager.add_request(prompt.tokens, key, most, streaming=True, eos_token_id=_NO_END)
+        tokens = [token + prompt.offset for token in prompt.tokens] if prompt.offset else prompt.tokens
+        self._manager.add_request(tokens, key, most, streaming=True, eos_token_id=_NO_END)
 
     def remove(self, prompt: Prompt) -> None:
         key = next(key for key, each in self._prompts.items() if each is prompt)
@@ -126,7 +127,7 @@ class Engine:
             if output.error is not None:
                 raise RuntimeError(output.error)
             prompt = self._prompts[output.request_id]
-            prompt.generated.append(token := output.generated_tokens[-1])
+            prompt.generated.append(token := output.generated_tokens[-1] - prompt.offset)
             step.append((prompt, token))
             if len(prompt.generated) == prompt.max_new_tokens:
                 self._cancel(output.request_id)
@@ -194,6 +195,8 @@ class Engine:
         due = [self._prompts[each.state.request_id] for each in batch.requests_in_batch if each.has_new_token]
         if not all(prompt.takes_likeliest for prompt in due):
             batch.output_ids[0, : len(due)] = choose(self._scores[: len(due)], due)
+        if any(offsets := [prompt.offset for prompt in due]):
+            batch.output_ids[0, : len(due)] += batch.output_ids.new_tensor(offsets)
 
     def _compare(self, trials: list[Prompt], references: list[Any]) -> None:
         """Some models run on the engine without an error, and ignore its masks or positions."""
@@ -259,7 +262,7 @@ def _engine_config(device: torch.device, limits: Capacity, token_bytes: float, g
 def _generate(model: Any, prompt: Prompt) -> Any:
     tokens = torch.tensor([prompt.tokens], device=model.device)
     config = transformers.GenerationConfig(
-        **_NO_RULES,
+        **NO_RULES,
         max_new_tokens=prompt.max_new_tokens,
         eos_token_id=[],
         pad_token_id=0,

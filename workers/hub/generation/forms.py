@@ -203,6 +203,7 @@ class GenerateForm(ChatSettings, GenerationSettings):
     logprobs: Annotated[bool | TopCount, one_of(TopCount, bool, if_a=bool)] = False
     top_logprobs: TopCount = 0
     echo: bool = False
+    adapter: str | None = Field(None, max_length=128)  # One of `config.hub.adapters`.
     stream: bool = True
 
     @model_validator(mode="after")

@@ -2,10 +2,11 @@
 
 import asyncio
 import contextlib
+import copy
 import gc
 import itertools
 from collections.abc import AsyncGenerator
-from typing import Any
+from typing import Any, Self
 
 import torch
 import transformers
@@ -15,6 +16,7 @@ from workers.description import Facts, Json
 from workers.hub.forms import MAX_TEXT_CHARS, listed
 from workers.hub.generating import end_tokens
 from workers.hub.generation import EVENTS
+from workers.hub.generation.adapters import add_adapters, cannot_share, has_own_files, own_files, own_settings
 from workers.hub.generation.batches import Batches
 from workers.hub.generation.chat import Chat, has_history
 from workers.hub.generation.decoding import Capacity, Completion, Decoder, current_device
@@ -42,26 +44,22 @@ class TextGeneration(HubHandler):
         model = loader.model(
             transformers.AutoModelForSeq2SeqLM if self._has_encoder else transformers.AutoModelForCausalLM
         )
-        self._tokenizer = tokenizer = loader.pretrained(transformers.AutoTokenizer)
+        self._read_files(loader, config, model.generation_config)
+        tokenizer, offsets = self._tokenizer, add_adapters(model, loader.spec.adapters)
         self._default_new_tokens = loader.options.max_new_tokens
         # As a default it only keeps a reply from running on. As someone's choice it is a limit too.
         self._caps_new_tokens = "max_new_tokens" in loader.options.model_fields_set
-        # `generate` would refuse to run with these, and we look for them ourselves.
-        self._own_stops = listed(model.generation_config.stop_strings or [])
-        model.generation_config.stop_strings = None
-        self._settings = model.generation_config
         own_context = token_limit(model, tokenizer)
         context = min(own_context, loader.options.context_tokens or own_context)
         limits = Capacity(loader.spec.batch_size, context, loader.options.cache_tokens)
         backend = choose_backend(model, tokenizer, limits, optimize=loader.optimizer.level != "off")
+        if offsets and isinstance(backend, Batches):
+            raise cannot_share("config.hub.adapters: the model generates in whole batches")
         if loader.optimizer.level != "off" and model.device.type == "cpu":
             tune(backend, tokenizer, loader.optimizer, shares_weights=loader.optimizer.has_siblings)
             # Weights that have been replaced would stay in memory if they are mapped from a file.
             loader.optimizer.release_memory([each.data_ptr() for each in model.parameters()])
-        ends = end_tokens(config, model.generation_config, tokenizer)
-        self._decoder = Decoder(backend, ends)
-        self._chat, self._speller = Chat(tokenizer, config), Speller(tokenizer)
-        self._grammars = Grammars(tokenizer, ends)
+        self._decoder = Decoder(backend)
         self._most_scored_tokens = backend.most_scored_tokens
         self._max_tokens = min(context, backend.cache_tokens)  # In one request.
         option = "cache_tokens" if self._max_tokens < context else "context_tokens"
@@ -69,10 +67,38 @@ class TextGeneration(HubHandler):
         self._tokenizing = asyncio.Lock()  # One long prompt at a time, since a request may hold many.
         self._compiling = asyncio.Lock()  # One grammar at a time, so that the steps keep their cores.
         self._vocabulary = len(model.get_input_embeddings().weight)
+        self._offset = 0
+        self._adapters = {name: self._for_adapter(loader, model, name, offsets[name]) for name in offsets}
         dtype = str(model.dtype).removeprefix("torch.")
         return Facts(example=self._example(), max_input_tokens=self._max_tokens - 1, dtype=dtype)
 
+    def _read_files(self, loader: Loader, config: Any, settings: Any) -> None:
+        """All that an adapter may have its own of, apart from weights."""
+        self._tokenizer = tokenizer = loader.pretrained(transformers.AutoTokenizer)
+        # `generate` would refuse to run with these, and we look for them ourselves.
+        self._own_stops, settings.stop_strings = listed(settings.stop_strings or []), None
+        self._settings, self._ends = settings, end_tokens(config, settings, tokenizer)
+        self._chat, self._speller = Chat(tokenizer, config), Speller(tokenizer)
+        self._grammars = Grammars(tokenizer, self._ends)
+
+    def _for_adapter(self, loader: Loader, model: Any, name: str, offset: int) -> Self:
+        """A copy of this handler, with the same decoder."""
+        handler = copy.copy(self)
+        handler._offset = offset
+        if has_own_files(loader.spec.adapters[name]):
+            with own_files(loader, name) as own:
+                handler._read_files(
+                    own, own.pretrained(transformers.AutoConfig), own_settings(own, model, name)
+                )
+        return handler
+
     async def predict(self, form: GenerateForm, request: Request) -> str | AsyncGenerator[Any, None]:
+        if form.adapter is not None and form.adapter not in self._adapters:
+            raise refusal(f"adapter: this model's adapters are {list(self._adapters)}")
+        handler = self if form.adapter is None else self._adapters[form.adapter]
+        return await handler._answer(form, request)
+
+    async def _answer(self, form: GenerateForm, request: Request) -> str | AsyncGenerator[Any, None]:
         text, prompt = await self._prompt(form, request)
         starts_afresh = self._has_encoder or (form.messages and not form.continue_final_message)
         # A model's own stop strings end its prose, and a call that must be made has none.
@@ -81,7 +107,7 @@ class TextGeneration(HubHandler):
         )
         follows = [] if starts_afresh else prompt.tokens
         new_text = NewText(self._tokenizer, follows, stops, hide_special=not form.offered)
-        completion = Completion(prompt, new_text, abandoned=request.has_left)
+        completion = Completion(prompt, new_text, self._ends, abandoned=request.has_left)
         reply = Reply(
             completion, self._chat.reader(form, text), self._speller, form, echoed=text if form.echo else ""
         )
@@ -102,7 +128,9 @@ class TextGeneration(HubHandler):
                 text, tokens = await asyncio.to_thread(self._tokenize, form)
         else:
             text, tokens = self._tokenize(form)
-        prompt = Prompt(tokens, self._new_tokens(form, tokens), Sampling.of(form, self._settings))
+        prompt = Prompt(
+            tokens, self._new_tokens(form, tokens), Sampling.of(form, self._settings), offset=self._offset
+        )
         prompt.bias, prompt.alternatives = form.logit_bias, form.alternatives
         prompt.scores_prompt = form.echo and form.alternatives is not None
         self._check_tokens("logit_bias", list(form.logit_bias or ()))

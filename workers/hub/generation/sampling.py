@@ -102,6 +102,7 @@ class Prompt:
     constraint: Constraint | None = None
     alternatives: int | None = None  # The length of a `Logprob.top`. None if no logprobs are wanted.
     scores_prompt: bool = False  # Whether the prompt's own tokens get logprobs too.
+    offset: int = 0  # The engine adds it to each token's id, which chooses an adapter: see adapters.py.
 
     # The backend adds to these, and may run ahead.
     generated: list[int] = field(default_factory=list)
