@@ -11,6 +11,7 @@ from app.archives.manifest import read_json
 from app.sources.hub.describe import PREFIX, SavedModel, fetch
 from app.sources.hub.files import CONFIG, check_pulled, is_adapter, is_saved_model, weight_files
 from app.sources.hub.tasks import detect_task, tag_in_card
+from app.sources.urls import is_remote, public_url
 from relight.tasks import TaskName
 from workers.errors import InvalidModel, ModelNotFound, ServingError
 from workers.hub import ADAPTER_CONFIG
@@ -38,7 +39,9 @@ def base_of(opener: "Opener", model: SavedModel, options: HubOptions) -> SavedMo
         if not (is_saved_model(base.folder) and (base.folder / CONFIG).is_file()):
             raise InvalidModel(f"{base.label} has no {CONFIG} and weights that transformers saved")
     except ServingError as error:
-        message = f"{model.label} is a peft adapter whose base cannot be had: {error.message}. {_REMEDY}"
+        message = (
+            f"{model.label} is a peft adapter, and its base cannot be opened: {error.message}. {_REMEDY}"
+        )
         raise type(error)(message) from None
     return base
 
@@ -104,5 +107,7 @@ def _get(opener: "Opener", target: str, options: HubOptions) -> SavedModel:
     if target.startswith(PREFIX):
         opener.check_allowed(target)
         return fetch(target, options, opener.settings, opener.checkpoint, is_part=True)
+    if is_remote(target):
+        raise InvalidModel(f"{public_url(target)} is neither a folder nor of the form hf:ORG/NAME")
     check_pulled(folder := opener.locate(target))
     return SavedModel(folder.name, folder)

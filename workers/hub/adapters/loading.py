@@ -21,7 +21,7 @@ _WRAPPING = re.compile(r"^base_model\.model\.|\.base_layer|\.token_adapter")  # 
 # The last layer of a head, which has a row for each label. DETR's has one more, for no object.
 _LAST_LAYER = re.compile(r"(.*\.)?(classifier(\.\d+)?|score|(classifier|\w+_head)\.out_proj|fc|head)\.weight")
 _LAST_LAYER_OF_DETR = "class_labels_classifier.weight"
-_ABOUT_LABELS = re.compile(r"id2label|label2id|label_names|label_descriptions|num_classes|problem_type")
+_ABOUT_LABELS = ("id2label", "label2id", "label_names", "label_descriptions", "problem_type")
 
 
 def has_adapter(folder: Path) -> bool:
@@ -72,12 +72,10 @@ def with_its_labels(config: dict[str, Any], folder: Path) -> dict[str, Any]:
     shapes = saved_shapes(folder)
     counts = [shape[0] for name, shape in shapes.items() if _LAST_LAYER.fullmatch(name) and len(shape) == 2]
     counts += [shapes[_LAST_LAYER_OF_DETR][0] - 1] if _LAST_LAYER_OF_DETR in shapes else []
-    saved = len(config.get("id2label") or ()) or config.get("num_classes") or config.get("num_labels", 2)
-    if len(counts) != 1 or counts[0] == saved:
+    setting = "num_classes" if "num_classes" in config else "num_labels"  # The first is timm's.
+    if len(counts) != 1 or counts[0] == (len(config.get("id2label") or ()) or config.get(setting, 2)):
         return config
-    return {key: config[key] for key in config if not _ABOUT_LABELS.fullmatch(key)} | {
-        "num_labels": counts[0]
-    }
+    return {key: value for key, value in config.items() if key not in _ABOUT_LABELS} | {setting: counts[0]}
 
 
 def apply_adapter(model: Any, folder: Path) -> Any:
@@ -153,6 +151,6 @@ def _renaming(model: Any) -> dict[str, str]:
 
 def _misfit(model: Any, cause: str) -> ValueError:
     return ValueError(
-        f"the adapter does not fit a {type(model).__name__}: {cause:.400}. Check that this is the base that "
+        f"the adapter does not fit a {type(model).__name__}: {cause[:400].rstrip('.')}. Check that this is the base that "
         "it was trained on, which config.hub.base can name, and the task that it was trained for"
     )

@@ -161,6 +161,7 @@ def test_what_cannot_be_served_is_named_before_a_download(spec_of, store, fetche
     [
         (model(), {"base": "hf:org/base"}, "base is for a peft adapter alone"),
         (model(), {"adapters": {"one": "hf:org/base"}}, "adapters.one: hf:org/base is not a peft adapter"),
+        (model(), {"adapters": {"one": "https://example.com/one.zip"}}, "neither a folder nor of the form"),
         (model(), {"adapters": {"a/b": "one"}}, "should match pattern"),
         (model("BertModel"), {"adapters": {"one": "one"}}, "does not go with embeddings"),
         (adapter("org/base"), {"adapters": {"one": "one"}}, "adapters is for a base"),

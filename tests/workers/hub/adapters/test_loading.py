@@ -256,6 +256,18 @@ def test_pictures(transformers, serve, base, tuned):
     assert serve(tuned)(file.getvalue()) == scores(model(**processor(picture, return_tensors="pt")).logits)
 
 
+def test_pictures_with_a_model_of_timms(transformers, serve, base, tuned):
+    config = transformers.TimmWrapperConfig.from_dict({"architecture": "test_resnet", "num_classes": 5})
+    config.pretrained_cfg = {"input_size": [3, 32, 32]}
+    transformers.TimmWrapperForImageClassification(config).save_pretrained(base)
+    resized = {"num_labels": 3, "ignore_mismatched_sizes": True}
+    model = transformers.AutoModelForImageClassification.from_pretrained(base, **resized)
+    model = tiny.save_adapter(tuned, model, target_modules=["conv2"], modules_to_save=["fc"])
+    (picture := Image.radial_gradient("L").convert("RGB")).save(file := io.BytesIO(), "PNG")
+    pixels = transformers.AutoImageProcessor.from_pretrained(base)(picture)
+    assert serve(tuned)(file.getvalue()) == scores(model(**pixels).logits)
+
+
 @pytest.mark.parametrize(
     ("architecture", "settings", "told"),
     [
