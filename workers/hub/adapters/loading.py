@@ -151,6 +151,6 @@ def _renaming(model: Any) -> dict[str, str]:
 
 def _misfit(model: Any, cause: str) -> ValueError:
     return ValueError(
-        f"the adapter does not fit a {type(model).__name__}: {cause[:400].rstrip('.')}. Check that this is the base that "
-        "it was trained on, which config.hub.base can name, and the task that it was trained for"
+        f"the adapter does not fit a {type(model).__name__}: {cause[:400].rstrip('.')}. Check the task that "
+        "it was trained for, and the base that it was trained on, which config.hub.base can name"
     )

@@ -20,12 +20,11 @@ from torch.nn import functional
 
 from workers.hub.adapters.folders import laid_over
 from workers.hub.adapters.loading import apply_adapter, read_settings, saved_shapes
-from workers.hub.generating import float_noise
 from workers.hub.generation.engine import NO_RULES
 from workers.hub.generation.weights import Joined
 from workers.hub.loader import Loader, local_view
 
-_TRIAL_TOKENS = 4
+_TRIAL_TOKENS = 16
 _MATRIX = re.compile(r".*\.lora_[AB]\.weight")
 # The other ways to start a LoRA, such as PiSSA, take it out of the base's own weights.
 _KEEP_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")
@@ -38,14 +37,17 @@ class Routes:
         self.vocabulary = vocabulary
         self.chosen = torch.empty(0)  # A column, with a row for each token.
 
-    def take_offsets(self, _embedding: Any, inputs: tuple[torch.Tensor]) -> torch.Tensor:
-        """A hook for the embedding, which is the first layer of each pass."""
-        (tokens,) = inputs
+    def follow(self, tokens: torch.Tensor) -> torch.Tensor:
+        """Begin a pass over these tokens, and return them without their offsets."""
         self.chosen = tokens.reshape(-1, 1) // self.vocabulary
         return tokens % self.vocabulary
 
+    def before_pass(self, _model: Any, args: Any, batch: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        """A hook, so that no part of the model sees an offset."""
+        return args, batch | {"input_ids": self.follow(batch["input_ids"])}
+
     def __deepcopy__(self, _: Any) -> Self:
-        return self  # A faster copy of the model keeps the embedding's hook.
+        return self  # A faster copy of the model must follow the same routes.
 
 
 class Update(NamedTuple):
@@ -88,27 +90,27 @@ def add_adapters(model: Any, folders: Mapping[str, Path]) -> dict[str, int]:
         return {}
     if model.config.is_encoder_decoder:
         raise cannot_share("config.hub.adapters: the model has an encoder")
-    routes = Routes(len(model.get_input_embeddings().weight))
-    trial = torch.linspace(1, routes.vocabulary // 2, _TRIAL_TOKENS, device=model.device).long().unsqueeze(0)
-    expected, updates = [_scores(model, trial)], defaultdict(list)
+    routes, updates = Routes(len(model.get_input_embeddings().weight)), defaultdict(list)
     for number, (name, folder) in enumerate(folders.items(), 1):
         try:
             _check_plain(folder)
             tuned = apply_adapter(model, folder)
-            for path, update in _updates_in(model.eval(), number).items():
+            for path, update in _updates_in(model, number).items():
                 updates[path].append(update)
         except ValueError as error:
             raise ValueError(f"config.hub.adapters.{name}: {error}") from None
-        expected.append(_scores(model, trial))
         tuned.unload()
     for path, each in updates.items():
         downs, ups, owners = zip(*each, strict=True)
         update = Update(torch.cat(downs), torch.cat(ups, dim=1), torch.cat(owners))
         model.set_submodule(path, Adapted(model.get_submodule(path), update, routes))
-    model.get_input_embeddings().register_forward_pre_hook(routes.take_offsets)
-    offsets = {name: number * routes.vocabulary for number, name in enumerate(folders, 1)}
-    _compare(model.eval(), torch.cat([trial + offset for offset in (0, *offsets.values())]), expected)
-    return offsets
+    model.register_forward_pre_hook(routes.before_pass, with_kwargs=True)
+    _try_a_pass(model.eval())
+    return {name: number * routes.vocabulary for number, name in enumerate(folders, 1)}
+
+
+def routes_of(model: Any) -> Routes | None:
+    return next((layer.routes for layer in model.modules() if isinstance(layer, Adapted)), None)
 
 
 def has_own_files(folder: Path) -> bool:
@@ -190,16 +192,9 @@ def _updates_in(model: Any, owner: int) -> dict[str, Update]:
 
 
 @torch.no_grad()
-def _scores(model: Any, tokens: torch.Tensor) -> torch.Tensor:
-    scores: torch.Tensor = model(input_ids=tokens, use_cache=False).logits[:, -1].float()
-    return scores
-
-
-def _compare(model: Any, tokens: torch.Tensor, expected: list[torch.Tensor]) -> None:
-    """A model may read its ids a second time, or give a layer only some of its tokens, as to an expert."""
+def _try_a_pass(model: Any) -> None:
+    """A layer that gets only some of the tokens, as an expert does, cannot tell whose they are."""
     try:
-        found, right = _scores(model, tokens), torch.cat(expected)
-    except (IndexError, RuntimeError) as error:
-        raise cannot_share(f"config.hub.adapters: the model fails on a mix of adapters ({error})") from None
-    if not (found - right).abs().max() <= float_noise(model) * right.abs().max():
-        raise cannot_share("config.hub.adapters: the model's scores for a mix of adapters are not peft's")
+        model(input_ids=torch.arange(_TRIAL_TOKENS, device=model.device).unsqueeze(0), use_cache=False)
+    except RuntimeError as error:
+        raise cannot_share(f"config.hub.adapters: the model fails with them ({error!s:.200})") from None

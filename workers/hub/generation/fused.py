@@ -15,7 +15,7 @@ from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
 
 from ts._optimize.optimizer import Unsafe
-from workers.hub.generation.adapters import Adapted, is_plain_lora, joined
+from workers.hub.generation.adapters import Adapted, is_plain_lora, joined, routes_of
 
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3")  # Their layers differ only in biases and in two norms.
 _MOST_PADDING = 128  # Reading this many more tokens costs about as much as another call to attention.
@@ -154,7 +154,7 @@ class Fused(torch.nn.Module):
         config, body = model.config, model.model
         self._heads_per_key = config.num_attention_heads // config.num_key_value_heads
         self._embedding, self._rotation, self._head = body.embed_tokens, body.rotary_emb, model.lm_head
-        self._norm = _Norm(body.norm)
+        self._norm, self._routes = _Norm(body.norm), routes_of(model)
         self._layers = [_Layer(layer) for layer in body.layers]
         self._products = torch.nn.ModuleList(each for layer in self._layers for each in layer.products)
 
@@ -167,7 +167,8 @@ class Fused(torch.nn.Module):
         groups = list(_grouped(spans))
         order = torch.tensor([row for group in groups for span in group for row in span.rows])
 
-        hidden = self._embedding(batch["input_ids"][0, order])
+        tokens = batch["input_ids"][0, order]
+        hidden = self._embedding(self._routes.follow(tokens) if self._routes else tokens)
         cos, sin = (each[0, :, None] for each in self._rotation(hidden, batch["position_ids"][:, order]))
         sin[..., : sin.shape[-1] // 2].neg_()
         step = _Step([_Group(group, self._heads_per_key) for group in groups], written[order], cos, sin)

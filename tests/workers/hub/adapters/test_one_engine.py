@@ -114,7 +114,7 @@ def test_a_recorded_pass_follows_the_ids_with_no_python(build):
     model, tokens = served.task._decoder._backend.model.model, torch.tensor([[5, 6]])
     layer, graph = model.layers[0].self_attn.v_proj, Graph(mock.Mock(fault=None, reserved=0, replays=0))
     graph.capture_begin()
-    output = layer(model.embed_tokens(tokens))
+    output = layer(model.embed_tokens(layer.routes.follow(tokens)))
     graph.capture_end()
     tokens[0, 1] += served.task._adapters["narrow"]._offset
     graph.replay()
