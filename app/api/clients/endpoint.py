@@ -83,8 +83,9 @@ def for_task(task: str) -> Callable[[_ForModel], Callable[[Request, Json], Await
 
 def _find_named(request: Request, name: str | None, tasks: tuple[str, ...]) -> Awaitable[Found]:
     server = server_of(request)
-    if name in _PLACEHOLDERS and all(model.name != name for model in server.registry.models()):
-        name = None
+    if name in _PLACEHOLDERS:
+        taken = (each for model in server.registry.models() for each in (model.name, *model.spec.adapters))
+        name = name if name in taken else None
     name = request.path_params.get("model_name") or name or request.query_params.get("model") or None
     return find_named(server.predictions, name, tasks)
 

@@ -123,6 +123,19 @@ def test_a_recorded_pass_follows_the_ids_with_no_python(build):
         torch.testing.assert_close(output[0, row], right, atol=1e-4, rtol=1e-4)
 
 
+def test_an_adapters_scores_for_a_prompt_are_pefts(build):
+    served, models = build(optimize="exact")
+    tokens = list(range(5, 20))
+    asked = {name: prompt_for(served, name, tokens, 1) for name in models}
+    for prompt in asked.values():
+        prompt.scores_prompt, prompt.alternatives = True, 0
+    run(served.task._decoder._backend, list(asked.values()))
+    for name, prompt in asked.items():
+        odds = models[name](torch.tensor([tokens])).logits[0].log_softmax(-1)
+        expected = odds[range(len(tokens) - 1), tokens[1:]].tolist()
+        assert [each.value for each in prompt.prompt_logprobs] == pytest.approx(expected, abs=0.01)
+
+
 def spoil(folder):
     weights = load_file(file := folder / "adapter_model.safetensors")
     save_file({name: each * torch.nan for name, each in weights.items()}, file)
