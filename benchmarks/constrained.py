@@ -4,13 +4,15 @@ URL is the root of an OpenAI-style API, such as http://127.0.0.1:8000/v1.
 """
 
 import argparse
+import itertools
 import statistics
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import httpx
 
-NEW_TOKENS, TURNS = 96, 5
+NEW_TOKENS, TURNS = 40, 15
 _CITY = {
     "type": "object",
     "properties": {
@@ -27,22 +29,27 @@ _CITIES = {
     "properties": {"cities": {"type": "array", "items": _CITY, "minItems": 10}},
     "required": ["cities"],
 }
+_TOOL = {"type": "function", "function": {"name": "save", "parameters": _CITIES}}
+# Each kind's request, and the plain one that it is compared with. A tool makes the prompt longer, which
+# slows every step, so its plain request is given a prompt of about that length.
 KINDS = {
-    "plain": {},
-    "schema": {"response_format": {"type": "json_schema", "json_schema": {"name": "a", "schema": _CITIES}}},
-    "tool": {
-        "tools": [{"type": "function", "function": {"name": "save", "parameters": _CITIES}}],
-        "tool_choice": "required",
-    },
+    "schema": ({"response_format": {"type": "json_schema", "json_schema": {"schema": _CITIES}}}, ""),
+    "tool": (
+        {"tools": [_TOOL], "tool_choice": "required"},
+        "You write long and full answers. " * 27,
+    ),
 }
 
 
-def tokens_a_second(client: httpx.Client, model: str, clients: int, more: dict) -> float:
+def tokens_a_second(client: httpx.Client, model: str, clients: int, more: dict, system: str = "") -> float:
     def ask(number: int) -> int:
-        messages = [{"role": "user", "content": f"Describe {10 + number} cities, each at length."}]
+        messages = [{"role": "system", "content": system}] if system else []
+        messages.append({"role": "user", "content": f"Describe {10 + number} cities, each at length."})
         asked = {"model": model, "messages": messages, "max_tokens": NEW_TOKENS, "temperature": 0}
         reply = client.post("chat/completions", json=asked | more).raise_for_status()
-        return reply.json()["usage"]["completion_tokens"]
+        if (tokens := reply.json()["usage"]["completion_tokens"]) < NEW_TOKENS:
+            raise SystemExit("A reply ended early, so its steps were emptier than those of the other kind")
+        return tokens
 
     started = time.monotonic()
     with ThreadPoolExecutor(clients) as threads:
@@ -55,19 +62,15 @@ def main() -> None:
     parser.add_argument("model", help="its name on the server")
     arguments = parser.parse_args()
     with httpx.Client(base_url=arguments.url, timeout=600, trust_env=False) as client:
-        for clients in 1, 16:
-            # The kinds take turns, since a machine drifts. The first turn only fills the cache of prompts.
-            _, *turns = (
-                {
-                    kind: tokens_a_second(client, arguments.model, clients, more)
-                    for kind, more in KINDS.items()
-                }
-                for _ in range(1 + TURNS)
+        for clients, (kind, (more, system)) in itertools.product((1, 16), KINDS.items()):
+            measure = partial(tokens_a_second, client, arguments.model, clients)
+            # The two take turns, since a machine drifts. The first turn only fills the cache of prompts.
+            _, *turns = ((measure(more), measure({}, system)) for _ in range(1 + TURNS))
+            ours, plain = map(statistics.median, zip(*turns, strict=True))
+            share = statistics.median(one / other for one, other in turns)
+            print(
+                f"{clients} at once, {kind}: {ours:.1f} tokens/s, plain {plain:.1f}, a share of {share:.2f}"
             )
-            for kind in KINDS:
-                rate = statistics.median(turn[kind] for turn in turns)
-                share = statistics.median(turn[kind] / turn["plain"] for turn in turns)
-                print(f"{clients} at once, {kind}: {rate:.1f} tokens/s, {share:.2f} of plain")
 
 
 if __name__ == "__main__":

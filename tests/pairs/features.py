@@ -4,6 +4,8 @@ To add one, declare it here. Rows are then generated for it with each kind, prot
 Whatever it cannot go with must be refused by name, and listed in refusals.py.
 """
 
+import json
+
 import psutil
 import pytest
 
@@ -153,6 +155,27 @@ def reload(trial):
     trial.ask()
     trial.edit(LIVE)
     trial.ask_until(lambda: (LIVE, 1) in trial.answered_by)
+
+
+@feature(slow=True)
+def adapter(trial):
+    """The model is a peft adapter alone, and `ask` accepts only the answers of the merged model."""
+    trial.ask()
+    assert (trial.server.store / trial.model.url(LIVE) / "adapter_config.json").exists()
+
+
+@feature(slow=True)
+def agents(trial):
+    """Replies keep to a schema, on the base and on an adapter that it lists, which has odds of its own."""
+    schema = {"type": "json_schema", "json_schema": {"schema": {"enum": [[1], {"a": 2}]}}}
+    asked = {"prompt": [5, 6], "echo": True, "logprobs": 0, "response_format": schema}
+    asked["n"] = 1 if sequences in trial.features else 2
+    odds = []
+    for name in trial.model.name, trial.model.adapter_name:
+        choices = trial.client("agent").post("/v1/completions", asked | {"model": name}).json()["choices"]
+        assert [json.loads(each["text"][2:]) in ([1], {"a": 2}) for each in choices] == [True] * asked["n"]
+        odds.append(choices[0]["logprobs"]["token_logprobs"][1])
+    assert odds[0] != pytest.approx(odds[1])
 
 
 @feature(config={"sequenceBatching": True, "maxNumSequence": CLIENTS, "maxSequenceJobQueueSize": 2})

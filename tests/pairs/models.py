@@ -4,6 +4,7 @@ import functools
 import json
 import shutil
 import zlib
+from importlib import import_module
 from pathlib import Path
 
 from relight import testing
@@ -12,6 +13,8 @@ from tests.pairs.axes import EMBEDDINGS, GENERATION, RERANKING
 from tests.pairs.features import (
     LIVE,
     SAMPLE,
+    adapter,
+    agents,
     calls,
     continuous_batching,
     engine,
@@ -23,6 +26,7 @@ from tests.pairs.features import (
 from tests.pairs.handlers.answers import answer
 from tests.support.server import write_mar
 from tests.workers.hub import tiny
+from tests.workers.hub.generation import scripted
 
 HANDLERS = Path(__file__).with_name("handlers")
 # For each task: a hub model's architecture, its settings, and a protocol by which to ask it.
@@ -111,7 +115,12 @@ class HubModel(Model):
 
     def __init__(self, row, server, originals):
         super().__init__(row, server)
-        self._originals = originals
+        self._originals, self._is_adapter = originals, adapter in row.features
+        self.adapter_name = f"{self.name}-lora"
+        if agents in row.features:
+            self.config["hub"] = {"adapters": {self.adapter_name: str(originals.adapter(row.task, LIVE, 0))}}
+        if self._is_adapter and engine in row.features:
+            self.config["shareWeights"] = False  # OpenVINO needs a copy.
 
     def url(self, version):
         return f"{self.name}-{version}"
@@ -122,16 +131,25 @@ class HubModel(Model):
             return []
         common = {"name": self.name, "task": self.row.task, "config": self.config}
         common |= {} if lazy in self.row.features else {"min_workers": 0}
-        if set(self.row.features) <= {lazy, engine, splits, continuous_batching, recycling, sequences}:
+        if set(self.row.features) <= {
+            lazy,
+            engine,
+            adapter,
+            agents,
+            splits,
+            continuous_batching,
+            recycling,
+            sequences,
+        }:
             common["isolation"] = "thread"  # Each process would take seconds to import transformers.
         return [common | {"url": self.url(version), "version": version} for version in self.versions]
 
     def write(self, version, edits):
-        original = self._originals.folder(self.row.task, version, edits)
-        folder = self.server.store / self.url(version)
+        make = self._originals.adapter if self._is_adapter else self._originals.folder
+        original, folder = make(self.row.task, version, edits), self.server.store / self.url(version)
         if edits:  # A worker may have mapped the old file, so it is replaced and not overwritten.
-            new = shutil.copy(original / "model.safetensors", self.server.root)
-            Path(new).replace(folder / "model.safetensors")
+            (weights,) = original.glob("*.safetensors")
+            Path(shutil.copy(weights, self.server.root)).replace(folder / weights.name)
         else:
             shutil.copytree(original, folder)
 
@@ -143,7 +161,7 @@ class HubModel(Model):
             accepted(self.server.admin.put(path, params={"min_worker": 1, "synchronous": True}))
 
     def answer(self, version, edits, question):
-        return self._originals.answer(self.row.task, version, edits, question)
+        return self._originals.answer(self.row.task, version, edits, question, self._is_adapter)
 
 
 class Originals:
@@ -154,6 +172,7 @@ class Originals:
         self.engines = root / "engines"  # One cache for all servers, so that each build is converted once.
         self.engines.mkdir(0o700)
         self.folder, self._client = functools.cache(self.folder), functools.cache(self._client)
+        self.adapter = functools.cache(self.adapter)
 
     def folder(self, task, version, edits):
         architecture, settings, _ = TINY[task]
@@ -162,15 +181,32 @@ class Originals:
         size = {"intermediate_size": 16 + 2 * int(float(version)), "initializer_range": 0.5 + edits / 4}
         if task != GENERATION:  # Unused words, since a smaller model is not converted for an engine.
             size["vocab_size"] = 10_000
+        else:
+            size["vocab_size"] = 258
         tiny.save(folder, architecture, **settings, **size)
         if task == GENERATION:
             tiny.change_json(folder / "generation_config.json", max_new_tokens=8)
+            scripted.tokenizer(template=None).save_pretrained(folder)  # A grammar needs bytes as tokens.
         return folder
 
-    def answer(self, task, version, edits, question):
-        *_, protocol = TINY[task]
-        return protocol.ask(self._client(task, version, edits), question)
+    def adapter(self, task, version, edits):
+        """All have one base. Beside each is the model that merging it gives."""
+        base, folder = self.folder(task, LIVE, 0), self._root / f"adapter-{task}-{version}-{edits}"
+        model = getattr(import_module("transformers"), TINY[task][0]).from_pretrained(base)
+        layers = ["v_proj"] if task == GENERATION else "all-linear"  # That layer has one size in every build.
+        tuned = tiny.save_adapter(folder, model, seed=zlib.crc32(folder.name.encode()), target_modules=layers)
+        tuned.merge_and_unload().save_pretrained(shutil.copytree(base, f"{folder}-merged"))
+        return folder
 
-    def _client(self, task, version, edits):
-        served = self._stack.enter_context(testing.Client(self.folder(task, version, edits), task=task))
+    def answer(self, task, version, edits, question, is_adapter):
+        *_, protocol = TINY[task]
+        folder = (
+            f"{self.adapter(task, version, edits)}-merged"
+            if is_adapter
+            else self.folder(task, version, edits)
+        )
+        return protocol.ask(self._client(task, folder), question)
+
+    def _client(self, task, folder):
+        served = self._stack.enter_context(testing.Client(folder, task=task))
         return protocols.Client(served.name, task, HubModel.input, served.post)

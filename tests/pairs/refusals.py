@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 from tests.pairs.features import (
     FEATURES,
+    adapter,
+    agents,
     calls,
     continuous_batching,
     engine,
@@ -21,10 +23,20 @@ from tests.pairs.kinds import (
     NATIVE,
     WITH_A_FIRST_STAGE,
     hub_encoder,
+    hub_generator,
     torchserve_async,
     vllm_archive,
 )
-from tests.pairs.protocols import KSERVE, PROTOCOLS, another_model, huggingface, tei, workflow
+from tests.pairs.protocols import (
+    KSERVE,
+    PROTOCOLS,
+    another_model,
+    huggingface,
+    openai_completions,
+    openai_embeddings,
+    tei,
+    workflow,
+)
 
 WITH_ONE_STAGE = [kind for kind in KINDS if kind not in (*WITH_A_FIRST_STAGE, *ASYNC, vllm_archive)]
 
@@ -68,6 +80,13 @@ MEANINGLESS = [
     ([engine], [kind for kind in KINDS if kind is not hub_encoder]),  # The others have no one-pass model.
     ([engine], [each for each in PROTOCOLS if not set(each.tasks) & set(hub_encoder.tasks)]),
     ([engine], [calls, warm_up, continuous_batching]),  # No hub encoder has these. See test_served_engine.py.
+    # Only a hub model has these. No protocol knows of an adapter, and `agents` has routes of its own.
+    ([adapter], [kind for kind in KINDS if kind is not hub_encoder]),
+    ([adapter], [each for each in PROTOCOLS if each is not openai_embeddings]),
+    ([agents], [kind for kind in KINDS if kind is not hub_generator]),
+    ([agents], [each for each in PROTOCOLS if each is not openai_completions]),
+    ([adapter, agents], [calls, warm_up, continuous_batching]),
+    ([agents], [adapter, engine, helpers, ranks]),  # The rows of `hub_generator` show that it has none.
     ([calls], [vllm_archive]),  # It runs none of the user's code.
     ([sequences], [another_model]),  # A call has no way to name a sequence.
     ([workflow], HUB, [each for each in FEATURES if each.config]),  # The node has no model-config.yaml.

@@ -124,6 +124,9 @@ class Trial:
             self.server.admin.delete(f"/models/{folder.name}")
 
     def _ask_one(self, question, sequence):
+        return self.protocol.ask(self.client(sequence), question)
+
+    def client(self, sequence):
         model = self.model
         client = Client(model.name, model.row.task, model.input, self._post, self.server)
         client.is_the_only_one = not self.kind.hub
@@ -131,7 +134,7 @@ class Trial:
         client.gets_steps = continuous_batching in self.features
         if sequences in self.features:
             client.sequence, client.ends_sequence = sequence, self.ends_sequences
-        return self.protocol.ask(client, question)
+        return client
 
     def _post(self, path, **options):
         """On a new connection, which stays open until we have seen which process took it."""

@@ -7,7 +7,7 @@ from collections.abc import AsyncGenerator
 from relight import Request
 from workers.description import Json
 from workers.hub.generating import report_finish
-from workers.hub.generation.calls import Reader, Said
+from workers.hub.generation.chat.calls import Reader, Said
 from workers.hub.generation.decoding import Completion, Decoder
 from workers.hub.generation.forms import GenerateForm
 from workers.hub.generation.logprobs import Speller

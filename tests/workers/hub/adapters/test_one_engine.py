@@ -48,7 +48,7 @@ def build(transformers, tmp_path):
 
 
 def prompt_for(served, name, tokens, new_tokens=8):
-    offset = served.task._adapters[name]._offset if name else 0
+    offset = served.task._offsets[name] if name else 0
     return ours("sampling").Prompt(list(tokens), new_tokens, ours("sampling").GREEDY, offset=offset)
 
 
@@ -101,7 +101,9 @@ def test_requests_that_give_up_their_pages_come_back_to_their_own_adapter(build)
 def test_steps_that_replay_a_graph_mix_adapters(build, transformers, recorded, tmp_path):  # noqa: F811
     served, models = build()
     limits, model = ours("decoding").Capacity(3, 64, 256), served.task._decoder._backend.model
-    engine = ours("engine").Engine(model, served.task._tokenizer, limits, attention="sdpa", graphs=True)
+    engine = ours("engine").Engine(
+        model, served.task._prompter._tokenizer, limits, attention="sdpa", graphs=True
+    )
     recorded.replays = 0
     asked = [prompt_for(served, name, range(5, 12)) for name in models]
     assert run(engine, asked) == list(map(directly, models.values(), asked))
@@ -116,7 +118,7 @@ def test_a_recorded_pass_follows_the_ids_with_no_python(build):
     graph.capture_begin()
     output = layer(model.embed_tokens(layer.routes.follow(tokens)))
     graph.capture_end()
-    tokens[0, 1] += served.task._adapters["narrow"]._offset
+    tokens[0, 1] += served.task._offsets["narrow"]
     graph.replay()
     for row, name in enumerate([None, "narrow"]):
         right = models[name].get_decoder().layers[0].self_attn.v_proj(model.embed_tokens.weight[5 + row])

@@ -9,7 +9,7 @@ import pytest
 from relight import HTTPError
 from tests.workers.hub.generation import scripted
 from tests.workers.hub.generation.scripted import END, PLAIN, START, WITH_TOOLS
-from workers.hub.generation.calls import Said
+from workers.hub.generation.chat.calls import Said
 from workers.hub.generation.forms import GenerateForm
 
 pytestmark = pytest.mark.slow
@@ -49,7 +49,9 @@ XML = {
 
 def chat_of(template, family="llama", **settings):
     words = scripted.tokenizer(template, special=["<|call|>", "<|done|>"], **settings)
-    return import_module("workers.hub.generation.chat").Chat(words, SimpleNamespace(model_type=family))
+    return import_module("workers.hub.generation.chat.template").Chat(
+        words, SimpleNamespace(model_type=family)
+    )
 
 
 def render(template, messages=HELLO, **asked):

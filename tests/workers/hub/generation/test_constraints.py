@@ -193,7 +193,8 @@ def chain(count):
         ({"enum": ["a" * 2**18]}, "too large: it has 262158 characters"),
         ({"enum": list(range(5000))}, "too large: it has 5002 values"),
         ({"patternProperties": {f"^{n}$": {} for n in range(65)}}, "65 patternProperties"),
-        (chain(1600), r"with a \$ref somewhere inside; the limit is 1000"),  # It would end the process.
+        ({"properties": dict.fromkeys(map(str, range(1001)), True)}, "1001 members in one object"),
+        (chain(900), r"with a \$ref somewhere inside; the limit is 1000"),
     ],
 )
 def test_a_schema_that_cannot_be_enforced_is_a_400_with_its_cause(client, schema, cause):

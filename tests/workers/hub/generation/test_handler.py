@@ -34,7 +34,7 @@ FAULTY = """
     class Faulty(handler.TextGeneration):
         def load(self, spec, device, context):
             super().load(replace(spec, saved_model=Path(spec.yaml_config["folder"])), device, context)
-            hang, fail = (self._tokenizer(word)["input_ids"][0] for word in ("hang", "fail"))
+            hang, fail = (self._prompter._tokenizer(word)["input_ids"][0] for word in ("hang", "fail"))
 
             def misbehave(module, tokens):
                 time.sleep(0.05)

@@ -10,8 +10,8 @@ from transformers.utils.chat_parsing import ResponseParser
 from transformers.utils.chat_parsing.response_templates import load_response_template
 
 from workers.description import Json
-from workers.hub.generation import calls
-from workers.hub.generation.calls import CLOSE, OPEN, EnforcedCalls, ParsedCalls, Reader
+from workers.hub.generation.chat import calls
+from workers.hub.generation.chat.calls import CLOSE, OPEN, EnforcedCalls, ParsedCalls, Reader
 from workers.hub.generation.forms import GenerateForm, PromptMessage, as_plain_json
 from workers.hub.task import refusal
 

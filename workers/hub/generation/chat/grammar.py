@@ -10,15 +10,16 @@ import llguidance.hf
 import torch
 
 from workers.description import Json
-from workers.hub.generation.calls import CLOSE, OPEN, call_head
+from workers.hub.generation.chat.calls import CLOSE, OPEN, call_head
 from workers.hub.generation.forms import Function, GenerateForm, NamedTool
 from workers.hub.task import refusal
 
 # Each of these bounds a cost of compiling that the library leaves unbounded.
-MAX_SCHEMA_CHARS = 2**18  # In all of a request's schemas, as are the next two.
-MAX_SCHEMA_VALUES = 5000  # The time grows with the square of an object's properties.
+MAX_SCHEMA_CHARS = 2**18  # In all of a request's schemas, as are the next three.
+MAX_SCHEMA_VALUES = 5000
 MAX_PROPERTY_PATTERNS = 64  # Each is compared with all the others.
 MAX_REFERRING_OBJECTS = 1000  # It follows references by recursion, and would overflow the stack.
+MAX_MEMBERS = 1000  # In one object. The time grows with the square of its properties.
 MAX_CALLS = 16  # In one reply.
 
 # Given free white space, a small model may write nothing else. These also replace a schema's own options,
@@ -150,6 +151,7 @@ def _check_size(parameter: str, schemas: list[Json]) -> None:
     values = [each for schema in schemas for each in _walk(schema, ())]
     check(len(values), MAX_SCHEMA_VALUES, "values")
     objects = [(value, holders) for value, holders in values if isinstance(value, dict)]
+    check(max(len(value) for value, _ in objects), MAX_MEMBERS, "members in one object")
     patterns = (value.get("patternProperties") for value, _ in objects)
     count = sum(len(each) for each in patterns if isinstance(each, dict))
     check(count, MAX_PROPERTY_PATTERNS, "patternProperties")

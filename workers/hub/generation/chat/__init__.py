@@ -1,0 +1,1 @@
+"""What agents need of a chat: its template and tools, the grammar of a reply, and the calls in it."""
