@@ -44,7 +44,12 @@ KINDS = {
 def tokens_a_second(client: httpx.Client, model: str, clients: int, more: dict, system: str = "") -> float:
     def ask(number: int) -> int:
         messages = [{"role": "system", "content": system}] if system else []
-        messages.append({"role": "user", "content": f"Describe {10 + number} cities, each at length."})
+        messages.append(
+            {
+                "role": "user",
+                "content": f"Describe {10 + number} cities, each at length, starting with Paris.",
+            }
+        )
         asked = {"model": model, "messages": messages, "max_tokens": NEW_TOKENS, "temperature": 0}
         reply = client.post("chat/completions", json=asked | more).raise_for_status()
         if (tokens := reply.json()["usage"]["completion_tokens"]) < NEW_TOKENS:

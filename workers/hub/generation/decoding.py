@@ -1,11 +1,12 @@
 """The requests that are generating, and the loop that advances them all a token at a time."""
 
 import asyncio
+import concurrent.futures
 import contextlib
 import time
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
 
@@ -17,6 +18,9 @@ from workers.hub.task import refusal
 # A new call needs this many iterations of the event loop to start, and a step would delay each of them.
 _ITERATIONS_BETWEEN_STEPS = 4
 _PROGRESS_EVERY_S = 0.25
+_BRIEF_S = 0.01
+
+T = TypeVar("T")
 
 
 class Capacity(NamedTuple):
@@ -105,12 +109,33 @@ class Decoder:
         self._running: dict[Prompt, Completion] = {}
         self._task: asyncio.Task[None] | None = None
         self._reported = 0.0
+        self._aside: list[concurrent.futures.Future[Any]] = []  # Work that is going on beside the steps.
 
     def start(self, completion: Completion) -> None:
         self._backend.add(completion.prompt)
         self._running[completion.prompt] = completion
         if self._task is None or self._task.done():
             self._task = asyncio.create_task(self._run())
+
+    async def aside(self, work: Callable[[], T]) -> T:
+        """Run work in a thread, since it may be slow. It must let go of the GIL.
+
+        Most is over within a moment. The steps wait that long, or its request would miss several of them.
+        """
+        outcome: concurrent.futures.Future[T] = concurrent.futures.Future()
+        outcome.set_running_or_notify_cancel()
+
+        def run() -> None:
+            try:
+                outcome.set_result(work())
+            except BaseException as error:
+                outcome.set_exception(error)
+
+        asyncio.get_running_loop().run_in_executor(None, run)
+        if concurrent.futures.wait([outcome], _BRIEF_S).done:
+            return outcome.result()
+        self._aside.append(outcome)
+        return await asyncio.wrap_future(outcome)
 
     async def _run(self) -> None:
         try:
@@ -119,7 +144,7 @@ class Decoder:
                 for _ in range(_ITERATIONS_BETWEEN_STEPS):
                     await asyncio.sleep(0)
                 self._drop_the_finished()
-                for prompt, token in self._backend.step() if self._running else ():
+                for prompt, token in self._step() if self._running else ():
                     self._running[prompt].add(token)
                 self._report_progress()
         except BaseException as error:  # Each call raises it, and its worker judges it as any handler's.
@@ -128,6 +153,21 @@ class Decoder:
                 if not completion.ended:
                     completion.end(error)
             self._backend.clear()
+
+    def _step(self) -> Step:
+        """A step leaves a core for each piece of work aside.
+
+        torch's threads wait for each other hundreds of times, so one that shared a core would stall them all.
+        """
+        self._aside = [each for each in self._aside if not each.done()]
+        if not self._aside:
+            return self._backend.step()
+        threads = torch.get_num_threads()
+        torch.set_num_threads(max(1, threads - len(self._aside)))
+        try:
+            return self._backend.step()
+        finally:
+            torch.set_num_threads(threads)
 
     def _report_progress(self) -> None:
         """Tell even the calls that got no text, such as those that wait for room in the cache."""

@@ -79,7 +79,7 @@ class TextGeneration(HubHandler):
             raise refusal(f"adapter: this model's adapters are {list(self._offsets)}")
         name = form.adapter or ""
         prompter = self._own_prompters.get(name, self._prompter)
-        reply = await prompter.reply_to(form, request, self._offsets.get(name, 0))
+        reply = await prompter.reply_to(form, request, self._decoder, self._offsets.get(name, 0))
         events = reply.events(self._decoder, request)
         # Plain text has no place for calls or logprobs.
         if request.headers.get("accept") == EVENTS or form.offered or form.alternatives is not None:

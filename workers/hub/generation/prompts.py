@@ -2,6 +2,7 @@
 
 import asyncio
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from relight import Request
@@ -9,7 +10,7 @@ from workers.hub.forms import MAX_TEXT_CHARS, listed
 from workers.hub.generating import end_tokens
 from workers.hub.generation.chat.grammar import Grammars
 from workers.hub.generation.chat.template import Chat, has_history
-from workers.hub.generation.decoding import Completion
+from workers.hub.generation.decoding import Completion, Decoder
 from workers.hub.generation.forms import GenerateForm
 from workers.hub.generation.logprobs import Speller
 from workers.hub.generation.replies import Reply
@@ -48,9 +49,9 @@ class Prompter:
         self._chat, self._speller = Chat(tokenizer, config), Speller(tokenizer)
         self._grammars = Grammars(tokenizer, self._ends)
 
-    async def reply_to(self, form: GenerateForm, request: Request, offset: int) -> Reply:
+    async def reply_to(self, form: GenerateForm, request: Request, decoder: Decoder, offset: int) -> Reply:
         """It has yet to start. `offset` chooses an adapter."""
-        text, prompt = await self._prompt(form, request, offset)
+        text, prompt = await self._prompt(form, request, decoder, offset)
         starts_afresh = self._limits.has_encoder or (form.messages and not form.continue_final_message)
         follows = [] if starts_afresh else prompt.tokens
         new_text = NewText(self._tokenizer, follows, self._stops(form), hide_special=not form.offered)
@@ -64,7 +65,9 @@ class Prompter:
             return []
         return [*(form.stop or ()), *([] if form.is_constrained else self._own_stops)]
 
-    async def _prompt(self, form: GenerateForm, request: Request, offset: int) -> tuple[str, Prompt]:
+    async def _prompt(
+        self, form: GenerateForm, request: Request, decoder: Decoder, offset: int
+    ) -> tuple[str, Prompt]:
         """What the model continues, as text and as tokens. Raises a refusal if it is past a limit."""
         limits, inputs = self._limits, {"prompt", "messages", "tools", "chat_template_kwargs"}
         chars = _chars_in(form.model_dump(include=inputs)) + len(form.prompt_token_ids or ())
@@ -72,7 +75,7 @@ class Prompter:
             raise refusal(f"A request's instances may have at most {MAX_TEXT_CHARS} characters in all")
         if chars > _INLINE_CHARS or form.offered or has_history(form):
             async with limits.tokenizing:
-                text, tokens = await asyncio.to_thread(self._tokenize, form)
+                text, tokens = await decoder.aside(partial(self._tokenize, form))
         else:
             text, tokens = self._tokenize(form)
         prompt = Prompt(
@@ -87,7 +90,7 @@ class Prompter:
             raise refusal(f"echo: this model gives logprobs for a prompt of up to {most} tokens")
         if form.is_constrained:
             async with limits.compiling:
-                prompt.constraint = await asyncio.to_thread(self._grammars.constraint, form)
+                prompt.constraint = await decoder.aside(partial(self._grammars.constraint, form))
         return text, prompt
 
     def _tokenize(self, form: GenerateForm) -> tuple[str, list[int]]:

@@ -16,9 +16,9 @@ from workers.hub.generation.batches import Batches
 from workers.hub.generation.engine import Engine
 from workers.hub.generation.fused import Fused
 from workers.hub.generation.sampling import GREEDY, Prompt
-from workers.hub.generation.weights import HalfLinear, Packing, mostly_int8, packed
+from workers.hub.generation.weights import HalfLinear, Packing, mostly_int8, on_onednn, packed
 
-FUSED, HALF, INT8 = "fused layers", "16-bit weights", "int8"
+FUSED, HALF, INT8, ONEDNN = "fused layers", "16-bit weights", "int8", "oneDNN"
 MAX_DIVERGENCE = 0.05  # In nats a token.
 
 _EACH_A_COPY = "each of the model's workers would need a copy of its own"
@@ -54,6 +54,8 @@ def tune(engine: Engine | Batches, tokenizer: Any, optimizer: Optimizer, *, shar
         adopt(HALF, partial(pack, HalfLinear), same, min_gain=MIN_SPEED_UP)
     if optimizer.level == "fast":
         adopt(INT8, partial(pack, mostly_int8), _check_close, min_gain=MIN_SPEED_UP)
+    if optimizer.gains.keys().isdisjoint([HALF, INT8]):
+        adopt(ONEDNN, partial(on_onednn, engine.model), same, min_gain=MIN_SPEED_UP)
 
 
 def _adopt(

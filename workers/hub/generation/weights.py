@@ -33,6 +33,20 @@ class Joined(torch.nn.Module):
         return torch.cat(outputs, dim=-1) if len(outputs) > 1 else outputs[0]
 
 
+class OneDnnLinear(torch.nn.Module):
+    """It reads the layers' own weights. On some CPUs, torch's usual kernel is slow for a few rows."""
+
+    def __init__(self, layer: Any) -> None:
+        super().__init__()
+        self.layer = layer
+        self._parts = layer.parts if isinstance(layer, Joined) else [(layer.weight, layer.bias)]
+
+    def forward(self, input: torch.Tensor) -> Any:
+        multiply = torch.ops.mkldnn._linear_pointwise.default
+        outputs = [multiply(input, weight, bias, "none", [], "") for weight, bias in self._parts]
+        return torch.cat(outputs, dim=-1) if len(outputs) > 1 else outputs[0]
+
+
 class HalfLinear(torch.nn.Module):
     """Weights that are stored in 16 bits and multiplied in 32. It refuses any that would lose by that."""
 
@@ -105,6 +119,19 @@ def packed(model: torch.nn.Module, packing: Packing) -> torch.nn.Module:
         for layer, weight, bias in _linear_layers(model)
         if weight.numel() >= MIN_WEIGHTS
     }
+    return _replacing(model, replaced)
+
+
+def on_onednn(model: torch.nn.Module) -> torch.nn.Module:
+    """A copy of the model whose large linear layers run on oneDNN. It shares every tensor."""
+    if not hasattr(torch.ops.mkldnn, "_linear_pointwise"):
+        raise Unsafe("this build of torch has no oneDNN")
+    layers = (each for each in model.modules() if type(each) in (Joined, torch.nn.Linear))
+    large = (each for each in layers if sum(map(torch.numel, each.parameters())) >= MIN_WEIGHTS)
+    return _replacing(model, {id(layer): OneDnnLinear(layer) for layer in large})
+
+
+def _replacing(model: torch.nn.Module, replaced: dict[int, Any]) -> torch.nn.Module:
     if not replaced:
         raise Unsafe("the model has no large linear layers")
     shared = {id(each): each for each in itertools.chain(model.parameters(), model.buffers())}

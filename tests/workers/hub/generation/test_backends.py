@@ -1,5 +1,6 @@
 """The engine and the batches, on tiny models with random weights, against `generate`."""
 
+import asyncio
 import contextlib
 import copy
 import logging
@@ -399,3 +400,28 @@ def test_an_older_torch_on_an_apple_gpu_is_named_as_the_cause_of_whole_batches(t
     model = SimpleNamespace(config=transformers.LlamaConfig(), device=torch.device("mps"))
     with pytest.raises(ours("engine").Unsupported, match=r"needs torch 2\.14, and this is 2\.9\.1"):
         ours("engine").Engine(model, None, None, attention="sdpa", graphs=False)
+
+
+def test_steps_go_on_beside_slow_work_and_leave_it_a_core(transformers):
+    threads, released = [], threading.Event()
+
+    def step():
+        threads.append(torch.get_num_threads())
+        released.set()
+        return []
+
+    async def main():
+        idle = dict.fromkeys(["add", "remove"], lambda prompt: None)
+        decoder = ours("decoding").Decoder(SimpleNamespace(step=step, gather_s=0, **idle))
+        decoder.start(completion := ours("decoding").Completion(*prompts((1, 1)), None, [], abandoned=bool))
+        assert await decoder.aside(released.wait)  # Only a step can end it.
+        with pytest.raises(ZeroDivisionError):
+            await decoder.aside(lambda: 1 / 0)
+        completion.end()
+
+    torch.set_num_threads(2)
+    try:
+        asyncio.run(main())
+        assert (threads[0], torch.get_num_threads()) == (1, 2)
+    finally:
+        torch.set_num_threads(1)

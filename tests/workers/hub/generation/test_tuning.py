@@ -22,7 +22,7 @@ from ts._optimize import Optimizer
 # ruff: noqa: F811
 pytestmark = pytest.mark.slow
 
-FUSED, HALF, INT8 = "fused layers", "16-bit weights", "int8"
+FUSED, HALF, INT8, ONEDNN = "fused layers", "16-bit weights", "int8", "oneDNN"
 # One takes two steps to read, and is then too long to share a call to attention with the others.
 SHAPES = (5, 30), (300, 12), (1, 1), (32, 12), (64, 9), (7, 40)
 
@@ -65,22 +65,31 @@ def tuned(build, tokenizer):
     ("kind", "options", "in_use"),
     [
         ("llama", {"attention_bias": True, "mlp_bias": True, "rms_norm_eps": 0.1}, [FUSED, HALF]),
-        ("llama", {"num_key_value_heads": 4, "saved": torch.float32}, [FUSED]),
-        ("llama", {"rope_parameters": {"rope_type": "yarn", "factor": 8.0}, "shared": True}, [FUSED]),
+        ("llama", {"num_key_value_heads": 4, "saved": torch.float32}, [FUSED, ONEDNN]),
+        ("llama", {"rope_parameters": {"rope_type": "yarn", "factor": 8.0}, "shared": True}, [FUSED, ONEDNN]),
         ("mistral", {"sliding_window": None, "head_dim": 16}, [FUSED, HALF]),
         ("qwen2", {"tie_word_embeddings": True}, [FUSED, HALF]),
         ("qwen3", {"head_dim": 16, "saved": torch.float16}, [FUSED, HALF]),
         ("mistral", {"sliding_window": 32}, [HALF]),
         ("gpt2", {}, [HALF]),
+        ("gemma", {"shared": True, "attention_bias": True}, [ONEDNN]),
     ],
 )
 def test_exact_gives_the_tokens_of_generate(tuned, has_half, kind, options, in_use):
     model, backend, record = tuned(kind, **options)
     assert record["inUse"] == list(record["gains"]) == in_use
-    assert {*in_use, *record["notInUse"]} == {FUSED, HALF}
+    assert {*in_use, *record["notInUse"]} - {ONEDNN} == {FUSED, HALF}
     expected = [directly(model, prompt) for prompt in prompts(*SHAPES)]
     assert run(backend, prompts(*SHAPES)) == expected
     assert run(backend, prompts(*SHAPES)) == expected  # This time their starts are in the cache.
+
+
+def test_onednn_copies_no_weights(tuned, has_half):
+    model, backend, record = tuned(shared=True)
+    assert ONEDNN in record["inUse"]
+    assert {each.data_ptr() for each in backend.model.parameters()} <= {
+        *map(torch.Tensor.data_ptr, model.parameters())
+    }
 
 
 def test_requests_that_overfill_the_cache_get_their_own_tokens_from_fused_layers(tuned):
