@@ -24,7 +24,8 @@ def install_as(program, folder, script=__file__):
     """Returns a PATH on which that program is this server."""
     folder.mkdir(exist_ok=True)
     (folder / "engine.py").write_text(Path(__file__).read_text())
-    header = f"#!{sys.executable} -S\nimport sys; sys.path.insert(0, {str(folder)!r})\n"
+    search = [str(folder), str(Path(__file__).parents[2])]  # With -S it starts sooner, and finds no package.
+    header = f"#!{sys.executable} -S\nimport sys; sys.path[:0] = {search!r}\n"
     (folder / program).write_text(header + Path(script).read_text())
     (folder / program).chmod(0o755)
     return f"{folder}{os.pathsep}{os.environ['PATH']}"

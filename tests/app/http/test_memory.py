@@ -120,6 +120,9 @@ INVALID = {
     "keys of a row": lambda size: ("/predictions/typed", keys('{"rows":[{', "}]}", size), 422),
     "keys of a chat": lambda size: ("/v1/chat/completions", keys("{", "}", size), 400),
     "messages": lambda size: ("/v1/chat/completions", filled("{}", '{"messages":[', "]}", size), 400),
+    "tools": lambda size: ("/v1/chat/completions", filled("{}", '{"tools":[', "]}", size), 400),
+    "token ids": lambda size: ("/v1/completions", filled("-1", '{"prompt":[', "]}", size), 400),
+    "biases": lambda size: ("/v1/completions", keys('{"prompt":"a","logit_bias":{', "}}", size), 400),
     "texts": lambda size: ("/embed", filled("{}", '{"inputs":[', "]}", size), 400),
     "keys of a registration": lambda size: ("/models", keys("{", "}", size), 400),
 }
@@ -133,6 +136,7 @@ def server():
         server.deploy("tensors", ROWS, config={"envelope": "kservev2"})
         server.deploy("plain", "def predict(batch): return [0]")
         server.deploy("typed", TYPED)
+        server.deploy("chat", "def predict(prompt: str): return prompt", config={"task": "text-generation"})
         # These start the threads and the imports, which are not a request's own cost.
         assert send(server, *v2("tensors", "FP32", [0])).is_success
         assert send(server, "/predictions/rows", b"a=" + b"b" * 2**17, FORM).is_success
