@@ -53,7 +53,7 @@ RANDOM = ["engine", "batches"]
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("models")
-    scripted.save(folder / "engine", scripted.tokenizer(WITH_TOOLS, added=MARKERS))
+    scripted.save(folder / "engine", scripted.tokenizer(WITH_TOOLS, added=MARKERS), eos_token_id=256)
     scripted.save(folder / "batches", scripted.sentencepiece(), suppress_tokens=[319], stop_strings=["1"])
     scripted.save(folder / "caller", scripted.tokenizer(WITH_TOOLS, added=SAID), says=SAID, kind="qwen2")
     save(folder / "words", model_of(), eos_token="w1")
@@ -117,6 +117,13 @@ def test_a_json_object_is_one_whatever_the_bias(client):
     assert {(type(json.loads(text)), reason) for text, _, reason in found if reason != "length"} == {
         (dict, "stop")
     }
+
+
+@pytest.mark.parametrize("end", [256, 257])
+def test_any_of_a_models_end_tokens_ends_a_reply_once_it_is_valid(client, end):
+    schema = {"type": "integer", "minimum": 10}
+    found = ask(client, n=4, logit_bias={end: 100, 513 - end: -100}, **with_schema(schema))
+    assert {(len(text), reason) for text, _, reason in found} == {(2, "stop")}
 
 
 def test_a_reply_that_anything_has_cut_does_not_end_with_stop(client):

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import llguidance
@@ -35,23 +35,27 @@ _LIMITS = llguidance.LLParserLimits(verbose_errors=False)
 class Matcher:
     """llguidance's matcher, as a `Constraint`."""
 
-    def __init__(self, matcher: llguidance.LLMatcher, end_tokens: Collection[int]) -> None:
+    def __init__(self, matcher: llguidance.LLMatcher, end_tokens: list[int]) -> None:
         self._matcher = matcher
-        self._end_tokens = end_tokens
+        self._end_tokens = end_tokens  # The matcher knows only the first, which stands for them all.
         self._ended = False  # A backend may run on past the end of a reply.
         self.error = self._its_error()  # Another thread may read this while the matcher is at work.
 
     def mask(self, scores: torch.Tensor) -> None:
         if not self._ended:
-            allowed = torch.frombuffer(bytearray(self._matcher.compute_logit_bias()), dtype=torch.uint8)
+            flags = bytearray(self._matcher.compute_logit_bias())
+            for token in self._end_tokens[1:]:
+                flags[token] = flags[self._end_tokens[0]]
+            allowed = torch.frombuffer(flags, dtype=torch.uint8)
             known = min(len(allowed), len(scores))  # A model may have more tokens than its tokenizer.
             scores[:known].masked_fill_(allowed[:known].to(scores.device).logical_not(), -torch.inf)
             scores[known:] = -torch.inf
 
     def add(self, token: int) -> None:
         if not self._ended:
-            self._matcher.consume_token(token)
-            self._ended, self.error = token in self._end_tokens, self._its_error()
+            self._ended = token in self._end_tokens
+            self._matcher.consume_token(self._end_tokens[0] if self._ended else token)
+            self.error = self._its_error()
 
     def _its_error(self) -> str:
         """Without the place in our grammar, and the lines of it that are quoted."""
@@ -67,7 +71,7 @@ class Grammars:
         self._vocabulary, self._why_none = None, "it has no end token"
         try:
             if end_tokens:
-                self._vocabulary = llguidance.hf.from_tokenizer(tokenizer, eos_token=end_tokens)
+                self._vocabulary = llguidance.hf.from_tokenizer(tokenizer, eos_token=end_tokens[0])
         except ValueError as error:
             self._why_none = f"llguidance cannot read its tokenizer ({error!s:.200})"
         added = tokenizer.get_added_vocab()
