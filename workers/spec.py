@@ -45,6 +45,7 @@ class Command:
     variables: dict[str, str]
     cwd: Path
     files: tuple[Path, ...] = ()  # The model's, as far as the command shows them.
+    reason: str = ""  # Why this engine is used, for a user who only named a file and has seen it fail.
     # A worker's runner sets these two.
     key: str = field(default="", repr=False)
     inherited: dict[str, str] = field(default_factory=dict, repr=False)  # The rest of its environment.

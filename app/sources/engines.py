@@ -29,6 +29,7 @@ _HOW_TO_INSTALL = {
     "vllm": "run `pip install vllm` in an environment of its own, and add that one's bin folder to the PATH",
 }
 _LLAMA_TASKS = {"embeddings": ["--embeddings"], "reranking": ["--reranking"]}
+_FOR_GGUF = "It is a GGUF model, which llama.cpp serves"
 _MODEL_FILES = (".gguf", ".safetensors", ".bin", ".onnx", ".pt", ".py")
 
 
@@ -79,7 +80,7 @@ def written_command(engine: str, declared: ModelSettings, path: Path | None, set
         arguments = ["llama-server", "--model", str(path), "--alias", "{name}", "--host", "{socket}"]
         arguments += _LLAMA_TASKS.get(task, [])
         arguments += ["--device", "none"] if (declared.device or settings.device) == "cpu" else []
-        command = Command(tuple(arguments), {"LLAMA_API_KEY": "{key}"}, path.parent, (path,))
+        command = Command(tuple(arguments), {"LLAMA_API_KEY": "{key}"}, path.parent, (path,), _FOR_GGUF)
     if found := PLACEHOLDER.search(str(path or url)):
         raise InvalidModel(f"The path of an engine's model cannot hold {found[0]}")
     log.info("The engine's command is: %s", shlex.join(command.arguments))
@@ -113,7 +114,8 @@ def _find_program(spec: ModelSpec, command: Command) -> str:
     remedy = _HOW_TO_INSTALL.get(command.program, "")
     if " " in name:
         remedy = "no shell reads the command, so make each word an item of the list"
-    raise InvalidModel(f"Cannot serve {spec.label}: {name!r} {problem}; {remedy}".removesuffix("; "))
+    message = f"Cannot serve {spec.label}: {name!r} {problem}; {remedy}".removesuffix("; ")
+    raise InvalidModel(f"{message}. {command.reason}".removesuffix(". "))
 
 
 def _is_model_file(path: Path) -> bool:

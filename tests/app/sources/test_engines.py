@@ -84,6 +84,7 @@ def test_a_missing_program_comes_with_the_way_to_install_it(tmp_path):
         patch.setattr(sys, "executable", str(tmp_path / "python"))
         for table, remedy in [
             ({"url": str(tmp_path / "m.gguf")}, "'llama-server' is not on the PATH; run `brew install"),
+            ({"url": str(tmp_path / "m.gguf")}, "It is a GGUF model"),
             ({"url": "hf:org/small", "engine": "vllm"}, "'vllm' is not on the PATH; run `pip install vllm`"),
             ({"command": ["vllm serve --port {port}"]}, "no shell reads the command"),
         ]:

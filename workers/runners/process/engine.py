@@ -43,7 +43,7 @@ class EngineRunner:
         setup = replace(setup, spec=replace(setup.spec, command=command))
         self._child = ProcessRunner(setup, launcher, tags, on_death, on_connection, grace_s=STOP_S)
         self._child.output = self._output = _EngineOutput(tags, key)
-        self._engine_pid = 0
+        self._engine_pid, self._reason = 0, command.reason
 
     @property
     def pid(self) -> int:
@@ -70,7 +70,10 @@ class EngineRunner:
         with contextlib.suppress(psutil.Error, ValueError):  # It has died, which is reported.
             (keeper,) = psutil.Process(self._child.pid).children()
             self._engine_pid = min(keeper.children(), key=lambda each: (each.create_time(), each.pid)).pid
-        return replace(outcome, fault=self._ended_by(outcome.fault))
+        if (fault := self._ended_by(outcome.fault)) and fault.failure and self._reason:
+            message = f"{fault.failure.message}. {self._reason}"
+            fault = replace(fault, failure=replace(fault.failure, message=message))
+        return replace(outcome, fault=fault)
 
     def run(self, requests: list[Request], channel: Channel, threads: int) -> Outcome:
         outcome = self._child.run(requests, channel, threads)
