@@ -33,10 +33,6 @@ async def read_body(request: Request) -> bytes:
     return await decompress(request, await read_raw_body(request))
 
 
-async def read_json(request: Request) -> dict[str, Any]:
-    return await parse_json(await read_body(request))
-
-
 async def parse_json(body: bytes) -> dict[str, Any]:
     return await off_loop_if_large(len(body), _parse_json, body)
 

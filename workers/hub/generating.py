@@ -92,10 +92,14 @@ def _first_scores(model: Any, tokenizer: Any, prompts: list[list[int]]) -> torch
     return torch.stack([scores[0] for scores in output.logits])
 
 
+def special_tokens(tokenizer: Any) -> dict[int, str]:
+    """Those that decoding hides, each with its spelling."""
+    return {token: added.content for token, added in tokenizer.added_tokens_decoder.items() if added.special}
+
+
 def end_tokens(config: Any, generation_config: Any, tokenizer: Any) -> list[int]:
     """Every token that ends a text. A fine-tune often names its own in only one of its files, or in none."""
-    special = {token for token, added in tokenizer.added_tokens_decoder.items() if added.special}
-    special -= {tokenizer.unk_token_id}
+    special = special_tokens(tokenizer).keys() - {tokenizer.unk_token_id}
     ends = _ends_of(generation_config) | _ends_of(tokenizer) | {_end_of_turn(tokenizer, special)}
     for each in config, config.get_text_config(decoder=True):
         # The default of its class may come from another vocabulary: Llama's 2 is "#" to Llama 3.

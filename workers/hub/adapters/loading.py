@@ -26,12 +26,11 @@ _ABOUT_LABELS = ("id2label", "label2id", "label_names", "label_descriptions", "p
 
 def has_adapter(folder: Path) -> bool:
     """Raises if the folder has only a part of one, or peft is missing."""
-    weights = [name for name in ADAPTER_WEIGHTS if (folder / name).is_file()]
     if not (folder / ADAPTER_CONFIG).is_file():
-        if weights:
-            raise ValueError(f"the model has {weights[0]}, but no {ADAPTER_CONFIG} to say how it applies")
+        if weights := next(folder.glob("adapter_model.*"), None):
+            raise ValueError(f"the model has {weights.name}, but no {ADAPTER_CONFIG} to say how it applies")
         return False
-    if not weights:  # peft would look for them on the hub.
+    if not any((folder / name).is_file() for name in ADAPTER_WEIGHTS):  # peft would look for them on the hub.
         raise ValueError(f"the model has {ADAPTER_CONFIG}, but no {ADAPTER_WEIGHTS[0]}")
     if not utils.is_peft_available():
         raise ImportError(f"the model has an adapter ({ADAPTER_CONFIG}): run `pip install peft`")

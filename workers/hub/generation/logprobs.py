@@ -9,6 +9,7 @@ from typing import Any
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from workers.description import Json
+from workers.hub.generating import special_tokens
 from workers.hub.generation.sampling import Logprob, Prompt
 from workers.hub.generation.text import UNFINISHED, spelling
 
@@ -19,7 +20,7 @@ _BYTES = {char: byte for byte, char in bytes_to_unicode().items()}  # Byte-level
 class Speller:
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
-        self._special = {token for token, added in tokenizer.added_tokens_decoder.items() if added.special}
+        self._special = special_tokens(tokenizer)
         self._bytes = functools.cache(self._look_up)
 
     def entry(self, logprob: Logprob, echoed: str = "") -> Json:

@@ -79,12 +79,16 @@ class Prompter:
         else:
             text, tokens = self._tokenize(form)
         prompt = Prompt(
-            tokens, self._new_tokens(form, tokens), Sampling.of(form, self._settings), offset=offset
+            tokens,
+            self._new_tokens(form, tokens),
+            Sampling.of(form, self._settings),
+            bias=form.logit_bias,
+            alternatives=form.alternatives,
+            scores_prompt=form.echo and form.alternatives is not None,
+            offset=offset,
         )
-        prompt.bias, prompt.alternatives = form.logit_bias, form.alternatives
-        prompt.scores_prompt = form.echo and form.alternatives is not None
         self._check_tokens("logit_bias", list(form.logit_bias or ()))
-        if prompt.scores_prompt and self._limits.has_encoder:
+        if prompt.scores_prompt and limits.has_encoder:
             raise refusal("echo: a model with an encoder gives no logprobs for its prompt")
         if prompt.scores_prompt and len(tokens) > (most := limits.scored_tokens):
             raise refusal(f"echo: this model gives logprobs for a prompt of up to {most} tokens")
@@ -118,14 +122,12 @@ class Prompter:
             )
 
     def _new_tokens(self, form: GenerateForm, tokens: list[int]) -> int:
-        room, why = (
-            self._limits.tokens - (1 if self._limits.has_encoder else len(tokens)),
-            self._limits.set_by,
-        )
+        limits = self._limits
+        room, why = limits.tokens - (1 if limits.has_encoder else len(tokens)), limits.set_by
         if form.max_new_tokens is None:
-            return min(room, self._limits.new_tokens)
-        if self._limits.caps_new_tokens and self._limits.new_tokens < room:
-            room, why = self._limits.new_tokens, " (config.hub.max_new_tokens)"
+            return min(room, limits.new_tokens)
+        if limits.caps_new_tokens and limits.new_tokens < room:
+            room, why = limits.new_tokens, " (config.hub.max_new_tokens)"
         if form.max_new_tokens > room:
             raise refusal(f"max_new_tokens can be at most {room} for this model and prompt{why}")
         return max(form.max_new_tokens, 1)  # Reading a prompt always gives one token.

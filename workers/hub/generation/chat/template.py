@@ -10,6 +10,7 @@ from transformers.utils.chat_parsing import ResponseParser
 from transformers.utils.chat_parsing.response_templates import load_response_template
 
 from workers.description import Json
+from workers.hub.generating import special_tokens
 from workers.hub.generation.chat import calls
 from workers.hub.generation.chat.calls import CLOSE, OPEN, EnforcedCalls, ParsedCalls, Reader
 from workers.hub.generation.forms import GenerateForm, PromptMessage, as_plain_json
@@ -48,7 +49,7 @@ class _Abilities(NamedTuple):
 class Chat:
     def __init__(self, tokenizer: Any, config: Any) -> None:
         self._tokenizer, self._config = tokenizer, config
-        self._special = [each.content for each in tokenizer.added_tokens_decoder.values() if each.special]
+        self._special = special_tokens(tokenizer).values()
         # The library would take these for its own arguments, and one of them replaces the template.
         self._reserved = {*inspect.signature(tokenizer.apply_chat_template).parameters, "self", "messages"}
 
