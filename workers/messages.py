@@ -37,6 +37,7 @@ class Request:
     callers: tuple[str, ...] = ()  # The models whose handlers wait for this request, outermost first.
     deadline: float = math.inf  # When a calling model stops waiting.
     background: bool = False  # Nobody waits for its answer, so it gives way to every other request.
+    low_priority: bool = False  # It goes after the requests of online clients, but is never dropped for them.
 
     @property
     def alone(self) -> bool:

@@ -117,7 +117,8 @@ def _built_in(value: Any) -> Any:
 def pack_request(r: Request) -> Packed:
     fields, at = list(map(tuple, r.fields)), r.sequence and tuple(r.sequence)
     deadline = r.deadline if r.deadline == math.inf else clock.to_monotonic(r.deadline)
-    return r.id, fields, r.headers, r.envelope, r.operation, r.path, at, r.callers, deadline, r.background
+    standing = r.background, r.low_priority
+    return r.id, fields, r.headers, r.envelope, r.operation, r.path, at, r.callers, deadline, *standing
 
 
 def unpack_request(packed: Packed) -> Request:

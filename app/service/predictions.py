@@ -72,6 +72,9 @@ class Predictions:
     async def submit(self, pool: Pool, request: Request, version: str | None = None) -> tuple[Job, Reply]:
         """Wait for the reply, or its first piece. Cancelling the wait abandons the job, as `finish` does."""
         record = current_record.get() or RequestRecord("", "", [])  # A test or a check has none.
+        if record.before_submit:
+            await record.before_submit(pool, version)
+        request.low_priority |= record.low_priority
         # Each later part of a request is timed from its own start.
         started, job = time.monotonic() if record.submitted else record.arrived, None
         is_split = not version and pool.spec.name in self.registry.traffic

@@ -5,6 +5,7 @@ import logging
 import random
 import re
 import time
+from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
 from typing import Any
 from urllib.parse import quote
@@ -37,6 +38,9 @@ class RequestRecord:
     job: Job | None = None  # The last that a queue accepted.
     first_piece_s = 0.0  # It stays 0 unless the reply is a stream.
     parent: "RequestRecord | None" = None  # Of a workflow's node, the workflow's.
+    low_priority: bool = False  # It holds for each request that is submitted under this record.
+    # If set, it is given the pool and the version that the client named, before anything is queued.
+    before_submit: Callable[[Any, str | None], Awaitable[None]] | None = None
     span: Any = None
     # The pattern that an HTTP request's path matched, and its scheme. They are set only for traces.
     route = scheme = ""
