@@ -27,6 +27,7 @@ class Job:
 
     def __init__(self, request: Request, on_done: Callable[["Job"], None]) -> None:
         self.request = request
+        self.low = request.low_priority and request.low  # Most requests are spared the call.
         self.arrived = clock.now()
         self.size = 0
         for field in request.fields:
@@ -128,3 +129,8 @@ class Job:
 def for_clients(jobs: Iterable[Job]) -> list[Job]:
     """Those that are not background requests."""
     return [job for job in jobs if not job.request.background]
+
+
+def online(jobs: Iterable[Job]) -> list[Job]:
+    """Those that are neither low-priority nor background requests."""
+    return [job for job in jobs if not (job.low or job.request.background)]

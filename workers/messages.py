@@ -44,6 +44,11 @@ class Request:
         """Handlers decide to explain or describe from a batch's first request, so these are never batched."""
         return self.operation != "predict"
 
+    @property
+    def low(self) -> bool:
+        """Whether it is in the low-priority class. A shadow's copy of such a request is lower still."""
+        return self.low_priority and not self.background
+
 
 @dataclass(slots=True)
 class Reply:

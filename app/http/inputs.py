@@ -9,6 +9,7 @@ from starlette.requests import Request
 from app.http.bodies import decompress
 from app.http.forms import refuse_repeats
 from app.service.concurrency import off_loop_if_large
+from app.service.predictions import described
 from ts._rows import PAYLOAD_NAMES
 from workers.errors import BadRequest
 from workers.messages import Field
@@ -28,7 +29,7 @@ async def fit_fields(
     """
     if "relight.encoded" in request.scope:
         fields = [await _transcode(request, fields[0], pool, envelope), *fields[1:]]
-    if consumed and (known := await pool.described()).native and consumed not in known.parameters:
+    if consumed and (known := await described(pool)).native and consumed not in known.parameters:
         fields = [field for field in fields if field.name != consumed]
     if len(fields) <= 1:
         return fields
@@ -50,7 +51,7 @@ async def refuse_unread_files(fields: list[Field], pool: Pool) -> None:
     if not (payloads := [field.name for field in fields if field.name in PAYLOAD_NAMES and field.data]):
         return
     files = [field.name for field in fields if field.name not in _READ_BESIDE and _is_file(field)]
-    if len(set(files)) < 2 or (reader := (await pool.described()).reader) == "typed":
+    if len(set(files)) < 2 or (reader := (await described(pool)).reader) == "typed":
         return
     if pool.spec.envelope or reader == "relight" or (reader == "plain" and "body" in payloads):
         unread = next(name for name in files if name != payloads[0])
@@ -61,7 +62,7 @@ async def refuse_unread_files(fields: list[Field], pool: Pool) -> None:
 
 
 async def _is_typed(pool: Pool) -> bool:
-    return (await pool.described()).reader == "typed"
+    return (await described(pool)).reader == "typed"
 
 
 async def _transcode(request: Request, body: Field, pool: Pool, envelope: str | None) -> Field:
@@ -74,7 +75,7 @@ async def _transcode(request: Request, body: Field, pool: Pool, envelope: str | 
     if not charset and "content-encoding" not in request.headers:
         return body
     if pool.spec.envelope in (None, "body"):
-        reader = (await pool.described()).reader
+        reader = (await described(pool)).reader
         is_parsed = envelope or (is_text and pool.spec.decode_input)
         if reader == "handler" or (reader == "plain" and not is_parsed):
             return body

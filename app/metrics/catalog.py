@@ -42,6 +42,7 @@ UNITS = {  # As the lines of ts_metrics.log give them.
 
 OURS: dict[str, tuple[Kind, str]] = {
     "relight_requests_total": ("counter", "Predictions, refused ones too, by their final status."),
+    "relight_low_priority_requests_total": ("counter", "Low-priority predictions that were accepted."),
     "relight_shadow_requests_total": ("counter", "Copies for a shadow, by their status, or skipped."),
     "relight_response_seconds": ("histogram", "Time from a prediction's arrival to the end of its reply."),
     "relight_first_piece_seconds": ("histogram", "Time from a prediction's arrival to its stream's start."),
@@ -49,7 +50,8 @@ OURS: dict[str, tuple[Kind, str]] = {
     "relight_queue_wait_seconds": ("histogram", "Time that a prediction waited for a worker."),
     "relight_handler_duration_seconds": ("histogram", "Time that the handler took for a batch."),
     "relight_batch_size": ("histogram", "Requests in a batch."),
-    "relight_queue_depth": ("gauge", "Requests waiting for a worker."),
+    "relight_queue_depth": ("gauge", "Requests waiting for a worker, except low-priority ones."),
+    "relight_low_priority_queue_depth": ("gauge", "Low-priority requests waiting for a worker."),
     "relight_queue_capacity": ("gauge", "Requests that may wait before more are refused."),
     "relight_ready_workers": ("gauge", "Workers that have loaded the model and take batches."),
     "relight_busy_workers": ("gauge", "Workers that are running a batch."),

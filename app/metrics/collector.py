@@ -105,6 +105,9 @@ class Metrics(Observer):
         if first_piece_s:
             model.first_piece_time.observe(first_piece_s)
 
+    def low_priority_accepted(self, spec: ModelSpec) -> None:
+        self.of(spec).low_priority.value += 1
+
     def copy_ended(self, spec: ModelSpec, status: str) -> None:
         self.of(spec).copies[status].value += 1
 
@@ -184,6 +187,7 @@ class Metrics(Observer):
         spec, model = pool.spec, self.of(pool.spec)
         ready = [worker for worker in pool.all_workers if worker.state is State.READY]
         yield Reading("relight_queue_depth", model.labels, pool.backlog)
+        yield Reading("relight_low_priority_queue_depth", model.labels, pool.low_backlog)
         yield Reading("relight_queue_capacity", model.labels, pool.queue.limit)
         yield Reading("relight_ready_workers", model.labels, len(ready))
         yield Reading("relight_busy_workers", model.labels, sum(worker.busy for worker in pool.all_workers))

@@ -51,6 +51,7 @@ class ModelMetrics:
         self.handler_time = self._hold("relight_handler_duration_seconds", self.labels)
         self.batch_size = self._hold("relight_batch_size", self.labels)
         self.restarts = self._hold("relight_restarts_total", self.labels)
+        self.low_priority = self._hold("relight_low_priority_requests_total", self.labels)
         self.wakes = self._hold("relight_wakes_total", self.labels)
         self.sleeps = self._hold("relight_sleeps_total", self.labels)
         # A series that began at 1 would hide the first failure from Prometheus's `increase`.

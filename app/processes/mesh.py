@@ -83,7 +83,7 @@ class ProcessMesh:
             if (report := pool.report()) != self._told.get(pool.key):
                 self._told[pool.key] = report
                 self.tell_all("report", pool.key, report)
-            if report.unanswered or any(worker.busy for worker in report.workers):
+            if any(report.unanswered) or any(worker.busy for worker in report.workers):
                 self.touch(pool)
 
     async def _meet(self) -> None:
@@ -123,8 +123,7 @@ class ProcessMesh:
     def _on_report(self, index: int, forwarding: Forwarding, key: str, report: Report | None) -> None:
         if report is None:
             return self._drop_part(key, index)
-        part = self.parts_of(key).setdefault(index, Part(index, forwarding, report))
-        part.report, part.load = report, max(report.unanswered, part.ours)
+        self.parts_of(key).setdefault(index, Part(index, forwarding, report)).note(report)
         return pool.on_report() if (pool := self.pools.get(key)) else None
 
     def _drop_part(self, key: str, index: int) -> None:
@@ -135,8 +134,8 @@ class ProcessMesh:
         elif pool is None and not parts:
             del self._parts[key]
 
-    async def _describe(self, key: str) -> Description:
-        description = await self._pool(key).described()
+    async def _describe(self, key: str, low: bool) -> Description:
+        description = await self._pool(key).described(low=low)
         self.report()  # So that the pool that asks has it too, by the time that the answer comes.
         return description
 

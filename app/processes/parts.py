@@ -1,6 +1,6 @@
 """A pool's parts, one in each process: the share that each is given, and what it reports back."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
 
@@ -36,8 +36,8 @@ class Report(NamedTuple):
     has_loaded: bool
     moved_because: str  # Why it has given up on threads, if it has.
     used_at: float | None
-    unanswered: int
-    waiting: int
+    unanswered: tuple[int, int]  # Each pair is indexed by `Job.low`, since the classes have room apart.
+    waiting: tuple[int, int]
     workers: tuple[WorkerSnapshot, ...]
     sequences: frozenset[bytes]
     description: Description | None
@@ -48,18 +48,26 @@ class Part:
     index: int
     forwarding: Forwarding
     report: Report
-    load: int = 0  # The jobs that it last reported, corrected by what we have sent and got back since.
-    ours: int = 0  # The jobs of ours that it has.
+    # The jobs that it last reported, corrected by what we have sent and got back since.
+    load: list[int] = field(default_factory=lambda: [0, 0])
+    ours: list[int] = field(default_factory=lambda: [0, 0])  # The jobs of ours that it has.
+
+    def note(self, report: Report) -> None:
+        self.report, self.load = report, list(map(max, report.unanswered, self.ours))
+
+    def ahead_of(self, *, low: bool) -> int:
+        """How many of its jobs a new one of that class would wait for."""
+        return sum(self.load) if low else self.load[False]
 
     def send(self, key: str, job: MovableJob, on_end: OnEnd | None = None) -> None:
         """Without `on_end`, a job that it refuses fails."""
-        self.load += 1
-        self.ours += 1
+        self.load[job.low] += 1
+        self.ours[job.low] += 1
         self.forwarding.send(key, job, partial(self._ended, job, on_end))
 
     def _ended(self, job: MovableJob, on_end: OnEnd | None, refusal: ServingError | None) -> None:
-        self.ours -= 1
-        self.load = max(self.ours, self.load - 1)
+        self.ours[job.low] -= 1
+        self.load[job.low] = max(self.ours[job.low], self.load[job.low] - 1)
         if on_end:
             on_end(refusal)
         elif refusal:

@@ -102,7 +102,11 @@ class SpreadPool:
 
     @property
     def backlog(self) -> int:
-        return len(self.local.queue) + sum(report.waiting for report in self._reports)
+        return self.local.backlog + sum(report.waiting[False] for report in self._reports)
+
+    @property
+    def low_backlog(self) -> int:
+        return self.local.low_backlog + sum(report.waiting[True] for report in self._reports)
 
     def has_sequence_of(self, request: Request) -> bool:
         sequence = self.local.queue.sequence_id(request)
@@ -123,15 +127,15 @@ class SpreadPool:
 
     # Waiting for it.
 
-    async def described(self) -> Description:
+    async def described(self, *, low: bool = False) -> Description:
         """Until the model has loaded, this asks a process that runs it, which wakes it if it must."""
         give_up_at = clock.now() + self.spec.startup_timeout_s
         while not (description := self.description):
             if self._holds[self._mesh.index] or not self.local.enabled:
-                return await self.local.described()
-            if part := self._least_loaded(0):
+                return await self.local.described(low=low)
+            if part := self._least_loaded(0, low=False):
                 with contextlib.suppress(ProcessLost):
-                    return cast(Description, await part.forwarding.link.ask("describe", self.key))
+                    return cast(Description, await part.forwarding.link.ask("describe", self.key, low))
             with clock.move_on_after(give_up_at - clock.now()) as waiting:
                 await self._changed.wait()
             if waiting.cancelled_caught:
@@ -230,8 +234,8 @@ class SpreadPool:
             has_loaded=self.has_loaded,
             moved_because=placement.reason if placement != self._first_placement else "",
             used_at=local.used_at,
-            unanswered=len(local.queue.unanswered),
-            waiting=len(local.queue),
+            unanswered=(local.queue.load(low=False), local.queue.load(low=True)),
+            waiting=(local.backlog, local.low_backlog),
             workers=tuple(map(WorkerSnapshot.of, local.workers)),
             sequences=local.queue.open_sequences,
             description=local.description,
@@ -283,18 +287,18 @@ class SpreadPool:
 
     def submit(self, request: Request, passed_by: int = 0) -> MovableJob:
         """`passed_by` has a bit for each process that has passed the request on."""
-        local, mesh = self.local, self._mesh
+        local, mesh, low = self.local, self._mesh, request.low
         mesh.touch(self)
         passed_by |= 1 << mesh.index
-        is_full = len(local.queue) >= self._rooms[mesh.index]
-        if is_full and not request.background and local.queue.newest_background():
+        is_full = local.queue.depth(low=low) >= self._rooms[mesh.index]
+        if is_full and not (low or request.background) and local.queue.newest_background():
             is_full = False  # A shadow's copies take no room from a client.
-        if part := self._better_part(passed_by, is_full=is_full):
+        if part := self._better_part(passed_by, is_full=is_full, low=low):
             job = MovableJob(request, lambda job: None)
             job.passed_by = passed_by
             part.send(self.key, job)
         elif is_full and not self.assignment.whole and self._holds[mesh.index]:
-            raise local.refusal()
+            raise local.refusal(low=low)
         else:
             job = local.submit(request, MovableJob)  # type: ignore[assignment]
             job.passed_by = passed_by
@@ -310,9 +314,9 @@ class SpreadPool:
             # One that may have killed a worker keeps its place, and its count of tries.
             if self._holds[index] and (job.arrived > too_old or job.requeues or job.group is not None):
                 continue
-            part = self._least_loaded(1 << index)
-            takes = part and (self._could_start(part) if self._holds[index] else self._has_room(part))
-            if not (part and takes and self.local.queue.withdraw(job)):
+            part = self._least_loaded(1 << index, low=job.low)
+            takes = self._could_start if self._holds[index] else self._has_room
+            if not (part and takes(part, low=job.low) and self.local.queue.withdraw(job)):
                 continue
             if self.assignment.whole:  # Only the owner has a real queue, and decides what that accepts.
                 part.send(self.key, job)
@@ -329,46 +333,50 @@ class SpreadPool:
             self.local.reconcile()
         self._announce_change()
 
-    def _better_part(self, passed_by: int, *, is_full: bool) -> Part | None:
+    def _better_part(self, passed_by: int, *, is_full: bool, low: bool) -> Part | None:
         """Where to forward a new job, or None to keep it."""
         local, index = self.local, self._mesh.index
         if not self._holds[index]:
-            return self._least_loaded(passed_by)
+            return self._least_loaded(passed_by, low=low)
         is_ready = local.status is Status.READY
         may_stay = is_ready and not is_full
         if may_stay and passed_by != 1 << index:  # It has been forwarded already.
             return None
-        share, load = self._shares[index], len(local.queue.unanswered)
+        share, load = self._shares[index], len(local.queue.unanswered) if low else local.queue.load(low=False)
         if may_stay and (load < share * local.spec.batch_size or load * self._job_s < SHORT_WAIT_S * share):
             return None
-        if (part := self._least_loaded(passed_by)) is None:
+        if (part := self._least_loaded(passed_by, low=low)) is None:
             return None
         if is_full:
-            return part if self._has_room(part) else None
+            return part if self._has_room(part, low=low) else None
         if part.report.status is not Status.READY:
             return None
-        return part if not is_ready or (part.load + 1) * share <= load * self._shares[part.index] else None
+        is_sooner = (part.ahead_of(low=low) + 1) * share <= load * self._shares[part.index]
+        return part if is_sooner or not is_ready else None
 
-    def _least_loaded(self, passed_by: int) -> Part | None:
+    def _least_loaded(self, passed_by: int, *, low: bool) -> Part | None:
         # A process that is frozen refuses nothing, so what we give it has a limit of its own.
         local, holds, most = self.local, self._holds, 2 * self.local.queue.limit
         most += self.assignment.target * max(local.spec.batch_size, local.builder.mode.depth)
         parts = [p for p in self.parts.values() if holds[p.index] and not passed_by >> p.index & 1]
-        return min(
-            [part for part in parts if part.ours < most],
-            key=lambda p: (p.report.status is not Status.READY, p.load / (self._shares[p.index] or 1)),
-            default=None,
-        )
 
-    def _has_room(self, part: Part) -> bool:
-        return part.load < self._rooms[part.index] + self._shares[part.index] * self.spec.batch_size
+        def rank(part: Part) -> tuple[bool, float, int]:
+            ahead = part.ahead_of(low=low) / (self._shares[part.index] or 1)
+            return part.report.status is not Status.READY, ahead, part.load[True]
 
-    def _could_start(self, part: Part) -> bool:
+        return min([part for part in parts if part.ours[low] < most], key=rank, default=None)
+
+    def _has_room(self, part: Part, *, low: bool) -> bool:
+        return part.load[low] < self._rooms[part.index] + self._shares[part.index] * self.spec.batch_size
+
+    def _could_start(self, part: Part, *, low: bool) -> bool:
         """Whether a job would start sooner there than here."""
-        capacity = self._shares[part.index] * self.spec.batch_size
+        if part.report.status is not Status.READY:
+            return False
         if self.local.status is not Status.READY:
-            capacity += self._rooms[part.index]
-        return part.report.status is Status.READY and part.load < capacity
+            return self._has_room(part, low=low)
+        # Both classes count, or a job would go back and forth between workers that run low-priority batches.
+        return sum(part.load) < self._shares[part.index] * self.spec.batch_size
 
 
 def _first(values: Iterable[T | None]) -> T | None:

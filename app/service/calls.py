@@ -16,7 +16,7 @@ from app.service.predictions import Predictions, join
 from app.tracing.records import RequestRecord, new_request_id
 from workers import wire
 from workers.errors import ClientLeft, ServingError, TimedOut, TooLarge
-from workers.job import Job
+from workers.job import Job, online
 from workers.logs import log
 from workers.manager import PoolManager
 from workers.messages import InSequence, Reply, Request
@@ -132,6 +132,7 @@ class Calls:
         batches = [b for b in worker.in_flight.batches if any(job.request.id == request.id for job in b.jobs)]
         call.jobs = [job for batch in batches for job in batch.jobs]
         request.background = all(j.request.background for j in call.jobs) if batches else worker.in_background
+        request.low_priority = any(job.low for job in call.jobs) and not online(call.jobs)
         request.deadline = max((job.request.deadline for job in call.jobs), default=math.inf)
         if batches and not call.streamed:  # Each piece of a stream may renew its caller's time.
             request.deadline = min(request.deadline, max(batch.deadline for batch in batches))

@@ -5,7 +5,7 @@ from typing import NamedTuple, get_args
 
 from app.registry.model import Model
 from app.registry.registry import Registry
-from app.service.predictions import Predictions
+from app.service.predictions import Predictions, described
 from app.service.tasks import BadParameter, TaskModel
 from app.sources.hub.describe import PREFIX
 from relight.tasks import TaskName
@@ -49,7 +49,7 @@ async def as_task_model(
             f"it; use /{TASK_ROUTES[task or '']}"
         )
     if task is None or task in wanted:  # One that is known to be wrong is left asleep.
-        description = await model.pool.described()
+        description = await described(model.pool)
         if (task := task_of(model)) and task in wanted:
             return TaskModel(model, found.name, task, description, predictions, caller, found.version)
     kind = _KINDS[tasks[0]] if len(tasks) == 1 else "one that takes this request"
@@ -110,7 +110,7 @@ async def _only_name(registry: Registry, tasks: tuple[str, ...]) -> str:
             )
         for model in unknown:
             with contextlib.suppress(ServingError):
-                await model.pool.described()
+                await described(model.pool)
     names = {model.name for model in models if task_of(model) in wanted}
     if len(names) > 1:
         raise BadParameter("model", f"name one of {_listed(names)}, in the body or as ?model=")

@@ -14,6 +14,7 @@ from app.registry.registry import Registry
 from app.service import traffic
 from app.tracing.records import RequestRecord, current_record
 from app.tracing.records import new_request_id as new_request_id
+from workers.description import Description
 from workers.errors import ClientLeft, ServingError, TooLarge, Unavailable
 from workers.job import Job
 from workers.messages import Headers, Reply, Request
@@ -86,6 +87,8 @@ class Predictions:
             request = self.tracer.carry(record, request)
         try:
             record.job = job = pool.submit(request)
+            if job.low:
+                self._metrics.low_priority_accepted(pool.spec)
             if is_split:
                 self.shadows.copy(pool, request)
             first = await job.next_reply()
@@ -166,6 +169,12 @@ def checked(reply: Reply) -> Reply:
 
 def too_large_to_join(limit: int) -> TooLarge:
     return TooLarge(f"The reply is larger than max_response_size ({limit} bytes); stream it instead")
+
+
+async def described(pool: Pool) -> Description:
+    """`pool.described` for the current request, which waits among those of its own priority."""
+    record = current_record.get()
+    return await pool.described(low=record is not None and record.low_priority)
 
 
 async def describe(pool: Pool) -> dict[str, Any]:

@@ -54,6 +54,8 @@ class RequestRecord:
         for name, value in headers:
             if name == b"x-request-id" and _CLIENT_ID.fullmatch(value):
                 self.client_id = value.decode()
+            elif name == b"x-priority" and value.strip().lower() == b"low":
+                self.low_priority = True  # Other values are ignored: clients may have their own use for them.
 
     def reply_headers(self) -> Headers:
         headers = [(b"x-request-id", (self.client_id or self.id).encode())]

@@ -30,6 +30,8 @@ class Run:
         self._request = request
         self._predictions = predictions
         self._outputs: dict[str, Reply] = {}
+        # A request that another process has passed on has no record here, but it has its headers.
+        self._low_priority = (current_record.get() or RequestRecord("", "", request.headers)).low_priority
 
     async def result(self) -> Reply:
         """The leaves' output. The first node to fail abandons the others."""
@@ -55,7 +57,7 @@ class Run:
         attempts = 1
         while True:
             record = RequestRecord("node", node.name, [], request.id)
-            record.parent = current_record.get()
+            record.parent, record.low_priority = current_record.get(), self._low_priority
             try:
                 with self._predictions.recording(record):
                     return await self._attempt(pool, request, node.options.timeout_ms)

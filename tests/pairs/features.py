@@ -187,3 +187,13 @@ def sequences(trial):
     with pytest.raises(Exception, match="maxNumSequence"):
         trial.ask(sequence="second")
         trial.ask(sequence="third")  # Each version of a split has places.
+
+
+@feature()
+def low_priority(trial):
+    """Each client of the row sends `X-Priority: low`, and the model is asked in that class."""
+    trial.ask()
+    name = "relight_low_priority_requests_total"
+    wait_for(
+        lambda: trial.metric(name, LIVE) + trial.metric(name, CANARY) >= trial.asked, "each to be counted"
+    )

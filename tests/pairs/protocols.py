@@ -3,7 +3,7 @@
 import json
 import zlib
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import tritonclient.grpc as triton
@@ -28,10 +28,11 @@ class Client:
     is_engine: bool = False  # Whatever the protocol, the model's bodies are those of OpenAI's API.
     sequence: str = ""
     ends_sequence: bool = False
+    priority: dict = field(default_factory=dict)  # The header, if it sends one.
 
     @property
     def headers(self):
-        headers = {"ts_request_sequence_id": self.sequence} if self.sequence else {}
+        headers = self.priority | ({"ts_request_sequence_id": self.sequence} if self.sequence else {})
         return headers | ({"ts_request_sequence_end": "true"} if self.ends_sequence else {})
 
     def post(self, path, document=None, **form):
@@ -90,16 +91,18 @@ def kserve_v2_grpc(client, question):
     sequence = {"sequence_id": client.sequence, "sequence_end": client.ends_sequence}
     with triton.InferenceServerClient(client.server.target, channel_args=NO_PROXY) as stub:
         if client.gets_steps:
-            return _infer_in_pieces(stub, client.model, [tensor], **sequence)
-        result = stub.infer(client.model, [tensor], client_timeout=TIMEOUT_S, **sequence)
+            return _infer_in_pieces(stub, client.priority, client.model, [tensor], **sequence)
+        result = stub.infer(
+            client.model, [tensor], client_timeout=TIMEOUT_S, headers=client.priority, **sequence
+        )
     output = result.as_numpy("output_0").ravel()
     return output.tolist() if client.task == EMBEDDINGS else b"".join(output).decode()
 
 
-def _infer_in_pieces(stub, *args, **options):
+def _infer_in_pieces(stub, headers, *args, **options):
     """Joined, the pieces are the JSON that the handler wrote."""
     pieces = []
-    stub.start_stream(lambda result, error: pieces.append(result or str(error)), TIMEOUT_S)
+    stub.start_stream(lambda result, error: pieces.append(result or str(error)), TIMEOUT_S, headers)
     stub.async_stream_infer(*args, **options)
     stub.stop_stream()  # It waits for the last piece.
     assert not [piece for piece in pieces if isinstance(piece, str)]

@@ -10,6 +10,7 @@ from tests.pairs.features import (
     continuous_batching,
     engine,
     helpers,
+    low_priority,
     ranks,
     sequences,
     shadows,
@@ -67,6 +68,8 @@ REFUSED = [
     Refused([helpers], [vllm_archive], ("preprocessWorkers", "engine")),
     Refused(KSERVE, [vllm_archive], ("KServe", "engine")),
     Refused([tei, huggingface], [vllm_archive], (r"(/embed|/hf/\w+|/) is not passed on", "engine")),
+    # A sequence holds a place between its requests, which an online client might need.
+    Refused([low_priority], [sequences], ("X-Priority", "sequenceBatching")),
     # A workflow is rolled out as a whole.
     Refused([splits, shadows], [workflow], ("version", "workflow")),
 ]

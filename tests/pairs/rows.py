@@ -7,7 +7,7 @@ from itertools import combinations, product
 from typing import NamedTuple
 
 from tests.pairs.axes import Feature, Kind, Protocol
-from tests.pairs.features import FEATURES
+from tests.pairs.features import FEATURES, low_priority
 from tests.pairs.kinds import KINDS, async_function, class_with_prepare, torchserve_function
 from tests.pairs.protocols import PROTOCOLS, kserve_v2, openai_completions, torchserve_grpc
 from tests.pairs.refusals import MEANINGLESS, REFUSED
@@ -59,8 +59,10 @@ def has_meaning(parts):
 
 
 REFUSALS = {frozenset(pair): each.names for each in REFUSED for pair in product(each.these, each.those)}
-# A model does not say which protocols it is for, so these are refused only once a request comes.
-REFUSED_BY_REQUEST = {pair for pair in REFUSALS if pair & set(KINDS) and pair & set(PROTOCOLS)}
+# A model does not say which protocols or priorities it is for, so these are refused when a request comes.
+REFUSED_BY_REQUEST = {
+    pair for pair in REFUSALS if low_priority in pair or (pair & set(KINDS) and pair & set(PROTOCOLS))
+}
 
 
 def _fits(parts, refused=frozenset()):

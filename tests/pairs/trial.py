@@ -12,7 +12,16 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from tests.app.workflows.support import write_war
 from tests.pairs.axes import EMBEDDINGS
-from tests.pairs.features import CANARY, CLIENTS, LIVE, SHADOW, continuous_batching, processes, sequences
+from tests.pairs.features import (
+    CANARY,
+    CLIENTS,
+    LIVE,
+    SHADOW,
+    continuous_batching,
+    low_priority,
+    processes,
+    sequences,
+)
 from tests.pairs.models import accepted
 from tests.pairs.protocols import Client, workflow
 from tests.support.server import TIMEOUT_S, wait_for
@@ -38,6 +47,7 @@ class Trial:
         self.reached = set()  # Server processes.
         self.ends_sequences = True
         self._answering = [version for version in model.versions if version != SHADOW]
+        self._priority = {"x-priority": "low"} if low_priority in self.features else {}
         self._builds = [(version, 0) for version in self._answering]
         self._workflow = model.name.partition("__")[0] if self.protocol is workflow else None
 
@@ -118,7 +128,8 @@ class Trial:
             sparse.truncate(size)
         accepted(self.server.register(folder.name, model_name=folder.name, lazy=True))
         try:
-            assert self.server.predict(folder.name, json={"text": "here"}).text == "here"
+            response = self.server.predict(folder.name, json={"text": "here"}, headers=self._priority)
+            assert response.text == "here"
             yield
         finally:
             self.server.admin.delete(f"/models/{folder.name}")
@@ -132,6 +143,7 @@ class Trial:
         client.is_the_only_one = not self.kind.hub
         client.is_engine = self.kind.is_engine
         client.gets_steps = continuous_batching in self.features
+        client.priority = self._priority
         if sequences in self.features:
             client.sequence, client.ends_sequence = sequence, self.ends_sequences
         return client

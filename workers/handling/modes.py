@@ -1,20 +1,24 @@
 """How a model is called, and which of its features cannot go together."""
 
 import math
+import re
+import sys
 from dataclasses import dataclass, replace
 from typing import Literal
 
 from workers.description import Description
 from workers.errors import InvalidModel
 from workers.handling.repeats import may_repeat
-from workers.spec import ModelSpec
+from workers.spec import Command, ModelSpec
 
 MAX_ASYNC_CALLS = 256  # In one worker. More wait in the queue.
 # An async handler's event loop ends an overdue call by itself. If it has not this much later, it is blocked.
 BLOCKED_AFTER_S = 0.3
 HELPERS_GRACE_S = 1.0  # To find where a helper is stuck and say so, before the server ends the whole worker.
 MIN_STAGED_DEPTH = 4  # One batch in each stage, and one ready for the model.
+LLAMA_SLOTS = 4  # How many requests llama-server runs at once, unless it is told otherwise.
 
+_SLOTS_FLAG = re.compile(r" (?:--parallel|-np|--max[-_]num[-_]seqs|LLAMA_ARG_N_PARALLEL)[ =]([1-9]\d*)\b")
 _NOT_LOADED = Description(entry="")
 
 
@@ -23,6 +27,7 @@ class Mode:
     executor: Literal["inline", "overlapping", "staged", "stepped"] = "inline"
     call_size: int  # The most requests in one call of the handler.
     depth: int = 0  # The most batches in flight, taken through `serve`. With 0 it takes one through `run`.
+    low_slots: int = 1  # The most low-priority batches in flight, or such requests in one step.
     grace_s: float = 0  # Added to a deadline that the handler's side keeps too.
     in_order: bool = False  # Batches reach the model one by one, so only the oldest is on the clock.
     stateful: bool = False  # Each call builds on the last.
@@ -40,14 +45,30 @@ def choose_mode(spec: ModelSpec, description: Description | None = None) -> Mode
             size = 1
         depth = spec.batch_size if spec.async_batching else max(MAX_ASYNC_CALLS // size, 1)
         mode = replace(mode, executor="overlapping", call_size=size, depth=depth, grace_s=BLOCKED_AFTER_S)
+        mode = replace(mode, low_slots=_low_share(min(depth, _engine_slots(spec.command))))
     elif spec.continuous_batching:
-        mode = replace(mode, executor="stepped")
+        mode = replace(mode, executor="stepped", low_slots=_low_share(size))
     elif helpers := model.preprocess_workers:
         in_helpers = math.ceil(helpers / size) if model.splits_batches else helpers
         depth = max(in_helpers + 2, MIN_STAGED_DEPTH)
         mode = replace(mode, executor="staged", depth=depth, grace_s=HELPERS_GRACE_S, in_order=True)
     _refuse_conflicts(spec, model, mode)
     return mode
+
+
+def _low_share(slots: int) -> int:
+    """A quarter is kept for online requests, which would otherwise wait for a whole generation to end."""
+    return max(slots * 3 // 4, 1)
+
+
+def _engine_slots(command: Command | None) -> int:
+    """What an engine is given beyond this waits in its own queue, which knows no priority."""
+    if command is None:
+        return sys.maxsize
+    variables = (f"{name}={value}" for name, value in command.variables.items())
+    if given := _SLOTS_FLAG.findall(" ".join(["", *variables, *command.arguments])):
+        return int(given[-1])
+    return LLAMA_SLOTS if command.program == "llama-server" else sys.maxsize
 
 
 def conflict(spec: ModelSpec, one: str, other: str, why: str) -> InvalidModel:

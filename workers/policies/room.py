@@ -11,6 +11,9 @@ from workers.policies.sizes import MEMORY, Amounts, Size, gpus_of, in_words
 
 TURN_S = 5.0  # How long a request waits for room before models that never go idle must take turns with it.
 TURN_IN_LOADS = 3  # A turn is also at least this many loads long, so that most of the time goes to serving.
+QUIET_S = 10.0  # Low-priority requests leave an idle model in memory for this long after an online request.
+LOW_WAIT_S = 60.0  # After waiting this long for room, they count as an online request that has just come.
+ONLY_LOW = math.inf  # The oldest request of a model that has only low-priority ones. Any other is older.
 
 
 class Way(enum.Enum):
@@ -31,6 +34,7 @@ class Resident:
     surplus: Amounts = field(default_factory=dict)  # The part that its autoscaled workers hold.
     may_sleep: bool = True
     last_used: float = 0
+    last_online: float = -math.inf  # When it last had an online request.
     oldest_request: float | None = None  # When it arrived. None if the model is idle.
     ready_since: float = -math.inf  # Infinite while it loads.
     load_s: float = 0
@@ -55,7 +59,11 @@ def offers(residents: Sequence[Resident], waiting_since: float | None, now: floa
             found.append(Offer(each.name, Way.SHRINK, each.surplus))
         # First come, first served: a model keeps its place while it owes an answer to an older request.
         overtakes = each.oldest_request is None or each.oldest_request > waiting_since
-        if each.may_sleep and overtakes and now - waiting_since >= TURN_S:
+        if (
+            each.may_sleep
+            and overtakes
+            and (now - waiting_since >= TURN_S or each.oldest_request == ONLY_LOW)
+        ):
             had_turn = now - each.ready_since >= max(TURN_S, TURN_IN_LOADS * each.load_s)
             rest = Counter(each.holds) - Counter(each.surplus)
             found.append(Offer(each.name, Way.TAKE_TURNS if had_turn else Way.LATER, rest))

@@ -17,7 +17,7 @@ from workers.description import Description
 from workers.errors import InvalidModel, Preempted, QueueFull, ServingError, TimedOut, Unavailable
 from workers.failures import NO_ROOM, Failure, LoadFailed
 from workers.handling.repeats import REMEDY
-from workers.job import Job, for_clients
+from workers.job import Job, online
 from workers.logs import Tags, log
 from workers.messages import Reply, Request
 from workers.outcome import Fault, Outcome, Remedy
@@ -69,7 +69,7 @@ class Scaling(Protocol):
     def on_load_failed(self, failure: Failure, tags: Tags) -> bool:
         """True if it has dealt with the failure. Otherwise the pool tries again by itself."""
 
-    def claim(self) -> contextlib.AbstractContextManager[None]:
+    def claim(self, *, low: bool = False) -> contextlib.AbstractContextManager[None]:
         """Count the block as a waiting request. Raises Unavailable where a request would fail."""
 
     def too_large(self, worker: Worker) -> str:
@@ -103,7 +103,7 @@ class Pool:
         self._description: Description | None = None
 
         # What it has done.
-        self.last_used = 0.0  # By a client.
+        self.last_used = 0.0  # By an online request.
         self.used_at: float | None = None  # By anyone, in seconds since the epoch.
         self.answered = self.batches = self.restarts = 0
         self.handler_s = 0.0
@@ -152,7 +152,12 @@ class Pool:
 
     @property
     def backlog(self) -> int:
-        return len(self.queue)
+        """The requests that wait, apart from the low-priority ones."""
+        return self.queue.depth(low=False)
+
+    @property
+    def low_backlog(self) -> int:
+        return self.queue.depth(low=True)
 
     @property
     def next_try(self) -> float:
@@ -196,7 +201,7 @@ class Pool:
             self._admit(request)
         queue.put(job := make_job(request, queue.forget))
         self.used_at = time.time()
-        if not request.background:
+        if not (request.background or job.low):
             self.last_used = job.arrived
         if not self.target:
             self._scaling.on_changed()
@@ -205,13 +210,16 @@ class Pool:
     def has_sequence_of(self, request: Request) -> bool:
         return self.queue.has_sequence_of(request)
 
-    def refusal(self) -> Unavailable:
+    def refusal(self, *, low: bool = False) -> Unavailable:
         """What a request that it cannot take now is told."""
         status, label, limit = self.status, self.spec.label, self.queue.limit
         if status is Status.IDLE:
             return Unavailable(f"Model {label} has zero workers; add some with the management API")
         if status is Status.FAILED and self.load_failure:
             return _not_loaded(label, self.load_failure)
+        if low:
+            remedy = "send fewer at a time, or raise job_queue_size"
+            return QueueFull(f"The low-priority queue of model {label} is full at {limit}; {remedy}")
         if status is Status.LOADING:
             return Unavailable(f"Model {label} is loading, and {limit} requests are already waiting for it")
         return QueueFull(
@@ -223,7 +231,11 @@ class Pool:
             self._scaling.on_needed()
         if self.status in REFUSING:
             raise self.refusal()
-        if len(self.queue) >= self.queue.limit:
+        if request.low:  # It is meant to wait, so it needs no job ticket.
+            if self.queue.depth(low=True) >= self.queue.limit:
+                raise self.refusal(low=True)
+            return
+        if self.queue.depth(low=False) >= self.queue.limit:
             if request.background or not (background := self.queue.newest_background()):
                 raise self.refusal()
             background.fail(Preempted())
@@ -233,16 +245,16 @@ class Pool:
     def _has_free_worker(self) -> bool:
         if self._scaling.on_demand and self.status is not Status.READY:  # Or it could never get one.
             return True
-        free = sum(not any(for_clients(worker.jobs)) for worker in self._ready())
-        return len(for_clients(self.queue.waiting())) < free * self.spec.batch_size
+        free = sum(not any(online(worker.jobs)) for worker in self._ready())
+        return len(online(self.queue.waiting())) < free * self.spec.batch_size
 
     # Waiting for it.
 
-    async def described(self) -> Description:
+    async def described(self, *, low: bool = False) -> Description:
         """Its description. If it has none yet, this waits for a worker, and is refused, as a request is."""
         if description := self.description:
             return description
-        with self._scaling.claim():
+        with self._scaling.claim(low=low):
             while not (description := self.description):
                 if self.status in REFUSING:
                     raise self.refusal()

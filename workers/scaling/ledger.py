@@ -146,6 +146,8 @@ class Ledger:
 
     def _offers(self, asking: Tenant | None, waiting_since: float | None) -> list[Offer]:
         others = [resident for tenant, resident in self._residents.items() if tenant is not asking]
+        if asking and waiting_since is None and asking.only_low:
+            others = [each for each in others if self._now - each.last_online >= room.QUIET_S]
         return room.offers(others, waiting_since, self._now)
 
     def _take(self, chosen: Sequence[Offer], why: str) -> None:
@@ -158,6 +160,8 @@ class Ledger:
                 Way.SLEEP: f"{why}, and this model was the least recently used",
                 Way.TAKE_TURNS: f"{why}, and has waited longer than any request for this model",
             }
+            if resident.oldest_request == room.ONLY_LOW:
+                reasons[Way.TAKE_TURNS] = f"{why}, and this model has only low-priority requests"
             tenant.pool.drop_background()
             self._resize(tenant, tenant.least if offer.way is Way.SHRINK else 0, reasons.get(offer.way, why))
             if tenant.pool.target:

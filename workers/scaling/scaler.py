@@ -86,7 +86,7 @@ class Scaler:
             ledger = new_ledger()
         # A call goes first, since its caller holds memory until it is answered.
         waiting = [tenant for tenant in tenants if tenant.wants_workers and not tenant.opening]
-        for tenant in sorted(waiting, key=lambda each: (not each.calls, each.oldest_request or math.inf)):
+        for tenant in sorted(waiting, key=lambda each: (not each.calls, each.waiting_since(now) or math.inf)):
             if tenant.pool.builder.opened:
                 self._wake(tenant, ledger, tenants, now)
             else:
@@ -104,7 +104,7 @@ class Scaler:
             tasks.start_soon(self._measure, due)
 
     def _wake(self, tenant: Tenant, ledger: Ledger, tenants: list[Tenant], now: float) -> None:
-        pool, since = tenant.pool, tenant.oldest_request
+        pool, since = tenant.pool, tenant.waiting_since(now)
         admitted: bool | None = True
         if self.budgets and tenant.on_demand:
             if why := ledger.why_never(tenant):
@@ -116,21 +116,23 @@ class Scaler:
             elif pool.size is None and any(_is_first_load(each, ledger, now) for each in tenants):
                 admitted = False
             else:  # At start-up, one model that nobody has asked for is as good as another.
-                evict = since is not None or (tenant.wanted and (pool.has_loaded or not pool.at_startup))
+                evict = bool(tenant.client_jobs) or since is not None
+                evict |= tenant.wanted and (pool.has_loaded or not pool.at_startup)
                 admitted = ledger.admit(tenant, tenant.least, since, evict=evict)
         if admitted:
             self._observer.woke(pool.spec)
             unasked = "workers were asked for" if tenant.wanted else "its last wake-up failed"
             tenant.wake("a request came" if pool.queue else unasked)
         elif admitted is None and since is None:
-            tenant.stay_asleep()
+            if not tenant.only_low:  # Those go on waiting.
+                tenant.stay_asleep()
         else:
             self._pause_s = WAITING_TICK_S
             self._crowded |= since is not None or tenant.wanted
             for other in tenants if since is not None else ():
                 if other.returning(at_work=True):  # Background work must not keep a departing worker.
                     other.pool.drop_background()
-            if since is not None and since < (too_early := now - pool.spec.startup_timeout_s):
+            if (tenant.oldest_request or math.inf) < (too_early := now - pool.spec.startup_timeout_s):
                 tenant.turn_away(too_early)
 
     def _autoscale(self, tenant: Tenant, window: growth.Window, ledger: Ledger, now: float) -> None:

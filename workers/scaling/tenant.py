@@ -11,7 +11,7 @@ from anyio.abc import TaskGroup
 from workers import clock
 from workers.errors import ServingError, Unavailable
 from workers.failures import Failure
-from workers.job import Job, for_clients
+from workers.job import Job, for_clients, online
 from workers.logs import Tags, log
 from workers.policies import growth, room, sizes
 from workers.policies.sizes import Amounts, Size
@@ -31,6 +31,11 @@ def may_sleep(pool: Pool) -> bool:
 def loads_to_wake(pool: Pool) -> bool:
     """Whether a load from no workers is a wake-up, rather than a first load that the user is waiting for."""
     return may_sleep(pool) and (pool.has_loaded or pool.spec.lazy)
+
+
+def _can_wait(job: Job) -> bool:
+    """A call cannot, whatever its priority, since its caller holds memory until it is answered."""
+    return job.low and not job.request.callers
 
 
 class Tenant:
@@ -57,6 +62,7 @@ class Tenant:
         self._budgets, self._on_changed = budgets, on_changed
         self._open_files = open
         self._claims: dict[anyio.CancelScope, float] = {}  # With the time at which each began to wait.
+        self._claim_counts = Counter[bool]()  # Low-priority claims have places of their own.
         self._opened = anyio.Event()  # The latest opening has ended.
         self._woken_for_background = False
         self._served_client_at = -math.inf
@@ -104,17 +110,19 @@ class Tenant:
         return is_wake
 
     @contextlib.contextmanager
-    def claim(self) -> Iterator[None]:
-        if len(self._claims) >= self.pool.queue.limit:
-            raise self.pool.refusal()
+    def claim(self, *, low: bool = False) -> Iterator[None]:
+        if self._claim_counts[low] >= self.pool.queue.limit:
+            raise self.pool.refusal(low=low)
         self.on_needed()
         with anyio.CancelScope() as scope:
             self._claims[scope] = clock.now()
+            self._claim_counts[low] += 1
             self.on_changed()
             try:
                 yield
             finally:
                 del self._claims[scope]
+                self._claim_counts[low] -= 1
         if scope.cancelled_caught:
             raise self._no_room()
 
@@ -148,7 +156,7 @@ class Tenant:
         return self.wanted or bool(self.pool.queue)
 
     def wake(self, why: str) -> None:
-        self._woken_for_background = self.oldest_request is None and not self.wanted
+        self._woken_for_background = not (self.client_jobs or self._claims or self.wanted)
         self.woken_at, self.history, self.asked_to_wake = clock.now(), None, False
         log.info("Waking, because %s", why, extra={"model": self.pool.spec.label})
         self.pool.set_target(self.least)
@@ -175,7 +183,7 @@ class Tenant:
             if since < before:
                 scope.cancel()
         for job in self.pool.queue.waiting():
-            if job.arrived < before:
+            if job.arrived < before and not _can_wait(job):
                 job.fail(self._no_room())
 
     def start_opening(self, tasks: TaskGroup, limiter: anyio.CapacityLimiter) -> None:
@@ -232,19 +240,35 @@ class Tenant:
 
     @property
     def oldest_request(self) -> float | None:
-        """When the client that has waited longest began to."""
-        return min([*(job.arrived for job in self.client_jobs), *self._claims.values()], default=None)
+        """When the online client or the calling model that has waited longest began to."""
+        arrivals = (job.arrived for job in self.client_jobs if not _can_wait(job))
+        return min([*arrivals, *self._claims.values()], default=None)
+
+    @property
+    def only_low(self) -> bool:
+        """It has low-priority requests, and nobody else waits for it."""
+        return bool(self.pool.queue.unanswered_low) and self.oldest_request is None and not self.wanted
+
+    def waiting_since(self, now: float) -> float | None:
+        """Its place among those that wait for room. Low-priority requests get one only after a while."""
+        oldest = self.oldest_request
+        first_low = min((job.arrived for job in self.pool.queue.unanswered_low), default=math.inf)
+        # However old its backlog is, it waits anew each time that it has had to sleep.
+        if (place := max(first_low, self.busy_at) + room.LOW_WAIT_S) > now:
+            return oldest
+        return place if oldest is None else min(place, oldest)
 
     @property
     def only_background(self) -> bool:
         """No client has needed it since it woke."""
-        return self._woken_for_background and self.pool.last_used < self.woken_at and not self._claims
+        unused = self._woken_for_background and self.pool.last_used < self.woken_at
+        return unused and not (self._claims or self.pool.queue.unanswered_low)
 
     def idle_s(self, now: float) -> float:
         """Call it on every round."""
         if self.busy or self._batches_seen != self.pool.batches:
             self.busy_at, self._batches_seen = now, self.pool.batches
-            if self.client_jobs:
+            if online(self.pool.queue.unanswered):
                 self._served_client_at = now
         return now - max(self.busy_at, self.pool.ready_since)
 
@@ -311,19 +335,19 @@ class Tenant:
         pool, oldest = self.pool, self.oldest_request
         running = for_clients(job for worker in pool.workers for job in worker.jobs)
         # An open sequence is lost with its worker, and a call whose client has left may run for long.
-        if pool.queue.open_sequences or (oldest is None and running):
+        if pool.queue.open_sequences or (oldest is None and online(running)):
             oldest = -math.inf
+        elif oldest is None and (running or pool.queue.unanswered_low):
+            oldest = room.ONLY_LOW
+        last_online = max(pool.last_used, self._served_client_at)
         ready_since = pool.ready_since if pool.status is Status.READY else math.inf
         return room.Resident(
             name=pool.spec.label,
             holds=self.holds(),
             surplus=self.surplus(),
             may_sleep=self.on_demand and not blocked,
-            last_used=(
-                -math.inf
-                if self.only_background
-                else max(pool.last_used, pool.ready_since, self._served_client_at)
-            ),
+            last_used=-math.inf if self.only_background else max(last_online, pool.ready_since),
+            last_online=last_online,
             oldest_request=oldest,
             ready_since=-math.inf if self.only_background else ready_since,
             load_s=pool.load_s,

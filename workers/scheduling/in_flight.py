@@ -109,6 +109,14 @@ class InFlightBatches:
 
     # These run in the worker's threads.
 
+    def room_for_low(self, *, has_turn: bool) -> int:
+        """How many low-priority requests its next batch may hold. The queue asks, under its lock."""
+        batches = self.batches
+        # Nothing overtakes a batch that is with the helpers, so a low-priority one must start at once.
+        if self.mode.in_order and batches and not has_turn:
+            return 0
+        return self.mode.call_size if sum(batch.jobs[0].low for batch in batches) < self.mode.low_slots else 0
+
     def __iter__(self) -> Iterator[Batch]:
         leaving = False
         while not self._closed:
@@ -190,7 +198,7 @@ class InFlightBatches:
         try:
             while not job.wait_for_room(piece, 0.25):
                 limit_s = self._worker.spec.response_timeout_s
-                if self._queue or len(self.jobs) > 1:
+                if self._queue.depth(low=False) or len(self.jobs) > 1:
                     limit_s = min(limit_s, SLOW_CLIENT_S)
                 if clock.now() - started >= limit_s:
                     self._inbox.post(job.fail, TimedOut(f"The client read nothing for {limit_s:g} s"))
@@ -206,6 +214,9 @@ class Steps(InFlightBatches):
     """Continuous batching: each batch is one step, and requests join and leave between two steps."""
 
     _going_on: Sequence[Job] = ()
+
+    def room_for_low(self, *, has_turn: bool) -> int:
+        return self.mode.low_slots - sum(job.low and not job.done for job in self._going_on)
 
     def finish(self, batch: Batch, outcome: Outcome) -> None:
         self._going_on = [

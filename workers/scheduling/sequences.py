@@ -70,6 +70,12 @@ class SequenceQueue(BatchQueue):
         return not (sequence.background if sequence else self._lost.get(sequence_id, True))
 
     def put(self, job: Job) -> None:
+        if job.low:
+            raise BadRequest(
+                f"Model {self._spec.label} has sequenceBatching, which cannot go with low priority "
+                "(X-Priority: low, a job or a bulk run): its sequence would keep an online client from one "
+                "of the maxNumSequence places"
+            )
         request, given = job.request, job.request.sequence or InSequence()
         place = InSequence(  # What the protocol did not say, a client may have put in headers.
             self.sequence_id(request),

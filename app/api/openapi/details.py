@@ -31,6 +31,7 @@ _ANY_BODY = {
         "application/x-www-form-urlencoded": {"schema": {"type": "object"}},
     },
 }
+_PRIORITY = "With `low`, online requests go first. Any other value has no effect."
 _NOTES = {
     "url": "An archive in the store, or a URL that allowed_urls permits. Required, here or in the body.",
     "limit": "From 1 to 100; any other number means 100.",
@@ -103,14 +104,15 @@ def load_details() -> Json:
     chosen = {"default": "An error, or a status that the handler chose."}
     failures = {"503": "The handler failed, the queue is full, or there is no worker.", "504": "Timed out."}
     prediction = _gives("The result, in chunks if it streams.", _ANYTHING, failures | chosen)
-    prediction["requestBody"] = _ANY_BODY
+    priority = _parameter("X-Priority", {"type": "string", "description": _PRIORITY}, "header")
+    prediction |= {"requestBody": _ANY_BODY, "parameters": [priority]}
     tensors, ports = list[documents.Tensor], list[documents.TensorMetadata]
     inferred = object_of("InferenceResponse", id=str, model_name=str, model_version=str, outputs=tensors)
     infer = _gives(
         "The outputs, or whatever a handler with a format of its own returned.",
         json(inferred | Any) | _ANYTHING,
         chosen,
-        parameters=[_parameter("Inference-Header-Content-Length", {"type": "integer"}, "header")],
+        parameters=[_parameter("Inference-Header-Content-Length", {"type": "integer"}, "header"), priority],
         requestBody={"content": json(documents.InferenceRequest) | _RAW},
         responses={"400": ERROR},
     )

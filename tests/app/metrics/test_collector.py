@@ -34,7 +34,15 @@ def collector(**options):
 
 
 def scrape(metrics, specs=(M,), names=()):
-    idle = {"workers": [], "all_workers": [], "backlog": 0, "target": 0, "status": None, "used_at": 1}
+    idle = {
+        "workers": [],
+        "all_workers": [],
+        "low_backlog": 0,
+        "backlog": 0,
+        "target": 0,
+        "status": None,
+        "used_at": 1,
+    }
     pools = [SimpleNamespace(spec=spec, queue=EmptyQueue(), size=None, **idle) for spec in specs]
     return Scrape(anyio.run(metrics.scrape, SimpleNamespace(pools=pools), names))
 

@@ -170,5 +170,5 @@ def test_a_background_job_that_was_put_back_shares_no_batch_with_clients():
     queue.put(first)
     queue.put_back([copy])
     queue.put(second)
-    assert queue.take(lambda: False, worker) == [copy]
     assert queue.take(lambda: False, worker) == [first, second]
+    assert queue.take(lambda: False, worker) == [copy]
