@@ -37,7 +37,7 @@ def serve(
     settings = shared.settings_for(
         targets or [], config, options, reload=reload, log_level=log_level, processes=processes
     )
-    from app.cli.run import supervise
+    from app.cli.supervise import supervise
 
     run = functools.partial(_run, needs_a_model=bool(targets))
     raise typer.Exit(supervise(_listening_on(host, port, settings), run))

@@ -1,4 +1,4 @@
-"""The supervisor's process, which `app.cli.run` becomes.
+"""The supervisor's process, which `app.cli.supervise` becomes.
 
 The first argument is the plan's descriptor, and the rest are only for `ps` to show.
 """

@@ -117,7 +117,7 @@ def _detach(argv: list[str]) -> int:
 def _start(args: argparse.Namespace) -> int:
     for signum in signal.SIGTERM, signal.SIGINT:  # A container's first process has no default.
         signal.signal(signum, lambda *_: sys.exit(0))
-    from app.cli.run import supervise
+    from app.cli.supervise import supervise
     from app.config.settings import SettingsError
 
     with pidfile.held() as file:
