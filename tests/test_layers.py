@@ -13,7 +13,7 @@ ROOT = Path(__file__).parents[1]
 
 # Each part of a package imports only from itself and the parts that follow it.
 LAYERS = {
-    "app": """cli ray_serve main api hosting processes http server deployment workflows service
+    "app": """cli files ray_serve main api hosting processes http server deployment workflows service
         registry sources archives tracing metrics supervision logfiles config""",
     "workers": """manager scaling pools scheduling runners policies placement handling hub compat
         formats wire outcome description job failures messages spec errors clock host logs our_ts""",

@@ -48,6 +48,8 @@ class Fault:
         kind = TimedOut if self.failure and self.failure.kind == "timeout" else ServingError
         error = kind(message, status=self.status, headers=self.headers)
         error.wire_type = self.wire_type or error.wire_type
+        if self.failure:  # No client is sent a note. `relight run` gives it to the model's owner.
+            error.add_note(self.failure.summary)
         return error
 
 

@@ -15,8 +15,10 @@ from app.registry.model import Model
 from app.sources.urls import public_url
 from workers.description import Description
 from workers.failures import Failure, hide_url_secrets
+from workers.handling.repeats import may_repeat
 from workers.scaling.usage import usage_of
 from workers.scheduling.worker import State, WorkerView
+from workers.spec import ModelSpec
 
 Document = dict[str, Any]
 
@@ -76,7 +78,7 @@ def describe_model(model: Model, *, is_default: bool, has_gpu: bool, secrets: bo
         "gpuMemoryBytes": usage.gpu_memory_bytes,
         "awakeMemoryBytes": usage.awake_memory_bytes,
         "lastUsed": usage.last_used and _timestamp(usage.last_used),
-        "handler": _describe_handler(pool.description, secrets),
+        "handler": _describe_handler(spec, pool.description, secrets),
         "restarts": pool.restarts,
         "failures": [_describe_failure(failure, secrets) for failure in pool.failures],
     }
@@ -112,11 +114,14 @@ def _describe_failure(failure: Failure, secrets: bool) -> Document:
     }
 
 
-def _describe_handler(description: Description | None, secrets: bool) -> Document:
+def _describe_handler(spec: ModelSpec, description: Description | None, secrets: bool) -> Document:
     if description is None:
         return {}
     facts = {name: getattr(description, name) for name in _SHOWN}
     facts["preprocessWorkers"] = description.preprocess_workers
+    # These tell a client whether its requests can fail together, and whether it may then send them again.
+    facts["repeatable"] = may_repeat(spec)
+    facts["overlaps"] = bool(description.is_async or spec.async_handler or description.preprocess_workers)
     document = {name: value for name, value in facts.items() if value not in (None, {})}
     if report := document.get("optimizations"):
         # A fast path may have been dropped for an exception, which its reason then quotes.
