@@ -52,6 +52,11 @@ class Run:
         self._errors_shown: set[str] = set()
         self._all_invalid = True
 
+    @property
+    def answered(self) -> int:
+        """It grows more evenly than the rows that are written, since batches are sorted by size."""
+        return self.output.totals.rows + (0 if self.stage else self._scorer.waiting)
+
     async def run(self) -> None:
         """Raises RunError."""
         if self._real_source in (self.output.path.resolve(), self.output.partial.resolve()):
@@ -114,8 +119,9 @@ class Run:
         self.resumed_at = output.totals.rows
         if self.resumed_at:
             self._tell(f"Going on after {self.resumed_at:,} of {self.total:,} rows.")
+        self._scorer = Scorer(model, requests, self._deliver, self._options.patience_s)
         self.stage = ""
-        await Scorer(model, requests, self._deliver, self._options.patience_s).run(self._rows(table))
+        await self._scorer.run(self._rows(table))
 
     def _rows(self, table: Table) -> Iterator[Row]:
         try:

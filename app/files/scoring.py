@@ -49,6 +49,11 @@ class Scorer:
         self._quiet = anyio.Event()
         self._alone = anyio.Lock()
 
+    @property
+    def waiting(self) -> int:
+        """How many rows have their answers, and wait for an earlier row's."""
+        return len(self._answered)
+
     async def run(self, rows: Iterator[Row]) -> None:
         """Raises RunError."""
         send, receive = anyio.create_memory_object_stream[tuple[int, Scored]](math.inf)

@@ -32,7 +32,7 @@ class Pace:
             self._seen.popleft()
         then, earlier = self._seen[0]
         text = f"{done:,} of {total:,} rows ({100 * done // max(total, 1)}%), {failed:,} failed"
-        if done == earlier or now == then:
+        if done <= earlier or now == then:
             return text
         rate = (done - earlier) / (now - then)
         return f"{text}, {rate:,.{0 if rate >= 10 else 2}f} rows/s, {duration((total - done) / rate)} left"
@@ -53,13 +53,11 @@ def showing_rows(run: Run, console: Console) -> Iterator[None]:
     def status() -> str:
         for transfer in list(progress.transfers):
             return f"Downloading {transfer.label}: {transfer.amount}"
-        return run.stage or pace.describe(time.monotonic(), *run.output.totals, run.total)
+        return run.stage or pace.describe(time.monotonic(), run.answered, run.output.totals.failed, run.total)
 
     def draw() -> RenderableType:
         table = Table.grid(padding=(0, 1))
-        table.add_row(
-            spinner if run.stage else ProgressBar(run.total, run.output.totals.rows, 16), plain(status())
-        )
+        table.add_row(spinner if run.stage else ProgressBar(run.total, run.answered, 16), plain(status()))
         return table
 
     def print_lines() -> None:
