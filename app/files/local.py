@@ -110,7 +110,8 @@ class LocalModel(Model):
     async def predict(self, body: Body) -> Answer:
         pool, job = self._pool, None
         headers = [(b"content-type", body.content_type.encode())]
-        request = Request(new_request_id(), [*body.fields, *body.query], headers, low_priority=True)
+        # The pool is ours alone. Low priority would only keep part of it free for clients that never come.
+        request = Request(new_request_id(), [*body.fields, *body.query], headers)
         if pool.spec.sequence_batching:
             request.sequence = InSequence(end=True)
         try:

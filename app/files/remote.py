@@ -1,7 +1,6 @@
 """A model in a running server. We go through no proxy and follow no redirect."""
 
 import contextlib
-import secrets
 import ssl
 from collections.abc import AsyncIterator
 from typing import Any
@@ -26,7 +25,6 @@ TIMEOUT = httpx.Timeout(30, read=3600)  # A request of low priority may wait lon
 _KEEP_ALIVE_S = 2  # Less than a server's, so that it never closes a connection under a request.
 _UNSENT = (httpx.ConnectError, httpx.ConnectTimeout, httpx.WriteTimeout)
 _PROXIES_BUSY = (429, 502, 503, 504)
-_SEQUENCE = {"ts_request_sequence_start": "true", "ts_request_sequence_end": "true"}
 
 
 class RemoteModel(Model):
@@ -84,17 +82,17 @@ class RemoteModel(Model):
         self._together = size > 1 or bool(handler.get("overlaps"))
         wanted = MAX_CONNECTIONS if handler.get("overlaps") else 4 * size * max(known.get("maxWorkers", 1), 1)
         self.in_flight = min(wanted, MAX_CONNECTIONS)
-        if known.get("stateful") or (self._together and not self.repeatable):
+        if known.get("stateful"):
+            raise Refused(
+                f"{self._name} has sequences, which take no requests of low priority. Leave out --url"
+            )
+        if self._together and not self.repeatable:
             self.in_flight = 1
-            self.notes += [] if known.get("stateful") else [ONE_AT_A_TIME]
+            self.notes.append(ONE_AT_A_TIME)
 
     async def predict(self, body: Body) -> Answer:
         options: dict[str, Any] = {"params": [(each.name, each.data.decode()) for each in body.query]}
-        headers = (
-            _SEQUENCE | {"ts_request_sequence_id": secrets.token_hex()}
-            if self._described.get("stateful")
-            else {}
-        )
+        headers = {}
         if body.content_type == FORM:
             options["files"] = [
                 (each.name, (each.filename or None, each.data, each.content_type or None))
