@@ -28,9 +28,12 @@ class ColumnType:
             self._widest = max(self._widest, abs(value))
         elif kind is str:
             self._unfit = not _is_unicode(value)
+        elif kind in (list, dict) and self._depth >= MAX_DEPTH:
+            self._unfit = True
         elif kind in (list, dict):
-            self._unfit = self._depth >= MAX_DEPTH
-            self._items = self._items or ColumnType(self._depth + 1)
+            # An object is tried both as a struct and as a map, so a map of any depth would double the work
+            # at each level.
+            self._items = self._items or ColumnType(max(self._depth + 1, (MAX_DEPTH - 1) * (kind is dict)))
             if kind is dict:
                 self._add_object(value, self._items)
             elif set(map(type, value)) == {float}:  # A vector needs no look at each number.

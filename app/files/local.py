@@ -69,9 +69,12 @@ class LocalModel(Model):
 
     async def identify(self, excluded: Excluded) -> dict[str, Any]:
         spec = self._resolved.spec
-        digests = await to_thread.run_sync(
-            model_digests, spec, self._declared, excluded, from_thread.check_cancelled
-        )
+        try:
+            digests = await to_thread.run_sync(
+                model_digests, spec, self._declared, excluded, from_thread.check_cancelled
+            )
+        except OSError as error:
+            raise Refused(f"Cannot read the model's {error.filename}: {error.strerror}") from None
         settings = {f"its {name}": getattr(spec, name) for name in _CHANGE_ANSWERS}
         settings |= {"where it runs": "here", "its config": codec.compact(spec.yaml_config, str).decode()}
         return settings | {f"its file {name}": digest for name, digest in digests.items()}

@@ -167,8 +167,8 @@ class Requests:
         elif missing and has_one_main and self._signature.takes_object(missing[0]):
             self._by_name = False  # The row as a whole is that input.
         else:
-            if not self._named and len(given) > 1:
-                self._left_out = {name for name in selection.kept if name not in inputs}
+            if not self._named:
+                self._left_out = {name for name in selection.kept if name not in inputs and [name] != given}
                 unknown = [name for name in unknown if name not in self._left_out]
             if has_one_main and len(missing) == len(unknown) == 1 and not self._named:
                 self._renamed = {unknown[0]: missing[0]}

@@ -46,12 +46,19 @@ class Delimited(Table):
         self._check_header(names, error, is_given=header_line is not None)
         self._width = len(names)
         self.count, unused = 0, {at for at, name in enumerate(names) if not name}
+        too_long = 0
         for _, cells, _ in records:
             self.count += 1
+            too_long += any(map(str.strip, cells[self._width :]))
             if unused:
                 unused -= {at for at in unused if at < len(cells) and cells[at].strip()}
             if self.count % 4096 == 0:
                 checkpoint()
+        if too_long == self.count > 1:
+            raise Refused(
+                f"Every row of {path} has more cells than line {layout.header_line}, which was taken for its "
+                "header. Pass --header-line or --delimiter, or give each column a name"
+            )
         self._places = {name or f"column_{at + 1}": at for at, name in enumerate(names) if at not in unused}
         self.columns = list(self._places)
         if any(line.strip() and line[:4] != "sep=" for line in sample[: layout.header_line - 1]):

@@ -72,18 +72,21 @@ def _header_among(records: list[_Record]) -> int:
         filled = record.filled
         if filled[-1] + 1 < usual or 2 * len(filled) < filled[-1] + 1:
             continue
-        if at == 0 or any(NUMBER.fullmatch(cell) for cell in record.cells[:2]):
+        if at == 0 or NUMBER.fullmatch(record.cells[0]):
             return 0
-        if record.after_blank and not _NAME.fullmatch(records[0].cells[0]):
-            return at
-        if any(len(title.filled) > 1 for title in records[:at]):
-            return at if len(records[0].cells) == len(record.cells) > 2 * len(records[0].filled) else 0
-        if len(records[0].cells) > 1:  # A spreadsheet pads its title to the width of the table.
-            return at
-        # Or else this is one column, whose texts have commas in them.
-        is_prose = _NAME.fullmatch(records[0].cells[0]) or any(cell[:1] == " " for cell in record.cells)
-        is_regular = (
-            2 * sum(len(each.cells) == len(record.cells) for each in records[at:]) > len(records) - at
-        )
-        return at if is_regular and not is_prose else 0
+        return at if _are_titles(records[:at], records[at:]) else 0
     return 0
+
+
+def _are_titles(above: list[_Record], table: list[_Record]) -> bool:
+    first, header = above[0], table[0]
+    is_regular = 2 * sum(len(each.cells) == len(header.cells) for each in table) > len(table)
+    is_a_name = _NAME.fullmatch(first.cells[0])
+    if header.after_blank and is_regular and not is_a_name:
+        return True
+    if any(len(title.filled) > 1 for title in above):
+        return len(first.cells) == len(header.cells) > 2 * len(first.filled)
+    if len(first.cells) > 1:  # A spreadsheet pads its title to the width of the table.
+        return True
+    # Or else this is one column, whose texts have commas in them.
+    return is_regular and not is_a_name and not any(cell.startswith(" ") for cell in header.cells)

@@ -74,6 +74,12 @@ CASES = {
         ["007 1000.5€", " 3.0€", "price: Field required"],
     ),
     "a lone column": ("texts", {"in.csv": "id,Review\n1,abc\n"}, {"keep": ["id"]}, [3]),
+    "rows that differ": (
+        "texts",
+        {"in.jsonl": '{"text": "a"}\n{"text": "ab", "id": 1}\n{"text": "a", "x": 1}\n"abc"\n'},
+        {"keep": ["id"]},
+        [1, 2, "parameter 'x'", 3],
+    ),
     "one column": ("classic", {"in.csv": "id,text\n1,007\n"}, {"columns": ["text"]}, [{"got": "'007'"}]),
     "any JSON": ("plain", {"in.jsonl": '"a"\n[1]\n{"b": 2}\n{\n'}, {}, ["a", [1], {"b": 2}, "not JSON"]),
     "a folder": (

@@ -218,6 +218,7 @@ def test_carried_columns_keep_their_digits_and_clash_with_nothing(tmp_path, targ
         ([2**70], None),
         ([{"a": 1}, {"b": "x"}], None),
         (["a", "\ud800"], None),
+        ([json.loads('{"a":' * 60 + "1" + "}" * 60)], None),
     ],
 )
 def test_parquet_has_a_type_for_outputs_or_else_their_json(tmp_path, monkeypatch, outputs, kind):
