@@ -43,3 +43,23 @@ def test_each_row_gets_its_output_and_a_crash_fails_one(tmp_path):
     assert crashed["output"] is None and "exited with code 1" in crashed["error"]
     expected = [({"text": f"row {n}" * 2, "shape": [2, 3]}, None) for n in range(12) if n != 5]
     assert [(row["output"], row["error"]) for row in found] == expected
+
+
+def test_it_takes_the_other_batch_formats_and_names_a_mistake(tmp_path):
+    import pandas as pd
+    import pyarrow as pa
+
+    from relight.ray import Predictor, RunError
+
+    (handler := tmp_path / "model.py").write_text("def predict(n: int):\n    return n or 'none'")
+    predictor = Predictor(handler)
+    try:
+        assert predictor(pd.DataFrame({"n": [1, 2]}))["output"].to_pylist() == [1, 2]
+        with pytest.raises(RunError, match="as_json=True"):
+            predictor(pa.table({"n": [0, 1]}))
+        with pytest.raises(RunError, match="choose among a, b with `columns`"):
+            predictor(pa.table({"a": [1], "b": [2]}))
+    finally:
+        predictor.close()
+    with pytest.raises(RunError, match="does not exist"):
+        Predictor(tmp_path / "absent.py")
