@@ -2,11 +2,13 @@
 
 import contextlib
 from collections.abc import AsyncIterator
+from functools import partial
 
 from starlette.applications import Starlette
 from starlette.types import ASGIApp
 
 from app.api.grpc import grpc_listeners
+from app.api.jobs import perform
 from app.api.table import ROUTES
 from app.config.load import load_settings
 from app.config.settings import Settings, SettingsError
@@ -52,10 +54,11 @@ class App(Starlette):
             self.state.server = server = self._new_server(settings, monitor)
             if host_is_exposed():
                 server.exposed |= server.surfaces
-            async with server.running(), contextlib.AsyncExitStack() as other_ports:
+            async with server.running(), contextlib.AsyncExitStack() as only_once:
                 if not isinstance(server, Follower):
-                    await other_ports.enter_async_context(grpc_listeners(server))
-                    await other_ports.enter_async_context(extra_listeners(self, server.settings))
+                    await only_once.enter_async_context(server.running_jobs(partial(perform, server, ROUTES)))
+                    await only_once.enter_async_context(grpc_listeners(server))
+                    await only_once.enter_async_context(extra_listeners(self, server.settings))
                 server.spawn("collector", pace_the_collector)
                 server.spawn("bottleneck", notice_a_busy_loop, settings)
                 with draining_on_signals(server):

@@ -27,6 +27,9 @@ from workers.failures import LoadFailed
 log = logging.getLogger("relight.config")
 
 _LISTENERS = ("management_address", "metrics_address", "grpc_inference_address", "grpc_management_address")
+_JOBS_NEED_A_DATABASE = (
+    "Ray's replicas take jobs only if they share them: set job_database to PostgreSQL's URL"
+)
 
 
 class Arguments(BaseModel):
@@ -47,7 +50,8 @@ class Arguments(BaseModel):
 class Replica:
     """One whole server, behind Ray's proxy."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, has_siblings: bool = True) -> None:
+        self._has_siblings = has_siblings
         # Ray owns the ports, and a replica must be just like its siblings whenever it starts.
         alike = {**dict.fromkeys(_LISTENERS), "snapshots": False, "reload": False}
         self._private = own_addresses(settings).values()
@@ -72,6 +76,8 @@ class Replica:
             server: Server = app.state.server
             for surface in self._private:  # What had a port of its own must not turn up on the public one.
                 server.surfaces &= ~surface
+            if self._has_siblings and not (server.settings.job_database or server.settings.job_database_file):
+                server.jobs.refusal = _JOBS_NEED_A_DATABASE
             await server.registry.wait_started()
             for pool in server.manager.pools:
                 with contextlib.suppress(LoadFailed):  # The first health check reports it.
@@ -101,7 +107,7 @@ def build(arguments: Arguments) -> Any:
         graceful_shutdown_timeout_s=settings.shutdown_timeout,
         logging_config={"enable_access_log": settings.access_log},
     )
-    return deployment.bind(settings)
+    return deployment.bind(settings, arguments.max_replicas > 1)
 
 
 def _unless_it_changes_anything(route: Endpoint) -> Endpoint:

@@ -11,6 +11,8 @@ import anyio
 from app.config.listen import Surface, is_local, own_addresses
 from app.config.settings import Settings
 from app.deployment import Deployment
+from app.jobs.runner import Perform
+from app.jobs.service import Jobs
 from app.metrics.collector import Metrics
 from app.registry.registry import Registry
 from app.service.access import Access, Keys
@@ -53,6 +55,7 @@ class Server:
         self.predictions = Predictions(self.registry, self.metrics, self.tracer, self.keys.without_keys)
         self.calls = Calls(self.predictions, self.manager, settings.max_request_size)
         self.workflows = Workflows(self.registry)
+        self.jobs = Jobs(settings, self.predictions, self.workflows)
         self.deployment = Deployment(self.registry, self.workflows)
         self.health = Health(self.registry, self.manager)
         self._draining = anyio.Event()
@@ -87,6 +90,16 @@ class Server:
                     if self.tracer:
                         self.tracer.close()
 
+    @contextlib.asynccontextmanager
+    async def running_jobs(self, perform: Perform) -> AsyncIterator[None]:
+        """Enter it inside `running`. No connection holds a job open, so leaving it is what waits for them."""
+        self.spawn("jobs", self.jobs.run, perform)
+        try:
+            yield
+        finally:
+            self.drain()
+            await self.jobs.stop()
+
     def in_step(self, access: Access, call: Callable[[], Awaitable[T]]) -> Awaitable[T]:
         """Run a client's call. With several processes, it sees them all, and what it changes reaches all."""
         return call()
@@ -107,6 +120,7 @@ class Server:
         """Turn unready, and give the requests in hand `shutdown_timeout` to finish."""
         self.health.draining = True
         self._draining.set()
+        self.jobs.drain()
 
     async def _end_drain(self) -> None:
         limit_s = self.settings.shutdown_timeout

@@ -18,6 +18,8 @@ import anyio.from_thread
 import anyio.to_thread
 import httpx
 
+from app.api.jobs import perform
+from app.api.table import ROUTES
 from app.config.settings import ModelSettings, Settings
 from app.main import create_app
 from app.server import Server
@@ -163,7 +165,7 @@ async def _running(settings: Settings, stand_ins: Mapping[str, StandIn]) -> Asyn
     server = Server(settings)
     server.calls = calls = _WithStandIns(server.predictions, server.manager, settings.max_request_size)
     calls.stand_ins = stand_ins
-    async with server.running():
+    async with server.running(), server.running_jobs(partial(perform, server, ROUTES)):
         yield server
 
 

@@ -13,8 +13,8 @@ ROOT = Path(__file__).parents[1]
 
 # Each part of a package imports only from itself and the parts that follow it.
 LAYERS = {
-    "app": """cli files ray_serve main api hosting processes http server deployment workflows service
-        registry sources archives tracing metrics supervision logfiles config""",
+    "app": """cli files ray_serve main api hosting processes http server deployment jobs workflows
+        service registry sources archives tracing metrics supervision logfiles config""",
     "workers": """manager scaling pools scheduling runners policies placement handling hub compat
         formats wire outcome description job failures messages spec errors clock host logs our_ts""",
 }

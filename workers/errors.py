@@ -67,6 +67,12 @@ class ClientLeft(ServingError):
         super().__init__("The client closed the connection")
 
 
+class ProcessLost(ServingError):
+    def __init__(self, request_id: str = "") -> None:
+        which = f"request {request_id}" if request_id else "this request"
+        super().__init__(f"The server process that had {which} has died; the log has the cause")
+
+
 class Unavailable(ServingError):
     """The model cannot take the request now. The handler never saw it, so it is safe to retry."""
 

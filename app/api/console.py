@@ -87,13 +87,14 @@ async def state(request: Request) -> Response:
     registry = server.registry
     detailed = may_see_secrets(request)
     selected = request.query_params.get("model")
-    totals = server.metrics.totals()
+    totals, jobs = server.metrics.totals(), server.jobs.counts()
     models = [
         {
             "name": model.name,
             "version": model.version,
             "default": registry.is_default(model),
             "totals": totals[model.name, model.version],
+            "jobs": jobs.get(model.name, {}),
             **(_details(model, detailed) if model.spec.label == selected else {}),
             **_pool(model.pool),
         }

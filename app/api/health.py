@@ -34,7 +34,9 @@ async def readyz(request: Request) -> Response:
 async def scrape(request: Request) -> Response:
     """Metrics in Prometheus's text format."""
     server = server_of(request)
-    body = await server.metrics.scrape(server.manager, request.query_params.getlist("name[]"))
+    body = await server.metrics.scrape(
+        server.manager, request.query_params.getlist("name[]"), server.jobs.readings()
+    )
     return Response(body, media_type=CONTENT_TYPE)
 
 

@@ -23,7 +23,7 @@ _NAMES = {  # Each is matched against the end of a file's path.
     "a log": r"[^/]*\.log(\.[\d.-]+)?(\.(gz|txt|partial))?|nohup\.out",
     _SERVERS: (
         rf"config\.properties[^/]*|config\.toml[^/]+|{SNAPSHOT_NAME.pattern}|snapshots/\d{{10}}\.json"
-        r"|crashes/(last-end\.json|suspect-[^/]*)|self-signed\.crt"
+        r"|crashes/(last-end\.json|suspect-[^/]*)|self-signed\.crt|jobs/jobs\.(db[^/]*|lock)"
     ),
 }
 _PRIVATE_KEY = re.compile(

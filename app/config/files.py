@@ -10,7 +10,7 @@ from pathlib import Path
 
 from charset_normalizer import from_bytes
 
-from app.config.settings import SettingsError
+from app.config.settings import Settings, SettingsError
 
 MAX_FILE_SIZE = 16 * 2**20
 UNICODE = ("utf_8", "utf_16", "utf_32")
@@ -37,6 +37,14 @@ def read_text(path: Path) -> str:
         return decode_text(read_bytes(path, MAX_FILE_SIZE), UNICODE + WESTERN) or ""  # Latin-1 always fits.
     except OSError as error:
         raise SettingsError(f"Cannot read {path}: {error.strerror}") from None
+
+
+def read_secret(settings: Settings, name: str) -> str | None:
+    """One of `SECRETS`, from its own setting or from its file."""
+    if file := getattr(settings, f"{name}_file"):
+        return read_text(file).strip()
+    given = getattr(settings, name)
+    return None if given is None else str(given.get_secret_value().strip())
 
 
 def write_private(path: Path, text: str) -> None:

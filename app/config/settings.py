@@ -29,7 +29,8 @@ from pydantic import (
 from app.config.address import Address
 from workers.spec import Envelope, Isolation, ModelSpec, Optimize, StartMethod
 
-SECRETS = ("inference_key", "management_key", "api_key")  # Never shown or written down.
+# These are never shown or written down. Each may come from a file, which the setting `NAME_file` gives.
+SECRETS = ("inference_key", "management_key", "api_key", "webhook_key", "job_database")
 DEVICES = re.compile(r"auto|cpu|mps|cuda(:\d+)?")
 MAX_PROCESSES = 64
 # The spec's fields, by the names that users know them by.
@@ -300,6 +301,18 @@ class Settings(_Section):
     max_archive_entries: PositiveInt = 100_000
     download_timeout: PositiveFloat = 1800
     install_timeout: PositiveFloat = 1800
+
+    # Jobs
+    job_database: SecretStr | None = None  # PostgreSQL's URL. None is SQLite in the state folder.
+    job_database_file: Path | None = None
+    max_jobs: NonNegativeInt = 1_000_000  # Those that have ended count too. With 0, none is taken.
+    max_job_storage: PositiveInt = 10 * 2**30
+    job_timeout: PositiveFloat = 7 * 86_400  # From a job's submission to its end.
+    job_retention: PositiveFloat = 7 * 86_400  # From its end to its removal.
+    job_takeover_after: Annotated[float, Field(ge=2)] = 15  # For a replica that has fallen silent.
+    webhook_urls: list[str] = []  # A job's webhook may go to these addresses, and to the paths below them.
+    webhook_key: SecretStr | None = None
+    webhook_key_file: Path | None = None
 
     # Metrics and logs
     enable_metrics_api: bool = True

@@ -61,7 +61,9 @@ def _explain(details: ErrorDetails, origins: Mapping[str, str]) -> str:
     if details["type"] == "extra_forbidden":
         problem = f"unknown setting {name}{_suggestion(place)}"
     else:
-        shown = "" if name.endswith("_key") else f" = {hide_url_secrets(repr(details['input'])):.100}"
+        shown = (
+            "" if name.endswith(("_key", *SECRETS)) else f" = {hide_url_secrets(repr(details['input'])):.100}"
+        )
         reason = details["msg"].removeprefix("Value error, ").replace("Input should be", "expected")
         problem = f"{name}{shown}: {reason}"
     return _with_origin(str(place[0]), problem, origins)

@@ -23,6 +23,13 @@ export async function fetchState(model) {
   return response.json();
 }
 
+/** The newest jobs of the model with this name. */
+export async function fetchJobs(model, limit) {
+  const signal = AbortSignal.timeout(STATE_TIMEOUT_MS);
+  const response = await call(`../jobs?${new URLSearchParams({ model, limit })}`, "management", { signal });
+  return (await response.json()).jobs;
+}
+
 /** A form needs no `type`. */
 export function predict(model, body, type, signal) {
   const path = `predictions/${encodeURIComponent(model.name)}/${encodeURIComponent(model.version)}`;

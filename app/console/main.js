@@ -5,6 +5,7 @@ import { Chart } from "./chart.js";
 import { byId } from "./dom.js";
 import { showFailures } from "./failures.js";
 import { History, WINDOW_S } from "./history.js";
+import { showJobs } from "./jobs.js";
 import { aimAt } from "./try.js";
 import * as views from "./views.js";
 
@@ -102,6 +103,7 @@ function render() {
   views.showWorkers(model, now);
   views.showStages(past.recent(now, WINDOW_S).stagesMs);
   showFailures(model, views.anchorOf(model), now, state.tracebacks);
+  showJobs(model, now, state.tracebacks);
   throughput.show(past, now);
   errors.show(past, now, 100);
   latency.show(past, now);
@@ -122,7 +124,7 @@ function switchTheme() {
 }
 
 byId("open-keys").addEventListener("click", () => changeKeys());
-byId("unlock").addEventListener("click", () => changeKeys());
+for (const id of ["unlock", "unlock-jobs"]) byId(id).addEventListener("click", () => changeKeys());
 byId("theme").addEventListener("click", switchTheme);
 document.addEventListener("visibilitychange", () => document.hidden || poll());
 byId("search").addEventListener("input", render);

@@ -13,7 +13,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from app.config.settings import Settings, SettingsError
 from app.http.errors import ErrorMiddleware, error_response
 from app.http.on_uvicorn.shortcuts import ready_for_whole, write_whole
-from app.http.routing import refuse_foreign_host
+from app.http.routing import preferences, refuse_foreign_host
 from app.server import Server
 from app.service.access import Access
 from app.tracing.records import RequestRecord, current_record
@@ -88,6 +88,8 @@ class Gateway:
         for name, value in scope["headers"]:
             if name == b"host" and value not in scope["relight.server"].hosts:
                 refuse_foreign_host(scope, value)
+            elif name == b"prefer" and "respond-async" in preferences(scope):
+                scope["relight.as_job"] = True
         return self._router(scope, receive, send)
 
     async def _start_and_stop(self, scope: Scope, receive: Receive, send: Send) -> None:

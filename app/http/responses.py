@@ -10,7 +10,7 @@ from starlette.types import Receive, Scope, Send
 
 from app.http.disconnects import unless_client_leaves
 from workers import clock
-from workers.errors import ClientLeft, ServingError
+from workers.errors import ClientLeft, ServingError, TimedOut
 from workers.formats import codec
 from workers.job import Job
 from workers.messages import Headers, Reply
@@ -90,7 +90,9 @@ class StreamedReply(Response):
             except ClientLeft:
                 pass
             except TimeoutError:
-                self._break_off(scope, f"The client read nothing for {self._spec.response_timeout_s:g} s")
+                self._break_off(
+                    scope, TimedOut(f"The client read nothing for {self._spec.response_timeout_s:g} s")
+                )
 
     async def _write_all(self, scope: Scope, send: Send) -> None:
         async def write(body: bytes, *, more: bool = True) -> None:
@@ -102,18 +104,17 @@ class StreamedReply(Response):
             async for piece in self._rest:
                 await write(piece)
         except ServingError as error:
-            self._break_off(scope, error.message)
+            self._break_off(scope, error)
             if self.headers.get("content-type", "").lower().startswith("text/event-stream"):
                 gap = b"" if piece.endswith((b"\n\n", b"\r\n\r\n")) else b"\n\n"
                 await write(gap + _error_event(error, scope))
         else:
             await write(b"", more=False)
 
-    def _break_off(self, scope: Scope, why: str) -> None:
-        scope["relight.broken_off"] = True
-        log.warning(
-            "Broke off a stream: %s", why, extra={"model": self._spec.label, "request": scope["relight.id"]}
-        )
+    def _break_off(self, scope: Scope, why: ServingError) -> None:
+        scope["relight.broken_off"] = why
+        tags = {"model": self._spec.label, "request": scope["relight.id"]}
+        log.warning("Broke off a stream: %s", why.message, extra=tags)
 
 
 async def _later_pieces(job: Job) -> AsyncGenerator[bytes, None]:

@@ -17,6 +17,8 @@ from workers.errors import ServingError
 if TYPE_CHECKING:
     from app.server import Server
 
+Handler = Callable[[Request], Awaitable[Response]]
+
 
 class RouteNotFound(ServingError):
     status = 404
@@ -34,24 +36,30 @@ class MethodNotAllowed(ServingError):
 class Endpoint(Route):
     """`handler` returns a response or raises a ServingError. Its docstring describes the route.
 
-    `error_format` gives an error's JSON, on a route whose clients expect another server's.
+    `error_format` gives an error's JSON, on a route whose clients expect another server's. `as_job`
+    answers in place of `handler` if the client prefers a job.
     """
 
     def __init__(
         self,
         path: str,
-        handler: Callable[[Request], Awaitable[Response]],
+        handler: Handler,
         *,
         methods: Collection[str],
         surface: Surface,
         access: Access,
         error_format: Callable[[ServingError], Any] | None = None,
+        as_job: Handler | None = None,
     ) -> None:
         super().__init__(path, handler, methods=methods)
         self.path_regex = re.compile(self.path_regex.pattern, re.DOTALL)  # A parameter may hold a newline.
         self.surface = surface
         self.access = access
         self.error_format = error_format
+        self.as_job = as_job
+
+    def handler_for(self, scope: Scope) -> Handler:
+        return self.as_job if "relight.as_job" in scope and self.as_job else self.endpoint
 
     def matches(self, scope: Scope) -> tuple[Match, Scope]:
         """Every parameter is text, so there is nothing to convert."""
@@ -72,7 +80,7 @@ class Endpoint(Route):
             server.keys.check(self.access, request.headers.get("authorization"))
         if self.access is Access.CHANGE:
             _refuse_foreign_origin(request, server)
-        response = await self.endpoint(request)
+        response = await self.handler_for(scope)(request)
         await response(scope, receive, send)
 
 
@@ -88,6 +96,13 @@ def path_of(scope: Scope) -> str:
     if (root := scope.get("root_path")) and f"{path}/".startswith(f"{root}/"):
         path = path.removeprefix(root)
     return path or "/"
+
+
+def preferences(scope: Scope) -> dict[str, str]:
+    """Those of the Prefer headers (RFC 7240), by their names in lower case."""
+    items = ",".join(Headers(scope=scope).getlist("prefer")).split(",")
+    pairs = (item.partition(";")[0].partition("=") for item in reversed(items))  # The first one counts.
+    return {name.strip().lower(): value.strip(' \t"') for name, _, value in pairs}
 
 
 def server_of(request: Request) -> "Server":

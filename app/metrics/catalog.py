@@ -64,6 +64,7 @@ OURS: dict[str, tuple[Kind, str]] = {
     "relight_sleeps_total": ("counter", "Times that the model was put to sleep."),
     "relight_restarts_total": ("counter", "Workers that were rebuilt after a failure."),
     "relight_failures_total": ("counter", "Failures of loads, batches and workers, by kind."),
+    "relight_jobs": ("gauge", "Stored jobs, by their status. Replicas that share a store each count all."),
     "relight_dropped_log_lines_total": ("counter", "Lines that were dropped because nothing read the log."),
 }
 

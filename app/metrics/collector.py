@@ -172,9 +172,11 @@ class Metrics(Observer):
         """By name and version. A version that has no series yet has zeros."""
         return self._store.totals()
 
-    async def scrape(self, manager: PoolManager, names: Iterable[str] = ()) -> bytes:
-        """The exposition of the named metrics, or of all of them."""
-        readings = [Reading("relight_dropped_log_lines_total", (), output.dropped)]
+    async def scrape(
+        self, manager: PoolManager, names: Iterable[str] = (), more: Iterable[Reading] = ()
+    ) -> bytes:
+        """The exposition of the named metrics, or of all of them. `more` are measured elsewhere."""
+        readings = [Reading("relight_dropped_log_lines_total", (), output.dropped), *more]
         if self._system:
             readings += await anyio.to_thread.run_sync(self._system.read, limiter=self._limiter)
         self.keep_only(manager.pools)

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from app.processes.link import PeerLink, ProcessLost
+from app.processes.link import PeerLink
 from workers import clock, wire
-from workers.errors import ServingError
+from workers.errors import ProcessLost, ServingError
 from workers.job import Job
 from workers.messages import Reply
 

@@ -11,15 +11,9 @@ from collections.abc import Awaitable, Callable
 from typing import Any, cast
 
 from workers import wire
-from workers.errors import ServingError
+from workers.errors import ProcessLost, ServingError
 
 log = logging.getLogger("relight")
-
-
-class ProcessLost(ServingError):
-    def __init__(self, request_id: str = "") -> None:
-        which = f"request {request_id}" if request_id else "this request"
-        super().__init__(f"The server process that had {which} has died; the log has the cause")
 
 
 class PeerLink(asyncio.Protocol):

@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeVar, cast
 from app.config.settings import ModelSettings, Settings, Split
 from app.http.routing import Endpoint
 from app.processes import proxy
-from app.processes.link import PeerLink, ProcessLost
+from app.processes.link import PeerLink
 from app.processes.member import Member
 from app.processes.parts import Assignment
 from app.processes.pool import SpreadPool
@@ -17,7 +17,7 @@ from app.registry.resolve import Resolved
 from app.service.access import Access, Keys
 from app.supervision.plan import ProcessSlot
 from workers import clock
-from workers.errors import ServingError
+from workers.errors import ProcessLost, ServingError
 from workers.failures import Failure
 from workers.pools.monitor import CrashMonitor
 from workers.spec import ModelSpec

@@ -11,11 +11,10 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 import anyio
 
 from app.processes.forwarding import MovableJob
-from app.processes.link import ProcessLost
 from app.processes.parts import OWNER, Assignment, Part, Report, shares, split
 from workers import clock
 from workers.description import Description
-from workers.errors import ServingError, Unavailable
+from workers.errors import ProcessLost, ServingError, Unavailable
 from workers.failures import Failure, LoadFailed
 from workers.job import Job
 from workers.messages import Request

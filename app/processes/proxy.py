@@ -2,46 +2,43 @@
 
 import copy
 import functools
+import math
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-import anyio
 from starlette.requests import Request
 from starlette.responses import Response
-from starlette.types import Message
 
 from app.http.bodies import read_raw_body
 from app.http.disconnects import unless_client_leaves
-from app.http.routing import Endpoint
+from app.http.replay import Replayed, capture, offline_request
+from app.http.routing import Endpoint, Handler
+from app.jobs.job import StoredReply
 from app.processes.link import PeerLink
 from app.server import Server
 from app.service.access import Access
-from workers.messages import Headers
 
 _MANAGING = (Access.READ, Access.METRICS, Access.CHANGE, Access.TOKEN)
 _CARRIED = (
     *("type", "http_version", "method", "scheme", "path", "raw_path", "root_path", "query_string"),
     *("headers", "client", "server", "path_params", "relight.id", "relight.arrived"),
+    *("relight.as_job", "relight.surfaces"),
 )
-
-Answer = tuple[int, Headers, bytes]
 
 
 def to_owner(route: Endpoint, number: int, owner: Callable[[], Awaitable[PeerLink]]) -> Endpoint:
     """For a follower. `number` is the route's place in the table."""
-    if route.access not in _MANAGING and not route.path.startswith("/wfpredict/"):
-        return route
 
     async def pass_on(request: Request) -> Response:
         body = await read_raw_body(request)
         scope = {name: request.scope[name] for name in _CARRIED if name in request.scope}
         link = await owner()
-        answer: Answer = await unless_client_leaves(request.receive, link.ask("http", number, scope, body))
-        response = Response(answer[2], answer[0])
-        response.raw_headers = answer[1]
-        return response
+        return Replayed(await unless_client_leaves(request.receive, link.ask("http", number, scope, body)))
 
-    return _answering_with(route, pass_on)
+    is_the_owners = route.access in (*_MANAGING, Access.JOBS) or route.path.startswith("/wfpredict/")
+    changed = _answering_with(route, pass_on) if is_the_owners else copy.copy(route)
+    changed.as_job = route.as_job and pass_on
+    return changed
 
 
 def in_step(route: Endpoint, server: Server) -> Endpoint:
@@ -56,26 +53,14 @@ def in_step(route: Endpoint, server: Server) -> Endpoint:
 
 async def answer(
     server: Server, routes: list[Endpoint], number: int, scope: dict[str, Any], body: bytes
-) -> Answer:
+) -> StoredReply:
     """In the owner: run a request that a follower has passed on."""
-    unread: list[Message] = [{"type": "http.request", "body": body}]
-    sent: list[Message] = []
-
-    async def receive() -> Message:
-        if not unread:
-            await anyio.sleep_forever()  # If the client leaves, the follower cancels us.
-        return unread.pop()
-
-    async def send(message: Message) -> None:
-        sent.append(message)
-
-    scope["relight.server"] = server
-    response = await routes[number].endpoint(Request(scope, receive, send))
-    await response(scope, receive, send)
-    return sent[0]["status"], sent[0]["headers"], b"".join(part.get("body", b"") for part in sent[1:])
+    route = routes[number]
+    request = offline_request(scope | {"relight.server": server, "route": route}, body)
+    return await capture(await route.handler_for(scope)(request), request, math.inf)
 
 
-def _answering_with(route: Endpoint, handler: Callable[[Request], Awaitable[Response]]) -> Endpoint:
+def _answering_with(route: Endpoint, handler: Handler) -> Endpoint:
     changed = copy.copy(route)
     changed.endpoint = functools.wraps(route.endpoint)(handler)  # Its name and docstring describe the route.
     return changed

@@ -14,7 +14,7 @@ from datetime import UTC, datetime
 from functools import cached_property
 from pathlib import Path
 
-from app.config.files import read_text, write_private
+from app.config.files import read_secret, read_text, write_private
 from app.config.settings import Settings, SettingsError
 from app.config.state import run_dir, state_dir
 from workers.errors import BadRequest, ServingError
@@ -27,6 +27,7 @@ class Access(enum.IntEnum):
     OPEN = enum.auto()
     PING = enum.auto()
     PREDICT = enum.auto()
+    JOBS = enum.auto()  # Following and cancelling them. Each is shown only to its own key and to management.
     READ = enum.auto()  # Listing and describing models.
     METRICS = enum.auto()
     CHANGE = enum.auto()
@@ -48,6 +49,7 @@ class NoTokens(ServingError):
 _Rules = dict[Access, tuple[str, ...]]
 _TOKEN_RULES: _Rules = {
     Access.PREDICT: ("inference",),
+    Access.JOBS: ("inference", "management"),
     Access.READ: ("management",),
     Access.CHANGE: ("management",),
     Access.TRACEBACKS: ("management",),
@@ -55,7 +57,7 @@ _TOKEN_RULES: _Rules = {
 }
 _MANAGEMENT_RULES: _Rules = dict.fromkeys([Access.CHANGE, Access.TRACEBACKS], ("management",))
 _INFERENCE_RULES: _Rules = dict.fromkeys(
-    [Access.PREDICT, Access.READ, Access.METRICS], ("inference", "management")
+    [Access.PREDICT, Access.JOBS, Access.READ, Access.METRICS], ("inference", "management")
 )
 _KEPT_TOKENS = "tokens.json"
 _ROLES = ("management", "inference", "API")
@@ -125,6 +127,11 @@ class Keys:
     def is_key(self, authorization: str | None) -> bool:
         """Whether this Authorization header has any of the server's keys, expired or not."""
         return self._presented(_ROLES, authorization) is not None
+
+    def name_of(self, authorization: str | None) -> str:
+        """The role of the key in this header, which outlasts a token's renewal. It is empty for no key."""
+        roles = ("management", "inference") if self._rules else ()
+        return next((role for role in roles if self._presented((role,), authorization)), "")
 
     def without_keys(self, headers: Headers) -> Headers:
         """The headers that may go further: those that hold none of the server's keys."""
@@ -220,13 +227,10 @@ def _new_secret() -> str:
 
 def _configured_key(settings: Settings, role: str) -> _Key | None:
     setting = f"{role.lower()}_key"
-    if file := getattr(settings, f"{setting}_file"):
-        secret = read_text(file).strip()
-    elif (given := getattr(settings, setting)) is not None:
-        secret = given.get_secret_value().strip()
-    else:
+    if (secret := read_secret(settings, setting)) is None:
         return None
     if not (secret and secret.isascii() and secret.isprintable()):
+        file = getattr(settings, f"{setting}_file")
         raise SettingsError(f"{file or setting}: a key must be one line of ASCII, and not empty")
     return _Key(secret, fixed=True)
 

@@ -68,20 +68,20 @@ class Predictions:
             model = traffic.choose(registry, model, split)
         if record := current_record.get():
             record.spec = model.spec
+            if record.on_found:
+                record.on_found(model.name, version)
         return model
 
     async def submit(self, pool: Pool, request: Request, version: str | None = None) -> tuple[Job, Reply]:
         """Wait for the reply, or its first piece. Cancelling the wait abandons the job, as `finish` does."""
         record = current_record.get() or RequestRecord("", "", [])  # A test or a check has none.
-        if record.before_submit:
-            await record.before_submit(pool, version)
         request.low_priority |= record.low_priority
         # Each later part of a request is timed from its own start.
         started, job = time.monotonic() if record.submitted else record.arrived, None
         is_split = not version and pool.spec.name in self.registry.traffic
         if is_split or (pool.spec.sequence_batching and not version):
             pool = traffic.keep_sequence(self.registry, pool, request)
-        record.spec, record.submitted = pool.spec, True
+        record.spec, record.submitted = pool.spec, record.submitted + 1
         request.headers = self.without_keys(request.headers)
         if self.tracer and record.method:
             request = self.tracer.carry(record, request)

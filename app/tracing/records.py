@@ -5,7 +5,7 @@ import logging
 import random
 import re
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
 from urllib.parse import quote
@@ -34,13 +34,13 @@ class RequestRecord:
     # One is made for every request, so what starts out empty lives on the class.
     client_id = ""  # The client's X-Request-ID. Handlers never get it as their id: it may not be unique.
     spec: ModelSpec | None = None  # The version that was chosen to answer.
-    submitted = False  # It got as far as a queue, which may have refused it.
+    submitted = 0  # How many of its parts got as far as a queue, which may have refused them.
     job: Job | None = None  # The last that a queue accepted.
     first_piece_s = 0.0  # It stays 0 unless the reply is a stream.
     parent: "RequestRecord | None" = None  # Of a workflow's node, the workflow's.
     low_priority: bool = False  # It holds for each request that is submitted under this record.
-    # If set, it is given the pool and the version that the client named, before anything is queued.
-    before_submit: Callable[[Any, str | None], Awaitable[None]] | None = None
+    # If set, it is told the model's name and any version that the client named, once they have been found.
+    on_found: Callable[[str, str | None], None] | None = None
     span: Any = None
     # The pattern that an HTTP request's path matched, and its scheme. They are set only for traces.
     route = scheme = ""

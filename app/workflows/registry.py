@@ -77,6 +77,9 @@ class Workflows:
     async def find(self, name: str) -> Workflow:
         if name not in self.listed:
             await self._registry.wait_started()
+        return self.get(name)
+
+    def get(self, name: str) -> Workflow:
         if name in self.listed:
             return self.listed[name]
         if name in self.startup_errors:

@@ -104,14 +104,16 @@ def _operation(endpoint: Endpoint, method: str, path: str, details: Json, keys: 
     summary, _, description = (inspect.getdoc(endpoint.endpoint) or endpoint.name).partition("\n\n")
     by_method = details["paths"].get(shape_of(endpoint.path_format), {})
     extra = by_method.get(method.lower()) or by_method.get("any") or details["generic"]
+    as_job = details["as_job"] if endpoint.as_job else {"parameters": [], "responses": {}}
+    in_path = map(_path_parameter, _PARAMETER.findall(path))
     operation: Json = {
         "operationId": re.sub(r"\W+", "_", f"{method.lower()}{path}").strip("_"),
         "summary": " ".join(summary.split()),
         "description": description,
         "tags": [str(surface.name).lower() for surface in endpoint.surface],
-        "parameters": [*map(_path_parameter, _PARAMETER.findall(path)), *extra.get("parameters", ())],
+        "parameters": [*in_path, *extra.get("parameters", ()), *as_job["parameters"]],
         "requestBody": extra.get("requestBody") if method in ("POST", "PUT", "PATCH") else None,
-        "responses": {"default": ERROR, **extra["responses"]},
+        "responses": {"default": ERROR, **extra["responses"], **as_job["responses"]},
         "security": [] if keys.allows(endpoint.access, None) else [{"key": []}],
     }
     return {name: value for name, value in operation.items() if value}

@@ -12,6 +12,7 @@ from app.api.openapi import documents
 from app.api.openapi.documents import BINARY, object_of
 from app.api.workflows import WorkflowRegistration
 from app.config.settings import Split
+from app.jobs.service import MAX_WAIT_S, Listing, Wait
 from app.service.management import Inquiry, Page, Registration, Removal, Scaling
 from workers.description import Json
 from workers.hub.forms import Text
@@ -37,6 +38,10 @@ _NOTES = {
     "limit": "From 1 to 100; any other number means 100.",
     "max_batch_delay": "Milliseconds.",
     "max_worker": "At least min_worker; by default the same.",
+    "wait": f"Seconds to wait for the job to end; at most {MAX_WAIT_S}.",
+    "Prefer": "With respond-async, the request is stored as a job, and the answer is a 202.",
+    "Idempotency-Key": "For a job: a retry with the same key gives the same job.",
+    "X-Webhook-URL": "For a job: where to announce its end, if webhook_urls allows.",
     "synchronous": "Wait for the workers.",
     **dict.fromkeys(["number_gpu", "timeout"], "Has no effect, as in TorchServe."),
     "customized": "Ask the handler to describe itself.",
@@ -129,6 +134,11 @@ def load_details() -> Json:
     model, versions = "/models/{} /models/{}/{}", json(list[documents.Model])
     listed = json(object_of("ModelNames", models=list[str], object=str, data=list[Json]))
     split = _gives("The split as it is now.", json(Split))
+    job, wait = json(documents.Job), _query(Wait)
+    job_headers = "Prefer", "Idempotency-Key", "X-Webhook-URL"
+    filters = [
+        {name: value for name, value in each.items() if name != "description"} for each in _query(Listing)
+    ]
     table = {
         **_client_operations(json),
         "get /openapi.json /api-description": openapi,
@@ -157,6 +167,10 @@ def load_details() -> Json:
         "put /models/{}/{}/set-default": _gives("Done.", status),
         "any /traffic/{}": split,
         "put /traffic/{}": {**split, "requestBody": {"content": json(Split)}},
+        "get /jobs": _gives("One page.", json(documents.JobList), parameters=filters),
+        "get /jobs/{}": _gives("The job.", job, parameters=wait),
+        "delete /jobs/{}": _gives("The job, which has been cancelled or removed.", job),
+        "get /jobs/{}/result": _gives("The job's reply.", _ANYTHING, chosen, parameters=wait),
         "get /workflows": _gives("One page.", json(documents.WorkflowList), parameters=_query(Page)),
         "post /workflows": _gives("Every node is ready.", status, **_query_or_body(WorkflowRegistration)),
         "get /workflows/{}": _gives("A list of one.", json(list[documents.Workflow])),
@@ -174,6 +188,10 @@ def load_details() -> Json:
     bearer = "The inference key or the management key; for /token, the API key."
     return {
         "paths": paths,
+        "as_job": {
+            "parameters": [_parameter(name, {"type": "string"}, "header") for name in job_headers],
+            "responses": {"202": {"description": "A job, which the Location header names.", "content": job}},
+        },
         "generic": _gives("Success.", _ANYTHING, {"default": "An error."}, requestBody=_ANY_BODY),
         "components": {
             "securitySchemes": {"key": {"type": "http", "scheme": "bearer", "description": bearer}},

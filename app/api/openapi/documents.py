@@ -6,12 +6,14 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, WithJsonSchema, create_model
 from pydantic.alias_generators import to_camel
 
+from app.jobs.job import Status
 from workers.formats import oip
 
 BINARY = {"type": "string", "format": "binary"}
 
 # Any other field that has no value is left out.
 _CountOrNull = Annotated[int | None, WithJsonSchema({"type": ["integer", "null"]})]
+_TextOrNull = Annotated[str | None, WithJsonSchema({"type": ["string", "null"]})]
 _TimeOrNull = Annotated[datetime | None, WithJsonSchema({"type": ["string", "null"], "format": "date-time"})]
 
 
@@ -30,6 +32,34 @@ class Error(BaseModel):
     type: str = Field(examples=["ModelNotFoundException"])
     message: str
     error: str | None = Field(None, description="The message again, on the routes under /v2.")
+
+
+class Delivery(BaseModel):
+    status: Literal["pending", "delivered", "failed"]
+    attempts: int
+    error: _TextOrNull
+
+
+class Job(BaseModel):
+    id: str
+    status: Status
+    model: str | None = None
+    workflow: str | None = None
+    version: _TextOrNull
+    request_id: str
+    created_at: datetime
+    started_at: _TimeOrNull
+    finished_at: _TimeOrNull
+    attempts: int
+    error: Annotated[Any, WithJsonSchema({"type": ["object", "null"]})] = Field(description="As an Error.")
+    waiting_because: str | None = Field(None, description="Only if it waits for more than its turn.")
+    webhook: Delivery | None = None
+    removed: bool | None = Field(None, description="Only in the answer to a DELETE.")
+
+
+class JobList(BaseModel):
+    jobs: list[Job]
+    next_page_token: str | None = None
 
 
 class Worker(_Camel):

@@ -8,6 +8,7 @@ import pytest
 from PIL import Image
 
 from tests.support.browser import HANDLER, MARKUP, browser, expect, give_key, page, send, unlock, visit  # noqa: F401
+from tests.support.jobs import Job
 from tests.support.server import KEY, Server, free_port, write_mar
 
 # ruff: noqa: F811
@@ -166,3 +167,19 @@ def test_it_names_a_broken_archive_and_outlasts_a_restart(page):
         expect(page.locator("#connection")).to_have_text("Reconnecting")
         server.start()
         expect(page.locator("#connection")).to_have_text("Live")
+
+
+def test_a_models_jobs_are_counted_and_the_management_key_lists_them(page, server):
+    write_mar(server.store / "later.mar", HANDLER, name="with-jobs", version=MARKUP)
+    server.register("later.mar", initial_workers=1).raise_for_status()
+    path, text = "/predictions/with-jobs", {"Content-Type": "text/plain"}
+    jobs = [Job.submit(server.client, path, text, content=body).ended() for body in ("fine", "raise it")]
+    visit(page, server, "with-jobs")
+    expect(page.locator("#job-counts")).to_have_text("1 succeeded, 1 failed")
+    expect(page.locator("#jobs")).not_to_contain_text(jobs[0]["id"][:8])
+    page.get_by_role("button", name="List them").click()
+    give_key(page, "Management", KEY)
+    rows = [f"{job['id'][:8]}{job['status']}{MARKUP}" for job in reversed(jobs)]
+    expect(page.locator("#jobs tbody tr")).to_contain_text(rows)
+    expect(page.locator("#jobs")).to_contain_text("ValueError")
+    expect(page.locator("#injected, img[src=x]")).to_have_count(0)

@@ -49,6 +49,7 @@ def test_a_replica_starts_loaded_and_refuses_every_change():
             assert response.status_code == 403, path
             assert "only one replica" in response.json()["message"]
         assert server.predict("m").text == "hello"
+        assert "set job_database" in server.predict("m", headers={"Prefer": "respond-async"}).text
         assert server.client.get("/openapi.json").status_code == 200
 
 
