@@ -16,6 +16,7 @@ _direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 class Traffic:
     bodies: Sequence[bytes]
     content_type: str = "application/json"
+    headers: Sequence[str] = ()  # More of them, for a flood.
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,7 @@ def flood(
             file.write_bytes(content)
         script = Path(__file__).with_name("wrk.lua")
         command = ["wrk", "-t1", f"-c{connections}", f"-d{seconds}s", "--timeout=120s", f"--script={script}"]
+        command += [f"--header={header}" for header in traffic.headers]
         command += [f"http://127.0.0.1:{port}", "--", traffic.content_type, *map(str, files)]
         output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     answered, duration_us, refused, broken, median_us, p99_us = map(int, output.splitlines()[-1].split())

@@ -2,10 +2,11 @@
 local requests, turn = {}, 0
 
 function init(args)
+  wrk.headers["Content-Type"] = args[1]
   for path in io.lines(args[2]) do
     for index = 3, #args do
       local file = assert(io.open(args[index], "rb"))
-      requests[#requests + 1] = wrk.format("POST", path, { ["Content-Type"] = args[1] }, file:read("*a"))
+      requests[#requests + 1] = wrk.format("POST", path, nil, file:read("*a"))
       file:close()
     end
   end

@@ -69,7 +69,8 @@ def _places_of(pool: Pool) -> int:
     workers = sum(worker.state is State.READY for worker in pool.all_workers)
     if spec.autoscale and workers < pool.max_workers:
         workers += 1  # It grows only while requests wait.
-    return min(workers * mode.call_size * (mode.depth or 1), pool.queue.limit)
+    each = mode.low_slots if mode.executor == "stepped" else mode.low_slots * mode.call_size
+    return min(workers * each, pool.queue.limit)
 
 
 def _obstacle(pool: Pool) -> ServingError | None:

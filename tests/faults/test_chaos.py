@@ -17,7 +17,8 @@ import psutil
 import pytest
 
 from tests.support.heavy import HEAVY
-from tests.support.server import Server, wait_for, write_mar
+from tests.support.jobs import Job
+from tests.support.server import TIMEOUT_S, Server, wait_for, write_mar
 from tests.support.wire import connect, head, read_response
 
 CLIENTS = 12
@@ -38,6 +39,7 @@ FAULTS = {"fail": (503, 20), "refuse": (422, 20), "sys_exit": (500, 3), "loop": 
 FAULTS["log_for_ever"] = (504, 1)
 DEATHS = {"os_exit": (500, 2), "sigkill": (500, 2), "segfault": (500, 2), "swallow": (504, 1)}
 LEAVES = 10
+JOBS = 100  # So many in a thousand are submitted as jobs.
 
 
 class Usage(NamedTuple):
@@ -52,6 +54,7 @@ class Chaos:
         self.models = models
         self.server, self.seed, self.intensity = server, seed, intensity
         self.request_ids = []
+        self.jobs = []  # Each accepted one's path, its model, what it asked for, and that model's faults.
         self.outcomes = collections.Counter()
         self.changes = collections.Counter()
         self._lock = threading.Lock()
@@ -92,12 +95,30 @@ class Chaos:
                 job = {"do": do, "n": f"{seed}-{number}", "seconds": 2, "pad": "x" * 4 ** rng.randrange(8)}
                 body = json.dumps(job).encode()
                 headers = ["Content-Type: application/json", f"Content-Length: {len(body)}"]
+                if is_job := name not in RIVALS and rng.randrange(1000) < JOBS:
+                    headers += ["Prefer: respond-async", f"Idempotency-Key: {job['n']}"]
                 request = head(f"/predictions/{name}", *headers) + body
                 if rng.randrange(1000) < LEAVES:
                     with connect(self.server) as impatient:
                         impatient.sendall(request[: rng.choice([None, -1])])
                 sock.sendall(request)
-                self._check(name, job, faults, read_response(sock))
+                if (response := read_response(sock)).status == 202 and is_job:
+                    self.jobs.append((response.headers["location"], name, job, faults))
+                else:
+                    self._check(name, job, faults, response)
+                    assert not is_job, response.body
+
+    def collect_jobs(self):
+        """Each that was accepted must end with its own answer."""
+        with connect(self.server) as sock:
+            for path, name, job, faults in self.jobs:
+                sock.sendall(head(f"{path}?wait={TIMEOUT_S}", method="GET"))
+                found = json.loads(read_response(sock).body)
+                sock.sendall(head(f"{path}/result", method="GET"))
+                response = read_response(sock)
+                response.headers.replace_header("x-request-id", found["request_id"])
+                assert found["status"] == ("succeeded" if response.status == 200 else "failed"), found
+                self._check(name, job, faults, response)
 
     def _check(self, name, job, faults, response):
         answer, request_id = json.loads(response.body), response.headers["x-request-id"]
@@ -163,15 +184,18 @@ def test_every_request_gets_its_own_answer_and_nothing_is_left_over(seed, reques
             server.deploy(name, HEAVY, config=SETTINGS | config)
         chaos, process = Chaos(server, seed, intensity), psutil.Process(server.process.pid)
         chaos.settle()
+        Job.submit(server.client, "/predictions/census").ended()  # The store keeps its thread and its files.
         before = chaos.usage()
 
         chaos.run(requests // 4)
         warm_mb = process.memory_info().rss / 2**20
         chaos.run(requests - requests // 4)
+        chaos.collect_jobs()
         chaos.settle()
 
         assert len(set(chaos.request_ids)) == len(chaos.request_ids) >= requests
         assert {status for status, _ in chaos.outcomes} == {200, 422, 500, 503, 504}
+        assert len(chaos.jobs) > requests * JOBS / 2000
         assert chaos.outcomes[200, "as asked"] > 0.6 * requests
         assert server.log.count("needs the room") > 1 and server.log.count("Waking, because a request") > 1
         samples = []

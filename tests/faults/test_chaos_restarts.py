@@ -131,9 +131,11 @@ def test_only_the_requests_in_hand_are_lost_when_the_server_itself_dies(tmp_path
         finally:
             chaos.ends.clear()
         assert [client.result() for client in habits] == [None] * HABIT_CLIENTS
+        chaos.collect_jobs()
         chaos.settle()
 
-        print(dict(chaos.outcomes), dict(chaos.changes), f"{chaos.lost} lost")
+        print(dict(chaos.outcomes), dict(chaos.changes), f"{chaos.lost} lost", f"{len(chaos.jobs)} jobs")
+        assert len(chaos.jobs) > 100
         assert 0 < chaos.lost <= (CLIENTS + HABIT_CLIENTS) * len(ends)
         assert len(set(chaos.request_ids)) == len(chaos.request_ids) > 1000
         assert server.log.count("The server crashed") == 2 and server.log.count("The server froze") == 1

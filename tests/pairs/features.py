@@ -191,8 +191,9 @@ def sequences(trial):
 
 @feature()
 def low_priority(trial):
-    """Each client of the row sends `X-Priority: low`, and the model is asked in that class."""
+    """The model is asked in that class. Over HTTP, every other request is a job and has no X-Priority."""
     trial.ask()
+    assert bool(trial.jobs) != (trial.protocol in OVER_GRPC)
     name = "relight_low_priority_requests_total"
     wait_for(
         lambda: trial.metric(name, LIVE) + trial.metric(name, CANARY) >= trial.asked, "each to be counted"

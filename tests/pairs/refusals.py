@@ -69,7 +69,7 @@ REFUSED = [
     Refused(KSERVE, [vllm_archive], ("KServe", "engine")),
     Refused([tei, huggingface], [vllm_archive], (r"(/embed|/hf/\w+|/) is not passed on", "engine")),
     # A sequence holds a place between its requests, which an online client might need.
-    Refused([low_priority], [sequences], ("X-Priority", "sequenceBatching")),
+    Refused([low_priority], [sequences], ("X-Priority|jobs", "sequenceBatching")),
     # A workflow is rolled out as a whole.
     Refused([splits, shadows], [workflow], ("version", "workflow")),
 ]

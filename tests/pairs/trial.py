@@ -24,6 +24,7 @@ from tests.pairs.features import (
 )
 from tests.pairs.models import accepted
 from tests.pairs.protocols import Client, workflow
+from tests.support.jobs import ASYNC, Job
 from tests.support.server import TIMEOUT_S, wait_for
 
 _LETTERS = str.maketrans("0123456789", "abcdefghij")  # The hub models know no digits.
@@ -45,7 +46,9 @@ class Trial:
         self.asked = 0
         self.answered_by = set()  # Builds.
         self.reached = set()  # Server processes.
+        self.jobs = []
         self.ends_sequences = True
+        self._is_job = itertools.cycle([low_priority in self.features, False])
         self._answering = [version for version in model.versions if version != SHADOW]
         self._priority = {"x-priority": "low"} if low_priority in self.features else {}
         self._builds = [(version, 0) for version in self._answering]
@@ -150,6 +153,9 @@ class Trial:
 
     def _post(self, path, **options):
         """On a new connection, which stays open until we have seen which process took it."""
+        if is_job := next(self._is_job):
+            options["headers"] = {**options["headers"], **ASYNC}
+            del options["headers"]["x-priority"]
         with httpx.Client(base_url=self.server.url, timeout=TIMEOUT_S, trust_env=False, verify=False) as http:
             with http.stream("POST", path, **options) as response:
                 address = response.extensions["network_stream"].get_extra_info("client_addr")
@@ -158,6 +164,9 @@ class Trial:
                 for process in self.server.server_processes():
                     if any(address == each.raddr for each in process.net_connections("tcp4")):
                         self.reached.add(process.pid)
+        if is_job and not response.is_client_error:
+            self.jobs.append(job := Job(self.server.client, response))
+            return job.result()
         return response
 
     def _is_same(self, answer, right):

@@ -178,7 +178,7 @@ def test_a_models_jobs_are_counted_and_the_management_key_lists_them(page, serve
     expect(page.locator("#job-counts")).to_have_text("1 succeeded, 1 failed")
     expect(page.locator("#jobs")).not_to_contain_text(jobs[0]["id"][:8])
     page.get_by_role("button", name="List them").click()
-    give_key(page, "Management", KEY)
+    give_key(page, "Management key", KEY)
     rows = [f"{job['id'][:8]}{job['status']}{MARKUP}" for job in reversed(jobs)]
     expect(page.locator("#jobs tbody tr")).to_contain_text(rows)
     expect(page.locator("#jobs")).to_contain_text("ValueError")
