@@ -14,6 +14,8 @@ from workers.handling.modes import choose_mode
 from workers.pools.pool import Pool, Status
 from workers.scheduling.worker import State
 
+AHEAD_S = 0.05  # How much more work a pool is handed, if its handler may be repeated.
+
 
 @dataclass(frozen=True)
 class Places:
@@ -70,6 +72,8 @@ def _places_of(pool: Pool) -> int:
     if spec.autoscale and workers < pool.max_workers:
         workers += 1  # It grows only while requests wait.
     each = mode.low_slots if mode.executor == "stepped" else mode.low_slots * mode.call_size
+    if mode.repeatable and pool.handler_s:  # A crash costs these nothing, so quick ones share their commits.
+        each *= 1 + int(AHEAD_S * pool.batches / pool.handler_s)
     return min(workers * each, pool.queue.limit)
 
 

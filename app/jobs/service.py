@@ -34,6 +34,7 @@ MAX_WAITERS = 10_000  # Past it, a client that would wait is answered at once.
 MAX_PAGE_SIZE = 1000
 SAVE_TIMEOUT_S = 2  # At shutdown, for each of the last writes.
 
+_OFF = "This server takes no jobs, since max_jobs is 0; send the request without Prefer: respond-async"
 _ID = re.compile(r"[0-9a-f]{32}")
 
 
@@ -53,7 +54,7 @@ class Jobs:
 
     def __init__(self, settings: Settings, predictions: Predictions, workflows: Workflows) -> None:
         """Raises SettingsError."""
-        self.refusal = "" if settings.max_jobs else "This server takes no jobs, since max_jobs is 0"
+        self.refusal = "" if settings.max_jobs else _OFF
         self._settings = settings
         self._database = Database(settings, self._on_ended)
         self._targets = Targets(predictions.registry, workflows)

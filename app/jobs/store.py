@@ -121,11 +121,16 @@ class Store:
             query = query.where(jobs.c.number < before)
         if owner is not None:
             query = query.where(jobs.c.owner == owner)
-        if status is not None:
-            query = query.where(jobs.c.status == status)
-        if name is not None:
-            query = query.where(jobs.c.queue.in_({q for q, _ in self.counts if Target.of(q).name == name}))
-        return self._select(query)
+        if status is None and name is None:
+            return self._select(query)
+        # The index has each queue and status in order. One query for several of them would sort them all.
+        found = [
+            job
+            for queue, each in self.counts
+            if status in (None, each) and name in (None, Target.of(queue).name)
+            for job in self._select(query.where(jobs.c.queue == queue, jobs.c.status == each))
+        ]
+        return sorted(found, key=lambda job: -job.number)[:count]
 
     def ended_among(self, ids: Collection[str]) -> list[str]:
         unended = select(jobs.c.id).where(jobs.c.id.in_(ids), jobs.c.ended.is_(None))

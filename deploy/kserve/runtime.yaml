@@ -30,6 +30,9 @@ spec:
           value: http://127.0.0.1:8081
         - name: RELIGHT_METRICS_ADDRESS
           value: http://0.0.0.0:8082
+        # A job would be known to one pod, and go when it does. To take jobs, raise this and set RELIGHT_JOB_DATABASE.
+        - name: RELIGHT_MAX_JOBS
+          value: "0"
         # For handlers written for protocol v2, set this to kservev2 in the InferenceService.
         - name: RELIGHT_SERVICE_ENVELOPE
           value: kserve
