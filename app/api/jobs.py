@@ -21,7 +21,7 @@ from app.jobs import webhooks
 from app.jobs.job import MAX_REPLY_BYTES, StoredJob, StoredReply, StoredRequest, Submission, Target
 from app.jobs.service import Listing, Wait
 from app.server import Server
-from app.service.access import Access, InvalidKey
+from app.service.access import Access
 from app.service.concurrency import off_loop_if_large
 from app.service.management import Arguments
 from app.service.predictions import MAX_QUOTED_BYTES
@@ -59,8 +59,8 @@ async def submit(request: Request) -> Response:
 
 async def list_jobs(request: Request) -> Response:
     """List the jobs that this key made, newest first. The management key sees all."""
-    if (viewer := _viewer(request)) == "":  # The ids are all that guards the jobs that were made with no key.
-        raise InvalidKey("Listing jobs needs a key, sent as the header Authorization: Bearer KEY")
+    if (viewer := _viewer(request)) == "":
+        raise ServingError("With authorization off, jobs are listed only on the management port", status=403)
     return json_response(await server_of(request).jobs.list(Listing.parse(request.query_params), viewer))
 
 

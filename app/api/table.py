@@ -120,7 +120,7 @@ ROUTES: list[Endpoint] = [
     _predict(_ANY, f"/{_NAME}/predict", inference.predict),
     _predict(_ANY, f"/{_VERSION}/predict", inference.predict),
     # These follow them, since /jobs/predict is the route above for a model called "jobs".
-    _jobs("GET", "/jobs", jobs.list_jobs),
+    _jobs("GET", "/jobs", jobs.list_jobs, access=Access.LIST_JOBS),
     _jobs("GET", "/jobs/{job_id}", jobs.describe_job),
     _jobs("DELETE", "/jobs/{job_id}", jobs.delete_job),
     _jobs("GET", "/jobs/{job_id}/result", jobs.job_result),

@@ -35,7 +35,9 @@ def to_owner(route: Endpoint, number: int, owner: Callable[[], Awaitable[PeerLin
         link = await owner()
         return Replayed(await unless_client_leaves(request.receive, link.ask("http", number, scope, body)))
 
-    is_the_owners = route.access in (*_MANAGING, Access.JOBS) or route.path.startswith("/wfpredict/")
+    is_the_owners = route.access in (*_MANAGING, Access.JOBS, Access.LIST_JOBS) or route.path.startswith(
+        "/wfpredict/"
+    )
     changed = _answering_with(route, pass_on) if is_the_owners else copy.copy(route)
     changed.as_job = route.as_job and pass_on
     return changed

@@ -28,6 +28,7 @@ class Access(enum.IntEnum):
     PING = enum.auto()
     PREDICT = enum.auto()
     JOBS = enum.auto()  # Following and cancelling them. Each is shown only to its own key and to management.
+    LIST_JOBS = enum.auto()  # Its id is all that guards a job that was made with no key.
     READ = enum.auto()  # Listing and describing models.
     METRICS = enum.auto()
     CHANGE = enum.auto()
@@ -50,14 +51,17 @@ _Rules = dict[Access, tuple[str, ...]]
 _TOKEN_RULES: _Rules = {
     Access.PREDICT: ("inference",),
     Access.JOBS: ("inference", "management"),
+    Access.LIST_JOBS: ("inference", "management"),
     Access.READ: ("management",),
     Access.CHANGE: ("management",),
     Access.TRACEBACKS: ("management",),
     Access.TOKEN: ("API",),
 }
-_MANAGEMENT_RULES: _Rules = dict.fromkeys([Access.CHANGE, Access.TRACEBACKS], ("management",))
+_MANAGEMENT_RULES: _Rules = dict.fromkeys(
+    [Access.CHANGE, Access.TRACEBACKS, Access.LIST_JOBS], ("management",)
+)
 _INFERENCE_RULES: _Rules = dict.fromkeys(
-    [Access.PREDICT, Access.JOBS, Access.READ, Access.METRICS], ("inference", "management")
+    [Access.PREDICT, Access.JOBS, Access.LIST_JOBS, Access.READ, Access.METRICS], ("inference", "management")
 )
 _KEPT_TOKENS = "tokens.json"
 _ROLES = ("management", "inference", "API")

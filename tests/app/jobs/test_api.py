@@ -1,6 +1,7 @@
 """Submitting, following, cancelling and listing jobs, on a real server."""
 
 import gzip
+import http.client
 import json
 import stat
 from concurrent.futures import ThreadPoolExecutor
@@ -12,7 +13,8 @@ from relight.testing import Client
 from tests.app.workflows.support import write_war
 from tests.support.faulty import FAULTY, error_of
 from tests.support.jobs import ASYNC, Job, held_at, submit, with_faulty_models
-from tests.support.server import ECHO, KEY, Server, wait_for, write_mar
+from tests.support.server import ECHO, KEY, Server, free_port, wait_for, write_mar
+from tests.support.several import Several
 from tests.support.wire import connect, head
 
 STREAMS = """
@@ -241,7 +243,7 @@ def test_with_no_key_a_job_is_for_whoever_has_its_id(server, deploy):
     name = deploy().name
     anonymous, managements = submit(server, name), Job.submit(server.admin, f"/predictions/{name}", json={})
 
-    assert "needs a key" in error_of(server.client.get("/jobs"), 401)
+    assert "needs the management key" in error_of(server.client.get("/jobs"), 401)
     assert server.admin.get(anonymous.path).status_code == 200
     for method, end in ("GET", ""), ("GET", "/result"), ("DELETE", ""):
         assert server.client.request(method, managements.path + end).status_code == 404
@@ -259,6 +261,25 @@ def test_a_job_is_visible_only_to_its_key_and_to_management():
         assert (listed(server.client), listed(server.admin)) == ([own.id], [other.id, own.id])
         assert own.answer() and server.client.get(other.path).status_code == 404
         assert server.client.get(own.path, headers={"Authorization": "Bearer wrong"}).status_code == 401
+
+
+def test_with_several_processes_and_no_keys_only_the_management_port_lists_jobs():
+    address = f"http://127.0.0.1:{free_port()}"
+    with Several(authorization="off", management_address=address) as server, server.lines() as lines:
+        server.admin.base_url = address
+        server.deploy("streams", STREAMS)
+        paths = [
+            line.call("POST", "/predictions/streams", {}, headers=ASYNC).headers["location"] for line in lines
+        ]
+        for line, path in zip(lines, reversed(paths), strict=True):
+            assert line.call("GET", f"{path}/result?wait=100").body == "onetwothree"
+            assert line.call("GET", "/jobs").status == 403
+        assert len(server.admin.get("/jobs").json()["jobs"]) == 3
+
+        broken = Job.submit(server.client, "/predictions/streams", content="fail")
+        for line in lines:
+            with pytest.raises(http.client.IncompleteRead):
+                line.call("GET", f"{broken.path}/result?wait=100")
 
 
 def test_a_workflow_runs_as_a_job():
