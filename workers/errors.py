@@ -67,6 +67,10 @@ class ClientLeft(ServingError):
         super().__init__("The client closed the connection")
 
 
+class WorkerDied(ServingError):
+    """The request was in hand, and may or may not be the cause."""
+
+
 class ProcessLost(ServingError):
     def __init__(self, request_id: str = "") -> None:
         which = f"request {request_id}" if request_id else "this request"

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from workers.description import Description
-from workers.errors import Header, ServingError, TimedOut
+from workers.errors import Header, ServingError, TimedOut, WorkerDied
 from workers.failures import Failure
 from workers.messages import Reply, Request, Sample
 
@@ -28,6 +28,7 @@ class Remedy(enum.Enum):
 
 
 ENDS_WORKER = frozenset({Remedy.REPLACE, Remedy.REQUEUE, Remedy.MOVE})
+_ERRORS: dict[str, type[ServingError]] = {"timeout": TimedOut, "death": WorkerDied}  # By the failure's kind.
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ class Fault:
     def to_error(self, request_id: str) -> ServingError:
         # A handler's own refusal goes out word for word, since clients parse those.
         message = f"{self.message} (request {request_id})" if self.failure or self.withheld else self.message
-        kind = TimedOut if self.failure and self.failure.kind == "timeout" else ServingError
+        kind = _ERRORS.get(self.failure.kind, ServingError) if self.failure else ServingError
         error = kind(message, status=self.status, headers=self.headers)
         error.wire_type = self.wire_type or error.wire_type
         if self.failure:  # No client is sent a note. `relight run` gives it to the model's owner.

@@ -10,7 +10,7 @@ from workers.messages import Headers
 
 Status = Literal["queued", "running", "succeeded", "failed", "cancelled"]
 
-MAX_ATTEMPTS = 3  # Of a job that may be repeated, and whose server keeps dying under it.
+MAX_ATTEMPTS = 3  # Of a job that may be repeated, and whose server or worker keeps dying under it.
 MAX_REPLY_BYTES = 2**29  # Both databases take a value of about twice this.
 _WORKFLOW = "workflow:"  # No model's name has a colon.
 

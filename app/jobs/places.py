@@ -25,6 +25,16 @@ class Places:
     version: str | None = None  # The one that will answer, if only one can.
     obstacle: ServingError | None = None  # Why the jobs wait, if it is not for their turn.
 
+    @property
+    def is_occupied(self) -> bool:
+        """Whether a job would have to wait for online requests."""
+        if not (self.pool and self.pool.queue.load(low=False)):
+            return False
+        ready = [worker for worker in self.pool.workers if worker.state is State.READY]
+        return bool(ready) and all(
+            worker.busy and worker.in_flight.mode.executor in ("inline", "staged") for worker in ready
+        )
+
 
 class Targets:
     def __init__(self, registry: Registry, workflows: Workflows) -> None:
@@ -65,7 +75,7 @@ class Targets:
 
 def _places_of(pool: Pool) -> int:
     status, spec = pool.status, pool.spec
-    if status is not Status.READY:  # Only a request wakes a model that is asleep, or that failed to wake.
+    if status is not Status.READY:  # A model that is asleep, or that failed to wake, waits to be asked for.
         return int(status is Status.SLEEPING or (status is Status.FAILED and not pool.target))
     mode = choose_mode(spec, pool.description)
     workers = sum(worker.state is State.READY for worker in pool.all_workers)

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 import secrets
 from collections import Counter
 from collections.abc import Awaitable, Callable, Collection
@@ -17,14 +18,16 @@ from app.jobs.places import Places, Targets
 from app.service.predictions import Predictions
 from app.tracing.records import RequestRecord
 from workers import clock
-from workers.errors import ProcessLost, ServingError, Unavailable
-from workers.pools.pool import Pool
+from workers.errors import ProcessLost, ServingError, Unavailable, WorkerDied
+from workers.pools.pool import Pool, Status
 
 if TYPE_CHECKING:
     from app.jobs.store import Store
 
 RETRY_S = 1.0  # After a pool has refused a job, or the store has failed.
-POLL_S = 0.1  # While jobs wait for a model that is not ready. It reads only this server's memory.
+# How often a model is looked at while its jobs wait, if it is not ready and if it has online requests.
+POLL_S, BUSY_POLL_S = 0.1, 0.01
+YIELDED_BATCHES = 2  # After so many online batches a job joins the queue anyway, which will not starve it.
 
 # Runs a request under a record. It gives the reply, and the error if that is a failure.
 Perform = Callable[[StoredRequest, RequestRecord], Awaitable[tuple[StoredReply, ServingError | None]]]
@@ -50,6 +53,10 @@ class Runner:
         self._predictions = predictions
         self._waiting: dict[str, None] = {}  # The queues that may have jobs, with the longest unserved first.
         self._paused_until: dict[str, float] = {}
+        self._yielding_since: dict[
+            str, int
+        ] = {}  # How many batches the pool had run when a job first gave way.
+        self._woken: set[str] = set()  # Their models have been woken, and no job has gone there since.
         self._unsaved = 0  # The jobs whose replies the store has refused.
         self._draining = False
         self._changed, self._idle = asyncio.Event(), asyncio.Event()
@@ -57,7 +64,8 @@ class Runner:
     async def run(self, perform: Perform) -> None:
         async with anyio.create_task_group() as tasks:
             while True:
-                with anyio.move_on_after(POLL_S if self._waiting else None):
+                poll_s = BUSY_POLL_S if self._yielding_since else POLL_S
+                with anyio.move_on_after(poll_s if self._waiting else None):
                     await self._changed.wait()
                 self._changed.clear()
                 # After a failure, the queues that have jobs are offered again within a second.
@@ -74,6 +82,7 @@ class Runner:
     def offer_only(self, queues: Collection[str]) -> None:
         """Call it while holding `claiming`."""
         self._waiting = {queue: None for queue in self._waiting if queue in queues}
+        self._yielding_since = {queue: n for queue, n in self._yielding_since.items() if queue in queues}
         for queue in queues:
             self.offer(queue)
 
@@ -106,7 +115,7 @@ class Runner:
             self._paused_until.pop(queue, None)
             places = self._targets.places(Target.of(queue))
             taken = Counter(attempt.pool for attempt in self.in_hand.values())
-            if (free := places.count - taken[places.pool]) <= 0:
+            if (free := places.count - taken[places.pool]) <= 0 or self._must_wait(queue, places, tasks):
                 continue
             del self._waiting[queue]
             claimed = await self._take(queue, free, places)
@@ -118,6 +127,32 @@ class Runner:
                 self.abandon([job.id])  # An earlier attempt here may have been taken over and given back.
                 self.in_hand[job.id] = attempt = _Attempt(job, record, places.pool)
                 tasks.start_soon(self._attempt, attempt, request, perform, name="job")
+
+    def _must_wait(self, queue: str, places: Places, tasks: TaskGroup) -> bool:
+        """A job that would only wait in the pool's queue is safer in the store."""
+        if (pool := places.pool) is None or Target.of(queue).is_workflow:
+            return False
+        if pool.status is not Status.READY and queue not in self._woken:
+            self._paused_until[queue] = math.inf
+            tasks.start_soon(self._wake, queue, pool, name="waking for a job")
+            return True
+        if places.is_occupied:
+            since = self._yielding_since.setdefault(queue, pool.batches)
+            if since <= pool.batches < since + YIELDED_BATCHES:
+                return True
+        self._yielding_since.pop(queue, None)
+        self._woken.discard(queue)
+        return False
+
+    async def _wake(self, queue: str, pool: Pool) -> None:
+        try:
+            await pool.wake(low=True)
+        except ServingError:
+            self._paused_until[queue] = clock.now() + RETRY_S
+        else:
+            self._paused_until.pop(queue, None)
+            self._woken.add(queue)  # A job goes even if the model falls asleep again at once.
+            self._changed.set()
 
     async def _take(self, queue: str, count: int, places: Places) -> list[tuple[StoredJob, StoredRequest]]:
         # Last attempts run one at a time, so that a job that ends the server uses up no other job's.
@@ -149,7 +184,8 @@ class Runner:
     ) -> "Callable[[Store], object]":
         job, spec = attempt.job, attempt.record.spec
         version = spec.version if spec else None
-        if isinstance(error, ProcessLost):
+        may_run_again = job.repeatable and job.attempts < MAX_ATTEMPTS
+        if isinstance(error, ProcessLost) or (isinstance(error, WorkerDied) and may_run_again):
             return lambda store: store.recover(job)
         if not isinstance(error, Unavailable):
             return lambda store: store.finish(job, reply, error, version)

@@ -189,7 +189,7 @@ class Store:
         return self._select(jobs.select().where(jobs.c.status == "running"))
 
     def recover(self, claimed: StoredJob) -> StoredJob:
-        """For a job whose server has died."""
+        """For a job whose server or worker has died."""
         if not (job := self._still(claimed)):
             return claimed
         if not job.repeatable:

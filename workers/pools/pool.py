@@ -261,6 +261,14 @@ class Pool:
                 await self._changed.wait()
         return description
 
+    async def wake(self, *, low: bool) -> None:
+        """Wait for a ready worker, as a request of that priority would. Raises Unavailable."""
+        with self._scaling.claim(low=low):
+            while (status := self.status) is not Status.READY:
+                if status in REFUSING:
+                    raise self.refusal()
+                await self._changed.wait()
+
     async def wait_settled(self) -> None:
         """Raises LoadFailed."""
         while True:

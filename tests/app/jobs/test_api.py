@@ -3,7 +3,10 @@
 import gzip
 import http.client
 import json
+import os
+import signal
 import stat
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
@@ -107,7 +110,51 @@ def test_a_failure_is_the_one_that_a_client_would_have_had(server, deploy, tmp_p
     expected = json.loads(online.text.replace(online.headers["x-request-id"], found["request_id"]))
     assert (result.status_code, result.json()) == (online.status_code, expected)
     assert (found["status"], found["error"]) == ("failed", expected)
-    assert (tmp_path / "seen").read_text() == "1\n"
+    assert (tmp_path / "seen").read_text() == "1\n" * (3 if do == "segfault" else 1)
+
+
+@pytest.mark.parametrize(("repeatable", "outcome"), [(False, "failed"), (True, "succeeded")])
+def test_a_job_whose_worker_is_killed_runs_again_only_if_it_may(server, deploy, gate, repeatable, outcome):
+    model = deploy(isolation="process", splitFailedBatches=repeatable)
+    job = held_at(gate, server, model.name)
+    os.kill(model.describe()["workers"][0]["pid"], signal.SIGKILL)
+    gate.unlink()
+    if repeatable:
+        wait_for(gate.exists, "the job to run again")
+        gate.unlink()
+    assert (job.ended()["status"], job.get()["attempts"]) == (outcome, 1 + repeatable)
+
+
+def test_a_job_stays_queued_while_its_model_wakes_or_has_an_online_request(server, deploy, gate):
+    gate.touch()
+    model = deploy(lazy=True, handler={"loading_while": str(gate)})
+    job = submit(server, model.name)
+    wait_for(lambda: "is loading" in job.get().get("waiting_because", ""), "the model to wake")
+    gate.unlink()
+    assert job.answer()
+
+    with model.queued(gate, []):
+        job = submit(server, model.name)
+        assert job.get(wait=0.2)["status"] == "queued"
+    assert job.answer()
+
+
+@pytest.mark.slow
+def test_a_job_is_not_starved_by_online_clients(server, deploy):
+    model, done = deploy(), threading.Event()
+
+    def keep_busy():
+        while not done.is_set():
+            model.answer("sleep", seconds=0.05)
+
+    with ThreadPoolExecutor() as pool:
+        try:
+            clients = [pool.submit(keep_busy) for _ in range(4)]
+            wait_for(lambda: model.describe()["jobQueueStatus"]["pendingRequests"], "a backlog")
+            assert submit(server, model.name, n=1).answer()["n"] == 1
+        finally:
+            done.set()
+    assert [client.result() for client in clients] == [None] * 4
 
 
 def test_a_streams_pieces_are_kept_and_one_that_broke_off_never_looks_whole(server, deploy):

@@ -4,7 +4,6 @@ import contextlib
 import shutil
 import signal
 import sqlite3
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -21,27 +20,23 @@ def test_after_sigkill_only_a_handler_that_may_be_repeated_runs_a_job_again(tmp_
     outlast_sigkill({}, tmp_path)
 
 
-def test_a_shutdown_lets_a_running_job_finish_and_keeps_the_rest(gate, tmp_path):
-    with with_faulty_models() as server, ThreadPoolExecutor() as pool:
+def test_a_shutdown_lets_a_running_job_finish_and_keeps_the_rest(gate):
+    with with_faulty_models() as server:
         running, queued = held_at(gate, server, "once", n=1), submit(server, "once", n=2)
-        online = pool.submit(server.predict, "again", json={"do": "gate", "gate": str(tmp_path / "online")})
-        wait_for((tmp_path / "online").exists, "the worker to be busy")
-        behind = submit(server, "again", n=3)
-        wait_for(lambda: behind.get()["status"] == "running", "the job to join the queue")
-
+        # Quick jobs that may be repeated join the pool's queue ahead of their turn.
+        submit(server, "again").ended()
+        ahead = [held_at(gate.with_name("ahead"), server, "again", n=3), submit(server, "again", n=4)]
         server.process.terminate()
-        server.wait_log("Shutting down")
-        (tmp_path / "online").unlink()
         server.wait_log("Waiting for application shutdown")
         gate.unlink()
+        gate.with_name("ahead").unlink()
         server.process.wait(60)
-        assert online.result().status_code == 200
         server.stop()
         server.start()
 
-        assert [job.answer()["n"] for job in (running, queued, behind)] == [1, 2, 3]
-        assert running.answer()["pid"] != queued.answer()["pid"] == behind.answer()["pid"]
-        assert behind.get()["attempts"] == 1
+        assert [job.answer()["n"] for job in (running, queued, *ahead)] == [1, 2, 3, 4]
+        assert running.answer()["pid"] != queued.answer()["pid"] == ahead[1].answer()["pid"]
+        assert ahead[1].get()["attempts"] == queued.get()["attempts"] == 1
 
 
 def test_a_job_that_outlasts_the_shutdown_timeout_is_interrupted_or_run_again(tmp_path):
