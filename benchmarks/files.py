@@ -5,6 +5,7 @@ The server and the command take turns, on the same texts and with the same conve
 
 import argparse
 import contextlib
+import functools
 import itertools
 import json
 import os
@@ -14,15 +15,17 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
 
-from benchmarks import inputs
+from benchmarks import inputs, load
 from benchmarks.large import MINILM, TEXTS_A_REQUEST
-from benchmarks.servers import CACHE, HERE, RELIGHT, serving
+from benchmarks.servers import CACHE, HERE, RELIGHT, Running, serving
 
 CONNECTIONS = 256  # Enough for full batches of similar sizes, as a run has.
+LIST_CONNECTIONS = CONNECTIONS // TEXTS_A_REQUEST
 WARM_UP_S = 2
 WARM_UP_ROWS = 1024  # By then, the rows that wait for an earlier one are as many as they will be.
 
@@ -71,6 +74,15 @@ def rate_of_a_run(source: Path, target: Path, seconds: int) -> float:
     return rows.count(b"\n") / (ended - started)
 
 
+def rate_of_lists(server: Running, lists: load.Traffic, count: int) -> float:
+    """Texts a second. A fixed set is timed, since too few of these requests end in some seconds to count."""
+    count, started = max(count, LIST_CONNECTIONS), time.monotonic()
+    ask = functools.partial(load.ask, server.port, server.path("embed"), lists)
+    with ThreadPoolExecutor(LIST_CONNECTIONS) as threads:
+        texts = sum(map(len, threads.map(ask, (n % len(lists.bodies) for n in range(count)))))
+    return texts / (time.monotonic() - started)
+
+
 def speed(folder: Path, turns: int, seconds: int) -> None:
     texts, lists = inputs.passages(), inputs.passage_lists(TEXTS_A_REQUEST)
     lines = [json.dumps({"text": text.decode()}) + "\n" for text in texts.bodies]
@@ -82,14 +94,11 @@ def speed(folder: Path, turns: int, seconds: int) -> None:
         server.wait_for_converter("embed", lists)
         server.flood("embed", texts, CONNECTIONS, WARM_UP_S)
         print(f"Fast paths: {server.optimizations('embed')['inUse']}", flush=True)
-        measured = [
-            (
-                server.flood("embed", texts, CONNECTIONS, seconds).per_s,
-                server.flood("embed", lists, 8, seconds).per_s * TEXTS_A_REQUEST,
-                rate_of_a_run(source, folder / f"{turn}.jsonl", seconds),
-            )
-            for turn in range(turns)
-        ]
+        measured = []
+        for turn in range(turns):
+            singly = server.flood("embed", texts, CONNECTIONS, seconds).per_s
+            in_lists = rate_of_lists(server, lists, round(singly * seconds / TEXTS_A_REQUEST))
+            measured.append((singly, in_lists, rate_of_a_run(source, folder / f"{turn}.jsonl", seconds)))
     print(f"MiniLM, relight run: {statistics.median(each[2] for each in measured):.0f} texts/s")
     for side, label in enumerate(["a text", f"{TEXTS_A_REQUEST} texts"]):
         ratios = [each[2] / each[side] for each in measured]
