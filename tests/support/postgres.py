@@ -48,10 +48,13 @@ class Postgres:
         """As a crash would."""
         self._run("pg_ctl", "stop", "--wait", "--pgdata=data", "--mode=immediate")
 
-    def new_database(self):
-        """Its URL."""
+    def new_database(self, *, by_socket=False):
+        """Its URL. A Unix socket can be reached from another network namespace."""
         name = f"jobs{next(self._names)}"
         self._run("createdb", "--host=127.0.0.1", f"--port={self._port}", "--username=relight", name)
+        if by_socket:
+            self._root.chmod(0o755)
+            return f"postgresql://relight@/{name}?host={self._root}&port={self._port}"
         return f"postgresql://relight:{PASSWORD}@127.0.0.1:{self._port}/{name}"
 
     def _run(self, program, *arguments):

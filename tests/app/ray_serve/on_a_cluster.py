@@ -15,6 +15,7 @@ import pytest
 
 from tests.conformance.harness import OneShotTransport
 from tests.support.isolation import require_isolation
+from tests.support.jobs import Job
 from tests.support.server import KEY, wait_for
 
 HANDLER = """
@@ -41,6 +42,7 @@ CONFIG = f"""
     name = "echo"
     handler = "handler.py"
     isolation = "thread"
+    split_failed_batches = true
 
     [[models]]
     name = "batched"
@@ -150,6 +152,7 @@ def test_a_killed_replica_is_replaced_while_the_other_keeps_answering(client):
         clients = [pool.submit(load, n) for n in range(4)]
         try:
             wait_for(lambda: pids(answers) == {victim, survivor}, "load on both replicas")
+            jobs = [Job.submit(client, "/predictions/echo", json={"n": n}) for n in range(12)]
             os.kill(victim, signal.SIGKILL)
             killed_at = len(answers)
             (new,) = wait_for(lambda: pids(answers[:]) - {victim, survivor}, "a new replica", 240)
@@ -160,4 +163,5 @@ def test_a_killed_replica_is_replaced_while_the_other_keeps_answering(client):
     meanwhile = [answer["pid"] for answer in answers[killed_at:]]
     assert meanwhile[: meanwhile.index(new)].count(survivor) > len(clients)
     assert len(failures) <= len(clients), "only the requests that the victim held may fail"
+    assert [job.answer()["echo"]["n"] for job in jobs] == list(range(12))
     assert not psutil.wait_procs(children, 60)[1], "the victim's worker outlived it"

@@ -13,6 +13,7 @@ import sys
 import pytest
 
 from tests.support.isolation import run_isolated
+from tests.support.postgres import Postgres
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="needs Linux namespaces")]
 
@@ -30,4 +31,6 @@ PATIENCE = {  # For a busy machine.
 @pytest.mark.timeout(900)
 def test_replicas_on_a_real_cluster_call_nothing_beyond_loopback():
     inside = ["tests/app/ray_serve/on_a_cluster.py"]
-    assert run_isolated(inside, SWITCHES | PATIENCE, {"ray_bootstrap_config.yaml": "{}"}) == set()
+    with Postgres() as postgres:
+        env = SWITCHES | PATIENCE | {"RELIGHT_JOB_DATABASE": postgres.new_database(by_socket=True)}
+        assert run_isolated(inside, env, {"ray_bootstrap_config.yaml": "{}"}) == set()
