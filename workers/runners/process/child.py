@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import faulthandler
+import gc
 import importlib
 import multiprocessing.util
 import os
@@ -26,6 +27,7 @@ from workers.handling.native.calls import ServerConnection
 from workers.messages import Reply, Request
 from workers.outcome import Fault, Outcome, Remedy
 from workers.runners.process import output
+from workers.runners.process.collector import collecting_rarely
 from workers.spec import ModelSpec
 
 DUMP_SIGNAL = signal.SIGUSR2  # Makes a child write its stack and die.
@@ -113,14 +115,18 @@ def _serve(link: wire.Link, connection: ServerConnection) -> None:
     sys.path[:] = setup.path
     _add_search_paths(setup.spec, setup.spec.site_dirs)
     if setup.uses_torch:
-        importlib.import_module("torch.multiprocessing")
+        with collecting_rarely():
+            importlib.import_module("torch.multiprocessing")
+        gc.freeze()  # As in a fork server, so that no later collection looks through torch.
     handler = Handler(setup.spec, setup.device, connection)
     channel = _Channel(link)
     link.send(wire.OUTCOME, wire.pack_outcome(Outcome()))
     while True:
         match link.receive():
             case (wire.LOAD, threads):
-                outcome = _load(handler, setup, threads)
+                with collecting_rarely():
+                    outcome = _load(handler, setup, threads)
+                    gc.collect()  # What the load left in cycles would count as the model's memory.
                 host.trim_heap()
             case (wire.RUN, packed, threads):
                 requests = list(map(wire.unpack_request, packed))

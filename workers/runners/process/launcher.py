@@ -17,6 +17,7 @@ from multiprocessing.process import BaseProcess
 from typing import Any
 
 from workers.runners.process import child
+from workers.runners.process.collector import collecting_rarely
 
 _MAX_DESCRIPTORS = 16
 
@@ -24,7 +25,8 @@ _MAX_DESCRIPTORS = 16
 def main(control_fd: int, method: str) -> None:
     """Serve until the server closes its end."""
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # A server that is draining may still need a child.
-    context = _context(method)
+    with collecting_rarely():
+        context = _context(method)
     gc.freeze()  # A child's collector would write to, and so copy, the pages that they share.
     os.set_inheritable(control_fd, False)
     resource_tracker.ensure_running()  # It cleans up after a killed child, so it cannot be the child's.
