@@ -71,11 +71,12 @@ def free_ports(count: int) -> list[int]:
 
 def wait_for(condition, what: str = "a condition", timeout: float = TIMEOUT):
     """Poll `condition` until it returns something truthy, and return that."""
-    deadline = time.monotonic() + timeout
+    started = time.monotonic()
     while not (result := condition()):
-        if time.monotonic() > deadline:
+        if (waited := time.monotonic() - started) > timeout:
             raise TimeoutError(f"waited {timeout:g}s for {what}")
-        time.sleep(0.02)
+        # A long wait is for a load or a conversion, and asking often would take a core from that.
+        time.sleep(min(max(waited / 40, 0.02), 0.5))
     return result
 
 
