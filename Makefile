@@ -8,10 +8,11 @@ run: .venv/.installed-core
 
 install: .venv/.installed-dev
 
+# The types are checked for this platform and for macOS at once, since mypy uses one core.
 lint: .venv/.installed-test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy
+	$(BIN)/mypy --platform darwin --cache-dir .mypy_cache/darwin & $(BIN)/mypy; here=$$?; wait $$! && exit $$here
 
 # The tests start hundreds of servers. Under PYTHONDONTWRITEBYTECODE, each would compile the source again.
 bytecode: .venv/.installed-test
@@ -27,16 +28,15 @@ test: bytecode
 
 # Needs the programs that .ci/install-tools installs.
 test-slow: .venv/.installed-dev bytecode
-	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder -m slow -rfEs
+	$(BIN)/pytest -n 3 --dist loadfile --no-loadscope-reorder -m slow -rfEs
 
-# The types and the fault tests as macOS has them: spawn, and no /proc, affinity or unshare.
+# The fault tests as macOS has them: spawn, and no /proc, affinity or unshare.
 test-macos-path: bytecode
-	$(BIN)/mypy --platform darwin --cache-dir .mypy_cache/darwin
-	_RELIGHT_PLATFORM=darwin $(BIN)/pytest -n 2 --dist loadfile -m "not slow" tests/faults
+	_RELIGHT_PLATFORM=darwin $(BIN)/pytest -n 3 --dist loadfile -m "not slow" tests/faults
 
 # The conformance suite, against two server processes.
 test-processes: bytecode
-	SERVER_PROCESSES=2 $(BIN)/pytest -n 2 --dist loadfile -m "not slow" tests/conformance
+	SERVER_PROCESSES=2 $(BIN)/pytest -n 3 --dist loadfile -m "not slow" tests/conformance
 
 test-all: test test-macos-path test-processes test-slow
 
@@ -53,6 +53,8 @@ $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 # One stamp for each set of extras, so that a target installs only what it needs, and only once.
+# pip would compile on one core, and the libraries' own tests too. Like pip, we pass over files that do not compile.
 .venv/.installed-%: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable ".$(if $(filter core,$*),,[$*])"
+	$(BIN)/python -m pip install --quiet --no-compile --editable ".$(if $(filter core,$*),,[$*])"
+	$(BIN)/python -W ignore -m compileall -qq -j 0 -x /tests/ .venv/lib || true
 	touch $@ .venv/.installed-core $(if $(filter-out core,$*),.venv/.installed-test)
