@@ -18,6 +18,9 @@ from workers.runners.load_lock import load_lock  # noqa: E402
 
 pytest_plugins = ["tests.support.quick"]
 
+# These take minutes, though none of their tests has a `timeout` that says so.
+LONG_FILES = ("test_pairs.py", "test_parsers.py")
+
 # Tests run side by side on few cores, where torch's idle threads would spin on a core that another needs.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
@@ -50,7 +53,9 @@ def pytest_collection():
 
 def pytest_collection_modifyitems(items):
     """The longest tests start first, so that no core sits idle at the end of a run."""
-    items.sort(key=lambda item: item.get_closest_marker("timeout") is None)
+    items.sort(
+        key=lambda item: (item.path.name not in LONG_FILES, item.get_closest_marker("timeout") is None)
+    )
 
 
 def pytest_runtest_teardown():
