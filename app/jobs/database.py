@@ -26,6 +26,7 @@ T = TypeVar("T")
 MAX_CALLS = 10_000  # Waiting for the thread.
 MAX_CALLS_IN_A_TRANSACTION = 256
 TIMEOUT_S = 60
+LOG_AGAIN_AFTER_S = 60
 
 
 class _Call(NamedTuple):
@@ -44,7 +45,7 @@ class Database:
         self._file = state_dir(settings) / "jobs" / "jobs.db"
         self._calls: queue.SimpleQueue[_Call | None] = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
-        self._trouble = ""  # The last that was logged.
+        self._logged = "", 0.0  # The last cause of a failure that was logged, and when.
 
     @property
     def is_shared(self) -> bool:
@@ -113,13 +114,8 @@ class Database:
                 each = [self._transact(backend, [call]) for call in calls]
                 return [values[0] for values, _ in each], [job for _, ended in each for job in ended]
             errors = [explain(raised) for _ in calls]
-            if (cause := errors[0][1]) != self._trouble:
-                log.error("Cannot use the store of jobs in %s: %s", self._place, cause)
-            self._trouble = cause
+            self._log(errors[0][1])
             return [error for error, _ in errors], []
-        if self._trouble:
-            log.info("The store of jobs answers again")
-        self._trouble = ""
         return values, store.ended
 
     def _answer(self, calls: list[_Call], values: list[Any], ended: list[str]) -> None:
@@ -131,9 +127,13 @@ class Database:
         if ended:
             self._on_ended(ended)
 
-    @property
-    def _place(self) -> str:
-        return "job_database" if self._url else str(self._file)
+    def _log(self, cause: str) -> None:
+        last, logged_at = self._logged
+        if cause != last or clock.now() - logged_at > LOG_AGAIN_AFTER_S:
+            log.error(
+                "Cannot use the store of jobs in %s: %s", "job_database" if self._url else self._file, cause
+            )
+            self._logged = cause, clock.now()
 
 
 def _value_of(call: _Call, store: "Store") -> Any:

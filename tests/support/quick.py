@@ -1,7 +1,7 @@
 """`pytest --quick` runs the tests that need no server, and finds them without a marker or a list.
 
 A test's server gets its port from `free_ports`, so a test that asks for one is left out at that moment.
-So is one that runs `relight check`, which is a server without its ports: a process with workers of its own.
+So is one that runs `relight check` or `run`, which is a server without its ports: it has workers of its own.
 A test that reaches a server in some other way fails, so that it cannot make the quick run slow unnoticed.
 """
 
@@ -44,7 +44,7 @@ def leave_out(_count):
 
 def run_unless_a_check(run, args, **options):
     match args:
-        case [program, "check", *_] if Path(program).name == "relight":
+        case [program, "check" | "run", *_] if Path(program).name == "relight":
             pytest.skip(REASON)
     return run(args, **options)
 

@@ -36,7 +36,15 @@ _NOT_COPIED = {
     *SECRETS,
     *(f"{key}_file" for key in SECRETS),
     *(key for key in Settings.model_fields if key.endswith("_address")),
-    *("authorization", "token_file", "load_workflows", "model_overrides", "traffic", "reload"),
+    *(
+        "authorization",
+        "token_file",
+        "load_workflows",
+        "model_overrides",
+        "traffic",
+        "reload",
+        "webhook_urls",
+    ),
 }
 
 
