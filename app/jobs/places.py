@@ -77,7 +77,9 @@ def _places_of(pool: Pool) -> int:
     status, spec = pool.status, pool.spec
     if status is not Status.READY:  # A model that is asleep, or that failed to wake, waits to be asked for.
         return int(status is Status.SLEEPING or (status is Status.FAILED and not pool.target))
-    mode = choose_mode(spec, pool.description)
+    # Choosing a mode reads the disk, so that is left for a model whose workers are all in other processes.
+    modes = (worker.in_flight.mode for worker in pool.workers if worker.state is State.READY)
+    mode = next(modes, None) or choose_mode(spec, pool.description)
     workers = sum(worker.state is State.READY for worker in pool.all_workers)
     if spec.autoscale and workers < pool.max_workers:
         workers += 1  # It grows only while requests wait.
