@@ -27,7 +27,7 @@ from benchmarks.servers import CACHE, HERE, RELIGHT, Running, serving
 CONNECTIONS = 256  # Enough for full batches of similar sizes, as a run has.
 LIST_CONNECTIONS = CONNECTIONS // TEXTS_A_REQUEST
 WARM_UP_S = 2
-WARM_UP_ROWS = 1024  # By then, the rows that wait for an earlier one are as many as they will be.
+WARM_UP_ROWS = 6000  # A new worker often compares its engine with torch. The server has that behind it too.
 
 
 @contextlib.contextmanager
