@@ -175,6 +175,11 @@ class SpreadPool:
         home, code, revision = self.assignment.home, self.assignment.code, time.monotonic_ns()
         self.follow(Assignment(min_workers, max_workers, target, home, whole, code, revision), wake=wake)
 
+    def move(self, reason: str, *, for_good: bool = False) -> bool:
+        """The other parts follow our report, which nothing else would send if this one has no worker."""
+        self._mesh.touch(self)
+        return self.local.move(reason, for_good=for_good)
+
     def replaced(self) -> None:
         """Call it when the local pool has been given new code."""
         self.spec, self._first_placement = self.local.spec, self.local.builder.placement
