@@ -37,6 +37,7 @@ def test_every_field_of_a_request_crosses():
         "callers": ("outer",),
         "deadline": 12.5,
         "background": True,
+        "low_priority": True,
     }
     assert list(values) == [field.name for field in dataclasses.fields(Request)]
     sent = [Request(**values), Request("two", [])]

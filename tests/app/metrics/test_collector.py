@@ -12,6 +12,7 @@ from app.config.settings import Settings, SettingsError
 from app.metrics import catalog
 from app.metrics.collector import Metrics
 from app.metrics.model import MAX_CUSTOM_SERIES
+from app.metrics.store import Reading
 from tests.app.metrics.exposition import Scrape
 from workers.spec import ModelSpec
 
@@ -33,7 +34,7 @@ def collector(**options):
     return Metrics(Settings(**{"disable_system_metrics": True, **options}))
 
 
-def scrape(metrics, specs=(M,), names=()):
+def scrape(metrics, specs=(M,), names=(), more=()):
     idle = {
         "workers": [],
         "all_workers": [],
@@ -44,7 +45,7 @@ def scrape(metrics, specs=(M,), names=()):
         "used_at": 1,
     }
     pools = [SimpleNamespace(spec=spec, queue=EmptyQueue(), size=None, **idle) for spec in specs]
-    return Scrape(anyio.run(metrics.scrape, SimpleNamespace(pools=pools), names))
+    return Scrape(anyio.run(metrics.scrape, SimpleNamespace(pools=pools), names, more))
 
 
 def record(metrics, name, value, kind="counter", labels=(), spec=M):
@@ -212,7 +213,7 @@ def test_metrics_config_chooses_metrics_and_names_their_labels(tmp_path, encodin
     metrics.request_answered(M, 200, 0.2, 0.1)
     metrics.copy_ended(M, "200")
     metrics.batch_finished(M, 1, 0.1, stages=[("predict", 0.1)])
-    found = scrape(metrics)
+    found = scrape(metrics, more=[Reading("relight_jobs", (("status", "queued"),), 1)])
     assert found.types.keys() == {"Requests2XX", "Decode", *catalog.OURS}
     assert found.value("Requests2XX", Tier="Host", host_name=HOST) == 0
     assert found.value("Decode_sum", Model="m", Tier="Model", Hostname=HOST) == 3

@@ -13,8 +13,9 @@ from app.service.access import Access, Keys
 from workers.errors import ServingError
 
 ALWAYS = {Access.OPEN, Access.PING}
-READING = {Access.PREDICT, Access.READ, Access.METRICS}
-MANAGING = {Access.CHANGE, Access.TRACEBACKS}
+JOBS = {Access.JOBS, Access.LIST_JOBS}
+READING = {Access.PREDICT, Access.JOBS, Access.READ, Access.METRICS}
+MANAGING = {Access.CHANGE, Access.TRACEBACKS, Access.LIST_JOBS}
 
 
 @pytest.fixture
@@ -65,7 +66,7 @@ def test_an_inference_key_closes_everything_but_health(make, tmp_path):
     (tmp_path / "secret").write_bytes(b"\xef\xbb\xbfadmin\r\n")
     keys = make(inference_key="user", management_key_file=tmp_path / "secret")
     assert opened_by(keys) == ALWAYS
-    assert opened_by(keys, "user") == ALWAYS | READING
+    assert opened_by(keys, "user") == ALWAYS | READING | JOBS
     assert opened_by(keys, "admin") == ALWAYS | READING | MANAGING
     assert not (tmp_path / "state").exists()
 
@@ -87,8 +88,8 @@ def test_each_token_opens_its_own_api_until_it_expires(make, tmp_path, monkeypat
     keys, issued = make(authorization="tokens"), tokens(tmp_path)
     free = ALWAYS | {Access.METRICS}
     assert opened_by(keys) == opened_by(keys, issued["API"]) == free
-    assert opened_by(keys, issued["inference"]) == free | {Access.PREDICT}
-    assert opened_by(keys, issued["management"]) == free | MANAGING | {Access.READ}
+    assert opened_by(keys, issued["inference"]) == free | JOBS | {Access.PREDICT}
+    assert opened_by(keys, issued["management"]) == free | JOBS | MANAGING | {Access.READ}
     later = time.time() + 3601
     monkeypatch.setattr(time, "time", lambda: later)
     error = refusal(keys.check, Access.PREDICT, f"Bearer {issued['inference']}")
