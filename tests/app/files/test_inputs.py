@@ -103,7 +103,7 @@ def test_options_overrule_what_is_found(read):
         ("[1]", "in.json", "--format jsonl"),
         ("PK", "in.xlsx", "Save the sheet as CSV"),
         ("a,b\n", "in.parquet", "cannot be read as Parquet"),
-        (gzip.compress(b"1\n" * 99)[:-9], "in.jsonl.gz", "not a whole gzip file"),
+        (gzip.compress(b"1\n" * 99, mtime=0)[:-9], "in.jsonl.gz", "not a whole gzip file"),
     ],
 )
 def test_a_file_that_cannot_be_read_is_refused_with_the_cause(read, content, name, cause):
