@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from http.client import responses
+from typing import Any
 
 Header = tuple[bytes, bytes]
 
@@ -23,6 +24,16 @@ class ServingError(Exception):
             self.status = status
         if 400 <= self.status < 500 and self.wire_type == ServingError.wire_type:
             self.wire_type = client_error_type(self.status)
+
+    def document(self) -> dict[str, Any]:
+        """As TorchServe's API writes an error."""
+        return {"code": self.status, "type": self.wire_type, "message": self.message}
+
+
+def unexpected(error: BaseException, request_id: str = "") -> ServingError:
+    """What a client is told of a fault in the server itself. The caller logs the cause."""
+    which = f" (request {request_id})" if request_id else ""
+    return ServingError(f"The server met an unexpected {type(error).__name__}{which}")
 
 
 def client_error_type(status: int) -> str:

@@ -26,7 +26,7 @@ from app.service.concurrency import off_loop_if_large
 from app.service.management import Arguments
 from app.service.predictions import MAX_QUOTED_BYTES
 from app.tracing.records import RequestRecord, current_record
-from workers.errors import BadRequest, ClientLeft, ServingError, TooLarge
+from workers.errors import BadRequest, ClientLeft, ServingError, TooLarge, unexpected
 
 log = logging.getLogger("relight.jobs")
 
@@ -108,7 +108,7 @@ async def perform(
                 raise TooLarge(f"A job's reply may have at most {MAX_REPLY_BYTES} bytes")
             error = _failure_in(reply, request)
         except Exception as raised:
-            error = raised if isinstance(raised, ServingError) else _unexpected(raised, stored.id)
+            error = raised if isinstance(raised, ServingError) else _logged(raised, stored.id)
             reply = await capture(error_response(error, request.scope), request, MAX_REPLY_BYTES)
         status = error.status if error else reply.status
     finally:
@@ -120,9 +120,9 @@ async def perform(
     return reply, error
 
 
-def _unexpected(error: Exception, request_id: str) -> ServingError:
+def _logged(error: Exception, request_id: str) -> ServingError:
     log.error("Failed to run a job", exc_info=error, extra={"request": request_id})
-    return ServingError(f"The server met an unexpected {type(error).__name__} (request {request_id})")
+    return unexpected(error, request_id)
 
 
 def _failure_in(reply: StoredReply, request: Request) -> ServingError | None:

@@ -25,17 +25,14 @@ class ManagementClient:
         self._address_as = address_as
         own = Address.parse(settings.management_address or settings.inference_address)
         try:
-            self._address = Address.parse(f"127.0.0.1:{url}" if url.isdecimal() else url) if url else own
+            self._address = address_in(url) if url else own
         except ValueError as error:
             fail(f"{url}: {error}", 2)
         # A key that we only found is not sent to just any address.
         key = (key or (_own_key(settings) if self._address == own else "")).strip()
         if not (key.isascii() and key.isprintable()):
             fail("A key is one line of ASCII", 2)
-        trust = ssl.create_default_context()
-        if settings.certificate_file and self._address.scheme == "https":
-            with contextlib.suppress(OSError):  # The handshake then says that the server is not trusted.
-                trust.load_verify_locations(settings.certificate_file)
+        trust = trust_for(self._address, settings)
         transport = httpx.HTTPTransport(verify=trust, uds=self._address.path or None)
         headers = {"Authorization": f"Bearer {key}"} if key else {}
         self._http = httpx.Client(transport=transport, headers=headers, timeout=TIMEOUT_S)
@@ -79,6 +76,20 @@ class ManagementClient:
             remedy = "; pass it with --key" if error_fields.get("type") == "InvalidKeyException" else ""
             fail(f"{self._address} answered {status}: {error_fields.get('message', '')}{remedy}")
         return document
+
+
+def address_in(url: str) -> Address:
+    """A bare number is a port on this machine. Raises ValueError."""
+    return Address.parse(f"127.0.0.1:{url}" if url.isdecimal() else url)
+
+
+def trust_for(address: Address, settings: Settings) -> ssl.SSLContext:
+    """The system's authorities, and the server's own certificate."""
+    trust = ssl.create_default_context()
+    if settings.certificate_file and address.scheme == "https":
+        with contextlib.suppress(OSError):  # The handshake then says that the server is not trusted.
+            trust.load_verify_locations(settings.certificate_file)
+    return trust
 
 
 def _own_key(settings: Settings) -> str:

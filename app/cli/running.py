@@ -1,15 +1,14 @@
 """What `relight run` does once its options are read: choose the model, run, and say how that ended."""
 
-import contextlib
 import gc
 import logging
 import signal
-import ssl
 import time
 from pathlib import Path
 
 import anyio
 
+from app.cli.client import address_in, trust_for
 from app.cli.output.hints import hint_for
 from app.cli.output.rows import duration, showing_rows
 from app.cli.output.terminal import console, fail, plain
@@ -40,17 +39,13 @@ def local_model(settings: Settings) -> LocalModel:
 
 def remote_model(settings: Settings, url: str, name: str, key: str, *, may_repeat: bool) -> RemoteModel:
     try:
-        address = Address.parse(f"127.0.0.1:{url}" if url.isdecimal() else url.rstrip("/"))
+        address = address_in(url.rstrip("/"))
     except ValueError as error:
         raise Refused(f"--url takes a server's address, such as http://127.0.0.1:8000: {error}") from None
     # A key that we only found is not sent to just any address.
     if not key and settings.inference_key and address == Address.parse(settings.inference_address):
         key = settings.inference_key.get_secret_value()
-    trust = ssl.create_default_context()
-    if settings.certificate_file:
-        with contextlib.suppress(OSError):  # The handshake then says that the server is not trusted.
-            trust.load_verify_locations(settings.certificate_file)
-    return RemoteModel(address, name, key.strip(), trust, may_repeat=may_repeat)
+    return RemoteModel(address, name, key.strip(), trust_for(address, settings), may_repeat=may_repeat)
 
 
 def score(

@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from app.archives.folders import MAX_PATH_CHARS, MODEL_SUFFIXES
+from app.archives.unpack import Checkpoint
 from app.config.settings import ModelSettings
 from app.registry.reload import files_of, modules_of, origin_of
 from workers.placement.source import Script
 from workers.spec import ModelSpec
 
-Checkpoint = Callable[[], None]  # It raises if the work is to end early.
 Excluded = Callable[[Path], bool]
 
 _BLOCK_BYTES = 2**20

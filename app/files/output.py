@@ -14,8 +14,9 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from app.archives.unpack import Checkpoint
 from app.files import values
-from app.files.digests import Checkpoint, digest_of
+from app.files.digests import digest_of
 from app.files.errors import Refused, Stopped
 from app.files.inputs import format_of, require_pyarrow
 from app.files.scoring import Scored

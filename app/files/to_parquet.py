@@ -7,9 +7,9 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from app.archives.unpack import Checkpoint
 from app.files import values
 from app.files.columns import ColumnType
-from app.files.digests import Checkpoint
 from app.files.inputs.parquet import Parquet
 from app.files.inputs.table import Table
 from workers.formats import codec

@@ -17,7 +17,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from starlette.websockets import WebSocket
 
 from app.http.routing import MethodNotAllowed, RouteNotFound, path_of
-from workers.errors import QueueFull, ServingError, Unavailable, client_error_type
+from workers.errors import QueueFull, ServingError, Unavailable, client_error_type, unexpected
 from workers.formats import codec
 
 log = logging.getLogger("relight")
@@ -73,8 +73,7 @@ class ErrorMiddleware:
         return next(filter(None, map(self._handlers.get, (status, *type(error).__mro__))), None)
 
     async def _response_to(self, error: Exception, scope: Scope, receive: Receive, send: Send) -> Any:
-        unexpected = f"The server met an unexpected {type(error).__name__} (request {scope['relight.id']})"
-        known = error if isinstance(error, ServingError) else ServingError(unexpected)
+        known = error if isinstance(error, ServingError) else unexpected(error, scope["relight.id"])
         # A handler for a status expects an HTTPException, and Starlette's router raises one for these two.
         no_route = isinstance(error, RouteNotFound | MethodNotAllowed) and not self._handler_for(error)
         if known.status in self._handlers or (no_route and self._replaces_http_errors):
@@ -92,7 +91,7 @@ def error_response(error: ServingError, scope: Scope) -> Response:
     if own_format := getattr(scope.get("route"), "error_format", None):
         body = codec.compact(own_format(error))
         return Response(body, error.status, _headers_for(error), codec.JSON)
-    document, path = {"code": error.status, "type": error.wire_type, "message": error.message}, path_of(scope)
+    document, path = error.document(), path_of(scope)
     # A handler's refusal has TorchServe's misleading type, which only TorchServe's own routes keep.
     if error.status < 500 and error.wire_type == ServingError.wire_type and path.startswith(_NEW_ROUTES):
         document["type"] = client_error_type(error.status)

@@ -127,5 +127,4 @@ def _error_event(error: ServingError, scope: Scope) -> bytes:
     """Server-sent events are the one format with room for a cause. OpenAI's clients raise on this shape."""
     if own_format := scope["route"].error_format:
         return event(own_format(error))
-    document = {"error": {"code": error.status, "type": error.wire_type, "message": error.message}}
-    return b"event: error\n" + event(document)
+    return b"event: error\n" + event({"error": error.document()})

@@ -55,7 +55,7 @@ class Database:
     @property
     def may_have_jobs(self) -> bool:
         with contextlib.suppress(OSError):
-            return self.is_shared or self._thread is not None or self._file.exists()
+            return self.is_shared or self._file.exists()
         return False
 
     async def run(self, work: "Callable[[Store], T]") -> T:

@@ -137,10 +137,6 @@ class StoredJob:
         return {"status": status, "attempts": self.webhook_attempts, "error": self.webhook_error}
 
 
-def error_document(error: ServingError) -> Json:
-    return {"code": error.status, "type": error.wire_type, "message": error.message}
-
-
 def _as_text(moment: float | None) -> str | None:
     if moment is None:
         return None

@@ -58,10 +58,11 @@ class Targets:
         except ServingError as error:
             return Places(0, obstacle=error)
         # A workflow needs each of its nodes, and a split any one of its versions.
-        pool = (min if target.is_workflow else max)(pools, key=_places_of)
+        counts = {pool: _places_of(pool) for pool in pools}
+        pool = (min if target.is_workflow else max)(counts, key=counts.__getitem__)
         repeatable = all(each.builder.mode.repeatable for each in pools)
         version = pool.spec.version if len(pools) == 1 and not target.is_workflow else None
-        return Places(_places_of(pool), pool, repeatable, version, _obstacle(pool))
+        return Places(counts[pool], pool, repeatable, version, _obstacle(pool))
 
     def _pools(self, target: Target) -> list[Pool]:
         if target.is_workflow:

@@ -69,9 +69,8 @@ class Jobs:
     async def run(self, perform: Perform) -> None:
         """Run the stored jobs until `stop`. A server that has never had one does nothing here."""
         with self._work:
-            if not self._database.may_have_jobs:
+            if not self._has_store():
                 await self._in_use.wait()
-            self._in_use.set()
             async with anyio.create_task_group() as tasks:
                 tasks.start_soon(self._runner.run, perform)
                 tasks.start_soon(self._webhooks.run)
@@ -191,7 +190,7 @@ class Jobs:
 
     def _has_store(self) -> bool:
         """Asking about jobs creates none."""
-        if self._in_use.is_set() or self._database.may_have_jobs:
+        if not self._in_use.is_set() and self._database.may_have_jobs:
             self._in_use.set()
         return self._in_use.is_set()
 

@@ -22,7 +22,6 @@ from app.jobs.job import (
     StoredRequest,
     Submission,
     Target,
-    error_document,
 )
 from app.jobs.places import Places
 from app.jobs.tables import jobs, messages, runners, totals
@@ -313,7 +312,7 @@ class Store:
         else:
             self._execute(_DROP_MESSAGE, {"which": job.number})
         self.ended.append(job.id)
-        ending = {"error": error and error_document(error), "webhook_due": now if job.webhook else None}
+        ending = {"error": error and error.document(), "webhook_due": now if job.webhook else None}
         version = version or job.version
         return self._change(job, status=status, ended=now, runner=None, version=version, size=size, **ending)
 

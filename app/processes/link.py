@@ -11,7 +11,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any, cast
 
 from workers import wire
-from workers.errors import ProcessLost, ServingError
+from workers.errors import ProcessLost, ServingError, unexpected
 
 log = logging.getLogger("relight")
 
@@ -100,8 +100,7 @@ class PeerLink(asyncio.Protocol):
             self.send("answer", key, None, wire.pack_error(error))
         except Exception as error:
             log.exception("Failed to answer for server process %d", self.index)
-            unexpected = ServingError(f"The server met an unexpected {type(error).__name__}")
-            self.send("answer", key, None, wire.pack_error(unexpected))
+            self.send("answer", key, None, wire.pack_error(unexpected(error)))
 
     def _on_answer(self, key: int, value: object, error: wire.Packed | None) -> None:
         if (answer := self._asked.get(key)) and not answer.done():

@@ -22,7 +22,7 @@ from app.service.access import Access
 from app.service.concurrency import MAX_INLINE_BYTES, off_loop_if_large
 from app.tracing.records import RequestRecord, current_record
 from workers import clock
-from workers.errors import BadRequest, ClientLeft, ServingError, TimedOut, Unavailable
+from workers.errors import BadRequest, ClientLeft, ServingError, TimedOut, Unavailable, unexpected
 from workers.hub import cut_headers
 from workers.messages import Headers, Reply
 
@@ -176,7 +176,7 @@ class Rpc:
         if isinstance(error, ServingError):
             return error
         log.error("Failed to answer %s", self._route.name, exc_info=error, extra={"request": request_id})
-        return ServingError(f"The server met an unexpected {type(error).__name__} (request {request_id})")
+        return unexpected(error, request_id)
 
     def count(self, status: int, record: RequestRecord) -> None:
         """`status` is what HTTP would have answered."""

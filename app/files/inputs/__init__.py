@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from app.archives.unpack import Checkpoint
 from app.config.settings import install_command
-from app.files.digests import Checkpoint, Excluded
+from app.files.digests import Excluded
 from app.files.errors import Refused
 from app.files.inputs.delimited import Delimited
 from app.files.inputs.folder import Folder

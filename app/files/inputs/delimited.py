@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator
 from itertools import islice
 from pathlib import Path
 
-from app.files.digests import Checkpoint
+from app.archives.unpack import Checkpoint
 from app.files.errors import Refused
 from app.files.inputs.layout import NUMBER, find_layout
 from app.files.inputs.numbers import mark_in

@@ -8,7 +8,8 @@ from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 
-from app.files.digests import Checkpoint, Excluded, digest_of, files_under
+from app.archives.unpack import Checkpoint
+from app.files.digests import Excluded, digest_of, files_under
 from app.files.inputs.table import MAX_ROW_BYTES, TOO_LARGE, Row, Table
 
 NAME, CONTENTS = "file", "contents"

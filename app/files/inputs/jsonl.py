@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 
-from app.files.digests import Checkpoint
+from app.archives.unpack import Checkpoint
 from app.files.errors import Refused
 from app.files.inputs.table import MAX_ROW_BYTES, TOO_LARGE, Row, Table
 from app.files.inputs.text import ENCODING_ADVICE, opened

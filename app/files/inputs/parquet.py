@@ -7,7 +7,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from app.files.digests import Checkpoint
+from app.archives.unpack import Checkpoint
 from app.files.errors import Refused
 from app.files.inputs.table import Row, Table
 

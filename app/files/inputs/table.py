@@ -5,7 +5,8 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from app.files.digests import Checkpoint, digest_of
+from app.archives.unpack import Checkpoint
+from app.files.digests import digest_of
 
 MAX_ROW_BYTES = 64 * 2**20
 TOO_LARGE = f"is larger than a row may be ({MAX_ROW_BYTES // 2**20} MiB)"
