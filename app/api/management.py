@@ -4,7 +4,7 @@ from pydantic import ValidationError
 from starlette.requests import Request
 from starlette.responses import Response
 
-from app.config.settings import Split
+from app.config.split import Split
 from app.config.validate import first_problem
 from app.http.parameters import body_only, may_see_secrets, model_in, query_and_body, query_only
 from app.http.responses import json_response

@@ -8,7 +8,8 @@ from typing import Any, TypeVar
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from app.config.settings import SECRETS, ModelOptions, ModelSettings, Settings, SettingsError, Split
+from app.config.settings import SECRETS, ModelOptions, ModelSettings, Settings, SettingsError
+from app.config.split import Split
 from workers.failures import hide_url_secrets
 
 S = TypeVar("S", bound=Settings)

@@ -6,7 +6,8 @@ from collections.abc import Awaitable, Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple, TypeVar, cast
 
-from app.config.settings import ModelSettings, Settings, Split
+from app.config.settings import ModelSettings, Settings
+from app.config.split import Split
 from app.http.routing import Endpoint
 from app.processes import proxy
 from app.processes.link import PeerLink

@@ -17,9 +17,9 @@ from app.config.settings import (
     DefaultChoice,
     ModelSettings,
     Settings,
-    Split,
     TorchServeSettings,
 )
+from app.config.split import Split
 from app.registry import lazy, limits, startup, traffic
 from app.registry.errors import Conflict, DefaultVersionInUse, VersionNotFound
 from app.registry.model import Model

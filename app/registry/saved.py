@@ -4,7 +4,8 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from app.config.settings import DefaultChoice, ModelSettings, TrafficChoice, WorkflowSettings
+from app.config.settings import DefaultChoice, ModelSettings, WorkflowSettings
+from app.config.split import TrafficChoice
 
 
 class Configured(BaseModel):

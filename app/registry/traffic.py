@@ -3,7 +3,7 @@
 import logging
 from typing import TYPE_CHECKING
 
-from app.config.settings import Split, TrafficChoice
+from app.config.split import Split, TrafficChoice
 from app.registry.errors import Conflict
 from app.registry.model import Model
 from workers.failures import LoadFailed

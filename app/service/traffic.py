@@ -6,7 +6,7 @@ from dataclasses import replace
 import anyio
 from anyio.abc import TaskGroup
 
-from app.config.settings import Split
+from app.config.split import Split
 from app.metrics.collector import Metrics
 from app.registry.model import Model
 from app.registry.registry import Registry

@@ -11,7 +11,7 @@ from app.api.clients import cohere, openai, openai_audio, openai_requests, tei
 from app.api.openapi import documents
 from app.api.openapi.documents import BINARY, object_of
 from app.api.workflows import WorkflowRegistration
-from app.config.settings import Split
+from app.config.split import Split
 from app.jobs.service import MAX_WAIT_S, Listing, Wait
 from app.service.management import Inquiry, Page, Registration, Removal, Scaling
 from workers.description import Json

@@ -13,7 +13,8 @@ from typing import NamedTuple
 import httpx
 import pytest
 
-from app.config.settings import ModelSettings, Settings, Split, WorkflowSettings
+from app.config.settings import ModelSettings, Settings, WorkflowSettings
+from app.config.split import Split
 from app.config.torchserve.load import load_properties
 from app.deployment import Deployment
 from app.registry.registry import Registry
