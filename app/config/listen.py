@@ -40,6 +40,11 @@ def exposure_warnings(settings: Settings) -> list[str]:
     ]
 
 
+def main_address(settings: Settings) -> str:
+    """Where predictions are answered."""
+    return _bound_by_uvicorn() or settings.inference_address
+
+
 def open_to_the_network(settings: Settings) -> dict[str, str]:
     """The addresses beyond loopback at which management needs no key, by their names."""
     if settings.authorization != "off":
@@ -48,7 +53,7 @@ def open_to_the_network(settings: Settings) -> dict[str, str]:
     if settings.management_address:
         listeners["management_address"] = settings.management_address
     else:
-        listeners["the inference address"] = _bound_by_uvicorn() or settings.inference_address
+        listeners["the inference address"] = main_address(settings)
     return {name: address for name, address in listeners.items() if address and not is_local(address)}
 
 

@@ -108,6 +108,10 @@ class Keys:
         key = self._presented(roles, authorization)
         return key is not None and time.time() < key.expires_at
 
+    def roles_for(self, access: Access) -> tuple[str, ...]:
+        """Whose keys allow it, with the one that a refusal names first. It is empty if it needs no key."""
+        return self._rules.get(access, ())
+
     def check(self, access: Access, authorization: str | None) -> None:
         """Raise a ServingError unless this Authorization header allows the access."""
         if self.allows(access, authorization):

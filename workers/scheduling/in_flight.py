@@ -89,6 +89,14 @@ class InFlightBatches:
         deadlines = [] if self._waiting_for_client else [batch.deadline for batch in self.running]
         return min(deadlines, default=self._end_by)
 
+    @property
+    def silent_since(self) -> float:
+        """Since when, by `time.monotonic`, it has had work and given nothing. Infinite if it has none."""
+        if not self._batches:
+            return math.inf
+        # It is rounded so that a report to the other processes stays equal to the last one.
+        return round(max(clock.to_monotonic(self.deadline - self._allowed_s), self.last_batch_times[1]), 1)
+
     def charge(self, paused_s: float) -> None:
         """Count a pause that this worker caused against its batches, as far as they were there for it."""
         for batch in self.batches:

@@ -51,6 +51,7 @@ class WorkerSnapshot(NamedTuple):
     device: str
     started_at: float
     size: Size | None
+    silent_since: float = math.inf
 
     @classmethod
     def of(cls, worker: "Worker") -> "WorkerSnapshot":
@@ -118,6 +119,10 @@ class Worker:
     @property
     def busy(self) -> bool:
         return bool(self.in_flight.batches)
+
+    @property
+    def silent_since(self) -> float:
+        return self.in_flight.silent_since
 
     @property
     def in_background(self) -> bool:
