@@ -72,6 +72,7 @@ class ModelSpec:
     command: Command | None = None  # Of the engine that answers in place of a handler. It is no option.
     base_model: Path | None = None  # The folder of its base, if `saved_model` is an adapter alone.
     adapters: dict[str, Path] = field(default_factory=dict)  # Those that requests may choose, by name.
+    origin: str = field(default="", compare=False, repr=False)  # As JSON, how to load it again for a replay.
     task: str | None = option(None)  # What the handler does, such as text-generation.
 
     batch_size: int = option(1, gt=0)

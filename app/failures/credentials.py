@@ -1,0 +1,100 @@
+"""Which parts of a request, or of a model's settings, are credentials. None of them is ever stored."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
+
+from workers.failures import hide_url_secrets
+from workers.messages import Request
+
+REMOVED = "[removed]"
+MIN_SECRET_BYTES = 8  # A shorter value could stand in a body by chance, so it is not looked for there.
+MAX_SECRETS = 32  # That are looked for in one request. Each costs a pass over its body.
+
+# A header is rarely a model's input, so any of these words anywhere in its name is enough.
+_HEADER = re.compile(
+    rb"auth|cookie|token(?!s|iz)|key|secret|passw|credential|signature|session|jwt|bearer|assertion|oidc|csrf"
+)
+# A field or a setting often is one, as in `max_tokens` or `key_phrases`, so only the end of its name counts.
+_NAME = re.compile(
+    r"(^|_)(auth|authorization|bearer|cookie|credentials?|dsn|jwt|key|pass|pwd|session_?id|sig|signature|token)$"
+    r"|(api_?key|secret|passw(or)?d|passphrase|(access|auth|api|refresh)token|access_?key(_?id)?)s?$"
+)
+_OF_TOKENIZER = re.compile(r"(^|_)(bos|eos|pad|unk|sep|cls|mask|stop|start|end|per)_token$")
+_ASSIGNMENT = re.compile(r"(?<![\w.-])([\w.-]{1,64})=([^\s&;]+)")  # In a query or a connection string.
+_SCHEME = re.compile(r"\b(Bearer|Basic) +[\w.~+/=-]{8,}")
+
+
+def is_credential(name: str) -> bool:
+    """Whether a field, a query's parameter, a setting or a variable of this name holds one."""
+    words = re.sub(r"(?<=[a-z])(?=[A-Z])|[-. ]", "_", name[-100:]).lower()
+    return bool(_NAME.search(words)) and not _OF_TOKENIZER.search(words)
+
+
+def secrets_in(request: Request) -> list[bytes]:
+    """The values of its credentials, whole and without a scheme or a cookie's name."""
+    values = [value for name, value in request.headers if _HEADER.search(name.lower())]
+    values += [field.data for field in request.fields if is_credential(field.name)]
+    parts = [part for value in values for part in (value, *re.split(rb"[ ;=,]", value[:8192]))]
+    return [part for part in dict.fromkeys(parts) if len(part) >= MIN_SECRET_BYTES][:MAX_SECRETS]
+
+
+def clean_request(request: Request, keys: Iterable[bytes]) -> tuple[Request, list[str]]:
+    """The request without its credentials and the server's `keys`, and what was taken from it."""
+    secrets, removed = [*keys, *secrets_in(request)], []
+    headers, fields = [], []
+    for name, value in request.headers:
+        clean = None
+        if not _HEADER.search(name.lower()):
+            clean = clean_text(without(value, secrets).decode("latin-1")).encode("latin-1")
+            headers.append((name, clean))
+        if clean != value:
+            removed.append(f"header {name.decode('latin-1')}")
+    for field in request.fields:
+        name_ = _text_without(field.name, secrets)
+        kept = field._replace(name=name_, data=without(field.data, secrets))
+        if not is_credential(field.name):
+            fields.append(kept)
+        if is_credential(field.name) or kept != field:
+            removed.append(f"field {name_}")
+    path = _text_without(request.path, secrets)
+    return replace(request, headers=headers, fields=fields, path=path), removed
+
+
+def without(data: bytes, secrets: Iterable[bytes]) -> bytes:
+    for secret in secrets:
+        data = data.replace(secret, REMOVED.encode())
+    return data
+
+
+def _text_without(text: str, secrets: Iterable[bytes]) -> str:
+    return without(text.encode(errors="replace"), secrets).decode(errors="replace")
+
+
+def clean_text(text: str) -> str:
+    """Without the login and the query of any URL, a bearer's token, or the value in `password=...`."""
+    text = _SCHEME.sub(rf"\1 {REMOVED}", hide_url_secrets(text))
+    return _ASSIGNMENT.sub(
+        lambda found: f"{found[1]}={REMOVED}" if is_credential(found[1]) else found[0], text
+    )
+
+
+def clean_settings(settings: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
+    """A model's settings without their credentials, and the names of those that had one."""
+    removed = []
+
+    def clean(value: Any, path: str, is_secret: bool) -> Any:
+        if isinstance(value, dict):
+            return {k: clean(v, f"{path}.{k}", is_secret or is_credential(k)) for k, v in value.items()}
+        if isinstance(value, list):  # In a command, a credential follows its flag.
+            flags = [False, *(str(each).startswith("-") and is_credential(str(each)) for each in value)]
+            return [clean(each, path, is_secret or flag) for each, flag in zip(value, flags, strict=False)]
+        if value is None or isinstance(value, bool) or value == "{key}":  # The last is a placeholder.
+            return value
+        result = REMOVED if is_secret else clean_text(value) if isinstance(value, str) else value
+        if result != value:
+            removed.append(path.removeprefix("."))
+        return result
+
+    return clean(settings, "", False), list(dict.fromkeys(removed))
