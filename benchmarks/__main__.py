@@ -7,7 +7,7 @@ import shutil
 import sys
 
 from benchmarks import report
-from benchmarks.servers import CACHE, install_peers
+from benchmarks.servers import CACHE, TORCHSERVE, install_peers
 from benchmarks.turns import interleaved
 from benchmarks.workloads import WORKLOADS
 
@@ -18,11 +18,13 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--seconds", type=int, default=6, help="of one measurement")
     parser.add_argument("--only", default="", help="only the servers whose names start with this")
+    parser.add_argument("--no-torchserve", action="store_true", help="for a machine without Java")
     parser.add_argument("--resume", action="store_true", help="add these rounds to the last run's")
     options = parser.parse_args()
     if unknown := set(options.workloads) - set(WORKLOADS):
         parser.error(f"there is no workload {unknown.pop()}")
-    if missing := [program for program in ("wrk", "java") if not shutil.which(program)]:
+    programs = ("wrk",) if options.no_torchserve else ("wrk", "java")
+    if missing := [program for program in programs if not shutil.which(program)]:
         parser.error(f"install {' and '.join(missing)} first")
     os.environ |= {"TRANSFORMERS_VERBOSITY": "error", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
     install_peers()
@@ -30,6 +32,7 @@ def main() -> None:
     results: report.Results = json.loads(saved.read_text()) if options.resume and saved.exists() else {}
     for workload in (WORKLOADS[name] for name in options.workloads or WORKLOADS):
         servers = [server for server in workload.servers if server.startswith(options.only)]
+        servers = [each for each in servers if not (options.no_torchserve and each.startswith(TORCHSERVE))]
         # Servers take turns within each round, so that a slow minute of the machine falls on them all.
         groups = [servers] if workload.together else [[server] for server in servers]
         for group in groups * options.rounds:
