@@ -14,9 +14,10 @@ ROOT = Path(__file__).parents[1]
 # Each part of a package imports only from itself and the parts that follow it.
 LAYERS = {
     "app": """cli files ray_serve main api hosting processes http server deployment jobs workflows
-        service registry sources archives tracing metrics failures supervision logfiles config""",
+        service registry failures sources archives tracing metrics supervision logfiles config""",
     "workers": """manager scaling pools scheduling runners policies placement handling hub compat
-        formats wire outcome description job failures libraries messages spec errors clock host logs our_ts""",
+        formats wire outcome description job failures libraries messages spec errors clock host logs
+        our_ts""",
 }
 MAX_MODULES = 16  # In one folder. The `ts` package has TorchServe's layout, and is left out.
 

@@ -10,7 +10,9 @@ _MAIN = {
     **{name: name for name in ("torch", "torchvision", "torchaudio", "numpy", "pydantic", "safetensors")},
     **{name: name for name in ("transformers", "tokenizers", "diffusers", "peft", "timm", "pandas", "scipy")},
     **{name: name for name in ("onnxruntime", "openvino", "ctranslate2", "xgboost", "lightgbm")},
-    **{"PIL": "pillow", "sklearn": "scikit-learn", "sentence_transformers": "sentence-transformers"},
+    "PIL": "pillow",
+    "sklearn": "scikit-learn",
+    "sentence_transformers": "sentence-transformers",
 }
 _ALWAYS = ("torch", "numpy", "pillow", "pydantic", "transformers")
 
