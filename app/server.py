@@ -11,6 +11,7 @@ import anyio
 from app.config.listen import Surface, is_local, own_addresses
 from app.config.settings import Settings
 from app.deployment import Deployment
+from app.failures.recorder import Recorder
 from app.jobs.runner import Perform
 from app.jobs.service import Jobs
 from app.metrics.collector import Metrics
@@ -49,6 +50,9 @@ class Server:
         self.hosts = Hosts(settings)
         self.metrics = Metrics(settings)
         self.manager = make_manager(manager_options(settings), self.metrics, monitor)
+        # A follower gets other keys later.
+        self.failures = Recorder(settings, monitor, lambda: self.keys.secrets)
+        self.manager.on_failure = self.failures.note
         self.registry = Registry(settings, self.manager)
         self.tracer = open_tracer(os.environ)
         self.metrics.on_batch = self.tracer.batch_ended if self.tracer else None
@@ -72,6 +76,7 @@ class Server:
         """Models load in the background, so that health checks answer meanwhile."""
         self.registry.on_change = self.on_registry_change
         async with (
+            self.failures.running(),
             self.workflows.running(),
             self.registry.running(),
             self.calls.running(),
@@ -141,6 +146,7 @@ class Server:
 
     def on_registry_change(self) -> None:
         self.deployment.record()
+        self.failures.note_unopened(self.registry.startup_errors)
         self.metrics.keep_only(self.manager.pools)
 
 

@@ -51,6 +51,7 @@ class Description(Facts):
     unshared_weights: bool = False  # It would share its weights if the model had several workers.
     engine_bytes: int = 0  # The memory that its compiled engines have added since the load.
     splits_batches: bool = False  # Whether several helpers can share one batch.
+    versions: dict[str, str] = field(default_factory=dict)  # Of the main libraries that its process imported.
 
     @property
     def native(self) -> bool:

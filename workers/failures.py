@@ -1,14 +1,16 @@
 """The whole cause of a failure, for the log, the management API and the CLI."""
 
+import hashlib
 import importlib
 import re
 import time
 import traceback
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
 from workers.errors import ServingError
+from workers.libraries import imported_versions
 
 Kind = Literal["load", "handler", "timeout", "death", "stall"]
 
@@ -35,6 +37,9 @@ class Failure:
     traceback: str = ""
     missing_package: str = ""
     time: float = field(default_factory=time.time)
+    raised_in: str = ""  # The innermost function and its line, which may be a library's.
+    versions: dict[str, str] = field(default_factory=dict, compare=False)  # Of the libraries there.
+    id: str = ""  # Its repeats have the same. The pool sets it.
 
     @classmethod
     def from_exception(cls, kind: Kind, error: BaseException, model_dir: Path) -> "Failure":
@@ -51,7 +56,18 @@ class Failure:
             location=location,
             traceback=clip(hide_url_secrets("".join(report.format()))),
             missing_package=missing,
+            raised_in=f"{report.stack[-1].name}:{report.stack[-1].lineno}" if report.stack else "",
+            versions=imported_versions(),
         )
+
+    def identified(self, label: str, digest: str, model_dir: Path) -> "Failure":
+        """With its id, which depends neither on the input nor on where the model was unpacked."""
+        file, _, line = self.location.rpartition(":")
+        if self.kind == "timeout" or self.type == "Timeout":  # A loop is caught on any of its lines.
+            line = self.traceback.rpartition(f'{file}", line {line}, in ')[2].partition("\n")[0]
+        place = file.removeprefix(f"{model_dir}/"), line, self.raised_in
+        cause = repr((label, digest, self.kind, self.type, *place))
+        return replace(self, id=hashlib.sha256(cause.encode()).hexdigest()[:12])
 
     @property
     def summary(self) -> str:

@@ -19,7 +19,7 @@ from workers.placement import devices
 from workers.policies.sizes import MEMORY
 from workers.pools.builder import Builder, Shared
 from workers.pools.monitor import CrashMonitor
-from workers.pools.observer import Observer
+from workers.pools.observer import Incident, Observer
 from workers.pools.pool import Pool
 from workers.pools.watchdog import Watchdog
 from workers.scaling.scaler import Scaler
@@ -45,6 +45,7 @@ class PoolManager:
         self.gpu_count = 0
         # Takes the server's end of each socket over which a worker's handler calls other models.
         self.on_connection: Callable[[socket.socket, Worker], None] = lambda sock, worker: sock.close()
+        self.on_failure: Callable[[Incident], None] = lambda incident: None
         self._options = options
         self._observer = observer or Observer()
         self._monitor = monitor or CrashMonitor()
@@ -167,6 +168,7 @@ class PoolManager:
             targets_changed=self._share_cpus,
             on_connection=self.on_connection,
             worker_ids=self._worker_ids,
+            on_failure=self.on_failure,
         )
 
     def _budgets(self) -> dict[str, int]:

@@ -137,6 +137,8 @@ class ModelSpec:
     # Ranks, and GPUs, in one worker; 0 without a parallel type.
     parallel_level: int = option(0, toml=False, ge=0)
 
+    keep_failed_requests: bool = option(False, server="keeps_failed_requests")  # On the disk, for a replay.
+
     @property
     def label(self) -> str:
         return f"{self.name}/{self.version}"

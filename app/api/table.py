@@ -7,7 +7,7 @@ from typing import Any
 from starlette.requests import Request
 from starlette.responses import Response
 
-from app.api import console, health, inference, jobs, management, oip, openapi, platforms, workflows
+from app.api import console, failures, health, inference, jobs, management, oip, openapi, platforms, workflows
 from app.api.clients import cohere, huggingface, openai, openai_audio, openai_generation, tei
 from app.api.clients.endpoint import with_body
 from app.config.listen import Surface
@@ -124,6 +124,8 @@ ROUTES: list[Endpoint] = [
     _jobs("GET", "/jobs/{job_id}", jobs.describe_job),
     _jobs("DELETE", "/jobs/{job_id}", jobs.delete_job),
     _jobs("GET", "/jobs/{job_id}/result", jobs.job_result),
+    _read("GET", "/failures", failures.list_failures),
+    _read("GET", "/failures/{failure_id:path}", failures.describe_failure),  # A client's id may hold a slash.
     # These are last, since /hf/predict is the route above for a model called "hf".
     _hugging_face("POST", f"{_HF}/v1/chat/completions", with_body(openai_generation.chat)),
     _hugging_face("GET", f"{_HF}/info", tei.info, as_job=None),

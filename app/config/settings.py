@@ -207,6 +207,7 @@ class Settings(_Section):
     idle_timeout: NonNegativeFloat = 0
     autoscale: bool = False
     scale_down_after: PositiveFloat = 60
+    keep_failed_requests: bool | None = None  # None is on under `reload`, and otherwise off.
 
     # Workers
     model_memory: Budget = 0
@@ -284,6 +285,12 @@ class Settings(_Section):
     # State
     state_dir: Path | None = None  # None is a folder for this deployment under the user's state folder.
     snapshots: bool = True
+    max_failed_request_storage: PositiveInt = 2**28
+    failed_request_retention: Annotated[float, Field(ge=1)] = 7 * 86_400
+
+    @property
+    def keeps_failed_requests(self) -> bool:
+        return self.reload if self.keep_failed_requests is None else self.keep_failed_requests
 
 
 class WorkflowSettings(_Section):

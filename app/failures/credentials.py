@@ -1,16 +1,18 @@
 """Which parts of a request, or of a model's settings, are credentials. None of them is ever stored."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
 from workers.failures import hide_url_secrets
 from workers.messages import Request
+from workers.spec import ModelSpec
 
 REMOVED = "[removed]"
 MIN_SECRET_BYTES = 8  # A shorter value could stand in a body by chance, so it is not looked for there.
 MAX_SECRETS = 32  # That are looked for in one request. Each costs a pass over its body.
+_MAX_SECRET_BYTES = 8192
 
 # A header is rarely a model's input, so any of these words anywhere in its name is enough.
 _HEADER = re.compile(
@@ -32,44 +34,59 @@ def is_credential(name: str) -> bool:
     return bool(_NAME.search(words)) and not _OF_TOKENIZER.search(words)
 
 
-def secrets_in(request: Request) -> list[bytes]:
+def _is_credential_header(name: bytes, spared: Sequence[str]) -> bool:
+    name = name.lower()
+    return bool(_HEADER.search(name)) and all(name != each.lower().encode() for each in spared)
+
+
+def secrets_in(request: Request, spared: Sequence[str] = ()) -> list[bytes]:
     """The values of its credentials, whole and without a scheme or a cookie's name."""
-    values = [value for name, value in request.headers if _HEADER.search(name.lower())]
+    values = [value for name, value in request.headers if _is_credential_header(name, spared)]
     values += [field.data for field in request.fields if is_credential(field.name)]
-    parts = [part for value in values for part in (value, *re.split(rb"[ ;=,]", value[:8192]))]
-    return [part for part in dict.fromkeys(parts) if len(part) >= MIN_SECRET_BYTES][:MAX_SECRETS]
+    parts = [part for value in values for part in re.split(rb"[ ;,]", value[:_MAX_SECRET_BYTES])]
+    found = [*values, *(part.partition(b"=")[2].strip(b'="') or part for part in parts)]
+    return [each for each in dict.fromkeys(found) if len(each) >= MIN_SECRET_BYTES][:MAX_SECRETS]
 
 
-def clean_request(request: Request, keys: Iterable[bytes]) -> tuple[Request, list[str]]:
+def secrets_of_model(spec: ModelSpec) -> list[bytes]:
+    """Those in its settings, which a failure's text may quote."""
+    command = spec.command and {"arguments": list(spec.command.arguments), "env": spec.command.variables}
+    found = _cleaned({"config": spec.yaml_config, "command": command})[1]
+    values = (str(value).encode(errors="replace") for _, value in found)
+    return [value for value in values if len(value) >= MIN_SECRET_BYTES]
+
+
+def clean_request(
+    request: Request, keys: Sequence[bytes], spared: Sequence[str] = ()
+) -> tuple[Request, list[str]]:
     """The request without its credentials and the server's `keys`, and what was taken from it."""
-    secrets, removed = [*keys, *secrets_in(request)], []
+    secrets, removed = [*keys, *secrets_in(request, spared)], []
     headers, fields = [], []
     for name, value in request.headers:
         clean = None
-        if not _HEADER.search(name.lower()):
-            clean = clean_text(without(value, secrets).decode("latin-1")).encode("latin-1")
+        if not _is_credential_header(name, spared):
+            clean = clean_text(_without(value, secrets).decode("latin-1")).encode("latin-1")
             headers.append((name, clean))
         if clean != value:
             removed.append(f"header {name.decode('latin-1')}")
     for field in request.fields:
-        name_ = _text_without(field.name, secrets)
-        kept = field._replace(name=name_, data=without(field.data, secrets))
+        kept = field._replace(name=text_without(field.name, secrets), data=_without(field.data, secrets))
         if not is_credential(field.name):
             fields.append(kept)
         if is_credential(field.name) or kept != field:
-            removed.append(f"field {name_}")
-    path = _text_without(request.path, secrets)
-    return replace(request, headers=headers, fields=fields, path=path), removed
+            removed.append(f"field {kept.name}")
+    return replace(request, headers=headers, fields=fields, path=text_without(request.path, secrets)), removed
 
 
-def without(data: bytes, secrets: Iterable[bytes]) -> bytes:
+def _without(data: bytes, secrets: Iterable[bytes]) -> bytes:
     for secret in secrets:
         data = data.replace(secret, REMOVED.encode())
     return data
 
 
-def _text_without(text: str, secrets: Iterable[bytes]) -> str:
-    return without(text.encode(errors="replace"), secrets).decode(errors="replace")
+def text_without(text: str, secrets: Iterable[bytes]) -> str:
+    """The result is valid UTF-8."""
+    return _without(text.encode(errors="backslashreplace"), secrets).decode(errors="replace")
 
 
 def clean_text(text: str) -> str:
@@ -82,19 +99,24 @@ def clean_text(text: str) -> str:
 
 def clean_settings(settings: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
     """A model's settings without their credentials, and the names of those that had one."""
-    removed = []
+    clean, found = _cleaned(settings)
+    return clean, list(dict.fromkeys(name for name, _ in found))
+
+
+def _cleaned(settings: dict[str, Any]) -> tuple[dict[str, Any], list[tuple[str, Any]]]:
+    found = []
 
     def clean(value: Any, path: str, is_secret: bool) -> Any:
         if isinstance(value, dict):
-            return {k: clean(v, f"{path}.{k}", is_secret or is_credential(k)) for k, v in value.items()}
+            return {k: clean(v, f"{path}.{k}", is_secret or is_credential(str(k))) for k, v in value.items()}
         if isinstance(value, list):  # In a command, a credential follows its flag.
             flags = [False, *(str(each).startswith("-") and is_credential(str(each)) for each in value)]
             return [clean(each, path, is_secret or flag) for each, flag in zip(value, flags, strict=False)]
         if value is None or isinstance(value, bool) or value == "{key}":  # The last is a placeholder.
             return value
         result = REMOVED if is_secret else clean_text(value) if isinstance(value, str) else value
-        if result != value:
-            removed.append(path.removeprefix("."))
+        if is_secret or (isinstance(value, str) and result != value):
+            found.append((path.removeprefix("."), value))
         return result
 
-    return clean(settings, "", False), list(dict.fromkeys(removed))
+    return clean(settings, "", False), found

@@ -44,9 +44,11 @@ class Kept:
     removed: list[str] = field(default_factory=list)  # Such as "header authorization" or "field api_key".
 
     @classmethod
-    def of(cls, requests: Sequence[Request], keys: Iterable[bytes] = ()) -> "Kept":
-        """Takes out their credentials, and the server's `keys`."""
-        cleaned = [clean_request(request, keys) for request in requests]
+    def of(
+        cls, requests: Sequence[Request], keys: Sequence[bytes] = (), spared: Sequence[str] = ()
+    ) -> "Kept":
+        """Takes out their credentials, and the server's `keys`. The headers named in `spared` are none."""
+        cleaned = [clean_request(request, keys, spared) for request in requests]
         removed = dict.fromkeys(name for _, names in cleaned for name in names)
         return cls([request for request, _ in cleaned], list(removed))
 

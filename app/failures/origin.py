@@ -17,7 +17,7 @@ SERVER_SETTINGS = {
     *(key for field in dataclasses.fields(ModelSpec) if (key := field.metadata.get("server"))),
     *("model_store", "default_service_handler", "install_py_dep_per_model"),
     *("sequence_id_header", "sequence_start_header", "sequence_end_header"),
-} - _SCALING
+} - {*_SCALING, "keeps_failed_requests"}
 
 
 class Origin(BaseModel):

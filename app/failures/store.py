@@ -1,6 +1,8 @@
 """Every query of the store of failures. All of them block, and several processes may run them at once."""
 
+import contextlib
 import json
+import math
 import sqlite3
 import time
 from collections.abc import Iterable, Sequence
@@ -55,11 +57,15 @@ class Limits(NamedTuple):
     storage_bytes: int
 
 
+NO_LIMITS = Limits(math.inf, 2**62)  # Each request still goes when the server that kept it would remove it.
+
+
 class KeptRow(NamedTuple):
     time: float
     requests: bytes  # From `Kept.to_bytes`.
     message: str  # These two may quote the requests.
     traceback: str
+    retention_s: float | None = None  # If another server's limit holds for it.
 
 
 @dataclass
@@ -80,6 +86,7 @@ class Page:
 class End(NamedTuple):
     time: float
     failure: str  # Its id. It is empty if the server was told to stop.
+    how: str  # "stop", "crash" or "freeze".
 
 
 class Store:
@@ -88,6 +95,7 @@ class Store:
     def __init__(self, state_dir: Path) -> None:
         self.folder = state_dir / "failures"
         self.file = self.folder / "failures.db"
+        self.damaged = self.folder / "damaged.db"
 
     def search(
         self,
@@ -135,21 +143,37 @@ class Store:
     def ends(self) -> list[End]:
         """How the last servers ended, the latest first."""
         with transaction(self.file, write=False) as db:
-            return [End(*row) for row in db.execute("SELECT time, failure FROM ends ORDER BY time DESC")]
+            return [End(*row) for row in db.execute("SELECT * FROM ends ORDER BY time DESC")]
 
     def add(self, repeats: Iterable[Repeats], limits: Limits, ends: Iterable[End] = ()) -> None:
         """Also removes whatever is past a limit."""
         with transaction(self.file, write=True) as db:
             for each in repeats:
                 _add(db, each, limits)
-            db.executemany("INSERT INTO ends VALUES (?, ?)", ends)
+            db.executemany("INSERT INTO ends VALUES (?, ?, ?)", ends)
             _trim(db, limits)
 
-    def expire(self, limits: Limits | None = None) -> None:
-        """Remove what is too old. With no `limits`, those hold under which each request was kept."""
-        if self.file.exists():
+    def expire(self, limits: Limits) -> None:
+        """Remove what is past a limit."""
+        with contextlib.suppress(OSError):
+            if self.damaged.stat().st_mtime < time.time() - limits.retention_s:  # It may hold requests.
+                self.damaged.unlink()
+        if self.changed():
             with transaction(self.file, write=True) as db:
-                _trim(db, limits or Limits(MAX_AGE_S, 2**62))
+                _trim(db, limits)
+
+    def changed(self) -> tuple[int, ...]:
+        """It differs after each write, and is empty if there is no store."""
+        with contextlib.suppress(OSError):
+            found = self.file.stat()
+            return found.st_ino, found.st_size, found.st_mtime_ns
+        return ()
+
+    def set_aside(self) -> None:
+        """For a damaged store. The next write begins a new one."""
+        with contextlib.suppress(OSError):
+            self.file.replace(self.damaged)
+            Path(f"{self.file}-journal").unlink()
 
 
 def _storable(text: str) -> str:
@@ -198,8 +222,9 @@ def _add(db: sqlite3.Connection, repeats: Repeats, limits: Limits) -> None:
         rows = [(request, failure.id, at) for request, at in repeats.ids[start : start + _ROWS_AT_ONCE]]
         marks = ", ".join(["(?, ?, ?)"] * len(rows))
         db.execute(f"INSERT INTO ids VALUES {marks}", [value for each in rows for value in each])
-    for at, requests, message, traceback in repeats.kept:
-        values = failure.id, at, at + limits.retention_s, len(requests), message, traceback, requests
+    for at, requests, message, traceback, retention_s in repeats.kept:
+        expires = at + (retention_s or limits.retention_s)
+        values = failure.id, at, expires, len(requests), message, traceback, requests
         db.execute("INSERT INTO kept VALUES (?, ?, ?, ?, ?, ?, ?)", values)
     _keep_latest(db, "ids", failure.id, MAX_IDS_OF_ONE)
     _keep_latest(db, "kept", failure.id, MAX_KEPT_OF_ONE)

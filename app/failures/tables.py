@@ -23,7 +23,7 @@ _TABLES = (
         message TEXT, traceback TEXT, requests BLOB)""",
     "CREATE INDEX kept_by_failure ON kept (failure, time)",
     # When a server ended, and its failure unless it was told to stop.
-    "CREATE TABLE ends (time REAL, failure TEXT)",
+    "CREATE TABLE ends (time REAL, failure TEXT, how TEXT)",
     f"PRAGMA user_version = {FORMAT}",
 )
 
@@ -33,6 +33,10 @@ class StoreError(Exception):
 
 
 class Damaged(StoreError):
+    pass
+
+
+class Full(StoreError):
     pass
 
 
@@ -66,8 +70,11 @@ def transaction(file: Path, *, write: bool) -> Iterator[sqlite3.Connection]:
     except OSError as error:
         raise StoreError(f"Cannot use {file}: {error.strerror}") from None
     except (sqlite3.Error, ValueError) as error:
-        # SQLITE_ERROR is a missing table, and a ValueError is a row that does not hold what was written.
-        code = getattr(error, "sqlite_errorname", "SQLITE_CORRUPT")
-        if code.startswith(("SQLITE_CORRUPT", "SQLITE_NOTADB", "SQLITE_ERROR")):
+        code = getattr(error, "sqlite_errorname", "")
+        # A row that does not hold what was written gives a ValueError, or text that cannot be decoded.
+        is_bad_row = not write and (isinstance(error, ValueError) or "decode to UTF-8" in str(error))
+        is_bad_file = code.startswith(("SQLITE_CORRUPT", "SQLITE_NOTADB")) or "no such table" in str(error)
+        if is_bad_row or is_bad_file:
             raise Damaged(f"{file} is damaged: {str(error).splitlines()[0]}") from None
-        raise StoreError(f"Cannot use {file}: {error}") from None
+        kind = Full if code in ("SQLITE_FULL", "SQLITE_IOERR_WRITE") else StoreError
+        raise kind(f"Cannot use {file}: {error}") from None

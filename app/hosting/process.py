@@ -115,9 +115,7 @@ def _hosting_uvicorn() -> _Uvicorn | None:
 
 
 def monitor_for(settings: Settings) -> MonitorLink:
-    """The supervisor's folder stands in where the state folder cannot be written."""
-    folders = [folder / "crashes" for folder in (state_dir(settings), run_dir()) if folder]
-    return MonitorLink(error_log_for(settings), folders)
+    return MonitorLink(error_log_for(settings), state_dir(settings), run_dir())
 
 
 async def pace_the_collector() -> None:

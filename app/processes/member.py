@@ -16,6 +16,7 @@ from app.config.settings import Settings
 from app.http.routing import Endpoint
 from app.processes.link import PeerLink
 from app.processes.mesh import ProcessMesh
+from app.processes.parts import OWNER
 from app.processes.pool import SpreadPool
 from app.server import Server
 from app.service.access import Keys
@@ -90,6 +91,7 @@ class Member(Server, abc.ABC):
         self._finished: set[int] = set()  # The processes that have answered their last client.
         self._all_finished = asyncio.Event()
         super().__init__(settings, monitor, keys=keys, make_manager=partial(SpreadManager, self.mesh))
+        self.failures.notes_stop &= slot.index == OWNER
         self.calls.share_waits = partial(self.mesh.tell_all, "waits")
 
     @abc.abstractmethod

@@ -17,6 +17,7 @@ from pathlib import Path
 from app.config.files import read_secret, read_text, write_private
 from app.config.settings import Settings, SettingsError
 from app.config.state import run_dir, state_dir
+from app.failures.credentials import MIN_SECRET_BYTES
 from workers.errors import BadRequest, ServingError
 from workers.messages import Headers
 
@@ -88,6 +89,7 @@ class Keys:
         self._lifetime_s = settings.token_expiration_min * 60
         self._token_file = settings.token_file or state_dir(settings) / "key_file.json"
         self._keys = {role: key for role in _ROLES if (key := _configured_key(settings, role))}
+        self._other_secrets = [read_secret(settings, name) or "" for name in ("webhook_key", "job_database")]
         self._rules: _Rules = {}
         if self._tokens:
             self._rules = _TOKEN_RULES
@@ -100,6 +102,12 @@ class Keys:
             log.warning("Authorization is off, so the configured management key is not asked for")
         # No shorter header can hold a key. Renewing changes nothing here, since all tokens are equally long.
         self._shortest = min((len(key.secret) for key in self._keys.values()), default=math.inf)
+
+    @property
+    def secrets(self) -> list[bytes]:
+        """What is taken out of anything that is stored. A short key could be any word, and is left in."""
+        found = [key.secret for key in self._keys.values()] + self._other_secrets
+        return [secret.encode() for secret in found if len(secret) >= MIN_SECRET_BYTES]
 
     def allows(self, access: Access, authorization: str | None) -> bool:
         roles = self._rules.get(access)

@@ -14,6 +14,7 @@ class Suspect(NamedTuple):
     identity: str
     label: str
     stack: str
+    threads: Sequence[int] = ()
 
 
 class End(NamedTuple):
@@ -37,7 +38,7 @@ def record(end: End, folders: Sequence[Path]) -> None:
     for folder in folders:
         with contextlib.suppress(OSError):
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            for identity, label, stack in end.suspects if end.certain else ():
+            for identity, label, stack, _ in end.suspects if end.certain else ():
                 (folder / f"suspect-{identity}").write_text(f"{label}\n{end.what}\n{stack}", "utf-8")
             (folder / _LAST_END).write_text(json.dumps(end))
             return

@@ -8,15 +8,20 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-from app.supervision import evidence, monitor
+from app.supervision import evidence, life, monitor
 from app.supervision.error_log import ErrorLog
+from app.supervision.folders import try_lock
+from app.supervision.in_hand import InHand
 from workers import host
+from workers.job import Job
+from workers.messages import Request
 from workers.pools.monitor import CrashMonitor, GilSample, ThreadInfo
+from workers.spec import ModelSpec
 
 log = logging.getLogger("relight")
 
@@ -24,7 +29,15 @@ _RETRY_S = 5.0  # The least time between two starts of the monitor.
 
 
 class MonitorLink(CrashMonitor):
-    def __init__(self, error_log: ErrorLog, folders: Sequence[Path]) -> None:
+    def __init__(self, error_log: ErrorLog, state_dir: Path, run_dir: Path | None) -> None:
+        """The supervisor's folder stands in where the state folder cannot be written."""
+        self.life: Path | None = None  # While it is watching.
+        # The store of failures sets these. They say what is kept of a thread's model, and of its requests.
+        self.describe: Callable[[ModelSpec, str], bytes] = lambda spec, digest: b""
+        self.pack: Callable[[ModelSpec, list[Request]], bytes] = lambda spec, requests: b""
+        self._bases = state_dir, run_dir
+        self._in_hand: InHand | None = None  # From the first thread worker on.
+        folders = [folder / "crashes" for folder in self._bases if folder]
         self._server = monitor.WatchedServer(os.getpid(), threading.get_native_id(), error_log, folders)
         self._threads: dict[int, ThreadInfo] = {}
         self._unsent: set[int] = set()  # Of `_threads`.
@@ -40,21 +53,43 @@ class MonitorLink(CrashMonitor):
         faulthandler.enable(2)  # With no thread workers there is nobody to suspect, and the dump is enough.
         if os.getpid() == 1:
             host.exit_on(monitor.END_SIGNAL)
-        try:
-            yield self
-        finally:
-            with self._lock:
-                self._next_start = float("inf")
-                self._stop()
+        with life.living(*self._bases) as self.life:
+            try:
+                yield self
+            finally:
+                with self._lock:
+                    self._next_start = float("inf")
+                    self._stop()
 
     def suspects(self, identity: str) -> bool:
         return identity in self._suspected or evidence.is_suspect(identity, self._server.folders)
 
-    def note_thread(self, thread: ThreadInfo) -> None:
+    def note_thread(self, thread: ThreadInfo, spec: ModelSpec, digest: str) -> None:
         with self._lock:
+            with contextlib.suppress(OSError):  # A crash is still explained, but without its requests.
+                self._in_hand = self._in_hand or InHand()
+                self._in_hand.drop(thread.ident)
+                self._in_hand.put(thread.ident, thread.ident, b"", self.describe(spec, digest))
             self._threads[thread.ident] = thread
             self._unsent.add(thread.ident)
             self._send(None)
+
+    def hold(self, batch: object, thread: int, spec: ModelSpec, jobs: list[Job]) -> None:
+        if self._in_hand is None:
+            return
+        ids = b""
+        for job in jobs:  # A client that gets no reply knows only the id that it sent.
+            ids += job.request.id.encode()
+            for name, value in job.request.headers:
+                if name == b"x-request-id":
+                    ids += b" " + value
+            ids += b"\n"
+        data = self.pack(spec, [job.request for job in jobs]) if spec.keep_failed_requests else b""
+        self._in_hand.put(batch, thread, ids, data)
+
+    def release(self, batch: object) -> None:
+        if self._in_hand is not None:
+            self._in_hand.drop(batch)
 
     def beat(self, busy: Iterable[threading.Thread]) -> GilSample | None:
         if not self._threads or not self._lock.acquire(blocking=False):
@@ -94,21 +129,34 @@ class MonitorLink(CrashMonitor):
     def _start(self) -> None:
         self._next_start = time.monotonic() + _RETRY_S
         (connection, their_connection), (their_dumps, dumps) = Pipe(), Pipe(duplex=False)
-        with their_connection, their_dumps:
+        in_hand = self._in_hand.descriptor if self._in_hand else None
+        with their_connection, their_dumps, self._lock_for_monitor() as lock:
             descriptors = their_connection.fileno(), their_dumps.fileno()
             process = subprocess.Popen(
                 [sys.executable, "-m", monitor.__name__, *map(str, descriptors)],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
-                pass_fds=descriptors,
+                pass_fds=[*descriptors, *filter(None, (in_hand, lock))],
                 cwd=Path(__file__).parents[2],  # From here it finds us, installed or not.
                 start_new_session=True,  # Ctrl+C and Ctrl+Z are for the server alone.
             )
-            connection.send(self._server)
+            connection.send(self._server._replace(life=self.life, in_hand=in_hand))
         os.set_blocking(connection.fileno(), False)
         faulthandler.enable(dumps.fileno())
         faulthandler.register(monitor.DUMP_SIGNAL, dumps.fileno())
         self._running, self._unsent = (process, connection, dumps), set(self._threads)
+
+    @contextlib.contextmanager
+    def _lock_for_monitor(self) -> Iterator[int | None]:
+        """The monitor inherits it, so a reader can wait until the monitor has written and gone."""
+        with contextlib.ExitStack() as stack:
+            lock = None
+            with contextlib.suppress(OSError):
+                if self.life:
+                    lock = os.open(self.life / life.MONITOR_LOCK, os.O_CREAT | os.O_RDWR, 0o600)
+                    stack.callback(os.close, lock)
+                    try_lock(lock, shared=True)
+            yield lock
 
     def _stop(self) -> None:
         if self._running is not None:
@@ -123,7 +171,7 @@ class MonitorLink(CrashMonitor):
     def _report_last_end(self) -> None:
         if (end := evidence.take_last_end(self._server.folders)) is None:
             return
-        for identity, label, stack in end.suspects:
+        for identity, label, stack, _ in end.suspects:
             self._suspected.add(identity)
             message = "The last server %s while this model was running in a thread"
             log.error(message, end.what, extra={"model": label, "traceback": stack})

@@ -5,6 +5,7 @@ The server names the model in each worker's thread, and beats on every tick with
 """
 
 import contextlib
+import json
 import os
 import re
 import signal
@@ -16,7 +17,7 @@ from typing import NamedTuple
 
 import psutil
 
-from app.supervision import evidence
+from app.supervision import evidence, in_hand, life
 from app.supervision.error_log import ErrorLog
 from app.supervision.evidence import End, Suspect
 from workers import host
@@ -40,6 +41,8 @@ class WatchedServer(NamedTuple):
     loop_native_id: int
     error_log: ErrorLog
     folders: Sequence[Path]
+    life: Path | None = None
+    in_hand: int | None = None  # A descriptor that the monitor inherits.
 
 
 class ProcessMonitor:
@@ -69,11 +72,11 @@ class ProcessMonitor:
             ready = wait([self._connection, self._dumps], LOOK_EVERY_S)
             gone = not self._hear() or os.getppid() != self._server.pid
             if self._dumps.poll() and _FATAL.search(dump := self._read_dump()):
-                return self._report(self._crash(dump))
+                return self._report(self._crash(dump), "crash", _type_of(_FATAL.findall(dump)[0]))
             if gone:
-                return self._report(self._kill())
+                return self._report(*self._kill())
             if not ready and (frozen := self._look()):
-                self._report(frozen._replace(what=f"froze for {self._silent_s:.0f} s"))
+                self._report(frozen._replace(what=f"froze for {self._silent_s:.0f} s"), "freeze", "Frozen")
                 return os.kill(self._server.pid, END_SIGNAL if self._server.pid == 1 else signal.SIGKILL)
 
     def _hear(self) -> bool:
@@ -153,28 +156,64 @@ class ProcessMonitor:
         # A crash in one of torch's own threads names no worker, so all that were running are suspects.
         return _end(f"crashed ({_FATAL.findall(dump)[0]})", crashed or self._in_handlers(dump), dump)
 
-    def _kill(self) -> End:
+    def _kill(self) -> tuple[End, str, str]:
+        """The end, with its failure's kind and type."""
         if self._frozen:
-            return self._frozen._replace(what=f"was killed, having stood still for {self._silent_s:.0f} s")
-        busy = [(self._threads[ident], "") for ident in self._busy if ident in self._threads]
+            what = f"was killed, having stood still for {self._silent_s:.0f} s"
+            return self._frozen._replace(what=what), "freeze", "Frozen"
+        idents = {*self._busy, *(entry.thread for entry in self._entries() if entry.text)}
+        busy = [(thread, "") for ident, thread in self._threads.items() if ident in idents]
         if host.oom_kills() != self._oom_kills:
-            return _end("was killed for lack of memory", busy, "")
-        return _end("was killed, or left through os._exit,", busy, "")._replace(certain=False)
+            return _end("was killed for lack of memory", busy, ""), "crash", "OutOfMemory"
+        end = _end("was killed, or left through os._exit,", busy, "")
+        return end._replace(certain=False), "crash", "Killed"
 
-    def _report(self, end: End) -> None:
+    def _entries(self) -> list[in_hand.Entry]:
+        return list(in_hand.entries(self._server.in_hand)) if self._server.in_hand else []
+
+    def _report(self, end: End, kind: str, type: str) -> None:
         evidence.record(end, self._server.folders)
+        if folder := self._server.life:
+            entries = self._entries()
+            suspects = [self._describe(suspect, entries, folder) for suspect in end.suspects]
+            seen = {"kind": kind, "type": type, "what": end.what, "stacks": end.stacks, "suspects": suspects}
+            life.leave(folder, life.END, json.dumps(seen).encode())
         self._say(end, end.what)
+
+    def _describe(self, suspect: Suspect, entries: list[in_hand.Entry], folder: Path) -> dict[str, object]:
+        """Also writes out its requests. An entry with no text describes a thread's model."""
+        own = [(number, entry) for number, entry in enumerate(entries) if entry.thread in suspect.threads]
+        batches = {f"requests-{number}": entry.data for number, entry in own if entry.text}
+        kept = batches if all(batches.values()) else {}  # The guilty one could be the one that is missing.
+        for name, data in kept.items():
+            life.leave(folder, name, data)
+        return {
+            "label": suspect.label,
+            "stack": suspect.stack,
+            "about": next((entry.data.decode() for _, entry in own if not entry.text), ""),
+            "ids": [line for _, entry in own for line in entry.text.decode("latin-1").split("\n")[:-1]],
+            "requests": list(kept),
+        }
 
     def _say(self, end: End, what: str) -> None:
         write = self._server.error_log.write
-        for _, label, stack in end.suspects:
+        for _, label, stack, _ in end.suspects:
             write(f"The server {what} while this model was running in a thread", model=label, stack=stack)
         if not end.suspects:
             write(f"The server {what} outside any model", stack=end.stacks)
 
 
+def _type_of(fatal: str) -> str:
+    """The signal's name, as a child's death has it."""
+    names = {"Segmentation": "SIGSEGV", "Aborted": "SIGABRT", "Bus": "SIGBUS", "Illegal": "SIGILL"}
+    return (names | {"Floating": "SIGFPE"}).get(re.split(r"[ -]", fatal)[0], "FatalError")
+
+
 def _end(what: str, running: Iterable[tuple[ThreadInfo, str]], dump: str) -> End:
-    suspects = {thread.identity: Suspect(thread.identity, thread.label, stack) for thread, stack in running}
+    suspects: dict[str, Suspect] = {}
+    for thread, stack in running:
+        others = suspects[thread.identity].threads if thread.identity in suspects else ()
+        suspects[thread.identity] = Suspect(thread.identity, thread.label, stack, (*others, thread.ident))
     return End(what, list(suspects.values()), stacks="" if suspects else clip(dump))
 
 

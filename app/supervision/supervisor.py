@@ -16,6 +16,7 @@ from pathlib import Path
 import psutil
 
 from app.supervision.folders import LockedFolder, sweep
+from app.supervision.life import note_exit
 from app.supervision.plan import ALIVE, HANDLED_SIGNALS, HURRY, LEAVING, MEETING, OPENED, STARTED, read_plan
 
 RESTART_DELAYS_S = (0, 1, 2, 4, 8)  # After one more death in a row, the supervisor gives up.
@@ -38,6 +39,7 @@ class _Slot:
     heartbeats: int = 0
     activity: object = None  # As it was at the last check.
     frozen_s: int = 0
+    killed_for: str = ""  # What it did in this life, if we killed it for standing still.
 
     def has_run(self) -> bool:
         """Whether it has done anything since this was last asked.
@@ -113,6 +115,7 @@ class Supervisor:
                 slot.frozen_s = 0
                 how = f"has stood still for {FROZEN_AFTER_S} s while the others ran"
                 self._plan.error_log.write(f"Server process {slot.index} {how}, so it is killed")
+                slot.killed_for = f"process {slot.index} {how}, and was killed"
                 os.kill(slot.process.pid, signal.SIGKILL)
 
     def _start(self, slot: _Slot) -> None:
@@ -121,7 +124,7 @@ class Supervisor:
             self._run_folder = LockedFolder(Path(tempfile.gettempdir()), _RUN_FOLDER)
         slot.sock, theirs = socket.socketpair()
         slot.sock.setblocking(False)
-        slot.news, slot.start_at = b"", time.monotonic()
+        slot.news, slot.killed_for, slot.start_at = b"", "", time.monotonic()
         descriptors = self._plan_fd, theirs.fileno(), self._lifelines[slot.index]
         arguments = map(str, (slot.index, *descriptors))
         signal.pthread_sigmask(signal.SIG_BLOCK, HANDLED_SIGNALS)
@@ -189,6 +192,8 @@ class Supervisor:
                         self._listen_to(slot)
                         self._hang_up(slot)
                         slot.process = None
+                        how, frozen = slot.killed_for or _how(code), bool(slot.killed_for)
+                        note_exit(self._run_folder.path, ended[0], code, how, frozen=frozen)
                         self._ended(slot, code)
 
     def _ended(self, slot: _Slot, code: int) -> None:
@@ -199,9 +204,7 @@ class Supervisor:
             return self._finish(status)
         slot.deaths = 1 if time.monotonic() - slot.start_at > STEADY_AFTER_S else slot.deaths + 1
         who = "The server" if len(self._slots) == 1 else f"Server process {slot.index}"
-        how = f"exited with status {code}"
-        if code < 0:
-            how = f"was ended by signal {-code} ({signal.strsignal(-code)})"
+        how = _how(code)
         if slot.deaths > len(RESTART_DELAYS_S):
             self._plan.error_log.write(f"{who} {how}. After {slot.deaths} in a row, relight exits")
             self._gave_up = True
@@ -242,3 +245,9 @@ class Supervisor:
             with contextlib.suppress(OSError), open(self._ready_fd, "wb", buffering=0) as pipe:
                 pipe.write(OPENED)
             self._ready_fd = None
+
+
+def _how(code: int) -> str:
+    if code < 0:
+        return f"was ended by signal {-code} ({signal.strsignal(-code)})"
+    return f"exited with status {code}"

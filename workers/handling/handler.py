@@ -37,6 +37,7 @@ from workers.handling.modules import imported
 from workers.handling.native.calls import Caller, ServerConnection
 from workers.handling.stages.fork_server import sockets_and_pipes
 from workers.handling.stages.plan import with_helpers
+from workers.libraries import imported_versions
 from workers.messages import Reply, Request, Sample
 from workers.outcome import Call, Channel, Fault, Interrupted, Outcome, Remedy, Stages
 from workers.spec import ModelSpec
@@ -132,7 +133,7 @@ class Handler:
 
     def redescribe(self) -> Description:
         """The description, with the fast paths that are in use now."""
-        self.description = replace(self.description, **self.optimizer.news())
+        self.description = replace(self.description, **self.optimizer.news(), versions=imported_versions())
         return self.description
 
     def _load(self, threads: int) -> None:

@@ -16,7 +16,7 @@ from workers.placement import devices, rules
 from workers.placement.rules import Placement
 from workers.placement.scan import ScannedCode, read_source
 from workers.pools.monitor import CrashMonitor, ThreadInfo
-from workers.pools.observer import Observer
+from workers.pools.observer import Incident, Observer
 from workers.runners.base import Runner
 from workers.runners.process import child, launch
 from workers.runners.process.engine import EngineRunner
@@ -43,6 +43,7 @@ class Shared:
     targets_changed: Callable[[], None]
     on_connection: Callable[[socket.socket, Worker], None]
     worker_ids: Iterator[int]
+    on_failure: Callable[[Incident], None] = lambda incident: None
     # As they were before any handler ran.
     environment: dict[str, str] = field(default_factory=lambda: dict(os.environ))
     path: list[str] = field(default_factory=lambda: list(sys.path))
@@ -85,6 +86,11 @@ class Builder:
     @property
     def on_cpu(self) -> bool:
         return self.devices[0] == "cpu"
+
+    @property
+    def digest(self) -> str:
+        """Of the model's code."""
+        return self._source.digest
 
     @property
     def takes_cores(self) -> bool:
@@ -140,12 +146,14 @@ class Builder:
         device = devices.choose_device(planned or self.devices, shared.devices_in_use())
         make_runner = partial(self._make_runner, at_startup=at_startup)
         worker_id = next(shared.worker_ids)
-        return Worker(worker_id, spec, where, device, make_runner, self.before_load, pool, shared.inbox)
+        worker = Worker(worker_id, spec, where, device, make_runner, self.before_load, pool, shared.inbox)
+        worker.digest, worker.monitor = self.digest, shared.monitor if where.in_server else None
+        return worker
 
     def _note_thread(self, worker: Worker, timeout_s: float) -> None:
         if (ident := worker.thread.ident) and (native_id := worker.thread.native_id):
             info = ThreadInfo(ident, native_id, self._identity, self.spec.label, timeout_s)
-            self._shared.monitor.note_thread(info)
+            self._shared.monitor.note_thread(info, worker.spec, worker.digest)
 
     def _make_runner(self, worker: Worker, *, at_startup: bool) -> Runner:
         shared, spec, source, on_death = self._shared, worker.spec, self._source, worker.pool.queue.wake_all

@@ -1,12 +1,24 @@
-"""What pools report, for metrics to count."""
+"""What pools report, for metrics to count and for the store of failures to keep."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from workers.failures import Failure
 from workers.job import Job
-from workers.messages import Sample
+from workers.messages import Request, Sample
 from workers.outcome import Stages
 from workers.spec import ModelSpec
+
+
+class Incident(NamedTuple):
+    """A failure, with all that it takes to run it again."""
+
+    spec: ModelSpec
+    failure: Failure
+    requests: Sequence[Request]  # The guilty one, or all that were in hand.
+    digest: str  # Of the model's code.
+    device: str
+    versions: dict[str, str]  # Of the worker's libraries, as its load reported them.
 
 
 class Observer:

@@ -24,6 +24,7 @@ from workers.outcome import Fault, Outcome, Remedy
 from workers.placement import rules
 from workers.policies.sizes import Size, largest
 from workers.pools.builder import Builder, Shared
+from workers.pools.observer import Incident
 from workers.pools.retries import Backoff, Reruns, fail_jobs
 from workers.scheduling.queue import BatchQueue
 from workers.scheduling.sequences import SequenceQueue
@@ -523,7 +524,7 @@ class Pool:
         unwanted_load = worker.state is State.DRAINING and not worker.loaded
         jobs = self._discard(worker, fault.message if fault else "drained")
         if fault is not None and not unwanted_load:
-            self._recover(worker, [job for job in jobs if not job.done], fault)
+            self._recover(worker, jobs, fault)
         self.reconcile()
 
     def _note_description(self, worker: Worker, outcome: Outcome) -> None:
@@ -563,13 +564,15 @@ class Pool:
                 self._load_failed(worker, located)
                 self.reconcile()
             else:
-                self._record(located, event, tags)
+                self._record(located, event, tags, worker, jobs)
 
         worker.runner.interrupt(lambda location, stack: self._shared.inbox.post(report, location, stack))
 
     def on_stall(self, worker: Worker, stalled_s: float) -> None:
         message = f"native code held the GIL, and the whole server stood still for {stalled_s:.1f} s"
-        self._record(Failure(kind="stall", type="Stall", message=message), "Stalled", worker.tags)
+        jobs = worker.in_flight.last_jobs or worker.jobs
+        tags = worker.tags | {"request": jobs[0].request.id} if jobs else worker.tags
+        self._record(Failure(kind="stall", type="Stall", message=message), "Stalled", tags, worker, jobs)
         self.move(rules.STALLED)
         # Requests wait for the child: serving them from the thread could stall the server again.
         if not self.builder.placement.in_server and worker.state is State.READY:
@@ -577,7 +580,8 @@ class Pool:
 
     # Failures.
 
-    def _recover(self, worker: Worker, jobs: list[Job], fault: Fault) -> None:
+    def _recover(self, worker: Worker, held: list[Job], fault: Fault) -> None:
+        jobs = [job for job in held if not job.done]
         if fault.remedy is Remedy.MOVE_ONCE:
             self._next_in_process = fault.message
         elif fault.remedy is Remedy.MOVE:
@@ -588,15 +592,16 @@ class Pool:
         elif fault.failure is not None and not worker.loaded:
             failure, again = replace(fault.failure, kind="load"), self.builder.may_have_left_something(worker)
             if again and not worker.outdated and self.move(f"{rules.FAILED_AGAIN} ({failure.type})"):
-                self._record(failure, "Failed to load (trying in a process)", worker.tags)
+                self._record(failure, "Failed to load (trying in a process)", worker.tags, worker)
             else:
                 self._load_failed(worker, failure)
         else:
             unseen = fault.remedy is Remedy.REQUEUE
             if (unseen or not jobs) and not worker.handled:
                 self._backoff.failed(clock.now())
-            self._report(worker, [] if unseen else jobs, fault)
             lost = self._reruns.requeue(worker, jobs, fault)
+            # A request whose client has left may be the guilty one all the same.
+            self._report(worker, lost if unseen else held, fault)
             fail_jobs(worker, lost, fault)
             self._count_restart()
 
@@ -625,14 +630,21 @@ class Pool:
         if fault.failure is not None:
             event = "Worker died" if fault.remedy in (Remedy.REPLACE, Remedy.REQUEUE) else "Prediction failed"
             tags = worker.tags | {"request": jobs[0].request.id} if jobs else worker.tags
-            self._record(fault.failure, event, tags)
+            self._record(fault.failure, event, tags, worker, jobs)
 
-    def _record(self, failure: Failure, event: str, tags: Tags) -> None:
+    def _record(
+        self, failure: Failure, event: str, tags: Tags, worker: Worker | None = None, jobs: Sequence[Job] = ()
+    ) -> None:
+        spec, digest = (worker.spec, worker.digest) if worker else (self.spec, self.builder.digest)
+        failure = failure.identified(spec.label, digest, spec.model_dir)
+        versions = worker.description.versions if worker and worker.description else {}
+        requests, device = [job.request for job in jobs], worker.device if worker else ""
+        self._shared.on_failure(Incident(spec, failure, requests, digest, device, versions))
         last = self.failures[-1] if self.failures else None
         repeat = failure.kind == "load" and last is not None and last.traceback == failure.traceback
         self.failures.append(failure)
         self._shared.observer.failed(self.spec, failure)
-        extra = {**tags, "traceback": "" if repeat else failure.traceback}
+        extra = {**tags, "traceback": "" if repeat else failure.traceback, "fields": {"failure": failure.id}}
         log.error("%s: %s", event, failure.summary, extra=extra)
         self._announce_change()
 

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from workers.scheduling.worker import Worker
 
 SLOW_CLIENT_S = 5.0  # How long a client that reads nothing may hold up other requests.
+_LONG_BATCH_S = 0.5
 WIND_DOWN_S = 3.0  # How long a retired worker has to end after its last batch.
 
 
@@ -56,6 +57,7 @@ class InFlightBatches:
 
     def __init__(self, worker: "Worker", mode: Mode) -> None:
         self.last_batch_times = (0.0, 0.0)  # The start and the end of the batch that finished last.
+        self.last_jobs: Sequence[Job] = ()  # That batch's, if it was long enough to have stalled the server.
         self.mode = mode
         self._worker, self._queue, self._inbox = worker, worker.pool.queue, worker.inbox
         self._allowed_s = worker.spec.response_timeout_s + mode.grace_s
@@ -132,7 +134,7 @@ class InFlightBatches:
                 half = self._halves.popleft()
                 with self._lock:  # The batches are kept in the order in which they run.
                     self._batches[half.key] = self._batches.pop(half.key)
-                yield half
+                yield self._noted(half)
             elif len(self._batches) >= (1 if leaving else self.mode.depth or 1):
                 self._changed.wait()
                 self._changed.clear()
@@ -142,7 +144,18 @@ class InFlightBatches:
             elif not (jobs := self._next_jobs()):
                 leaving = not self._halves and self._worker.should_stop()
             elif batch := self._hold(jobs, self._allowed_s):
-                yield batch
+                yield self._noted(batch)
+
+    def release_all(self) -> None:
+        """Its thread is ending, so no crash can be that of a batch which it did not finish."""
+        for batch in self.batches:
+            if monitor := self._worker.monitor:
+                monitor.release(batch)
+
+    def _noted(self, batch: Batch) -> Batch:
+        if monitor := (worker := self._worker).monitor:
+            monitor.hold(batch, worker.thread.ident or 0, worker.spec, batch.jobs)
+        return batch
 
     def send(self, batch: Batch, pieces: Mapping[int, Reply | Fault]) -> None:
         received = not pieces and not all(job.done for job in batch.jobs)
@@ -157,6 +170,8 @@ class InFlightBatches:
             batch.deadline = clock.now() + self._allowed_s
 
     def finish(self, batch: Batch, outcome: Outcome) -> None:
+        if monitor := self._worker.monitor:
+            monitor.release(batch)
         if outcome.fault is not None and self._should_split(batch.jobs, outcome.fault):
             middle = len(batch.jobs) // 2
             for half in batch.jobs[middle:], batch.jobs[:middle]:
@@ -166,7 +181,8 @@ class InFlightBatches:
                     self._halves.appendleft(again)
         else:
             self._inbox.post(self._worker.pool.on_outcome, self._worker, batch.jobs, outcome)
-        self.last_batch_times = (batch.started, time.monotonic())
+        self.last_batch_times = (batch.started, ended := time.monotonic())
+        self.last_jobs = batch.jobs if ended - batch.started > _LONG_BATCH_S else ()
         if self.mode.in_order:
             for waiting in self.batches:
                 waiting.deadline = clock.now() + self._allowed_s

@@ -73,6 +73,14 @@ class WorkerPool(Protocol):
     def on_stopped(self, worker: "Worker", fault: Fault | None) -> None: ...
 
 
+class BatchMonitor(Protocol):
+    """The crash monitor, as a thread worker sees it."""
+
+    def hold(self, batch: object, thread: int, spec: ModelSpec, jobs: list[Job]) -> None: ...
+
+    def release(self, batch: object) -> None: ...
+
+
 @dataclass(eq=False, repr=False)
 class Worker:
     """The event loop owns `state`, and the worker's thread takes the batches of `in_flight`."""
@@ -86,6 +94,8 @@ class Worker:
     pool: WorkerPool
     inbox: Inbox
     gauge: Gauge = field(init=False)  # Once it has a size.
+    digest: str = ""  # Of the code that it runs.
+    monitor: BatchMonitor | None = None  # If it runs that in the server's process.
 
     def __post_init__(self, make_runner: Callable[["Worker"], Runner]) -> None:
         self.tags: logs.Tags = {"model": self.spec.label, "worker": self.id}
@@ -184,6 +194,7 @@ class Worker:
             fault = Fault(Remedy.REPLACE, f"Worker died: {failure.type}", failure)
         finally:
             self.in_flight.close()
+            self.in_flight.release_all()
             self.inbox.post(self.pool.on_stopped, self, fault)
             self.runner.close()
 

@@ -2,16 +2,19 @@
 
 import functools
 from collections.abc import Callable
+from datetime import datetime
 from typing import Any, Literal
 
 from pydantic import BaseModel, TypeAdapter
 from pydantic.json_schema import GenerateJsonSchema
 
 from app.api.clients import cohere, openai, openai_audio, openai_requests, tei
+from app.api.failures import Search
 from app.api.openapi import documents
 from app.api.openapi.documents import BINARY, object_of
 from app.api.workflows import WorkflowRegistration
 from app.config.split import Split
+from app.failures.stored import Kind, Role
 from app.jobs.service import MAX_WAIT_S, Listing, Wait
 from app.service.management import Inquiry, Page, Registration, Removal, Scaling
 from workers.description import Json
@@ -42,11 +45,33 @@ _NOTES = {
     "Prefer": "With respond-async, the request is stored as a job, and the answer is a 202.",
     "Idempotency-Key": "For a job: a retry with the same key gives the same job.",
     "X-Webhook-URL": "For a job: where to announce its end, if webhook_urls allows.",
+    "q": "Text to look for, in any case. It needs the management key.",
+    "request_id": "The server's id for a request, or the client's X-Request-ID.",
     "synchronous": "Wait for the workers.",
     **dict.fromkeys(["number_gpu", "timeout"], "Has no effect, as in TorchServe."),
     "customized": "Ask the handler to describe itself.",
     **dict.fromkeys(["response_timeout", "startup_timeout"], "Seconds; 0 leaves it to the model."),
 }
+
+
+class StoredFailure(documents.Failure):
+    """A failure with its repeats. `time` and the text are those of the latest."""
+
+    id: str
+    kind: Kind  # type: ignore[assignment]
+    first_time: datetime
+    count: int
+    model_name: str | None = None
+    model_version: str | None = None
+    request_id: str | None = None
+    request_ids: list[str]
+    role: Role | None = None
+    kept_requests: int
+    not_kept: str | None = None
+    client_request_ids: list[str] | None = None
+    versions: dict[str, str] | None = None
+    source: str | None = None
+    code_digest: str | None = None
 
 
 class _NoNulls(GenerateJsonSchema):
@@ -128,6 +153,11 @@ def load_details() -> Json:
     transform = object_of(
         "Transform", MaxConcurrentTransforms=int, BatchStrategy=Literal["MULTI_RECORD"], MaxPayloadInMB=int
     )
+    failed = object_of("FailureList", failures=list[StoredFailure], total=int, server=Json)
+    searched = [
+        each | {"description": "How many to give."} if each["name"] == "limit" else each
+        for each in _query(Search)
+    ]
     kind = _parameter("type", {"type": "string", "enum": ["inference", "management"]}, required=True)
     names = _parameter("name[]", {"type": "array", "items": {"type": "string"}})
     selected = _parameter("model", {"type": "string", "description": "Whose failures, as name/version."})
@@ -167,6 +197,8 @@ def load_details() -> Json:
         "put /models/{}/{}/set-default": _gives("Done.", status),
         "any /traffic/{}": split,
         "put /traffic/{}": {**split, "requestBody": {"content": json(Split)}},
+        "get /failures": _gives("The latest first.", json(failed), parameters=searched),
+        "get /failures/{}": _gives("The failure.", json(StoredFailure)),
         "get /jobs": _gives("One page.", json(documents.JobList), parameters=filters),
         "get /jobs/{}": _gives("The job.", job, parameters=wait),
         "delete /jobs/{}": _gives("The job, which has been cancelled or removed.", job),
