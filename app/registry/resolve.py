@@ -21,6 +21,7 @@ from app.archives.model_config import Mistake, ModelConfig, parse_model_config
 from app.config.settings import OPTIONS, ModelOptions, ModelSettings, Settings, TorchServeSettings
 from app.config.state import state_dir
 from app.config.validate import nearest
+from app.failures.origin import describe_origin
 from app.registry import limits
 from app.sources import engines, requirements, vllm
 from app.sources.opener import ModelFiles, NoPreview, Opener, fallback_name, legal_name
@@ -100,6 +101,7 @@ def resolve(declared: ModelSettings, opener: Opener) -> Resolved:
         manifest=files.manifest.document,
         yaml_config=document,
         engines_dir=_engines_dir(opener),
+        origin=describe_origin(declared, name, version, settings, opener.copy.path if opener.copy else None),
         **fields | files.defaults | _option_fields(layers),
     )
     if (task := files.defaults.get("task")) and spec.task != task:

@@ -39,7 +39,7 @@ def overriding(**options):
 
 def changed_fields(spec):
     plain = ModelSpec(name="m", model_dir=spec.model_dir, handler="handler.py")
-    given = "manifest", "yaml_config", "weights_dir", "engines_dir", "engine_cache_size"
+    given = "manifest", "yaml_config", "weights_dir", "engines_dir", "engine_cache_size", "origin"
     plain = dataclasses.replace(plain, **{name: getattr(spec, name) for name in given})
     return {key: value for key, value in vars(spec).items() if value != getattr(plain, key)}
 
