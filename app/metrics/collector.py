@@ -100,6 +100,8 @@ class Metrics(Observer):
             return
         model = self.of(spec)
         model.requests[status].value += 1
+        if status >= 400:
+            model.note_error(status)
         if taken_s is not None:
             model.response_time.observe(taken_s)
         if first_piece_s:
@@ -109,7 +111,10 @@ class Metrics(Observer):
         self.of(spec).low_priority.value += 1
 
     def copy_ended(self, spec: ModelSpec, status: str) -> None:
-        self.of(spec).copies[status].value += 1
+        model = self.of(spec)
+        model.copies[status].value += 1
+        if status.isdecimal() and int(status) >= 400:
+            model.note_error(int(status))
 
     def worker_loaded(self, spec: ModelSpec, worker_id: int, load_s: float) -> None:
         self.of(spec).loaded(worker_id, load_s)

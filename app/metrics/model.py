@@ -4,7 +4,9 @@ import contextlib
 import functools
 import logging
 import math
+import time
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from typing import get_args
 
 from app.metrics.series import Count, Labels, Series
@@ -20,6 +22,19 @@ MAX_CUSTOM_SERIES = 1000
 MAX_STAGES = 32  # A handler may name its own. Any more are counted as "other".
 MAX_WARNINGS = 20
 MAX_LOAD_TIMES = 1024
+
+_ANSWERS = ("relight_requests_total", "relight_shadow_requests_total")
+
+
+@dataclass
+class Streak:
+    """Requests that have failed, with no success between them. Times are in seconds since the epoch."""
+
+    successes: float  # How many there had been before it.
+    since: float
+    last: float = 0
+    requests: int = 0
+    errors: int = 0  # Those with a 5xx.
 
 
 class _ByLabel(dict[object, Series]):
@@ -45,6 +60,7 @@ class ModelMetrics:
         self._custom: dict[tuple[str, str, Labels], Series] = {}
         self._added: dict[tuple[str, Labels], Series] = {}  # The series that other processes' counts go into.
         self._warned: set[str] = set()
+        self._streak: Streak | None = None
 
         self.labels: Labels = (("model_name", spec.name), ("model_version", spec.version))
         self.queue_wait = self._hold("relight_queue_wait_seconds", self.labels)
@@ -79,6 +95,21 @@ class ModelMetrics:
     @functools.cached_property
     def first_piece_time(self) -> Series:
         return self._hold("relight_first_piece_seconds", self.labels)
+
+    @property
+    def streak(self) -> Streak | None:
+        """The failures since the last success. It shows in the counters, so a success costs nothing here."""
+        return self._streak if self._streak and self._streak.successes == self._successes() else None
+
+    def note_error(self, status: int, count: int = 1) -> None:
+        streak = self._streak = self.streak or Streak(self._successes(), time.time())
+        streak.last = time.time()
+        streak.requests += count
+        streak.errors += count * (status >= 500)
+
+    def _successes(self) -> float:
+        counters = {series for series in self._held if series.family.name in _ANSWERS}
+        return sum(series.value for series in counters if 0 < _status(series.labels) < 400)
 
     def loaded(self, worker_id: int, load_s: float) -> None:
         self.load_ms[worker_id] = load_s * 1e3
@@ -118,6 +149,12 @@ class ModelMetrics:
                     self._added[key] = self._held[-1]
                 if series := self._added.get(key):
                     series.add(count)
+        # The order within another process's counts is unknown, so any success among them ends the streak.
+        answers = [(_status(count.labels), int(count.value)) for count in taken if count.name in _ANSWERS]
+        if not any(0 < status < 400 for status, _ in answers):
+            for status, number in answers:
+                if status:
+                    self.note_error(status, number)
 
     def release(self) -> None:
         for series in (*self._held, *self._custom.values()):
@@ -152,6 +189,12 @@ class ModelMetrics:
             self._warned.add(reason)
             message = "%s: metric %r is dropped, as is any like it: %s"
             logger.warning(message, self._spec.label, str(name)[:MAX_TEXT_CHARS], reason)
+
+
+def _status(labels: Labels) -> int:
+    """Zero for a shadow's copy that was skipped."""
+    status = dict(labels)["status"]
+    return int(status) if status.isdecimal() else 0
 
 
 def _as_float(value: float) -> float:
