@@ -1,6 +1,8 @@
 """The two web pages, /console and /docs, which need no other host, and the state that the console shows."""
 
+import math
 import time
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -17,7 +19,7 @@ from app.http.routing import MethodNotAllowed, RouteNotFound, server_of, surface
 from app.metrics.catalog import FINE_SECONDS
 from app.registry.model import Model
 from app.service.documents import WITHHELD, describe_causes, describe_warnings
-from workers import __version__
+from workers import __version__, clock
 from workers.pools.pool import Pool
 from workers.scaling.usage import usage_of
 from workers.scheduling.worker import WorkerView
@@ -94,6 +96,7 @@ async def state(request: Request) -> Response:
             "version": model.version,
             "default": registry.is_default(model),
             "totals": totals[model.name, model.version],
+            "streak": (streak := server.metrics.of(model.spec).streak) and asdict(streak),
             "jobs": jobs.get(model.name, {}),
             **(_details(model, detailed) if model.spec.label == selected else {}),
             **_pool(model.pool),
@@ -119,13 +122,18 @@ def _details(model: Model, detailed: bool) -> dict[str, Any]:
     schemas: dict[str, Any] = {}
     operation = operation_for(model, "model", {"responses": {}}, schemas)
     takes = operation.get("requestBody", {}).get("content", {})
-    schema = {"takes": takes, "components": {"schemas": schemas}}
+    schema = {
+        "takes": takes,
+        "parameters": operation.get("parameters", []),
+        "components": {"schemas": schemas},
+    }
     return {"failures": _failures(model.pool, detailed), "schema": schema}
 
 
 def _pool(pool: Pool) -> dict[str, Any]:
     return {
         "status": pool.status.name,
+        "unready_s": _since(pool.unready_since, clock.now()),
         "batch_size": pool.spec.batch_size,
         "max_batch_delay_ms": pool.spec.max_batch_delay_ms,
         "response_timeout": pool.spec.response_timeout_s,
@@ -145,12 +153,17 @@ def _worker(worker: WorkerView) -> dict[str, Any]:
         "id": worker.id,
         "state": worker.state.name,
         "busy": worker.busy,
+        "silent_s": _since(worker.silent_since, time.monotonic()),
         "isolation": worker.placement.isolation,
         "reason": worker.placement.reason,
         "device": worker.device,
         "pid": worker.pid,
         "started_at": worker.started_at,
     }
+
+
+def _since(moment: float, now: float) -> float:
+    return 0 if math.isinf(moment) else max(now - moment, 0)
 
 
 def _failures(pool: Pool, detailed: bool) -> list[dict[str, Any]]:

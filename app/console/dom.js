@@ -28,13 +28,27 @@ export function update(parent, ...children) {
   while (parent.childNodes.length > children.length) parent.lastChild.remove();
 }
 
-/** Give `parent` these very nodes. Those that it has already are not moved, and so keep the focus. */
+/** Give `parent` these very nodes. One that has the focus keeps it. */
 export function place(parent, nodes) {
-  const wanted = new Set(nodes);
+  const [wanted, focused] = [new Set(nodes), document.activeElement];
   for (const old of [...parent.children]) if (!wanted.has(old)) old.remove();
   let next = parent.firstElementChild;
   for (const node of nodes) node === next ? (next = next.nextElementSibling) : parent.insertBefore(node, next);
+  if (focused !== document.activeElement && parent.contains(focused)) focused.focus({ preventScroll: true });
 }
+
+/** The items in which `wanted` occurs: exact matches first, then those where it starts a word. An item has several names. */
+export function search(items, wanted, namesOf) {
+  wanted = wanted.trim().toLowerCase();
+  const rank = (name) => {
+    const at = name.indexOf(wanted);
+    return at < 0 ? Infinity : name === wanted ? 0 : at === 0 ? 1 : /[a-z\d]/.test(name[at - 1]) ? 3 : 2;
+  };
+  const ranked = items.map((item) => [item, Math.min(...namesOf(item).map((name) => rank(name.toLowerCase())))]);
+  return ranked.filter(([, each]) => each < Infinity).sort((a, b) => a[1] - b[1]).map(([item]) => item);
+}
+
+export const counted = (count, noun) => `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
 
 /** About three digits; a dash for a value that is not known. */
 export function figure(value) {

@@ -1,11 +1,13 @@
 // Polls the server and keeps the page in step with it.
 
-import { askForKeys, fetchState, hasManagementKey, KeyRefused } from "./api.js";
+import { fetchState } from "./api.js";
 import { Chart } from "./chart.js";
 import { byId } from "./dom.js";
 import { showFailures } from "./failures.js";
+import { healthOf } from "./health.js";
 import { History, WINDOW_S } from "./history.js";
 import { showJobs } from "./jobs.js";
+import { askForKeys, keyEvents, KeyRefused } from "./keys.js";
 import { aimAt } from "./try.js";
 import * as views from "./views.js";
 
@@ -33,30 +35,27 @@ let lastPollFailed = false;
 let histories = new Map();
 let timer = 0;
 let latestPoll = 0;
-let keysAreNew = false;
 
 async function poll() {
   clearTimeout(timer);
   const mine = ++latestPoll;
   const result = await fetchState(selected()).catch((error) => error);
   if (mine !== latestPoll) return;
-  if (result instanceof KeyRefused) return lock(result.message); // Asking again would not help.
+  if (result instanceof KeyRefused) return lock(result); // Asking again would not help.
   if (!document.hidden) timer = setTimeout(poll, POLL_MS);
   if ((lastPollFailed = result instanceof Error)) return state ? render() : views.showConnection("Reconnecting", "bad");
   remember(result);
   render();
-  if (selected() && !selected().failures) return poll(); // It has only just been selected.
-  if (keysAreNew && hasManagementKey() && !state.tracebacks) changeKeys("Wrong key. That is not the management key.");
-  keysAreNew = false;
+  if (selected() && !selected().failures) poll(); // It has only just been selected.
 }
 
-function lock(reason) {
+function lock({ role, reason }) {
   state = null;
   views.showConnection("Locked", "warn");
   views.showStartupErrors({});
   views.showStale(0);
-  views.showNotice("This server needs a key", "Choose Keys, at the top of the page, to give one.");
-  changeKeys(reason);
+  views.showNotice(`This server needs the ${role} key`, "Choose Keys, at the top of the page, to give it.");
+  askForKeys(role, reason);
 }
 
 function remember(fresh) {
@@ -95,11 +94,17 @@ function render() {
   if (model && location.hash !== views.anchorOf(model)) history.replaceState(null, "", views.anchorOf(model));
   const historyOf = (model) => histories.get(views.anchorOf(model));
   views.showMissing(model ? "" : location.hash.slice(1));
-  views.showModels(models, model, (model) => historyOf(model).recent(now));
+  const splitOf = (model) => state.traffic.find(({ name }) => name === model.name);
+  for (const each of models) {
+    each.recent = historyOf(each).recent(now);
+    each.health = healthOf(each, each.recent, splitOf(each), now);
+    each.isShadow = splitOf(each)?.shadow === each.version;
+  }
+  views.showModels(models, model);
   if (!model) return;
   const [past, versions] = [historyOf(model), models.filter((other) => other.name === model.name)];
-  views.showSummary(model, versions.length > 1, past.recent(now));
-  views.showTraffic(state.traffic.find(({ name }) => name === model.name), versions);
+  views.showSummary(model, versions.length > 1);
+  views.showTraffic(splitOf(model), versions);
   views.showWorkers(model, now);
   views.showStages(past.recent(now, WINDOW_S).stagesMs);
   showFailures(model, views.anchorOf(model), now, state.tracebacks);
@@ -111,23 +116,20 @@ function render() {
   aimAt(model);
 }
 
-async function changeKeys(reason) {
-  if (!(await askForKeys("management", reason))) return;
-  keysAreNew = true;
-  poll();
-}
-
 function switchTheme() {
   const { dataset } = document.documentElement;
   const dark = dataset.theme ? dataset.theme === "dark" : matchMedia("(prefers-color-scheme: dark)").matches;
   dataset.theme = dark ? "light" : "dark";
 }
 
-byId("open-keys").addEventListener("click", () => changeKeys());
-for (const id of ["unlock", "unlock-jobs"]) byId(id).addEventListener("click", () => changeKeys());
+for (const id of ["open-keys", "unlock", "unlock-jobs"]) byId(id).addEventListener("click", () => askForKeys());
+keyEvents.addEventListener("change", poll);
 byId("theme").addEventListener("click", switchTheme);
 document.addEventListener("visibilitychange", () => document.hidden || poll());
-byId("search").addEventListener("input", render);
+byId("search").addEventListener("input", () => {
+  render();
+  byId("models").scrollTop = 0;
+});
 byId("search").addEventListener("keydown", (event) => event.key === "Enter" && byId("models").querySelector("a")?.click());
 addEventListener("hashchange", () => {
   render();

@@ -1,6 +1,6 @@
-// Shows a reply's body: text as it streams, a picture, a recording, or a file to save.
+// Shows a reply: its status and times, then text as it streams, a picture, a recording, or a file to save.
 
-import { el } from "./dom.js";
+import { el, figure } from "./dom.js";
 
 const MAX_SHOWN_CHARS = 100_000;
 const MAX_REPLY_BYTES = 64 * 2 ** 20;
@@ -22,39 +22,93 @@ const FORMATS = [
   [/^PK\x03\x04/, "", "zip"],
 ];
 
-let blobUrl = "";
+export class Reply {
+  #status = el("p", { class: "status", role: "status" });
+  #body = el("div", { class: "content" });
+  #problem = el("p", { class: "problem" });
+  #blobUrl = "";
+  node = el("output", { class: "reply", "aria-live": "off", hidden: "" }, this.#status, this.#problem, this.#body);
 
-export function clearBody(parent) {
-  URL.revokeObjectURL(blobUrl);
-  parent.replaceChildren();
+  clear() {
+    URL.revokeObjectURL(this.#blobUrl);
+    for (const part of this.node.children) part.replaceChildren();
+    this.node.hidden = true;
+  }
+
+  /** `coming` is the promise of a response. This resolves to the error that it was rejected with, if any. */
+  async show(coming) {
+    const started = performance.now();
+    let response, refusal;
+    this.#showStatus(null, "Waiting", "busy");
+    try {
+      response = await coming.catch((error) => (refusal = error).response ?? Promise.reject(error));
+      this.#showStatus(response, "Receiving", "busy");
+      await this.#showBody(response);
+      this.#showStatus(response, `${response.status} ${response.statusText}`, response.ok ? "good" : "bad", started);
+    } catch (error) {
+      const stopped = error.name === "AbortError";
+      this.#showStatus(response, stopped ? "Stopped" : response ? "Broke off" : "No answer", stopped ? "warn" : "bad", started);
+      // A browser's TypeError says no more than "network error".
+      const lost = response ? "The reply broke off before its end. The model's failures may say why." : "The server did not answer.";
+      if (!stopped) this.#problem.textContent = error instanceof TypeError ? lost : error.message;
+    }
+    return refusal;
+  }
+
+  #showStatus(response, word, tone, started) {
+    const header = (name) => response?.headers.get(name) ?? "";
+    const timings = [...header("Server-Timing").matchAll(/(\w+);dur=([\d.]+)/g)].map(([, name, ms]) => [name, Number(ms)]);
+    if (started) timings.push(["total", performance.now() - started]);
+    const notes = [...timings.map(([name, ms]) => `${name} ${figure(ms)} ms`), header("Content-Type").split(";")[0]];
+    this.node.hidden = false;
+    this.#status.replaceChildren(el("span", { class: `pill ${tone}` }, word), ...notes.map((note) => el("small", {}, note)));
+  }
+
+  /** If the reply breaks off this throws, and the text so far stays. */
+  async #showBody(response) {
+    const pre = el("pre", { tabindex: 0 });
+    const decoder = new TextDecoder("utf-8", { fatal: true });
+    const chunks = [];
+    let text = ""; // It becomes null once the bytes prove not to be text.
+    let size = 0;
+    const reader = response.body?.getReader();
+    for (let next; reader && !(next = await reader.read()).done; ) {
+      if ((size += next.value.length) > MAX_REPLY_BYTES) throw new Error(`It is over ${MAX_REPLY_BYTES / 2 ** 20} MiB.`);
+      chunks.push(next.value);
+      if (text === null || text.length > MAX_SHOWN_CHARS) continue;
+      text = extend(text, decoder, next.value);
+      pre.textContent = text?.slice(0, MAX_SHOWN_CHARS) ?? "";
+      if (text && !pre.isConnected) this.#body.replaceChildren(pre);
+    }
+    if (!size) return;
+    const start = String.fromCharCode(...new Uint8Array(await new Blob(chunks).slice(0, 16).arrayBuffer()));
+    const isJson = /^application\/json\b(?!l)/.test(response.headers.get("Content-Type"));
+    const isCut = text?.length > MAX_SHOWN_CHARS;
+    if (text && isJson && !isCut) pre.textContent = indented(text);
+    const [, type, extension] = FORMATS.find(([pattern]) => pattern.test(start)) ?? [, "", text === null ? "bin" : isJson ? "json" : "txt"];
+    const url = (this.#blobUrl = URL.createObjectURL(new Blob(chunks, { type: type || "application/octet-stream" })));
+    const preview = type.startsWith("image/") ? el("img", { src: url, alt: "The reply" })
+      : type ? el("audio", { src: url, controls: "", "aria-label": "The reply" })
+      : text && pre;
+    const link = el("a", { href: url, download: `reply.${extension}` }, `Save all ${size.toLocaleString("en")} bytes`);
+    this.#body.replaceChildren(...[preview, isCut && el("small", {}, "Only the start is shown."), link].filter(Boolean));
+  }
 }
 
-/** If the reply breaks off this throws, and the text so far stays. */
-export async function showBody(response, parent) {
-  const pre = el("pre", {});
-  const decoder = new TextDecoder("utf-8", { fatal: true });
-  const chunks = [];
-  let text = ""; // It becomes null once the bytes prove not to be text.
-  let size = 0;
-  const reader = response.body?.getReader();
-  for (let next; reader && !(next = await reader.read()).done; ) {
-    if ((size += next.value.length) > MAX_REPLY_BYTES) throw new Error(`It is over ${MAX_REPLY_BYTES / 2 ** 20} MiB.`);
-    chunks.push(next.value);
-    if (text === null || text.length > MAX_SHOWN_CHARS) continue;
-    text = extend(text, decoder, next.value);
-    pre.textContent = text?.slice(0, MAX_SHOWN_CHARS) ?? "";
-    if (text && !pre.isConnected) parent.replaceChildren(pre);
+/** Only the spaces change, since parsing would round large integers. A list of numbers keeps to one line. */
+function indented(json) {
+  try {
+    JSON.parse(json);
+  } catch {
+    return json;
   }
-  if (!size) return;
-  const start = String.fromCharCode(...new Uint8Array(await new Blob(chunks).slice(0, 16).arrayBuffer()));
-  const ofText = /json/.test(response.headers.get("Content-Type")) ? "json" : "txt";
-  const [, type, extension] = FORMATS.find(([pattern]) => pattern.test(start)) ?? [, "", text === null ? "bin" : ofText];
-  blobUrl = URL.createObjectURL(new Blob(chunks, { type: type || "application/octet-stream" }));
-  const link = el("a", { href: blobUrl, download: `reply.${extension}` }, `Save all ${size.toLocaleString("en")} bytes`);
-  const preview = type.startsWith("image/") ? el("img", { src: blobUrl, alt: "The reply" })
-    : type ? el("audio", { src: blobUrl, controls: "", "aria-label": "The reply" })
-    : text && pre;
-  parent.replaceChildren(el("div", {}, preview, link));
+  let depth = 0;
+  const newLine = (step) => `\n${"  ".repeat(Math.min((depth += step), 20))}`;
+  return json.replace(/"(?:[^"\\]|\\.)*"|\[[^[\]{}"]*\]|\{\s*\}|\s+|[[\]{},:]/g, (token) => {
+    if (token.startsWith('"')) return token;
+    if (token.length > 1 || /\s/.test(token)) return token.replace(/\s/g, "").replaceAll(",", ", ");
+    return token === ":" ? ": " : token === "," ? `,${newLine(0)}` : "[{".includes(token) ? token + newLine(1) : newLine(-1) + token;
+  });
 }
 
 function extend(text, decoder, chunk) {

@@ -1,60 +1,50 @@
 // The parts of the page that show the server's state.
 
-import { byId, duration, el, figure, place, update } from "./dom.js";
-
-const STATUS = {
-  READY: ["Ready", "good"],
-  LOADING: ["Loading", "warn"],
-  DRAINING: ["Draining", "warn"],
-  FAILED: ["Failed", "bad"],
-  IDLE: ["No workers", ""],
-  SLEEPING: ["Sleeping", ""],
-  STOPPED: ["Stopped", ""],
-  UNKNOWN: ["Unknown", ""],
-};
+import { byId, duration, el, figure, place, search, update } from "./dom.js";
+import { STATUS } from "./health.js";
 
 export const anchorOf = (model) => `#${encodeURIComponent(model.name)}/${encodeURIComponent(model.version)}`;
 
-const WARN_AT_PERCENT = 5;
 const natural = new Intl.Collator("en", { numeric: true }).compare;
 export const inOrder = (a, b) => natural(a.name, b.name) || natural(a.version, b.version);
 
 let scrolledTo = null;
 let items = new Map();
 
-/** A model whose workers are ready is not well if its requests fail. */
-function healthOf(model, { errorPercent, serverErrorPercent }) {
-  if (model.status !== "READY" || !(errorPercent >= WARN_AT_PERCENT)) return STATUS[model.status] ?? [model.status, ""];
-  return [`${Math.round(errorPercent)}% errors`, serverErrorPercent >= 50 ? "bad" : "warn"];
-}
-
-export function showModels(models, selected, recentOf) {
+/** Each model has its `health` and its `recent` figures. Those in trouble come first, so that a long list cannot hide them. */
+export function showModels(models, selected) {
   const link = (model) => {
-    const recent = recentOf(model);
-    const [word, tone] = healthOf(model, recent);
-    const note = tone !== "good" ? word : recent.rate ? `${figure(recent.rate)} req/s` : "";
+    const [word, tone] = model.health;
+    const note = tone !== "good" ? word : model.recent.rate ? `${figure(model.recent.rate)} req/s` : "";
     return el("a", { href: anchorOf(model), "aria-current": model === selected, class: tone },
       el("span", { class: "state", role: "img", "aria-label": word }),
       el("b", {}, model.name),
-      el("small", { class: "version" }, model.version),
+      el("small", { class: "version" }, model.version, model.isShadow && " shadow"),
       el("small", { class: "rate" }, note));
   };
-  const wanted = byId("search").value.trim().toLowerCase();
-  const found = models.filter((model) => `${model.name}/${model.version}`.toLowerCase().includes(wanted));
+  const marked = ["bad", "warn"].flatMap((tone) => models.filter((model) => model.health[1] === tone));
+  const wanted = byId("search").value.trim();
+  // A model's name alone means its default version.
+  const namesOf = (model) => [`${model.name}/${model.version}`, model.default ? model.name : `${model.name}/`];
+  const found = wanted ? search(models, wanted, namesOf) : [...new Set([...marked, ...models])];
   items = new Map(found.map((model) => {
     const item = items.get(anchorOf(model)) ?? el("li", {});
     update(item, link(model));
     return [anchorOf(model), item];
   }));
   place(byId("models"), found.length ? [...items.values()] : [el("li", { class: "empty" }, "No model matches.")]);
+  const attention = el("span", { class: `pill ${marked[0]?.health[1]}` }, `${marked.length} need${marked.length === 1 ? "s" : ""} attention`);
+  update(byId("model-count"), new Text(wanted ? `${found.length} of ${models.length}` : models.length), ...(marked.length ? [attention] : []));
   if (scrolledTo === location.hash) return;
-  byId("models").querySelector("[aria-current=true]")?.scrollIntoView({ block: "nearest" });
+  if (!marked.length) byId("models").querySelector("[aria-current=true]")?.scrollIntoView({ block: "nearest" });
   if (scrolledTo !== null) document.querySelector("main").scrollIntoView({ block: "start" });
   scrolledTo = location.hash;
 }
 
-export function showSummary(model, hasOtherVersions, recent) {
-  const [word, tone] = healthOf(model, recent);
+export function showSummary(model, hasOtherVersions) {
+  const [word, tone, why] = model.health;
+  Object.assign(byId("why"), { hidden: !why, className: tone });
+  update(byId("why"), new Text(why ?? ""));
   const facts = {
     Requests: model.totals.requests.toLocaleString("en"),
     Errors: (model.totals.errors + model.totals.rejected).toLocaleString("en"),
@@ -72,7 +62,8 @@ export function showSummary(model, hasOtherVersions, recent) {
       el("h1", {}, model.name),
       el("span", { class: "version" }, model.version),
       el("span", { class: `pill ${tone}` }, word),
-      hasOtherVersions && model.default && el("span", { class: "pill" }, "Default")),
+      hasOtherVersions && model.default && el("span", { class: "pill" }, "Default"),
+      model.isShadow && el("span", { class: "pill" }, "Shadow")),
     el("dl", {}, ...Object.entries(facts).map(([name, value]) => el("div", {}, el("dt", {}, name), el("dd", {}, value)))),
   );
 }
@@ -91,7 +82,7 @@ export function showWorkers({ status, workers, queue, failures, last_used }, now
   const row = (tag, cells) => el("tr", {}, ...cells.map((cell) => el(tag, {}, cell)));
   const cells = (worker) => {
     const known = status === "UNKNOWN" ? status : worker.state;
-    const [word, tone] = worker.busy && known === "READY" ? ["Busy", "busy"] : STATUS[known];
+    const [word, tone] = worker.busy && known === "READY" ? [worker.silent_s >= 1 ? `Busy ${duration(worker.silent_s)}` : "Busy", "busy"] : STATUS[known];
     const state = el("span", { class: `state ${tone}` }, word);
     return [worker.id, state, worker.isolation, worker.device, worker.pid || "–", duration(now - worker.started_at)];
   };

@@ -82,6 +82,21 @@ def give_key(page, label, key):
     page.get_by_role("button", name="Use keys").click()
 
 
+def use_key(page, label, key):
+    """Give a key unasked."""
+    page.get_by_role("button", name="Keys", exact=True).click()
+    give_key(page, label, key)
+    expect(page.locator("#keys")).to_be_hidden()
+
+
+def open_card(page, path):
+    """That of a route on /docs."""
+    card = page.locator("details.card").filter(has=page.get_by_text(path, exact=True)).first
+    expect(card).to_be_visible()
+    card.evaluate("(card) => { card.open = true; }")
+    return card
+
+
 def unlock(page):
     """Have the failures shown with their causes."""
     page.get_by_role("button", name="Show causes").click()

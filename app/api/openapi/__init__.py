@@ -1,5 +1,6 @@
 """An OpenAPI description: the routes give the paths and summaries, and pydantic models the schemas."""
 
+import contextlib
 import inspect
 import re
 from collections.abc import Iterator
@@ -11,7 +12,8 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from app.api.openapi.details import ERROR, load_details
-from app.config.listen import Surface
+from app.config.address import Address, join_host_port
+from app.config.listen import Surface, is_loopback, main_address
 from app.http.responses import json_response
 from app.http.routing import Endpoint, server_of, surfaces_of
 from app.registry.model import Model
@@ -23,16 +25,23 @@ METHODS = ("GET", "POST", "PUT", "PATCH", "DELETE", "OPTIONS")  # HEAD goes with
 _ABOUT = "A PyTorch model server that speaks TorchServe's API. This describes the routes of one listener."
 _PARAMETER = re.compile(r"\{(\w+)\}")
 _JSON = "application/json"
+_ROLES = {"management": Access.TRACEBACKS, "inference": Access.PREDICT, "API": Access.TOKEN}
 _INVALID = {"description": "An input is missing or invalid, and the message names it.", **ERROR}
 
 
 async def describe_api(request: Request) -> Response:
     """The routes of this listener, as OpenAPI."""
-    document = await _document(request)
+    document, server = await _document(request), server_of(request)
+    authorization = request.headers.get("authorization")
+    # The pages check a key by these, and say what is missing from the document and where it is.
+    document["x-allowed"] = {role: server.keys.allows(each, authorization) for role, each in _ROLES.items()}
+    document["x-other-listeners"] = _other_listeners(request)
     if _may_list_models(request):
-        registry = server_of(request).registry
+        registry = server.registry
         for model in sorted(registry.models(), key=lambda model: model.name):
             _add_model(document, model, registry.is_default(model), "/predictions/{model_name}")
+    elif Surface.INFERENCE in surfaces_of(request.scope):
+        document["x-models-need"] = server.keys.roles_for(Access.PREDICT)[0]
     return json_response(document)
 
 
@@ -69,6 +78,20 @@ def _may_list_models(request: Request) -> bool:
     needed = [Access.PREDICT, Access.READ] if Surface.MANAGEMENT in surfaces else [Access.PREDICT]
     keys = server_of(request).keys
     return Surface.INFERENCE in surfaces and any(keys.allows(access, authorization) for access in needed)
+
+
+def _other_listeners(request: Request) -> Json:
+    """Where the API that this listener lacks is. Only a loopback host is named: a browser knows the rest."""
+    settings, surfaces = server_of(request).settings, surfaces_of(request.scope)
+    addresses = {Surface.INFERENCE: main_address(settings), Surface.MANAGEMENT: settings.management_address}
+    found = {}
+    for surface, text in addresses.items():
+        if text and surface not in surfaces and surfaces is not Surface.METRICS:
+            with contextlib.suppress(ValueError):  # It may come from uvicorn's arguments.
+                at = Address.parse(text)
+                host = join_host_port(at.host, "").removesuffix(":") if is_loopback(at.host) else ""
+                found[str(surface.name).lower()] = {"scheme": at.scheme, "host": host, "port": at.port}
+    return found
 
 
 async def _document(request: Request, prefix: str = "/", model_name: str = "{model_name}") -> Json:
@@ -115,6 +138,7 @@ def _operation(endpoint: Endpoint, method: str, path: str, details: Json, keys: 
         "requestBody": extra.get("requestBody") if method in ("POST", "PUT", "PATCH") else None,
         "responses": {"default": ERROR, **extra["responses"], **as_job["responses"]},
         "security": [] if keys.allows(endpoint.access, None) else [{"key": []}],
+        "x-keys": list(keys.roles_for(endpoint.access)),
     }
     return {name: value for name, value in operation.items() if value}
 

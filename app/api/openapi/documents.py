@@ -78,6 +78,7 @@ class Worker(_Camel):
 
 
 class Failure(_Camel):
+    id: str | None = Field(None, description="That of the stored failure, for /failures and relight replay.")
     time: datetime
     kind: Literal["load", "handler", "timeout", "death", "stall"]
     type: str

@@ -52,7 +52,7 @@ def test_markup_in_a_version_an_error_or_a_reply_stays_text(page, server):
     visit(page, server, "marked")
     expect(page.locator("#summary .version")).to_have_text(MARKUP)
     send(page, MARKUP)
-    expect(page.locator("#reply-body pre")).to_have_text(MARKUP)
+    expect(page.locator(".reply pre")).to_have_text(MARKUP)
     send(page, f"raise {MARKUP}")
     expect(page.locator("#failures summary")).to_contain_text("ValueError")
     expect(page.locator("#failures")).not_to_contain_text(MARKUP)
@@ -88,10 +88,10 @@ def test_json_is_checked_then_sent_as_typed(page, server):
     visit(page, server)
     page.get_by_label("JSON").check()
     send(page, "{broken")
-    expect(page.locator("#try-problem")).to_contain_text("JSON")
+    expect(page.locator("#try .actions .problem")).to_contain_text("JSON")
     send(page, '{"n": 12345678901234567890}')
-    expect(page.locator("#reply-body pre")).to_have_text("keys ['n'], n=12345678901234567890")
-    expect(page.locator("#reply-status")).to_contain_text(re.compile("200.*queue.*handler"))
+    expect(page.locator(".reply pre")).to_have_text("keys ['n'], n=12345678901234567890")
+    expect(page.locator(".reply .status")).to_contain_text(re.compile("200.*queue.*handler"))
 
 
 def test_a_file_goes_up_and_a_picture_or_a_file_comes_back(page, server):
@@ -114,10 +114,10 @@ def test_a_streamed_reply_is_shown_as_it_comes(page, server, tmp_path):
     visit(page, server)
     try:
         send(page, f"stream {tmp_path / 'gate'}")
-        expect(page.locator("#reply-body pre")).to_have_text("first,")
+        expect(page.locator(".reply pre")).to_have_text("first,")
     finally:
         (tmp_path / "gate").touch()
-    expect(page.locator("#reply-body pre")).to_have_text("first,last")
+    expect(page.locator(".reply pre")).to_have_text("first,last")
 
 
 def test_it_fits_a_phone_and_follows_the_colour_scheme(page, server):
@@ -145,14 +145,12 @@ def test_on_its_own_listener_it_asks_for_each_key_when_needed(page):
         assert httpx.get(f"{server.url}/console", trust_env=False, timeout=60).status_code == 404
         page.goto(f"{management}/console")
         give_key(page, "Management key", "wrong")
-        expect(page.locator("#keys-reason")).to_contain_text(
-            re.compile("^Wrong key.*needs the management key")
-        )
+        expect(page.locator("#keys-reason")).to_have_text("Wrong key. That is not the management key.")
         give_key(page, "Management key", KEY)
         send(page, "hello")
         expect(page.locator("#keys-reason")).to_contain_text("needs the inference key")
         give_key(page, "Inference key", "predict")
-        expect(page.locator("#reply-body pre")).to_have_text("hello")
+        expect(page.locator(".reply pre")).to_have_text("hello")
         assert page.evaluate("localStorage.length + sessionStorage.length + document.cookie.length") == 0
 
 

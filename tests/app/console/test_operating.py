@@ -56,7 +56,7 @@ def test_failing_requests_are_errors_and_an_open_failure_outlasts_a_flood(page, 
     visit(page, server, "failing")
     with traffic(server, "failing", "raise same"):
         unlock(page)
-        expect(page.get_by_role("link", name="failing")).to_contain_text("100% errors")
+        expect(page.get_by_role("link", name="failing")).to_contain_text("Failing for")
         expect(page.locator("#errors .value")).to_have_text("100")
         expect(page.locator("#throughput .value")).to_have_text("0")
         expect(page.locator("#failures summary")).to_have_text([re.compile(r"same.*seen \d+ times")])
@@ -71,7 +71,7 @@ def test_refusals_are_not_passed_off_as_health(page, server):
     server.deploy("refusing", "import relight\ndef predict(batch):\n    raise relight.HTTPError(429, 'no')")
     visit(page, server, "refusing")
     with traffic(server, "refusing", "x"):
-        expect(page.locator("#summary")).to_contain_text("100% errors")
+        expect(page.locator("#summary")).to_contain_text(re.compile("100% errors|Refusing for"))
         expect(page.locator("#failures")).to_contain_text("were refused")
 
 
@@ -91,7 +91,7 @@ def test_unlabelled_replies_are_shown_or_played_and_saved_with_their_extension(p
         file = {"name": "a", "mimeType": "application/octet-stream", "buffer": data}
         page.get_by_label("File to send").set_input_files(file)
         page.get_by_role("button", name="Send", exact=True).click()
-        expect(page.locator(f"#reply-body {tag}")).to_have_js_property(name, value)
+        expect(page.locator(f".reply {tag}")).to_have_js_property(name, value)
         expect(page.get_by_role("link", name="Save all")).to_have_attribute("download", f"reply.{extension}")
 
 
@@ -99,17 +99,17 @@ def test_a_stream_that_is_stopped_or_breaks_says_so(page, server, gate):
     visit(page, server)
     try:
         send(page, f"stream {gate}")
-        expect(page.locator("#reply-body")).to_have_text("first,")
+        expect(page.locator(".reply .content")).to_have_text("first,")
         page.get_by_role("button", name="Stop").click()
-        expect(page.locator("#reply-status .pill")).to_have_text("Stopped")
+        expect(page.locator(".reply .status .pill")).to_have_text("Stopped")
     finally:
         gate.touch()
     server.deploy("breaks", BREAKS)
     page.get_by_role("link", name="breaks").click()
-    page.locator("#fields [name=text]").fill("x")
+    page.locator("#try [name=text]").fill("x")
     page.get_by_role("button", name="Send").click()
-    expect(page.locator("#reply-status .pill.bad")).to_have_text("Broke off")
-    expect(page.locator("#reply-body")).to_have_text("first,")
+    expect(page.locator(".reply .status .pill.bad")).to_have_text("Broke off")
+    expect(page.locator(".reply .content")).to_have_text("first,")
 
 
 def test_the_form_comes_from_the_schema_and_the_stages_and_the_split_are_shown(page, server):
@@ -121,10 +121,10 @@ def test_the_form_comes_from_the_schema_and_the_stages_and_the_split_are_shown(p
     expect(page.locator("#summary .version")).to_have_text("2")
     expect(page.locator("#traffic li")).to_have_text(["175%", "225%"])
     expect(page.locator("#throughput .value")).to_have_text("0")
-    page.locator("#fields [name=text]").fill("7")
-    page.locator("#fields [name=send]").fill("[3, 4]")
+    page.locator("#try [name=text]").fill("7")
+    page.locator("#try [name=send]").fill("[3, 4]")
     page.get_by_role("button", name="Send").click()
-    expect(page.locator("#reply-body pre")).to_have_text(re.compile(r'"text": ?"77",\s*"sum": ?7'))
+    expect(page.locator(".reply pre")).to_have_text(re.compile(r'"text": ?"77",\s*"sum": ?7'))
     expect(page.locator("#stages li")).to_contain_text(["decode", "predict", "encode"])
 
 

@@ -1,90 +1,111 @@
 // Shows the OpenAPI document: a card for each route, with its types and a form that calls it.
 
-import { byId, el } from "./dom.js";
-import { bodyFields, field, follow, FORM, typeOf, useDocument } from "./fields.js";
-import { authorization, send } from "./send.js";
+import { byId, el, place, search } from "./dom.js";
+import { RequestForm } from "./form.js";
+import { askForKeys, call, keyEvents } from "./keys.js";
+import { follow, typeOf, useDocument } from "./schema.js";
 
 const TONES = { get: "busy", post: "good", put: "warn", patch: "warn", delete: "bad" };
+const BEST_FIRST = ["management", "inference", "API"]; // Where either key will do, that of management is told more.
 
-function choice(label, name, options) {
-  const select = el("select", { name }, ...options.map((option) => el("option", {}, option)));
-  return [el("label", {}, el("small", {}, label), select), select];
-}
+let cards = new Map(); // A card outlasts a new key, and so does what was typed into it.
+const sections = new Map();
 
-function requestForm(method, path, operation, output) {
-  const form = el("form", { class: "side" }, operation.description && el("p", {}, operation.description));
-  const content = operation.requestBody?.content;
-  const body = el("div", { class: "fields" });
-  const [typeLabel, type] = choice("Send", "content-type", Object.keys(content ?? {}));
-  const gives = Object.keys(follow(operation.responses["200"]).content ?? {});
-  const [acceptLabel, accept] = choice("Accept", "accept", gives);
-  const parameters = (operation.parameters ?? []).map((each) =>
-    field(each.name, { description: each.description, ...each.schema }, each.in, each.required));
-  type.onchange = () => {
-    // A model's query only repeats the names that a form or a JSON body already has.
-    const repeats = operation.tags.includes("models") && [FORM, "application/json"].includes(type.value);
-    body.replaceChildren(...[...(content ? bodyFields(type.value, content) : []), ...(repeats ? [] : parameters)].filter(Boolean));
-  };
-  type.onchange();
-  form.append(...[content && typeLabel, body, gives.length > 1 && acceptLabel].filter(Boolean));
-  form.append(el("button", { class: "primary" }, "Send"));
-  form.onsubmit = (event) => {
-    event.preventDefault();
-    send({ method, path, type: type.value, accept: accept.value, inputs: body.querySelectorAll("[data-place]") }, output);
-  };
-  return form;
-}
-
-function replyTypes(operation) {
+function sides(method, path, operation) {
+  const roles = BEST_FIRST.filter((role) => operation["x-keys"]?.includes(role) ?? true);
+  const form = new RequestForm(method.toUpperCase(), path, roles);
   const reply = follow(operation.responses["200"]);
-  const types = Object.entries(reply.content ?? {}).flatMap(([type, each]) =>
-    [el("small", {}, type), el("pre", {}, typeOf(each.schema))]);
-  return [el("h2", {}, reply.description), ...types];
+  const gives = Object.keys(reply.content ?? {});
+  const accept = gives.length > 1 ? [{ name: "Accept", in: "header", schema: { enum: gives } }] : [];
+  // A model's query only repeats the names that a form or a JSON body already has.
+  const queryIsInBody = operation.tags.includes("models") || operation.requestBody?.description?.startsWith("The same parameters");
+  form.offer(operation.requestBody?.content, [...(operation.parameters ?? []), ...accept], { queryIsInBody });
+  const types = gives.flatMap((type) => [el("small", {}, type), el("pre", {}, typeOf(reply.content[type].schema))]);
+  return el("div", { class: "sides" },
+    el("div", { class: "side" }, operation.description && el("p", {}, operation.description), form.node),
+    el("div", { class: "side" }, el("h2", {}, reply.description), ...types));
 }
 
 function card(method, path, operation) {
+  const [role] = operation["x-keys"] ?? [];
   const summary = el("summary", {}, el("span", { class: `pill ${TONES[method] ?? ""}` }, method.toUpperCase()),
-    el("code", {}, path), el("span", { class: "muted" }, operation.summary), operation.security && el("small", {}, "needs a key"));
-  const details = el("details", { class: "card" }, summary);
-  details.addEventListener("toggle", () => {
-    const output = el("output", {});
-    const reply = el("div", { class: "side" }, output, ...replyTypes(operation));
-    details.append(el("div", { class: "sides" }, requestForm(method, path, operation, output), reply));
-  }, { once: true });
-  return details;
+    el("code", {}, path), el("span", { class: "muted" }, operation.summary), role && el("small", {}, `needs the ${role} key`));
+  const node = el("details", { class: "card" }, summary);
+  node.addEventListener("toggle", () => node.append(sides(method, path, operation)), { once: true });
+  return { node, tag: operation.tags[0], names: [path, path.split("/").at(-1), `${method} ${path} ${operation.summary}`] };
 }
 
-function filter() {
-  const wanted = byId("filter").value.toLowerCase();
-  for (const each of document.querySelectorAll("details")) each.hidden = !each.firstChild.textContent.toLowerCase().includes(wanted);
+function showCards() {
+  const wanted = byId("filter").value;
+  const found = search([...cards.values()], wanted, ({ names }) => names);
+  const tags = [...new Set([...(wanted.trim() ? [] : ["models"]), ...found.map(({ tag }) => tag)])];
+  const shown = tags.filter((tag) => found.some((each) => each.tag === tag)).map((tag) => {
+    if (!sections.has(tag)) sections.set(tag, el("section", {}, el("h2", {}, tag)));
+    const section = sections.get(tag);
+    place(section, [section.firstChild, ...found.filter((each) => each.tag === tag).map(({ node }) => node)]);
+    return section;
+  });
+  place(byId("routes"), shown.length ? shown : [el("section", { class: "muted" }, "No route matches.")]);
+}
+
+/** `listener` is the server's other one. A loopback address is only right as it stands. */
+function linkTo(link, page, listener) {
+  if (listener.port) link.href = `${listener.scheme}://${listener.host || location.hostname}:${listener.port}/${page}`;
+  else link.removeAttribute("href");
+  link.lastChild.textContent = listener.port ? ` (port ${listener.port})` : " (on a Unix socket)";
+}
+
+async function showLinks({ inference, management }) {
+  byId("elsewhere").hidden = !inference;
+  if (inference) linkTo(byId("other-docs"), "docs", inference);
+  // A proxy may have put both listeners under one address.
+  if (management && !(await fetch("console", { method: "HEAD" })).ok) linkTo(byId("console"), "console", management);
+}
+
+async function read(roles) {
+  const response = await call("/openapi.json", roles);
+  const api = await response.json();
+  if (!response.ok) throw new Error(api.message);
+  return api;
 }
 
 async function show() {
   let api;
   try {
-    const response = await fetch("openapi.json", { headers: authorization() });
-    api = useDocument(await response.json());
-    if (!response.ok) throw new Error(api.message);
+    api = await read(BEST_FIRST);
+    if (api["x-models-need"] && api["x-allowed"].management) api = await read(["inference"]); // A token has one role.
   } catch (error) {
     byId("problem").textContent = `Cannot read openapi.json: ${error.message}`;
     return;
   }
-  const groups = new Map([["models", []]]);
-  for (const [path, item] of Object.entries(api.paths)) {
+  useDocument(api);
+  const isFirst = !cards.size;
+  const hadModels = [...cards.values()].some(({ tag }) => tag === "models");
+  cards = new Map(Object.entries(api.paths).flatMap(([path, item]) => {
     // TorchServe predicts on any method, and one is enough to show.
     const methods = item.patch && item.post ? ["post"] : Object.keys(item);
-    for (const method of methods) {
-      const tag = item[method].tags[0];
-      groups.set(tag, [...(groups.get(tag) ?? []), card(method, path, item[method])]);
-    }
-  }
-  if (groups.get("models").length === 1) groups.get("models")[0].open = true;
+    return methods.map((method) => [`${method} ${path}`, cards.get(`${method} ${path}`) ?? card(method, path, item[method])]);
+  }));
+  const models = [...cards.values()].filter(({ tag }) => tag === "models");
+  if (models.length === 1 && !hadModels) models[0].node.open = true;
   byId("problem").textContent = "";
   byId("version").textContent = api.info.version;
-  byId("routes").replaceChildren(...[...groups].map(([tag, cards]) => el("section", {}, el("h2", {}, tag), ...cards)));
-  filter();
+  byId("locked").hidden = !api["x-models-need"];
+  byId("locked-role").textContent = api["x-models-need"] ?? "";
+  byId("no-models").hidden = Boolean(models.length || api["x-models-need"] || !api.paths["/predictions/{model_name}"]);
+  showCards();
+  if (isFirst) await showLinks(api["x-other-listeners"]);
 }
 
-byId("filter").oninput = filter;
-byId("key").onchange = show; // A key may let its holder see the models.
+byId("filter").oninput = showCards;
+byId("filter").onkeydown = (event) => {
+  const first = event.key === "Enter" && byId("routes").querySelector("details");
+  if (!first) return;
+  event.preventDefault();
+  first.open = true;
+  first.firstChild.focus();
+};
+byId("open-keys").onclick = () => askForKeys();
+byId("unlock").onclick = () => askForKeys(byId("locked-role").textContent);
+keyEvents.addEventListener("change", show); // A key may let its holder see the models.
 show();

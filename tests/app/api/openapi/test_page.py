@@ -1,11 +1,12 @@
 """The page at /docs, in a real Chromium."""
 
 import io
+from functools import partial
 
 import pytest
 from PIL import Image
 
-from tests.support.browser import MARKUP, browser, expect, page  # noqa: F401
+from tests.support.browser import MARKUP, browser, expect, open_card, page, use_key  # noqa: F401
 from tests.support.server import Server, write_mar
 
 pytestmark = pytest.mark.slow
@@ -34,24 +35,17 @@ def card(server, page):  # noqa: F811
     page.goto(f"{server.url}/docs")
     expect(page.get_by_text("/ping", exact=True).first).to_be_visible()
     expect(page.get_by_text("/predictions/greet")).to_have_count(0)
-    page.get_by_label("Key").fill("for-clients")
-    page.get_by_label("Key").press("Enter")
-    expect(page.get_by_text("/predictions/greet")).to_be_visible()
-
-    def card(path):
-        found = page.locator("details").filter(has=page.get_by_text(path, exact=True)).first
-        found.locator("summary").click()
-        return found
-
-    return card
+    use_key(page, "Inference key", "for-clients")
+    return partial(open_card, page)
 
 
 def test_the_example_can_be_sent_and_a_mistake_is_named(card):
     greet = card("/predictions/greet")
-    expect(greet.locator("summary")).to_contain_text(MARKUP)
+    expect(greet.locator("summary").first).to_contain_text(MARKUP)
     greet.get_by_role("button", name="Send").click()
     expect(greet.locator("output")).to_contain_text('"hello"')
-    greet.get_by_label("Body").fill('{"name": "a", "times": "many"}')
+    greet.get_by_role("radio", name="JSON").check()
+    greet.get_by_label("Request body").fill('{"name": "a", "times": "many"}')
     greet.get_by_role("button", name="Send").click()
     expect(greet.locator("output")).to_contain_text("times: Input should be a valid integer")
 
@@ -68,7 +62,7 @@ def test_a_picture_can_be_uploaded_and_the_reply_is_shown(card):
 
 def test_a_stream_is_shown_as_it_comes(card, gate):
     spell = card("/predictions/spell")
-    spell.get_by_label("Body").fill(f'{{"gate": "{gate}"}}')
+    spell.locator("[name=gate]").fill(str(gate))
     spell.get_by_role("button", name="Send").click()
     expect(spell.locator("output pre")).to_have_text("first")
     gate.touch()
@@ -80,5 +74,5 @@ def test_every_routes_card_opens_and_one_with_a_path_can_be_called(card, page): 
     ready.locator("[name=model_name]").fill("greet")
     ready.get_by_role("button", name="Send").click()
     expect(ready.locator("output")).to_contain_text('"name": "greet"')
-    page.evaluate("document.querySelectorAll('details').forEach((each) => { each.open = true; })")
-    expect(page.locator("details form")).to_have_count(page.locator("details").count())
+    page.evaluate("document.querySelectorAll('details.card').forEach((each) => { each.open = true; })")
+    expect(page.locator(".request")).to_have_count(page.locator("details.card").count())
