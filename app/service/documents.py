@@ -5,12 +5,12 @@ exception, since that may quote a client's input.
 """
 
 from collections.abc import Mapping
-from datetime import UTC, datetime
 from pathlib import PurePosixPath
 from typing import Any
 
 import psutil
 
+from app.failures.stored import place, timestamp
 from app.registry.model import Model
 from app.sources.urls import public_url
 from workers.description import Description
@@ -77,7 +77,7 @@ def describe_model(model: Model, *, is_default: bool, has_gpu: bool, secrets: bo
         "memoryBytes": usage.memory_bytes,
         "gpuMemoryBytes": usage.gpu_memory_bytes,
         "awakeMemoryBytes": usage.awake_memory_bytes,
-        "lastUsed": usage.last_used and _timestamp(usage.last_used),
+        "lastUsed": usage.last_used and timestamp(usage.last_used),
         "handler": _describe_handler(spec, pool.description, secrets),
         "restarts": pool.restarts,
         "failures": [_describe_failure(failure, secrets) for failure in pool.failures],
@@ -87,7 +87,7 @@ def describe_model(model: Model, *, is_default: bool, has_gpu: bool, secrets: bo
 def _describe_worker(worker: WorkerView) -> Document:
     return {
         "id": str(worker.id),
-        "startTime": _timestamp(worker.started_at),
+        "startTime": timestamp(worker.started_at),
         "status": _WORKER_STATUS[worker.state],
         "memoryUsage": _memory_bytes(worker.pid),
         "pid": worker.pid,
@@ -102,13 +102,17 @@ def _describe_worker(worker: WorkerView) -> Document:
 
 
 def _describe_failure(failure: Failure, secrets: bool) -> Document:
-    document: Document = {"time": _timestamp(failure.time), "kind": failure.kind, "type": failure.type}
+    document: Document = {
+        "id": failure.id,
+        "time": timestamp(failure.time),
+        "kind": failure.kind,
+        "type": failure.type,
+    }
     if not secrets:
         return document
-    file, _, line = failure.location.rpartition(":")
     return document | {
         "message": failure.message,
-        **({"file": file, "line": int(line)} if line.isdecimal() else {}),
+        **place(failure.location),
         **({"missingPackage": failure.missing_package} if failure.missing_package else {}),
         "traceback": failure.traceback,
     }
@@ -149,10 +153,6 @@ def describe_url(url: str, secrets: bool) -> str:
 def _number(value: float) -> float:
     """Typed clients expect 120, not 120.0."""
     return int(value) if value == int(value) else value
-
-
-def _timestamp(epoch_s: float) -> str:
-    return datetime.fromtimestamp(epoch_s, UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
 
 
 def _memory_bytes(pid: int) -> int:
