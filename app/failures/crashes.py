@@ -36,6 +36,9 @@ _UNKNOWN = "The request was not kept, since the server ended before it was known
 def open_store(state_dir: Path) -> Store:
     """For a reader with no server. It has the crashes that no server has seen, and nothing too old."""
     store = Store(state_dir)
+    with contextlib.suppress(OSError):
+        if store.folder.stat().st_uid != os.geteuid():  # The server could not open a file that root made.
+            return _copy_with_crashes(store)
     try:
         collect(store, NO_LIMITS)
         store.expire(NO_LIMITS)

@@ -11,6 +11,7 @@ from workers.spec import ModelSpec
 
 REMOVED = "[removed]"
 MIN_SECRET_BYTES = 8  # A shorter value could stand in a body by chance, so it is not looked for there.
+MIN_QUOTED_BYTES = 4  # The same for a failure's text, where a chance match spoils no replay.
 MAX_SECRETS = 32  # That are looked for in one request. Each costs a pass over its body.
 _MAX_SECRET_BYTES = 8192
 
@@ -39,13 +40,13 @@ def _is_credential_header(name: bytes, spared: Sequence[str]) -> bool:
     return bool(_HEADER.search(name)) and all(name != each.lower().encode() for each in spared)
 
 
-def secrets_in(request: Request, spared: Sequence[str] = ()) -> list[bytes]:
+def secrets_in(request: Request, spared: Sequence[str] = (), shortest: int = MIN_SECRET_BYTES) -> list[bytes]:
     """The values of its credentials, whole and without a scheme or a cookie's name."""
     values = [value for name, value in request.headers if _is_credential_header(name, spared)]
     values += [field.data for field in request.fields if is_credential(field.name)]
     parts = [part for value in values for part in re.split(rb"[ ;,]", value[:_MAX_SECRET_BYTES])]
     found = [*values, *(part.partition(b"=")[2].strip(b'="') or part for part in parts)]
-    return [each for each in dict.fromkeys(found) if len(each) >= MIN_SECRET_BYTES][:MAX_SECRETS]
+    return [each for each in dict.fromkeys(found) if shortest <= len(each) <= _MAX_SECRET_BYTES][:MAX_SECRETS]
 
 
 def secrets_of_model(spec: ModelSpec) -> list[bytes]:
@@ -79,9 +80,9 @@ def clean_request(
 
 
 def _without(data: bytes, secrets: Iterable[bytes]) -> bytes:
-    for secret in secrets:
-        data = data.replace(secret, REMOVED.encode())
-    return data
+    """In one pass, since a client could choose secrets that match each other's replacements."""
+    present = sorted((secret for secret in secrets if secret in data), key=len, reverse=True)
+    return re.sub(b"|".join(map(re.escape, present)), REMOVED.encode(), data) if present else data
 
 
 def text_without(text: str, secrets: Iterable[bytes]) -> str:

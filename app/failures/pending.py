@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from app.failures import store
-from app.failures.credentials import secrets_in, secrets_of_model, text_without
+from app.failures.credentials import MIN_QUOTED_BYTES, secrets_in, secrets_of_model, text_without
 from app.failures.kept import MAX_BATCH_BYTES, Kept, size_of
 from app.failures.origin import origin_of
 from app.failures.quoting import without_input
@@ -120,7 +120,7 @@ def _repeats(group: _Group, keys: Sequence[bytes], limits: Limits) -> Repeats:
     keys = [*keys, *secrets_of_model(spec)]
     held = [incident for incident, _ in group.held]
     requests = held[-1].requests if held else ()
-    secrets = [*keys, *(secret for each in requests for secret in secrets_in(each))]
+    secrets = _secrets(requests, keys)
     texts = failure.message, failure.traceback
     if group.request_ids and failure.kind in ("handler", "death"):  # We word the others.
         texts = without_input(failure, requests) if requests else (UNCHECKED, "")
@@ -138,11 +138,11 @@ def _repeats(group: _Group, keys: Sequence[bytes], limits: Limits) -> Repeats:
         model=spec.name,
         version=spec.version,
         kind=failure.kind,
-        type=text_without(failure.type, secrets),
+        type=text_without(failure.type, ()),
         message=text_without(texts[0], secrets),
         traceback=text_without(texts[1], secrets),
         location=text_without(failure.location, ()),
-        missing_package=text_without(failure.missing_package, secrets),
+        missing_package=failure.missing_package if failure.missing_package in texts[0] else "",
         time=failure.time,
         first_time=group.first_time,
         count=group.count,
@@ -154,6 +154,10 @@ def _repeats(group: _Group, keys: Sequence[bytes], limits: Limits) -> Repeats:
         not_kept=not_kept,
     )
     return Repeats(stored, list(group.ids), kept)
+
+
+def _secrets(requests: Sequence[Request], keys: Sequence[bytes]) -> list[bytes]:
+    return [*keys, *(secret for each in requests for secret in secrets_in(each, shortest=MIN_QUOTED_BYTES))]
 
 
 def server_versions() -> dict[str, str]:
@@ -174,6 +178,6 @@ def _kept_row(incident: Incident, keys: Sequence[bytes], limits: Limits) -> Kept
     if not (requests and spec.keep_failed_requests):
         return None
     data = packed(requests, keys, spec.sequence_headers, limits)
-    secrets = [*keys, *(secret for each in requests for secret in secrets_in(each))]
+    secrets = _secrets(requests, keys)
     message, traceback = (text_without(text, secrets) for text in (failure.message, failure.traceback))
     return KeptRow(failure.time, data, message, traceback) if data else None

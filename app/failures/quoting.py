@@ -23,7 +23,9 @@ _FRAME = re.compile(
     re.MULTILINE,
 )
 _COMMON = "and are but can cannot for from got has have must not only should than that the this was were with"
-_RUN = re.compile(rf"\[input\](?:(?:[ ,.:;!?@/+=_-]|\w\w?\b|(?:{_COMMON.replace(' ', '|')})\b){{0,8}}\[input\])+")
+_RUN = re.compile(
+    rf"\[input\](?:(?:[ ,.:;!?@/+=_-]|\w\w?\b|(?:{_COMMON.replace(' ', '|')})\b){{0,8}}\[input\])+"
+)
 # Every client sends these, and their words are in many an error.
 _ORDINARY = (b"accept", b"connection", b"content-length", b"content-type", b"host", b"user-agent")
 
@@ -39,13 +41,16 @@ def without_input(failure: Failure, requests: Sequence[Request]) -> tuple[str, s
         code.append(source.decode(errors="replace"))
     known = {found[0].lower() for found in _WORD.finditer(" ".join(code))}
     sent = [part.lower() for request in requests for part in _parts_of(request)]
+    # The handler may have quoted what it decoded, which cannot be looked for.
+    is_encoded = any(name == b"content-encoding" for each in requests for name, _ in each.headers)
+    is_encoded |= any(b'"b64"' in part for part in sent)
     verdicts: dict[str, bool] = {}
 
     def hide(found: re.Match[str]) -> str:
         if not (word := found["word"]) or word.lower() in known or (len(word) < 3 and word.isascii()):
             return QUOTED if found["bytes"] else found[0]
         if word not in verdicts:
-            verdicts[word] = len(verdicts) >= MAX_LOOKUPS or _stands_in(word, sent)
+            verdicts[word] = is_encoded or len(verdicts) >= MAX_LOOKUPS or _stands_in(word, sent)
         return QUOTED if verdicts[word] else word
 
     def clean(text: str) -> str:
