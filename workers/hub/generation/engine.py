@@ -171,6 +171,8 @@ class Engine:
         model = (
             _ScoringRows(self.model, [row for *_, rows in scored for row in rows]) if scored else self.model
         )
+        if self._device.type == "cuda":  # The library writes the inputs on one stream, and runs on another.
+            self._processor.inputs_and_outputs.compute_stream.wait_stream(torch.cuda.current_stream())
         self._processor._generation_step(model)
         if scored:
             shares = model.scores.split([len(rows) for *_, rows in scored])
