@@ -59,12 +59,12 @@ def resnet50(batch_size: int) -> Work:
     return batch_size, torch.inference_mode()(lambda: model(batch).cpu())
 
 
-def encoder(name: str) -> Work:
+def encoder(name: str, tf32: bool = False) -> Work:
     """On texts that are tokenized, on the device and sorted by length, so that little is padding."""
     import torch
     import transformers
 
-    torch.set_float32_matmul_precision("high" if inputs.on_a_gpu() else "highest")
+    torch.set_float32_matmul_precision("high" if tf32 else "highest")
     model = transformers.AutoModel.from_pretrained(name).to(_device())
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     groups: list[list[str]] = [[]]

@@ -41,7 +41,8 @@ def resnet50(name: str, seconds: int) -> Figures:
 def bert(name: str, seconds: int) -> Figures:
     size, traffic = _batch_size(), inputs.passages()
     if name == BARE_MODEL:
-        yield from _without_a_server("BERT handler, req/s", seconds, bare.encoder, BERT)
+        # As under BaseHandler, a GPU multiplies in TF32.
+        yield from _without_a_server("BERT handler, req/s", seconds, bare.encoder, BERT, on_a_gpu())
         return
     with serving(name, {"bert": inputs.bert_classifier(BERT, size)}, queue=1000) as server:
         _check_score(server, "bert", traffic)
