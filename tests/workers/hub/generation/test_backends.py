@@ -37,7 +37,11 @@ def ours(name):
 def transformers():
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
+    # On a GPU, a test that imports BaseHandler turns TF32 on, whose rounding decides near ties either way.
+    precision = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("highest")
     yield import_module("transformers")
+    torch.set_float32_matmul_precision(precision)
     torch.set_num_threads(threads)
 
 
