@@ -20,17 +20,21 @@ import httpx
 
 from app.api.jobs import perform
 from app.api.table import ROUTES
+from app.cli.replay.sending import send_batch
 from app.config.settings import ModelSettings, Settings
 from app.main import create_app
 from app.server import Server
 from app.service.calls import Calls, ModelCall
 from app.service.predictions import new_request_id
+from app.sources.urls import is_url
 from relight import HTTPError
 from workers.errors import ServingError
 from workers.failures import LoadFailed
 from workers.handling.native import results
 from workers.handling.native.calls import fields_of
-from workers.messages import Reply, Request
+from workers.messages import Field, InSequence, Reply, Request
+
+__all__ = ["Client", "Field", "InSequence", "LoadError", "Request"]
 
 Target = str | os.PathLike[str]
 StandIn = Callable[[Any], Any]
@@ -44,11 +48,17 @@ class Client:
     """Serves `target`: a model's folder, a handler's file or an archive. Raises LoadError.
 
     `models` names those that it calls. Each is a target too, or a function that stands in for it: that
-    gets the request's body, and returns, yields or raises. `options` are the model's settings.
+    gets the request's body, and returns, yields or raises. `options` are the model's settings, and
+    `settings` the server's.
     """
 
     def __init__(
-        self, target: Target, *, models: Mapping[str, Target | StandIn] | None = None, **options: Any
+        self,
+        target: Target,
+        *,
+        models: Mapping[str, Target | StandIn] | None = None,
+        settings: Mapping[str, Any] | None = None,
+        **options: Any,
     ) -> None:
         others = dict(models or {})
         stand_ins = {name: each for name, each in others.items() if callable(each)}
@@ -58,19 +68,21 @@ class Client:
         try:
             state = stack.enter_context(tempfile.TemporaryDirectory(prefix="relight-"))
             # A test would end before its model had been converted for an engine.
-            settings = Settings(
-                state_dir=Path(state), serve_example=False, snapshots=False, engine_cache_size=0
-            )
+            ours = {
+                "state_dir": Path(state),
+                "serve_example": False,
+                "snapshots": False,
+                "engine_cache_size": 0,
+            }
+            whole = Settings.model_validate({"load_models": [], **(settings or {}), **ours})
             self._portal = portal = stack.enter_context(anyio.from_thread.start_blocking_portal())
-            self._server = stack.enter_context(
-                portal.wrap_async_context_manager(_running(settings, stand_ins))
-            )
+            self._server = stack.enter_context(portal.wrap_async_context_manager(_running(whole, stand_ins)))
             for each in [*declared, _declared(target, **options)]:
                 self.name = portal.call(self._load, each)
         except BaseException:
             self.close()  # Not `with`, which would send the error through the server's task groups.
             raise
-        app = create_app(settings)
+        app = create_app(whole)
         app.state.server = self._server
         self._http = httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://localhost")
 
@@ -100,6 +112,21 @@ class Client:
             finally:
                 if self.close.alive:
                     self._portal.call(job.abandon)
+
+    def send(self, *requests: Request) -> list[httpx.Response]:
+        """Send these as one batch, in this order. If it fails, each gets a 500 with the whole cause."""
+        pool = self._server.registry.get(self.name, None).pool
+        result = self._portal.call(send_batch, pool, requests)
+        if failure := result.failure:
+            return [httpx.Response(500, text=f"{failure.summary}\n{failure.traceback}") for _ in requests]
+        return [
+            httpx.Response(
+                reply.status,
+                content=reply.body,
+                headers=[(b"content-type", reply.content_type.encode()), *reply.headers],
+            )
+            for reply in result.replies
+        ]
 
     def post(self, path: str = "", **options: Any) -> httpx.Response:
         """An HTTP request, by default to this model. It takes httpx's `json`, `files`, `params` and so on."""
@@ -173,7 +200,9 @@ def _declared(target: Any, **options: Any) -> ModelSettings:
     path = os.fspath(target)
     if path.partition(":")[0].endswith(".py"):
         return ModelSettings(handler=os.path.abspath(path), **options)
-    return ModelSettings(url=path if path.startswith("hf:") else os.path.abspath(path), **options)
+    return ModelSettings(
+        url=path if path.startswith("hf:") or is_url(path) else os.path.abspath(path), **options
+    )
 
 
 def _checked(reply: Reply) -> Reply:

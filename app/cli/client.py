@@ -15,6 +15,7 @@ from app.config.settings import Settings, SettingsError
 from app.service.access import management_key_file
 
 TIMEOUT_S = 30
+PROBE_TIMEOUT_S = 3
 MAX_REPLY_BYTES = 64 * 2**20
 
 
@@ -32,6 +33,7 @@ class ManagementClient:
         key = (key or (_own_key(settings) if self._address == own else "")).strip()
         if not (key.isascii() and key.isprintable()):
             fail("A key is one line of ASCII", 2)
+        self._base = "http://localhost" if self._address.path else self._address
         trust = trust_for(self._address, settings)
         transport = httpx.HTTPTransport(verify=trust, uds=self._address.path or None)
         headers = {"Authorization": f"Bearer {key}"} if key else {}
@@ -52,16 +54,23 @@ class ManagementClient:
                 return found | ({"warnings": page["warnings"]} if "warnings" in page else {})
             pages.add(token)
 
+    def answers(self, path: str) -> bool:
+        """Whether a server is there, and grants this GET."""
+        try:
+            with self._http.stream("GET", f"{self._base}{path}", timeout=PROBE_TIMEOUT_S) as response:
+                return response.status_code == 200 and "json" in response.headers.get("content-type", "")
+        except (ValueError, httpx.HTTPError, httpx.InvalidURL):
+            return False
+
     def _get(self, path: str) -> Any:
         return self.call("GET", path, may_be_missing=True)
 
     def call(self, method: str, path: str, asked: Any = None, *, may_be_missing: bool = False) -> Any:
         """None for what may be missing and is, such as a model that was unregistered just now."""
-        base = "http://localhost" if self._address.path else self._address
         # A change may download and load a model, for which the server has limits of its own.
         timeout = httpx.Timeout(TIMEOUT_S, read=TIMEOUT_S if method == "GET" else None)
         try:
-            with self._http.stream(method, f"{base}{path}", json=asked, timeout=timeout) as response:
+            with self._http.stream(method, f"{self._base}{path}", json=asked, timeout=timeout) as response:
                 body = next(response.iter_bytes(chunk_size=MAX_REPLY_BYTES), b"")
         except (ValueError, httpx.HTTPError, httpx.InvalidURL) as error:
             fail(f"No server answers at {self._address} ({error}). Give its address: {self._address_as}")

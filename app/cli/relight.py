@@ -6,8 +6,10 @@ import typer
 
 from app.cli.bench.command import bench
 from app.cli.check.command import check
+from app.cli.failures import failures
 from app.cli.manage import models, register, rollback, scale, split
 from app.cli.pack import pack
+from app.cli.replay.command import replay
 from app.cli.run import run
 from app.cli.serve import serve
 from workers import __version__
@@ -20,7 +22,7 @@ cli = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (serve, run, check, bench, models, pack, register, scale, split, rollback):
+for command in (serve, run, check, bench, models, failures, replay, pack, register, scale, split, rollback):
     cli.command()(command)
 
 

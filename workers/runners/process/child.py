@@ -47,6 +47,13 @@ class Setup:
     uses_torch: bool
 
 
+@dataclass(frozen=True, kw_only=True)
+class DebuggedSpec(ModelSpec):
+    """A child runs this model under a debugger, whose socket is the first that it sends to the server."""
+
+    break_at: str = ""  # "file:line". Without it, the debugger stops at an exception or a hang.
+
+
 def main(
     link: Connection, calls: Connection, log: Connection, dumps: Connection, lifeline: Connection
 ) -> None:
@@ -61,9 +68,9 @@ def main(
     # A handler finds the process as a program of its own would.
     sys.argv[:] = ["relight-worker"]
     multiprocessing.set_start_method(None, force=True)
-    connection = ServerConnection(partial(_connect, _as_socket(calls)), partial(_die_disconnected, dumps))
+    connect = partial(_connect, _as_socket(calls))
     with contextlib.suppress(EOFError, ConnectionError):  # The server has closed the link.
-        _serve(wire.Link(_as_socket(link)), connection)
+        _serve(wire.Link(_as_socket(link)), connect, partial(_die_disconnected, dumps))
     # Without this the resource tracker warns of leaked semaphores, such as tqdm's, when the server exits.
     multiprocessing.util._run_finalizers()  # type: ignore[attr-defined]
     atexit.unregister(multiprocessing.util._exit_function)  # type: ignore[attr-defined]  # It waits for forks.
@@ -108,7 +115,7 @@ def _follow_the_server(lifeline: Connection) -> None:
     threading.Thread(target=watch, name="lifeline", daemon=True).start()
 
 
-def _serve(link: wire.Link, connection: ServerConnection) -> None:
+def _serve(link: wire.Link, connect: Callable[[], socket.socket], on_break: Callable[[], None]) -> None:
     setup: Setup = pickle.loads(link.receive()[1])
     os.environ.clear()
     os.environ.update(setup.environment)
@@ -118,7 +125,15 @@ def _serve(link: wire.Link, connection: ServerConnection) -> None:
         with collecting_rarely():
             importlib.import_module("torch.multiprocessing")
         gc.freeze()  # As in a fork server, so that no later collection looks through torch.
-    handler = Handler(setup.spec, setup.device, connection)
+    connection = ServerConnection(connect, on_break)
+    if isinstance(setup.spec, DebuggedSpec):
+        from workers.runners.process.debugger import DebuggedHandler
+
+        handler: Handler = DebuggedHandler(
+            setup.spec, setup.device, connection, connect(), setup.spec.break_at
+        )
+    else:
+        handler = Handler(setup.spec, setup.device, connection)
     channel = _Channel(link)
     link.send(wire.OUTCOME, wire.pack_outcome(Outcome()))
     while True:
