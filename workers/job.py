@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable, Iterable
 from functools import cache
+from typing import Any
 
 import anyio.lowlevel
 
@@ -24,6 +25,8 @@ def _event_class() -> type[anyio.Event]:
 
 class Job:
     """Ends exactly once: with its last reply, or with an error. Event loop only, unless a method says."""
+
+    on_change: Callable[[Any], None] | None = None  # If set, it gets this job at each piece, and at the end.
 
     def __init__(self, request: Request, on_done: Callable[["Job"], None]) -> None:
         self.request = request
@@ -124,6 +127,8 @@ class Job:
                 self._room.set()
         if self._waiter is not None:
             self._waiter.set()
+        if self.on_change is not None:
+            self.on_change(self)
 
 
 def for_clients(jobs: Iterable[Job]) -> list[Job]:

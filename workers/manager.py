@@ -133,6 +133,10 @@ class PoolManager:
         """The server is shutting down, so a child that was told the same needs no replacement."""
         self._watchdog.draining = True
 
+    @property
+    def draining(self) -> bool:
+        return self._watchdog.draining
+
     def abort(self, why: str) -> None:
         for pool in dict.fromkeys([*self._tenants, *self._scaler.active_pools()]):
             pool.abort(Unavailable(why))

@@ -7,6 +7,7 @@ from app.api import console
 from app.http.responses import json_response
 from app.http.routing import server_of
 from app.metrics.series import CONTENT_TYPE
+from app.service.rollouts import report
 
 
 async def ping(request: Request) -> Response:
@@ -34,9 +35,8 @@ async def readyz(request: Request) -> Response:
 async def scrape(request: Request) -> Response:
     """Metrics in Prometheus's text format."""
     server = server_of(request)
-    body = await server.metrics.scrape(
-        server.manager, request.query_params.getlist("name[]"), server.jobs.readings()
-    )
+    more = [*server.jobs.readings(), *report.readings(server.predictions.rollouts)]
+    body = await server.metrics.scrape(server.manager, request.query_params.getlist("name[]"), more)
     return Response(body, media_type=CONTENT_TYPE)
 
 

@@ -12,6 +12,7 @@ from app.http.routing import server_of
 from app.registry.traffic import set_split
 from app.service import management
 from app.service.management import Arguments, Inquiry, Page, Registration, Removal, Renewal, Scaling, Target
+from app.service.rollouts import report
 from workers.errors import BadRequest
 
 
@@ -70,24 +71,25 @@ async def renew_token(request: Request) -> Response:
 
 
 async def describe_traffic(request: Request) -> Response:
-    """How the requests that name no version are shared between a model's versions."""
-    registry, name = server_of(request).registry, request.path_params["model_name"]
-    await management.wait_briefly_for_startup(registry)
-    default, split = registry.get(name), registry.traffic.get(name)
-    weights = (split and split.weights) or {default.version: 100}
-    document = {"weights": {each: weight if weight % 1 else int(weight) for each, weight in weights.items()}}
-    return json_response(document | ({"shadow": split.shadow} if split and split.shadow else {}))
+    """A model's split, with each version's real share and errors, its shadow's differences, and rollbacks."""
+    server, name = server_of(request), request.path_params["model_name"]
+    await management.wait_briefly_for_startup(server.registry)
+    return json_response(report.of_model(server.predictions.rollouts, name, secrets=may_see_secrets(request)))
 
 
 async def split_traffic(request: Request) -> Response:
     """Share the requests that name no version by weight, or copy them to a shadow, or both."""
+    registry, name = server_of(request).registry, request.path_params["model_name"]
+    asked = await body_only(request)
+    for key in report.REPORTED:  # A script may put back what it got.
+        asked.pop(key, None)
     try:
-        split = Split.model_validate(await body_only(request))
+        split = Split.model_validate(asked)
     except ValidationError as error:
         problem = first_problem(error).replace("Value error, ", "")[:500]
         raise BadRequest(f'{problem}. A split is like {{"weights": {{"1.0": 90, "2.0": 10}}}}') from None
-    await set_split(server_of(request).registry, request.path_params["model_name"], split)
-    return await describe_traffic(request)
+    await set_split(registry, name, split)
+    return json_response(report.settings_of(registry, name))
 
 
 async def end_split(request: Request) -> Response:
@@ -97,7 +99,7 @@ async def end_split(request: Request) -> Response:
     await set_split(registry, name, None)
     if not registry.listed_versions(name):  # A configured split may be of a model that is not there.
         return json_response({"weights": {}})
-    return await describe_traffic(request)
+    return json_response(report.settings_of(registry, name))
 
 
 def _respond(confirmation: management.Confirmation) -> Response:

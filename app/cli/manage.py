@@ -1,8 +1,10 @@
 """The subcommands for a running server: `models`, `register`, `scale`, `split` and `rollback`."""
 
 import json
+import math
 from collections import Counter
 from datetime import UTC, datetime
+from decimal import Decimal
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 from urllib.parse import quote
@@ -14,6 +16,7 @@ from typer import Argument, Option
 
 from app.cli import targets as shared
 from app.cli.output.terminal import console, fail, plain, warn
+from app.cli.output.traffic import describe_traffic
 from workers.policies.sizes import in_words
 
 if TYPE_CHECKING:
@@ -90,16 +93,53 @@ def split(
     shadow: Annotated[
         str | None, Option(help="Copy the requests to this version.", metavar="VERSION")
     ] = None,
+    tolerance: Annotated[
+        float | None, Option(help="How far the shadow's numbers may be off (0.0001).", metavar="GAP")
+    ] = None,
+    min_cosine: Annotated[
+        float | None, Option(help="How close its vectors must be (0.999).", metavar="COSINE")
+    ] = None,
+    ignore: Annotated[
+        list[str] | None, Option(help="A key of the replies that is not compared.", metavar="KEY")
+    ] = None,
+    max_error_rate: Annotated[
+        str | None, Option(help="Roll back a version that fails more often, such as 5%.", metavar="RATE")
+    ] = None,
+    min_requests: Annotated[
+        int | None, Option(help="That rate is of its last N requests (50).", metavar="N")
+    ] = None,
+    as_json: Annotated[bool, Option("--json", help="Print the management API's whole answer.")] = False,
     url: Url = None,
     key: Key = None,
     config: shared.Config = None,
 ) -> None:
-    """Share a model's requests between its versions. With only MODEL, show how they are shared."""
+    """Share a model's requests between its versions. With only MODEL, show how each is doing."""
     asked: dict[str, Any] = {"weights": dict(map(_weight, weights or [])), "shadow": shadow}
     if len(asked["weights"]) < len(weights or []):
         fail("A version is given twice", 2)
+    limits = {
+        "tolerance": tolerance,
+        "min_cosine": min_cosine,
+        "ignore": ignore or None,
+        "max_error_rate": None if max_error_rate is None else _rate(max_error_rate),
+        "min_requests": min_requests,
+    }
+    limits = {name: value for name, value in limits.items() if value is not None}
+    if not all(math.isfinite(value) for value in (tolerance or 0, min_cosine or 0)):
+        fail("--tolerance and --min-cosine take a finite number", 2)
     client, path = _client(url, key, config), _path("traffic", model)
-    _show(model, client.call("PUT", path, asked) if weights or shadow else client.call("GET", path))
+    if weights or shadow:
+        traffic = client.call("PUT", path, asked | limits)
+    else:
+        traffic = client.call("GET", path)
+        if limits and "since" not in traffic:
+            fail(f"{model} has no split to change. Give weights or --shadow too")
+        if limits:
+            traffic = client.call("PUT", path, traffic | limits)
+    if as_json:
+        typer.echo(json.dumps(traffic, indent=2))
+    else:
+        _show(model, traffic)
 
 
 def rollback(
@@ -114,8 +154,8 @@ def rollback(
     before = client.call("GET", path)
     if version:
         client.call("PUT", _path("models", model, version, "set-default"))
-    _show(model, after := client.call("DELETE", path))
-    if after == before and not version:
+    _show(model, client.call("DELETE", path))
+    if "since" not in before and "rolled_back" not in before and not version:
         fail(f"Nothing changed, since {model} had no split. To go back to an earlier version, name it")
 
 
@@ -140,11 +180,16 @@ def _weight(text: str) -> tuple[str, float]:
     return version, float(weight.removesuffix("%"))
 
 
+def _rate(text: str) -> float:
+    number, whole = text.removesuffix("%"), 100 if text.endswith("%") else 1
+    if not (number.replace(".", "", 1).isdecimal() and Decimal(number) < whole):
+        fail(f"--max-error-rate takes a share below 1 or 100%, such as 0.05 or 5%, and not {text}", 2)
+    return float(Decimal(number) / whole)
+
+
 def _show(model: str, traffic: dict[str, Any]) -> None:
-    for version, weight in traffic["weights"].items():
-        _say(f"{model} {version}: {100 * weight / sum(traffic['weights'].values()):.4g}%")
-    if "shadow" in traffic:
-        _say(f"{model} {traffic['shadow']}: shadow")
+    for line in describe_traffic(model, traffic):
+        console().print(line)
 
 
 def _say(text: str) -> None:

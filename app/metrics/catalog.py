@@ -44,6 +44,13 @@ OURS: dict[str, tuple[Kind, str]] = {
     "relight_requests_total": ("counter", "Predictions, refused ones too, by their final status."),
     "relight_low_priority_requests_total": ("counter", "Low-priority predictions that were accepted."),
     "relight_shadow_requests_total": ("counter", "Copies for a shadow, by their status, or skipped."),
+    "relight_shadow_comparisons_total": (
+        "counter",
+        "Copies by result: same, different, or why not compared.",
+    ),
+    "relight_shadow_largest_difference": ("gauge", "The largest gap between numbers that were not the same."),
+    "relight_shadow_response_seconds": ("histogram", "Time that copies took, and their live requests."),
+    "relight_rolled_back": ("gauge", "1 if the version was taken out of its split for its error rate."),
     "relight_response_seconds": ("histogram", "Time from a prediction's arrival to the end of its reply."),
     "relight_first_piece_seconds": ("histogram", "Time from a prediction's arrival to its stream's start."),
     "relight_stage_seconds_total": ("counter", "Time that handlers spent in each stage of their batches."),
@@ -74,4 +81,5 @@ BUCKETS = {  # Any other histogram has SECONDS.
     "relight_batch_size": BATCH_SIZES,
     "relight_response_seconds": FINE_SECONDS,
     "relight_first_piece_seconds": FINE_SECONDS,
+    "relight_shadow_response_seconds": FINE_SECONDS,
 }

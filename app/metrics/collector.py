@@ -38,6 +38,7 @@ class Metrics(Observer):
         self._of_host = [store.built_in(name, store.host_labels) for name in names]
         self._ok, self._client_errors, self._server_errors, self._queue_ms, self._overhead_ms = self._of_host
         self.on_batch: Callable[[ModelSpec, float, Sequence[Job], Stages, str], None] | None = None
+        self.on_hang: Callable[[ModelSpec], None] = lambda spec: None
         self._system = None
         if not settings.disable_system_metrics:
             self._system = SystemMonitor(store.host_labels, gpus=settings.number_of_gpu != 0)
@@ -110,11 +111,19 @@ class Metrics(Observer):
     def low_priority_accepted(self, spec: ModelSpec) -> None:
         self.of(spec).low_priority.value += 1
 
-    def copy_ended(self, spec: ModelSpec, status: str) -> None:
+    def copy_ended(self, spec: ModelSpec, status: str, taken_s: float | None = None) -> None:
         model = self.of(spec)
+        if taken_s is not None:
+            model.shadow_time["shadow"].observe(taken_s)
         model.copies[status].value += 1
         if status.isdecimal() and int(status) >= 400:
             model.note_error(int(status))
+
+    def compared(self, shadow: ModelSpec, result: str, live_s: float | None) -> None:
+        model = self.of(shadow)
+        model.comparisons[result].value += 1
+        if live_s is not None:
+            model.shadow_time["live"].observe(live_s)
 
     def worker_loaded(self, spec: ModelSpec, worker_id: int, load_s: float) -> None:
         self.of(spec).loaded(worker_id, load_s)
@@ -132,6 +141,8 @@ class Metrics(Observer):
 
     def failed(self, spec: ModelSpec, failure: Failure) -> None:
         self.of(spec).failures[failure.kind].value += 1
+        if failure.kind == "timeout":
+            self.on_hang(spec)
 
     def batch_finished(
         self, spec: ModelSpec, size: int, handler_s: float, jobs: Sequence[Job] = (), stages: Stages = ()

@@ -74,6 +74,7 @@ class ModelMetrics:
         self.failures = self._by_label("relight_failures_total", "kind", get_args(failures.Kind))
         self.requests = self._by_label("relight_requests_total", "status", (200, 500, 503, 504))
         self.copies = self._by_label("relight_shadow_requests_total", "status")
+        self.shadow_time = self._by_label("relight_shadow_response_seconds", "side")
         self._stages = self._by_label("relight_stage_seconds_total", "stage", most=MAX_STAGES)
         # TorchServe tells requests apart by whether their URL named the version.
         self.by_default = self._request_counters("default")
@@ -95,6 +96,11 @@ class ModelMetrics:
     @functools.cached_property
     def first_piece_time(self) -> Series:
         return self._hold("relight_first_piece_seconds", self.labels)
+
+    @functools.cached_property
+    def comparisons(self) -> _ByLabel:
+        """Only a shadow has these."""
+        return self._by_label("relight_shadow_comparisons_total", "result", ("same", "different"))
 
     @property
     def streak(self) -> Streak | None:

@@ -108,6 +108,9 @@ class Store:
             totals["stages"][labels.get("stage", "")] = series.value
         for totals, labels, series in each("relight_shadow_requests_total"):
             totals["copies"][labels["status"]] = series.value
+        for totals, labels, series in each("relight_shadow_response_seconds"):
+            if labels["side"] == "shadow":
+                totals.update(copy_latency_s=series.value, copy_latency_counts=series.counts.copy())
         return found
 
     def _exported(self, name: str) -> bool:
@@ -149,4 +152,5 @@ def _legal_labels(labels: Labels) -> dict[str, str]:
 
 def _zeros() -> dict[str, Any]:
     numbers = ("requests", "errors", "rejected", "latency_s", "queue_s", "batches", "batched_requests")
-    return {**dict.fromkeys(numbers, 0), "latency_counts": [], "stages": {}, "copies": {}}
+    of_copies = {"copies": {}, "copy_latency_s": 0, "copy_latency_counts": []}
+    return {**dict.fromkeys(numbers, 0), "latency_counts": [], "stages": {}, **of_copies}

@@ -18,6 +18,7 @@ from app.processes.owner import PoolConfig, RegistrySnapshot
 from app.processes.parts import OWNER
 from app.registry.model import Model
 from app.service.access import Keys
+from app.service.rollouts.tally import Event
 from app.sources.scratch import SharedLocks
 from app.supervision.folders import sweep
 from app.supervision.plan import ProcessSlot
@@ -30,6 +31,7 @@ log = logging.getLogger("relight")
 
 OWNER_WAIT_S = 60.0  # How long a call that only the owner can answer waits for it to come back.
 RETRY_S = 1.0
+SPLIT_EVENTS_S = 0.02  # How long they gather, so that the owner is not woken for each request.
 
 
 class Follower(Member):
@@ -42,6 +44,8 @@ class Follower(Member):
         self._following: set[str] = set()  # The keys of its pools that are not being removed.
         self._behind, self._in_step, self._has_owner = asyncio.Event(), asyncio.Event(), asyncio.Event()
         self._scratch_locks = SharedLocks()
+        self._split_events: list[tuple[str, float, Event]] = []
+        self.predictions.rollouts.deliver = self._gather_split_event
 
     def adapt(self, routes: list[Endpoint]) -> list[Endpoint]:
         return [proxy.to_owner(route, number, self._owner) for number, route in enumerate(routes)]
@@ -83,6 +87,17 @@ class Follower(Member):
         await self._in_step.wait()
         self.mesh.report()
         self._send_counts()
+        self._send_split_events()
+
+    def _gather_split_event(self, name: str, began: float, event: Event) -> None:
+        if not self._split_events:
+            asyncio.get_running_loop().call_later(SPLIT_EVENTS_S, self._send_split_events)
+        self._split_events.append((name, began, event))
+
+    def _send_split_events(self) -> None:
+        events, self._split_events = self._split_events, []
+        if events:
+            self.mesh.tell_owner("split events", events)
 
     async def _follow(self) -> None:
         while True:
@@ -111,7 +126,11 @@ class Follower(Member):
                 pool = cast(Pool, pools[key])
                 models.append((Model(url, pool, declared, resolved, opener, hidden, workflow), is_default))
         self.registry.mirror(
-            models, startup_errors=snapshot.startup_errors, traffic=snapshot.traffic, started=snapshot.started
+            models,
+            startup_errors=snapshot.startup_errors,
+            traffic=snapshot.traffic,
+            periods=snapshot.periods,
+            started=snapshot.started,
         )
         for key in self._following - configs.keys():
             self._following.remove(key)

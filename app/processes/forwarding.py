@@ -17,13 +17,7 @@ class MovableJob(Job):
 
     passed_by = 0  # A bit for each process that has had it.
     refused = False  # The process that it was sent to did not let it into the queue.
-    on_change: Callable[["MovableJob"], None] | None = None
     on_read: Callable[[], None] | None = None
-
-    def changed(self) -> None:
-        Job.changed(self)
-        if self.on_change is not None:
-            self.on_change(self)
 
     def take_reply(self) -> Reply:
         if self.on_read is not None:

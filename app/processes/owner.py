@@ -15,7 +15,9 @@ from app.processes.member import Member
 from app.processes.parts import Assignment
 from app.processes.pool import SpreadPool
 from app.registry.resolve import Resolved
+from app.registry.traffic import Period
 from app.service.access import Access, Keys
+from app.service.rollouts.tally import Event
 from app.supervision.plan import ProcessSlot
 from workers import clock
 from workers.errors import ProcessLost, ServingError
@@ -56,6 +58,7 @@ class RegistrySnapshot(NamedTuple):
     started: bool
     startup_errors: dict[str, str]
     traffic: dict[str, Split]
+    periods: dict[str, Period]
     access: Keys
     scratch: list[Path]  # The owner's scratch folders, which a follower locks too.
 
@@ -103,6 +106,7 @@ class Owner(Member):
             "http": lambda *request: proxy.answer(self, self._routes, *request),
             "failures": self._on_failures,
             "counts": lambda counts: self.metrics.add_counts(counts, self.manager.pools),
+            "split events": self._on_split_events,
         }
         self._published[link] = {}
         self._publish()
@@ -114,6 +118,10 @@ class Owner(Member):
     def _on_failures(self, key: str, failures: list[Failure], restarts: int) -> None:
         if pool := self.mesh.pools.get(key):
             pool.note_failures(failures, restarts)
+
+    def _on_split_events(self, events: list[tuple[str, float, Event]]) -> None:
+        for event in events:
+            self.predictions.rollouts.count(*event)
 
     def _publish_if_changed(self) -> None:
         assignments = [pool.assignment for pool in self.manager.spread.values()]
@@ -133,7 +141,7 @@ class Owner(Member):
         }
         for link, known in self._published.items():
             changed = {key: config for key, config in configs.items() if known.get(key) != config}
-            rest = registry.started, registry.startup_errors, registry.traffic, self.keys
+            rest = registry.started, registry.startup_errors, registry.traffic, registry.periods, self.keys
             link.send("snapshot", RegistrySnapshot(list(configs), changed, *rest, registry.scratch.folders))
             self._published[link] = configs
 

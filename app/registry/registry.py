@@ -19,12 +19,13 @@ from app.config.settings import (
     Settings,
     TorchServeSettings,
 )
-from app.config.split import Split
+from app.config.split import Rollback, Split
 from app.registry import lazy, limits, startup, traffic
 from app.registry.errors import Conflict, DefaultVersionInUse, VersionNotFound
 from app.registry.model import Model
 from app.registry.resolve import Resolved, resolve, with_requirements
 from app.registry.saved import Configured, Saved
+from app.registry.traffic import Period
 from app.sources.opener import Opener, fallback_name, target_of
 from app.sources.scratch import Scratch
 from app.sources.store import sweep_copies
@@ -62,7 +63,9 @@ class Registry:
         self._undecided: set[str] = set()  # Start-up may still list the version that is to be the default.
 
         # The rest are by the model's name.
-        self.traffic: dict[str, Split] = {}  # `app/registry/traffic.py` changes it.
+        self.traffic: dict[str, Split] = {}  # `app/registry/traffic.py` changes these three.
+        self.periods: dict[str, Period] = {}
+        self.rollbacks: dict[str, list[Rollback]] = {}
         self.startup_errors: dict[str, str] = {}  # Each stays until its name is registered or unregistered.
         self.unopened: dict[str, list[Unopened]] = {}  # What start-up could not open.
         self._versions: dict[str, dict[str, Model]] = {}
@@ -168,6 +171,7 @@ class Registry:
         if name not in self._versions:
             self._forget_startup_error(name)
             self._choices.pop(name, None)
+            self.rollbacks.pop(name, None)
         self.changed()
         await self.to_the_end(functools.partial(self._retire, model))
 
@@ -224,6 +228,7 @@ class Registry:
             await self.manager.replace(model.pool, resolved.spec)
             model.resolved, model.declared = resolved, declared or model.declared
         await model.pool.wait_settled()
+        traffic.follow_reload(self, model)
         await to_thread.run_sync(previous.close)
 
     async def add(
@@ -416,7 +421,7 @@ class Registry:
             format=1,
             models=[declared for declared, from_api in models if from_api],
             choices=self._choices,
-            traffic=traffic.choices(self.traffic, self.settings.traffic),
+            traffic=traffic.choices(self),
             configured=Configured(
                 models=[declared for declared, from_api in models if not from_api],
                 digests=self._digests,
@@ -431,7 +436,7 @@ class Registry:
         workflows, before start-up counts as over.
         """
         configured = saved.configured.models if saved.configured else startup.declared_models(self.settings)
-        self.traffic = traffic.restored(saved.traffic, self.settings.traffic)
+        traffic.restore(self, saved.traffic)
         self._choices = dict(saved.choices)
         self._hold_defaults([*configured, *saved.models])
         for declared in configured:
@@ -463,13 +468,14 @@ class Registry:
         *,
         startup_errors: dict[str, str],
         traffic: dict[str, Split],
+        periods: dict[str, Period],
         started: bool,
     ) -> None:
         """Show what another process's registry has. Each model comes with whether it is the default."""
         self._versions, self._defaults = {}, {}
         for model, is_default in models:
             self._list(model, as_default=is_default)
-        self.startup_errors, self.traffic = startup_errors, traffic
+        self.startup_errors, self.traffic, self.periods = startup_errors, traffic, periods
         if started:
             self.started = True
             self._startup_ended.set()

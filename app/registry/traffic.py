@@ -1,9 +1,11 @@
 """Changing `registry.traffic`, and carrying it over a restart."""
 
 import logging
+import time
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from app.config.split import Split, TrafficChoice
+from app.config.split import Rollback, Split, TrafficChoice
 from app.registry.errors import Conflict
 from app.registry.model import Model
 from workers.failures import LoadFailed
@@ -15,6 +17,16 @@ if TYPE_CHECKING:
 log = logging.getLogger("relight.registry")
 
 IS_A_SHADOW = "it is a shadow, which must not be able to stall or crash the server"
+
+
+@dataclass(frozen=True, eq=False)
+class Period:
+    """A time in which neither a model's split nor its versions have changed. Counts belong to one."""
+
+    split: Split
+    versions: dict[str, float]  # When each was registered.
+    began: float  # By `time.monotonic`.
+    time: float  # The same, in seconds since the epoch.
 
 
 async def set_split(registry: "Registry", name: str, split: Split | None) -> None:
@@ -36,15 +48,44 @@ async def set_split(registry: "Registry", name: str, split: Split | None) -> Non
         if problem := _problem(registry, name, split) or _cannot_answer(_answering(registry, name, split)):
             raise Conflict(problem)
         registry.traffic[name] = split
+    registry.rollbacks.pop(name, None)
+    registry.periods.pop(name, None)  # Even the same split is counted afresh.
     log.info("The traffic of %s is now: %s", name, split or "all to the default version")
     registry.changed()
+
+
+def roll_back(registry: "Registry", name: str, rollback: Rollback) -> None:
+    """Take a version out of the split, and keep the reason until the split is next set or ended."""
+    split, default = registry.traffic.pop(name).without(rollback.version), registry.get(name).version
+    if split and all(version == default for version, weight in split.weights.items() if weight):
+        split = split.reduced_to({}, None if split.shadow == default else split.shadow)
+    if split:
+        registry.traffic[name] = split
+    registry.rollbacks.setdefault(name, []).append(rollback)
+    log.error("Rolled back, because %s", rollback.reason, extra={"model": f"{name}/{rollback.version}"})
+    registry.changed()
+
+
+def why_not_answering(registry: "Registry", name: str, version: str) -> str:
+    """Why a version's share goes to the others just now, or nothing."""
+    if (model := registry.listed(name, version)) is None:
+        return "it is not registered"
+    return {Status.IDLE: "it has no workers", Status.FAILED: "it failed to load"}.get(model.pool.status, "")
+
+
+def follow_reload(registry: "Registry", model: Model) -> None:
+    """The counts of its old code say nothing about the new."""
+    if (period := registry.periods.get(model.name)) and model.version in period.versions:
+        del registry.periods[model.name]
+        registry.changed()
 
 
 def follow_default(registry: "Registry", model: Model) -> None:
     """A new default version ends the weights, so that it answers. A shadow of another version stays."""
     split = registry.traffic.pop(model.name, None)
-    if split and split.shadow not in (None, model.version):
-        registry.traffic[model.name] = Split(shadow=split.shadow)
+    registry.rollbacks.pop(model.name, None)
+    if split and split.shadow != model.version and (rest := split.reduced_to({}, split.shadow)):
+        registry.traffic[model.name] = rest
 
 
 def review(registry: "Registry") -> None:
@@ -52,6 +93,7 @@ def review(registry: "Registry") -> None:
     before = {subject for subject in registry.warnings if subject.startswith("traffic of ")}
     for subject in before:
         del registry.warnings[subject]
+    registry.periods = {name: _period(registry, name, split) for name, split in registry.traffic.items()}
     for name, split in registry.traffic.items():
         if split.shadow and (shadow := registry.listed(name, split.shadow)):
             shadow.pool.move(IS_A_SHADOW, for_good=True)
@@ -64,19 +106,42 @@ def review(registry: "Registry") -> None:
                 log.warning("%s", registry.warnings[subject])
 
 
-def choices(now: dict[str, Split], configured: dict[str, Split]) -> dict[str, TrafficChoice]:
-    """What a snapshot must keep: where the API has departed from the configuration."""
+def choices(registry: "Registry") -> dict[str, TrafficChoice]:
+    """What a snapshot must keep: where the API or a rollback has departed from the configuration."""
+    now, configured, rollbacks = registry.traffic, registry.settings.traffic, registry.rollbacks
     return {
-        name: TrafficChoice(split=now.get(name), configured=configured.get(name))
-        for name in sorted(now.keys() | configured.keys())
-        if now.get(name) != configured.get(name)
+        name: TrafficChoice(
+            split=now.get(name), configured=configured.get(name), rollbacks=rollbacks.get(name, [])
+        )
+        for name in sorted({*now, *configured, *rollbacks})
+        if now.get(name) != configured.get(name) or name in rollbacks
     }
 
 
-def restored(saved: dict[str, TrafficChoice], configured: dict[str, Split]) -> dict[str, Split]:
-    """The API's choice holds until the configuration says something new about that model's traffic."""
-    kept = {name: each.split for name, each in saved.items() if each.configured == configured.get(name)}
-    return {name: split for name, split in (configured | kept).items() if split}
+def restore(registry: "Registry", saved: dict[str, TrafficChoice]) -> None:
+    """What was saved holds until the configuration says something new about that model's traffic."""
+    configured = registry.settings.traffic
+    kept = {name: each for name, each in saved.items() if each.configured == configured.get(name)}
+    splits = configured | {name: each.split for name, each in kept.items()}
+    registry.traffic = {name: split for name, split in splits.items() if split}
+    registry.rollbacks = {name: list(each.rollbacks) for name, each in kept.items() if each.rollbacks}
+    for name, rollbacks in registry.rollbacks.items():
+        for each in rollbacks:
+            log.warning(
+                "Still rolled back, because %s", each.reason, extra={"model": f"{name}/{each.version}"}
+            )
+
+
+def _period(registry: "Registry", name: str, split: Split) -> Period:
+    versions = {
+        model.version: model.opened_at
+        for model in registry.listed_versions(name)
+        if model.version in _versions(split) or (registry.is_default(model) and not split.weights)
+    }
+    last = registry.periods.get(name)
+    if last and (last.split, last.versions) == (split, versions):
+        return last
+    return Period(split, versions, time.monotonic(), time.time())
 
 
 def _versions(split: Split) -> list[str]:

@@ -12,6 +12,7 @@ from app.metrics.collector import Metrics
 from app.registry.model import Model
 from app.registry.registry import Registry
 from app.service import traffic
+from app.service.rollouts.watch import Rollouts
 from app.tracing.records import RequestRecord, current_record
 from app.tracing.records import new_request_id as new_request_id
 from workers.description import Description
@@ -40,7 +41,8 @@ class Predictions:
         self.tracer = tracer
         self._metrics = metrics
         self.without_keys = without_keys
-        self.shadows = traffic.Shadows(registry, metrics)
+        self.rollouts = Rollouts(registry, metrics)
+        self.shadows = traffic.Shadows(self.rollouts, metrics)
 
     def new_record(self, method: str, path: str, headers: Headers) -> RequestRecord:
         """For a client's request. The log and the traces quote some of its headers, but never a key."""
@@ -65,7 +67,7 @@ class Predictions:
             if not registry.started:  # The default version may have no weight, and be listed first.
                 await registry.wait_started()
                 model = registry.get(name)
-            model = traffic.choose(registry, model, split)
+            model = traffic.choose(self.rollouts, model, split)
         if record := current_record.get():
             record.spec = model.spec
             if record.on_found:
@@ -90,7 +92,7 @@ class Predictions:
             if job.low:
                 self._metrics.low_priority_accepted(pool.spec)
             if is_split:
-                self.shadows.copy(pool, request)
+                self.shadows.copy(pool, job)
             first = await job.next_reply()
             if first.more and not record.first_piece_s:
                 record.first_piece_s = time.monotonic() - record.arrived
@@ -109,6 +111,8 @@ class Predictions:
             self._metrics.request_answered(record.spec, status, taken_s, record.first_piece_s)
         elif status >= 400:
             self._metrics.request_answered(record.spec, status)
+        if self.registry.periods:
+            self.rollouts.answered(record, status)
         if self.tracer:
             self.tracer.finish(record, status)
         record.job = None  # An idle connection keeps its last record, and should not keep that body.

@@ -196,6 +196,7 @@ def load_details() -> Json:
         "delete /workflows/{}": _gives("Unregistered.", status),
         "put /models/{}/{}/set-default": _gives("Done.", status),
         "any /traffic/{}": split,
+        "get /traffic/{}": _gives("The split, with its counts, comparison and rollbacks.", json(Json)),
         "put /traffic/{}": {**split, "requestBody": {"content": json(Split)}},
         "get /failures": _gives("The latest first.", json(failed), parameters=searched),
         "get /failures/{}": _gives("The failure.", json(StoredFailure)),

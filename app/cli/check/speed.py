@@ -1,8 +1,7 @@
 """The fast paths in `relight check`: which are in use, and what `fast` gains and changes beside `exact`."""
 
 import dataclasses
-import math
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable
 from typing import Any, NamedTuple
 
 import anyio
@@ -11,6 +10,7 @@ from app.cli.bench.timing import time_clients
 from app.cli.check.report import CheckReport, value_of
 from app.cli.output.samples import SampleInput
 from app.service.predictions import join
+from app.service.rollouts.differences import Comparer
 from ts._optimize.optimizer import COLLECTING, ON_TRIAL, PREPARING
 from workers.errors import ServingError
 from workers.failures import LoadFailed
@@ -26,7 +26,6 @@ POLL_S = 0.5
 MIN_CALLS = 3
 TIMING_S = 0.5
 BATCHES_IN_FLIGHT = 4  # So that the stages overlap, as they do under load.
-MIN_VECTOR_LENGTH = 16
 _STOP_S = 10
 
 
@@ -89,44 +88,18 @@ async def compare_with_exact(
 
 def difference(exact: Any, fast: Any) -> str:
     """How far apart two answers are, in words."""
-    gaps, cosines, others = [0.0], [], []
-    for one, other in _pairs(exact, fast):
-        if _is_vector(one) and _is_vector(other) and len(one) == len(other):
-            if lengths := math.hypot(*one) * math.hypot(*other):
-                cosines.append(sum(a * b for a, b in zip(one, other, strict=True)) / lengths)
-            gaps += (abs(a - b) for a, b in zip(one, other, strict=True))
-        elif _is_finite(one) and _is_finite(other):
-            gaps.append(abs(one - other))
-        elif repr(one) != repr(other):  # NaN is the same as NaN.
-            others.append((one, other))
-    parts = [f"numbers differ by at most {max(gaps):.2g}"] if max(gaps) else []
-    if parts and cosines:
+    # A classifier's labels are in the order of their scores.
+    found = list(Comparer(key_order=True).differences(exact, fast))
+    gaps = [each.amount for each in found if each.amount and each.kind != "integer"]
+    others = [each for each in found if each.amount is None or each.kind == "integer"]
+    parts = [f"numbers differ by at most {max(gaps):.2g}"] if gaps else []
+    if cosines := [each.cosine for each in found if each.cosine is not None]:
         parts.append(f"the lowest cosine is {min(cosines):.4f}")
     if others:
-        parts.append(f"{others[0][0]!r:.80} became {others[0][1]!r:.80}")
+        parts.append(f"{others[0].one!r:.80} became {others[0].other!r:.80}")
     if len(others) > 1:
         parts.append(f"{len(others) - 1} more values changed")
     return "; ".join(parts) or "none"
-
-
-def _pairs(one: Any, other: Any) -> Iterator[tuple[Any, Any]]:
-    if isinstance(one, dict) and isinstance(other, dict):
-        yield list(one), list(other)  # A classifier's labels are in the order of their scores.
-        for key in filter(other.__contains__, one):
-            yield from _pairs(one[key], other[key])
-    elif isinstance(one, list) and isinstance(other, list) and len(one) == len(other) and not _is_vector(one):
-        for pair in zip(one, other, strict=True):
-            yield from _pairs(*pair)
-    else:
-        yield one, other
-
-
-def _is_finite(value: Any) -> bool:
-    return isinstance(value, float) and math.isfinite(value)
-
-
-def _is_vector(value: Any) -> bool:
-    return isinstance(value, list) and len(value) >= MIN_VECTOR_LENGTH and all(map(_is_finite, value))
 
 
 def _speed_up(exact_s: float, fast_s: float, how: str) -> str:

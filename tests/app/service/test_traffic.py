@@ -204,7 +204,7 @@ def test_the_apis_split_outlives_a_kill_and_beats_the_table_until_that_changes()
         split(server, "m", weights={"1.0": 3}).raise_for_status()
         server.stop(signal.SIGKILL)
         server.start()
-        assert server.client.get("/traffic/m").json() == {"weights": {"1.0": 3}}
+        assert server.client.get("/traffic/m").json()["weights"] == {"1.0": 3}
         server.stop()
         server.settings["traffic"] = {"m": {"weights": {"2.0": 5}}}
         server.start()
