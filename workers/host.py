@@ -12,6 +12,7 @@ import signal
 import struct
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 from collections.abc import Iterator, Sequence
@@ -174,6 +175,14 @@ def has_mps() -> bool:
 
 def loopback_interface() -> str:
     return "lo0" if os.uname().sysname == "Darwin" else "lo"
+
+
+def memory_file() -> int:
+    """The descriptor of a sparse file with no name. Only on Linux is it sure to stay off the disk."""
+    if LINUX and sys.platform == "linux":
+        return os.memfd_create("relight")
+    with tempfile.TemporaryFile() as file:
+        return os.dup(file.fileno())
 
 
 def detach_working_directory() -> bool:

@@ -1,9 +1,10 @@
 """Failures on their way to the store: grouped as they come, so that a flood takes bounded memory."""
 
+import math
 import threading
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from app.failures import store
 from app.failures.credentials import MIN_QUOTED_BYTES, secrets_in, secrets_of_model, text_without
@@ -49,9 +50,14 @@ class Pending:
         self._lock = threading.Lock()
         self._groups: dict[str, _Group] = {}
         self._bytes = self._ids = 0
+        self._last_time = 0.0
 
     def add(self, incident: Incident) -> None:
         failure, requests = incident.failure, incident.requests
+        # Its time is what tells one repeat from another, and one fault may be reported for several requests.
+        if self._last_time - 1 < failure.time <= self._last_time:
+            failure = replace(failure, time=math.nextafter(self._last_time, math.inf))
+        incident, self._last_time = incident._replace(failure=failure), failure.time
         with self._lock:
             if (group := self._groups.get(failure.id)) is None:
                 if len(self._groups) >= store.MAX_FAILURES:

@@ -193,6 +193,7 @@ class Recorder:
         if time.monotonic() >= self._upkeep_at:
             self._upkeep_at = time.monotonic() + min(UPKEEP_S, limits.retention_s)
             store.expire(limits)
+            self._trouble = ""
         if self._pending.dropped:
             self._say_once("Some failures were not stored, since too many different ones were waiting")
 

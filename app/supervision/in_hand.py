@@ -7,10 +7,11 @@ import contextlib
 import mmap
 import os
 import struct
-import tempfile
 import weakref
 from collections.abc import Iterator
 from typing import NamedTuple
+
+from workers import host
 
 SLOTS = 2048  # A batch that finds none free is not noted.
 MAX_DATA_BYTES = 2**26
@@ -30,11 +31,7 @@ class InHand:
     """Any thread may use it. An entry with no data makes no system call, and so keeps the GIL."""
 
     def __init__(self) -> None:
-        if hasattr(os, "memfd_create"):
-            self.descriptor = os.memfd_create("relight-in-hand")
-        else:
-            with tempfile.TemporaryFile() as file:
-                self.descriptor = os.dup(file.fileno())
+        self.descriptor = host.memory_file()
         weakref.finalize(self, os.close, self.descriptor).atexit = False
         os.ftruncate(self.descriptor, _TABLE_BYTES)
         self._table = mmap.mmap(self.descriptor, _TABLE_BYTES)

@@ -106,6 +106,14 @@ def test_what_waits_for_the_disk_is_bounded_and_every_repeat_is_counted(monkeypa
     assert "larger than 500 bytes" in waiting.take([], Limits(60, 500))[0].failure.not_kept
 
 
+def test_requests_that_fail_in_the_same_instant_are_told_apart(tmp_path):
+    waiting, store, first = pending.Pending(), Store(tmp_path), incident("same", "r1", b"one")
+    for each in first, first._replace(requests=[Request("r2", [])]):
+        waiting.add(each)
+    store.add(waiting.take([], LIMITS), LIMITS)
+    assert [store.kept(name).requests[0].id for name in ("r1", "r2")] == ["r1", "r2"]
+
+
 def test_writers_and_readers_at_once_lose_nothing(tmp_path):
     def work(number):
         Store(tmp_path).add([repeat(request=f"r{number}")], LIMITS)

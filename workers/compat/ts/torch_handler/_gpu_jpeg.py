@@ -82,9 +82,7 @@ class JpegDecoder:
         try:
             levels = _transforms.levels_apart(self._on_device([file])[0].cpu(), expected)
             if not levels <= MAX_LEVELS_OFF:
-                raise Unsafe(
-                    f"a picture is off by {levels:.2g} levels, and {MAX_LEVELS_OFF} are allowed"
-                )
+                raise Unsafe(f"a picture is off by {levels:.2g} levels, and {MAX_LEVELS_OFF} are allowed")
         except Exception as error:
             self._off[0] = 1
             self._optimizer.drop(PATH, error)
