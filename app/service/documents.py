@@ -102,15 +102,11 @@ def _describe_worker(worker: WorkerView) -> Document:
 
 
 def _describe_failure(failure: Failure, secrets: bool) -> Document:
-    document: Document = {
-        "id": failure.id,
-        "time": timestamp(failure.time),
-        "kind": failure.kind,
-        "type": failure.type,
-    }
+    document: Document = {"time": timestamp(failure.time), "kind": failure.kind, "type": failure.type}
     if not secrets:
         return document
     return document | {
+        "id": failure.id,
         "message": failure.message,
         **place(failure.location),
         **({"missingPackage": failure.missing_package} if failure.missing_package else {}),
