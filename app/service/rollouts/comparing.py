@@ -1,5 +1,6 @@
 """Keeping a live reply and its shadow's until both have ended, and comparing them in a thread."""
 
+import itertools
 import logging
 import reprlib
 import time
@@ -22,9 +23,11 @@ log = logging.getLogger("relight")
 MAX_REPLY_BYTES = 4 * 2**20
 MAX_HELD_BYTES = 64 * 2**20  # Of all the replies that wait for their other half, or for the thread.
 MAX_WAITING = 256  # Pairs that wait for the thread.
+MAX_DIFFERENCES = 10_000  # In one pair. The largest is chosen from these, and the rest is not read.
 MAX_SHOWN_CHARS = 100  # Of a value or a key.
 MAX_SHOWN_DEPTH = 16
 TURN_S = 0.0003  # Python would let the thread keep the GIL for 5 ms each time that the event loop wants it.
+REST_PER_WORK, MAX_REST_S = 3, 0.1  # So it has about a quarter of the time at most.
 
 _PIECE_OVERHEAD = 128
 
@@ -100,7 +103,13 @@ class Comparisons:
         self._waiting += 1
         try:
             return await anyio.to_thread.run_sync(
-                compare, live.pieces, shadow.pieces, split, aliases, limiter=self._limiter
+                compare,
+                live.pieces,
+                shadow.pieces,
+                split,
+                aliases,
+                abandon_on_cancel=True,
+                limiter=self._limiter,
             )
         except Exception:  # A handler may answer with anything, and no answer may end the shadows' task.
             if not self._has_logged:
@@ -129,12 +138,15 @@ def compare(
     if _are_equal(live, shadow):
         return Verdict("same")
     pause = _Turns().pause
-    comparer = Comparer(split.tolerance, split.min_cosine, split.ignore, aliases=aliases, pause=pause)
+    ignore = {*split.ignore, "cached_tokens"}  # A generator reports what its cache happened to hold.
+    comparer = Comparer(split.tolerance, split.min_cosine, ignore, aliases=aliases, pause=pause)
     try:
         found = comparer.differences(Reader(pause).value_of(live), Reader(pause).value_of(shadow))
-        largest = max(found, key=rank, default=None)
+        largest = max(itertools.islice(found, MAX_DIFFERENCES), key=rank, default=None)
     except (TooManyValues, RecursionError):
         return Verdict("too_large")
+    finally:
+        pause()
     return Verdict("different", _shortened(largest)) if largest else Verdict("same")
 
 
@@ -145,12 +157,15 @@ def rank(difference: Difference) -> float:
 
 class _Turns:
     def __init__(self) -> None:
-        self._ends = time.perf_counter() + TURN_S
+        self._begin()
+
+    def _begin(self) -> None:
+        self._ends, self._worked_s = time.perf_counter() + TURN_S, time.thread_time()
 
     def pause(self) -> None:
         if time.perf_counter() > self._ends:
-            time.sleep(TURN_S / 3)
-            self._ends = time.perf_counter() + TURN_S
+            time.sleep(min(REST_PER_WORK * (time.thread_time() - self._worked_s), MAX_REST_S))
+            self._begin()
 
 
 def _are_equal(live: list[Reply], shadow: list[Reply]) -> bool:

@@ -121,7 +121,7 @@ class Comparer:
         kinds = {one.dtype.kind, other.dtype.kind}
         if one.shape != other.shape:
             yield Difference((*path, "shape"), "value", list(one.shape), list(other.shape))
-        elif not kinds <= set("iuf"):
+        elif not (kinds <= set("iuf") or kinds == {"b"}):
             yield from self._lists(self._as_list(one.ravel()), self._as_list(other.ravel()), path)
         elif one.size:
             with np.errstate(all="ignore"):
@@ -139,6 +139,8 @@ class Comparer:
             place = tuple(map(int, np.unravel_index(index, one.shape)))
             return Difference(place, kind, one[place].item(), other[place].item(), *measures)
 
+        if one.dtype.kind == "b":
+            return at((x != y).argmax(), "value") if (x != y).any() else None
         if not floats:  # As floats, two huge integers may be equal.
             gaps = np.maximum(abs(x - y), (one != other).reshape(x.shape))
             return at(gaps.argmax(), "integer", float(gaps.max())) if gaps.max() > self.tolerance else None

@@ -4,6 +4,7 @@ import base64
 import contextlib
 import io
 import json
+import math
 import re
 import zipfile
 from collections.abc import Callable
@@ -19,8 +20,9 @@ MAX_PARTS = 2**17  # Lists, objects and texts in one reply's JSON. The parser ne
 
 _BYTES_IN_A_TURN = 2**15
 _SEEMS_JSON = re.compile(rb"\s*[\[{]")
+_OIP_LABELS = ("id", "model_name", "model_version")
 # OpenAI's API labels each reply with these, and llama.cpp adds its timings.
-_LABELS = ("id", "created", "model", "system_fingerprint", "timings")
+_OPENAI_LABELS = ("id", "created", "model", "system_fingerprint", "timings")
 _TEXTS = ("text", "content", "reasoning", "reasoning_content", "arguments")  # Pieces continue these.
 _STORAGES = {b"Half": "<f2", b"Float": "<f4", b"Double": "<f8"}
 
@@ -54,7 +56,7 @@ class Reader:
 
     def _whole(self, head: Reply, body: bytes) -> Any:
         if length := _header_length(head):
-            with contextlib.suppress(BadRequest, TypeError):
+            with contextlib.suppress(BadRequest, TypeError, ValueError):
                 return self._tensors(*oip.split(body, length, self._loads))
         if head.content_type.startswith("text/") and not _SEEMS_JSON.match(body):
             return body  # As text, 1.10 is not 1.1.
@@ -77,17 +79,16 @@ class Reader:
         except ValueError:
             return body
         if isinstance(value, dict) and "outputs" in value and "model_name" in value:
-            with contextlib.suppress(BadRequest, TypeError):
+            with contextlib.suppress(BadRequest, TypeError, ValueError):
                 return self._tensors(value, memoryview(b""))
-        if isinstance(value, dict) and "object" in value and ("choices" in value or "data" in value):
+        if isinstance(value, dict) and _is_openais(value):
             return self._openai(value)
         return value
 
     def _loads(self, body: bytes) -> Any:
         self._pause()
         if _SEEMS_JSON.match(body):
-            self._parts += body.count(b"[") + body.count(b"{") + body.count(b'"') // 2
-            self._count(body.count(b","))
+            self._count(body.count(b","), body.count(b"[") + body.count(b"{") + body.count(b'"') // 2)
         if len(body) <= _BYTES_IN_A_TURN:
             return codec.loads(body)
 
@@ -100,8 +101,9 @@ class Reader:
 
         return json.loads(body, object_hook=pausing(dict), parse_float=pausing(float), parse_int=pausing(int))
 
-    def _count(self, numbers: int) -> None:
+    def _count(self, numbers: int = 0, parts: int = 0) -> None:
         self._numbers += numbers
+        self._parts += parts
         if self._numbers > MAX_NUMBERS or self._parts > MAX_PARTS:
             raise TooManyValues
 
@@ -111,6 +113,9 @@ class Reader:
 
     def _tensors(self, header: dict[str, Any], raw: memoryview) -> dict[str, Any]:
         """The outputs in a message of the Open Inference Protocol, without its id, name and version."""
+        for entry in _objects_in(header.get("outputs")):
+            if entry.get("datatype") == "BYTES":  # Parsing reads its elements one by one.
+                self._count(parts=math.prod(size for size in entry.get("shape", ()) if type(size) is int))
         outputs = {}
         for tensor in oip.parse(header, raw, "outputs").tensors:
             if tensor.datatype == "BYTES":
@@ -124,7 +129,7 @@ class Reader:
                 if "FP" in tensor.datatype:  # JSON has null for NaN.
                     tensor.data = [float("nan") if each is None else each for each in tensor.data]
                 outputs[tensor.name] = arrays.to_numpy(tensor)
-        return {"outputs": outputs}
+        return {key: each for key, each in header.items() if key not in _OIP_LABELS} | {"outputs": outputs}
 
     def _saved_tensor(self, body: bytes) -> Any:
         """What `torch.save` writes for one tensor of floats. Its pickle is compared, and never loaded."""
@@ -154,11 +159,10 @@ class Reader:
                     call.pop("id", None)
         for usage in _objects_in([document.get("usage")]):
             usage.pop("prompt_tokens_details", None)  # It says what the engine's cache happened to hold.
-        return {key: value for key, value in document.items() if key not in _LABELS}
+        return {key: value for key, value in document.items() if key not in _OPENAI_LABELS}
 
     def _lines(self, body: bytes) -> list[bytes]:
-        self._parts += body.count(b"\n")
-        self._count(0)
+        self._count(parts=body.count(b"\n"))
         return body.splitlines()
 
     def _events(self, body: bytes) -> list[bytes]:
@@ -195,7 +199,7 @@ class Reader:
         by_key: dict[str, list[Any]] = {}
         for key, value in (member for part in parts for member in part.items()):
             self._pause()
-            if value is not None and value != "":
+            if not isinstance(value, str | None) or value:
                 by_key.setdefault(key, []).append(value)
         return {key: self._continued(key, values) for key, values in by_key.items()}
 
@@ -216,6 +220,12 @@ class Reader:
 
 def _header_length(reply: Reply) -> bytes | None:
     return dict(reply.headers).get(oip.HEADER_LENGTH.encode())
+
+
+def _is_openais(document: dict[str, Any]) -> bool:
+    kind = document.get("object")
+    is_completion = kind in ("chat.completion", "chat.completion.chunk", "text_completion")
+    return "choices" in document if is_completion else kind == "list" and "data" in document
 
 
 def _is_file(element: bytes) -> bool:

@@ -211,9 +211,11 @@ def test_metrics_config_chooses_metrics_and_names_their_labels(tmp_path, encodin
     record(metrics, "Decode", 4, "gauge", (("Stage", "odd"),))
     record(metrics, "Undeclared", 1)
     metrics.request_answered(M, 200, 0.2, 0.1)
-    metrics.copy_ended(M, "200")
+    metrics.copy_ended(M, "200", 0.1)
+    metrics.compared(M, "same", 0.1)
     metrics.batch_finished(M, 1, 0.1, stages=[("predict", 0.1)])
-    found = scrape(metrics, more=[Reading("relight_jobs", (("status", "queued"),), 1)])
+    elsewhere = "relight_jobs", "relight_rolled_back", "relight_shadow_largest_difference"
+    found = scrape(metrics, more=[Reading(name, (("model_name", "m"),), 1) for name in elsewhere])
     assert found.types.keys() == {"Requests2XX", "Decode", *catalog.OURS}
     assert found.value("Requests2XX", Tier="Host", host_name=HOST) == 0
     assert found.value("Decode_sum", Model="m", Tier="Model", Hostname=HOST) == 3

@@ -391,3 +391,10 @@ async def test_keys_fixed_in_config_properties_hold_after_a_restore(tmp_path):
         keys = Keys(settings.model_copy(update={"state_dir": tmp_path}))
         assert not keys.allows(Access.PREDICT, None)
         assert keys.allows(Access.PREDICT, "Bearer hunter2")
+
+
+def test_a_stored_rollback_opens_with_the_split_that_it_ended():
+    choice = JsonFormat(RELEASED / "with-rollbacks").read().traffic["fraud"]
+    assert choice.split is None
+    assert choice.configured == Split(shadow="2.0", max_error_rate=0.2, min_requests=10)
+    assert [(each.version, each.errors, each.requests) for each in choice.rollbacks] == [("2.0", 10, 10)]

@@ -109,7 +109,7 @@ SAME = {
     "events in other pieces": (Sent(EVENTS, b"data: a\n\n", b"data:  b\n\n"), Sent(EVENTS, b"data: a b\n\n")),
     "tokens in other pieces": (
         lines({"text": "a"}, {"index": 1, "text": "x"}, {"text": "b", "finish_reason": "stop"}),
-        lines({"index": 1, "text": "x"}, {"text": "ab"}, {"text": "", "finish_reason": "stop"}),
+        lines({"index": 1, "text": "x"}, {"text": "ab"}, {"finish_reason": "stop", "cached_tokens": 9}),
     ),
     "an engine's chunks": (chat("a", "he", "llo"), chat("bb", "h", "el", "lo", cut=7)),
     "TorchServe's stream": (Sent(codec.LOOSE_JSON, [0.1], [0.2]), Sent(codec.LOOSE_JSON, [0.10001], [0.2])),
@@ -149,6 +149,7 @@ DIFFERENT = {
     "bytes": (Sent("image/png", b"\x89PNG\xff"), Sent("image/png", b"\x89PNG\xfe"), "value", ()),
     "a row of an npy": (npy([VECTOR, VECTOR]), npy([VECTOR, with_one(VECTOR, 5, 9)]), "vector", (1, 5)),
     "the shape of an npy": (npy([[1, 2]]), npy([[1], [2]]), "value", ("shape",)),
+    "a mask": (npy([[1, 0]], "?"), npy([[1, 1]], "?"), "value", (0, 1)),
     "an npy of booleans": (npy([1, 0], "?"), npy([1, 0], "u1"), "value", (0,)),
     "huge ids in a tensor": (
         *(tensor("1", "INT64", [2**60]), tensor("2", "INT64", [2**60 + 1])),
@@ -156,6 +157,10 @@ DIFFERENT = {
     ),
     "base64 vectors": (embedding("a", VECTOR), embedding("a", VECTOR[::-1]), "vector", None),
     "a handler's own id": ({"id": 1, "model": "a"}, {"id": 2, "model": "a"}, "integer", ("id",)),
+    "one that only seems an engine's": (
+        *({"object": "cat", "data": 0, "id": 1}, {"object": "cat", "data": 0, "id": 2}),
+        *("integer", ("id",)),
+    ),
     "a repeated value in a stream": (lines({"n": 1}, {"n": 1}), lines({"n": 1}), "length", ()),
     "an early score in a stream": (
         *(
