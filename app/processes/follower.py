@@ -130,6 +130,7 @@ class Follower(Member):
             startup_errors=snapshot.startup_errors,
             traffic=snapshot.traffic,
             periods=snapshot.periods,
+            rollbacks=snapshot.rollbacks,
             started=snapshot.started,
         )
         for key in self._following - configs.keys():

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple, TypeVar, cast
 
 from app.config.settings import ModelSettings, Settings
-from app.config.split import Split
+from app.config.split import Rollback, Split
 from app.http.routing import Endpoint
 from app.processes import proxy
 from app.processes.link import PeerLink
@@ -59,6 +59,7 @@ class RegistrySnapshot(NamedTuple):
     startup_errors: dict[str, str]
     traffic: dict[str, Split]
     periods: dict[str, Period]
+    rollbacks: dict[str, list[Rollback]]
     access: Keys
     scratch: list[Path]  # The owner's scratch folders, which a follower locks too.
 
@@ -141,7 +142,8 @@ class Owner(Member):
         }
         for link, known in self._published.items():
             changed = {key: config for key, config in configs.items() if known.get(key) != config}
-            rest = registry.started, registry.startup_errors, registry.traffic, registry.periods, self.keys
+            splits = registry.traffic, registry.periods, registry.rollbacks
+            rest = registry.started, registry.startup_errors, *splits, self.keys
             link.send("snapshot", RegistrySnapshot(list(configs), changed, *rest, registry.scratch.folders))
             self._published[link] = configs
 

@@ -469,13 +469,15 @@ class Registry:
         startup_errors: dict[str, str],
         traffic: dict[str, Split],
         periods: dict[str, Period],
+        rollbacks: dict[str, list[Rollback]],
         started: bool,
     ) -> None:
         """Show what another process's registry has. Each model comes with whether it is the default."""
         self._versions, self._defaults = {}, {}
         for model, is_default in models:
             self._list(model, as_default=is_default)
-        self.startup_errors, self.traffic, self.periods = startup_errors, traffic, periods
+        self.startup_errors = startup_errors
+        self.traffic, self.periods, self.rollbacks = traffic, periods, rollbacks
         if started:
             self.started = True
             self._startup_ended.set()

@@ -67,6 +67,11 @@ class Health:
         return reasons + self.failed_models()
 
     def _answering(self) -> list[Pool]:
-        """A shadow's trouble must not take the server out of a load balancer."""
-        is_shadow = self._registry.is_shadow
-        return [pool for pool in self._manager.pools if not is_shadow(pool.spec.name, pool.spec.version)]
+        """Neither a shadow nor a version that was rolled back may take the server out of a load balancer."""
+        registry = self._registry
+        return [
+            pool
+            for pool in self._manager.pools
+            if not registry.is_shadow(pool.spec.name, pool.spec.version)
+            and all(each.version != pool.spec.version for each in registry.rollbacks.get(pool.spec.name, ()))
+        ]

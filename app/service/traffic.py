@@ -119,6 +119,7 @@ class Shadows:
             self._rollouts.note(
                 spec.name, pair.began, Answered(spec.version, shadow.status >= 500, shadow.taken_s)
             )
+            del copied  # It holds the request's body, which no limit of the comparison counts.
             await live.ended.wait()
             verdict = await self._comparisons.verdict(live, shadow, pair.split, pair.aliases)
         finally:

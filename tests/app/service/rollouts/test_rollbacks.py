@@ -108,6 +108,9 @@ def test_a_death_and_a_failed_load_count_and_zero_workers_do_not(server, gate):
         assert server.predict(name, json={}).headers["x-model-version"] == "1"
     (found,) = traffic(server, name)["rolled_back"]
     assert found["version"] == "2" and found["reason"].startswith("it failed to load, so 4 of its last 4")
+    assert name not in server.client.get("/readyz").text
+    server.admin.delete(f"/traffic/{name}")
+    assert f"{name}/2 has no worker" in server.client.get("/readyz").text
     server.admin.delete(f"/models/{name}/2").raise_for_status()
 
 
