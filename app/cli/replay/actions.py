@@ -25,11 +25,11 @@ from app.config.state import state_dir
 from app.failures.tables import StoreError
 from app.hosting.logs import configure_logging, flushing_logs
 from app.registry import startup
-from app.registry.resolve import resolve
+from app.registry.resolve import Resolved, resolve
 from app.registry.snapshots import JsonFormat
 from app.sources.opener import Opener, target_of
 from app.sources.scratch import Scratch
-from app.sources.urls import public_url
+from app.sources.urls import is_url, public_url
 from workers.errors import ServingError
 from workers.placement.scan import read_source
 
@@ -47,7 +47,7 @@ class Actions:
             async with self._replayer(target) as replayer:
                 report.announce(case, source)
                 report.print_notes(target.notes + report.request_notes(case.batches[0]))
-                result = await replayer.run(case.batches[0].requests, debug=debug)
+                result = await replayer.run(case.batches[0], debug=debug)
                 differences = await to_thread.run_sync(
                     report.differences, case, replayer.spec, replayer.device
                 )
@@ -63,47 +63,65 @@ class Actions:
     def export(self, case: Case, target: Target, file: Path, *, with_model: bool, force: bool) -> int:
         declared, entries, handler = target.declared, Entries(), ""
         is_named = bool(declared.command or declared.engine or (declared.url or "").startswith("hf:"))
-        state = state_dir(self.settings)
-        with _new_file(file, force=force) as output, contextlib.closing(Scratch()) as scratch:
+        with _new_file(file, force=force) as output, contextlib.ExitStack() as files:
             if with_model and not is_named:
-                try:
-                    model = resolve(declared, Opener(settings=target.settings(state), scratch=scratch))
-                except ServingError as error:
-                    raise NotTried(f"{error.message}. Give --model PATH, or add --without-model") from None
-                if not (spec := model.spec).command:
-                    entries, left_out = exported.model_files(model, target, file, state.resolve())
-                    handler = "" if spec.saved_model else spec.handler
-                    for path, reason in sorted(left_out.items()):
-                        console(stderr=True).print(
-                            plain(f"Left out: {os.path.relpath(path, spec.model_dir)} ({reason})")
-                        )
-                    if read_source(spec).digest != case.origin.digest:
-                        warn("The code that is packed differs from the code that failed")
+                model = files.enter_context(self._opened(target, "Give --model PATH, or add --without-model"))
+                entries, handler = self._pack(case, target, model, file)
             exported.write(output, case, entries, handler)
-        count = len(case.batches[0].requests)
-        held = f"{count} request{'s' * (count != 1)} and " * bool(count) + (
-            "the model" if entries else "no copy of the model"
-        )
+        held = "the model" if entries else "no copy of the model"
+        if count := len(case.batches[0].requests):
+            held = f"{count} {'request' if count == 1 else 'requests'} and {held}"
         console().print(plain(f"Wrote {file}, with {held}."))
         return PASSED
 
     def write_test(self, case: Case, target: Target, file: Path, *, force: bool) -> int:
-        source = pytest_file.source_of(case, target, self.choices.called, file)
+        called = {name_of(each): each for each in self.choices.called}
+        notes = target.notes + report.request_notes(case.batches[0])
+        if not (is_url(where := target_of(target.declared)) or where.startswith("hf:")):
+            with self._opened(target, "Give --model PATH") as model:
+                names = pytest_file.models_called_by(model.spec) - called.keys()
+            for name in sorted(names):
+                if found := self._find_models(name):
+                    called[name] = found[0]
+                else:
+                    notes.append(f"It may call the model {name}; if so, add --with {name}=PATH")
+        source = pytest_file.source_of(case, target, called, file)
         with _new_file(file, force=force) as output:
             output.write(source.encode())
-        report.print_notes(target.notes + report.request_notes(case.batches[0]))
-        console().print(
-            plain(f"Wrote {file}. It holds what the client sent, so read it before you share it.")
-        )
+        report.print_notes(notes)
+        console().print(plain(f"Wrote {file}. It holds what a client sent, so read it before you share it."))
         return PASSED
+
+    def _pack(self, case: Case, target: Target, model: Resolved, file: Path) -> tuple[Entries, str]:
+        """The model's files, and its handler among them."""
+        if (spec := model.spec).command:
+            return {}, ""
+        entries, left_out = exported.model_files(model, target, file, state_dir(self.settings).resolve())
+        for path, reason in sorted(left_out.items()):
+            name = os.path.relpath(path, spec.saved_model or spec.model_dir)
+            console(stderr=True).print(plain(f"Left out: {name} ({reason})"))
+        if read_source(spec).digest != case.origin.digest:
+            warn("The code that is packed differs from the code that failed")
+        return entries, "" if spec.saved_model else spec.handler
+
+    @contextlib.contextmanager
+    def _opened(self, target: Target, remedy: str) -> Iterator[Resolved]:
+        """The model's files, none of which is run."""
+        with contextlib.closing(Scratch()) as scratch:
+            opener = Opener(settings=target.settings(state_dir(self.settings)), scratch=scratch)
+            try:
+                model = resolve(target.declared, opener)
+            except ServingError as error:
+                raise NotTried(f"{error.message}. {remedy}") from None
+            yield model
 
     @contextlib.asynccontextmanager
     async def _replayer(self, target: Target) -> AsyncIterator[Replayer]:
-        replayer = Replayer(target, state_dir(self.settings), self._find_models)
+        replayer = Replayer(target, self.choices, state_dir(self.settings), self._find_models)
         refusal = None
         async with replayer.running():
             try:
-                await replayer.open(self.choices.called)
+                await replayer.open()
                 yield replayer
             except ServingError as error:
                 source = public_url(target_of(target.declared))

@@ -3,7 +3,9 @@
 import contextlib
 import os
 import shlex
+import sys
 import tempfile
+import traceback
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -40,6 +42,10 @@ def replay(
     called: Annotated[
         list[str] | None, Option("--with", help="A model that the handler calls.", metavar="NAME=TARGET")
     ] = None,
+    header: Annotated[
+        list[str] | None,
+        Option(help="Send this too, such as a key that was not kept.", metavar="'NAME: VALUE'"),
+    ] = None,
     device: Annotated[str | None, Option(help="auto, cpu, cuda, cuda:N or mps.")] = None,
     response_timeout: Annotated[
         float | None, Option(help="In place of the model's own.", min=0.001, metavar="SECONDS")
@@ -59,6 +65,10 @@ def replay(
     given = {"--all": every, "--pdb": pdb, "--export": export, "--test": test}
     if len(chosen := [flag for flag, value in given.items() if value]) > 1:
         fail(f"{chosen[0]} does not go with {chosen[1]}", 2)
+    if header and (export or test):
+        fail(f"--header does not go with {chosen[0]}, which writes no credential", 2)
+    if without_model and not export:
+        fail("--without-model is for --export", 2)
 
     from app.cli.replay.actions import Actions
     from app.cli.replay.case import Case, NotTried
@@ -75,6 +85,7 @@ def replay(
         model=None if model is None else _declared(model, config),
         called=[_declared(each, config) for each in called or ()],
         options={key: value for key, value in options.items() if value},
+        headers=list(map(_header, header or ())),
         install_requirements=install_requirements,
     )
     actions = Actions(settings, choices, verbose)
@@ -83,7 +94,7 @@ def replay(
         with contextlib.ExitStack() as cleanup:
             source = ""
             if name is None:
-                raise typer.Exit(actions.replay_all())
+                sys.exit(actions.replay_all())
             if not os.path.isfile(name):
                 case, trust = Case.from_store(open_store(settings.state_dir), name), True
             else:
@@ -106,7 +117,16 @@ def replay(
         fail(f"{error} in {settings.state_dir}, and no file has that name. See `relight failures`", 2)
     except (NotTried, StoreError) as error:
         fail(error, 2)
+    except Exception:  # Python would exit with 1, which says that the model failed.
+        fail(f"The replay itself broke off.\n{traceback.format_exc()}", 2)
     raise typer.Exit(status)
+
+
+def _header(text: str) -> tuple[bytes, bytes]:
+    name, colon, value = os.fsencode(text).partition(b":")
+    if not (colon and name.strip()):
+        fail("--header takes 'NAME: VALUE'", 2)
+    return name.strip().lower(), value.strip()
 
 
 def _declared(target: str, config: Path | None) -> "ModelSettings":

@@ -15,6 +15,7 @@ from anyio import to_thread
 
 from app.cli.output.terminal import console, plain
 from app.cli.replay.case import NotTried, within
+from app.cli.replay.report import one_line
 from workers import clock, wire
 from workers.failures import Failure
 from workers.runners.process.child import DebuggedSpec
@@ -116,7 +117,9 @@ class Debugging:
         where = within(location, self._usual.model_dir)
         if self._before is None:
             said = (
-                f"Stopped after {cause} (at {where})." if cause else f"Stopped where it is stuck, at {where}."
+                f"Stopped at {where}, after {one_line(cause)}."
+                if cause
+                else f"Stopped where it is stuck, at {where}."
             )
             console().print(plain(f"{said} `p NAME`, `where` and `up` look around, and `q` ends.", "bold"))
         elif not self.stopped:

@@ -5,10 +5,12 @@ import re
 from pathlib import Path
 
 from app.cli.replay.case import Case, NotTried, summary
-from app.cli.replay.target import Target, name_of
+from app.cli.replay.target import Target
 from app.config.settings import ModelSettings
 from app.sources.opener import target_of
 from workers.messages import Request
+from workers.placement.scan import read_source
+from workers.spec import ModelSpec
 
 MAX_INLINE_BYTES = 2000  # A larger body goes below the test.
 _LINE_BYTES = 64
@@ -35,11 +37,13 @@ _SEND = """        responses = client.send(
         # Refusing a bad request with a 4xx counts as a fix. Assert the right answer here too.
         assert response.status_code < 500, response.text
 """
+_HAS_KEYS = """        assert response.status_code not in (401, 403), "Add the credentials: none are kept"
+"""
 _LOAD = """        assert client.get("/readyz").status_code == 200  # A load that fails has raised by now.
 """
 
 
-def source_of(case: Case, target: Target, called: list[ModelSettings], file: Path) -> str:
+def source_of(case: Case, target: Target, called: dict[str, ModelSettings], file: Path) -> str:
     """Raises NotTried."""
     model, requests = dict(target.model), case.batches[0].requests
     if "command" in model:
@@ -51,10 +55,11 @@ def source_of(case: Case, target: Target, called: list[ModelSettings], file: Pat
     if server := {key: value for key, value in target.server.items() if key not in ("isolation", "device")}:
         options["settings"] = repr(server)
     if called:
-        others = (f"{name_of(each)!r}: {_path(target_of(each), file)}" for each in called)
+        others = (f"{name!r}: {_path(target_of(each), file)}" for name, each in called.items())
         options["models"] = f"{{{', '.join(others)}}}"
     large: list[bytes] = []
     body = _SEND.format(requests="".join(_request(each, large) for each in requests)) if requests else _LOAD
+    body += _HAS_KEYS if case.batches[0].removed else ""
     names = ["Client", *(["Field"] if any(each.fields for each in requests) else [])]
     names += ["InSequence"] * any(each.sequence for each in requests) + ["Request"] * bool(requests)
     uses_path = (model_path := _path(where, file)).startswith("Path(") or "Path(" in options.get("models", "")
@@ -72,6 +77,12 @@ def source_of(case: Case, target: Target, called: list[ModelSettings], file: Pat
         lines = (f"    {data[at : at + _LINE_BYTES]!r}\n" for at in range(0, len(data), _LINE_BYTES))
         source += f"\n\nDATA_{number} = (\n{''.join(lines)})\n"
     return source
+
+
+def models_called_by(spec: ModelSpec) -> set[str]:
+    """Those whose names its source spells out, as in `relight.model("name")`."""
+    call = re.compile(rb"""(?:relight\.|(?<![\w.]))model\(\s*["']([\w.-]+)["']""")
+    return {name.decode() for file in read_source(spec).files for name in call.findall(file.read_bytes())}
 
 
 def _path(where: str, file: Path) -> str:

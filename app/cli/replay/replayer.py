@@ -13,8 +13,9 @@ from anyio import from_thread, to_thread
 from app.cli.replay.case import NotTried
 from app.cli.replay.debugging import Debugging
 from app.cli.replay.sending import Result, send_batch
-from app.cli.replay.target import Target
+from app.cli.replay.target import Choices, Target
 from app.config.settings import ModelSettings
+from app.failures.kept import Kept
 from app.metrics.collector import Metrics
 from app.registry.registry import Registry
 from app.registry.resolve import resolve, with_requirements
@@ -39,11 +40,11 @@ class Replayer:
 
     spec: ModelSpec
 
-    def __init__(self, target: Target, state_dir: Path, find_models: FindModels) -> None:
+    def __init__(self, target: Target, choices: Choices, state_dir: Path, find_models: FindModels) -> None:
         self.device = ""  # Of the last worker that loaded.
         self.notes: list[str] = []
         self._declared, self._settings = target.declared, target.settings(state_dir)
-        self._find_models = find_models
+        self._choices, self._find_models = choices, find_models
         settings = self._settings.model_copy(update={"model_store": None})  # A registry tidies its store.
         metrics = Metrics(settings)
         # With no crash monitor: a replay must not change where a server places the model.
@@ -70,7 +71,7 @@ class Replayer:
                     yield
                     tasks.cancel_scope.cancel()
 
-    async def open(self, called: Sequence[ModelSettings]) -> None:
+    async def open(self) -> None:
         """Raises ServingError if the model's own files cannot be opened."""
         declared = self._declared.model_copy(update={"isolation": "process"})
         resolved = await to_thread.run_sync(resolve, declared, self._opener)
@@ -84,12 +85,25 @@ class Replayer:
             recycle_after_requests=0,
             recycle_above_mb=0,
         )
-        await self._add_called(called)
+        await self._add_called(self._choices.called)
 
-    async def run(self, requests: Sequence[Request], *, debug: bool = False) -> Result:
+    async def run(self, kept: Kept, *, debug: bool = False) -> Result:
         """With no requests, it only loads the model."""
-        if not debug:
-            return await self._run(requests, None)
+        given = dict(self._choices.headers)
+        requests = [
+            replace(each, headers=[*(h for h in each.headers if h[0] not in given), *self._choices.headers])
+            for each in kept.requests
+        ]
+        result = await (self._debug(requests) if debug else self._run(requests, None))
+        # A handler that checks a key has turned it away before it could reach the fault.
+        if result.passed and kept.removed and any(each.status in (401, 403) for each in result.replies):
+            raise NotTried(
+                f"The handler refused it without its credentials ({', '.join(kept.removed)}), "
+                "which are never kept. Give your own with --header 'NAME: VALUE'"
+            )
+        return result
+
+    async def _debug(self, requests: Sequence[Request]) -> Result:
         result = await self._run(requests, first := Debugging(self.spec))
         if (failure := result.failure) is None or first.stopped:
             return result

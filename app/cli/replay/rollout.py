@@ -70,13 +70,17 @@ class RolloutCheck:
     async def _check(self, replayer: Replayer, failure: StoredFailure) -> list[str]:
         """Returns its notes. Its requests are read only now, since those of all failures may be large."""
         case = Case.from_store(self._store, failure.id, every_repeat=True)
+        statuses: set[int] = set()
         for kept in case.batches:
-            if new := (await replayer.run(kept.requests)).failure:
+            result = await replayer.run(kept)
+            statuses |= {reply.status for reply in result.replies}
+            if new := result.failure:
                 how = "the same failure" if case.is_repeated_by(new) else "another failure"
                 self._count("FAILED", failure, f"{how}, {summary(new, replayer.spec.model_dir)}")
                 break
         else:
-            self._count("passed", failure, f"was {summary(failure, case.origin.folder)}")
+            now = f"answered {', '.join(map(str, sorted(statuses)))}" if statuses else "loads"
+            self._count("passed", failure, f"{now}, was {summary(failure, case.origin.folder)}")
         differences = await to_thread.run_sync(report.differences, case, replayer.spec, replayer.device)
         return differences + report.request_notes(case.batches[0])
 

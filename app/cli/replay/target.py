@@ -15,6 +15,7 @@ from app.config.validate import first_problem
 from app.failures.origin import Origin
 from app.sources import urls
 from app.sources.opener import fallback_name, legal_name
+from workers.messages import Headers
 
 SOURCE = ("url", "handler", "weights", "model_file", "command", "engine", "env", "cwd")
 # What a file may set without --trust. None of these names code, a file or a host, or unlocks a pickle.
@@ -44,6 +45,7 @@ class Choices:
     model: ModelSettings | None = None  # Other code.
     called: list[ModelSettings] = field(default_factory=list)  # The models that it calls.
     options: dict[str, Any] = field(default_factory=dict)  # For the model.
+    headers: Headers = field(default_factory=list)  # In place of those that were not kept.
     install_requirements: bool = False
 
 

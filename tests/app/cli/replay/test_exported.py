@@ -139,6 +139,12 @@ def test_written_tests_fail_while_the_fault_is_there_and_pass_once_it_is_fixed(f
     assert "4 passed" in run_pytest()
 
 
+@pytest.mark.slow
+def test_a_written_test_names_the_models_that_the_handler_calls(failed, tmp_path):
+    assert failed.relight("replay", failed.ids["call"], "--test", tmp_path / "test_it.py").returncode == 0
+    assert f"models={{'fine': '{failed.home}/models/fine'}}" in (tmp_path / "test_it.py").read_text()
+
+
 def test_a_requests_text_stays_text_in_a_written_test(failed, tmp_path):
     assert failed.relight("replay", failed.ids["raise"], "--test", tmp_path / "test_it.py").returncode == 0
     tree = ast.parse(source := (tmp_path / "test_it.py").read_text())

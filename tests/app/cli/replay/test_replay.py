@@ -9,10 +9,19 @@ import psutil
 import pytest
 
 from app.failures.store import KeptRow, Limits, Repeats, Store
-from tests.app.cli.commands import RELIGHT, relight
+from tests.app.cli.commands import RELIGHT, relight, write
 from tests.support.server import TIMEOUT_S, is_gone, wait_for
 
 slow = pytest.mark.slow
+
+GUARDED = """
+    import relight
+
+    def predict(text: str, request: relight.Request):
+        if request.headers.get("authorization") != "mine":
+            raise relight.HTTPError(401, "who?")
+        return "let in"
+"""
 
 
 def command(failed, *args):
@@ -78,6 +87,15 @@ def test_other_code_answers_a_request_that_is_found_by_the_clients_id(failed):
 
 
 @slow
+def test_a_refusal_for_lack_of_a_credential_is_no_pass(failed, tmp_path):
+    write(tmp_path, {"guarded.py": GUARDED})
+    replay = "replay", failed.ids["raise"], "--model", tmp_path / "guarded.py"
+    done = failed.relight(*replay)
+    assert done.returncode == 2 and "--header" in done.stderr
+    assert "200 let in" in failed.relight(*replay, "--header", "Authorization: mine").stdout
+
+
+@slow
 def test_another_failure_is_told_from_the_same(failed, tmp_path):
     (tmp_path / "other.py").write_text("def predict(text: str):\n    raise ValueError('elsewhere')\n")
     done = failed.relight("replay", failed.ids["raise"], "--model", tmp_path / "other.py")
@@ -131,7 +149,7 @@ def test_all_fails_if_any_does_and_counts_what_it_could_not_check(failed):
 @pytest.mark.parametrize(
     ("name", "stop", "typed", "shown"),
     [
-        ("raise", "Stopped after ValueError", "p text[:5]", "'raise'"),
+        ("raise", "handler.py:7, after ValueError", "p text[:5]", "'raise'"),
         # The session outlasts the model's timeout.
         ("hang", "stuck, at handler.py:9", "p time.sleep(1.5), length * 11", "(None, 44)"),
         ("segfault", "just before the line that crashed, handler.py:11", "p text, length", "('segfault', 8)"),
@@ -139,7 +157,7 @@ def test_all_fails_if_any_does_and_counts_what_it_could_not_check(failed):
             "native", "just before the line that hung, handler.py:17", "p length", " 6\n", marks=slow
         ),
         pytest.param("wait", "stuck, at handler.py:7", "p word * 2", "'waitwait'", marks=slow),
-        pytest.param("broken", "Stopped after ModuleNotFoundError", "p 6 * 7", "42", marks=slow),
+        pytest.param("broken", "after ModuleNotFoundError", "p 6 * 7", "42", marks=slow),
     ],
     ids=["raise", "hang", "segfault", "native", "async", "load"],
 )
