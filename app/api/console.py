@@ -1,8 +1,10 @@
 """The two web pages, /console and /docs, which need no other host, and the state that the console shows."""
 
+import contextlib
 import math
 import time
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -13,13 +15,21 @@ from starlette.responses import FileResponse, PlainTextResponse, RedirectRespons
 from app.api.openapi import operation_for
 from app.config.address import Address
 from app.config.listen import Surface
+from app.failures.recorder import OVERVIEW_TIMEOUT_S, Overview
+from app.failures.store import Store
+from app.failures.stored import StoredFailure
+from app.failures.tables import StoreError
 from app.http.parameters import may_see_secrets
 from app.http.responses import json_response
 from app.http.routing import MethodNotAllowed, RouteNotFound, server_of, surfaces_of
 from app.metrics.catalog import FINE_SECONDS
 from app.registry.model import Model
+from app.server import Server
 from app.service.documents import WITHHELD, describe_causes, describe_warnings
+from app.service.rollouts import report
 from workers import __version__, clock
+from workers.errors import Unavailable
+from workers.failures import Failure
 from workers.pools.pool import Pool
 from workers.scaling.usage import usage_of
 from workers.scheduling.worker import WorkerView
@@ -33,6 +43,9 @@ POLICY = (
     "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
     "require-trusted-types-for 'script'"
 )
+MAX_FAILURES = 10  # In each list.
+CRASHES_SHOWN_S = 86_400
+_TEXT = {"type", "message", "location", "traceback", "missing_package"}
 HEADERS = {"content-security-policy": POLICY, "x-content-type-options": "nosniff"}
 
 
@@ -88,7 +101,12 @@ async def state(request: Request) -> Response:
     server = server_of(request)
     registry = server.registry
     detailed = may_see_secrets(request)
-    selected = request.query_params.get("model")
+    overview = await server.failures.overview()
+    label = request.query_params.get("model")
+    selected = next((model for model in registry.models() if model.spec.label == label), None)
+    details = await _details(server, selected, overview, detailed) if selected else {}
+    storing = {"the store of failures": overview.warning} if overview.warning else {}
+    crashes = [each for each in overview.failures if each.kind in ("crash", "freeze")]
     totals, jobs = server.metrics.totals(), server.jobs.counts()
     models = [
         {
@@ -98,7 +116,7 @@ async def state(request: Request) -> Response:
             "totals": totals[model.name, model.version],
             "streak": (streak := server.metrics.of(model.spec).streak) and asdict(streak),
             "jobs": jobs.get(model.name, {}),
-            **(_details(model, detailed) if model.spec.label == selected else {}),
+            **(details if model is selected else {}),
             **_pool(model.pool),
         }
         for model in sorted(registry.models(), key=lambda model: model.name)
@@ -110,15 +128,22 @@ async def state(request: Request) -> Response:
             "draining": server.health.draining,
             "tracebacks": detailed,
             "startup_errors": describe_causes(registry.startup_errors, detailed),
-            "warnings": describe_warnings(registry.warnings, detailed),
+            "warnings": describe_warnings(registry.warnings | storing, detailed),
+            "started_at": server.failures.started_at,
+            "last_end": (overview.server.get("lastEnd") or {}).get("how"),
+            "crashes": [
+                _failure(server, each, detailed)
+                for each in crashes[:MAX_FAILURES]
+                if time.time() - each.time < CRASHES_SHOWN_S
+            ],
             "latency_bounds": FINE_SECONDS,
-            "traffic": [{"name": name, **split.model_dump()} for name, split in registry.traffic.items()],
+            "traffic": report.of_all(server.predictions.rollouts, secrets=detailed),
             "models": models,
         }
     )
 
 
-def _details(model: Model, detailed: bool) -> dict[str, Any]:
+async def _details(server: Server, model: Model, overview: Overview, detailed: bool) -> dict[str, Any]:
     schemas: dict[str, Any] = {}
     operation = operation_for(model, "model", {"responses": {}}, schemas)
     takes = operation.get("requestBody", {}).get("content", {})
@@ -127,7 +152,17 @@ def _details(model: Model, detailed: bool) -> dict[str, Any]:
         "parameters": operation.get("parameters", []),
         "components": {"schemas": schemas},
     }
-    return {"failures": _failures(model.pool, detailed), "schema": schema}
+    failures, total = await _failures(server, model, overview)
+    shown = [_failure(server, each, detailed, f"{model.spec.model_dir}/") for each in failures[:MAX_FAILURES]]
+    # Its counters began when it was registered, and it may have failed to load before that was done.
+    counted_from = min([model.opened_at, *(each.time for each in model.pool.failures)])
+    return {
+        "failures": [each for each in shown if each["time"] >= counted_from],
+        "earlier_failures": [each for each in shown if each["time"] < counted_from],
+        "counted_from": counted_from,
+        "more_failures": total - len(shown),
+        "schema": schema,
+    }
 
 
 def _pool(pool: Pool) -> dict[str, Any]:
@@ -166,16 +201,37 @@ def _since(moment: float, now: float) -> float:
     return 0 if math.isinf(moment) else max(now - moment, 0)
 
 
-def _failures(pool: Pool, detailed: bool) -> list[dict[str, Any]]:
-    folder = f"{pool.spec.model_dir}/"  # Usually a long temporary name, which only buries the file's own.
-    return [
-        {
-            "time": failure.time,
-            "kind": failure.kind,
-            "type": failure.type,
-            "message": failure.message if detailed else "",
-            "summary": failure.summary.replace(folder, "") if detailed else f"{failure.type}. {WITHHELD}",
-            "traceback": failure.traceback.replace(folder, "") if detailed else "",
-        }
-        for failure in reversed(pool.failures)
-    ]
+async def _failures(server: Server, model: Model, overview: Overview) -> tuple[list[StoredFailure], int]:
+    """The latest first, and how many there are."""
+    found = [each for each in overview.failures if (each.model, each.version) == (model.name, model.version)]
+    unlisted = 0
+    if overview.total > len(overview.failures):  # Other models' may have pushed its own out.
+        with contextlib.suppress(StoreError, Unavailable):
+            query = partial(Store.search, model=model.name, version=model.version, limit=MAX_FAILURES)
+            page = await server.failures.read(query, OVERVIEW_TIMEOUT_S)
+            found, unlisted = page.failures, page.total - len(page.failures)
+    by_id = {each.id: each for each in found}
+    # The pool has its last few even if the store cannot be written, and with what they quote of a request.
+    for each in model.pool.failures:
+        text = {name: getattr(each, name) for name in ("kind", *_TEXT)}
+        known = by_id.get(each.id) or StoredFailure(id=each.id, time=each.time, first_time=each.time, **text)
+        by_id[each.id] = known.model_copy(update=text | {"time": max(known.time, each.time)})
+    return sorted(by_id.values(), key=lambda each: -each.time), len(by_id) + unlisted
+
+
+def _failure(server: Server, failure: StoredFailure, detailed: bool, folder: str = "") -> dict[str, Any]:
+    """The model's folder is left out of the text. It is usually long, and buries the file's own name."""
+    facts = {"id", "model", "version", "kind", "type", "time", "first_time", "count", "role", "not_kept"}
+    document = failure.model_dump(include=facts) | {"request_id": next(iter(failure.request_ids), None)}
+    can_replay = failure.kept or (failure.kind == "load" and failure.origin)
+    if not detailed:
+        hidden = {"message": "", "summary": f"{failure.type}. {WITHHELD}", "traceback": ""}
+        return document | hidden | {"replay": can_replay and f"relight replay {failure.id}"}
+    folder = f"{failure.origin.folder}/" if failure.origin else folder
+    summary = Failure(kind="handler", **failure.model_dump(include=_TEXT)).summary
+    return document | {
+        "message": failure.message,
+        "summary": summary.replace(folder, ""),
+        "traceback": failure.traceback.replace(folder, ""),
+        "replay": can_replay and server.failures.replay_command(failure.id),
+    }

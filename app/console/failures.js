@@ -1,49 +1,75 @@
-// The selected model's failures. The server keeps only the last few, so the page keeps what it has seen.
+// The selected model's failures, and the crashes and restarts of the server.
 
-import { byId, duration, el, place } from "./dom.js";
+import { byId, counted, duration, el, place, update } from "./dom.js";
+import { anchorOf } from "./views.js";
 
-const MAX_CLOSED_ROWS = 10;
+const ENDS = { stop: "a normal stop", crash: "a crash", freeze: "a freeze" };
 
-let shownFor = "";
-let newest = 0;
-let groups = new Map(); // By cause, in the order in which they first came.
+const rows = new Map(); // Of each list. A row that is open stays, even if newer ones push it out.
 
-/** `anchor` names the model. */
-export function showFailures({ failures = [], totals }, anchor, now, detailed) {
-  if (shownFor !== `${anchor} ${detailed}`) [shownFor, newest, groups] = [`${anchor} ${detailed}`, 0, new Map()];
-  for (const failure of failures.filter((each) => each.time > newest).reverse()) {
-    const cause = JSON.stringify([failure.kind, failure.summary]);
-    if (!groups.has(cause)) groups.set(cause, { row: failureRow(failure), count: 0 });
-    const group = groups.get(cause);
-    group.count += 1;
-    group.time = newest = failure.time;
-  }
-  const closed = [...groups].filter(([, { row }]) => !row.open).sort(([, a], [, b]) => b.time - a.time);
-  for (const [cause] of closed.slice(MAX_CLOSED_ROWS)) groups.delete(cause);
-  for (const { row, count, time } of groups.values()) {
-    row.querySelector(".count").textContent = count > 1 ? `seen ${count} times` : "";
-    row.querySelector("time").textContent = `${duration(now - time)} ago`;
-    row.querySelector("time").title = new Date(1000 * time).toLocaleString();
-  }
-  const rows = [...groups.values()].map(({ row }) => row).reverse();
+export function showFailures(model, { tracebacks, started_at }, now) {
+  const { failures = [], earlier_failures: earlier = [], more_failures: more, counted_from, totals } = model;
   const refused = totals.errors + totals.rejected;
-  const none = refused ? `No worker has failed, but ${refused.toLocaleString("en")} requests were refused or left.` : "Nothing has failed.";
-  place(byId("failures"), rows.length ? rows : [el("p", { class: "empty" }, none)]);
-  byId("unlock").hidden = detailed || !rows.length;
+  const reset = earlier[0]?.time < started_at ? "the restart" : "it was last registered";
+  const none = refused ? `No worker has failed, but ${counted(refused, "request")} failed, left or were refused.`
+    : earlier.length ? `Nothing has failed since ${reset}.` : "Nothing has failed.";
+  const list = `${anchorOf(model)} ${tracebacks}`;
+  const recent = rowsFor("recent", list, failures, now, earlier, counted_from);
+  place(byId("failures"), recent.length || !model.failures ? recent : [el("p", { class: "empty" }, none)]);
+  place(byId("earlier"), rowsFor("earlier", list, earlier, now, failures));
+  byId("earlier-title").hidden = !earlier.length;
+  byId("earlier-title").textContent = `Before ${reset}, ${duration(now - counted_from)} ago. These are not in the counts above.`;
+  byId("more-failures").hidden = !more;
+  update(byId("more-failures"), el("code", {}, "relight failures"), new Text(` lists ${more} more.`));
+  byId("unlock").hidden = tracebacks || !(failures.length + earlier.length);
 }
 
-function failureRow(failure) {
-  return el("details", {},
-    el("summary", {},
+export function showServer({ started_at, last_end, crashes, tracebacks }, now) {
+  const up = duration(now - started_at);
+  byId("uptime").textContent =
+    last_end ? `The server restarted ${up} ago, after ${ENDS[last_end]}, and counts from there.` : `The server started ${up} ago.`;
+  byId("crashes").hidden = !crashes.length;
+  place(byId("crash-list"), rowsFor("crashes", tracebacks, crashes, now));
+  byId("unlock-crashes").hidden = tracebacks;
+  const [latest] = crashes;
+  if (!latest) return;
+  const what = `The server ${latest.kind === "freeze" ? "froze" : "crashed"} ${duration(now - latest.time)} ago`;
+  const link = el("a", { href: anchorOf({ name: latest.model, version: latest.version }) }, `${latest.model}/${latest.version}`);
+  const where = latest.model ? [new Text(", while running "), link] : [];
+  update(byId("crash-title"), new Text(what), ...where, new Text(", and was started again."));
+}
+
+/** `about` says whose failures these are, and how much is shown of them. Those `elsewhere` are in another list now. */
+function rowsFor(list, about, failures, now, elsewhere = [], countedFrom = 0) {
+  const before = rows.get(list)?.about === about ? rows.get(list).byId : new Map();
+  const shown = new Map(failures.map((failure) => [failure.id, before.get(failure.id) ?? el("details", {}, el("summary", {}), el("div", {}))]));
+  for (const [id, row] of before) if (row.open && !shown.has(id) && !elsewhere.some((each) => each.id === id)) shown.set(id, row);
+  for (const failure of failures) {
+    const row = shown.get(failure.id);
+    update(row.firstChild,
       el("span", { class: "pill bad" }, failure.kind),
-      el("span", { class: "cause" }, el("b", {}, failure.type), failure.message),
-      el("small", { class: "count" }),
-      el("time", {})),
-    el("div", {}, el("pre", { class: failure.traceback && "traceback" }, fullText(failure))));
+      el("span", { class: "cause" }, el("b", {}, failure.type), list === "crashes" ? failure.model : failure.message),
+      el("small", { class: "count" }, failure.count > 1 && `seen ${counted(failure.count, "time")}`,
+        failure.first_time < countedFrom && ", some before the counts began"),
+      el("time", { title: dateOf(failure.time) }, `${duration(now - failure.time)} ago`));
+    // What somebody is reading or copying does not change with each repeat.
+    if (!row.open || !row.querySelector(".replay")) update(row.lastChild, ...detailsOf(failure));
+  }
+  rows.set(list, { about, byId: shown });
+  return [...shown.values()];
 }
 
-function fullText({ kind, summary, traceback }) {
+const dateOf = (seconds) => new Date(1000 * seconds).toLocaleString();
+
+function detailsOf(failure) {
+  const { id, kind, summary, traceback, request_id, role, first_time, replay, not_kept } = failure;
   // Only an exception's traceback repeats what the summary says.
   const complete = ["load", "handler"].includes(kind) && traceback.includes("Traceback (most recent call last)");
-  return (complete ? traceback : `${summary}\n\n${traceback}`).trim();
+  const facts = [`Failure ${id}`, `first at ${dateOf(first_time)}`, request_id && `request ${request_id}`, role === "shadow" && "a shadow's copy"];
+  return [
+    el("small", {}, facts.filter(Boolean).join(", ")),
+    el("pre", { class: traceback && "traceback", tabindex: 0 }, (complete ? traceback : `${summary}\n\n${traceback}`).trim()),
+    ...(replay ? [el("small", {}, "Run it again with"), el("pre", { class: "replay command" }, replay)] : []),
+    ...(not_kept && !replay ? [el("small", { class: "replay" }, `${not_kept}.`)] : []),
+  ];
 }

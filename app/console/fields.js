@@ -50,8 +50,9 @@ export function filledIn(fields) {
   return pairs.filter(([, value]) => value !== undefined);
 }
 
+/** The required ones come first. */
 export const fieldsOf = ({ properties, required = [] }, example, depth) =>
-  Object.entries(properties).map(([name, each]) =>
+  Object.entries(properties).sort(([a], [b]) => required.includes(b) - required.includes(a)).map(([name, each]) =>
     field(name, each, { required: required.includes(name), example: new Map(Object.entries(example ?? {})).get(name), depth }));
 
 export const objectOf = (fields) => `{${filledIn(fields).map(([{ name }, json]) => `${JSON.stringify(name)}: ${json}`).join(", ")}}`;
@@ -60,7 +61,9 @@ export const objectOf = (fields) => `{${filledIn(fields).map(([{ name }, json]) 
 function waysToGive(schema, inUrl, depth) {
   const [ways, choices] = [new Map(), choicesOf(schema)];
   const add = (name, make, values) => ways.has(name) || ways.set(name, { make, values });
-  if (isFile(schema)) return add("file", (options) => files(schema, options));
+  if (isFile(schema)) add("file", (options) => files(schema, options));
+  if (schema.contentMediaType === "application/x-npy") add("JSON", (options) => json(true, options));
+  if (ways.size) return ways;
   const valuesOf = (each) => each.enum ?? ("const" in each ? [each.const] : each.type === "boolean" ? [true, false] : []);
   const values = choices.flatMap(valuesOf);
   if (values.length) add("choice", (options) => choice(values, options), values);
@@ -84,8 +87,8 @@ function waysToGive(schema, inUrl, depth) {
 const fixed = (value) => ({ node: el("code", { class: "muted" }, value), read: () => value });
 
 function choice(values, { attributes, blank, example }) {
-  const node = el("select", attributes, new Option(blank, ""),
-    ...values.map((each) => new Option(typeof each === "string" && each ? each : JSON.stringify(each))));
+  const areWords = values.every((each) => typeof each === "string" && each.trim());
+  const node = el("select", attributes, new Option(blank, ""), ...values.map((each) => new Option(areWords ? each : JSON.stringify(each))));
   node.selectedIndex = values.indexOf(example) + 1;
   return { node, read: () => JSON.stringify(values[node.selectedIndex - 1]) };
 }

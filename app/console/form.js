@@ -40,13 +40,15 @@ export class RequestForm {
   }
 
   /** `content` and `parameters` are OpenAPI's. If they change, what was typed as a whole body stays. */
-  offer(content = {}, parameters = [], { queryIsInBody = false } = {}) {
+  offer(content = {}, parameters = []) {
     const before = this.#bodies;
     this.#bodies = bodiesFor(content);
     for (const [name, old] of before) if (this.#bodies.has(name) && old.isUsed?.()) this.#bodies.set(name, old);
+    const members = follow(content[JSON_TYPE]?.schema).properties ?? {};
     this.#parameters = parameters.map(({ name, in: place, required, description, schema }) => {
       const notes = [description ?? schema.description, place === "header" && "a header"].filter(Boolean).join("; ");
-      return { ...field(name, { ...schema, description: notes }, { required, inUrl: true }), place, inBody: queryIsInBody && place === "query" };
+      const inBody = place === "query" && Object.hasOwn(members, name); // Then it is only for a text or a file.
+      return { ...field(name, { ...schema, description: notes }, { required, inUrl: true }), place, inBody };
     });
     const group = `kind-${++lastId}`;
     const tab = (value) => el("label", {}, el("input", { type: "radio", name: group, value }), value);
@@ -108,6 +110,7 @@ export class RequestForm {
     const error = await this.#reply.show(call(path, this.roles, { ...options, signal: this.#running.signal }));
     this.stop();
     this.#setRunning(null);
+    if (document.activeElement === this.#send) this.#reply.node.scrollIntoView({ block: "nearest" });
     if (error instanceof KeyRefused && (await askForKeys(error.role, error.reason))) await this.#submit();
   }
 

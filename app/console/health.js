@@ -16,15 +16,19 @@ export const STATUS = {
 const WARN_AT_PERCENT = 5;
 const SILENT_S = 3; // A worker may always take this long.
 const TIMES_USUAL = 3;
+const MARK_S = 3600; // For what happened once.
 const REFUSALS = 3; // Fewer in a row are more likely a client's mistake.
 
 /** A word or two, their tone, and perhaps a sentence. `recent` is the last few seconds, and `split` the model's, if any. */
-export function healthOf(model, recent, split, now) {
+export function healthOf(model, recent, split, crashes, now) {
   const status = STATUS[model.status] ?? [model.status, ""];
   if (model.status === "UNKNOWN") return status;
   const unready = model.unready_s >= SILENT_S && [`${status[0]} for ${duration(model.unready_s)}`, status[1]];
   if (model.status === "FAILED") return unready || status;
-  const marks = [silence(model), streak(model, recent, now), errors(model, recent), rollout(model, split), unready].filter(Boolean);
+  const rollback = split?.rolled_back?.find(({ version }) => version === model.version);
+  if (rollback) return ["Rolled back", "warn", `${rollback.reason}.`];
+  const marks = [silence(model), streak(model, recent, now), rollout(model, split), errors(model, recent), unready, crash(model, crashes, now)]
+    .filter(Boolean);
   return marks.find(([, tone]) => tone === "bad") ?? marks[0] ?? status;
 }
 
@@ -50,6 +54,7 @@ function streak({ streak }, { errorPercent }, now) {
   if (!streak || (errorPercent ?? 100) < 100) return null;
   const [since, last] = [duration(now - streak.since), duration(now - streak.last)];
   const all = `Its last ${counted(streak.requests, "request")}`;
+  if ((!streak.errors || streak.requests === 1) && now - streak.last > MARK_S) return null;
   if (!streak.errors) return streak.requests >= REFUSALS && [`Refusing for ${since}`, "warn", `${all} were refused or left, the latest ${last} ago.`];
   if (streak.requests === 1) return [`Failed ${last} ago`, "warn", "Its last request failed, and none has come since."];
   return [`Failing for ${since}`, "bad", `${all} failed, the latest ${last} ago.`];
@@ -60,9 +65,12 @@ function errors({ streak }, { errorPercent, serverErrorPercent }) {
   return [`${Math.round(errorPercent)}% errors`, serverErrorPercent >= 50 ? "bad" : "warn"];
 }
 
+function crash({ name, version }, crashes, now) {
+  const found = crashes.find((each) => each.model === name && each.version === version && now - each.time < MARK_S);
+  return found && [`${found.kind === "freeze" ? "Froze" : "Crashed"} the server ${duration(now - found.time)} ago`, "warn"];
+}
+
 function rollout({ version }, split) {
-  const rollback = split?.rolled_back?.find((each) => each.version === version);
-  if (rollback) return ["Rolled back", "warn", `${rollback.reason}.`];
   const { role, reason, error_rate } = new Map(Object.entries(split?.versions ?? {})).get(version) ?? {};
   if (reason) return ["Gets no traffic", "warn", `It is in the split, but ${reason}.`];
   if (role !== "shadow") return null;

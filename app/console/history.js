@@ -4,6 +4,20 @@ export const WINDOW_S = 60;
 const RECENT_S = 5;
 const MAX_INTERVAL_S = 3; // Nothing is known of a longer one: the tab was hidden, or the server silent.
 
+/** A shadow's copies are its requests. */
+export function withCopies({ copies, copy_latency_s, copy_latency_counts, ...totals }) {
+  const sent = (from, to) => Object.entries(copies).reduce((sum, [status, n]) => sum + (status >= from && status < to ? n : 0), 0);
+  const counts = totals.latency_counts.length ? totals.latency_counts : copy_latency_counts.map(() => 0);
+  return {
+    ...totals,
+    requests: totals.requests + sent(0, 600),
+    rejected: totals.rejected + sent(400, 500),
+    errors: totals.errors + sent(500, 600),
+    latency_s: totals.latency_s + copy_latency_s,
+    latency_counts: counts.map((count, index) => count + (copy_latency_counts[index] ?? 0)),
+  };
+}
+
 export class History {
   #samples = [];
 
@@ -14,7 +28,7 @@ export class History {
 
   add(time, totals) {
     const last = this.#samples.at(-1);
-    // A restarted server, or a model registered again, counts from zero.
+    // A model that is registered again counts from zero.
     if (last && (totals.requests < last.requests || time < last.time)) this.#samples = [];
     // An extra poll, as after a key is given, would make a spike of very few requests.
     else if (last && time - last.time < 0.5) return;

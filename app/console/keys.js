@@ -88,7 +88,7 @@ function pointAt(role, reason) {
 /** Only a key that the server accepts is taken, so a mistake never undoes what works. */
 dialog.addEventListener("submit", async (event) => {
   event.preventDefault();
-  const wrong = [];
+  const [wrong, before] = [[], JSON.stringify(keys)];
   try {
     for (const role in keys) {
       const key = inputs[role].value.trim();
@@ -101,6 +101,6 @@ dialog.addEventListener("submit", async (event) => {
   }
   if (wrong.length) pointAt(wrong[0], `Wrong key. ${wrong.map((role) => `That is not the ${role} key.`).join(" ")}`);
   else dialog.close("given");
-  keyEvents.dispatchEvent(new Event("change"));
+  if (!wrong.length || before !== JSON.stringify(keys)) keyEvents.dispatchEvent(new Event("change"));
 });
 cancel.addEventListener("click", () => dialog.close("cancel"));

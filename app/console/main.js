@@ -3,11 +3,12 @@
 import { fetchState } from "./api.js";
 import { Chart } from "./chart.js";
 import { byId } from "./dom.js";
-import { showFailures } from "./failures.js";
+import { showFailures, showServer } from "./failures.js";
 import { healthOf } from "./health.js";
-import { History, WINDOW_S } from "./history.js";
+import { History, WINDOW_S, withCopies } from "./history.js";
 import { showJobs } from "./jobs.js";
 import { askForKeys, keyEvents, KeyRefused } from "./keys.js";
+import { showTraffic } from "./traffic.js";
 import { aimAt } from "./try.js";
 import * as views from "./views.js";
 
@@ -54,13 +55,16 @@ function lock({ role, reason }) {
   views.showConnection("Locked", "warn");
   views.showStartupErrors({});
   views.showStale(0);
+  byId("crashes").hidden = true;
   views.showNotice(`This server needs the ${role} key`, "Choose Keys, at the top of the page, to give it.");
   askForKeys(role, reason);
 }
 
 function remember(fresh) {
+  if (state?.started_at !== fresh.started_at) histories = new Map();
   [state, heardAt] = [fresh, Date.now()];
   state.models.sort(views.inOrder);
+  for (const model of state.models) model.totals = withCopies(model.totals);
   histories = new Map(state.models.map((model) => {
     const history = histories.get(views.anchorOf(model)) ?? new History(state.latency_bounds);
     history.add(state.time, model.totals);
@@ -86,6 +90,7 @@ function render() {
   const { models } = state;
   byId("server-version").textContent = state.version;
   views.showStartupErrors(state.startup_errors, state.warnings);
+  showServer(state, now);
   if (!models.length) return views.showNotice("No models yet", "A model appears here as soon as it is registered.");
   views.showNotice();
 
@@ -97,17 +102,17 @@ function render() {
   const splitOf = (model) => state.traffic.find(({ name }) => name === model.name);
   for (const each of models) {
     each.recent = historyOf(each).recent(now);
-    each.health = healthOf(each, each.recent, splitOf(each), now);
+    each.health = healthOf(each, each.recent, splitOf(each), state.crashes, now);
     each.isShadow = splitOf(each)?.shadow === each.version;
   }
   views.showModels(models, model);
   if (!model) return;
   const [past, versions] = [historyOf(model), models.filter((other) => other.name === model.name)];
   views.showSummary(model, versions.length > 1);
-  views.showTraffic(splitOf(model), versions);
+  showTraffic(splitOf(model), now);
   views.showWorkers(model, now);
   views.showStages(past.recent(now, WINDOW_S).stagesMs);
-  showFailures(model, views.anchorOf(model), now, state.tracebacks);
+  showFailures(model, state, now);
   showJobs(model, now, state.tracebacks);
   throughput.show(past, now);
   errors.show(past, now, 100);
@@ -122,7 +127,7 @@ function switchTheme() {
   dataset.theme = dark ? "light" : "dark";
 }
 
-for (const id of ["open-keys", "unlock", "unlock-jobs"]) byId(id).addEventListener("click", () => askForKeys());
+for (const id of ["open-keys", "unlock", "unlock-crashes", "unlock-jobs"]) byId(id).addEventListener("click", () => askForKeys());
 keyEvents.addEventListener("change", poll);
 byId("theme").addEventListener("click", switchTheme);
 document.addEventListener("visibilitychange", () => document.hidden || poll());

@@ -19,5 +19,5 @@ export function aimAt({ name, version, schema }) {
   // A model has no types while it loads, as after a restart, and what was typed must outlast that.
   if (!schema || builtFor === JSON.stringify(schema) || (builtFor && !Object.keys(schema.takes).length)) return;
   builtFor = JSON.stringify(useDocument(schema));
-  form.offer({ ...schema.takes, ...ANY_BODY, ...schema.takes }, schema.parameters, { queryIsInBody: true });
+  form.offer({ ...schema.takes, ...ANY_BODY, ...schema.takes }, schema.parameters);
 }

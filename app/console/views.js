@@ -64,7 +64,7 @@ export function showSummary(model, hasOtherVersions) {
       el("span", { class: `pill ${tone}` }, word),
       hasOtherVersions && model.default && el("span", { class: "pill" }, "Default"),
       model.isShadow && el("span", { class: "pill" }, "Shadow")),
-    el("dl", {}, ...Object.entries(facts).map(([name, value]) => el("div", {}, el("dt", {}, name), el("dd", {}, value)))),
+    el("dl", { class: "facts" }, ...Object.entries(facts).map(([name, value]) => el("div", {}, el("dt", {}, name), el("dd", {}, value)))),
   );
 }
 
@@ -96,29 +96,10 @@ export function showWorkers({ status, workers, queue, failures, last_used }, now
   );
 }
 
-const share = (label, part, whole, text) =>
-  el("li", {}, label, el("meter", { max: whole || 1, value: part }), el("span", {}, text));
-
 export function showStages(stagesMs = []) {
   const whole = stagesMs.reduce((sum, [, ms]) => sum + ms, 0);
-  const rows = stagesMs.map(([name, ms]) => share(name, ms, whole, `${figure(ms)} ms`));
+  const rows = stagesMs.map(([name, ms]) => el("li", {}, name, el("meter", { max: whole || 1, value: ms }), el("span", {}, `${figure(ms)} ms`)));
   update(byId("stages"), ...(rows.length ? rows : [el("li", { class: "empty" }, "No batch in the last minute.")]));
-}
-
-export function showTraffic(split, versions) {
-  byId("traffic-card").hidden = !split;
-  if (!split) return;
-  const weighted = Object.keys(split.weights).length;
-  const weightOf = (model) => (weighted ? new Map(Object.entries(split.weights)).get(model.version) ?? 0 : +model.default);
-  const whole = versions.reduce((sum, model) => sum + weightOf(model), 0) || 1;
-  const row = (model) => {
-    const { skipped = 0, ...sent } = model.totals.copies;
-    const count = (least) => Object.entries(sent).reduce((sum, [status, n]) => sum + (status >= least ? n : 0), 0);
-    const label = el("a", { href: anchorOf(model) }, model.version);
-    if (model.version !== split.shadow) return share(label, weightOf(model), whole, `${figure((100 * weightOf(model)) / whole)}%`);
-    return el("li", {}, label, el("small", {}, `Shadow: ${count(0)} copies, ${count(400)} failed, ${skipped} skipped`));
-  };
-  update(byId("traffic"), ...versions.map(row));
 }
 
 /** In place of a model's details, when the address names one that is not there. */

@@ -28,6 +28,8 @@ HANDLER = """
         if not isinstance(body, str):
             context.set_response_content_type(0, context.get_request_header(0, "Content-Type"))
             return [body]
+        if body.startswith("raise Kind"):
+            raise type(body.removeprefix("raise "), (Exception,), {})
         if body.startswith("raise "):
             raise ValueError(body)
         if body.startswith("stream "):

@@ -69,8 +69,8 @@ def test_an_open_failure_stays_open_when_a_newer_one_arrives(page, server):
     send(page, "raise first")
     unlock(page)
     page.locator("#failures summary").click()
-    send(page, "raise second")
-    expect(page.locator("#failures summary")).to_contain_text(["second", "first"])
+    send(page, "raise KindTwo")
+    expect(page.locator("#failures summary")).to_contain_text(["KindTwo", "first"])
     expect(page.locator("#failures details[open]")).to_contain_text("first")
 
 

@@ -59,6 +59,7 @@ def server():
         server.deploy("json", KINDS % "")
         server.deploy("files", KINDS % "file: Upload,")
         server.deploy("exact", "def predict(n: int):\n    return {'n': n, 'x': [1.0, 2], 's': '{a, b}'}")
+        server.deploy("array", "import numpy\ndef predict(x: numpy.ndarray) -> list:\n    return x.tolist()")
         yield server
 
 
@@ -138,6 +139,12 @@ def test_a_missing_or_malformed_value_is_named_and_gets_the_focus(page, server):
     form.root.get_by_label("Request body").fill(LINES)
     form["loud"].select_option("false")
     assert form.send() == DEFAULTS | {"text": LINES, "loud": False}
+
+
+def test_an_array_can_be_typed(page, server):
+    form = Form(page, server, "console", "array")
+    form["x"].fill("[[1, 2], [3, 4]]")
+    assert form.send() == [[1, 2], [3, 4]]
 
 
 @pytest.mark.parametrize("where", ["console", "docs"])

@@ -127,3 +127,16 @@ def test_on_two_listeners_the_pages_link_up_and_a_replaced_token_is_named(browse
         page.get_by_role("link", name="API docs").click()
         page.get_by_role("link", name=f"the inference listener (port {server.port})").click()
         expect(page).to_have_url(f"{server.url}/docs")
+
+        def proxy(route):
+            """It strips a prefix, and puts both listeners under one address."""
+            path = route.request.url.partition("/prefix")[2]
+            listener = f"http://127.0.0.1:{port}" if path.startswith("/console") else server.url
+            route.fulfill(response=route.fetch(url=listener + path))
+
+        page.route(f"{server.url}/prefix/**", proxy)
+        with page.expect_response(f"{server.url}/prefix/console"):
+            page.goto(f"{server.url}/prefix/docs")
+        page.get_by_role("link", name="Console", exact=True).click()
+        expect(page.locator("#notice")).to_contain_text("This server needs the management key")
+        expect(page).to_have_url(f"{server.url}/prefix/console")

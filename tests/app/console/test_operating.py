@@ -61,9 +61,10 @@ def test_failing_requests_are_errors_and_an_open_failure_outlasts_a_flood(page, 
         expect(page.locator("#throughput .value")).to_have_text("0")
         expect(page.locator("#failures summary")).to_have_text([re.compile(r"same.*seen \d+ times")])
     page.locator("#failures summary").click()
-    with traffic(server, "failing", "raise number {}"):
+    with traffic(server, "failing", "raise Kind{}"):
         expect(page.locator("#failures details")).to_have_count(11)
-        expect(page.locator("#failures summary").first).to_contain_text(re.compile(r"number \d{3}"))
+        expect(page.locator("#failures summary").first).to_contain_text(re.compile(r"Kind\d{3}"))
+        expect(page.locator("#more-failures")).to_contain_text(re.compile(r"lists \d+ more"))
     expect(page.locator("#failures details[open]")).to_contain_text("raise same")
 
 
@@ -119,7 +120,7 @@ def test_the_form_comes_from_the_schema_and_the_stages_and_the_split_are_shown(p
     server.admin.put("/traffic/typed", json={"weights": {"1": 3, "2": 1}})
     page.goto(f"{server.url}/console#typed")
     expect(page.locator("#summary .version")).to_have_text("2")
-    expect(page.locator("#traffic li")).to_have_text(["175%", "225%"])
+    expect(page.locator("#traffic td:nth-child(2)")).to_have_text(["75%", "25%"])
     expect(page.locator("#throughput .value")).to_have_text("0")
     page.locator("#try [name=text]").fill("7")
     page.locator("#try [name=send]").fill("[3, 4]")

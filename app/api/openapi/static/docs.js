@@ -17,9 +17,7 @@ function sides(method, path, operation) {
   const reply = follow(operation.responses["200"]);
   const gives = Object.keys(reply.content ?? {});
   const accept = gives.length > 1 ? [{ name: "Accept", in: "header", schema: { enum: gives } }] : [];
-  // A model's query only repeats the names that a form or a JSON body already has.
-  const queryIsInBody = operation.tags.includes("models") || operation.requestBody?.description?.startsWith("The same parameters");
-  form.offer(operation.requestBody?.content, [...(operation.parameters ?? []), ...accept], { queryIsInBody });
+  form.offer(operation.requestBody?.content, [...(operation.parameters ?? []), ...accept]);
   const types = gives.flatMap((type) => [el("small", {}, type), el("pre", {}, typeOf(reply.content[type].schema))]);
   return el("div", { class: "sides" },
     el("div", { class: "side" }, operation.description && el("p", {}, operation.description), form.node),
@@ -73,7 +71,7 @@ async function show() {
   let api;
   try {
     api = await read(BEST_FIRST);
-    if (api["x-models-need"] && api["x-allowed"].management) api = await read(["inference"]); // A token has one role.
+    if (api["x-models-need"]) api = await read(["inference"]); // A token has one role.
   } catch (error) {
     byId("problem").textContent = `Cannot read openapi.json: ${error.message}`;
     return;
