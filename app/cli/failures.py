@@ -139,7 +139,7 @@ def _list(found: Document, where: str, *, searched: bool) -> None:
     if found.get("warning"):
         warn(found["warning"])
     if not listed:
-        out.print(plain(f"No failure{' matches' if searched else ' is recorded'}{where}."))
+        out.print(plain(f"No failure {'matches' if searched else 'is recorded'}{where}."))
         return
     table = Table(box=None, pad_edge=False)
     for title in "ID", "LAST", "COUNT", "MODEL", "KIND", "KEPT", "CAUSE":

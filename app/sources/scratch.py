@@ -13,7 +13,7 @@ from pathlib import Path
 from app.config.state import surviving
 from app.supervision.folders import LockedFolder, open_folder, sweep, try_lock
 
-_PREFIX = "relight-models-"
+PREFIX = "relight-models-"
 
 
 class Scratch:
@@ -26,8 +26,8 @@ class Scratch:
         parent = _temp_folder()
         self._models = parent / "models" if like_torchserve else None
         for folder in filter(None, [parent, self._models]):
-            sweep(folder.glob(f"{_PREFIX}*"))
-        self._root = LockedFolder(parent, _PREFIX)
+            sweep(folder.glob(f"{PREFIX}*"))
+        self._root = LockedFolder(parent, PREFIX)
         self.path = self._root.path
         self._outside: dict[Path, LockedFolder] = {}
         self._copies: dict[Path, tuple[Path, bytes]] = {}
@@ -44,7 +44,7 @@ class Scratch:
         """An empty folder that lasts until `cleanup` closes."""
         with self._mutex:
             if self._models and _is_safe(self._models):
-                locked = LockedFolder(self._models.resolve(), _PREFIX)
+                locked = LockedFolder(self._models.resolve(), PREFIX)
                 self._outside[locked.path] = locked
                 cleanup.callback(lambda: self._outside.pop(locked.path).close())
                 return locked.path

@@ -15,6 +15,7 @@ from app.config.validate import first_problem
 from app.failures.origin import Origin
 from app.sources import urls
 from app.sources.opener import fallback_name, legal_name
+from app.sources.scratch import PREFIX as SCRATCH_PREFIX
 from workers.messages import Headers
 
 SOURCE = ("url", "handler", "weights", "model_file", "command", "engine", "env", "cwd")
@@ -109,6 +110,7 @@ class Target:
             raise NotTried(f"Its settings do not suit this release: {first_problem(error)}") from None
         if declared.url:
             self.model["url"] = located(declared.url, settings.model_store)
+            _check_not_temporary(Path(self.model["url"]), declared.handler)
         if not (declared.config.get("hub") and settings.model_store):  # An adapter's base may be in there.
             self.server.pop("model_store", None)
         if settings.metrics_config and not os.path.isfile(settings.metrics_config):
@@ -126,6 +128,23 @@ def name_of(declared: ModelSettings) -> str:
     local = declared.url and os.path.exists(declared.url)
     in_manifest = peek_manifest(Path(declared.url or "")).name if local else ""
     return declared.name or in_manifest or legal_name(fallback_name(declared))
+
+
+def _check_not_temporary(path: Path, handler: str | None) -> None:
+    """Once a server has removed its folder, any user could put other code in that place."""
+    for folder in path.parents:
+        if folder.name.startswith(SCRATCH_PREFIX) and not _is_ours(folder):
+            raise NotTried(
+                "It ran from a workflow's archive, which the server had unpacked for itself. "
+                f"Unpack that, and give --model FOLDER/{handler or path.name}"
+            )
+
+
+def _is_ours(folder: Path) -> bool:
+    try:
+        return folder.lstat().st_uid == os.geteuid()
+    except OSError:
+        return False
 
 
 def _at_commit(origin: Origin) -> str:

@@ -2,6 +2,9 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
+from typer.testing import CliRunner
+
+from app.cli.relight import cli
 from app.failures.store import Store
 from tests.app.cli.commands import relight, write
 from tests.support.server import Server, wait_for, write_mar
@@ -88,6 +91,10 @@ class Failed(Server):
         for each in store.search().failures:
             cause = each.client_request_ids[0].removeprefix("the-") if each.client_request_ids else each.model
             self.ids[cause] = each.id
+
+    def invoke(self, *args):
+        """`relight replay` in the test's own process, which is quicker, for what runs no model."""
+        return CliRunner().invoke(cli, ["replay", *map(str, args), "--config", f"{self.root}/config.toml"])
 
     def relight(self, *args, **options):
         return relight(*args, "--config", self.root / "config.toml", cwd=self.home, **options)

@@ -40,8 +40,8 @@ def rewritten(folder, members=None, **document):
 
 def test_an_export_holds_no_secret_and_replays_elsewhere_only_with_the_code_chosen(failed, tmp_path):
     file = tmp_path / "bug.replay"
-    done = failed.relight("replay", failed.ids["segfault"], "--export", file)
-    assert done.returncode == 0 and "Left out: .env (hidden)" in done.stderr, done
+    done = failed.invoke(failed.ids["segfault"], "--export", file)
+    assert done.exit_code == 0 and "Left out: .env (hidden)" in done.stderr, done
     with zipfile.ZipFile(file) as outer, zipfile.ZipFile(outer.open("model")) as model:
         assert sorted(model.namelist()) == ["MAR-INF/MANIFEST.json", "handler.py", "labels.txt"]
         assert b"hunter2" not in outer.read("requests") + outer.read("failure.json")
@@ -52,13 +52,12 @@ def test_an_export_holds_no_secret_and_replays_elsewhere_only_with_the_code_chos
     assert done.returncode == 1 and "the same failure" in done.stdout and "differ" not in done.stdout, done
 
 
-@pytest.mark.slow
 def test_nothing_is_overwritten_unasked(failed, tmp_path):
     (file := tmp_path / "taken").write_text("mine")
     for flag in "--export", "--test":
-        done = failed.relight("replay", failed.ids["raise"], flag, file)
-        assert done.returncode == 2 and "--force" in done.stderr and file.read_text() == "mine"
-    assert failed.relight("replay", failed.ids["together"], "--export", file, "--force").returncode == 0
+        done = failed.invoke(failed.ids["raise"], flag, file)
+        assert done.exit_code == 2 and "--force" in done.stderr and file.read_text() == "mine"
+    assert failed.invoke(failed.ids["together"], "--export", file, "--force").exit_code == 0
     assert len(Exported.read(file).case.batches[0].requests) == 3
 
 
@@ -122,31 +121,31 @@ def test_a_models_path_cannot_leave_its_folder(tmp_path):
 
 
 @pytest.mark.slow
-def test_written_tests_fail_while_the_fault_is_there_and_pass_once_it_is_fixed(failed, tmp_path):
+def test_written_tests_fail_while_the_fault_is_there_and_pass_once_it_is_fixed(failed, tmp_path, monkeypatch):
     def run_pytest():
         command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "tests"]
         return subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=TIMEOUT_S).stdout
 
     shutil.copytree(failed.home / "models/broken", tmp_path / "broken")
     write(tmp_path, {"faulty/handler.py": FAULTY})
+    monkeypatch.chdir(tmp_path)
     for name in "raise", "hang", "segfault", "broken":
         model = "broken" if name == "broken" else "faulty"
-        flags = "--test", f"tests/test_{name}.py", "--model", model, "--state-dir", failed.state
-        assert relight("replay", failed.ids[name], *flags, cwd=tmp_path).returncode == 0
+        flags = "--test", f"tests/test_{name}.py", "--model", model
+        assert failed.invoke(failed.ids[name], *flags).exit_code == 0
     output = run_pytest()
     assert "4 failed" in output and "SIGSEGV" in output and "time.sleep(600)" in output, output
     write(tmp_path, {"faulty/handler.py": FIXED, "broken/handler.py": FIXED})
     assert "4 passed" in run_pytest()
 
 
-@pytest.mark.slow
 def test_a_written_test_names_the_models_that_the_handler_calls(failed, tmp_path):
-    assert failed.relight("replay", failed.ids["call"], "--test", tmp_path / "test_it.py").returncode == 0
+    assert failed.invoke(failed.ids["call"], "--test", tmp_path / "test_it.py").exit_code == 0
     assert f"models={{'fine': '{failed.home}/models/fine'}}" in (tmp_path / "test_it.py").read_text()
 
 
 def test_a_requests_text_stays_text_in_a_written_test(failed, tmp_path):
-    assert failed.relight("replay", failed.ids["raise"], "--test", tmp_path / "test_it.py").returncode == 0
+    assert failed.invoke(failed.ids["raise"], "--test", tmp_path / "test_it.py").exit_code == 0
     tree = ast.parse(source := (tmp_path / "test_it.py").read_text())
     called = {ast.unparse(node.func) for node in ast.walk(tree) if isinstance(node, ast.Call)}
     assert called == {"Client", "client.send", "Request", "Field"}

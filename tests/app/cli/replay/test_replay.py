@@ -106,8 +106,14 @@ def test_another_failure_is_told_from_the_same(failed, tmp_path):
     ("name", "said"), [("nothing", "No failure has the id"), ("the-unkept", "keep_failed_requests")]
 )
 def test_what_cannot_be_tried_has_a_status_of_its_own(failed, name, said):
-    done = failed.relight("replay", name)
-    assert done.returncode == 2 and said in done.stderr
+    done = failed.invoke(name)
+    assert done.exit_code == 2 and said in done.stderr
+
+
+def test_code_is_not_taken_from_a_temporary_folder_that_has_gone(failed, tmp_path):
+    stored = altered(failed, "raise", tmp_path, url="/tmp/relight-models-gone/x", handler="flow.py:pre")
+    done = failed.invoke(*stored)
+    assert done.exit_code == 2 and "--model FOLDER/flow.py:pre" in done.stderr
 
 
 @slow
