@@ -9,6 +9,7 @@ import json
 import psutil
 import pytest
 
+from app.failures.crashes import open_store
 from tests.pairs.axes import Feature
 from tests.pairs.protocols import OVER_GRPC
 from tests.support.server import wait_for
@@ -17,6 +18,7 @@ FEATURES = []
 LIVE, CANARY, SHADOW = "1.0", "2.0", "3.0"
 CLIENTS = 6  # How many ask at once.
 SAMPLE = "qsample"
+FAILURE = "qfailure"  # The handlers raise on it.
 NEVER_S = 3600
 BUDGET = 4 * 10**9
 
@@ -45,14 +47,46 @@ def warm_up(trial):
 
 @feature(version=CANARY)
 def splits(trial):
-    """Both versions answer."""
+    """Both versions answer. With a limit on errors, failures roll the canary back."""
     trial.ask_until(lambda: {version for version, _ in trial.answered_by} == {LIVE, CANARY})
+    if trial.kind.hub:  # Nothing makes it fail.
+        return
+    path, admin = f"/traffic/{trial.model.name}", trial.server.admin
+    split = admin.get(path).json()
+    assert admin.put(path, json=split | {"max_error_rate": 0.5, "min_requests": 1}).is_success
+
+    def is_rolled_back():
+        trial.fail()
+        return any(each["version"] == CANARY for each in admin.get(path).json().get("rolled_back", ()))
+
+    wait_for(is_rolled_back, "the rollback")
+    assert admin.put(path, json=split).is_success
 
 
 @feature(version=SHADOW)
 def shadows(trial):
-    """The shadow answers copies. No client gets those answers, since `ask` would not accept them."""
+    """The shadow's answers are found to differ. No client gets them, since `ask` would not accept them."""
     trial.ask_until(lambda: trial.metric("relight_shadow_requests_total", SHADOW, status="200"))
+    trial.ask_until(lambda: trial.metric("relight_shadow_comparisons_total", SHADOW, result="different"))
+    assert not trial.metric("relight_shadow_comparisons_total", SHADOW, result="unreadable")
+
+
+@feature(config={"keepFailedRequests": True})
+def kept_requests(trial):
+    """The store has the request that failed. Nothing makes a hub model fail, so it only has to answer."""
+    trial.ask()
+    if trial.kind.hub:
+        return
+    trial.fail()
+
+    def is_kept():
+        store = open_store(trial.server.state)
+        failures = store.search("", model=trial.model.name).failures
+        return any(
+            FAILURE.encode() in kept.to_bytes() for each in failures for kept in store.all_kept(each.id)
+        )
+
+    wait_for(is_kept, "the request to be kept")
 
 
 @feature(config={"parallelType": "tp", "torchrun": {"nproc-per-node": 2}}, slow=True)

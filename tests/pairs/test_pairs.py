@@ -48,8 +48,9 @@ def test_works(row, trial):
     for feature in row.features:
         feature.prove(trial)
     trial.ask()
+    asked_for = {"ConnectionError" if row.kind.is_engine else "AskedToFail"} if trial.has_failed else set()
     for version in trial.model.versions:
-        assert trial.describe(version)["failures"] == []
+        assert {each["type"] for each in trial.describe(version)["failures"]} <= asked_for
 
 
 class Servers:

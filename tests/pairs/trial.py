@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import httpx
 import numpy as np
+import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.app.workflows.support import write_war
@@ -15,6 +16,7 @@ from tests.pairs.axes import EMBEDDINGS
 from tests.pairs.features import (
     CANARY,
     CLIENTS,
+    FAILURE,
     LIVE,
     SHADOW,
     continuous_batching,
@@ -48,6 +50,7 @@ class Trial:
         self.reached = set()  # Server processes.
         self.jobs = []
         self.ends_sequences = True
+        self.has_failed = False
         self._is_job = itertools.cycle([low_priority in self.features, False])
         self._answering = [version for version in model.versions if version != SHADOW]
         self._priority = {"x-priority": "low"} if low_priority in self.features else {}
@@ -86,6 +89,14 @@ class Trial:
             assert builds, f"{question!r} got {answer!r}, and the right answers are {right}"
             if len(builds) == 1:
                 self.answered_by.add(builds[0])
+
+    def fail(self):
+        """One client asks what the handler raises on."""
+        self.has_failed = True
+        with pytest.raises(Exception, match=r"AskedToFail|50\d"):
+            self._ask_one(FAILURE, "failing")
+        if sequences in self.features:  # A request that fails does not end its sequence.
+            self._ask_one("qend", "failing")
 
     def ask_until(self, condition):
         def holds_after_asking():

@@ -50,9 +50,10 @@ class Rollouts:
             return
         if job is None and status < 400:  # It was stored as a job, and counts when that runs.
             return
-        # These are meant to be turned away when the model is busy.
+        # These are meant to be turned away when the model is busy. A handler's exception is a 503 too.
         gives_way = record.low_priority or record.method == "call"
-        if (job and job.request.background) or (gives_way and status == Unavailable.status):
+        refused = isinstance(job.error, Unavailable) if job else status == Unavailable.status
+        if (job and job.request.background) or (gives_way and refused):
             return
         now = time.monotonic()
         if status == ClientLeft.status:

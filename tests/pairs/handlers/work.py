@@ -11,6 +11,10 @@ import relight
 os = __builtins__["__import__"]("os")
 
 
+class AskedToFail(Exception):
+    pass
+
+
 def note(stage, *questions):
     with open(JOURNAL, "a") as journal:
         journal.write(json.dumps([stage, BUILD, os.getpid(), questions]) + "\n")
@@ -28,6 +32,8 @@ async def prepare_async(question):
 
 def run(question):
     note("run", question)
+    if question == "qfailure" or question == "qfailure"[::-1]:
+        raise AskedToFail
     return answer(TASK, BUILD, question)
 
 
