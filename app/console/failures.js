@@ -10,7 +10,7 @@ const rows = new Map(); // Of each list. A row that is open stays, even if newer
 export function showFailures(model, { tracebacks, started_at }, now) {
   const { failures = [], earlier_failures: earlier = [], more_failures: more, counted_from, totals } = model;
   const refused = totals.errors + totals.rejected;
-  const reset = earlier[0]?.time < started_at ? "the restart" : "it was last registered";
+  const [reset, resetAt] = earlier[0]?.time < started_at ? ["the restart", started_at] : ["it was last registered", counted_from];
   const none = refused ? `No worker has failed, but ${counted(refused, "request")} failed, left or were refused.`
     : earlier.length ? `Nothing has failed since ${reset}.` : "Nothing has failed.";
   const list = `${anchorOf(model)} ${tracebacks}`;
@@ -18,7 +18,7 @@ export function showFailures(model, { tracebacks, started_at }, now) {
   place(byId("failures"), recent.length || !model.failures ? recent : [el("p", { class: "empty" }, none)]);
   place(byId("earlier"), rowsFor("earlier", list, earlier, now, failures));
   byId("earlier-title").hidden = !earlier.length;
-  byId("earlier-title").textContent = `Before ${reset}, ${duration(now - counted_from)} ago. These are not in the counts above.`;
+  byId("earlier-title").textContent = `Before ${reset}, ${duration(now - resetAt)} ago. These are not in the counts above.`;
   byId("more-failures").hidden = !more;
   update(byId("more-failures"), el("code", {}, "relight failures"), new Text(` lists ${more} more.`));
   byId("unlock").hidden = tracebacks || !(failures.length + earlier.length);

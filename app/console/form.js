@@ -135,6 +135,7 @@ function bodiesFor(content) {
     const read = () => (named === MULTIPART ? multipart(fields) : [objectOf(fields), JSON_TYPE]);
     add("Form", { nodes: fields.map(({ node }) => node), read });
   }
+  if (content["text/plain"] && typeof example === "string") add("Text", wholeText(undefined, example));
   for (const [type, { schema }] of Object.entries(content)) {
     if (type === JSON_TYPE) add("JSON", wholeJson(follow(schema), example));
     else if (type === "text/plain") add("Text", wholeText());
@@ -179,6 +180,8 @@ function multipart(fields) {
   const parts = filledIn(fields).flatMap(([{ name, schema }, value]) => {
     if (Array.isArray(value)) return value.flatMap((file) => part(name, file, file.type || "application/octet-stream", file.name));
     if (value === "null" && (schema.default ?? null) === null && "default" in schema) return [];
+    // Under these names, anything but a file could be taken for the whole request.
+    if (["data", "body"].includes(name) && value.startsWith('"')) return part(name, asText(value), "text/plain", name);
     // The server reads a bare text by its input's type, so a value that this could mistake says what it is.
     const types = new Set(choicesOf(schema).map((each) => each.type).filter((type) => type !== "null"));
     const isPlain = types.size === 1 && !types.has(undefined) && !["null", '""'].includes(value);

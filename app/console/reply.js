@@ -1,6 +1,6 @@
 // Shows a reply: its status and times, then text as it streams, a picture, a recording, or a file to save.
 
-import { el, figure } from "./dom.js";
+import { counted, el, figure } from "./dom.js";
 
 const MAX_SHOWN_CHARS = 100_000;
 const MAX_REPLY_BYTES = 64 * 2 ** 20;
@@ -90,7 +90,7 @@ export class Reply {
     const preview = type.startsWith("image/") ? el("img", { src: url, alt: "The reply" })
       : type ? el("audio", { src: url, controls: "", "aria-label": "The reply" })
       : text && pre;
-    const link = el("a", { href: url, download: `reply.${extension}` }, `Save all ${size.toLocaleString("en")} bytes`);
+    const link = el("a", { href: url, download: `reply.${extension}` }, `Save all ${counted(size, "byte")}`);
     this.#body.replaceChildren(...[preview, isCut && el("small", {}, "Only the start is shown."), link].filter(Boolean));
   }
 }

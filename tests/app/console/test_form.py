@@ -33,6 +33,7 @@ KINDS = """
         %s
         note: str | None = "none",
         append: str = "!",
+        data: str = "",
         colour: Colour = Colour.RED,
         level: Literal[1, "1", 2] = 2,
         loud: bool = True,
@@ -49,7 +50,7 @@ KINDS = """
 """
 DEFAULTS = {"text": "hello", "note": "none", "append": "!", "colour": "red", "level": 2, "loud": True}
 DEFAULTS |= {"count": 3, "price": "0", "tags": ["old"], "sizes": [], "either": ""}
-DEFAULTS |= {"anything": None, "messages": []}
+DEFAULTS |= {"anything": None, "data": "", "messages": []}
 LINES = ' one\n\n  two "2"\nthree \N{SNOWMAN}\n'
 
 
@@ -90,6 +91,7 @@ def test_each_kind_of_field_has_its_control_and_arrives_as_typed(page, server, w
     assert form.send() == expected
 
     texts = {"text": LINES, "note": "null", "append": "[1]", "either": '["a"]', "anything": "5"}
+    texts["data"] = '{"data": "inner"}'
     for name, text in (texts | {"price": "1.10", "count": "12345678901234567890", "sizes": "1, 2"}).items():
         form[name].fill(text)
     form["colour"].select_option("blue")
