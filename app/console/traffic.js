@@ -4,7 +4,7 @@ import { byId, counted, duration, el, figure, update } from "./dom.js";
 import { anchorOf } from "./views.js";
 
 const row = (tag, ...cells) => el("tr", {}, ...cells.map((cell) => el(tag, {}, cell)));
-const latency = (ms) => (ms ? `${figure(ms.p50)} ms` : "–");
+const latency = (ms) => (ms ? `${figure(ms.mean)} ms` : "–");
 
 /** `split` is the document of GET /traffic. */
 export function showTraffic(split, now) {
@@ -32,7 +32,7 @@ export function showTraffic(split, now) {
     `A version is rolled back if over ${figure(100 * split.max_error_rate)}% of at least ${counted(split.min_requests, "request")} fail.`;
   byId("traffic-since").textContent = split.since ? `Counted from ${ago(split.since)}` : "";
   update(byId("traffic"),
-    el("table", {}, el("thead", {}, row("th", "Version", "Share", "Requests", "Errors", "Median")), el("tbody", {}, ...versions.map(cells))),
+    el("table", {}, el("thead", {}, row("th", "Version", "Share", "Requests", "Errors", "Latency")), el("tbody", {}, ...versions.map(cells))),
     ...problems.map((text) => el("p", { class: "reason problem" }, text)),
     ...(limit ? [el("p", { class: "reason" }, limit)] : []));
   if (split.comparison) showComparison(split.shadow, split.comparison);
@@ -46,8 +46,8 @@ function showComparison(shadow, { same, different, not_compared, latency_ms, lar
     el("dl", { class: "facts" },
       fact("Same", same.toLocaleString("en")),
       fact("Different", different.toLocaleString("en"), different ? "problem" : ""),
-      fact("Live median", latency(latency_ms.live)),
-      fact("Shadow median", latency(latency_ms.shadow))),
+      fact("Live latency", latency(latency_ms.live)),
+      fact("Shadow latency", latency(latency_ms.shadow))),
     el("small", {}, left.length > 0 && `Not compared: ${left.join(", ")}.`),
     el("ol", { "aria-label": "Largest differences" },
       ...largest.map(({ summary, request_id }) => el("li", { title: `Request ${request_id}` }, summary))));
