@@ -9,6 +9,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -16,9 +17,8 @@ from pathlib import Path
 from app.supervision import evidence, life, monitor
 from app.supervision.error_log import ErrorLog
 from app.supervision.folders import try_lock
-from app.supervision.in_hand import InHand
+from app.supervision.in_hand import InHand, WorkerNotes
 from workers import host
-from workers.job import Job
 from workers.messages import Request
 from workers.pools.monitor import CrashMonitor, GilSample, ThreadInfo
 from workers.spec import ModelSpec
@@ -64,32 +64,20 @@ class MonitorLink(CrashMonitor):
     def suspects(self, identity: str) -> bool:
         return identity in self._suspected or evidence.is_suspect(identity, self._server.folders)
 
-    def note_thread(self, thread: ThreadInfo, spec: ModelSpec, digest: str) -> None:
+    def notes_for(self, thread: int, spec: ModelSpec, digest: str) -> WorkerNotes | None:
         with self._lock:
-            with contextlib.suppress(OSError):  # A crash is still explained, but without its requests.
+            try:
                 self._in_hand = self._in_hand or InHand()
-                self._in_hand.drop(thread.ident)
-                self._in_hand.put(thread.ident, thread.ident, b"", self.describe(spec, digest))
+            except OSError:  # A crash is still explained, but without its requests.
+                return None
+        pack = partial(self.pack, spec) if spec.keep_failed_requests else None
+        return WorkerNotes(self._in_hand, thread, self.describe(spec, digest), pack)
+
+    def note_thread(self, thread: ThreadInfo) -> None:
+        with self._lock:
             self._threads[thread.ident] = thread
             self._unsent.add(thread.ident)
             self._send(None)
-
-    def hold(self, batch: object, thread: int, spec: ModelSpec, jobs: list[Job]) -> None:
-        if self._in_hand is None:
-            return
-        ids = b""
-        for job in jobs:  # A client that gets no reply knows only the id that it sent.
-            ids += job.request.id.encode()
-            for name, value in job.request.headers:
-                if name == b"x-request-id":
-                    ids += b" " + value
-            ids += b"\n"
-        data = self.pack(spec, [job.request for job in jobs]) if spec.keep_failed_requests else b""
-        self._in_hand.put(batch, thread, ids, data)
-
-    def release(self, batch: object) -> None:
-        if self._in_hand is not None:
-            self._in_hand.drop(batch)
 
     def beat(self, busy: Iterable[threading.Thread]) -> GilSample | None:
         if not self._threads or not self._lock.acquire(blocking=False):

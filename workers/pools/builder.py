@@ -147,13 +147,13 @@ class Builder:
         make_runner = partial(self._make_runner, at_startup=at_startup)
         worker_id = next(shared.worker_ids)
         worker = Worker(worker_id, spec, where, device, make_runner, self.before_load, pool, shared.inbox)
-        worker.digest, worker.monitor = self.digest, shared.monitor if where.in_server else None
+        worker.digest = self.digest
         return worker
 
     def _note_thread(self, worker: Worker, timeout_s: float) -> None:
         if (ident := worker.thread.ident) and (native_id := worker.thread.native_id):
             info = ThreadInfo(ident, native_id, self._identity, self.spec.label, timeout_s)
-            self._shared.monitor.note_thread(info, worker.spec, worker.digest)
+            self._shared.monitor.note_thread(info)
 
     def _make_runner(self, worker: Worker, *, at_startup: bool) -> Runner:
         shared, spec, source, on_death = self._shared, worker.spec, self._source, worker.pool.queue.wake_all
@@ -161,12 +161,16 @@ class Builder:
         def on_connection(connection: socket.socket) -> None:
             shared.inbox.post(shared.on_connection, connection, worker)
 
+        def on_start() -> None:
+            worker.notes = shared.monitor.notes_for(worker.thread.ident or 0, spec, worker.digest)
+            self._note_thread(worker, spec.startup_timeout_s)
+
         if worker.placement.in_server:
             return ThreadRunner(
                 spec,
                 source,
                 at_startup=at_startup,
-                on_start=lambda: self._note_thread(worker, spec.startup_timeout_s),
+                on_start=on_start,
                 on_connection=on_connection,
                 on_death=on_death,
             )

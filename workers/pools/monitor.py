@@ -4,7 +4,7 @@ import threading
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from workers.job import Job
+from workers.scheduling.in_flight import BatchNotes
 from workers.spec import ModelSpec
 
 
@@ -28,13 +28,12 @@ class GilSample(NamedTuple):
 class CrashMonitor:
     """This one sees nothing. A server that has a process to itself gets the one in `app.supervision`."""
 
-    def note_thread(self, thread: ThreadInfo, spec: ModelSpec, digest: str) -> None:
+    def notes_for(self, thread: int, spec: ModelSpec, digest: str) -> BatchNotes | None:
+        """For a thread worker that is starting, before `note_thread`."""
+        return None
+
+    def note_thread(self, thread: ThreadInfo) -> None:
         """Any thread may call it. A later call for the same thread replaces an earlier one."""
-
-    def hold(self, batch: object, thread: int, spec: ModelSpec, jobs: list[Job]) -> None:
-        """A thread worker is about to run these, so a crash may be theirs. It calls this for each batch."""
-
-    def release(self, batch: object) -> None: ...
 
     def beat(self, busy: Iterable[threading.Thread]) -> GilSample | None:
         """The event loop is alive. Return what was seen since the last beat, if anyone was looking."""

@@ -7,7 +7,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 from workers import clock
 from workers.errors import TimedOut
@@ -24,8 +24,21 @@ _LONG_BATCH_S = 0.5
 WIND_DOWN_S = 3.0  # How long a retired worker has to end after its last batch.
 
 
+class BatchNotes(Protocol):
+    """Where a thread worker notes what it is running, so that a crash of the server can be traced to it."""
+
+    def hold(self, jobs: list[Job]) -> int:
+        """Returns the note's slot, or 0 if there was no room."""
+
+    def release(self, slot: int) -> None: ...
+
+    def close(self) -> None: ...
+
+
 class Batch:
     """The requests of one call to the handler, and the channel through which it answers them."""
+
+    slot = 0  # In its worker's notes.
 
     def __init__(self, key: int, jobs: list[Job], holder: "InFlightBatches", allowed_s: float) -> None:
         self.key = key
@@ -146,15 +159,9 @@ class InFlightBatches:
             elif batch := self._hold(jobs, self._allowed_s):
                 yield self._noted(batch)
 
-    def release_all(self) -> None:
-        """Its thread is ending, so no crash can be that of a batch which it did not finish."""
-        for batch in self.batches:
-            if monitor := self._worker.monitor:
-                monitor.release(batch)
-
     def _noted(self, batch: Batch) -> Batch:
-        if monitor := (worker := self._worker).monitor:
-            monitor.hold(batch, worker.thread.ident or 0, worker.spec, batch.jobs)
+        if notes := self._worker.notes:
+            batch.slot = notes.hold(batch.jobs)
         return batch
 
     def send(self, batch: Batch, pieces: Mapping[int, Reply | Fault]) -> None:
@@ -170,8 +177,8 @@ class InFlightBatches:
             batch.deadline = clock.now() + self._allowed_s
 
     def finish(self, batch: Batch, outcome: Outcome) -> None:
-        if monitor := self._worker.monitor:
-            monitor.release(batch)
+        if batch.slot and (notes := self._worker.notes):
+            notes.release(batch.slot)
         if outcome.fault is not None and self._should_split(batch.jobs, outcome.fault):
             middle = len(batch.jobs) // 2
             for half in batch.jobs[middle:], batch.jobs[:middle]:

@@ -18,7 +18,7 @@ from workers.placement.rules import Placement
 from workers.policies.sizes import Size
 from workers.runners.base import Runner
 from workers.runners.gauge import Gauge
-from workers.scheduling.in_flight import InFlightBatches, Steps
+from workers.scheduling.in_flight import BatchNotes, InFlightBatches, Steps
 from workers.scheduling.inbox import Inbox
 from workers.scheduling.queue import BatchQueue
 from workers.scheduling.warmup import warm_up
@@ -73,14 +73,6 @@ class WorkerPool(Protocol):
     def on_stopped(self, worker: "Worker", fault: Fault | None) -> None: ...
 
 
-class BatchMonitor(Protocol):
-    """The crash monitor, as a thread worker sees it."""
-
-    def hold(self, batch: object, thread: int, spec: ModelSpec, jobs: list[Job]) -> None: ...
-
-    def release(self, batch: object) -> None: ...
-
-
 @dataclass(eq=False, repr=False)
 class Worker:
     """The event loop owns `state`, and the worker's thread takes the batches of `in_flight`."""
@@ -95,7 +87,7 @@ class Worker:
     inbox: Inbox
     gauge: Gauge = field(init=False)  # Once it has a size.
     digest: str = ""  # Of the code that it runs.
-    monitor: BatchMonitor | None = None  # If it runs that in the server's process.
+    notes: BatchNotes | None = None  # If it runs that in the server's process.
 
     def __post_init__(self, make_runner: Callable[["Worker"], Runner]) -> None:
         self.tags: logs.Tags = {"model": self.spec.label, "worker": self.id}
@@ -194,7 +186,8 @@ class Worker:
             fault = Fault(Remedy.REPLACE, f"Worker died: {failure.type}", failure)
         finally:
             self.in_flight.close()
-            self.in_flight.release_all()
+            if self.notes:  # No later crash can be that of a batch which it did not finish.
+                self.notes.close()
             self.inbox.post(self.pool.on_stopped, self, fault)
             self.runner.close()
 

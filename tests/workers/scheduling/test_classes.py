@@ -23,6 +23,8 @@ class NothingToTake(Exception):
 class Bench:
     """A queue and one worker. A wait with a limit only moves the clock."""
 
+    notes = None
+
     def __init__(self, helpers=None, **options):
         options = {"max_batch_delay_ms": 0} | options
         self.spec = ModelSpec(name="m", model_dir=Path("/m"), handler="h.py", **options)
