@@ -53,7 +53,7 @@ def transaction(file: Path, *, write: bool) -> Iterator[sqlite3.Connection]:
             if not file.exists():  # Closing a descriptor would drop the locks of this process's readers.
                 file.touch(mode=0o600)  # SQLite gives its journal the same mode.
         name = file if write or (file.exists() and file.stat().st_size) else ":memory:"
-        with contextlib.closing(sqlite3.connect(name, LOCK_TIMEOUT_S, isolation_level=None)) as db:
+        with contextlib.closing(sqlite3.connect(name, timeout=LOCK_TIMEOUT_S, isolation_level=None)) as db:
             db.row_factory = sqlite3.Row
             db.create_function("folded", 1, str.casefold, deterministic=True)
             for pragma in "foreign_keys = ON", "secure_delete = ON":
