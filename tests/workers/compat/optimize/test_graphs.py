@@ -42,6 +42,15 @@ def test_only_the_batch_of_a_librarys_model_is_padded(model, batched):
     assert recorder.shapes == [(7, 4), (5, 4)]
 
 
+def test_among_many_shapes_few_calls_wait_for_a_recording_and_each_gets_its_graph():
+    fast, _ = graphed(model := nn.Linear(4, 2), recorder := Card(), batched=False)
+    sizes = [*range(1, graphs.PROMPT_GRAPHS + 10)]
+    assert_right(fast, model, [1, *sizes * 2])
+    assert len(recorder.shapes) == graphs.PROMPT_GRAPHS
+    assert_right(fast, model, sizes * 10)
+    assert sorted(rows for rows, _ in recorder.shapes) == sizes
+
+
 @pytest.mark.parametrize(("fault", "reason"), [("capture", "not permitted"), ("stale", "off by")])
 def test_graphs_that_fail_or_differ_are_dropped_with_the_reason(fault, reason, caplog):
     fast, optimizer = graphed(model := nn.Linear(4, 2), Card(fault=fault))

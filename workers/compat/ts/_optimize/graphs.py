@@ -17,6 +17,9 @@ from ts._optimize.optimizer import Unsafe
 
 MAX_GRAPHS = 128
 MAX_REMEMBERED_SHAPES = 4096
+# A recording takes as long as several plain calls. Texts have so many lengths that most clients would wait
+# for one, so beyond the first few graphs, recordings are spread out.
+PROMPT_GRAPHS, CALLS_A_RECORDING = 16, 16
 
 
 @dataclass
@@ -46,10 +49,12 @@ class Graphs:
     def __post_init__(self) -> None:
         self._graphs: dict[Hashable, _Graph] = {}
         self._seen: set[Hashable] = set()
+        self._calls = self._recordings = self._recorded_at = 0
         self._too_large = math.inf  # Inputs of this many bytes run without a graph.
 
     def find(self, inputs: Any) -> Callable[[], Any] | None:
         """The function that replays a graph for these inputs. A shape is recorded when it comes again."""
+        self._calls += 1
         leaves, layout = pytree.tree_flatten(inputs)
         tensors = [each for each in leaves if isinstance(each, torch.Tensor)]
         counts = {len(each) if each.dim() else 0 for each in tensors}
@@ -72,10 +77,12 @@ class Graphs:
                 self._seen.clear()
             self._seen.add(key)
             return False
-        return len(self._graphs) < MAX_GRAPHS and size < self._too_large
+        is_due = self._recordings < PROMPT_GRAPHS or self._calls - self._recorded_at >= CALLS_A_RECORDING
+        return is_due and len(self._graphs) < MAX_GRAPHS and size < self._too_large
 
     def _run(self, key: Hashable, inputs: Any, tensors: list[torch.Tensor], rows: int, padded: int) -> Any:
         if (graph := self._graphs.get(key)) is None:
+            self._recordings, self._recorded_at = self._recordings + 1, self._calls
             graph = self._graphs[key] = self._record(inputs, padded)
         # A graph that ignores its inputs is still right for those that it was recorded with.
         proves = not graph.proven and not all(map(_holds, graph.inputs, tensors))
