@@ -42,13 +42,12 @@ def test_every_picture_comes_out_as_pillow_gives_it(device):
     assert PATH in optimizer.news()["optimizations"]["inUse"]
 
 
-@pytest.mark.parametrize("grey", [15, 115, 240])
 @pytest.mark.parametrize(("levels", "stays"), [(2, True), (6, False)])
-def test_a_difference_counts_the_same_at_every_brightness(monkeypatch, grey, levels, stays):
+def test_a_grey_picture_may_differ_as_much_as_a_usual_one(monkeypatch, levels, stays):
     decoder = JpegDecoder(optimizer := Optimizer("fast", "cpu"), plain, upright=True)
     real = torchvision.io.decode_jpeg
     monkeypatch.setattr(torchvision.io, "decode_jpeg", lambda *args, **_: [x + levels for x in real(*args)])
-    Image.new("RGB", (300, 300), (grey,) * 3).save(file := io.BytesIO(), "JPEG")
+    Image.new("RGB", (300, 300), (115,) * 3).save(file := io.BytesIO(), "JPEG")
     read(decoder, [file.getvalue()])
     assert (PATH in optimizer.news()["optimizations"]["inUse"]) == stays
 

@@ -29,7 +29,9 @@ class Judge:
     large as such rows usually are, up to a size of 1.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, least_size: float = 0) -> None:
+        """`least_size` is for outputs whose scale is known. Any row counts as being at least that large."""
+        self._least_size = least_size
         self._sizes: dict[int, deque[float]] = defaultdict(lambda: deque(maxlen=REMEMBERED_ROWS))
 
     def compare(self, found: Any, expected: Any, tolerance: float) -> None:
@@ -64,7 +66,7 @@ class Judge:
         if expected[0].numel() < SHORT_ROW:
             self._sizes[index].extend(sizes.tolist())
             least = min(statistics.median_low(self._sizes[index]), 1)
-        return float((errors / sizes.clamp(min=max(least, 1e-30))).max())
+        return float((errors / sizes.clamp(min=max(least, self._least_size, 1e-30))).max())
 
 
 def _row_sizes(values: torch.Tensor) -> torch.Tensor:

@@ -13,16 +13,15 @@ from PIL import ExifTags, Image
 
 from ts._libraries import require
 from ts._optimize import Optimizer
-from ts._optimize.optimizer import Unsafe
+from ts._optimize.checks import Judge
 from ts._optimize.schedule import Schedule
 from ts.torch_handler import _transforms
 from ts.torch_handler._inputs import MAX_ASPECT_RATIO
 
 PATH = "JPEG decoding on the GPU"
 MAX_PIXELS = 2**24  # Decoded at once, which takes about 250 MB. A larger picture goes through Pillow.
-# The root mean square of the difference, in levels of 255. A share of the tensor's size would depend on the
-# picture's brightness, since the tensor of a grey picture is near zero.
-MAX_LEVELS_OFF = 4
+TOLERANCE = 0.08  # The two decoders usually differ by a third of a level, which is under 0.01.
+USUAL_SIZE = 1.0  # Of a normalised picture. A grey one is near zero, and no harder to decode for that.
 _END_OF_IMAGE = b"\xff\xd9"
 
 
@@ -41,7 +40,7 @@ class JpegDecoder:
         self._optimizer = optimizer
         self._plain = plain
         self._upright = upright
-        self._schedule = Schedule()
+        self._judge, self._schedule = Judge(least_size=USUAL_SIZE), Schedule()
         self._off = mmap.mmap(-1, 1)  # Shared, so that helpers forked earlier go back to decoding too.
         optimizer.use(PATH)
         self._check(_sample())
@@ -80,9 +79,7 @@ class JpegDecoder:
     def _check(self, file: Jpeg) -> None:
         expected = self._plain(file.data)
         try:
-            levels = _transforms.levels_apart(self._on_device([file])[0].cpu(), expected)
-            if not levels <= MAX_LEVELS_OFF:
-                raise Unsafe(f"a picture is off by {levels:.2g} levels, and {MAX_LEVELS_OFF} are allowed")
+            self._judge.compare(self._on_device([file])[0][None], expected[None], TOLERANCE)
         except Exception as error:
             self._off[0] = 1
             self._optimizer.drop(PATH, error)

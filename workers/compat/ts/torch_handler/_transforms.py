@@ -39,10 +39,5 @@ def imagenet_of_pixels(pictures: Any) -> Any:
     )
 
 
-def levels_apart(one: Any, other: Any) -> float:
-    """The root mean square of the difference between two of those tensors, in their pictures' own levels."""
-    return float(((one - other) * one.new_tensor(_STD)[:, None, None] * 255).square().mean().sqrt())
-
-
 def whole_image() -> Any:
     return transforms.Compose([_usable, transforms.ToTensor()])
