@@ -30,6 +30,7 @@ _CGROUP = Path("/sys/fs/cgroup")
 _CLONE_FS = 0x200
 _DONT_NEED = 4
 _F_SETSIG = 10
+_MFD_CLOEXEC = 1
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _SET_CHILD_SUBREAPER = 36
 _SIGNAL_STACK_BYTES = 256 * 2**10
@@ -179,8 +180,9 @@ def loopback_interface() -> str:
 
 def memory_file() -> int:
     """The descriptor of a sparse file with no name. Only on Linux is it sure to stay off the disk."""
-    if LINUX and sys.platform == "linux":
-        return os.memfd_create("relight")
+    # Not `os.memfd_create`, which conda's Python lacks. A sandbox may refuse the call.
+    if LINUX and (descriptor := ctypes.CDLL(None).memfd_create(b"relight", _MFD_CLOEXEC)) >= 0:
+        return int(descriptor)
     with tempfile.TemporaryFile() as file:
         return os.dup(file.fileno())
 
