@@ -1,3 +1,6 @@
+import os
+
+from workers import host
 
 
 def test_a_memory_file_needs_nothing_that_condas_python_lacks(monkeypatch):
