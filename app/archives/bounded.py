@@ -12,7 +12,7 @@ import zipfile
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, Any, Self
+from typing import IO, Any
 
 CHUNK_BYTES = 2**20
 MAX_HEADER_BYTES = 2**20  # This limits a tar's extended header, which is read into memory.
@@ -101,12 +101,11 @@ class _TarSource:
 
 
 class _TarHeader(tarfile.TarInfo):
-    @classmethod
-    def frombuf(cls, buf: bytes | bytearray, encoding: str, errors: str) -> Self:
-        header = super().frombuf(buf, encoding, errors)
-        if header.size < 0 or (not header.isfile() and header.size > MAX_HEADER_BYTES):
-            raise BadArchive(f"a tar header claims {header.size} bytes; the limit is {MAX_HEADER_BYTES}")
-        return header
+    def _proc_member(self, archive: tarfile.TarFile) -> Any:
+        """tarfile's hook for subclasses. Later patch releases of Python no longer call `frombuf`."""
+        if self.size < 0 or (not self.isfile() and self.size > MAX_HEADER_BYTES):
+            raise BadArchive(f"a tar header claims {self.size} bytes; the limit is {MAX_HEADER_BYTES}")
+        return super()._proc_member(archive)  # type: ignore[misc]
 
 
 def tar_members(file: io.BufferedIOBase) -> Iterator[tuple[tarfile.TarInfo, IO[bytes] | None]]:
