@@ -95,6 +95,7 @@ def test_only_the_thread_that_held_the_gil_is_blamed_for_a_stall(deploy, gate, t
         ]
         wait_for(lambda: gate.exists() and (tmp_path / "seen").exists())
         error_of(slow.ask("sleep"), 504)  # So the watchdog has ticked since.
+        slow.answer()  # While the loop waits for that new worker's thread, it is not seen to want the GIL.
         guilty.answer("hold_gil", seconds=2)
         gate.unlink()
     assert all(answer.result() for answer in answers)
