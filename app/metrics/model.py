@@ -57,6 +57,7 @@ class ModelMetrics:
         self._store = store
         self._spec = spec
         self._held: list[Series] = []
+        self._of_successes: set[Series] = set()  # Each refused request adds these up, so they are kept apart.
         self._custom: dict[tuple[str, str, Labels], Series] = {}
         self._added: dict[tuple[str, Labels], Series] = {}  # The series that other processes' counts go into.
         self._warned: set[str] = set()
@@ -114,8 +115,7 @@ class ModelMetrics:
         streak.errors += count * (status >= 500)
 
     def _successes(self) -> float:
-        counters = {series for series in self._held if series.family.name in _ANSWERS}
-        return sum(series.value for series in counters if 0 < _status(series.labels) < 400)
+        return sum(series.value for series in self._of_successes)
 
     def loaded(self, worker_id: int, load_s: float) -> None:
         self.load_ms[worker_id] = load_s * 1e3
@@ -151,8 +151,7 @@ class ModelMetrics:
             key = count.name, count.labels
             with contextlib.suppress(BadMetric):  # In this process, that name is another kind of metric's.
                 if key not in self._added and len(self._added) < 2 * MAX_CUSTOM_SERIES:
-                    self._held.append(self._store.same_as(count))
-                    self._added[key] = self._held[-1]
+                    self._added[key] = self._keep(self._store.same_as(count))
                 if series := self._added.get(key):
                     series.add(count)
         # The order within another process's counts is unknown, so any success among them ends the streak.
@@ -167,8 +166,13 @@ class ModelMetrics:
             self._store.release(series)
 
     def _hold(self, name: str, labels: Labels) -> Series:
-        self._held.append(self._store.built_in(name, labels))
-        return self._held[-1]
+        return self._keep(self._store.built_in(name, labels))
+
+    def _keep(self, series: Series) -> Series:
+        self._held.append(series)
+        if series.family.name in _ANSWERS and 0 < _status(series.labels) < 400:
+            self._of_successes.add(series)
+        return series
 
     def _by_label(
         self, name: str, label: str, first: Iterable[object] = (), most: float = math.inf
