@@ -6,6 +6,7 @@ from typing import Any, Literal
 from pydantic import BaseModel
 
 from app.failures.origin import Origin
+from workers.failures import Failure
 
 # The last two are the server's own. They name a model only if one is suspected.
 Kind = Literal["load", "handler", "timeout", "death", "stall", "crash", "freeze"]
@@ -61,19 +62,22 @@ class StoredFailure(BaseModel):
         if not secrets:
             return document
         return document | {
-            "message": self.message,
-            **place(self.location),
-            **({"missingPackage": self.missing_package} if self.missing_package else {}),
-            "traceback": self.traceback,
+            **describe_cause(self),
             "clientRequestIds": self.client_request_ids,
             "versions": self.versions,
             **({"source": self.origin.source, "codeDigest": self.origin.digest} if self.origin else {}),
         }
 
 
-def place(location: str) -> Document:
-    file, _, line = location.rpartition(":")
-    return {"file": file, "line": int(line)} if line.isdecimal() else {}
+def describe_cause(failure: Failure | StoredFailure) -> Document:
+    """The fields that need the management key, as both `/failures` and a model's description give them."""
+    file, _, line = failure.location.rpartition(":")
+    return {
+        "message": failure.message,
+        **({"file": file, "line": int(line)} if line.isdecimal() else {}),
+        **({"missingPackage": failure.missing_package} if failure.missing_package else {}),
+        "traceback": failure.traceback,
+    }
 
 
 def timestamp(epoch_s: float) -> str:

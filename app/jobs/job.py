@@ -1,9 +1,9 @@
 """What is kept of a job, as plain data."""
 
 from dataclasses import dataclass, field
-from datetime import UTC, datetime
 from typing import Literal, NamedTuple
 
+from app.failures.stored import timestamp
 from workers.description import Json
 from workers.errors import ServingError
 from workers.messages import Headers
@@ -138,6 +138,4 @@ class StoredJob:
 
 
 def _as_text(moment: float | None) -> str | None:
-    if moment is None:
-        return None
-    return datetime.fromtimestamp(moment, UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
+    return None if moment is None else timestamp(moment)

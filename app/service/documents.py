@@ -10,7 +10,7 @@ from typing import Any
 
 import psutil
 
-from app.failures.stored import place, timestamp
+from app.failures.stored import describe_cause, timestamp
 from app.registry.model import Model
 from app.sources.urls import public_url
 from workers.description import Description
@@ -43,11 +43,11 @@ def describe_model(model: Model, *, is_default: bool, has_gpu: bool, secrets: bo
         "minWorkers": pool.min_workers,
         "maxWorkers": pool.max_workers,
         "batchSize": spec.batch_size,
-        "maxBatchDelay": _number(spec.max_batch_delay_ms),
-        "responseTimeout": _number(spec.response_timeout_s),
-        "startupTimeout": _number(spec.startup_timeout_s),
-        "maxRetryTimeoutInSec": _number(spec.max_retry_timeout_s),
-        "clientTimeoutInMills": _number(spec.client_timeout_ms),
+        "maxBatchDelay": plain_number(spec.max_batch_delay_ms),
+        "responseTimeout": plain_number(spec.response_timeout_s),
+        "startupTimeout": plain_number(spec.startup_timeout_s),
+        "maxRetryTimeoutInSec": plain_number(spec.max_retry_timeout_s),
+        "clientTimeoutInMills": plain_number(spec.client_timeout_ms),
         "parallelType": spec.parallel_type,
         "parallelLevel": config.parallelism,
         "deviceType": "gpu" if on_gpu else "cpu",
@@ -56,8 +56,8 @@ def describe_model(model: Model, *, is_default: bool, has_gpu: bool, secrets: bo
         "useJobTicket": spec.refuse_when_busy,
         "useVenv": config.use_venv,
         "stateful": spec.sequence_batching,
-        "sequenceMaxIdleMSec": _number(spec.sequence_max_idle_ms),
-        "sequenceTimeoutMSec": _number(spec.sequence_timeout_ms),
+        "sequenceMaxIdleMSec": plain_number(spec.sequence_max_idle_ms),
+        "sequenceTimeoutMSec": plain_number(spec.sequence_timeout_ms),
         "maxNumSequence": spec.max_sequences if spec.sequence_batching else 0,
         "maxSequenceJobQueueSize": spec.max_sequence_queue_size if spec.sequence_batching else 0,
         "loadedAtStartup": pool.at_startup,
@@ -71,7 +71,7 @@ def describe_model(model: Model, *, is_default: bool, has_gpu: bool, secrets: bo
         "status": pool.status.name,
         "defaultVersion": is_default,
         "lazy": spec.lazy,
-        "idleTimeout": _number(spec.idle_timeout_s),
+        "idleTimeout": plain_number(spec.idle_timeout_s),
         "autoscale": spec.autoscale,
         "targetWorkers": pool.target,
         "memoryBytes": usage.memory_bytes,
@@ -103,15 +103,7 @@ def _describe_worker(worker: WorkerView) -> Document:
 
 def _describe_failure(failure: Failure, secrets: bool) -> Document:
     document: Document = {"time": timestamp(failure.time), "kind": failure.kind, "type": failure.type}
-    if not secrets:
-        return document
-    return document | {
-        "id": failure.id,
-        "message": failure.message,
-        **place(failure.location),
-        **({"missingPackage": failure.missing_package} if failure.missing_package else {}),
-        "traceback": failure.traceback,
-    }
+    return document | {"id": failure.id, **describe_cause(failure)} if secrets else document
 
 
 def _describe_handler(spec: ModelSpec, description: Description | None, secrets: bool) -> Document:
@@ -146,7 +138,8 @@ def describe_url(url: str, secrets: bool) -> str:
     return PurePosixPath(url).name if is_path and not secrets else url
 
 
-def _number(value: float) -> float:
+def plain_number(value: float) -> float:
+    """A whole one is written as 120, and not as 120.0."""
     """Typed clients expect 120, not 120.0."""
     return int(value) if value == int(value) else value
 

@@ -5,12 +5,12 @@
 
 import json
 from collections.abc import Iterator
-from datetime import UTC, datetime
 
+from app.failures.stored import timestamp
 from app.metrics.store import Reading
 from app.registry.registry import Registry
 from app.registry.traffic import why_not_answering
-from app.service.documents import Document
+from app.service.documents import Document, plain_number
 from app.service.rollouts.differences import Difference, Path
 from app.service.rollouts.tally import Counts, Example, Tally
 from app.service.rollouts.watch import Rollouts
@@ -32,7 +32,7 @@ def settings_of(registry: Registry, name: str) -> Document:
     document = split.model_dump(exclude_defaults=True) if split else {}
     if split and split.max_error_rate is not None:
         document["min_requests"] = split.min_requests
-    weights = {version: _number(weight) for version, weight in weights.items()}
+    weights = {version: plain_number(weight) for version, weight in weights.items()}
     return {"weights": weights} | document | {"weights": weights}
 
 
@@ -45,7 +45,7 @@ def of_model(rollouts: Rollouts, name: str, *, secrets: bool) -> Document:
     document["versions"] = {
         version: {
             "role": "shadow" if version == shadow else "live",
-            "share": _number(round(share, 4)),
+            "share": plain_number(round(share, 4)),
             "reason": why_not_answering(registry, name, version) or None,
             **_counts(tally.versions[version]),
             **({"skipped": tally.results["skipped"]} if version == shadow else {}),
@@ -53,11 +53,11 @@ def of_model(rollouts: Rollouts, name: str, *, secrets: bool) -> Document:
         for version, share in _shares(registry, name, document["weights"], shadow).items()
     }
     if period:
-        document["since"] = _timestamp(period.time)
+        document["since"] = timestamp(period.time)
     if shadow:
         document["comparison"] = _comparison(tally, secrets)
     if rollbacks := registry.rollbacks.get(name):
-        document["rolled_back"] = [each.model_dump() | {"time": _timestamp(each.time)} for each in rollbacks]
+        document["rolled_back"] = [each.model_dump() | {"time": timestamp(each.time)} for each in rollbacks]
     if period and (warnings := rollouts.warnings(name)):
         document["warnings"] = warnings
     return document
@@ -155,11 +155,3 @@ def _where(path: Path, secrets: bool) -> str:
 def _roughly(amount: float) -> float:
     """If one side was 0, the whole amount would be the other's value."""
     return min(float(f"{amount:.3g}"), 1e308)
-
-
-def _number(value: float) -> float:
-    return value if value % 1 else int(value)
-
-
-def _timestamp(epoch_s: float) -> str:
-    return datetime.fromtimestamp(epoch_s, UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
