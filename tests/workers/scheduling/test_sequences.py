@@ -1,3 +1,4 @@
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -117,7 +118,15 @@ def test_each_limit_is_refused_by_name(deploy, gate):
     assert waiting.result().status_code == 200
 
 
-def test_a_sequence_frees_its_slot_when_its_lifetime_is_over(deploy):
+def test_a_sequence_frees_its_slot_when_its_lifetime_is_over(deploy, gate):
     model = deploy(sequenceBatching=True, sequenceTimeoutMSec=300)
-    assert step(model, "first").status_code == 200
-    assert wait_for(lambda: step(model, "first") and step(model, "second").is_success, timeout=30)
+    with ThreadPoolExecutor() as pool:
+        # A running request keeps the sequence open. Once it has ended, its id would open a new one.
+        running = pool.submit(step, model, "first", "gate", gate=str(gate))
+        wait_for(gate.exists)
+        time.sleep(0.3)  # This is the lifetime itself.
+        assert "sequenceTimeoutMSec (300)" in error_of(step(model, "first"), 409)
+        assert "maxNumSequence (1)" in error_of(step(model, "second"), 503)
+        gate.unlink()
+    assert running.result().status_code == 200
+    assert step(model, "second").status_code == 200  # The recent request has not made it live longer.
