@@ -541,10 +541,9 @@ class Pool:
 
     def on_overdue(self, worker: Worker) -> None:
         """Its clients are answered now. The line that it hung on is recorded once the runner has found it."""
-        spec, tags, event = worker.spec, worker.tags.copy(), "Rebuilding the worker"
+        spec, event = worker.spec, "Rebuilding the worker"
         jobs = self._discard(worker, "out of time")
         if jobs:
-            tags["request"] = jobs[0].request.id
             limit = f"responseTimeout ({spec.response_timeout_s:g} s)"
             _fail_each(jobs, TimedOut, f"Model {spec.label} did not answer within its {limit}")
             failure = Failure(kind="timeout", type="Timeout", message=f"no answer within {limit}")
@@ -564,15 +563,14 @@ class Pool:
                 self._load_failed(worker, located)
                 self.reconcile()
             else:
-                self._record(located, event, tags, worker, jobs)
+                self._record(located, event, worker.tags, worker, jobs)
 
         worker.runner.interrupt(lambda location, stack: self._shared.inbox.post(report, location, stack))
 
     def on_stall(self, worker: Worker, stalled_s: float) -> None:
         message = f"native code held the GIL, and the whole server stood still for {stalled_s:.1f} s"
-        jobs = worker.in_flight.last_jobs or worker.jobs
-        tags = worker.tags | {"request": jobs[0].request.id} if jobs else worker.tags
-        self._record(Failure(kind="stall", type="Stall", message=message), "Stalled", tags, worker, jobs)
+        failure = Failure(kind="stall", type="Stall", message=message)
+        self._record(failure, "Stalled", worker.tags, worker, worker.in_flight.last_jobs or worker.jobs)
         self.move(rules.STALLED)
         # Requests wait for the child: serving them from the thread could stall the server again.
         if not self.builder.placement.in_server and worker.state is State.READY:
@@ -629,8 +627,7 @@ class Pool:
     def _report(self, worker: Worker, jobs: list[Job], fault: Fault) -> None:
         if fault.failure is not None:
             event = "Worker died" if fault.remedy in (Remedy.REPLACE, Remedy.REQUEUE) else "Prediction failed"
-            tags = worker.tags | {"request": jobs[0].request.id} if jobs else worker.tags
-            self._record(fault.failure, event, tags, worker, jobs)
+            self._record(fault.failure, event, worker.tags, worker, jobs)
 
     def _record(
         self, failure: Failure, event: str, tags: Tags, worker: Worker | None = None, jobs: Sequence[Job] = ()
@@ -644,6 +641,7 @@ class Pool:
         repeat = failure.kind == "load" and last is not None and last.traceback == failure.traceback
         self.failures.append(failure)
         self._shared.observer.failed(self.spec, failure)
+        tags = tags | {"request": jobs[0].request.id} if jobs else tags
         extra = {**tags, "traceback": "" if repeat else failure.traceback, "fields": {"failure": failure.id}}
         log.error("%s: %s", event, failure.summary, extra=extra)
         self._announce_change()
