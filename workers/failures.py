@@ -71,12 +71,16 @@ class Failure:
 
     @property
     def summary(self) -> str:
-        text = f"{self.type}: {self.message}" if self.message else self.type
-        if self.location:
-            text += f" (at {self.location})"
-        if self.missing_package:
-            text += f"; the package {self.missing_package!r} is neither installed nor in the archive"
-        return text
+        return summarise(self.type, self.message, self.location, self.missing_package)
+
+
+def summarise(type: str, message: str, location: str, missing_package: str = "") -> str:
+    text = f"{type}: {message}" if message else type
+    if location:
+        text += f" (at {location})"
+    if missing_package:
+        text += f"; the package {missing_package!r} is neither installed nor in the archive"
+    return text
 
 
 class LoadFailed(ServingError):

@@ -29,7 +29,7 @@ from app.service.documents import WITHHELD, describe_causes, describe_warnings
 from app.service.rollouts import report
 from workers import __version__, clock
 from workers.errors import Unavailable
-from workers.failures import Failure
+from workers.failures import summarise
 from workers.pools.pool import Pool
 from workers.scaling.usage import usage_of
 from workers.scheduling.worker import WorkerView
@@ -45,7 +45,7 @@ POLICY = (
 )
 MAX_FAILURES = 10  # In each list.
 CRASHES_SHOWN_S = 86_400
-_TEXT = {"type", "message", "location", "traceback", "missing_package"}
+_CAUSE = ("kind", "type", "message", "location", "traceback", "missing_package")
 HEADERS = {"content-security-policy": POLICY, "x-content-type-options": "nosniff"}
 
 
@@ -213,7 +213,7 @@ async def _failures(server: Server, model: Model, overview: Overview) -> tuple[l
     by_id = {each.id: each for each in found}
     # The pool has its last few even if the store cannot be written, and with what they quote of a request.
     for each in model.pool.failures:
-        text = {name: getattr(each, name) for name in ("kind", *_TEXT)}
+        text = {name: getattr(each, name) for name in _CAUSE}
         known = by_id.get(each.id) or StoredFailure(id=each.id, time=each.time, first_time=each.time, **text)
         by_id[each.id] = known.model_copy(update=text | {"time": max(known.time, each.time)})
     return sorted(by_id.values(), key=lambda each: -each.time), len(by_id) + unlisted
@@ -228,7 +228,7 @@ def _failure(server: Server, failure: StoredFailure, detailed: bool, folder: str
         hidden = {"message": "", "summary": f"{failure.type}. {WITHHELD}", "traceback": ""}
         return document | hidden | {"replay": can_replay and f"relight replay {failure.id}"}
     folder = f"{failure.origin.folder}/" if failure.origin else folder
-    summary = Failure(kind="handler", **failure.model_dump(include=_TEXT)).summary
+    summary = summarise(failure.type, failure.message, failure.location, failure.missing_package)
     return document | {
         "message": failure.message,
         "summary": summary.replace(folder, ""),

@@ -9,7 +9,7 @@ from app.failures.kept import Kept
 from app.failures.origin import Origin
 from app.failures.store import NotFound, Store
 from app.failures.stored import StoredFailure
-from workers.failures import Failure
+from workers.failures import Failure, summarise
 
 PASSED, FAILED, NOT_TRIED = 0, 1, 2  # The exit statuses.
 
@@ -68,8 +68,7 @@ class Case:
 
 def summary(failure: Failure | StoredFailure, folder: Path | str = "") -> str:
     """Its place is given within `folder`, which for an archive is a temporary one."""
-    text = f"{failure.type}: {failure.message}" if failure.message else failure.type
-    return f"{text} (at {within(failure.location, folder)})" if failure.location else text
+    return summarise(failure.type, failure.message, within(failure.location, folder))
 
 
 def within(text: str, folder: Path | str) -> str:
