@@ -21,12 +21,12 @@ import httpx
 from app.api.jobs import perform
 from app.api.table import ROUTES
 from app.cli.replay.sending import send_batch
-from app.config.settings import ModelSettings, Settings
+from app.config.settings import THROWAWAY, ModelSettings, Settings
 from app.main import create_app
 from app.server import Server
 from app.service.calls import Calls, ModelCall
 from app.service.predictions import new_request_id
-from app.sources.urls import is_url
+from app.sources.urls import is_path
 from relight import HTTPError
 from workers.errors import ServingError
 from workers.failures import LoadFailed
@@ -67,13 +67,7 @@ class Client:
         self.close = weakref.finalize(self, stack.close)
         try:
             state = stack.enter_context(tempfile.TemporaryDirectory(prefix="relight-"))
-            # A test would end before its model had been converted for an engine.
-            ours = {
-                "state_dir": Path(state),
-                "serve_example": False,
-                "snapshots": False,
-                "engine_cache_size": 0,
-            }
+            ours = {"state_dir": Path(state), **THROWAWAY}
             whole = Settings.model_validate({"load_models": [], **(settings or {}), **ours})
             self._portal = portal = stack.enter_context(anyio.from_thread.start_blocking_portal())
             self._server = stack.enter_context(portal.wrap_async_context_manager(_running(whole, stand_ins)))
@@ -200,9 +194,7 @@ def _declared(target: Any, **options: Any) -> ModelSettings:
     path = os.fspath(target)
     if path.partition(":")[0].endswith(".py"):
         return ModelSettings(handler=os.path.abspath(path), **options)
-    return ModelSettings(
-        url=path if path.startswith("hf:") or is_url(path) else os.path.abspath(path), **options
-    )
+    return ModelSettings(url=os.path.abspath(path) if is_path(path) else path, **options)
 
 
 def _checked(reply: Reply) -> Reply:

@@ -137,7 +137,7 @@ def _declare(target: str, options: dict[str, Any]) -> dict[str, Any]:
 
 def _require_target(declared: ModelSettings, settings: Settings) -> None:
     url = declared.url or ""
-    local = url and not (urls.is_url(url) or url.startswith("hf:"))
+    local = url and urls.is_path(url)
     if local and not os.path.exists(os.path.join(settings.model_store or "", url)):
         like_a_repository = url.count("/") == 1 and not os.path.isdir(os.path.dirname(url))
         fail(f"{url} does not exist" + (f"; a hub model is hf:{url}" if like_a_repository else ""), 2)

@@ -29,6 +29,9 @@ from app.config.address import Address
 from app.config.split import Split, TrafficChoice
 from workers.spec import Envelope, Isolation, ModelSpec, Optimize, StartMethod
 
+# For a server that lives for one test or one replay. It would end before a model was converted for an engine.
+THROWAWAY = {"serve_example": False, "snapshots": False, "engine_cache_size": 0}
+
 # These are never shown or written down. Each may come from a file, which the setting `NAME_file` gives.
 SECRETS = ("inference_key", "management_key", "api_key", "webhook_key", "job_database")
 DEVICES = re.compile(r"auto|cpu|mps|cuda(:\d+)?")

@@ -92,7 +92,7 @@ def origin_of(target: str | None, store: Path | None) -> Path | None:
     """None for what was downloaded."""
     url = (target or "").removeprefix("file://")
     path = Path(store or "", url)
-    return path if url and path.is_absolute() and not (urls.is_url(url) or url.startswith("hf:")) else None
+    return path if url and path.is_absolute() and urls.is_path(url) else None
 
 
 def _folder_served(origin: Path) -> Path:

@@ -18,6 +18,11 @@ def is_url(text: str) -> bool:
     return re.match(r"[a-z][a-z0-9+.-]*://", text, re.IGNORECASE) is not None
 
 
+def is_path(target: str) -> bool:
+    """Whether a target is neither a URL nor a hub's model."""
+    return not (is_url(target) or target.startswith("hf:"))
+
+
 def is_remote(text: str) -> bool:
     return text.lower().startswith(("http://", "https://"))
 

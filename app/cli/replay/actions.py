@@ -29,7 +29,7 @@ from app.registry.resolve import Resolved, resolve
 from app.registry.snapshots import JsonFormat
 from app.sources.opener import Opener, target_of
 from app.sources.scratch import Scratch
-from app.sources.urls import is_url, public_url
+from app.sources.urls import is_path, public_url
 from workers.errors import ServingError
 from workers.placement.scan import read_source
 
@@ -77,7 +77,7 @@ class Actions:
     def write_test(self, case: Case, target: Target, file: Path, *, force: bool) -> int:
         called = {name_of(each): each for each in self.choices.called}
         notes = target.notes + report.request_notes(case.batches[0])
-        if not (is_url(where := target_of(target.declared)) or where.startswith("hf:")):
+        if is_path(target_of(target.declared)):
             with self._opened(target, "Give --model PATH") as model:
                 names = pytest_file.models_called_by(model.spec) - called.keys()
             for name in sorted(names):

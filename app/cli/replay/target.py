@@ -10,7 +10,7 @@ from pydantic import ValidationError
 
 from app.archives.manifest import peek_manifest
 from app.cli.replay.case import Case, NotTried
-from app.config.settings import ModelSettings, Settings, TorchServeSettings
+from app.config.settings import THROWAWAY, ModelSettings, Settings, TorchServeSettings
 from app.config.validate import first_problem
 from app.failures.origin import Origin
 from app.sources import urls
@@ -97,7 +97,7 @@ class Target:
 
     def settings(self, state_dir: Path) -> Settings:
         """Of the state, a replay shares only the cache of installed requirements."""
-        ours = {"state_dir": state_dir, "serve_example": False, "snapshots": False, "engine_cache_size": 0}
+        ours = {"state_dir": state_dir, **THROWAWAY}
         if self.torchserve:
             return TorchServeSettings.model_validate(self.server | ours | {"snapshot_dir": state_dir})
         return Settings.model_validate(self.server | ours)
@@ -120,7 +120,7 @@ class Target:
 
 
 def located(url: str, store: Path | None) -> str:
-    return url if urls.is_url(url) or url.startswith("hf:") else os.path.join(store or "", url)
+    return os.path.join(store or "", url) if urls.is_path(url) else url
 
 
 def name_of(declared: ModelSettings) -> str:
