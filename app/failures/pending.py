@@ -106,7 +106,7 @@ def findable(request_ids: Sequence[tuple[str, str]]) -> list[str]:
 
 
 def too_large(limits: Limits) -> str:
-    limit = min(MAX_BATCH_BYTES, limits.storage_bytes)
+    limit = limits.batch_bytes
     setting = "" if limit == MAX_BATCH_BYTES else ", which max_failed_request_storage sets"
     return f"The request was not kept, since it or its batch is larger than {limit} bytes{setting}"
 
@@ -174,7 +174,7 @@ def packed(
     requests: Sequence[Request], keys: Sequence[bytes], spared: Sequence[str], limits: Limits
 ) -> bytes:
     """Empty if they are too large to keep."""
-    limit = min(MAX_BATCH_BYTES, limits.storage_bytes)
+    limit = limits.batch_bytes
     data = Kept.of(requests, keys, spared).to_bytes() if size_of(requests) <= limit else b""
     return data if len(data) <= limit else b""
 

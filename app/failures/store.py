@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from app.failures.kept import Kept
+from app.failures.kept import MAX_BATCH_BYTES, Kept
 from app.failures.stored import StoredFailure
 from app.failures.tables import StoreError, transaction
 
@@ -55,6 +55,10 @@ class Limits(NamedTuple):
 
     retention_s: float
     storage_bytes: int
+
+    @property
+    def batch_bytes(self) -> int:
+        return min(MAX_BATCH_BYTES, self.storage_bytes)
 
 
 NO_LIMITS = Limits(math.inf, 2**62)  # Each request still goes when the server that kept it would remove it.

@@ -139,7 +139,6 @@ def describe_url(url: str, secrets: bool) -> str:
 
 
 def plain_number(value: float) -> float:
-    """A whole one is written as 120, and not as 120.0."""
     """Typed clients expect 120, not 120.0."""
     return int(value) if value == int(value) else value
 

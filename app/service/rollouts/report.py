@@ -29,11 +29,10 @@ def settings_of(registry: Registry, name: str) -> Document:
     """The split as `PUT` takes it. Raises ServingError if there is no such model."""
     default, split = registry.get(name), registry.traffic.get(name)
     weights = (split and split.weights) or {default.version: 100}
-    document = split.model_dump(exclude_defaults=True) if split else {}
+    document = split.model_dump(exclude_defaults=True, exclude={"weights"}) if split else {}
     if split and split.max_error_rate is not None:
         document["min_requests"] = split.min_requests
-    weights = {version: plain_number(weight) for version, weight in weights.items()}
-    return {"weights": weights} | document | {"weights": weights}
+    return {"weights": {version: plain_number(weight) for version, weight in weights.items()}} | document
 
 
 def of_model(rollouts: Rollouts, name: str, *, secrets: bool) -> Document:
