@@ -12,8 +12,10 @@ To load models at startup, fill `server.store` before entering the block.
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import functools
+import itertools
 import json
 import os
 import shlex
@@ -27,6 +29,7 @@ import textwrap
 import threading
 import time
 import zipfile
+from collections.abc import Iterator
 from pathlib import Path
 
 import httpx
@@ -34,6 +37,8 @@ import httpx
 HOST = "127.0.0.1"
 TIMEOUT = float(os.environ.get("SERVER_TIMEOUT", "120"))
 LISTENERS = ("inference", "management", "metrics", "grpc_inference", "grpc_management")
+# Above Ray's workers, and below the ports that Linux and macOS give to any socket that asks for one.
+PORT_BLOCKS = range(20_000, 32_500, 500)
 
 _tls_context = functools.cache(httpx.create_ssl_context)  # Each new one reads every root certificate.
 
@@ -62,11 +67,33 @@ def server_command() -> list[str]:
 
 
 def free_ports(count: int) -> list[int]:
-    with contextlib.ExitStack() as stack:
-        sockets = [stack.enter_context(socket.socket()) for _ in range(count)]
-        for sock in sockets:
-            sock.bind((HOST, 0))
-        return [sock.getsockname()[1] for sock in sockets]
+    """Ports that nothing else takes before the server binds them, however long it needs to start."""
+    _claim, ports = _own_block()
+    return list(itertools.islice(filter(_is_free, ports), count))
+
+
+@functools.cache
+def _own_block() -> tuple[socket.socket, Iterator[int]]:
+    """Each test process keeps one block, by holding its first port, and hands out the rest in turn."""
+    claim = socket.socket()
+    for first in PORT_BLOCKS:
+        if _binds(claim, first):
+            atexit.register(claim.close)
+            return claim, itertools.cycle(range(first + 1, first + PORT_BLOCKS.step))
+    raise RuntimeError(f"all {len(PORT_BLOCKS)} blocks of ports are taken; run fewer test processes at once")
+
+
+def _is_free(port: int) -> bool:
+    with socket.socket() as probe:
+        return _binds(probe, port)
+
+
+def _binds(sock: socket.socket, port: int) -> bool:
+    try:
+        sock.bind((HOST, port))
+    except OSError:
+        return False
+    return True
 
 
 def wait_for(condition, what: str = "a condition", timeout: float = TIMEOUT):
