@@ -17,7 +17,7 @@ LAYERS = {
         service registry failures sources archives tracing metrics supervision logfiles config""",
     "workers": """manager scaling pools scheduling runners policies placement handling hub compat
         formats wire outcome description job failures libraries messages spec errors clock host logs
-        our_ts""",
+        ports our_ts""",
 }
 MAX_MODULES = 16  # In one folder. The `ts` package has TorchServe's layout, and is left out.
 

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import os
 import secrets
-import socket
 import subprocess
 import sys
 import tempfile
@@ -23,6 +22,7 @@ from app.cli.bench.timing import Timing, time_clients
 from app.cli.targets import to_toml
 from app.config.settings import SECRETS, ModelSettings, Settings
 from workers.errors import ServingError
+from workers.ports import free_port
 from workers.scheduling.warmup import sample_request
 
 MAX_CLIENTS = 512
@@ -100,8 +100,7 @@ class TrialServer:
 
 @contextlib.contextmanager
 def serving(settings: Settings, model: ModelSettings) -> Iterator[TrialServer]:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     with tempfile.TemporaryDirectory(prefix="relight-bench-") as name:
         config, log = Path(name, "config.toml"), Path(name, "log")
         own = {key: getattr(Settings(), key) for key in _NOT_COPIED}

@@ -5,7 +5,6 @@ import atexit
 import contextlib
 import json
 import os
-import socket
 import subprocess
 import sys
 import tempfile
@@ -20,6 +19,7 @@ from workers.handling import deaths
 from workers.handling.loop import event_loop
 from workers.logs import log
 from workers.outcome import Fault
+from workers.ports import free_port
 from workers.spec import PLACEHOLDER, Command, ModelSpec
 
 MAX_SOCKET_PATH = 103  # In bytes, on macOS. Linux allows four more.
@@ -53,7 +53,7 @@ class EngineProcess:
         self._spec = spec
         self._oom_kills = host.oom_kills()
         self._folder = _private_folder()  # The keeper removes it.
-        self._port = _free_port() if command.uses("port") else 0
+        self._port = free_port() if command.uses("port") else 0
         self._listener: _Listener | None = None
         self._start(command)
         atexit.register(self._stop)
@@ -134,9 +134,3 @@ def _private_folder() -> Path:
     prefix = "relight-engine-"
     fits = len(os.fsencode(f"{tempfile.gettempdir()}/{prefix}12345678/{_SOCKET}")) <= MAX_SOCKET_PATH
     return Path(tempfile.mkdtemp(prefix=prefix, dir=None if fits else "/tmp"))
-
-
-def _free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return int(probe.getsockname()[1])

@@ -13,6 +13,7 @@ from workers.failures import Failure
 from workers.logs import Tags
 from workers.messages import Reply, Request
 from workers.outcome import ENDS_WORKER, Call, Channel, Fault, Outcome, Remedy
+from workers.ports import free_port
 from workers.runners.process.child import Setup
 from workers.runners.process.launch import Launcher
 from workers.runners.process.parent import ProcessRunner
@@ -167,8 +168,7 @@ def _ending_the_group(fault: Fault, *, alone: bool) -> Fault:
 
 def _setups(setup: Setup) -> list[Setup]:
     """With the variables that torchrun sets. Each group has a port of its own, so none meets an old one."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     size = setup.spec.ranks
     shared = {
         "GLOO_SOCKET_IFNAME": host.loopback_interface(),
